@@ -1,0 +1,1 @@
+"""A durable, asynchronous agent harness on Temporal."""

@@ -1,0 +1,1 @@
+"""LLM adapters: one normalized request and reply over several wire protocols."""

@@ -1,0 +1,1 @@
+"""The operation manager and the executors of the built-in tools."""

@@ -1,0 +1,1 @@
+"""The `dawam` command, its rendering, and the embedded Temporal server."""

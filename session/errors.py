@@ -1,0 +1,30 @@
+"""Errors that are a person's to mend. Their messages name the cause, and need no traceback."""
+
+from collections.abc import Collection
+
+
+class DawamError(Exception):
+    """The base of every error that Dawam raises on purpose."""
+
+
+class UsageError(DawamError):
+    """A setting, argument or input is wrong. Nothing was changed."""
+
+
+class UnknownSessionError(DawamError):
+    """No session has this id."""
+
+    def __init__(self, session: str) -> None:
+        super().__init__(f"no session {session!r}. List them with: dawam ls")
+
+
+class BlobError(DawamError):
+    """A stored value is missing, damaged or cannot be decrypted."""
+
+
+class VersionError(DawamError):
+    """Stored data has a version that this release cannot read."""
+
+    def __init__(self, what: str, found: object, supported: Collection[int]) -> None:
+        versions = ", ".join(map(str, sorted(supported)))
+        super().__init__(f"{what} has version {found!r}; supported: {versions}. Use a release that supports it")

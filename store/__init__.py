@@ -1,0 +1,1 @@
+"""Blobs, sealed segments, and reading a log back."""

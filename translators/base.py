@@ -1,0 +1,81 @@
+"""What a translator is, and the usual way to write one."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ..session.messages import ToolDefinition
+from ..session.operations import Outcome, Result, Work
+from ..session.record import explain
+
+ArgumentsT = TypeVar("ArgumentsT", bound=BaseModel)
+
+
+class InvalidCallError(Exception):
+    """The arguments are wrong. The message goes to the model, and nothing runs."""
+
+
+class Translator(Protocol):
+    """Runs inside workflow code: no I/O, no clock, no randomness."""
+
+    @property
+    def definition(self) -> ToolDefinition: ...
+
+    def translate(self, arguments: dict[str, Any]) -> Sequence[Work]:
+        """Validate a call and describe its work, or raise InvalidCallError. The operations run side by side."""
+
+    def format(self, outcomes: Sequence[Outcome]) -> Result:
+        """Tell the model how the work ended. The outcomes are in the order of the work."""
+
+
+class ModelTranslator(ABC, Generic[ArgumentsT]):
+    """A translator whose arguments are a pydantic model. The model's docstring describes the tool."""
+
+    name: str
+    arguments: type[ArgumentsT]
+
+    @cached_property
+    def definition(self) -> ToolDefinition:
+        schema = self.arguments.model_json_schema()
+        schema.pop("title", None)
+        description = schema.pop("description", "")
+        return ToolDefinition(name=self.name, description=description, parameters=schema)
+
+    def translate(self, arguments: dict[str, Any]) -> Sequence[Work]:
+        try:
+            call = self.arguments.model_validate_json(json.dumps(arguments), extra=self._extra())
+        except ValidationError as error:
+            raise InvalidCallError(explain(error)) from None
+        return self.plan(call)
+
+    def _extra(self) -> Any:
+        # A misspelt optional field would otherwise be dropped in silence.
+        return self.arguments.model_config.get("extra", "forbid")
+
+    @abstractmethod
+    def plan(self, call: ArgumentsT) -> Sequence[Work]:
+        """Describe the work of a valid call."""
+
+    def format(self, outcomes: Sequence[Outcome]) -> Result:
+        return plain_result(outcomes)
+
+
+def plain_result(outcomes: Sequence[Outcome]) -> Result:
+    """Each outcome's error and output as they are."""
+    lines = []
+    for outcome in outcomes:
+        if outcome.error:
+            lines.append(outcome.error)
+        if isinstance(outcome.output, str):
+            lines.append(outcome.output)
+        elif outcome.output is not None:
+            lines.append(json.dumps(outcome.output, ensure_ascii=False))
+    return Result(
+        text="\n".join(lines),
+        is_error=any(outcome.state != "completed" for outcome in outcomes),
+        images=tuple(image for outcome in outcomes for image in outcome.images or ()) or None,
+    )

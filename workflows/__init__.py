@@ -1,0 +1,1 @@
+"""The Session workflow, a thin shell round the pure core."""
