@@ -1,0 +1,155 @@
+"""The parent of one Bash command. It needs no worker: it keeps the output, obeys timeout and cancel, and reports.
+
+    python -I -S supervisor.py LOCK_FD OUTPUT REPORT CANCEL_MARKER TIMEOUT PROGRAM...
+
+PROGRAM inherits stdin. The report is one line: `exited|cancelled|timeout EXIT_CODE OUTPUT_BYTES TIMEOUT`. Once it is
+written, the lock, stdout and stderr are closed, which tells whoever waits.
+
+Every command pays for this script's start, so it imports next to nothing.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]  # `signal` imports enum, which doubles the start.
+import os
+import select
+import sys
+import time
+
+HEAD_BYTES = 9_000_000
+TAIL_BYTES = 1_000_000
+POLL_SECONDS = 0.1
+KILL_AFTER_SECONDS = 2.0
+LINGER_SECONDS = 0.2
+CHUNK_BYTES = 1 << 16
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+
+
+class Output:
+    """A file that gets the head as it comes and the tail at the end."""
+
+    def __init__(self, path: str) -> None:
+        self.total = 0
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        self._tail = bytearray()
+
+    def add(self, data: bytes) -> None:
+        room = max(0, HEAD_BYTES - self.total)
+        self.total += len(data)
+        self._write(data[:room])
+        self._tail += data[room:]
+        del self._tail[:-TAIL_BYTES]
+
+    def close(self) -> None:
+        if (omitted := self.total - HEAD_BYTES - TAIL_BYTES) > 0:
+            self._write(b"\n[%d bytes omitted]\n" % omitted)
+        self._write(bytes(self._tail))
+        os.close(self._file)
+
+    def _write(self, data: bytes) -> None:
+        try:
+            while data:
+                data = data[os.write(self._file, data) :]
+        except OSError:
+            pass  # A full disk must not end the command.
+
+
+class Command:
+    """A process group, and the pipe that it writes to."""
+
+    def __init__(self, program: list[str], output: Output) -> None:
+        self.exit_code: int | None = None
+        self.writing = True
+        self._output = output
+        self._alarm, alarm = os.pipe()
+        os.set_blocking(alarm, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(alarm)
+        self._pipe, pipe = os.pipe()
+        self._pid = os.posix_spawnp(
+            program[0],
+            program,
+            os.environ,
+            file_actions=[(os.POSIX_SPAWN_DUP2, pipe, 1), (os.POSIX_SPAWN_DUP2, pipe, 2)],
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=(*ENDING_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ),
+        )
+        os.close(pipe)
+
+    def wait(self, seconds: float) -> None:
+        """Take in the next output or the shell's exit, if either comes in time."""
+        sources = [self._alarm, self._pipe] if self.writing else [self._alarm]
+        ready = select.select(sources, [], [], max(0, seconds))[0]
+        if self._pipe in ready:
+            data = os.read(self._pipe, CHUNK_BYTES)
+            self._output.add(data)
+            self.writing = bool(data)
+        if self._alarm in ready:
+            os.read(self._alarm, CHUNK_BYTES)
+        if self.exit_code is None:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            if pid:
+                code = os.waitstatus_to_exitcode(status)
+                self.exit_code = code if code >= 0 else 128 - code
+
+    def stop(self) -> None:
+        self._signal(signal.SIGTERM)
+        deadline = time.monotonic() + KILL_AFTER_SECONDS
+        while self._signal(0) and time.monotonic() < deadline:
+            self.wait(0.02)
+        self._signal(signal.SIGKILL)
+
+    def linger(self) -> None:
+        """Take in what is still on its way, as through `tee`, without waiting for children that stay."""
+        deadline = time.monotonic() + LINGER_SECONDS
+        while self.writing and (left := deadline - time.monotonic()) > 0:
+            self.wait(left)
+
+    def drain(self) -> None:
+        """Children in the background would die of SIGPIPE if nobody read."""
+        while os.read(self._pipe, CHUNK_BYTES):
+            pass
+
+    def _signal(self, number: int) -> bool:
+        try:
+            os.killpg(self._pid, number)
+        except (ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
+            return False
+        return True
+
+
+def supervise(command: Command, cancel_marker: str, timeout: float) -> str:
+    deadline = time.monotonic() + timeout
+    while command.exit_code is None:
+        left = deadline - time.monotonic()
+        if left <= 0 or os.access(cancel_marker, os.F_OK):
+            command.stop()
+            return "timeout" if left <= 0 else "cancelled"
+        command.wait(min(left, POLL_SECONDS))
+    return "exited"
+
+
+def main(lock: str, output_path: str, report_path: str, cancel_marker: str, timeout: str, *program: str) -> None:
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    os.set_inheritable(int(lock), False)
+    # What ends the command, such as a shutdown or its own `pkill python`, should still be reported.
+    for number in ENDING_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+    output = Output(output_path)
+    command = Command(list(program), output)
+    ending = supervise(command, cancel_marker, float(timeout))
+    command.linger()
+    output.close()
+    with open(report_path, "wb") as report:  # noqa: PTH123
+        report.write(f"{ending} {command.exit_code} {output.total} {timeout}\n".encode())
+
+    for descriptor in (int(lock), 0, 1, 2):
+        os.close(descriptor)
+    command.drain()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
+    os._exit(0)
