@@ -1,0 +1,283 @@
+"""The embedded Temporal server: the real one, found or fetched, and shared by every command that names its folder.
+
+The server inherits a lock on `alive.lock` and holds it until it dies. So the kernel says whether it lives, and what
+a kill, a reboot or a reused pid leaves behind misleads nobody. Starting and stopping take turns under `change.lock`.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from .session.errors import DawamError
+
+_HOST = "127.0.0.1"
+_PACKAGE = "temporalio-cli >=1.7,<2"
+_RETENTION = "876000h"
+_FLAGS = (
+    "--sqlite-pragma=journal_mode=WAL",
+    "--dynamic-config-value=history.transferProcessorMaxPollRPS=1000",
+    "--dynamic-config-value=system.enableActivityEagerExecution=true",
+    "--dynamic-config-value=frontend.enableServerVersionCheck=false",
+)
+_NO_USER_SETTINGS = ("--env-file", os.devnull)
+"""Two arguments, since `temporal` ignores this flag when it is written with `=`."""
+_ATTEMPTS = 3
+_START_SECONDS = 60
+_STOP_SECONDS = 10
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    """As in 127.0.0.1:7233."""
+    ui: str
+    """As in http://127.0.0.1:8233."""
+    pid: int
+
+
+def running(folder: Path) -> Server | None:
+    """The folder's server, if it is up and ready."""
+    with suppress(FileNotFoundError, ValueError):
+        if _alive(folder):
+            return Server(**json.loads((folder / "ready.json").read_text()))
+    return None
+
+
+def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Server:
+    """The folder's server, started if need be. `ports` are those preferred for gRPC and the UI."""
+    try:
+        if server := running(folder):
+            return server
+        binary = temporal_binary()
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with _locked(folder / "change.lock"):
+            return running(folder) or _start(binary, folder.absolute(), ports or ())
+    except OSError as error:
+        raise DawamError(f"cannot start the embedded Temporal server in {folder}: {error}") from None
+
+
+def stop(folder: Path) -> bool:
+    """End the folder's server, and say whether there was one. Its database stays."""
+    if not folder.is_dir():
+        return False
+    with _locked(folder / "change.lock"):
+        was_alive = _alive(folder)
+        _end(folder)
+    return was_alive
+
+
+def _start(binary: Path, folder: Path, preferred: tuple[int, ...]) -> Server:
+    earlier = _numbers(folder / "ports")
+    if not (folder / "temporal.db").exists():
+        (folder / "unused").touch(0o600)
+    # A port that was free may be taken before the server binds it, so a server that exits gets another try.
+    for _ in range(_ATTEMPTS):
+        if not _alive(folder):  # If it lives, its starter was killed, and we finish the job.
+            _spawn(binary, folder, *_free_ports(earlier, preferred))
+        if server := _wait_until_ready(binary, folder):
+            (folder / "unused").unlink(missing_ok=True)
+            _write(folder / "ready.json", json.dumps(asdict(server)))
+            return server
+        if (folder / "unused").exists():  # Temporal never mends a schema that it was killed while making.
+            for file in folder.glob("temporal.db*"):
+                file.unlink()
+    raise _failure(folder, "exited as it started")
+
+
+def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
+    (folder / "ready.json").unlink(missing_ok=True)
+    (folder / "pid").unlink(missing_ok=True)
+    _write(folder / "ports", f"{port} {ui_port}")
+    # The database's name is relative because SQLite reads it as a URI, which a folder's `?` or `#` would cut short.
+    command = [str(binary), "server", "start-dev", *_NO_USER_SETTINGS, "--db-filename=temporal.db"]
+    command += [f"--ip={_HOST}", f"--port={port}", f"--ui-port={ui_port}", *_FLAGS]
+    with _locked(folder / "alive.lock") as lock:
+        # The shell orphans the server, and records its pid even if this process is killed meanwhile.
+        subprocess.run(
+            ["/bin/sh", "-c", 'exec >server.log 2>&1; "$@" & echo $! >pid', "sh", *command],
+            cwd=folder,
+            env=_environment(),
+            stdin=subprocess.DEVNULL,
+            pass_fds=[lock],
+            start_new_session=True,
+            umask=0o077,
+        )
+
+
+def _wait_until_ready(binary: Path, folder: Path) -> Server | None:
+    """None if the server exits."""
+    port, ui_port = _numbers(folder / "ports")
+    address = f"{_HOST}:{port}"
+    deadline = time.monotonic() + _START_SECONDS
+    while _alive(folder):
+        for pid in _numbers(folder / "pid"):
+            # Whatever answers on a port may be a stranger's server, so first see that ours holds it.
+            if {port, ui_port} <= _listening(pid) and _raise_retention(binary, address):
+                return Server(address, f"http://{_HOST}:{ui_port}", pid)
+        if time.monotonic() > deadline:
+            _end(folder)
+            raise _failure(folder, f"was not ready within {_START_SECONDS} s")
+        time.sleep(_POLL_SECONDS)
+    return None
+
+
+def _raise_retention(binary: Path, address: str) -> bool:
+    command = [str(binary), "operator", "namespace", "update", "--namespace=default", f"--retention={_RETENTION}"]
+    command += [f"--address={address}", *_NO_USER_SETTINGS, "--command-timeout=10s"]
+    return subprocess.run(command, env=_environment(), stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+
+
+def _end(folder: Path) -> None:
+    (folder / "ready.json").unlink(missing_ok=True)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for pid in _numbers(folder / "pid") if _alive(folder) else ():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while time.monotonic() < deadline:
+            if not _alive(folder):
+                return
+            time.sleep(_POLL_SECONDS)
+    raise DawamError(f"the embedded Temporal server did not stop. End the process that holds {folder / 'alive.lock'}")
+
+
+def _failure(folder: Path, what: str) -> DawamError:
+    log = folder / "server.log"
+    lines = "\n".join(line[:500] for line in log.read_text(errors="replace").splitlines()[-10:])
+    return DawamError(f"the embedded Temporal server {what}. Its log, {log}, ends:\n{lines}")
+
+
+def _environment() -> dict[str, str]:
+    """Enough for a version manager's shim, and none of the user's credentials or Temporal settings."""
+    kept = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ}
+    return {**kept, "TEMPORAL_CONFIG_FILE": os.devnull}
+
+
+def _free_ports(*wishes: tuple[int, ...]) -> list[int]:
+    """For gRPC and then the UI, the first wished-for port that is free, or else any."""
+    ports = []
+    with ExitStack() as held:
+        for choices in zip(*(wish for wish in wishes if len(wish) == 2), (0, 0), strict=True):
+            for port in choices:
+                try:
+                    ports.append(held.enter_context(socket.create_server((_HOST, port))).getsockname()[1])
+                    break
+                except OSError:
+                    if not port:
+                        raise
+    return ports
+
+
+def _listening(pid: int) -> set[int]:
+    import psutil
+
+    try:
+        sockets = psutil.Process(pid).net_connections("tcp")
+    except psutil.Error:
+        return set()
+    return {each.laddr.port for each in sockets if each.laddr and each.status == psutil.CONN_LISTEN}
+
+
+def _alive(folder: Path) -> bool:
+    try:
+        with (folder / "alive.lock").open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    """Closes the file and never unlocks it, so that a child that inherits it keeps the lock."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _write(path: Path, text: str) -> None:
+    path.touch(0o600)
+    path.write_text(text)
+
+
+def _numbers(path: Path) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, path.read_text().split()))
+    except (FileNotFoundError, ValueError):
+        return ()
+
+
+def temporal_binary() -> Path:
+    """`temporal` from PATH, or else from the user's cache, where the first call fetches it."""
+    if found := shutil.which("temporal"):
+        return Path(found).absolute()
+
+    import platformdirs
+
+    binary = platformdirs.user_cache_path("dawam") / "temporal"
+    if not binary.exists():
+        try:
+            binary.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with _locked(binary.with_name("fetch.lock")):
+                if not binary.exists():
+                    _fetch(binary)
+        except OSError as error:
+            raise DawamError(
+                f"cannot fetch the Temporal server from conda-forge: {error}. "
+                "Check the network, or put `temporal` on PATH, or set TEMPORAL_ADDRESS to a server that runs"
+            ) from None
+    return binary
+
+
+def _fetch(binary: Path) -> None:
+    print(f"Fetching the Temporal server from conda-forge into {binary.parent} (once)...", file=sys.stderr, flush=True)
+    for abandoned in binary.parent.glob("fetching-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="fetching-", dir=binary.parent) as scratch:
+        # In a process of its own: rattler's threads can crash an interpreter that exits, and it needs an event loop.
+        command = [sys.executable, "-P", "-m", __name__, scratch]
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+        if child.returncode:
+            raise OSError(" ".join(child.stdout.split()) or f"exit status {child.returncode}")
+        fetched = Path(scratch, "prefix", "bin", "temporal")
+        with fetched.open("rb") as file:
+            os.fsync(file.fileno())
+        fetched.replace(binary)
+
+
+async def _install(scratch: Path) -> None:
+    import rattler
+
+    client = rattler.Client([rattler.networking.RetryMiddleware(2)])
+    gateway = rattler.Gateway(cache_dir=scratch / "index", client=client, show_progress=True)
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], [_PACKAGE], gateway, virtual_packages=machine)
+    await rattler.install(records, scratch / "prefix", cache_dir=scratch / "packages", client=client)
+
+
+if __name__ == "__main__":
+    import asyncio
+
+    try:
+        asyncio.run(_install(Path(sys.argv[1])))
+    except (Exception, KeyboardInterrupt) as problem:
+        print(problem, flush=True)
+        os._exit(1)
+    os._exit(0)

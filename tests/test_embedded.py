@@ -1,0 +1,206 @@
+# ruff: noqa: ASYNC220
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+
+import psutil
+import pytest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+
+from dawam import embedded
+from dawam.session.errors import DawamError
+
+START = (
+    "import pathlib, sys; from dawam import embedded; print(embedded.start(pathlib.Path(sys.argv[1]), ports=None).pid)"
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    yield tmp_path / "my temporal?#%41"
+    for server in servers_in(tmp_path):
+        kill(server.pid)
+
+
+def servers_in(folder):
+    found = psutil.process_iter(["cwd", "cmdline"])
+    return [p for p in found if (p.info["cwd"] or "").startswith(str(folder)) and "start-dev" in p.info["cmdline"]]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def kill(pid):
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        process.kill()
+        wait_until(lambda: process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1)
+
+
+def free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        return one.getsockname()[1], other.getsockname()[1]
+
+
+def ports_of(server):
+    return int(server.address.rpartition(":")[2]), int(server.ui.rpartition(":")[2])
+
+
+async def start_workflow(server, name):
+    client = await Client.connect(server.address)
+    await client.start_workflow("Any", id=name, task_queue="nobody")
+
+
+async def is_open(server, name):
+    client = await Client.connect(server.address)
+    return (await client.get_workflow_handle(name).describe()).close_time is None
+
+
+async def retention(server):
+    client = await Client.connect(server.address)
+    namespace = await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace="default"))
+    return namespace.config.workflow_execution_retention_ttl.ToTimedelta()
+
+
+async def test_server_is_ready_private_and_deaf_to_the_users_settings(folder, tmp_path, monkeypatch):
+    settings = tmp_path / ".config" / "temporalio"
+    settings.mkdir(parents=True)
+    (settings / "temporal.toml").write_text('[profile.default]\napi_key = "made-up"\n')
+    (settings / "temporal.yaml").write_text("env:\n  default:\n    tls: 'true'\n    headless: 'true'\n")
+    monkeypatch.setenv("PATH", f"{embedded.temporal_binary().parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TEMPORAL_TLS", "true")
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-canary")
+    ports = free_ports()
+    assert embedded.running(folder) is None
+
+    server = embedded.start(folder, ports=ports)
+
+    await start_workflow(server, "first")
+    assert await retention(server) == timedelta(hours=876000)
+    assert ports_of(server) == ports
+    assert embedded.running(folder) == embedded.start(folder, ports=None) == server
+    process = psutil.Process(server.pid)
+    assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"}
+    assert not {"OPENAI_API_KEY", "TEMPORAL_TLS"} & set(process.environ())
+    assert os.getsid(server.pid) != os.getsid(0)
+    assert (folder / "temporal.db-wal").exists()
+    assert [path for path in [folder, *folder.iterdir()] if path.stat().st_mode & 0o077] == []
+
+
+async def test_killed_server_comes_back_on_its_ports_and_spares_the_heir_of_its_pid(folder):
+    first = embedded.start(folder, ports=None)
+    await start_workflow(first, "kept")
+    kill(first.pid)
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as heir:
+        (folder / "pid").write_text(str(heir.pid))
+        assert embedded.running(folder) is None
+        second = embedded.start(folder, ports=free_ports())
+    assert heir.returncode == 0
+    assert ports_of(second) == ports_of(first)
+    assert await is_open(second, "kept")
+
+
+async def test_stopped_server_keeps_its_workflows_and_moves_when_its_ports_are_taken(folder):
+    assert not embedded.stop(folder)
+    first = embedded.start(folder, ports=None)
+    await start_workflow(first, "kept")
+
+    assert embedded.stop(folder)
+    assert embedded.running(folder) is None
+    assert not embedded.stop(folder)
+
+    port, ui_port = ports_of(first)
+    with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", ui_port)):
+        second = embedded.start(folder, ports=(port, ui_port))
+    assert not {port, ui_port} & set(ports_of(second))
+    assert await is_open(second, "kept")
+    await start_workflow(second, "new")
+
+
+def test_commands_started_at_once_share_one_server(folder):
+    commands = [subprocess.Popen([sys.executable, "-c", START, folder], stdout=subprocess.PIPE) for _ in range(5)]
+    pids = {int(command.communicate()[0]) for command in commands}
+    assert [server.pid for server in servers_in(folder)] == list(pids)
+
+
+async def test_folders_that_race_for_a_port_each_get_their_own_server(folder):
+    ports = free_ports()
+    with ThreadPoolExecutor() as pool:
+        servers = list(pool.map(lambda name: embedded.start(folder / name, ports=ports), "ab"))
+
+    for server in servers:
+        await start_workflow(server, "the same id")
+        assert set(ports_of(server)) <= {each.laddr.port for each in psutil.Process(server.pid).net_connections()}
+
+
+async def test_next_command_finishes_the_job_of_a_killed_starter(folder):
+    with subprocess.Popen([sys.executable, "-c", START, folder], start_new_session=True) as starter:
+        wait_until((folder / "temporal.db").exists)
+        os.killpg(starter.pid, signal.SIGKILL)
+    assert embedded.running(folder) is None
+
+    server = embedded.start(folder, ports=None)
+
+    assert await retention(server) == timedelta(hours=876000)
+    assert [each.pid for each in servers_in(folder)] == [server.pid]
+
+
+async def test_server_killed_while_it_makes_its_database_starts_afresh(folder):
+    with subprocess.Popen([sys.executable, "-c", START, folder]) as starter:
+        wait_until((folder / "temporal.db").exists)
+        starter.kill()
+    kill(int((folder / "pid").read_text()))
+
+    server = embedded.start(folder, ports=None)
+
+    await start_workflow(server, "first")
+    assert await is_open(server, "first")
+
+
+def test_damaged_database_is_left_alone_and_the_error_quotes_the_log(folder):
+    folder.mkdir()
+    (folder / "temporal.db").write_bytes(b"precious" * 1000)
+
+    with pytest.raises(DawamError, match=r"(?s)server\.log, ends:.*not a database"):
+        embedded.start(folder, ports=None)
+    assert (folder / "temporal.db").read_bytes() == b"precious" * 1000
+
+
+def test_fetch_without_a_network_says_what_to_do_and_leaves_no_binary(tmp_path, monkeypatch, capfd):
+    for name in ("PATH", "HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        with pytest.raises(DawamError, match=r"cannot fetch .* conda-forge.*TEMPORAL_ADDRESS"):
+            embedded.temporal_binary()
+
+    assert "Fetching the Temporal server" in capfd.readouterr().err
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["fetch.lock"]
+
+
+@pytest.mark.live
+def test_first_use_fetches_the_server_once(tmp_path, monkeypatch, capfd):
+    for name in ("PATH", "HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with ThreadPoolExecutor() as pool:
+        (binary,) = set(pool.map(lambda _: embedded.temporal_binary(), range(3)))
+
+    assert b"temporal version" in subprocess.check_output([binary, "--version"])
+    assert capfd.readouterr().err.count("Fetching the Temporal server") == 1
+    binary.unlink()
