@@ -1,0 +1,102 @@
+import asyncio
+import os
+import socket
+import sys
+from datetime import timedelta
+
+import pytest
+
+from dawam.session.errors import BlobError, UsageError
+from dawam.store import s3
+from dawam.store.s3 import S3Store
+from support.s3 import seaweed
+
+REQUESTS = {"get": ["a/b"], "put": ["a/b", b"x"], "delete": ["a/b"], "keys": ["a"]}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with seaweed(tmp_path_factory.mktemp("s3")) as environment:
+        yield environment
+
+
+@pytest.fixture(autouse=True)
+def environment(server, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in server.items():
+        monkeypatch.setenv(name, value)
+
+
+async def errors_of(store, *methods):
+    requests = [getattr(store, method)(*REQUESTS[method]) for method in methods or REQUESTS]
+    errors = await asyncio.gather(*requests, return_exceptions=True)
+    assert [type(error) for error in errors] == [BlobError] * len(errors)
+    return list(map(str, errors))
+
+
+async def test_blobs_are_put_replaced_and_deleted(server):
+    store = S3Store(server["DAWAM_STORE"])
+    assert await store.get("blobs/one") is None
+    for data in (b"", b"first", os.urandom(6_000_000)):
+        await store.put("blobs/one", data)
+        assert await store.get("blobs/one") == data
+    await store.delete("blobs/one")
+    await store.delete("blobs/one")
+    assert await store.get("blobs/one") is None
+
+
+async def test_keys_are_those_of_one_folder_under_one_prefix():
+    store = S3Store("s3://dawam/team one/")
+    for key in ("heads/a", "heads/b/c", "headstrong/d"):
+        await store.put(key, b"x")
+    await S3Store("s3://dawam/team two").put("heads/e", b"x")
+
+    assert sorted(await store.keys("heads")) == ["heads/a", "heads/b/c"]
+    assert await store.keys("nothing") == []
+    assert await S3Store("s3://dawam").get("team two/heads/e") == b"x"
+
+
+async def test_missing_bucket_is_not_taken_for_a_missing_key():
+    for error in await errors_of(S3Store("s3://absent/x"), "get", "keys"):
+        assert "s3://absent/x: NoSuchBucket" in error
+
+
+async def test_refused_credentials_are_reported_and_not_shown(server, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up-and-wrong")
+    for error in await errors_of(S3Store(server["DAWAM_STORE"])):
+        assert "SignatureDoesNotMatch" in error
+        assert "made-up" not in error
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refusing", "silent"])
+async def test_unreachable_endpoint_is_an_error_that_names_it(monkeypatch, listens):
+    monkeypatch.setattr(s3, "_SILENCE", timedelta(seconds=0.2))
+    monkeypatch.setattr(s3, "_RETRY_FOR", timedelta(seconds=0.1))
+    with socket.socket() as endpoint:
+        endpoint.bind(("127.0.0.1", 0))
+        if listens:
+            endpoint.listen()
+        address = f"http://127.0.0.1:{endpoint.getsockname()[1]}"
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        for error in await errors_of(S3Store("s3://dawam")):
+            assert address in error
+
+
+@pytest.mark.parametrize("url", ["s3://", "s3:/dawam", "s3://key:made-up@dawam/x", "s3://dawam/a//b"])
+def test_wrong_url_is_refused(url):
+    with pytest.raises(UsageError, match="DAWAM_STORE") as error:
+        S3Store(url)
+    assert "made-up" not in str(error.value)
+
+
+def test_endpoint_that_is_no_url_is_refused(server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server["AWS_ENDPOINT_URL"].removeprefix("http://"))
+    with pytest.raises(UsageError, match="AWS_ENDPOINT_URL"):
+        S3Store("s3://dawam")
+
+
+def test_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    with pytest.raises(UsageError, match=r"dawam\[s3\]"):
+        S3Store("s3://dawam")
