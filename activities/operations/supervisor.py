@@ -20,6 +20,7 @@ POLL_SECONDS = 0.1
 KILL_AFTER_SECONDS = 2.0
 LINGER_SECONDS = 0.2
 CHUNK_BYTES = 1 << 16
+PR_SET_CHILD_SUBREAPER = 36
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 
 
@@ -85,13 +86,11 @@ class Command:
             self.writing = bool(data)
         if self._alarm in ready:
             os.read(self._alarm, CHUNK_BYTES)
-        if self.exit_code is None:
-            pid, status = os.waitpid(self._pid, os.WNOHANG)
-            if pid:
-                code = os.waitstatus_to_exitcode(status)
-                self.exit_code = code if code >= 0 else 128 - code
+            self._reap()
 
     def stop(self) -> None:
+        if sys.platform == "linux":
+            adopt_orphans()
         self._signal(signal.SIGTERM)
         deadline = time.monotonic() + KILL_AFTER_SECONDS
         while self._signal(0) and time.monotonic() < deadline:
@@ -109,12 +108,30 @@ class Command:
         while os.read(self._pipe, CHUNK_BYTES):
             pass
 
+    def _reap(self) -> None:
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._pid:
+                    code = os.waitstatus_to_exitcode(child[1])
+                    self.exit_code = code if code >= 0 else 128 - code
+        except ChildProcessError:
+            pass
+
     def _signal(self, number: int) -> bool:
         try:
             os.killpg(self._pid, number)
         except (ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
             return False
         return True
+
+
+def adopt_orphans() -> None:
+    """A dead orphan stays in its group until it is reaped, and a container's init may be slow to do that."""
+    try:
+        import ctypes
+    except ImportError:
+        return  # Some builds of Python lack it. Stopping then takes its full time.
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def supervise(command: Command, cancel_marker: str, timeout: float) -> str:
