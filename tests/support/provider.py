@@ -168,7 +168,10 @@ class _Handler(BaseHTTPRequestHandler):
             reply = Raw(json.dumps(error_body(protocol, reply)), reply.status, "application/json", reply.headers)
         parts = reply.body if isinstance(reply.body, list) else [reply.body]
         body = b"".join(_chunk(part.encode() if isinstance(part, str) else part) for part in parts)
-        self.connection.sendall(_head(reply.status, reply.content_type, reply.headers) + body + _END)
+        ending = b"" if reply.then_repeat else _END
+        self.connection.sendall(_head(reply.status, reply.content_type, reply.headers) + body + ending)
+        while reply.then_repeat and not self.seen.closed.wait(0.02):
+            self.connection.sendall(_chunk(reply.then_repeat.encode()))
 
     def _say(self, seen, say):
         if say.stall and not say.pieces and not say.reasoning:

@@ -132,3 +132,5 @@ class Raw:
     status: int = 200
     content_type: str = "text/event-stream"
     headers: dict | None = None
+    then_repeat: str | None = None
+    """Never end: send this every 20 ms until the client hangs up."""
