@@ -22,4 +22,4 @@ def read_instructions(workspace: Path, sandbox: Sandbox | None) -> tuple[str, tu
     if len(text) > MAX_CHARACTERS:
         warning = f"{path} was cut to its first {MAX_CHARACTERS} characters. Shorten it, or move parts into skills"
         return f"{text[:MAX_CHARACTERS]}\n[Cut here. The rest is in AGENTS.md]", (clean(warning),)
-    return text.strip("\n"), ()
+    return text.lstrip("\n").rstrip(), ()

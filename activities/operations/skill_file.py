@@ -33,7 +33,7 @@ def parse_skill(text: str) -> SkillFile:
         description = typed
     if not description:
         raise UnusableFileError("it has no description. Add `description: ...` to its front matter")
-    return SkillFile(_field("name", header, fields), description, text[match.end() :].strip("\n"))
+    return SkillFile(_field("name", header, fields), description, text[match.end() :].lstrip("\n").rstrip())
 
 
 def _field(key: str, header: str, fields: dict[str, str]) -> str:

@@ -1,0 +1,117 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from dawam.activities.credentials import Credentials
+from dawam.activities.operations.builtin import builtin_executors
+from dawam.activities.operations.local import LocalManager
+from dawam.session.operations import Assignment, Operation
+from dawam.store.blobs import FolderStore
+from dawam.translators.bash import BashTranslator
+from dawam.translators.skill_use import SkillUseTranslator
+from dawam.translators.view_image import ViewImageTranslator
+
+TRANSLATORS = {one.name: one for one in (BashTranslator(), SkillUseTranslator(), ViewImageTranslator())}
+
+
+class Bench:
+    """A home, a workspace and a disk, with as many managers on it as a test wants."""
+
+    def __init__(self, base):
+        self.base = base
+        self.home = base / "home"
+        self.state = base / "state"
+        self.workspace = base / "workspace"
+        for folder in (self.home, self.state, self.workspace):
+            folder.mkdir()
+        self.store = FolderStore(self.state / "store")
+        self.sandbox = None
+        self._managers = []
+        self._hosts = []
+
+    def manager(self, *executors):
+        credentials = Credentials()
+        builtin = builtin_executors(self.store, credentials, self.sandbox)
+        self._managers.append(LocalManager(self.state / "operations", [*builtin, *executors], credentials))
+        return self._managers[-1]
+
+    def assign(self, type, session="s", **fields):
+        operation = Operation(**{"id": uuid.uuid4().hex, "type": type, **fields})
+        return Assignment(operation=operation, session=session, workspace=str(self.workspace))
+
+    def command(self, command, **arguments):
+        return self.assign("bash", input={"command": command, **arguments})
+
+    async def call(self, tool, session="s", **arguments):
+        """Translate, run and format, as a session does."""
+        (work,) = TRANSLATORS[tool].translate(arguments)
+        outcome = await self.manager().watch(self.assign(session=session, **work.model_dump()))
+        return TRANSLATORS[tool].format([outcome])
+
+    async def bash(self, command, **arguments):
+        return await self.call("Bash", command=command, **arguments)
+
+    def host(self, assignment):
+        """Watch an operation from another process."""
+        script = Path(__file__).with_name("host.py")
+        command = [sys.executable, script, self.state / "operations", assignment.to_json()]
+        environment = os.environ | {"DAWAM_SANDBOX": str(self.sandbox is not None)}
+        self._hosts.append(subprocess.Popen(command, start_new_session=True, env=environment))
+        return self._hosts[-1]
+
+    def kill(self, host):
+        os.killpg(host.pid, signal.SIGKILL)
+        host.wait()
+
+    async def until(self, condition):
+        async with asyncio.timeout(30):
+            while not condition():  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+    async def written(self, name):
+        """Wait for a whole line in a file of the workspace."""
+        path = self.workspace / name
+        await self.until(lambda: path.exists() and path.read_text().endswith("\n"))
+        return path.read_text()
+
+    def processes(self):
+        """The live commands and supervisors that this bench started."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("TEST_BENCH") == str(self.base) and process.pid != os.getpid()
+        ]
+
+    async def aclose(self):
+        for manager in self._managers:
+            await manager.aclose()
+        for host in self._hosts:
+            host.kill()
+            host.wait()
+        for process in self.processes():
+            try:
+                process.kill()
+            except psutil.NoSuchProcess:
+                continue
+
+
+@pytest.fixture
+def bench_folder(tmp_path):
+    return tmp_path
+
+
+@pytest.fixture
+async def bench(bench_folder, monkeypatch):
+    bench = Bench(bench_folder)
+    monkeypatch.setenv("HOME", str(bench.home))
+    monkeypatch.setenv("DAWAM_HOME", str(bench.state))
+    monkeypatch.setenv("TEST_BENCH", str(bench.base))
+    yield bench
+    await bench.aclose()

@@ -1,0 +1,28 @@
+"""Stands for a worker that a test can kill: watches one operation. Arguments: FOLDER ASSIGNMENT."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from dawam.activities.credentials import Credentials
+from dawam.activities.operations.bash import BashExecutor
+from dawam.activities.operations.local import LocalManager
+from dawam.activities.operations.sandbox import Sandbox
+from dawam.config import Config
+from dawam.session.operations import Assignment
+
+
+class Endless:
+    type = "tool"
+    versions = (1,)
+
+    async def run(self, operation, context):
+        (context.workspace / "started").write_text("yes\n")
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    assignment = Assignment.model_validate_json(sys.argv[2])
+    sandbox = Sandbox.create(Config.load(), Path(assignment.workspace))
+    manager = LocalManager(Path(sys.argv[1]), [BashExecutor(Credentials(), sandbox), Endless()], Credentials())
+    asyncio.run(manager.watch(assignment))
