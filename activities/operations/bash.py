@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import IO, cast
 
@@ -15,7 +17,7 @@ from ...session.text import clean, one_line
 from ...translators.bash import BASH, Bash, BashOutput
 from ..credentials import Credentials
 from .base import ToolContext
-from .claim import LOST, Claim, ClaimedContext
+from .claim import LOST, NEVER_STARTED, Claim, ClaimedContext
 from .sandbox import OUTPUT_FOLDER, Sandbox
 
 SHOWN_BYTES = 30_000
@@ -37,13 +39,19 @@ class BashExecutor:
     def __init__(self, credentials: Credentials, sandbox: Sandbox | None = None) -> None:
         self._credentials = credentials
         self._sandbox = sandbox
+        # Each start blocks the event loop for a moment, and hundreds in a row would make heartbeats late.
+        self._starts = asyncio.Semaphore(4)
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
         if not isinstance(context, ClaimedContext):
             raise DawamError("Bash needs a claim on disk. Have your operation manager pass it to a LocalManager")
-        supervisor = self._start(Bash.model_validate(operation.input), context.workspace, context.claim)
-        with cast(IO[bytes], supervisor.stdout) as pipe:
-            await asyncio.to_thread(supervisor.wait)  # It forks and exits at once.
+        with ExitStack() as stack:
+            async with self._turn_to_start(context.claim):
+                if context.claim.cancel_marker.exists():
+                    return Outcome(state="cancelled", error=NEVER_STARTED)
+                supervisor = self._start(Bash.model_validate(operation.input), context.workspace, context.claim)
+                pipe = stack.enter_context(cast(IO[bytes], supervisor.stdout))
+                await asyncio.to_thread(supervisor.wait)  # It forks and exits at once.
             complaint = await _read_to_end(pipe)
         outcome = self.recover(context.claim)
         if complaint and outcome.state == "lost":
@@ -63,6 +71,18 @@ class BashExecutor:
                 return self._outcome(claim, "failed", f"Timed out after {float(seconds):g} s.", int(total))
             case _:
                 return self._outcome(claim, "lost", LOST)
+
+    @asynccontextmanager
+    async def _turn_to_start(self, claim: Claim) -> AsyncIterator[None]:
+        try:
+            await self._starts.acquire()
+        except asyncio.CancelledError:
+            claim.unmark_started()
+            raise
+        try:
+            yield
+        finally:
+            self._starts.release()
 
     def _start(self, call: Bash, workspace: Path, claim: Claim) -> subprocess.Popen[bytes]:
         if not workspace.is_dir():

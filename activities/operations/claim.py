@@ -23,6 +23,7 @@ LOST = (
     "Outcome unknown: the process that ran this call ended without a result. "
     "It may have taken effect in whole, in part or not at all, and it was not run again."
 )
+NEVER_STARTED = "Cancelled before it started."
 
 
 class Claim:
@@ -59,8 +60,12 @@ class Claim:
             os.write(self.descriptor, b"started\n")
             await asyncio.to_thread(_sync, self.path("claim"), self.folder, self.folder.parent)
         except BaseException:
-            os.ftruncate(self.descriptor, 0)
+            self.unmark_started()
             raise
+
+    def unmark_started(self) -> None:
+        """For a holder that gives up before anything has run."""
+        os.ftruncate(self.descriptor, 0)
 
     async def stored(self) -> Outcome | None:
         path = self.path("outcome")

@@ -19,7 +19,7 @@ from ...session.text import clean_json, one_line, shorten
 from ...store.blobs import session_key
 from ..credentials import Credentials
 from .base import Executor, ToolContext
-from .claim import LOST, Claim, ClaimedContext, DetachedExecutor
+from .claim import LOST, NEVER_STARTED, Claim, ClaimedContext, DetachedExecutor
 
 MAX_OUTPUT_BYTES = 8_000_000
 MAX_ERROR_CHARACTERS = 1_000_000
@@ -118,7 +118,7 @@ class LocalManager:
         executor = self._executor(operation)
         await claim.mark_started()
         if claim.cancel_marker.exists():
-            return Outcome(state="cancelled", error="Cancelled before it started.")
+            return Outcome(state="cancelled", error=NEVER_STARTED)
         facts = operation.id, assignment.session, Path(assignment.workspace), assignment.context
         if detached:
             return await detached.run(operation, ClaimedContext(*facts, claim))

@@ -228,3 +228,15 @@ async def test_more_commands_than_pool_threads_run_at_once(bench):
     await bench.until(lambda: (bench.workspace / "f").stat().st_size == 40)
     (bench.workspace / "go").touch()
     assert [text_of(outcome) for outcome in await watchers] == [f"{n}\n[exit code 0]" for n in range(40)]
+
+
+async def test_closing_in_a_burst_of_starts_loses_and_repeats_none(bench):
+    commands = [bench.command(f"echo {n} >> f") for n in range(30)]
+    manager = bench.manager()
+    watchers = asyncio.gather(*map(manager.watch, commands), return_exceptions=True)
+    await bench.written("f")
+    await manager.aclose()
+    await watchers
+    outcomes = await asyncio.gather(*map(bench.manager().watch, commands))
+    assert {outcome.state for outcome in outcomes} == {"completed"}
+    assert sorted(map(int, (await bench.written("f")).split())) == list(range(30))
