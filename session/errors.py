@@ -22,6 +22,10 @@ class BlobError(DawamError):
     """A stored value is missing, damaged or cannot be decrypted."""
 
 
+class StoreUnavailableError(BlobError):
+    """The store cannot be reached for now."""
+
+
 class VersionError(DawamError):
     """Stored data has a version that this release cannot read."""
 

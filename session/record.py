@@ -15,10 +15,10 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     public: ClassVar[bool] = False
-    """Whether clients that know nothing of Dawam read or write it, so that it must stay plain JSON."""
+    """Whether clients that know nothing of Dawam read or write it, so that it must stay plain JSON, nulls and all."""
 
     def to_json(self) -> bytes:
-        return self.__pydantic_serializer__.to_json(self, exclude_none=True)
+        return self.__pydantic_serializer__.to_json(self, exclude_none=not self.public)
 
 
 class Versioned(Record):

@@ -13,8 +13,6 @@ Policy = Literal["allow", "ask", "deny"]
 class Settings(Record):
     """What a session's starter may choose. The worker's defaults fill what is left out."""
 
-    public = True
-
     model: str | None = Field(None, description="PROVIDER:NAME")
     system_prompt: str | None = None
     tools: tuple[str, ...] | None = Field(None, description="A subset of what the host exposes")
@@ -30,7 +28,6 @@ class Settings(Record):
     max_tokens: PositiveInt | None = Field(None, description="For the whole session")
     max_cost: PositiveFloat | None = Field(None, le=1e9, description="For the whole session, in US dollars")
     retry_for: float | None = Field(None, ge=0, le=1e9, description="Seconds to retry a provider's transient errors")
-    task_queue: str | None = Field(None, min_length=1, max_length=200, description="Moves the session to this queue")
     operations_queue: str | None = Field(None, min_length=1, max_length=200, description="Where operations run")
 
 

@@ -1,9 +1,12 @@
 """Text that every store and provider accepts."""
 
+import json
+import math
 import re
 from typing import Any
 
 _INVALID = re.compile("[\x00\ud800-\udfff]")
+_DEEPEST = 64
 
 
 def clean(text: str) -> str:
@@ -24,6 +27,34 @@ def clean_json(value: Any) -> Any:
             return value
 
 
+def parse_json(text: str) -> Any:
+    """Read JSON from outside into a value that can be stored and sent again, or raise ValueError."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise ValueError(f"nested more than {_DEEPEST} deep") from None
+    _check(value, _DEEPEST)
+    return clean_json(value)
+
+
+def _check(value: Any, room: int) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a JSON number")
+    if isinstance(value, dict | list):
+        if not room:
+            raise ValueError(f"nested more than {_DEEPEST} deep")
+        for element in value.values() if isinstance(value, dict) else value:
+            _check(element, room - 1)
+
+
+def parse_arguments(arguments: str) -> dict[str, Any]:
+    """A call's arguments, or ValueError. Some models write nothing for a tool that takes none."""
+    value = parse_json(arguments.strip() or "{}")
+    if not isinstance(value, dict):
+        raise ValueError("they are not an object")
+    return value
+
+
 def shorten(text: str, limit: int) -> str:
     """Keep the head and tail, `limit` characters in all, and say how much lies between."""
     if len(text) <= limit:
@@ -35,3 +66,12 @@ def shorten(text: str, limit: int) -> str:
 def one_line(text: str, limit: int = 80) -> str:
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
+
+
+def preview(arguments: str) -> str:
+    """A call's arguments in one short line: the value alone if there is only one."""
+    try:
+        values = list(parse_arguments(arguments).values())
+    except ValueError:
+        values = []
+    return one_line(values[0] if len(values) == 1 and isinstance(values[0], str) else arguments)

@@ -1,0 +1,127 @@
+"""The log as messages, before any budget is applied. Appending to the log only ever appends messages."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from . import items as log
+from .items import Item
+from .messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from .settings import Configuration
+from .text import parse_arguments
+
+RUNNING = (
+    "Still running in the background as {call_id}. Its result will come in a later message. Do not poll or repeat "
+    "the call: do other work, or reply without calls to wait."
+)
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    seq: int
+    message: Message
+    is_input: bool = False
+    turn: int = 0
+    """For a response: the seq of its turn, where the log can be cut without parting a call from its result."""
+
+
+@dataclass
+class Conversation:
+    """As of the last turn."""
+
+    configuration: Configuration
+    compaction: log.Compacted | None
+    entries: list[Entry] = field(default_factory=list)
+    rebased_at: int = 0
+    """The seq of the last change to what precedes earlier messages."""
+    answered_through: int = 0
+    """Inputs up to this seq belong to tasks that are finished."""
+
+
+def read_conversation(items: Sequence[Item]) -> Conversation:
+    """Read a branch of the log that ends with a turn. It may begin where its last compaction keeps from."""
+    compaction = next((item for item in reversed(items) if isinstance(item, log.Compacted)), None)
+    reader = _Reader(Conversation(configuration_of(items), compaction))
+    for item in items:
+        if not compaction or item.seq >= compaction.keep_from:
+            reader.read(item)
+    reader.flush(items[-1].seq)
+    return reader.conversation
+
+
+def configuration_of(items: Sequence[Item]) -> Configuration:
+    return next(
+        item.configuration
+        for item in reversed(items)
+        if (item.kind == "settings" or item.kind == "compaction") and item.configuration
+    )
+
+
+class _Reader:
+    """Holds back what happens between turns, then lays it out as providers require: results first."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self.conversation = conversation
+        self._entries = conversation.entries
+        self._results: dict[str, Entry | None] = {}
+        self._later: list[Entry] = []
+        self._turn = 0
+        self._prefix: object = None
+
+    def read(self, item: Item) -> None:
+        match item:
+            case log.Turn(compaction=None):
+                self.flush(item.seq)
+                self._turn = item.seq
+            case log.Responded() if item.calls or (item.text or "").strip():
+                calls = [_sendable(call) for call in item.calls or ()]
+                replay = item.replay if item.model == self.conversation.configuration.model else None
+                self._entries.append(Entry(item.seq, AssistantMessage(item.text or "", calls, replay), turn=self._turn))
+                self._results = dict.fromkeys(call.id for call in calls)
+            case log.Resulted() if item.call_id in self._results:
+                message = ToolMessage(item.call_id, item.text, item.images or (), bool(item.is_error))
+                self._results[item.call_id] = Entry(item.seq, message)
+            case log.Resulted():
+                heading = f"[{'Error from' if item.is_error else 'Result of'} {item.tool} call {item.call_id}]"
+                self._later.append(Entry(item.seq, UserMessage(f"{heading}\n{item.text}", item.images or ())))
+            case log.Received(delivery="queue"):
+                pass
+            case log.Received() | log.Dequeued():
+                self._later.append(Entry(item.seq, UserMessage(item.text), is_input=True))
+            case log.Crashed():
+                self._later.append(Entry(item.seq, UserMessage(f"[The host reports a crash]\n{item.reason}")))
+            case log.Note():
+                self._later.append(Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))
+            case log.Answered(state="answered") if item.text:
+                self.conversation.answered_through = self._turn
+            case log.Compacted():
+                self.conversation.rebased_at = item.seq
+                self._prefix = _prefix(item.configuration)
+            case log.Configured(configuration=configuration) if configuration:
+                if self._prefix != _prefix(configuration):
+                    self.conversation.rebased_at = item.seq
+                self._prefix = _prefix(configuration)
+
+    def flush(self, seq: int) -> None:
+        for call_id, result in self._results.items():
+            self._entries.append(result or Entry(seq, ToolMessage(call_id, RUNNING.format(call_id=call_id))))
+        self._entries += self._later
+        self._results, self._later = {}, []
+        if self._entries and isinstance(self._entries[-1].message, AssistantMessage):
+            self._entries.append(Entry(seq, UserMessage("Continue.")))
+
+
+def _prefix(configuration: Configuration) -> object:
+    return configuration.system, configuration.tools
+
+
+def _sendable(call: ToolCall) -> ToolCall:
+    """The call in a form that providers take back, however the model botched it."""
+    try:
+        arguments = parse_arguments(call.arguments)
+    except ValueError:
+        arguments = {"invalid_arguments": call.arguments}
+    name = _NOT_IN_NAMES.sub("_", call.name)[:64] or "unnamed"
+    return ToolCall(id=call.id, name=name, arguments=json.dumps(arguments, ensure_ascii=False))

@@ -1,0 +1,66 @@
+"""Forks, and reading a log that has them."""
+
+from collections.abc import Iterable, Sequence
+
+from . import items as log
+from .draft import Draft
+from .events import Rewound
+from .inbox import SettingsPatch
+from .items import Item
+from .state import State
+
+_OPEN_AT_FORK = (
+    "Outcome unknown: the session was forked while this call was open. It was not run again, but it may have taken "
+    "effect."
+)
+
+
+def rewind(state: State) -> Rewound:
+    """What a fork needs of the state that a session had at the fork point."""
+    point = log.ForkPoint(
+        seq=state.seq,
+        configuration=state.configuration,
+        requested=state.requested or {},
+        unfinished=bool(state.news or state.waiting or (state.turn and not state.turn.compaction)),
+        reply=state.reply,
+        tokens=state.tokens + state.unsent_tokens,
+    )
+    return Rewound(point=point, open_calls={call_id: call.tool for call_id, call in state.calls.items()})
+
+
+def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent: str | None = None) -> None:
+    point = rewound.point.model_copy(update={"requested": rewound.point.requested | settings})
+    draft.add(log.Forked(point=point, parent=parent))
+    for call_id, tool in rewound.open_calls.items():
+        draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True))
+
+
+def fork_beside(state: State, parent: str, settings: SettingsPatch, task_queue: str, now: float) -> Draft:
+    """The first items of a session that leaves its parent, which had this state at the fork point."""
+    draft = Draft(state, now)
+    record_fork(draft, rewind(state), settings, parent)
+    draft.add(log.Opened(task_queue=task_queue, settings={}))
+    for input_id in list(state.queued):
+        draft.dequeue(input_id)
+    unsettled = [input_id for input_id, answer in draft.state.answers.items() if answer.state == "pending"]
+    draft.answer(unsettled, "stopped", "the session was forked before this was answered")
+    return draft
+
+
+class Branch:
+    """Picks the current branch out of a log that is read from its end."""
+
+    def __init__(self) -> None:
+        self.through: float = float("inf")
+        """No earlier item above this seq is on the branch."""
+
+    def backwards(self, items: Sequence[Item]) -> Iterable[Item]:
+        """The branch's share of the next older stretch of the log, newest first."""
+        for item in reversed(items):
+            if item.seq <= self.through:
+                self.through = item.point.seq if isinstance(item, log.Forked) else item.seq - 1
+                yield item
+
+
+def current_branch(items: Sequence[Item]) -> list[Item]:
+    return list(Branch().backwards(items))[::-1]

@@ -1,0 +1,101 @@
+"""A session's whole log, put together from its sealed segments and the histories of runs not yet sealed."""
+
+from dataclasses import dataclass, field
+
+from temporalio.client import Client
+
+from ..session.forks import Branch
+from ..session.items import Compacted, Item
+from ..session.state import State
+from .blobs import BlobStore
+from .history import History, Run
+from .segments import Head, Segments
+
+
+@dataclass
+class Tail:
+    """A session as it stands: what is sealed, and what has happened since."""
+
+    head: Head | None
+    state: State = field(default_factory=State)
+    segment: str | None = None
+    items: list[Item] = field(default_factory=list)
+    """Not yet sealed."""
+    mail: list[str] = field(default_factory=list)
+    """Signals that may not be in the log. The inbox drops those that are."""
+    gap: bool = False
+    """An unsealed run has expired."""
+    exists: bool = False
+
+
+class Logs:
+    def __init__(self, temporal: Client, store: BlobStore) -> None:
+        self.segments = Segments(store)
+        self.history = History(temporal)
+
+    async def tail(self, session: str, *, before: str | None = None, mail: bool = False) -> Tail:
+        """The session as it stands, or as it stood when the run `before` began."""
+        head = await self.segments.head(session)
+        tail = Tail(head, exists=head is not None)
+        if head:
+            checkpoint = head.checkpoint
+            tail.state, tail.segment, tail.mail = checkpoint.state.draft(), checkpoint.segment, list(checkpoint.mail)
+        for run in await self._unsealed_runs(session, tail, before, mail):
+            tail.exists = True
+            if not run.completed:
+                tail.mail += run.signals
+            for item in run.items:
+                if item.seq == tail.state.seq + 1:
+                    tail.state.apply(item)
+                    tail.items.append(item)
+                elif item.seq > tail.state.seq:
+                    tail.gap = True
+        return tail
+
+    async def _unsealed_runs(self, session: str, tail: Tail, before: str | None, signals: bool) -> list[Run]:
+        """The last run to register, and those after it: no worker may ever have seen them."""
+        head = tail.head
+        if head and head.run and head.run == before:
+            return []
+        listed = await self.history.runs(session)
+        if before is None and (latest := await self.history.describe(session)):
+            listed[latest.run_id] = latest.start_time.timestamp()
+        since, until = head.started if head else 0, listed.get(before or "", float("inf"))
+        unread = [run for run, started in listed.items() if since < started < until]
+        unread += [head.run] if head and head.run else []
+        runs: dict[str, Run] = {}
+        while unread:
+            if (run_id := unread.pop()) in runs or run_id == before:
+                continue
+            if run := await self.history.read(session, run_id, signals=signals):
+                runs[run_id] = run
+                unread += [run.successor] if run.successor else []
+            elif head and run_id == head.run and not head.sealed:
+                tail.gap = True
+        return sorted(runs.values(), key=lambda run: run.started)
+
+    async def read(self, tail: Tail, after: int = 0) -> list[Item]:
+        """Every item after a seq, those of abandoned branches too."""
+        sealed = tail.head.checkpoint.state.seq if tail.head else 0
+        items = await self.segments.read(tail.segment, after) if after < sealed else []
+        return items + [item for item in tail.items if item.seq > after]
+
+    async def window(self, segment: str | None, unsealed: list[Item]) -> list[Item]:
+        """The current branch from where its last compaction keeps, reading no older segment than that needs."""
+        branch, keep_from, window = Branch(), 0, []
+
+        def take(items: list[Item]) -> None:
+            nonlocal keep_from
+            for item in branch.backwards(items):
+                if item.seq >= keep_from:
+                    window.append(item)
+                if isinstance(item, Compacted) and not keep_from:
+                    keep_from = item.keep_from
+
+        take(unsealed)
+        async for _, sealed, hidden in self.segments.chain(segment):
+            if branch.through < keep_from:
+                break
+            if sealed.first <= branch.through:
+                take(await self.segments.items(sealed, hidden))
+        return window[::-1]

@@ -1,0 +1,38 @@
+"""How a session describes itself in the Temporal UI, which reads these texts as Markdown."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+
+from ..session.items import Item
+from ..session.status import Status
+
+_LABEL_BYTES = 200
+_MARKUP = re.compile(r"([\\`*_\[\]<>~|&])")
+
+
+def label(text: str) -> str:
+    """Text from a user or model as an event's summary."""
+    return _MARKUP.sub(r"\\\1", text.encode()[: _LABEL_BYTES // 2].decode(errors="ignore"))
+
+
+def batch_label(items: Sequence[Item]) -> str:
+    kinds = [kind for kind, _ in groupby(item.kind for item in items)]
+    return f"log {items[0].seq}: {', '.join(kinds[:6])}{', …' if kinds[6:] else ''}"
+
+
+def details(status: Status) -> str:
+    usage = status.usage
+    cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
+    lines = [
+        f"**{status.state}** · {label(status.model or 'no model yet')} · {usage.turns} turns · "
+        f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out · {cost}",
+        "",
+    ]
+    for state, calls in (("running", status.running_calls), ("awaits approval", status.pending_approvals)):
+        lines += [f"- {call.call_id} {state}: {label(f'{call.tool}: {call.preview}')}" for call in calls[:20]]
+    return "\n".join(lines)
+
+
+def memo(status: Status) -> dict[str, object]:
+    return {"forked_from": status.lineage.parent, "forked_at": status.lineage.seq} if status.lineage else {}

@@ -1,0 +1,52 @@
+"""The timeouts and retry policies under which activities run."""
+
+import asyncio
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
+
+# A dead worker is noticed when these run out, so they set the time to recover.
+TASK_TIMEOUT = timedelta(seconds=4)
+HEARTBEAT_TIMEOUT = timedelta(seconds=4)
+UNLIMITED = timedelta(days=3650)
+_RETRY = RetryPolicy(
+    initial_interval=timedelta(seconds=0.2), backoff_coefficient=1.5, maximum_interval=timedelta(seconds=5)
+)
+
+
+async def run_activity(name: str, argument: object, result_type: Any, summary: str, **options: Any) -> Any:
+    """Run an activity until a worker sees it through."""
+    options.setdefault("retry_policy", _RETRY)
+    try:
+        return await workflow.execute_activity(
+            name,
+            argument,
+            result_type=result_type,
+            summary=summary,
+            start_to_close_timeout=UNLIMITED,
+            heartbeat_timeout=HEARTBEAT_TIMEOUT,
+            **options,
+        )
+    except ActivityError as error:
+        if isinstance(error.cause, CancelledError):
+            raise asyncio.CancelledError from None
+        raise
+
+
+async def run_local(name: str, argument: object, result_type: Any, summary: str) -> Any:
+    """Run a local activity: its result is recorded as a marker, in the workflow task that asked for it."""
+    return await workflow.execute_local_activity(
+        name,
+        argument,
+        result_type=result_type,
+        summary=summary,
+        start_to_close_timeout=timedelta(minutes=2),
+        retry_policy=_RETRY,
+    )
+
+
+def cause_of(error: ActivityError) -> str:
+    return error.cause.message if isinstance(error.cause, ApplicationError) else str(error.cause or error)
