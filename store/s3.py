@@ -7,12 +7,14 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar
 
-from ..session.errors import BlobError, UsageError
+from ..session.errors import BlobError, StoreUnavailableError, UsageError
 
 T = TypeVar("T")
 
 _SILENCE = timedelta(seconds=20)
 _RETRY_FOR = timedelta(seconds=10)
+# obstore has one exception class for an outage and for a bad request, so only its message tells them apart.
+_STATUS_OR_NETWORK = re.compile(r"status code: (\d{3})|HTTP error: ")
 
 
 class S3Store:
@@ -68,10 +70,19 @@ class S3Store:
         try:
             return await asyncio.to_thread(request)
         except self._errors as error:
-            raise BlobError(
+            failure, check = (
+                (StoreUnavailableError, "store is up") if _may_pass(error) else (BlobError, "bucket exists")
+            )
+            raise failure(
                 f"cannot {what} {self._url}: {_cause(error)}. "
-                "Check that the bucket exists, and AWS_ENDPOINT_URL, AWS_REGION and the AWS_ credentials"
+                f"Check that the {check}, and AWS_ENDPOINT_URL, AWS_REGION and the AWS_ credentials"
             ) from None
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether the store gave no whole answer, or one that asks to try again."""
+    match = _STATUS_OR_NETWORK.search(str(error))
+    return match is not None and (match[1] is None or match[1] in ("408", "429") or match[1].startswith("5"))
 
 
 def _cause(error: Exception) -> str:

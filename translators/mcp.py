@@ -41,7 +41,9 @@ def _problems(schema: dict[str, Any], arguments: dict[str, Any]) -> list[str]:
     import referencing.exceptions
 
     # Patterns are left to the server: they are in its dialect, and one that backtracks would stall the workflow.
-    lenient = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"pattern": lambda *_: ()})
+    lenient = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
+        jsonschema.Draft202012Validator, {"pattern": lambda *_: ()}
+    )
     validator = lenient(schema, registry=referencing.Registry())  # An empty registry fetches nothing.
     try:
         errors = list(itertools.islice(validator.iter_errors(arguments), 10))

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import ssl
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from ...session.messages import Reply, Request
 from ...session.text import clean, shorten
 from .base import ProviderError
 from .failures import classify
+from .pool import Pool
 from .wire import Reader, Wire, join
 
 _KEEP_ALIVE_FACTOR = 4
@@ -25,34 +25,6 @@ _LONGEST_MESSAGE = 2000
 
 # Unlike pydantic's parser, this one accepts half a surrogate pair, whose other half may be in the next event.
 _parse = json.JSONDecoder(strict=False, parse_constant=lambda _: None).decode
-
-
-class Pool:
-    """Connections, kept between turns and shared by all sessions."""
-
-    def __init__(self, stall_timeout: float) -> None:
-        self.stall_timeout = stall_timeout
-        self._clients: dict[str, httpx.AsyncClient] = {}
-
-    def client(self, scheme: str) -> httpx.AsyncClient:
-        if scheme not in self._clients:
-            try:
-                self._clients[scheme] = httpx.AsyncClient(
-                    # Loading certificates is slow, and plain HTTP has no use for them.
-                    verify=True if scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-                    timeout=httpx.Timeout(self.stall_timeout, connect=min(self.stall_timeout, 15)),
-                    limits=httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=60),
-                    headers={"user-agent": "dawam", "content-type": "application/json", "accept": "text/event-stream"},
-                )
-            except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
-                raise ProviderError(
-                    f"cannot set up HTTP ({type(error).__name__}). Check the worker's proxy variables and SSL_CERT_FILE"
-                ) from None
-        return self._clients[scheme]
-
-    async def aclose(self) -> None:
-        while self._clients:
-            await self._clients.popitem()[1].aclose()
 
 
 @dataclass(frozen=True)
@@ -105,7 +77,7 @@ class HttpAdapter:
         headers = {**self.wire.headers, **({"authorization": f"Bearer {key}"} if key else {})}
         content = to_json(self.wire.body(request), inf_nan_mode="null")
         patience = self.pool.stall_timeout * _KEEP_ALIVE_FACTOR
-        async with self.pool.client(url.scheme).stream("POST", url, content=content, headers=headers) as response:
+        async with self.pool.post(url, headers, content) as response:
             if not response.is_success or "text/event-stream" not in response.headers.get("content-type", ""):
                 async with asyncio.timeout(patience):
                     raise await self._refusal(response)

@@ -11,7 +11,8 @@ from ...session.errors import UsageError
 from .anthropic import Messages
 from .base import Adapter
 from .chat import Chat
-from .http import Endpoint, HttpAdapter, Pool
+from .http import Endpoint, HttpAdapter
+from .pool import Pool
 from .responses import Responses
 from .wire import Wire
 

@@ -155,6 +155,14 @@ async def test_connection_is_reused_between_turns(server, ask, model):
     assert len({seen.port for seen in server.requests}) == 1
 
 
+async def test_connections_are_reused_by_sessions_that_take_turns_together(server, ask):
+    together = threading.Barrier(10, timeout=30)
+    server.script = lambda seen: Say(str(together.wait()))
+    for _ in range(3):
+        await asyncio.gather(*(ask("chat:m") for _ in range(10)))
+    assert len({seen.port for seen in server.requests}) < 20
+
+
 async def test_many_sessions_stream_at_once(server, ask):
     together = threading.Barrier(120, timeout=30)
     server.script = lambda seen: Say(str(together.wait()))

@@ -6,10 +6,10 @@ from datetime import timedelta
 
 import pytest
 
-from dawam.session.errors import BlobError, UsageError
+from dawam.session.errors import BlobError, StoreUnavailableError, UsageError
 from dawam.store import s3
 from dawam.store.s3 import S3Store
-from support.s3 import seaweed
+from support.s3 import answering, seaweed
 
 REQUESTS = {"get": ["a/b"], "put": ["a/b", b"x"], "delete": ["a/b"], "keys": ["a"]}
 
@@ -28,10 +28,15 @@ def environment(server, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-async def errors_of(store, *methods):
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(s3, "_RETRY_FOR", timedelta(seconds=0.1))
+
+
+async def errors_of(store, *methods, kind=BlobError):
     requests = [getattr(store, method)(*REQUESTS[method]) for method in methods or REQUESTS]
     errors = await asyncio.gather(*requests, return_exceptions=True)
-    assert [type(error) for error in errors] == [BlobError] * len(errors)
+    assert [type(error) for error in errors] == [kind] * len(errors)
     return list(map(str, errors))
 
 
@@ -70,17 +75,35 @@ async def test_refused_credentials_are_reported_and_not_shown(server, monkeypatc
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["refusing", "silent"])
-async def test_unreachable_endpoint_is_an_error_that_names_it(monkeypatch, listens):
+async def test_unreachable_endpoint_is_unavailable_and_named(monkeypatch, impatient, listens):
     monkeypatch.setattr(s3, "_SILENCE", timedelta(seconds=0.2))
-    monkeypatch.setattr(s3, "_RETRY_FOR", timedelta(seconds=0.1))
     with socket.socket() as endpoint:
         endpoint.bind(("127.0.0.1", 0))
         if listens:
             endpoint.listen()
         address = f"http://127.0.0.1:{endpoint.getsockname()[1]}"
         monkeypatch.setenv("AWS_ENDPOINT_URL", address)
-        for error in await errors_of(S3Store("s3://dawam")):
+        for error in await errors_of(S3Store("s3://dawam"), kind=StoreUnavailableError):
             assert address in error
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"),
+    [*((status, StoreUnavailableError) for status in (429, 500, 503)), (400, BlobError), (403, BlobError)],
+)
+async def test_status_alone_decides_whether_an_error_may_pass(monkeypatch, impatient, status, kind):
+    body = "<Error><Code>Odd</Code><Message>HTTP error: upstream status code: 502</Message></Error>"
+    with answering(f"HTTP/1.0 {status} Odd\r\n\r\n{body}") as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        for error in await errors_of(S3Store("s3://dawam"), kind=kind):
+            assert "s3://dawam: Odd" in error
+
+
+@pytest.mark.parametrize("reply", ["", "HTTP/1.0 200 OK\r\nContent-Length: 100\r\n\r\n<"], ids=["at once", "midway"])
+async def test_store_that_hangs_up_is_unavailable(monkeypatch, impatient, reply):
+    with answering(reply) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        await errors_of(S3Store("s3://dawam"), "get", "delete", "keys", kind=StoreUnavailableError)
 
 
 @pytest.mark.parametrize("url", ["s3://", "s3:/dawam", "s3://key:made-up@dawam/x", "s3://dawam/a//b"])

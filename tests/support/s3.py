@@ -1,11 +1,13 @@
-"""A real S3 server on loopback: SeaweedFS."""
+"""S3 servers on loopback: a real one, SeaweedFS, and one that is out of order."""
 
 import json
 import shutil
 import socket
 import subprocess
+import threading
 import time
 from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -50,6 +52,25 @@ def seaweed(folder):
             server.kill()
             for part in PARTS:
                 Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink(missing_ok=True)
+
+
+@contextmanager
+def answering(reply):
+    """Yields the address of a server that sends this raw reply to every request, and hangs up."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.rfile.read(int(self.headers.get("content-length", 0)))
+            self.wfile.write(reply.encode())
+
+        do_PUT = do_POST = do_DELETE = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def wait_until_ready(server, ports, log):

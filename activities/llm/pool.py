@@ -1,0 +1,60 @@
+"""Connections to providers, kept between turns and shared by all sessions."""
+
+import ssl
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+import httpx
+
+from .base import ProviderError
+
+_HEADERS = {"user-agent": "dawam", "content-type": "application/json", "accept": "text/event-stream"}
+
+
+class Pool:
+    """Lends each request a client of its own, with one connection.
+
+    A shared client offers one idle connection to all waiting requests, and scans every connection
+    each time one of them loses it. With 50 sessions, that costs more than the requests do.
+    """
+
+    def __init__(self, stall_timeout: float) -> None:
+        self.stall_timeout = stall_timeout
+        self._clients: list[httpx.AsyncClient] = []
+        self._idle: defaultdict[httpx.URL, list[httpx.AsyncClient]] = defaultdict(list)
+        self._tls: dict[str, ssl.SSLContext] = {}
+
+    @asynccontextmanager
+    async def post(self, url: httpx.URL, headers: Mapping[str, str], content: bytes) -> AsyncIterator[httpx.Response]:
+        idle = self._idle[url]
+        client = idle.pop() if idle else self._new_client(url.scheme)
+        try:
+            async with client.stream("POST", url, headers=headers, content=content) as response:
+                yield response
+        finally:
+            idle.append(client)
+
+    async def aclose(self) -> None:
+        clients, self._clients, self._idle = self._clients, [], defaultdict(list)
+        for client in clients:
+            await client.aclose()
+
+    def _new_client(self, scheme: str) -> httpx.AsyncClient:
+        try:
+            if scheme not in self._tls:
+                # Loading certificates is slow, and plain HTTP has no use for them.
+                secure = scheme == "https"
+                self._tls[scheme] = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            client = httpx.AsyncClient(
+                verify=self._tls[scheme],
+                timeout=httpx.Timeout(self.stall_timeout, connect=min(self.stall_timeout, 15)),
+                limits=httpx.Limits(keepalive_expiry=60),
+                headers=_HEADERS,
+            )
+        except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
+            raise ProviderError(
+                f"cannot set up HTTP ({type(error).__name__}). Check the worker's proxy variables and SSL_CERT_FILE"
+            ) from None
+        self._clients.append(client)
+        return client

@@ -1,0 +1,66 @@
+"""Turning an MCP tool's result into an outcome. Import this lazily: it loads the `mcp` package."""
+
+import asyncio
+import base64
+import io
+import json
+from typing import TYPE_CHECKING
+
+from mcp import types
+
+from ...session.errors import DawamError
+from ...session.messages import Image
+from ...session.operations import Outcome
+from ...store.blobs import BlobStore, put_blob
+
+if TYPE_CHECKING:
+    from .images import Prepared
+
+MAX_IMAGES = 20
+
+
+async def to_outcome(result: types.CallToolResult, tool: str, store: BlobStore) -> Outcome:
+    lines: list[str] = []
+    images: list[Image] = []
+
+    async def keep_image(encoded: str) -> str:
+        if len(images) == MAX_IMAGES:
+            return f"[An image is left out: a result may have {MAX_IMAGES}]"
+        try:
+            prepared = await asyncio.to_thread(_prepare, encoded)
+            blob = await put_blob(store, prepared.data)
+        except (DawamError, ValueError, OSError) as error:  # The call has had its effect, so the rest still counts.
+            return f"[An image is left out: {error}]"
+        name = f"image {len(images) + 1} from {tool}"
+        images.append(Image(blob=blob, media_type=prepared.media_type, size=len(prepared.data), name=name))
+        return f"[{name}: {prepared.description}]"
+
+    for block in result.content:
+        match block.resource if isinstance(block, types.EmbeddedResource) else block:
+            case types.TextContent(text=text):
+                lines.append(text)
+            case types.ImageContent(data=data):
+                lines.append(await keep_image(data))
+            case types.TextResourceContents(uri=uri, text=text):
+                lines.append(f"[Resource {uri}]\n{text}")
+            case types.BlobResourceContents(blob=data, mime_type=str(kind)) if kind.startswith("image/"):
+                lines.append(await keep_image(data))
+            case types.BlobResourceContents(uri=uri, mime_type=kind):
+                lines.append(f"[Resource {uri} is left out: it is binary ({kind or 'of unknown type'})]")
+            case types.ResourceLink(uri=uri, name=name, description=description):
+                lines.append(f"[Link to {name}: {uri}] {description or ''}".rstrip())
+            case types.AudioContent(mime_type=kind):
+                lines.append(f"[Audio is left out ({kind})]")
+    # By the protocol, text that comes with structured content repeats it.
+    if result.structured_content is not None and not any(block.type == "text" for block in result.content):
+        lines.append(json.dumps(result.structured_content, ensure_ascii=False))
+    text = "\n".join(lines)
+    if result.is_error:
+        return Outcome(state="failed", error=text or "The tool reported an error.", images=tuple(images) or None)
+    return Outcome(output=text, images=tuple(images) or None)
+
+
+def _prepare(encoded: str) -> "Prepared":
+    from .images import prepare_image
+
+    return prepare_image(io.BytesIO(base64.b64decode(encoded)))

@@ -1,0 +1,315 @@
+import asyncio
+import io
+import json
+import logging
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from PIL import Image
+
+import support
+from dawam.activities.credentials import Credentials
+from dawam.activities.operations import mcp
+from dawam.activities.operations.base import ToolContext
+from dawam.activities.operations.mcp import McpServers
+from dawam.session.errors import UsageError
+from dawam.session.operations import Operation
+from dawam.store.blobs import FolderStore, get_blob
+from dawam.translators.mcp import McpTranslator
+
+SCRIPTS = Path(next(iter(support.__path__)))
+STDIO = {"command": sys.executable, "args": [str(SCRIPTS / "mcp_server.py")]}
+RESET = "state from earlier calls was reset"
+
+
+def raw(tools=("echo",), *flags, **env):
+    tools = [{"name": tool, "inputSchema": {"type": "object"}} if isinstance(tool, str) else tool for tool in tools]
+    return {
+        "command": sys.executable,
+        "args": [str(SCRIPTS / "mcp_raw_server.py"), json.dumps(tools), *flags],
+        "env": env,
+    }
+
+
+class Host:
+    """A worker's side of MCP: it lists, translates and runs."""
+
+    def __init__(self, folder, entries, passed=()):
+        (folder / "mcp.json").write_text(json.dumps({"mcpServers": entries}))
+        self.folder = folder
+        self.store = FolderStore(folder / "store")
+        self.servers = McpServers(folder / "mcp.json", self.store, Credentials(passed), folder / "state")
+
+    async def call(self, tool, server="test", session="s", **arguments):
+        (definition,) = [each for each in self.definitions if each.route == (server, tool)]
+        (work,) = McpTranslator(definition).translate(arguments)
+        return await self.servers.run(Operation(id="op", **dict(work)), ToolContext("op", session, self.folder, None))
+
+    async def kill_server(self):
+        process = psutil.Process(json.loads((await self.call("process")).output)["pid"])
+        process.kill()
+        await until(lambda: not any(each == process for each in live_children()))
+
+
+def live_children():
+    found = psutil.process_iter(["ppid", "cmdline"])
+    return [
+        each for each in found if each.info["ppid"] == os.getpid() and "mcp_" in " ".join(each.info["cmdline"] or ())
+    ]
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+@pytest.fixture
+async def connect(tmp_path):
+    hosts = []
+
+    async def connect(passed=(), **entries):
+        hosts.append(host := Host(tmp_path, entries, passed))
+        host.definitions, host.warnings = await host.servers.tools()
+        return host
+
+    yield connect
+    for host in hosts:
+        await host.servers.aclose()
+
+
+class HttpServer:
+    def __init__(self, *flags):
+        self.flags = flags
+        self.port = 0
+        self.start()
+        self.entry = {"url": f"http://127.0.0.1:{self.port}/mcp", "headers": {"Authorization": "Bearer made-up-token"}}
+
+    def start(self):
+        with socket.create_server(("127.0.0.1", self.port)) as listener:
+            self.port = listener.getsockname()[1]
+            command = [sys.executable, *STDIO["args"], str(listener.fileno()), *self.flags]
+            self.process = subprocess.Popen(command, pass_fds=[listener.fileno()])
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture(params=["stdio", "http", "http with sessions"])
+def transport(request):
+    """The server's entry, and the server if it is ours to start."""
+    if request.param == "stdio":
+        yield STDIO, None
+    else:
+        server = HttpServer(*request.param.split()[2:])
+        yield server.entry, server
+        server.stop()
+
+
+async def test_calls_share_a_connection_and_one_that_waits_or_fails_holds_back_no_other(transport, connect, tmp_path):
+    host = await connect(test=transport[0])
+    assert host.warnings == ()
+    assert (host.definitions[0].name, host.definitions[0].description) == (
+        "mcp__test__count",
+        "Add one to the counter.",
+    )
+    notes = tmp_path / "notes"
+    waiting = asyncio.create_task(host.call("wait", file=str(notes)))
+    await until(notes.exists)
+
+    assert [(await host.call("count")).output for _ in range(3)] == ["1", "2", "3"]
+    failed = await host.call("count", fail=True)
+    assert failed.state == "failed"
+    assert "failed at 4" in failed.error
+    assert (await host.call("text", size=3_000_000)).output == "x" * 3_000_000
+
+    waiting.cancel()
+    await until(lambda: notes.read_text() == "started\ncancelled\n")
+    assert (await host.call("count")).output == "5"
+
+
+async def test_call_that_loses_its_server_is_lost_and_not_sent_again(transport, connect, tmp_path):
+    entry, http = transport
+    host = await connect(test=entry)
+    notes = tmp_path / "notes"
+    waiting = asyncio.create_task(host.call("wait", file=str(notes)))
+    await until(lambda: notes.exists() and notes.read_text())
+
+    await host.kill_server()
+
+    assert (await waiting).state == "lost"
+    if http:
+        http.stop()
+        http.start()
+    after = await host.call("count")
+    assert after.output.splitlines()[-1] == "1"
+    assert (RESET in after.output) == (not http or "sessions" in http.flags)
+    assert (await host.call("count")).output == "2"
+    assert notes.read_text() == "started\n"
+
+
+async def test_server_that_died_while_idle_is_started_once_for_calls_made_together(connect):
+    host = await connect(test=STDIO)
+    await host.kill_server()
+
+    outcomes = await asyncio.gather(*(host.call("count") for _ in range(3)))
+
+    assert sorted(outcome.output[-1] for outcome in outcomes) == ["1", "2", "3"]
+    assert any(RESET in outcome.output for outcome in outcomes)
+
+
+async def test_next_worker_reports_the_reset_once_to_each_session_that_used_the_server(connect):
+    first = await connect(test=raw(WHO="first"))
+    assert (await first.call("echo", session="old")).output == "first echo 1"
+    await first.servers.aclose()
+    assert live_children() == []
+
+    second = await connect(test=raw(WHO="second"))
+
+    assert (await second.call("echo", session="new")).output == "second echo 1"
+    assert RESET in (await second.call("echo", session="old", result={"content": [], "isError": True})).error
+    assert (await second.call("echo", session="old")).output == "second echo 3"
+
+
+async def test_http_server_that_refuses_or_is_down_is_reported_without_the_token(connect):
+    server = HttpServer()
+    try:
+        host = await connect(
+            test=server.entry, other={**server.entry, "headers": {"Authorization": "Bearer canary-42"}}
+        )
+    finally:
+        server.stop()
+
+    assert host.warnings == ("MCP server 'other' is left out: bad token [redacted] (HTTP 401 Unauthorized)",)
+    down = await host.call("count")
+    assert down.state == "failed"
+    assert down.error.startswith("Not run: MCP server 'test' is unavailable")
+
+
+async def test_awkward_names_on_two_servers_get_valid_distinct_stable_aliases_that_route(connect):
+    names = ["a.b", "a_b", "n" * 70, "n" * 69 + "m", "Bash"]
+    host = await connect(**{"x.y": raw(names, WHO="x.y"), "x_y": raw(names, WHO="x_y")})
+
+    aliases = [definition.name for definition in host.definitions]
+    assert len(set(aliases)) == 10
+    assert all(re.fullmatch(r"mcp__[\w-]{1,59}", alias, re.ASCII) for alias in aliases)
+    for server in ("x.y", "x_y"):
+        for name in names:
+            assert (await host.call(name, server)).output.startswith(f"{server} {name} ")
+    alone = await connect(x_y=raw(names[::-1]))
+    assert alone.definitions == host.definitions[5:]
+
+
+async def test_odd_tools_are_adapted_or_skipped_and_the_normal_one_works(connect):
+    union = {"anyOf": [{"properties": {name: {"type": "string"}}, "required": [name]} for name in ("id", "url")]}
+    odd = [{"name": "union", "inputSchema": union}, {"name": "broken", "inputSchema": {"properties": 7}}, {}, "normal"]
+    host = await connect(test=raw(odd, WHO="raw"))
+
+    assert [definition.route[1] for definition in host.definitions] == ["normal", "union"]
+    assert len(host.warnings) == 2
+    assert "tool 'broken' is left out" in host.warnings[0]
+    assert (await host.call("normal")).output == "raw normal 1"
+    assert (await host.call("union", url="u")).output == "raw union 2"
+
+
+async def test_bad_servers_cost_a_warning_each_and_leak_nothing(connect, monkeypatch, caplog, capfd):
+    monkeypatch.setattr(mcp, "CONNECT_SECONDS", 2)
+    caplog.set_level(logging.INFO)
+    secret = {"SERVICE_TOKEN": "canary-1234"}
+    host = await connect(
+        absent={"command": "/no/such/program"},
+        crashing={"command": "sh", "args": ["-c", "echo bad token $SERVICE_TOKEN >&2"], "env": secret},
+        endless=raw("abc", "endless"),
+        hanging={"command": "sh", "args": ["-c", "cat >/dev/null # mcp_"]},
+        stuck=raw("a", "stuck"),
+        test=raw(WHO="good", **secret),
+    )
+
+    causes = ["/no/such/program", "stderr ends: bad token [redacted]", "never ends", "answer within 2 s", "list its"]
+    for cause, warning in zip(causes, host.warnings, strict=True):
+        assert cause in warning
+    assert (await host.call("echo")).output == "good echo 1"
+    assert "canary" not in caplog.text + "".join(capfd.readouterr())
+    await host.servers.aclose()
+    assert live_children() == []
+
+
+async def test_stdio_server_gets_only_the_credentials_that_its_entry_passes(connect, monkeypatch):
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GITHUB_TOKEN", "ORDINARY"):
+        monkeypatch.setenv(name, f"made-up-{name}")
+    host = await connect(passed=["GITHUB_TOKEN"], test={**STDIO, "env": {"GIVEN": "${ANTHROPIC_API_KEY}"}})
+
+    environment = json.loads((await host.call("process")).output)["env"]
+
+    assert {name for name, value in environment.items() if value.startswith("made-up-")} == {"GIVEN", "ORDINARY"}
+
+
+async def test_images_are_scaled_and_stored(connect, tmp_path):
+    Image.new("RGB", (4000, 100), "red").save(tmp_path / "wide.png")
+    host = await connect(test=STDIO)
+
+    outcome = await host.call("picture", file=str(tmp_path / "wide.png"))
+
+    (image,) = outcome.images
+    assert Image.open(io.BytesIO(await get_blob(host.store, image.blob))).size == (2000, 50)
+    assert "4000" in outcome.output
+
+
+async def test_every_kind_of_content_is_shown_or_named(connect):
+    host = await connect(test=raw())
+    content = [
+        {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "inside"}},
+        {"type": "resource", "resource": {"uri": "file:///b.zip", "blob": "AAAA"}},
+        {"type": "resource_link", "uri": "file:///c", "name": "c"},
+        {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"},
+        {"type": "image", "data": "AAAA", "mimeType": "image/png"},
+    ]
+
+    outcome = await host.call("echo", result={"content": content, "structuredContent": {"total": 7}})
+
+    assert (outcome.state, outcome.images) == ("completed", None)
+    for part in ("inside", "b.zip is left out", "file:///c", "Audio is left out", "image is left out", '{"total": 7}'):
+        assert part in outcome.output
+    assert "The call ran, but" in (await host.call("echo", result={"content": "wrong"})).error
+
+
+async def test_recorded_tool_of_a_server_that_is_no_longer_named_is_not_run(connect):
+    before, after = await connect(test=raw()), await connect()
+    after.definitions = before.definitions
+    assert "has no usable MCP server 'test'" in (await after.call("echo")).error
+
+
+def test_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(UsageError, match=r"dawam\[mcp\]"):
+        Host(tmp_path, {})
+
+
+def test_heavy_libraries_wait_until_they_are_needed():
+    code = "import sys, dawam.activities.operations.mcp; print({'mcp', 'jsonschema', 'PIL'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.live
+@pytest.mark.skipif(not shutil.which("npx"), reason="needs npx")
+async def test_filesystem_server_by_others(connect, tmp_path, monkeypatch):
+    monkeypatch.setattr(mcp, "CONNECT_SECONDS", 100)
+    Image.new("RGB", (30, 20)).save(tmp_path / "small.png")
+    arguments = ["-y", "@modelcontextprotocol/server-filesystem", str(tmp_path)]
+    host = await connect(test={"command": "npx", "args": arguments, "env": {"npm_config_cache": str(tmp_path / "npm")}})
+    assert host.warnings == ()
+
+    await host.call("write_file", path=str(tmp_path / "a.txt"), content="héllo")
+
+    assert (tmp_path / "a.txt").read_text() == "héllo"
+    assert (await host.call("read_text_file", path=str(tmp_path / "a.txt"))).output == "héllo"
+    assert (await host.call("read_text_file", path=str(tmp_path / "absent"))).state == "failed"
+    assert len((await host.call("read_media_file", path=str(tmp_path / "small.png"))).images) == 1

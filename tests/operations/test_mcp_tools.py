@@ -1,0 +1,129 @@
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dawam.activities.operations.mcp_tools import alias, define_tools
+from dawam.session.messages import ToolDefinition
+from dawam.translators.base import InvalidCallError
+from dawam.translators.mcp import McpTranslator
+
+STRING = {"type": "string"}
+
+
+def define(schema):
+    return define_tools("s", [{"name": "t", "inputSchema": schema}])
+
+
+def translator(schema):
+    return McpTranslator(ToolDefinition(name="t", description="", parameters=schema, route=("server", "tool")))
+
+
+@given(st.sets(st.tuples(*[st.text("a_-.é\n", max_size=4) | st.text(min_size=20, max_size=80)] * 2), max_size=30))
+def test_aliases_are_valid_and_distinct(routes):
+    aliases = {alias(*route) for route in routes}
+    assert len(aliases) == len(routes)
+    assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) for name in aliases)
+
+
+def test_alias_cannot_be_taken_by_another_tool_or_server():
+    assert alias("s", "a.b") != alias("s", alias("s", "a.b").removeprefix("mcp__s__"))
+    assert len({alias("a", "_b__c"), alias("a_", "b__c"), alias("a___b", "c")}) == 3
+    assert alias("my_server", "n" * 99).startswith("mcp__my_server__")
+
+
+def test_union_becomes_one_object_that_allows_each_choice():
+    choices = [
+        {"properties": {"kind": {"const": kind}, kind: STRING}, "required": ["kind", kind]} for kind in ("id", "url")
+    ]
+    (definition,), warnings = define({"oneOf": [choices[0], {"$ref": "#/$defs/url"}], "$defs": {"url": choices[1]}})
+
+    assert warnings == []
+    assert definition.parameters == {
+        "type": "object",
+        "properties": {"kind": {"anyOf": [{"const": "id"}, {"const": "url"}]}, "id": STRING, "url": STRING},
+        "required": ["kind"],
+        "description": "Give (kind, id) or (kind, url).",
+        "$defs": {"url": choices[1]},
+    }
+
+
+@pytest.mark.parametrize(
+    ("written", "adapted"),
+    [
+        ({"type": "array"}, {"type": "array", "items": {}}),
+        ({"items": [STRING], "additionalItems": False}, {"prefixItems": [STRING], "items": False}),
+        ({"minimum": 0, "exclusiveMinimum": True}, {"exclusiveMinimum": 0}),
+        ({"pattern": r"\p{L}+", "description": None}, {"pattern": r"\p{L}+"}),
+        ({"description": "a\0b"}, {"description": "a\ufffdb"}),
+    ],
+)
+def test_older_and_looser_schemas_are_brought_up_to_date(written, adapted):
+    (definition,), _ = define({"$schema": "http://json-schema.org/draft-07/schema#", "properties": {"a": written}})
+    assert definition.parameters == {"type": "object", "properties": {"a": adapted}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        "text",
+        STRING,
+        {"$ref": "#"},
+        {"properties": {"a": {"type": "text"}}},
+        {"properties": {"a": {"$ref": "#/$defs/absent"}}},
+        {"properties": {"a": {"$ref": "other.json"}}},
+        {"properties": {"a b": STRING}, "required": ["a b"]},
+        {"properties": {"a": {"maximum": float("inf")}}},
+        {"description": "x" * 200_000},
+    ],
+)
+def test_schema_that_a_provider_would_refuse_leaves_its_tool_out(schema):
+    definitions, (warning,) = define(schema)
+    assert definitions == []
+    assert warning.startswith("MCP server 's': tool 't' is left out: ")
+
+
+def test_optional_argument_with_a_refused_name_is_dropped_with_a_warning():
+    (definition,), (warning,) = define({"properties": {"$filter": STRING, "top": STRING}})
+    assert list(definition.parameters["properties"]) == ["top"]
+    assert "$filter" in warning
+
+
+def test_valid_call_becomes_work_that_runs_at_most_once():
+    (work,) = translator({"properties": {"a": STRING}}).translate({"a": "x", "b": None})
+    assert (work.type, work.retry_safe) == ("mcp", False)
+    assert work.input == {"server": "server", "tool": "tool", "arguments": {"a": "x", "b": None}}
+
+
+def test_invalid_call_names_each_wrong_field_briefly():
+    schema = {"properties": {"rows": {"items": {"type": "integer"}}}, "required": ["path"]}
+    with pytest.raises(InvalidCallError, match=r"^rows\[1\]: 'x+… is not of type 'integer'; 'path' is a required"):
+        translator(schema).translate({"rows": [1, "x" * 100_000]})
+
+
+def test_pattern_that_backtracks_is_left_to_the_server():
+    assert translator({"properties": {"a": {"pattern": "^(a+)+$"}}}).translate({"a": "a" * 60 + "!"})
+
+
+def test_remote_reference_is_never_fetched():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        assert translator({"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema"}).translate({})
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_first_translation_of_a_process_does_no_io_but_imports():
+    code = """
+from dawam.session.messages import ToolDefinition
+from dawam.translators.mcp import McpTranslator
+from dawam.translators.purity import no_io
+with no_io():
+    definition = ToolDefinition(name="t", description="", parameters={"required": ["a"]}, route=("s", "t"))
+    print(McpTranslator(definition).translate({"a": 1})[0].type)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "mcp\n"
