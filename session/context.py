@@ -56,7 +56,7 @@ def fit(conversation: Conversation) -> Context:
         if message is not entry.message:
             truncated.append(entry.seq)
         if isinstance(message, AssistantMessage):
-            if entry.seq < rebased_at or truncated[-1:] == [entry.seq]:
+            if entry.turn < rebased_at or truncated[-1:] == [entry.seq]:
                 message = replace(message, rebased=True)
         elif index < dropped and message.images:
             names = [image.name for image in message.images]

@@ -114,7 +114,8 @@ class _Reader:
 
 
 def _prefix(configuration: Configuration) -> object:
-    return configuration.system, configuration.tools
+    """The window is part of it, since it decides where long messages are cut."""
+    return configuration.system, configuration.tools, configuration.context_window
 
 
 def _sendable(call: ToolCall) -> ToolCall:

@@ -147,28 +147,34 @@ class Coordinator:
         elif command.input_id:
             self._log.answer([command.input_id], "rejected", result.message)
         else:
+            # A resume or a move can find a request in flight, made under the settings that were to be replaced.
+            self._abort_turn()
             if state.compaction:
                 self._start_turn(state.compaction)
                 self._log.add(log.Aborted(cause="error", message=result.message))
             self._log.answer(state.working + state.waiting, "failed", result.message)
 
     def _turn_ended(self, result: log.Responded | log.Compacted | Failure) -> None:
+        state = self._state
         match result:
             case log.Compacted():
-                self._log.add(result)
+                # The settings may have changed while the summary was written, and readers look no further back.
+                self._log.add(result.model_copy(update={"configuration": state.configuration}))
             case log.Responded(calls=calls) if calls:
                 self._calls.start(result)
             case log.Responded(text=text, stop=stop) if stop and not (text or "").strip():
                 self._log.add(result)
                 cause = "refused the request" if stop == "refusal" else "reached its output limit before it wrote text"
-                self._log.answer(self._state.working, "failed", f"the model {cause}")
+                self._log.answer(state.working, "failed", f"the model {cause}")
             case log.Responded():
                 self._log.add(result)
-            case Failure(overflow=True) if self._state.overflows < MAX_OVERFLOWS:
+            case Failure(overflow=True) if state.overflows < MAX_OVERFLOWS:
                 self._log.add(log.Aborted(cause="overflow", message=result.message))
             case Failure():
+                # Inputs that wait behind a compaction would start it again, and it counts toward no limit.
+                failed = state.working + (state.waiting if state.turn and state.turn.compaction else [])
                 self._log.add(log.Aborted(cause="error", message=result.message))
-                self._log.answer(self._state.working, "failed", result.message)
+                self._log.answer(failed, "failed", result.message)
 
     # What follows from the state
 

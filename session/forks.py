@@ -30,7 +30,7 @@ def rewind(state: State) -> Rewound:
 
 def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent: str | None = None) -> None:
     point = rewound.point.model_copy(update={"requested": rewound.point.requested | settings})
-    draft.add(log.Forked(point=point, parent=parent))
+    draft.add(log.Forked(point=point, parent=parent, open_calls=rewound.open_calls or None))
     for call_id, tool in rewound.open_calls.items():
         draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True))
 

@@ -223,6 +223,8 @@ class Forked(_Item):
     point: ForkPoint
     parent: str | None = None
     """The session that this one left, unless the fork is in place."""
+    open_calls: dict[str, str] | None = None
+    """The tool of each call that had no result at the point. Their results follow."""
 
 
 class Closed(_Item):

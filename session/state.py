@@ -343,7 +343,11 @@ class State(Versioned):
         self.configuration, self.requested = point.configuration, point.requested
         self.news, self.reply, self.tokens = point.unfinished, point.reply, point.tokens
         self.turn = self.compaction = self.closed = None
-        self.calls, self.just_compacted, self.unsent_tokens = {}, False, 0
+        self.just_compacted, self.unsent_tokens = False, 0
+        self.calls = {
+            call_id: OpenCall(tool=tool, preview="", started=item.at, turn=0)
+            for call_id, tool in (item.open_calls or {}).items()
+        }
         if item.parent:
             self.lineage, self.spent = Lineage(parent=item.parent, seq=point.seq), Spent()
             self.stopping = None

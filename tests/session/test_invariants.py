@@ -1,0 +1,231 @@
+"""The invariants, over random interleavings. The simulation itself checks each item and each request."""
+
+import random
+from collections import Counter
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from dawam.session.coordinator import HEARTBEAT, deadline
+from dawam.session.events import HostAway
+from dawam.session.forks import current_branch
+from dawam.session.items import input_id
+from dawam.session.messages import Usage
+from dawam.session.operations import Outcome
+from dawam.session.state import State
+from support.simulation import Simulation, call, image
+
+TEXTS = ["text", "more text", '{"a": 1}', "a\0b\ud83d", " ", "long " * 300, "longer " * 1500]
+CALLS = [
+    *[call("Bash", command="sleep 5")] * 4,
+    call("Bash", command="echo " * 900),
+    call("ViewImage", path="a.png"),
+    call("ViewImage", path="b.png"),
+    call("Bash", "{"),
+    call("Bash", '{"command": "\\u0000\\ud83d", "timeout": NaN}'),
+    call("Bash", '{"command": "\\u0000\\ud83d"}'),
+    call("no such tool\0", "[]"),
+    call("", ""),
+]
+PATCHES = [
+    {},
+    {"model": "test:second"},
+    {"model": None},
+    {"system_prompt": "Be brief."},
+    {"system_prompt": "Be thorough."},
+    {"tools": ["Bash"]},
+    {"tools": None},
+    {"approvals": {"*": "ask"}},
+    {"approvals": None},
+    {"context_window": 1000},
+    {"context_window": 3000},
+    {"max_turns": 2},
+    {"max_seconds": 30},
+    {"max_tokens": 5000},
+    {"output_schema": {"type": "object"}},
+    {"max_turns": "many"},
+]
+UNLIMITED = dict.fromkeys(["max_turns", "max_seconds", "max_tokens", "output_schema"])
+
+
+class World:
+    """Senders, a model, workers and a clock that act in any order."""
+
+    def __init__(self):
+        self.session = Simulation(context_window=3000)
+        self.dice = random.Random(0)
+
+    def act(self, action, seed):
+        self.dice.seed(seed)
+        getattr(self, action)()
+
+    def send(self):
+        redelivered = self.pick([None] * 4 + [input_id(self.pick(self.session.log))])
+        self.session.send(self.pick(TEXTS), redelivered, delivery=self.pick([None, None, "interrupt", "queue"]))
+
+    def crash(self):
+        self.session.send({"reason": self.pick(TEXTS)}, type="crash")
+
+    def control(self):
+        self.session.control(self.pick(["stop", "stop-when-idle", "interrupt", "continue", "continue"]))
+
+    def compact(self):
+        self.session.control("compact")
+
+    def change_settings(self):
+        self.session.control("settings", settings=self.pick(PATCHES))
+
+    def decide(self):
+        self.session.control(self.pick(["approve", "approve", "deny", "cancel"]), call_id=self.some_call())
+
+    def fork(self):
+        self.session.control("fork", at=self.some_seq(), settings=self.pick(PATCHES))
+
+    def fork_beside(self):
+        self.session = self.session.fork_beside(self.some_seq(), **self.pick(PATCHES))
+
+    def respond(self):
+        session = self.session
+        if session.compacting:
+            session.model_summarizes(self.pick(["short", "long " * 900]), self.pick([None, None, "refused"]))
+        elif session.asking:
+            choices = [*CALLS, call("Cancel", call_id=self.some_call())]
+            calls = self.dice.choices(choices, k=self.pick([0, 1, 1, 2, 4]))
+            stop, usage = self.pick([None] * 8 + ["length", "refusal"]), Usage(input_tokens=500)
+            session.model_says(self.pick(TEXTS), *calls, stop=stop, usage=self.pick([None, usage]))
+
+    def fail(self):
+        if self.session.asking or self.session.compacting:
+            self.session.model_fails(overflow=self.session.asking and self.pick([True, False]))
+
+    def finish(self):
+        if not (calls := self.session.running + self.session.cancelling):
+            return
+        call_id = self.pick(calls)
+        if self.dice.random() < 0.15:
+            result = HostAway(f"host-{self.session.state.seq}", may_have_started=True)
+        elif self.session.state.calls[call_id].tool == "ViewImage":
+            result = Outcome(images=[image(f"{call_id}-{n}", 2**20) for n in range(self.pick([1, 9]))])
+        else:
+            result = Outcome(output={"text": self.pick(TEXTS).replace("\ud83d", ""), "exit_code": 0})
+        self.session.end(call_id, result)
+
+    def worker(self):
+        if self.session.awaits_worker:
+            self.session.worker_answers(self.pick([None, None, None, "the worker failed"]))
+        self.session.slow_worker = self.pick([True, False])
+
+    def wait(self):
+        self.session.advance(self.pick([0.4, 1.1, 1.1, 40, HEARTBEAT + 1]))
+
+    def roll_over(self):
+        self.session.roll_over()
+
+    def resume(self):
+        self.session.resume(**self.pick(PATCHES))
+
+    def at_once(self):
+        with self.session.at_once():
+            for action in self.dice.sample(["send", "control", "decide", "respond", "finish", "compact", "fork"], 3):
+                getattr(self, action)()
+
+    def pick(self, choices):
+        return self.dice.choice(choices)
+
+    def some_call(self):
+        return self.pick([*self.session.state.calls, f"call{self.session.state.calls_made + 1:05}"])
+
+    def some_seq(self):
+        seq = self.session.state.seq
+        return self.dice.randint(self.pick([1, max(1, seq - 8)]), seq)
+
+
+WEIGHTS = {"respond": 9, "finish": 6, "send": 4, "wait": 3, "worker": 3, "change_settings": 2, "decide": 2}
+ACTIONS = [*Counter(WEIGHTS).elements(), "crash", "control", "compact", "fork", "fork_beside", "fail"]
+ACTIONS += ["roll_over", "resume", "at_once"]
+interleavings = st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 2**16)), min_size=25, max_size=70)
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def settle(session, model):
+    """Let all work end, with no further input but approvals."""
+    session.slow_worker = False
+    for _ in range(200):
+        if session.awaits_worker:
+            session.worker_answers()
+        elif session.asking or session.compacting:
+            model(session)
+        elif calls := session.running + session.cancelling:
+            session.end(calls[0], Outcome(state="failed", error="it broke"))
+        elif held := session.status.pending_approvals:
+            session.control("approve", call_id=held[0].call_id)
+        elif due := deadline(session.state):
+            session.advance(max(due - session.now, 0.001))
+        else:
+            assert session.status.state in ("idle", "closed"), "the session is stuck"
+            return
+    raise AssertionError("the session never comes to rest")
+
+
+def good_model(session):
+    session.model_summarizes() if session.compacting else session.model_says("Done.")
+
+
+def broken_model(session):
+    session.model_fails()
+
+
+def check_log(session):
+    used = Counter(filter(None, map(input_id, session.log)))
+    assert set(used.values()) <= {1}, "an input id took effect twice"
+    answered = Counter(one for item in session.items("answer") for one in item.inputs)
+    assert set(answered.values()) <= {1}, "an input was answered twice"
+    assert all(session.answer(one)[0] != "pending" for one in used if one not in session.state.changes)
+
+    branch = current_branch(session.log)
+    calls = Counter(one.id for item in branch if item.kind == "response" for one in item.calls or ())
+    assert calls == Counter(item.call_id for item in branch if item.kind == "result"), "not one result for each call"
+
+    approved = {item.control.call_id for item in session.items("control") if item.control.action == "approve"}
+    statuses = {item.call_id: item for item in session.items("call")}
+    for call_id, starts in session.starts.items():
+        (operation,) = statuses[call_id].operations
+        assert starts == 1 or operation.retry_safe, "an operation with side effects started twice"
+        assert call_id in approved or not statuses[call_id].held, "a held call ran without approval"
+
+
+@seeded(150)
+@given(interleavings, st.sampled_from([good_model, broken_model]))
+def test_whatever_happens_the_invariants_hold_and_the_session_goes_on(actions, model):
+    world = World()
+    for action, seed in actions:
+        world.act(action, seed)
+        assert State.model_validate_json(world.session.state.to_json()) == world.session.state
+    session = world.session
+    assert State.of(session.log) == session.state
+    settle(session, model)
+    check_log(session)
+
+    session.control("settings", settings=UNLIMITED)
+    last = session.send("One more thing")
+    settle(session, good_model)
+    assert session.answer(last) == ("answered", "Done.")
+    assert "One more thing" in session.last_request.user_texts
+
+
+@seeded(30)
+@given(interleavings)
+def test_rollovers_leave_no_mark_on_the_log(actions):
+    steady, rolling = World(), World()
+    for action, seed in actions:
+        if action != "worker":  # A new run asks a slow worker again, which changes when it answers.
+            steady.act(action, seed)
+            rolling.act(action, seed)
+            rolling.roll_over()
+    assert rolling.session.log == steady.session.log
+    assert rolling.session.requests == steady.session.requests
