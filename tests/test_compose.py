@@ -1,0 +1,138 @@
+"""What can be checked of the container files with no Docker engine."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tomllib
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import yaml
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+
+from dawam import embedded
+from dawam.activities.llm.providers import PROVIDERS
+from dawam.config import Config, parse_duration
+
+ROOT = Path(__file__).parents[1]
+COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
+SERVICES = COMPOSE["services"]
+SESSIONS, OPERATIONS = SERVICES["sessions"], SERVICES["operations"]
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+PROVIDER_VARIABLES = {name for each in PROVIDERS.values() for name in (each.key_variable, each.base_variable)}
+
+
+def mounts(service):
+    """Each volume by the folder that it covers."""
+    return dict(reversed(volume.rsplit(":", 1)) for volume in service["volumes"])
+
+
+def flags(worker):
+    _, *words = worker["command"].split()
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def test_images_are_pinned_and_the_schema_is_that_of_the_server():
+    images = [service["image"] for service in SERVICES.values() if "build" not in service]
+    for image in [*images, re.search(r"^ARG BASE=(.*)", DOCKERFILE, re.M)[1]]:
+        assert re.fullmatch(r"[\w/-]+:\d+\.\d+[\w.-]*", image)
+    assert SERVICES["schema"]["image"].partition(":")[2] == SERVICES["temporal"]["image"].partition(":")[2]
+
+
+def test_nothing_runs_as_root():
+    built = re.findall(r"^USER (.*)", DOCKERFILE, re.M)[-1]
+    for service in SERVICES.values():
+        user = service.get("user", built) if "build" in service else service["user"]
+        assert user.partition(":")[0] not in ("root", "0")
+        assert service["cap_drop"] == ["ALL"]
+
+
+def test_only_temporal_and_its_ui_are_published_and_on_loopback():
+    hosts = {name: {port.split(":")[0] for port in each["ports"]} for name, each in SERVICES.items() if "ports" in each}
+    assert hosts == {"temporal": {"127.0.0.1"}, "ui": {"127.0.0.1"}}
+
+
+def test_commands_share_no_network_with_the_database():
+    assert not set(OPERATIONS.get("networks", ["default"])) & set(SERVICES["postgres"]["networks"])
+
+
+def test_each_service_is_a_job_that_others_wait_for_or_has_a_health_check():
+    waits = [each for service in SERVICES.values() for each in service.get("depends_on", {}).items()]
+    jobs = {name for name, wait in waits if wait["condition"] == "service_completed_successfully"}
+    assert jobs == {name for name, service in SERVICES.items() if "healthcheck" not in service}
+    assert jobs == {name for name, service in SERVICES.items() if "restart" not in service}
+
+
+def test_one_worker_has_the_keys_and_the_other_the_workspace():
+    assert SESSIONS["environment"].keys() >= PROVIDER_VARIABLES
+    assert not OPERATIONS["environment"].keys() & PROVIDER_VARIABLES
+    assert "env_file" not in OPERATIONS
+    assert flags(OPERATIONS)["--workspace"] in mounts(OPERATIONS).keys() - mounts(SESSIONS).keys()
+    assert flags(SESSIONS)["--operations-queue"] == flags(OPERATIONS)["--task-queue"]
+
+
+def test_workers_share_the_store_and_each_keeps_its_own_home():
+    def volumes(variable):
+        return {mounts(worker)[worker["environment"][variable]] for worker in (SESSIONS, OPERATIONS)}
+
+    assert len(volumes("DAWAM_STORE")) == 1
+    assert len(volumes("DAWAM_HOME")) == 2
+    assert volumes("DAWAM_STORE") | volumes("DAWAM_HOME") <= COMPOSE["volumes"].keys()
+
+
+@pytest.mark.parametrize("worker", [SESSIONS, OPERATIONS], ids=["sessions", "operations"])
+def test_worker_is_set_up_as_dawam_needs(worker):
+    known = {f"DAWAM_{field.upper()}" for field in Config.model_fields} | PROVIDER_VARIABLES
+    assert worker["environment"].keys() - known == {"TEMPORAL_ADDRESS"}
+    assert parse_duration(worker["stop_grace_period"]) > Config.model_fields["shutdown_timeout"].default
+    assert worker["init"]
+    port = worker["environment"]["DAWAM_METRICS_ADDRESS"].rpartition(":")[2]
+    assert worker["healthcheck"]["test"][-1].endswith(f":{port}/metrics")
+    assert mounts(worker).keys() <= set(re.search(r"install -d -o dawam (.*)", DOCKERFILE)[1].split())
+
+
+def test_build_context_has_the_whole_package_and_nothing_private():
+    everything, *rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if line[:1] != "#"]
+    assert everything == "*"
+    context = {path for rule in rules for path in ROOT.glob(rule.removeprefix("!"))}
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    folders = [ROOT.joinpath(*package.split(".")[1:]) for package in project["tool"]["setuptools"]["packages"]]
+    needed = {path for folder in folders for path in folder.glob("*.py")}
+    needed |= {ROOT / name for name in ("pyproject.toml", "py.typed", project["project"]["readme"])}
+    assert context - set(ROOT.glob("LICENSE*")) == needed
+
+
+async def test_namespace_job_sets_a_long_retention_and_can_run_again(tmp_path):
+    job = SERVICES["namespace"]
+    command = [*job["entrypoint"], job["command"][0].replace("$$", "$")]
+    path = f"{embedded.temporal_binary().parent}{os.pathsep}{os.defpath}"
+    try:
+        address = embedded.start(tmp_path, ports=None).address
+        environment = {"PATH": path, "HOME": str(tmp_path), "TEMPORAL_ADDRESS": address, "TEMPORAL_NAMESPACE": "new"}
+        for _ in range(2):
+            subprocess.run(command, env=environment, check=True, timeout=30)  # noqa: ASYNC221
+        client = await Client.connect(address)
+        found = await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace="new"))
+    finally:
+        embedded.stop(tmp_path)
+    assert found.config.workflow_execution_retention_ttl.ToTimedelta() >= timedelta(days=36500)
+
+
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose on PATH")
+def test_compose_accepts_the_file_and_gives_a_key_to_the_session_worker_alone(tmp_path):
+    (tmp_path / ".env").write_text(f"ANTHROPIC_API_KEY=made-up-key\nDAWAM_WORKSPACE={tmp_path}/project\n")
+    command = ["docker-compose", "--env-file", tmp_path / ".env", "config", "--format", "json"]
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
+
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+    assert (done.returncode, done.stderr) == (0, "")
+    services = json.loads(done.stdout)["services"]
+    assert [name for name, service in services.items() if "made-up-key" in json.dumps(service)] == ["sessions"]
+    (workspace,) = [volume for volume in services["operations"]["volumes"] if volume["target"] == "/workspace"]
+    assert (workspace["type"], workspace["source"]) == ("bind", f"{tmp_path}/project")
