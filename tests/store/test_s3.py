@@ -9,23 +9,31 @@ import pytest
 from dawam.session.errors import BlobError, StoreUnavailableError, UsageError
 from dawam.store import s3
 from dawam.store.s3 import S3Store
-from support.s3 import answering, seaweed
+from support.s3 import ACCESS_KEY, SECRET_KEY, answering, seaweed
 
 REQUESTS = {"get": ["a/b"], "put": ["a/b", b"x"], "delete": ["a/b"], "keys": ["a"]}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def weed(tmp_path_factory):
     with seaweed(tmp_path_factory.mktemp("s3")) as environment:
         yield environment
 
 
 @pytest.fixture(autouse=True)
-def environment(server, monkeypatch):
+def environment(monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
-    for name, value in server.items():
+    # With no credentials, obstore would ask the cloud's metadata service for some.
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", ACCESS_KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY)
+
+
+@pytest.fixture
+def server(weed, environment, monkeypatch):
+    for name, value in weed.items():
         monkeypatch.setenv(name, value)
+    return weed
 
 
 @pytest.fixture
@@ -51,7 +59,7 @@ async def test_blobs_are_put_replaced_and_deleted(server):
     assert await store.get("blobs/one") is None
 
 
-async def test_keys_are_those_of_one_folder_under_one_prefix():
+async def test_keys_are_those_of_one_folder_under_one_prefix(server):
     store = S3Store("s3://dawam/team one/")
     for key in ("heads/a", "heads/b/c", "headstrong/d"):
         await store.put(key, b"x")
@@ -62,7 +70,7 @@ async def test_keys_are_those_of_one_folder_under_one_prefix():
     assert await S3Store("s3://dawam").get("team two/heads/e") == b"x"
 
 
-async def test_missing_bucket_is_not_taken_for_a_missing_key():
+async def test_missing_bucket_is_not_taken_for_a_missing_key(server):
     for error in await errors_of(S3Store("s3://absent/x"), "get", "keys"):
         assert "s3://absent/x: NoSuchBucket" in error
 
@@ -99,6 +107,13 @@ async def test_status_alone_decides_whether_an_error_may_pass(monkeypatch, impat
             assert "s3://dawam: Odd" in error
 
 
+async def test_large_write_to_a_failing_store_is_unavailable(monkeypatch, impatient):
+    with answering("HTTP/1.0 502 Bad Gateway\r\n\r\n<html>A proxy's page</html>") as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        with pytest.raises(StoreUnavailableError, match="502 Bad Gateway"):
+            await S3Store("s3://dawam").put("a/b", bytes(6_000_000))
+
+
 @pytest.mark.parametrize("reply", ["", "HTTP/1.0 200 OK\r\nContent-Length: 100\r\n\r\n<"], ids=["at once", "midway"])
 async def test_store_that_hangs_up_is_unavailable(monkeypatch, impatient, reply):
     with answering(reply) as address:
@@ -113,8 +128,8 @@ def test_wrong_url_is_refused(url):
     assert "made-up" not in str(error.value)
 
 
-def test_endpoint_that_is_no_url_is_refused(server, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", server["AWS_ENDPOINT_URL"].removeprefix("http://"))
+def test_endpoint_that_is_no_url_is_refused(monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "127.0.0.1:8333")
     with pytest.raises(UsageError, match="AWS_ENDPOINT_URL"):
         S3Store("s3://dawam")
 
