@@ -82,12 +82,22 @@ def _entries(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read the MCP file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise UsageError(f"the MCP file {path} is not UTF-8 at byte {error.start}. Save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise UsageError(f"the MCP file {path} is not valid JSON: {_fault(error)}. Its shape is {_SHAPE}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"the MCP file {path} is not valid JSON: {error}") from None
     entries = document.get("mcpServers", document.get("servers")) if isinstance(document, dict) else None
     if not isinstance(entries, dict):
         raise UsageError(f"the MCP file {path} has no object `mcpServers`. Its shape is {_SHAPE}")
     return entries
+
+
+def _fault(error: json.JSONDecodeError) -> str:
+    """Shows one character: enough to tell a code fence, a curly quote or a no-break space, and never a secret."""
+    if not error.doc.strip():
+        return "it is empty"
+    found = repr(error.doc[error.pos]) if error.pos < len(error.doc) else "the end of the file"
+    return f"{error.msg}: line {error.lineno} column {error.colno}, where it has {found}"
 
 
 def _blank(match: re.Match[str]) -> str:

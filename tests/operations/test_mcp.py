@@ -22,6 +22,7 @@ from dawam.activities.operations.mcp import McpServers
 from dawam.session.errors import UsageError
 from dawam.session.operations import Operation
 from dawam.store.blobs import FolderStore, get_blob
+from dawam.translators.base import InvalidCallError
 from dawam.translators.mcp import McpTranslator
 
 SCRIPTS = Path(next(iter(support.__path__)))
@@ -296,6 +297,24 @@ def test_missing_extra_is_named(tmp_path, monkeypatch):
 def test_heavy_libraries_wait_until_they_are_needed():
     code = "import sys, dawam.activities.operations.mcp; print({'mcp', 'jsonschema', 'PIL'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.live
+async def test_time_server_by_others(connect):
+    program = shutil.which(os.environ.get("MCP_SERVER_TIME", "mcp-server-time"))
+    assert program, "install mcp-server-time in an environment of its own, and set MCP_SERVER_TIME to its program"
+    host = await connect(time={"command": program, "args": ["--local-timezone", "UTC"]})
+    assert host.warnings == ()
+    assert [each.name for each in host.definitions] == ["mcp__time__convert_time", "mcp__time__get_current_time"]
+
+    noon = await host.call("convert_time", "time", source_timezone="UTC", time="12:00", target_timezone="Asia/Tokyo")
+
+    assert json.loads(noon.output)["target"]["datetime"].endswith("T21:00:00+09:00")
+    wrong = await host.call("get_current_time", "time", timezone="Mars/Olympus")
+    assert wrong.state == "failed"
+    assert "Mars/Olympus" in wrong.error
+    with pytest.raises(InvalidCallError, match="'timezone' is a required property"):
+        await host.call("get_current_time", "time")
 
 
 @pytest.mark.live

@@ -42,7 +42,10 @@ def test_file_reads_the_same_however_it_was_saved(read, data):
     ("data", "cause"),
     [
         (b'/* a\nb */ {"mcpServers":\n  oops}', "line 3 column 3"),
-        (b"", "line 1 column 1"),
+        (b"", "it is empty"),
+        (f"```json\n{CLEAN}```".encode(), "line 1 column 1, where it has '`'"),
+        (CLEAN.replace(' "run"', '\xa0"run"').encode(), r"line 3 column 17, where it has '\\xa0'"),
+        (CLEAN[:-3].encode(), "the end of the file"),
         (b"[]", "no object `mcpServers`"),
         (CLEAN.encode("cp1252"), "Save it as UTF-8"),
         (b'{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' appears twice"),
