@@ -60,9 +60,10 @@ def plan_compaction(items: Sequence[Item], cause: CompactionCause, tokens: int, 
     inputs += [entry for entry in kept if entry.is_input]
     input_limit = before.input_limit if before and not dropped else None
     whole = min(input_limit or size, budget.message_limit(conversation.configuration.context_window))
-    if cause == "overflow" and sum(characters(cut(entry.message, whole)) for entry in inputs) > size * 3 // 4:
+    rest = size - sum(characters(cut(entry.message, whole)) for entry in inputs)
+    if cause == "overflow" and rest < size // 4:
         # Only when there is nothing else to give.
-        input_limit = max(_largest_limit(inputs, room) or 0, _SHORTEST_INPUT)
+        input_limit = max(_largest_limit(inputs, room - rest) or 0, _SHORTEST_INPUT)
 
     if not dropped:
         keep_from = before.keep_from if before else items[0].seq

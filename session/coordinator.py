@@ -112,7 +112,7 @@ class Coordinator:
                     return f"no call {call_id[:80]!r} awaits approval"
             case inbox.ForkAt(at=at) if at > self._state.seq:
                 return f"there is no item {at}: the log ends at {self._state.seq}"
-            case inbox.Continue() | inbox.Compact() if not (self._state.turns or self._state.news or self._state.busy):
+            case inbox.Continue() | inbox.Compact() if not (self._state.tokens or self._state.news or self._state.busy):
                 return "the session has no conversation yet"
         return None
 
@@ -199,9 +199,9 @@ class Coordinator:
         while not state.turn:
             if state.queued and not state.busy:
                 self._log.dequeue(next(iter(state.queued)))
-            if pending_change(state):
+            if pending_change(state) or self._now < _grace_ends(state):
                 return
-            wanted = _wants_turn(state) and self._now >= _grace_ends(state)
+            wanted = _wants_turn(state)
             if wanted and (limit := _limit_reached(state)):
                 self._reach_limit(limit)
             elif state.compaction:
@@ -245,7 +245,8 @@ def deadline(state: State) -> float | None:
     """When a step is next due even if nothing happens."""
     if state.closed or not state.takes_mail:
         return None
-    grace = _grace_ends(state) if _wants_turn(state) and not state.turn and not pending_change(state) else None
+    wanted = _wants_turn(state) or state.compaction
+    grace = _grace_ends(state) if wanted and not state.turn and not pending_change(state) else None
     return min(filter(None, (grace, _heartbeat_due(state), _time_budget_ends(state))), default=None)
 
 

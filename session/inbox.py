@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, TypeAdapter, ValidationError, field_validator
+from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
 from .record import Record, explain
 from .text import parse_json
@@ -67,7 +67,7 @@ class ForkAt(Record):
     """Keep the items through `at`, and go on from there."""
 
     action: Literal["fork"] = "fork"
-    at: PositiveInt
+    at: int = Field(gt=0, strict=True)
     settings: SettingsPatch | None = None
 
 

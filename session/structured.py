@@ -7,7 +7,7 @@ from typing import Any
 
 from .text import one_line, parse_json
 
-_FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
+_FENCED = re.compile(r"```\w*\s*?\n(.*)```", re.DOTALL)
 
 
 def check_answer(reply: str, schema: Mapping[str, Any]) -> tuple[str, str | None]:

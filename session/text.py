@@ -29,12 +29,16 @@ def clean_json(value: Any) -> Any:
 
 def parse_json(text: str) -> Any:
     """Read JSON from outside into a value that can be stored and sent again, or raise ValueError."""
+    return clean_json(_load(text))
+
+
+def _load(text: str) -> Any:
     try:
         value = json.loads(text)
     except RecursionError:
         raise ValueError(f"nested more than {_DEEPEST} deep") from None
     _check(value, _DEEPEST)
-    return clean_json(value)
+    return value
 
 
 def _check(value: Any, room: int) -> None:
@@ -48,8 +52,14 @@ def _check(value: Any, room: int) -> None:
 
 
 def parse_arguments(arguments: str) -> dict[str, Any]:
-    """A call's arguments, or ValueError. Some models write nothing for a tool that takes none."""
-    value = parse_json(arguments.strip() or "{}")
+    """A call's arguments with their text cleaned, or ValueError."""
+    cleaned: dict[str, Any] = clean_json(written_arguments(arguments))
+    return cleaned
+
+
+def written_arguments(arguments: str) -> dict[str, Any]:
+    """A call's arguments as they were written, or ValueError. Some models write nothing for a tool that takes none."""
+    value = _load(arguments.strip() or "{}")
     if not isinstance(value, dict):
         raise ValueError("they are not an object")
     return value

@@ -1,5 +1,6 @@
 """The tools that a host exposes, and its policy on approving them."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -9,7 +10,7 @@ from ..session.errors import UsageError
 from ..session.messages import ToolCall, ToolDefinition
 from ..session.operations import Outcome, Result, Work
 from ..session.settings import Configuration, Policy
-from ..session.text import clean_json, one_line, parse_arguments
+from ..session.text import one_line, parse_json, written_arguments
 from .base import InvalidCallError, Translator, plain_result
 from .mcp import McpTranslator
 from .purity import no_io
@@ -44,16 +45,17 @@ class Registry:
         if "deny" in policies:
             return f"Not run: policy denies the use of {call.name}."
         try:
-            arguments = parse_arguments(call.arguments)
+            # Not cleaned yet, so that a translator can refuse what cleaning would turn into another command.
+            arguments = written_arguments(call.arguments)
         except ValueError as error:
             return f"Invalid arguments for {call.name}: not a JSON object ({error})."
         try:
             with no_io():
                 translator = McpTranslator(definition) if definition.route else self._translators[call.name]
-                work = [Work.model_validate(clean_json(dict(part))) for part in translator.translate(arguments)]
+                work = [_storable(part) for part in translator.translate(arguments)]
         except InvalidCallError as error:
             return f"Invalid arguments for {call.name}: {error}"
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return f"Not run: the tool {call.name} failed with {_describe(error)}"
         return Plan(work, "ask" in policies) if work else f"Not run: the tool {call.name} planned no work."
 
@@ -63,12 +65,16 @@ class Registry:
         try:
             with no_io():
                 return Result.model_validate(self._translators[tool].format(outcomes))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # The work is done, and the model must not be led to repeat it.
             plain = plain_result(outcomes)
             text = f"The call ran, but formatting its result failed with {_describe(error)}\n{plain.text}"
             return plain.model_copy(update={"text": text, "is_error": True})
 
 
-def _describe(error: Exception) -> str:
+def _storable(work: Work) -> Work:
+    return Work.model_validate(parse_json(json.dumps(dict(work))))
+
+
+def _describe(error: BaseException) -> str:
     return one_line(f"{type(error).__name__}: {error}", 500)

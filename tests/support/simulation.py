@@ -35,7 +35,7 @@ from dawam.translators.cancel import CancelTranslator
 from dawam.translators.registry import Registry
 from dawam.translators.view_image import ViewImageTranslator
 
-from .simulation_rules import Sent, check_prefix, check_valid, signatures
+from .simulation_rules import Sent, check_complete, check_prefix, check_valid, signatures
 
 BUILT_IN = (BashTranslator(), CancelTranslator(), ViewImageTranslator())
 SITE = Site(host="host-1", workspace="/workspace")
@@ -99,12 +99,11 @@ class Simulation:
     def model_fails(self, message="the provider is down", overflow=False):
         self._end(self._only(Ask), Failure(message=message, overflow=overflow))
 
-    def model_summarizes(self, summary="the summary", failure=None):
+    def model_summarizes(self, summary="the summary", failure=None, usage=None):
         assert self.compacting, "no compaction is in flight"
         plan = self._turn
-        self._end(
-            self._only(Ask), plan.finish(None if failure else summary, failure) if plan.request else plan.finish()
-        )
+        item = plan.finish(None if failure else summary, failure) if plan.request else plan.finish()
+        self._end(self._only(Ask), item.model_copy(update={"usage": usage}))
 
     # The workers and the clock
 
@@ -272,6 +271,7 @@ class Simulation:
             return
         self._turn = sent = Sent(window[-1].seq, configuration.model, build_context(window))
         check_valid(sent.context)
+        check_complete(sent, window)
         if self.requests and self.last_request.turn == sent.turn:
             assert sent == self.last_request, "a retry sends something else"
         else:

@@ -93,6 +93,18 @@ def check_prefix(requests, sent, branch):
             return
 
 
+def check_complete(sent, window):
+    """Each input and result that compaction has not taken is in the request, and no result twice."""
+    texts = sent.user_texts
+    shown = [call_id for call_id, text in sent.results.items() if not text.startswith((RUNNING, "Still running"))]
+    shown += [late[1] for text in texts if (late := re.match(r"\[(?:Result of|Error from) .* call (\w+)]", text))]
+    assert sorted(shown) == sorted(item.call_id for item in window if item.kind == "result")
+    heads = {text[:50] for text in texts}
+    for item in window:
+        if item.kind == "dequeued" or (item.kind == "input" and item.delivery != "queue"):
+            assert item.text[:50] in heads, "an input is missing"
+
+
 def signatures(context):
     """A digest of the prompt before each message, and then of the whole. The simulated model signs with the last."""
     digests = [zlib.crc32(repr((context.system, [tool.name for tool in context.tools])).encode())]

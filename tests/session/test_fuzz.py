@@ -1,0 +1,131 @@
+"""Whatever a signal or a stored log holds, its reader gives a sound value or a known error."""
+
+import json
+from functools import cache
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from dawam.session import inbox
+from dawam.session.errors import VersionError
+from dawam.session.messages import Usage
+from dawam.session.operations import Outcome
+from dawam.session.text import clean
+from dawam.store.segments import item_adapter, parse_items
+from support.simulation import call, image, working
+
+seeded = settings(
+    max_examples=250, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+SCALARS = [None, True, 0, -1, 2, 2**70, 10**400, 1.5, float("nan"), float("inf"), "", " ", "1", "inf", "\0", "\ud83d"]
+WORDS = ["id", "type", "payload", "action", "v", "kind", "control", "stop", "fork", "input", "\u2028", "x" * 300]
+VALUES = st.recursive(
+    st.sampled_from(SCALARS + WORDS),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from([*WORDS, "\0\ud83d"]), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+CONTROLS = [
+    *[{"action": action} for action in ("stop", "stop-when-idle", "interrupt", "continue", "compact")],
+    {"action": "settings", "settings": {"context": {"tenant": 7}, "max_turns": 3}},
+    {"action": "deny", "call_id": "call00001", "reason": "no"},
+    {"action": "fork", "at": 2, "settings": {"model": "test:second"}},
+    {"action": "move", "task_queue": "other"},
+]
+INPUTS = [
+    {"id": "a", "type": "external-input", "payload": "Hi", "delivery": "interrupt"},
+    {"id": "a", "type": "crash", "payload": {"reason": "out of memory"}},
+    {"id": "a", "type": "stored", "payload": f"payloads/{'0' * 32}/{'0' * 64}"},
+    *[{"id": "a", "type": "control", "payload": control} for control in CONTROLS],
+]
+
+
+@cache
+def sample_lines():
+    session = working(tools=["Bash", "ViewImage"], system_prompt="Be brief.")
+    _, view = session.model_calls("sleep 9999", call("ViewImage", path="a.png"), usage=Usage(), cost=0.1)
+    session.end(view, Outcome(images=[image("a.png")]))
+    session.send("Later", delivery="queue")
+    session.send({"reason": "out of memory"}, type="crash")
+    session.signal("{")
+    session.advance(seconds=2)
+    session.control("compact")
+    session.model_says("Waiting.")
+    session.model_summarizes()
+    session.advance(seconds=601)
+    session.control("fork", at=6)
+    session.confirm_cancels()
+    session.control("stop")
+    return [json.loads(item.to_json()) for item in session.log]
+
+
+def changed(draw, value):
+    """A JSON value with one part, at any depth, replaced, removed or added."""
+    if not value or not isinstance(value, dict | list) or draw(st.integers(0, 7)) == 7:
+        return draw(VALUES)
+    value = value.copy()
+    key = draw(st.sampled_from(list(value) if isinstance(value, dict) else range(len(value))))
+    match draw(st.integers(0, 5)):
+        case 4:
+            del value[key]
+        case 5 if isinstance(value, dict):
+            value[draw(st.sampled_from(WORDS))] = draw(VALUES)
+        case _:
+            value[key] = changed(draw, value[key])
+    return value
+
+
+@st.composite
+def damaged(draw, samples):
+    value = draw(st.sampled_from(samples()))
+    if draw(st.integers(0, 3)) < 3:
+        return json.dumps(changed(draw, value)).encode()
+    data = json.dumps(value).encode()
+    at = draw(st.integers(0, len(data)))
+    return data[:at] + draw(st.binary(max_size=3)) + data[at + draw(st.sampled_from([0, 1, len(data)])) :]
+
+
+@seeded
+@given(damaged(lambda: INPUTS))
+def test_any_signal_is_recorded_and_leaves_a_session_that_goes_on(data):
+    text = data.decode(errors="replace")
+    mail = inbox.read(text)
+    if isinstance(mail, inbox.Malformed):
+        assert mail.reason and clean(mail.reason) == mail.reason
+    else:
+        assert inbox.read(mail.to_json().decode()) == mail
+    session = working()
+    before = len(session.log)
+    session.signal(text)
+    assert session.log[before].id == mail.id
+    session.control("interrupt")
+    session.control("settings", settings={"max_turns": None, "model": None})
+    session.send("Still there?")
+    if session.compacting:
+        session.model_summarizes()
+    assert session.asking and session.last_request.user_texts[-1] == "Still there?"
+
+
+def test_samples_have_every_kind_of_item():
+    kinds = item_adapter().json_schema()["discriminator"]["mapping"]
+    assert {line["kind"] for line in sample_lines()} == set(kinds)
+
+
+@seeded
+@given(damaged(sample_lines))
+def test_damaged_line_is_refused_or_reads_as_items_that_can_be_stored_again(data):
+    try:
+        items = parse_items(data)
+    except (ValidationError, VersionError):
+        return
+    stored = [item.to_json() for item in items]
+    assert [item.to_json() for item in parse_items(b"\n".join(stored))] == stored
+
+
+@seeded
+@given(st.text(st.sampled_from('a\n\r\x0b\x0c\x1c\x85\u2028"\\😀'), min_size=1))
+def test_no_text_splits_a_line(text):
+    item = item_adapter().validate_python({"kind": "input", "id": text, "text": text})
+    assert parse_items(item.to_json() + b"\n" + item.to_json() + b"\n") == [item, item]
