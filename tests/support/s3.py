@@ -21,7 +21,10 @@ PORTS = [f"{part}.port{kind}" for part in PARTS for kind in ("", ".grpc")]
 
 @contextmanager
 def seaweed(folder):
-    """Yields the environment that points Dawam at a ready bucket. Skips the test if `weed` is not installed."""
+    """Yields the environment that points Dawam at a ready bucket. Skips the test if `weed` is not installed.
+
+    Prefer SeaweedFS 4.09: with 4.18, the first write waits until the server is 15 s old.
+    """
     if not (weed := shutil.which("weed")):
         pytest.skip("needs SeaweedFS's `weed` on PATH")
     folder.mkdir(parents=True, exist_ok=True)
