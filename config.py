@@ -26,8 +26,12 @@ def parse_duration(value: object) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def split_names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 def _split(value: Any) -> Any:
-    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+    return split_names(value) if isinstance(value, str) else value
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration)]
@@ -48,6 +52,7 @@ class Config(BaseSettings):
     home: Path = Field(default_factory=lambda: platformdirs.user_data_path("dawam"))
     store: str | None = None
     encryption_keys: SecretStr | None = None
+    ui_url: str | None = None
 
     model: str | None = None
     system_prompt: str | None = None

@@ -28,6 +28,7 @@ _FLAGS = (
     "--sqlite-pragma=journal_mode=WAL",
     "--dynamic-config-value=history.transferProcessorMaxPollRPS=1000",
     "--dynamic-config-value=system.enableActivityEagerExecution=true",
+    '--dynamic-config-value=history.workflowIdReuseMinimalInterval="0s"',
     "--dynamic-config-value=frontend.enableServerVersionCheck=false",
 )
 _NO_USER_SETTINGS = ("--env-file", os.devnull)

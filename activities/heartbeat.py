@@ -5,6 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from ..workflows.payloads import HANDOVER
+
+
+def handover() -> ApplicationError:
+    """The error with which this worker leaves an activity to the next."""
+    return ApplicationError("left to another worker", type=HANDOVER, category=ApplicationErrorCategory.BENIGN)
 
 
 @contextmanager

@@ -1,22 +1,20 @@
 """The activities of the worker that holds a workspace."""
 
 import asyncio
-import uuid
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from filelock import FileLock
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
 
 from ..session.errors import UsageError
 from ..session.events import Failure
 from ..session.messages import ToolDefinition
 from ..session.operations import Operation, Outcome
 from ..session.settings import Site
-from ..store.blobs import write_atomically
-from ..workflows.payloads import HANDOVER, Activity, Order, Survey
-from .heartbeat import heartbeating
+from ..session.text import clean
+from ..workflows.payloads import Activity, Order, Survey
+from .credentials import Credentials
+from .heartbeat import handover, heartbeating
 from .operations.base import OperationManager
 from .operations.instructions import read_instructions
 from .operations.sandbox import Sandbox
@@ -25,13 +23,9 @@ from .operations.skills import discover
 ListTools = Callable[[], Awaitable[tuple[tuple[ToolDefinition, ...], tuple[str, ...]]]]
 
 
-def host_id(folder: Path) -> str:
-    """Names the disk that holds the operations' claims, and so lives on it."""
-    path = folder / "host-id"
-    with FileLock(folder / "host-id.lock"):
-        if not path.exists():
-            write_atomically(path, uuid.uuid4().hex[:12].encode())
-    return path.read_text().strip()
+@activity.defn(name=Activity.OPERATE)
+async def no_host(_: Order) -> None:
+    """A worker that holds no workspace is no operation's host."""
 
 
 class Host:
@@ -43,6 +37,7 @@ class Host:
         outlives_worker: Callable[[Operation], bool],
         sandbox: Sandbox | None,
         list_mcp_tools: ListTools | None,
+        credentials: Credentials,
     ) -> None:
         self.id = id
         self._root = root
@@ -50,6 +45,7 @@ class Host:
         self._outlives_worker = outlives_worker
         self._sandbox = sandbox
         self._list_mcp_tools = list_mcp_tools
+        self._credentials = credentials
 
     @activity.defn(name=Activity.LOCATE)
     async def locate(self, _: None) -> str:
@@ -59,13 +55,13 @@ class Host:
     async def survey(self, survey: Survey) -> Site | Failure:
         try:
             workspace = self._workspace(survey.workspace or "")
+            with heartbeating():
+                skills, skill_warnings = await asyncio.to_thread(discover, workspace, self._sandbox)
+                instructions, warnings = await asyncio.to_thread(read_instructions, workspace, self._sandbox)
+                tools, tool_warnings = await self._list_mcp_tools() if self._list_mcp_tools else ((), ())
         except UsageError as error:
-            return Failure(message=str(error))
-        with heartbeating():
-            skills, skill_warnings = await asyncio.to_thread(discover, workspace, self._sandbox)
-            instructions, warnings = await asyncio.to_thread(read_instructions, workspace, self._sandbox)
-            tools, tool_warnings = await self._list_mcp_tools() if self._list_mcp_tools else ((), ())
-        return Site(
+            return Failure(message=clean(str(error)))
+        site = Site(
             host=self.id,
             workspace=str(workspace),
             instructions=instructions,
@@ -73,6 +69,7 @@ class Host:
             tools=tools,
             warnings=(*warnings, *skill_warnings, *tool_warnings),
         )
+        return Site.model_validate(self._credentials.redact(site.model_dump(mode="json")))
 
     @activity.defn(name=Activity.OPERATE)
     async def operate(self, order: Order) -> Outcome | None:
@@ -80,7 +77,7 @@ class Host:
         if order.host != self.id:
             return None
         if activity.is_worker_shutdown():
-            raise ApplicationError("the worker is shutting down", type=HANDOVER)
+            raise handover()
         assignment = order.assignment
         with heartbeating():
             if order.cancel:
@@ -96,7 +93,7 @@ class Host:
                 ends = [watch, shutdown] if self._outlives_worker(assignment.operation) else [watch]
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
                 if not watch.done():
-                    raise ApplicationError("the worker is shutting down", type=HANDOVER)
+                    raise handover()
                 return watch.result()
             finally:
                 watch.cancel()

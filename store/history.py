@@ -1,22 +1,28 @@
 """Reading log items and signals out of Temporal's history, with no worker."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowExecutionDescription
+from temporalio.exceptions import FailureError
 from temporalio.service import RPCError, RPCStatusCode
 
 from ..session.items import Item
 from ..workflows.mailbox import signal_text
-from ..workflows.payloads import Activity, Batch
+from ..workflows.payloads import SIGNAL, WORKFLOW, Activity, Batch
 
 
 @dataclass
 class Run:
     id: str
     started: float = 0
+    events: int = 0
     items: list[Item] = field(default_factory=list)
     signals: list[str] = field(default_factory=list)
     completed: bool = False
@@ -52,12 +58,13 @@ class History:
         try:
             async for event in self.events(session, run_id):
                 run.items += await self.items(event)
+                run.events = event.event_id
                 match event.WhichOneof("attributes"):
                     case "workflow_execution_started_event_attributes":
                         run.started = event.event_time.ToMicroseconds() / 1e6
                     case "workflow_execution_signaled_event_attributes" if signals:
                         signal = event.workflow_execution_signaled_event_attributes
-                        if signal.signal_name == "input":
+                        if signal.signal_name == SIGNAL:
                             assert self._temporal.data_converter.payload_codec
                             payloads = await self._temporal.data_converter.payload_codec.decode(signal.input.payloads)
                             run.signals.append(signal_text(payloads))
@@ -78,5 +85,32 @@ class History:
         details = event.marker_recorded_event_attributes.details
         if "result" not in details or json.loads(details["data"].payloads[0].data)["activity_type"] != Activity.RECORD:
             return ()
-        batch: Batch = (await self._temporal.data_converter.decode(details["result"].payloads, [Batch]))[0]
+        batch: Batch = await self.decode(details["result"].payloads, Batch)
         return batch.items
+
+    async def decode(self, payloads: Sequence[Payload], kind: type) -> Any:
+        return (await self._temporal.data_converter.decode(payloads, [kind]))[0]
+
+    async def message(self, failure: Failure) -> str:
+        error = await self._temporal.data_converter.decode_failure(failure)
+        return error.message if isinstance(error, FailureError) else str(error)
+
+    async def open_sessions(self) -> dict[str, float]:
+        """When the run of each began."""
+        listing = self._temporal.list_workflows(f"WorkflowType = '{WORKFLOW}' AND ExecutionStatus = 'Running'")
+        return {run.id: run.start_time.timestamp() async for run in listing}
+
+    async def delete(self, session: str) -> bool:
+        """Have Temporal delete every run of a session, and say whether it has done so yet."""
+        latest = await self.describe(session)
+        for run in {*await self.runs(session), *([latest.run_id] if latest else [])}:
+            request = DeleteWorkflowExecutionRequest(
+                namespace=self._temporal.namespace,
+                workflow_execution=WorkflowExecution(workflow_id=session, run_id=run),
+            )
+            try:
+                await self._temporal.workflow_service.delete_workflow_execution(request, retry=True)
+            except RPCError as error:
+                if error.status != RPCStatusCode.NOT_FOUND:
+                    raise
+        return not await self.runs(session) and not await self.describe(session)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from temporalio.client import Client
 
+from ..session.errors import DawamError
 from ..session.forks import Branch
 from ..session.items import Compacted, Item
 from ..session.state import State
@@ -26,6 +27,9 @@ class Tail:
     gap: bool = False
     """An unsealed run has expired."""
     exists: bool = False
+    run: str | None = None
+    """The latest run that was read, and in `events` how much of it."""
+    events: int = 0
 
 
 class Logs:
@@ -36,12 +40,12 @@ class Logs:
     async def tail(self, session: str, *, before: str | None = None, mail: bool = False) -> Tail:
         """The session as it stands, or as it stood when the run `before` began."""
         head = await self.segments.head(session)
-        tail = Tail(head, exists=head is not None)
+        tail = Tail(head, exists=head is not None and not head.is_empty)
         if head:
             checkpoint = head.checkpoint
             tail.state, tail.segment, tail.mail = checkpoint.state.draft(), checkpoint.segment, list(checkpoint.mail)
         for run in await self._unsealed_runs(session, tail, before, mail):
-            tail.exists = True
+            tail.exists, tail.run, tail.events = True, run.id, run.events
             if not run.completed:
                 tail.mail += run.signals
             for item in run.items:
@@ -59,6 +63,7 @@ class Logs:
             return []
         listed = await self.history.runs(session)
         if before is None and (latest := await self.history.describe(session)):
+            tail.run = latest.run_id
             listed[latest.run_id] = latest.start_time.timestamp()
         since, until = head.started if head else 0, listed.get(before or "", float("inf"))
         unread = [run for run, started in listed.items() if since < started < until]
@@ -73,6 +78,16 @@ class Logs:
             elif head and run_id == head.run and not head.sealed:
                 tail.gap = True
         return sorted(runs.values(), key=lambda run: run.started)
+
+    async def sessions(self) -> tuple[list[str], list[DawamError]]:
+        """The ids of all sessions, the latest to start or resume first, and why any head cannot be read."""
+        started, errors = await self.history.open_sessions(), []
+        async for head in self.segments.heads():
+            if isinstance(head, DawamError):
+                errors.append(head)
+            elif not head.is_empty:
+                started.setdefault(head.session, max(head.started, head.checkpoint.state.at))
+        return sorted(started, key=started.__getitem__, reverse=True), errors
 
     async def read(self, tail: Tail, after: int = 0) -> list[Item]:
         """Every item after a seq, those of abandoned branches too."""

@@ -37,6 +37,11 @@ class Head(Versioned):
     sealed: bool = True
     """Whether all that run's items are in the checkpoint."""
 
+    @property
+    def is_empty(self) -> bool:
+        """The session was removed, and this only hides its runs until Temporal has deleted them."""
+        return self.run is None and not self.checkpoint.state.seq and not self.checkpoint.mail
+
 
 @cache
 def item_adapter() -> TypeAdapter[Item]:

@@ -8,6 +8,7 @@ from ..session.settings import Settings, Site
 from ..session.state import State
 
 WORKFLOW = "Session"
+SIGNAL = "input"
 DEFAULT_TASK_QUEUE = "dawam"
 INLINE_BYTES = 64 * 1024
 """A larger payload goes to the blob store, and history holds a reference."""

@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from temporalio import workflow
@@ -29,7 +30,7 @@ with workflow.unsafe.imports_passed_through():
     from . import display
     from .hosts import Hosts
     from .mailbox import Mailbox, signal_text
-    from .payloads import WORKFLOW, Activity, Batch, Checkpoint, Limits, Opening, Position, Resumption
+    from .payloads import SIGNAL, WORKFLOW, Activity, Batch, Checkpoint, Limits, Opening, Position, Resumption
     from .runner import Runner
     from .scheduling import TASK_TIMEOUT, cause_of, run_activity, run_local
 
@@ -55,9 +56,11 @@ class Session:
         self._forked = False
         self._timer: tuple[float, asyncio.Task[None]] | None = None
 
-    @workflow.signal
-    def input(self, *arguments: RawValue) -> None:
-        self._mailbox.add(signal_text([argument.payload for argument in arguments]))
+    # A handler with a name would fail every workflow task after a signal with the wrong number of arguments.
+    @workflow.signal(dynamic=True)
+    def signal(self, name: str, arguments: Sequence[RawValue]) -> None:
+        if name == SIGNAL:
+            self._mailbox.add(signal_text([argument.payload for argument in arguments]))
 
     @workflow.query
     def answer(self, input_id: str) -> Answer:

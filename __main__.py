@@ -1,0 +1,5 @@
+"""`python -m dawam`."""
+
+from .cli.main import main
+
+main()

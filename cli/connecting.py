@@ -1,0 +1,15 @@
+"""The connection of a command whose own output is all that a person should see."""
+
+import logging
+
+from temporalio.runtime import Runtime, TelemetryConfig
+
+from ..config import Config
+from ..connection import Connection, connect
+
+
+async def connected(config: Config | None = None) -> Connection:
+    # The SDK logs each retried activity with a traceback. What matters of that reaches the person as progress.
+    logging.getLogger().addHandler(logging.NullHandler())
+    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)), error_if_already_set=False)
+    return await connect(config or Config.load())

@@ -1,0 +1,119 @@
+"""`dawam demo`: a slow command beside other work, a duplicate input, and a worker killed midway."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..client import Client
+from ..session import items as log
+from ..session.errors import DawamError
+from ..session.settings import Settings
+from ..session.state import State
+from ..store.live import Live
+from .connecting import connected
+from .demo_model import scripted_model
+from .narration import Narrator
+from .text import command, out
+from .timeline import chart
+
+_PROMPT = "Run the build, and tell me how long the notes are."
+_SECONDS = 60
+# A comma is an empty list. These outrank whatever the user's own settings say.
+_PLAIN = {"DAWAM_TOOLS": ",", "DAWAM_ASK": ",", "DAWAM_DENY": ",", "DAWAM_EXPOSE": "Bash", "DAWAM_SANDBOX": "0"}
+
+
+class _Worker:
+    def __init__(self, queue: str, workspace: Path, model_address: str) -> None:
+        self._command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "dawam",
+            "worker",
+            "--task-queue",
+            queue,
+            "--model",
+            "chat:scripted",
+        ]
+        self._workspace = workspace
+        self._environment = os.environ | _PLAIN | {"DAWAM_CHAT_BASE_URL": model_address, "no_proxy": "127.0.0.1"}
+        for name in ("DAWAM_CHAT_API_KEY", "DAWAM_METRICS_ADDRESS", "DAWAM_MCP_CONFIG"):
+            self._environment.pop(name, None)
+        self.log = workspace / "worker.log"
+        self.start()
+
+    def start(self) -> None:
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command,
+                cwd=self._workspace,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+async def demo() -> None:
+    out("Dawam demo. The model is SCRIPTED. The Temporal server, the workers and the commands are real.\n")
+    connection, session = await connected(), f"demo-{secrets.token_hex(3)}"
+    client = Client(connection, task_queue=session)
+    with tempfile.TemporaryDirectory(prefix="dawam-demo-") as folder, scripted_model() as address:
+        workspace = Path(folder)
+        (workspace / "notes.md").write_text("A session never loses an input, and never repeats a side effect.\n")
+        worker = _Worker(session, workspace, address)
+        try:
+            await asyncio.wait_for(_play(client, session, worker), _SECONDS)
+        except TimeoutError:
+            raise DawamError(f"the demo did not finish. Its worker said: {worker.log.read_text()[-2000:]}") from None
+        finally:
+            worker.kill()
+        builds = len((workspace / "builds.txt").read_text().splitlines())
+    items = await client.log(session)
+    inputs = sum(isinstance(item, log.Received) for item in items)
+    out("\n" + "\n".join(chart(items, min(shutil.get_terminal_size().columns, 100), time.time())))
+    out(f"\nInputs in the log: {inputs}, from 2 deliveries. Lines in builds.txt: {builds}, across 2 workers.")
+    if (inputs, builds) != (1, 1):
+        raise DawamError("something was lost or repeated")
+    out(f"The whole log: {command('log', session)}")
+    if link := connection.link(session):
+        out(f"Temporal UI:   {link}  (`dawam down` ends the embedded server)")
+
+
+async def _play(client: Client, session: str, worker: _Worker) -> None:
+    started, narrator, killed = time.monotonic(), Narrator(State()), False
+
+    def say(text: str) -> None:
+        out(f"{time.monotonic() - started:5.1f}s  {text}")
+
+    await client.send(session, _PROMPT, input_id="evt-1", settings=Settings(max_turns=20))
+    await client.send(session, _PROMPT, input_id="evt-1")
+    say("** The input evt-1 was delivered twice.")
+    async for item in client.follow(session):
+        assert not isinstance(item, Live)
+        for line in narrator.tell(item):
+            say(f"scripted model: {line.text}" if isinstance(item, log.Responded) else line.text)
+        if isinstance(item, log.Responded) and not item.calls and not killed:
+            worker.kill()
+            say(f"** kill -9 of the worker's process group ({worker.process.pid}), in the middle of the build.")
+            worker.start()
+            say(f"** A new worker ({worker.process.pid}) starts.")
+            killed = True
+        if isinstance(item, log.Answered):
+            await client.stop(session, when_idle=True)
+            if item.state != "answered":
+                raise DawamError(item.text)

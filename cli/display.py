@@ -1,0 +1,64 @@
+"""Drawing on a terminal with rich. Everything passes through `safe` first, and nothing is read as rich's markup."""
+
+from collections.abc import Callable
+
+from markdown_it import MarkdownIt
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.markdown import Markdown
+from rich.segment import SegmentLines
+from rich.text import Text
+
+from .narration import Line
+from .text import safe
+
+_STREAMED_CHARACTERS = 4000
+_STREAMED_LINES = 12
+
+
+def markdown(text: str) -> Markdown:
+    """HTML stays text, and a link shows where it leads."""
+    rendered = Markdown("", hyperlinks=False, code_theme="ansi_dark")
+    rendered.parsed = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"]).parse(safe(text))
+    return rendered
+
+
+def drawn(line: Line) -> RenderableType:
+    return markdown(line.text) if line.style == "markdown" else Text(safe(line.text), line.style)
+
+
+def print_markdown(text: str) -> None:
+    Console().print(markdown(text))
+
+
+def current(console: Console, streamed: str, lines: list[Line]) -> RenderableType:
+    """The end of the text being streamed, above one row for each line."""
+    parts: list[RenderableType] = []
+    if streamed.strip():
+        rows = console.render_lines(markdown(streamed[-_STREAMED_CHARACTERS:]), pad=False)
+        parts.append(SegmentLines(rows[-min(_STREAMED_LINES, max(console.height // 3, 1)) :], new_lines=True))
+    parts += [Text(safe(line.text), line.style, no_wrap=True, overflow="ellipsis") for line in lines]
+    return Group(*parts)
+
+
+class Display:
+    """Lines that scroll, above a region that is redrawn."""
+
+    def __init__(self, now: Callable[[], tuple[str, list[Line]]]) -> None:
+        self._console = console = Console(stderr=True)
+        self._live = Live(
+            console=console,
+            get_renderable=lambda: current(console, *now()),
+            transient=True,
+            refresh_per_second=8,
+            redirect_stdout=False,
+        )
+
+    def start(self) -> None:
+        self._live.start()
+
+    def stop(self) -> None:
+        self._live.stop()
+
+    def print(self, line: Line) -> None:
+        self._console.print(drawn(line))

@@ -1,0 +1,103 @@
+"""`dawam doctor`: each part that a session needs, checked, with the way to mend it."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+
+from ..activities.configure import NO_MODEL
+from ..activities.llm import prices
+from ..activities.llm.providers import Providers
+from ..activities.operations.sandbox import Sandbox
+from ..config import Config, config_file
+from ..connection import open_store
+from ..presence import is_polled
+from ..session.budget import DEFAULT_CONTEXT_WINDOW
+from ..session.errors import DawamError
+from ..workflows.payloads import DEFAULT_TASK_QUEUE
+from .connecting import connected
+from .text import Code, command, out
+
+_SHORT_RETENTION_DAYS = 7
+
+
+async def doctor(task_queue: str | None) -> int:
+    async def settings() -> str:
+        config = Config.load()
+        return f"state in {config.folder()}; {config_file()}{'' if config_file().is_file() else ' (absent)'}"
+
+    async def worker() -> str:
+        queue = task_queue or DEFAULT_TASK_QUEUE
+        if await is_polled(await connected(), queue):
+            return f"one serves the queue {queue}"
+        advice = f"none serves the queue {queue}. Start one with: {command('worker', '--task-queue', queue)}"
+        if task_queue:
+            raise DawamError(advice)
+        return f"`run` and `chat` bring their own. For other clients {advice}"
+
+    if not await _check("settings", settings):
+        return Code.FAILED
+    results = [await _check("server", _server) and await _check("worker", worker)]
+    results += [await _check("store", _store), await _check("model", _model), await _check("sandbox", _sandbox)]
+    return Code.ANSWERED if all(results) else Code.FAILED
+
+
+async def _check(part: str, check: Callable[[], Awaitable[str]]) -> bool:
+    try:
+        passed, text = True, await check()
+    except DawamError as error:
+        passed, text = False, str(error)
+    out(f"{'ok' if passed else 'FAIL':<6}{part:<10}{text}".replace("\n", "\n" + " " * 16))
+    return passed
+
+
+async def _server() -> str:
+    connection = await connected()
+    namespace = connection.temporal.namespace
+    with connection.explaining():
+        found = await connection.temporal.workflow_service.describe_namespace(
+            DescribeNamespaceRequest(namespace=namespace)
+        )
+    days = found.config.workflow_execution_retention_ttl.ToSeconds() / 86400
+    text = f"{connection.address}, namespace {namespace}" + (f", UI at {connection.ui}" if connection.ui else "")
+    if days < _SHORT_RETENTION_DAYS:
+        text += f"\nRetention is {days:g} days: resume a terminated session within that time, or raise it"
+    return text
+
+
+async def _store() -> str:
+    config = Config.load()
+    store, keyring = open_store(config)
+    where, key, data = config.store or config.folder("store"), f"doctor/{secrets.token_hex(8)}", secrets.token_bytes(16)
+    try:
+        await store.put(key, data)
+        returned = await store.get(key)
+        await store.delete(key)
+    except OSError as error:
+        raise DawamError(f"cannot write to {where}: {error.strerror}. Check DAWAM_STORE") from None
+    if returned != data:
+        raise DawamError(f"{where} did not give back what was written. Check DAWAM_STORE")
+    return f"{where} can be written and read{', encrypted' if keyring else ''}"
+
+
+async def _model() -> str:
+    config = Config.load()
+    if not config.model:
+        raise DawamError(NO_MODEL)
+    Providers().resolve(config.model)
+    text = f"{config.model} has an address and any key that it needs. No request was sent"
+    if not (config.context_window or prices.context_window(config.model)):
+        text += f"\nIts context window is unknown, so {DEFAULT_CONTEXT_WINDOW:,} is assumed. Set DAWAM_CONTEXT_WINDOW"
+    return text
+
+
+async def _sandbox() -> str:
+    config = Config.load()
+    try:
+        Sandbox.create(config.model_copy(update={"sandbox": True}), Path.cwd())
+    except DawamError as error:
+        if config.sandbox:
+            raise
+        return f"off, so commands run with your rights. It cannot be had here: {error}"
+    return "on, and it works" if config.sandbox else "off, so commands run with your rights. --sandbox would work here"

@@ -1,0 +1,87 @@
+"""A worker's logs, metrics and traces."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import structlog
+from temporalio.client import Interceptor
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig
+
+from ..activities.credentials import Credentials
+from ..config import Config
+from ..session.errors import UsageError
+from .text import safe
+
+
+@contextmanager
+def telemetry(config: Config, *, metrics: bool) -> Iterator[list[Interceptor]]:
+    """Set up this process, and give the interceptors that its connection needs."""
+    _configure_logs(Credentials(config.pass_env))
+    address = config.metrics_address if metrics else None
+    forwarding = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio.core")))
+    try:
+        prometheus = PrometheusConfig(bind_address=address) if address else None
+        Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=forwarding, metrics=prometheus)))
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(f"cannot serve metrics on {address}, as DAWAM_METRICS_ADDRESS asks: {error}") from None
+    if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
+        with _tracing() as interceptor:
+            yield [interceptor]
+    else:
+        yield []
+
+
+@contextmanager
+def _tracing() -> Iterator[Interceptor]:
+    try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+        from temporalio.contrib.opentelemetry import TracingInterceptor
+    except ImportError:
+        raise UsageError("an OTLP endpoint is set, and traces need the otel extra: pip install 'dawam[otel]'") from None
+    provider = TracerProvider(resource=Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "dawam")}))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    try:
+        yield TracingInterceptor(provider.get_tracer("dawam"), always_create_workflow_spans=True)
+    finally:
+        provider.shutdown()
+
+
+def _configure_logs(credentials: Credentials) -> None:
+    """Readable at a terminal, and JSON Lines otherwise. The SDK's records take the same path as ours."""
+
+    def scrub(_: Any, __: str, line: Any) -> str:
+        return safe(credentials.redact(line))
+
+    common: list[Any] = [
+        structlog.stdlib.add_log_level,
+        structlog.stdlib.add_logger_name,
+        structlog.processors.TimeStamper("iso"),
+    ]
+    renderer = (
+        structlog.dev.ConsoleRenderer(colors=False) if sys.stderr.isatty() else structlog.processors.JSONRenderer()
+    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(
+            foreign_pre_chain=[*common, structlog.stdlib.ExtraAdder(["temporal_activity", "temporal_workflow"])],
+            processors=[
+                structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+                structlog.processors.format_exc_info,
+                renderer,
+                scrub,
+            ],
+        )
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("dawam").setLevel(logging.INFO)
+    structlog.configure(
+        processors=[*common, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        logger_factory=structlog.stdlib.LoggerFactory(),
+    )

@@ -1,0 +1,95 @@
+"""A log item in full, as `dawam log` prints it."""
+
+import json
+import time
+from typing import assert_never
+
+from ..session import items as log
+from ..session.items import Item
+from ..session.messages import Usage
+from .narration import cost
+
+_INDENT = " " * 27
+
+
+def entry(item: Item, *, abandoned: bool = False) -> str:
+    head = (
+        f"{item.seq:>5}{'x' if abandoned else ' '}{time.strftime('%H:%M:%S', time.localtime(item.at))}  {item.kind:<11}"
+    )
+    return (head + _body(item).rstrip().replace("\n", "\n" + _INDENT)).rstrip()
+
+
+def _body(item: Item) -> str:
+    match item:
+        case log.Opened():
+            day = time.strftime("%Y-%m-%d", time.localtime(item.at))
+            return _join(f"{day} on the queue {item.task_queue}", _json(item.settings) if item.settings else None)
+        case log.Configured():
+            summary = "unchanged"
+            if chosen := item.configuration:
+                tools = ", ".join(tool.name for tool in chosen.tools) or "no tools"
+                summary = _join(chosen.model, chosen.workspace, tools, f"window {chosen.context_window:,}")
+            return "\n".join([summary, *(f"warning: {warning}" for warning in item.warnings or ())])
+        case log.Received():
+            return f"[{_join(item.id, item.delivery)}] {item.text}"
+        case log.Dequeued():
+            return f"[{item.id}]"
+        case log.Controlled():
+            return _join(f"[{item.id}] {item.control.to_json().decode()}", item.refusal and f"refused: {item.refusal}")
+        case log.Crashed() | log.Rejected():
+            return f"[{item.id or 'no id'}] {item.reason}"
+        case log.Note():
+            return item.text
+        case log.Turn():
+            return _join(str(item.number), item.compaction and f"compaction, caused by {item.compaction}")
+        case log.Responded():
+            head = _join(item.model, _usage(item.usage), cost(item.cost), item.stop and f"stopped by {item.stop}")
+            calls = [f"{call.id} {call.name} {call.arguments}" for call in item.calls or ()]
+            return "\n".join(filter(None, [head, item.report and _report(item.report), item.text, *calls]))
+        case log.Compacted():
+            head = _join(f"keeps from {item.keep_from}", _usage(item.usage), item.usage and cost(item.cost))
+            return "\n".join(filter(None, [head, item.failure and f"omitted, since {item.failure}", item.summary]))
+        case log.Aborted():
+            return _join(item.cause, item.message)
+        case log.Translated():
+            operations = [f"{one.type} v{one.version} {one.id}" for one in item.operations or ()]
+            return _join(f"{item.call_id} {item.tool}", item.error, *operations, item.held and "held for approval")
+        case log.OperationChanged():
+            return _join(f"{item.call_id} {item.state}", item.id, item.host and f"now on the host {item.host}")
+        case log.Cancelling():
+            return item.call_id
+        case log.Resulted():
+            images = [f"image {image.name}" for image in item.images or ()]
+            return _join(f"{item.call_id} {item.tool}", item.is_error and "error", *images) + f"\n{item.text}"
+        case log.Answered():
+            return _join(f"[{', '.join(item.inputs)}] {item.state}", None if item.state == "answered" else item.text)
+        case log.Forked():
+            return f"at {item.point.seq}" + (f" of {item.parent}" if item.parent else "")
+        case log.Closed():
+            return item.reason
+        case _:
+            assert_never(item)
+
+
+def _report(report: log.Report) -> str:
+    return "context: " + _join(
+        f"compacted through {report.compacted_through}" if report.compacted_through else None,
+        f"omitted through {report.omitted_through}" if report.omitted_through else None,
+        f"truncated {', '.join(map(str, report.truncated))}" if report.truncated else None,
+        f"omitted images {', '.join(report.omitted_images)}" if report.omitted_images else None,
+    )
+
+
+def _usage(usage: Usage | None) -> str | None:
+    if usage is None:
+        return None
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    return f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out"
+
+
+def _join(*parts: str | None) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,101 @@
+"""Reaching Temporal and the blob store that the settings name."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from temporalio.client import Client, Interceptor
+from temporalio.envconfig import ClientConfig, ClientConnectConfig
+from temporalio.service import RPCError
+
+from . import embedded
+from .config import Config
+from .session.errors import DawamError, UsageError
+from .store.blobs import BlobStore, FolderStore
+from .store.codec import data_converter
+from .store.encryption import EncryptedStore, Keyring
+from .store.logs import Logs
+
+_CONNECT_SECONDS = 10
+
+
+class ServerError(DawamError):
+    """Temporal cannot be reached, or refused a request."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    config: Config
+    temporal: Client
+    store: BlobStore
+    logs: Logs
+    ui: str | None
+
+    @property
+    def address(self) -> str:
+        return self.temporal.service_client.config.target_host
+
+    def link(self, session: str) -> str | None:
+        """The session's page in the Temporal UI, if its address is known."""
+        namespace = quote(self.temporal.namespace, safe="")
+        return self.ui and f"{self.ui.rstrip('/')}/namespaces/{namespace}/workflows/{quote(session, safe='')}"
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except RPCError as error:
+            raise ServerError(
+                f"the Temporal server at {self.address} failed a request ({error.status.name}): {error.message}"
+            ) from error
+
+
+def temporal_settings() -> ClientConnectConfig:
+    try:
+        return ClientConfig.load_client_connect_config()
+    except (RuntimeError, OSError) as error:
+        raise UsageError(f"wrong TEMPORAL_ variable or temporal.toml: {error}") from None
+
+
+def open_store(config: Config, store: BlobStore | None = None) -> tuple[BlobStore, Keyring | None]:
+    keyring = Keyring.parse(config.encryption_keys.get_secret_value()) if config.encryption_keys else None
+    return EncryptedStore(store or _named_store(config), keyring), keyring
+
+
+def _named_store(config: Config) -> BlobStore:
+    if not config.store:
+        return FolderStore(config.folder("store"))
+    if "://" not in (path := config.store.removeprefix("file://")):
+        return FolderStore(Path(path).expanduser().absolute())
+    from .store.s3 import S3Store
+
+    return S3Store(config.store)
+
+
+async def connect(
+    config: Config, store: BlobStore | None = None, interceptors: Sequence[Interceptor] = ()
+) -> Connection:
+    """Connect to the server that `temporalio.envconfig` names, or else to the embedded one, started if need be."""
+    store, keyring = open_store(config, store)
+    settings = temporal_settings()
+    if settings.get("target_host"):
+        server = embedded.running(config.folder() / "server")
+    else:
+        server = await asyncio.to_thread(embedded.start, config.folder("server"))
+        settings = ClientConnectConfig(target_host=server.address)
+    address = settings["target_host"]
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            temporal = await Client.connect(
+                **settings, data_converter=data_converter(store, keyring), interceptors=interceptors
+            )
+    except (RuntimeError, ValueError, TimeoutError) as error:
+        raise ServerError(
+            f"cannot reach the Temporal server at {address}: {str(error) or 'no answer'}\n"
+            "Start it, or correct TEMPORAL_ADDRESS. With that unset, Dawam runs a server of its own"
+        ) from None
+    ui = config.ui_url or (server.ui if server and server.address == address else None)
+    return Connection(config, temporal, store, Logs(temporal, store), ui)

@@ -1,0 +1,88 @@
+"""Whether some live process serves a queue.
+
+Temporal lists a dead poller for minutes. So each worker holds a lock that its identity names, and the kernel says
+whether a worker of this machine lives. One elsewhere is taken to live while it keeps polling.
+"""
+
+import fcntl
+import os
+import re
+import socket
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+
+from .config import Config
+from .connection import Connection
+from .store.blobs import write_atomically
+
+_LONG_POLL_SECONDS = 70
+_IDENTITY = re.compile(r"\((\w+)/(\w+)(, one session)?\)$")
+
+
+def host_id(config: Config) -> str:
+    """Names the disk that holds the operations' claims, and so lives on it."""
+    path = config.folder("operations") / "host-id"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            write_atomically(path, uuid.uuid4().hex[:12].encode())
+    return path.read_text().strip()
+
+
+@contextmanager
+def holding(path: Path, *, shared: bool = False) -> Iterator[bool]:
+    """Try to lock a file, and tell whether that worked. A shared lock is waited for."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = True
+        except BlockingIOError:
+            held = False
+        yield held
+
+
+def is_held(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with holding(path) as free:
+        return not free
+
+
+@contextmanager
+def announced(config: Config, *, whole_queue: bool) -> Iterator[str]:
+    """The identity under which a worker polls."""
+    lock = config.folder("workers") / uuid.uuid4().hex[:8]
+    scope = "" if whole_queue else ", one session"
+    try:
+        with holding(lock, shared=True):
+            yield f"{os.getpid()}@{socket.gethostname()} ({host_id(config)}/{lock.name}{scope})"
+    finally:
+        lock.unlink(missing_ok=True)
+
+
+async def is_polled(connection: Connection, queue: str) -> bool:
+    """Whether a worker takes the workflow tasks of any session on this queue."""
+    request = DescribeTaskQueueRequest(
+        namespace=connection.temporal.namespace,
+        task_queue=TaskQueue(name=queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+    )
+    with connection.explaining():
+        response = await connection.temporal.workflow_service.describe_task_queue(request, retry=True)
+    for poller in response.pollers:
+        named = _IDENTITY.search(poller.identity)
+        if named and named[3]:
+            continue
+        if named and named[1] == host_id(connection.config):
+            if is_held(connection.config.folder("workers") / named[2]):
+                return True
+        elif time.time() - poller.last_access_time.ToSeconds() < _LONG_POLL_SECONDS:
+            return True
+    return False

@@ -1,0 +1,136 @@
+"""Following a session's log as it grows, by long polls of its history. It needs no worker."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.service import RPCError, RPCStatusCode
+
+from ..session.errors import DawamError, StoreUnavailableError
+from ..session.items import Answered, Item
+from ..session.state import Answer, State
+from .logs import Logs, Tail
+
+OUTAGE = {
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.UNKNOWN,
+    RPCStatusCode.INTERNAL,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+}
+_PAUSE = 0.25
+
+
+class HaltedError(DawamError):
+    """The session's workflow failed or was terminated. The next input resumes it."""
+
+
+class Follower:
+    """`state` is always that of the last batch given out."""
+
+    def __init__(self, logs: Logs, session: str, tail: Tail) -> None:
+        self.session = session
+        self.state: State = tail.state.draft()
+        self.trouble: str | None = None
+        """Why workers fail this session's workflow tasks, while they do."""
+        self._logs = logs
+        self._tail = tail
+
+    async def answer(self, input_id: str) -> Answer:
+        """What the log says of an input so far, however old it is."""
+        answer = self.state.answer(input_id)
+        if self.state.has_seen(input_id) or not self.state.forgetful:
+            return answer
+        seq = (await self._logs.segments.find_inputs(self._tail.segment, [input_id])).get(input_id)
+        if seq is None:
+            return answer
+        items = await self._logs.segments.read(self._tail.segment, seq - 1)
+        answers = (item for item in items if isinstance(item, Answered) and input_id in item.inputs)
+        if answered := next(answers, None):
+            return Answer(state=answered.state, text=answered.text)
+        return State.of(items[:1]).answer(input_id)
+
+    async def batches(self, *, forever: bool = False) -> AsyncGenerator[list[Item], None]:
+        """New items, as they were recorded together, until the workflow ends or else through every resume."""
+        while True:
+            try:
+                async for batch in self._until_closed():
+                    yield batch
+            except HaltedError:
+                if not forever:
+                    raise
+            if not forever:
+                return
+            await self._resumed()
+
+    async def _until_closed(self) -> AsyncIterator[list[Item]]:
+        while True:
+            try:
+                if missed := await self._catch_up():
+                    yield missed
+                run, known = self._tail.run, self._tail.events
+                while run:
+                    successor = None
+                    async for event in self._logs.history.events(self.session, run, wait=True):
+                        if event.event_id > known and (batch := self._take(await self._logs.history.items(event))):
+                            yield batch
+                        successor = await self._note(event)
+                    run, known = successor, 0
+                    self._tail.run, self._tail.events = run or self._tail.run, 0
+                if not await self._has_later_run():
+                    return
+            except RPCError as error:
+                if error.status == RPCStatusCode.NOT_FOUND:
+                    raise HaltedError(f"Temporal no longer has the run of session {self.session!r}") from None
+                if error.status not in OUTAGE:
+                    raise
+                await asyncio.sleep(_PAUSE)
+            except StoreUnavailableError:
+                await asyncio.sleep(_PAUSE)
+
+    async def _catch_up(self) -> list[Item]:
+        """Whole runs may have come and gone unseen."""
+        if not await self._has_later_run():
+            return []
+        tail = await self._logs.tail(self.session)
+        missed = self._take(await self._logs.read(tail, self.state.seq))
+        self._tail = tail
+        return missed
+
+    def _take(self, items: tuple[Item, ...] | list[Item]) -> list[Item]:
+        new = [item for item in items if item.seq > self.state.seq]
+        for item in new:
+            self.state.apply(item)
+        return new
+
+    async def _note(self, event: HistoryEvent) -> str | None:
+        """See what an event says of the workflow itself, and return the run that it continues as."""
+        match event.WhichOneof("attributes"):
+            case "workflow_task_failed_event_attributes":
+                self.trouble = await self._logs.history.message(event.workflow_task_failed_event_attributes.failure)
+            case "workflow_task_completed_event_attributes":
+                self.trouble = None
+            case "workflow_execution_continued_as_new_event_attributes":
+                return event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+            case "workflow_execution_failed_event_attributes" if not await self._has_later_run():
+                failure = event.workflow_execution_failed_event_attributes.failure
+                raise HaltedError(await self._logs.history.message(failure))
+            case "workflow_execution_terminated_event_attributes" | "workflow_execution_timed_out_event_attributes":
+                if not await self._has_later_run():
+                    raise HaltedError("the session's workflow was terminated. Any input resumes it")
+        return None
+
+    async def _has_later_run(self) -> bool:
+        latest = await self._logs.history.describe(self.session)
+        return latest is not None and latest.run_id != self._tail.run
+
+    async def _resumed(self) -> None:
+        while True:
+            try:
+                if await self._has_later_run():
+                    return
+            except RPCError as error:
+                if error.status not in OUTAGE:
+                    raise
+            await asyncio.sleep(_PAUSE)
