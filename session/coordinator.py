@@ -27,6 +27,7 @@ from .events import Ask, Configure, Event, Failure, HostAway, Operate, Resolutio
 from .forks import record_fork
 from .inbox import Mail, SettingsPatch
 from .operations import Outcome
+from .settings import Settings
 from .state import State
 from .structured import check_answer
 
@@ -112,6 +113,9 @@ class Coordinator:
                     return f"no call {call_id[:80]!r} awaits approval"
             case inbox.ForkAt(at=at) if at > self._state.seq:
                 return f"there is no item {at}: the log ends at {self._state.seq}"
+            case inbox.ForkAt(settings=patch) if patch and (unknown := patch.keys() - Settings.model_fields.keys()):
+                # A wrong value is mended by the right one, but a wrong name would stay and fail every input.
+                return f"there is no setting {min(unknown)[:80]!r}"
             case inbox.Continue() | inbox.Compact() if not (self._state.tokens or self._state.news or self._state.busy):
                 return "the session has no conversation yet"
         return None

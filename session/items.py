@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue
+from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue
 
 from .inbox import Control, Delivery, SettingsPatch
 from .messages import Image, ToolCall, Usage
@@ -19,7 +19,7 @@ class _Item(Record):
     v: int = VERSION
     seq: int = 0
     """Counts from 1, and is never reused."""
-    at: float = 0
+    at: FiniteFloat = 0
     """Seconds since the Unix epoch."""
 
 

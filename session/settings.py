@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt
+from pydantic import Field, FiniteFloat, JsonValue, PositiveFloat, PositiveInt
 
 from .messages import Effort, ToolDefinition
 from .record import Record
@@ -59,4 +59,4 @@ class Configuration(Record):
     workspace: str
     context_window: int
     max_turns: int
-    retry_for: float
+    retry_for: FiniteFloat

@@ -55,6 +55,12 @@ def test_fork_past_the_end_is_refused_and_the_work_goes_on(session):
     assert session.asking
 
 
+def test_fork_with_a_misspelt_setting_is_refused_and_the_work_goes_on(session):
+    fork = session.control("fork", at=2, settings={"modle": "test:second"})
+    assert session.answer(fork) == ("rejected", "there is no setting 'modle'")
+    assert session.asking
+
+
 def test_fork_that_cannot_read_the_log_is_refused_and_the_branch_stays(session, point):
     session.slow_worker = True
     fork = session.control("fork", at=point)
