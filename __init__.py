@@ -47,7 +47,8 @@ __all__ = [
     "Adapter", "Answer", "Assignment", "AssistantMessage", "BlobStore", "Client", "Config", "Context", "ContextBuilder",
     "DawamError", "Executor", "InvalidCallError", "Item", "Live", "ModelTranslator", "Operation", "OperationManager",
     "Outcome", "ProviderError", "Reply", "Request", "Result", "Settings", "Status", "Tool", "ToolCall", "ToolContext",
-    "ToolMessage", "UnknownSessionError", "Usage", "UsageError", "UserMessage", "Work", "Worker", "build_context", "tool",
+    "ToolMessage", "UnknownSessionError", "Usage", "UsageError", "UserMessage", "Work", "Worker",
+    "build_context", "tool",
 ]  # fmt: skip
 
 

@@ -35,6 +35,7 @@ from .workflows.payloads import DEFAULT_TASK_QUEUE
 ModelT = TypeVar("ModelT", bound=BaseModel)
 P = ParamSpec("P")
 T = TypeVar("T")
+_UNSETTLED = ("unknown", "pending")
 
 
 def _explained(
@@ -107,8 +108,10 @@ class Client:
         follower = Follower(self._logs, session, await self._tail(session))
         answer = await follower.answer(input_id)
         async with aclosing(follower.batches()) as batches:
-            while (answer.state in ("pending", "unknown")) and await anext(batches, None):
-                answer = follower.state.answer(input_id)
+            if answer.state in _UNSETTLED:
+                async for _ in batches:
+                    if (answer := follower.state.answer(input_id)).state not in _UNSETTLED:
+                        break
         return answer
 
     async def extract(

@@ -142,7 +142,7 @@ class Worker:
         order = ["allow", "ask", "deny"]
         if wrong := [policy for _, policy in rules if policy not in order]:
             raise UsageError(f"a policy is allow, ask or deny, not {wrong[0]!r}")
-        return dict(sorted(rules, key=lambda rule: order.index(rule[1])))  # type: ignore[arg-type]
+        return dict(sorted(rules, key=lambda rule: order.index(rule[1])))
 
     def _host(self, stack: AsyncExitStack) -> Host:
         config, store, folder = self._config, self._connection.store, self._config.folder("operations")
@@ -174,7 +174,14 @@ class Worker:
             journal, connection.store, providers, self._context_builder, self._credentials, config.stream_interval
         )
         configurator = Configurator(self._defaults, self._registry.definitions, self._expose, providers, host)
-        keeping = [journal.open, journal.register, journal.record, journal.screen, journal.seal, journal.rewind]
+        keeping: list[Callable[..., Any]] = [
+            journal.open,
+            journal.register,
+            journal.record,
+            journal.screen,
+            journal.seal,
+            journal.rewind,
+        ]
         return [*keeping, model.ask, configurator.configure]
 
     def _temporal_worker(

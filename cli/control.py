@@ -20,7 +20,7 @@ from .connecting import connected
 from .flags import Flags
 from .hosting import Hosting, local_file
 from .serving import caretaker, is_served, standing_in
-from .text import command, note, out, read_text
+from .text import command, note, out, read_text, resuming
 
 _CLOSE_SECONDS = 10
 _PATIENCE = 5
@@ -99,9 +99,7 @@ async def fork(session: str, at: int, new: str | None, flags: Flags) -> None:
             "settings": hosting.settings | flags.host_settings(),
         }
         hosting.model_copy(update=changes).save(connection.config)
-    note(
-        f"Forked at {at}. Files in the workspace are as they were. To go on: {command('run', '--session', new or session)}"
-    )
+    note(f"Forked at {at}. Files in the workspace are not rewound. To go on: {resuming(new or session)}")
 
 
 async def export(session: str, file: Path | None) -> None:
@@ -141,6 +139,4 @@ def _taking_care(
 
 def _say_it_waits(session: str, queue: str) -> None:
     worker = "" if queue == sending.own_queue(session) else f", or {command('worker', '--task-queue', queue)}"
-    note(
-        f"No worker serves this session, so the input waits. To resume: {command('run', '--session', session)}{worker}"
-    )
+    note(f"No worker serves this session, so the input waits. To resume: {resuming(session)}{worker}")

@@ -24,7 +24,13 @@ def markdown(text: str) -> Markdown:
 
 
 def drawn(line: Line) -> RenderableType:
-    return markdown(line.text) if line.style == "markdown" else Text(safe(line.text), line.style)
+    if line.style == "markdown":
+        return markdown(line.text)
+    return Group(_row(line)) if line.clipped else Text(safe(line.text), line.style)
+
+
+def _row(line: Line) -> Text:
+    return Text(safe(line.text), line.style, no_wrap=True, overflow="ellipsis")
 
 
 def print_markdown(text: str) -> None:
@@ -37,8 +43,7 @@ def current(console: Console, streamed: str, lines: list[Line]) -> RenderableTyp
     if streamed.strip():
         rows = console.render_lines(markdown(streamed[-_STREAMED_CHARACTERS:]), pad=False)
         parts.append(SegmentLines(rows[-min(_STREAMED_LINES, max(console.height // 3, 1)) :], new_lines=True))
-    parts += [Text(safe(line.text), line.style, no_wrap=True, overflow="ellipsis") for line in lines]
-    return Group(*parts)
+    return Group(*parts, *map(_row, lines))
 
 
 class Display:

@@ -29,6 +29,7 @@ class Narrator:
     def __init__(self, state: State) -> None:
         self._calls = {call_id: (call.preview, call.started) for call_id, call in state.calls.items()}
         self._arguments: dict[str, str] = {}
+        self._model = state.configuration.model if state.configuration else None
 
     def tell(self, item: Item, own_input: str | None = None) -> list[Line]:
         """What is worth saying of an item. The watcher knows the text and the fate of their own input."""
@@ -40,20 +41,23 @@ class Narrator:
             case log.Rejected():
                 return [Line(f"! An input was rejected: {item.reason}", "red")]
             case log.Configured():
-                return [Line(f"! {warning}", "yellow") for warning in item.warnings or ()]
+                earlier, self._model = self._model, item.configuration.model if item.configuration else self._model
+                changed = (
+                    [Line(f"· The model is now {self._model}", "dim")] if earlier not in (None, self._model) else []
+                )
+                return changed + [Line(f"! {warning}", "yellow") for warning in item.warnings or ()]
             case log.Responded():
                 for call in item.calls or ():
                     self._calls[call.id], self._arguments[call.id] = (preview(call.arguments), item.at), call.arguments
                 return [Line(item.text, "markdown")] if item.text else []
             case log.Translated():
-                return [Line(f"→ {item.call_id} {item.tool}: {self._calls[item.call_id][0]}", "cyan")]
+                return [Line(f"→ {item.call_id} {item.tool}: {self._calls[item.call_id][0]}", "cyan", clipped=True)]
             case log.Resulted():
                 _, started = self._calls.pop(item.call_id, ("", item.at))
                 self._arguments.pop(item.call_id, None)
                 mark, style = ("✗", "red") if item.is_error else ("✓", "green")
-                return [
-                    Line(f"{mark} {item.call_id} after {duration(item.at - started)}: {one_line(item.text)}", style)
-                ]
+                text = f"{mark} {item.call_id} after {duration(item.at - started)}: {one_line(item.text, 200)}"
+                return [Line(text, style, clipped=True)]
             case log.Compacted():
                 outcome = f"left out earlier turns: {item.failure}" if item.failure else "summarized earlier turns"
                 return [Line(f"· Compaction {outcome}", "dim")]
@@ -63,8 +67,10 @@ class Narrator:
                 return [Line(f"! {item.text}", "dim" if item.state == "stopped" else "red")]
             case log.Forked():
                 return [Line(f"· Forked {f'from {item.parent} ' if item.parent else ''}at {item.point.seq}", "dim")]
-            case log.Controlled(control=inbox.Approve() as control, refusal=None):
-                return [Line(f"· {control.call_id} approved", "dim")]
+            case log.Controlled(refusal=str(refusal)):
+                return [] if item.id == own_input else [Line(f"! {refusal}", "red")]
+            case log.Controlled(control=inbox.Approve(call_id=call_id)):
+                return [Line(f"· {call_id} approved", "dim")]
         return []
 
     def request(self, call_id: str, earlier: Sequence[Item] = ()) -> Line:

@@ -90,7 +90,7 @@ async def ls(*, tree: bool, limit: int, json: bool) -> int:
         for session, found in readable.items():
             out(json_module.dumps({"session": session, **found.model_dump(mode="json")}, ensure_ascii=False))
     elif readable:
-        _print_table(list(_tree(readable)) if tree else [(session, found) for session, found in readable.items()])
+        _print_table(list(_tree(readable)) if tree else list(readable.items()))
     elif not errors:
         note('No sessions yet. Start one with: dawam run "PROMPT"')
     if len(ids) > limit:

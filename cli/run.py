@@ -18,7 +18,7 @@ from .hosting import local_file
 from .progress import Progress
 from .serving import is_served, session_worker, standing_in, start_background_worker
 from .target import Target, find_target
-from .text import Code, command, note, out, read_text
+from .text import Code, command, note, out, read_text, resuming
 
 _STOP_SECONDS = 15
 
@@ -93,7 +93,7 @@ class _Run:
             if not work.cancelled():
                 return work.result()
             await self._stop()
-        note(f"To resume: {command('run', '--session', target.session)}")
+        note(f"To resume: {resuming(target.session)}")
         raise asyncio.CancelledError
 
     async def _work(self) -> Answer:
@@ -161,7 +161,7 @@ class _Run:
     def _interrupt(self) -> None:
         if self._interrupted.is_set():
             self._progress.close()
-            note(f"To resume: {command('run', '--session', self._target.session)}")
+            note(f"To resume: {resuming(self._target.session)}")
             os._exit(Code.INTERRUPTED)
         self._interrupted.set()
 
@@ -187,5 +187,5 @@ def _report(answer: Answer, target: Target, progress: Progress) -> int:
         return Code.ANSWERED
     if answer.state == "rejected":
         raise UsageError(answer.text)
-    note(f"dawam: {answer.text}\nTo go on: {command('run', '--session', target.session)}")
+    note(f"dawam: {answer.text}\nTo go on: {resuming(target.session)}")
     return {"limit": Code.LIMIT, "stopped": Code.INTERRUPTED}.get(answer.state, Code.FAILED)

@@ -38,6 +38,10 @@ def command(*words: str) -> str:
     return shlex.join(["dawam", *words])
 
 
+def resuming(session: str) -> str:
+    return command("run", "--session", session)
+
+
 def read_text(argument: str, limit: int) -> str:
     """The argument, or for `-` stdin up to just past the limit."""
     if argument != "-":

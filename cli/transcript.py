@@ -45,9 +45,9 @@ def _body(item: Item) -> str:
         case log.Responded():
             head = _join(item.model, _usage(item.usage), cost(item.cost), item.stop and f"stopped by {item.stop}")
             calls = [f"{call.id} {call.name} {call.arguments}" for call in item.calls or ()]
-            return "\n".join(filter(None, [head, item.report and _report(item.report), item.text, *calls]))
+            return "\n".join(filter(None, [head, _report(item.report), item.text, *calls]))
         case log.Compacted():
-            head = _join(f"keeps from {item.keep_from}", _usage(item.usage), item.usage and cost(item.cost))
+            head = _join(f"keeps from {item.keep_from}", _usage(item.usage), cost(item.cost) if item.usage else None)
             return "\n".join(filter(None, [head, item.failure and f"omitted, since {item.failure}", item.summary]))
         case log.Aborted():
             return _join(item.cause, item.message)
@@ -71,7 +71,9 @@ def _body(item: Item) -> str:
             assert_never(item)
 
 
-def _report(report: log.Report) -> str:
+def _report(report: log.Report | None) -> str | None:
+    if report is None:
+        return None
     return "context: " + _join(
         f"compacted through {report.compacted_through}" if report.compacted_through else None,
         f"omitted through {report.omitted_through}" if report.omitted_through else None,
