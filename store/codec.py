@@ -93,7 +93,10 @@ class _Codec(PayloadCodec, WithSerializationContext):
         return [await self._decode(payload) for payload in payloads]
 
     async def _encode(self, payload: Payload) -> Payload:
-        if len(payload.data) > (PUBLIC_INLINE_BYTES if "public" in payload.metadata else INLINE_BYTES):
+        # Temporal's CLI and UI show a payload as JSON only if it has no metadata but its encoding.
+        if public := "public" in payload.metadata:
+            payload = Payload(metadata={"encoding": _JSON}, data=payload.data)
+        if len(payload.data) > (PUBLIC_INLINE_BYTES if public else INLINE_BYTES):
             key = await put_blob(
                 self.store, payload.SerializeToString(deterministic=True), payload_folder(self.session)
             )
