@@ -1,0 +1,48 @@
+"""The OpenAI Agents SDK with Temporal's plugin."""
+
+import asyncio
+from datetime import timedelta
+
+from temporalio import activity, workflow
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+with workflow.unsafe.imports_passed_through():
+    import work
+    from agents import Agent, OpenAIProvider, Runner, set_trace_processors
+    from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt
+    from temporalio.openai_agents import ModelActivityParameters, OpenAIAgentsPlugin
+    from temporalio.openai_agents.workflow import activity_as_tool
+
+MINUTE = timedelta(minutes=1)
+
+
+@activity.defn
+async def lookup(key: str) -> str:
+    """Look up one record."""
+    return await work.lookup(key)
+
+
+@workflow.defn
+class Loop:
+    @workflow.run
+    async def run(self, text: str) -> str:
+        tools = [activity_as_tool(lookup, start_to_close_timeout=MINUTE)]
+        return (await Runner.run(Agent("benchmark", model="scripted", tools=tools), text, max_turns=10**6)).final_output
+
+
+async def main():
+    set_trace_processors([])
+    provider = OpenAIProvider(base_url=MODEL_URL, api_key="none", use_responses=False)
+    plugin = OpenAIAgentsPlugin(ModelActivityParameters(start_to_close_timeout=MINUTE), model_provider=provider)
+    client = await Client.connect(TEMPORAL, plugins=[plugin])
+
+    def run(session, turns):
+        return client.execute_workflow(Loop.run, prompt(session, turns), id=session, task_queue=QUEUE)
+
+    async with Worker(client, task_queue=QUEUE, workflows=[Loop], activities=[lookup]):
+        await measure(run, client=client)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

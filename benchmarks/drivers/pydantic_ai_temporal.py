@@ -1,0 +1,52 @@
+"""pydantic-ai with TemporalDurability: as it comes, or with its opt-in continue-as-new."""
+
+import asyncio
+import sys
+
+from temporalio import workflow
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+with workflow.unsafe.imports_passed_through():
+    from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt
+    from work import lookup
+
+from pydantic_ai import Agent, ModelMessage, UsageLimits
+from pydantic_ai.durable_exec.temporal import PydanticAIPlugin, PydanticAIWorkflow, TemporalDurability
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+
+def roll_over(context):
+    workflow.continue_as_new(args=[None, context.messages])
+
+
+agent = Agent(
+    OpenAIChatModel("scripted", provider=OpenAIProvider(base_url=MODEL_URL, api_key="none")),
+    name="benchmark",
+    tools=[lookup],
+    capabilities=[TemporalDurability(continue_as_new=roll_over if "continue-as-new" in sys.argv else None)],
+)
+
+
+@workflow.defn
+class Loop(PydanticAIWorkflow):
+    __pydantic_ai_agents__ = (agent,)
+
+    @workflow.run
+    async def run(self, text: str | None, messages: list[ModelMessage]) -> str:
+        return (await agent.run(text, message_history=messages, usage_limits=UsageLimits(request_limit=None))).output
+
+
+async def main():
+    client = await Client.connect(TEMPORAL, plugins=[PydanticAIPlugin()])
+
+    def run(session, turns):
+        return client.execute_workflow(Loop.run, args=[prompt(session, turns), []], id=session, task_queue=QUEUE)
+
+    async with Worker(client, task_queue=QUEUE, workflows=[Loop]):
+        await measure(run, client=client)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

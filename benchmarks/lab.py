@@ -1,0 +1,87 @@
+"""What a measurement runs in: a scratch folder, a tuned Temporal server of its own, and the processes it starts."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from urllib.request import urlopen
+
+from dawam import embedded
+
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent / "tests"))
+
+
+class Lab(ExitStack):
+    """It sets this process's environment, so that the user's own settings and state play no part."""
+
+    def __enter__(self):
+        super().__enter__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="dawam-lab-"))).resolve()
+        self.home, self.workspace, self.log = self.folder / "home", self.folder / "workspace", self.folder / "log"
+        self.workspace.mkdir()
+        self.callback(embedded.stop, self.folder / "server")
+        for name in [name for name in os.environ if name.startswith(("DAWAM_", "TEMPORAL_", "OTEL_"))]:
+            del os.environ[name]
+        os.environ.update(DAWAM_HOME=str(self.home), DAWAM_MODEL="chat:scripted", no_proxy="127.0.0.1")
+        self.start_server()
+        return self
+
+    def start_server(self):
+        self.server = embedded.start(self.folder / "server", ports=None)
+        os.environ["TEMPORAL_ADDRESS"] = self.server.address
+
+    def spawn(self, *command, **options):
+        with self.log.open("ab") as log:
+            options = {"cwd": self.workspace, "stdout": log, "stderr": log, "stdin": subprocess.DEVNULL} | options
+            process = subprocess.Popen([str(word) for word in command], start_new_session=True, **options)
+        self.callback(kill, process)
+        return process
+
+    def dawam(self, *arguments):
+        return self.spawn(sys.executable, "-P", "-m", "dawam", *arguments)
+
+    @cached_property
+    def model_url(self):
+        """Starts the model that takes no time."""
+        port = int(self.spawn(sys.executable, HERE / "model_server.py", stdout=subprocess.PIPE).stdout.readline())
+        os.environ["DAWAM_CHAT_BASE_URL"] = url = f"http://127.0.0.1:{port}/v1"
+        return url
+
+    def arrivals(self, session):
+        with urlopen(f"{self.model_url}/arrivals/{session}") as response:
+            return json.load(response)
+
+
+def kill(process):
+    if process.poll() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+async def wait_for(condition, seconds):
+    """Whether it came true in time."""
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.02)
+    return met
+
+
+def table(*rows):
+    print("\n| " + " | ".join(rows[0]) + " |\n|" + " --- |" * len(rows[0]))
+    print("".join("| " + " | ".join(map(str, row)) + " |\n" for row in rows[1:]), flush=True)
+
+
+def verdict(measure, value, limit, *, at_least=False):
+    met = value >= limit if at_least else value <= limit
+    print(
+        f"{'met   ' if met else 'MISSED'} {measure}: {value:.2f} (target: {'at least' if at_least else 'at most'} {limit})"
+    )
