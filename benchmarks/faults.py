@@ -208,9 +208,8 @@ async def main(options):
         problems = list(check(campaign.witnesses, effects, provider))
         runs = [run async for run in client._connection.temporal.list_workflows("ExecutionStatus = 'ContinuedAsNew'")]
         kinds = Counter(item.kind for witness in campaign.witnesses.values() for item in witness.own_items)
-        print(
-            f"Seed {options.seed}: {campaign.dealt.total()} faults in {time.monotonic() - start:.0f} s: {dict(campaign.dealt)}"
-        )
+        dealt, seconds = campaign.dealt, time.monotonic() - start
+        print(f"Seed {options.seed}: {dealt.total()} faults in {seconds:.0f} s: {dict(dealt)}")
         print(
             f"{len(campaign.witnesses)} sessions, {kinds['input']} inputs, {kinds['response']} turns, "
             f"{effects.total()} side effects, {len(runs)} rollovers, {kinds['compaction']} compactions"

@@ -81,7 +81,5 @@ def table(*rows):
 
 
 def verdict(measure, value, limit, *, at_least=False):
-    met = value >= limit if at_least else value <= limit
-    print(
-        f"{'met   ' if met else 'MISSED'} {measure}: {value:.2f} (target: {'at least' if at_least else 'at most'} {limit})"
-    )
+    met, bound = (value >= limit, "at least") if at_least else (value <= limit, "at most")
+    print(f"{'met   ' if met else 'MISSED'} {measure}: {value:.2f} (target: {bound} {limit})", flush=True)

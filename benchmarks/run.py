@@ -27,9 +27,7 @@ options = parser.parse_args()
 if unknown := set(options.measures) - set(MEASURES):
     parser.error(f"no measure {', '.join(unknown)}")
 
-print(
-    f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, temporalio {version('temporalio')}"
-)
+print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, SDK {version('temporalio')}")
 for name in options.measures or MEASURES:
     print(f"\n## {name}", flush=True)
     with Lab() as lab:

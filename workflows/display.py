@@ -1,4 +1,4 @@
-"""How a session describes itself in the Temporal UI, which reads these texts as Markdown."""
+"""How a session describes itself in the Temporal UI, which shows summaries as they are and details as Markdown."""
 
 import re
 from collections.abc import Sequence
@@ -8,12 +8,17 @@ from ..session.items import Item
 from ..session.status import Status
 
 _LABEL_BYTES = 200
-_MARKUP = re.compile(r"([\\`*_\[\]<>~|&])")
 
 
 def label(text: str) -> str:
     """Text from a user or model as an event's summary."""
-    return _MARKUP.sub(r"\\\1", text.encode()[: _LABEL_BYTES // 2].decode(errors="ignore"))
+    return " ".join(text.encode()[:_LABEL_BYTES].decode(errors="ignore").split())
+
+
+def _literal(text: str) -> str:
+    """A code span, in which no markup or link takes effect."""
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {label(text)} {fence}"
 
 
 def batch_label(items: Sequence[Item]) -> str:
@@ -25,12 +30,12 @@ def details(status: Status) -> str:
     usage = status.usage
     cost = "cost unknown" if usage.cost is None else f"${usage.cost:.4f}"
     lines = [
-        f"**{status.state}** · {label(status.model or 'no model yet')} · {usage.turns} turns · "
+        f"**{status.state}** · {_literal(status.model or 'no model yet')} · {usage.turns} turns · "
         f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out · {cost}",
         "",
     ]
     for state, calls in (("running", status.running_calls), ("awaits approval", status.pending_approvals)):
-        lines += [f"- {call.call_id} {state}: {label(f'{call.tool}: {call.preview}')}" for call in calls[:20]]
+        lines += [f"- {call.call_id} {state}: {_literal(f'{call.tool}: {call.preview}')}" for call in calls[:20]]
     return "\n".join(lines)
 
 

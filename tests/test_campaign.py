@@ -1,0 +1,23 @@
+"""Short forms of the fault campaign of benchmarks/faults.py."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+CAMPAIGN = Path(__file__).parents[1] / "benchmarks" / "faults.py"
+FORMS = {
+    "every kind of fault": "--seed 1 --faults 24 --sessions 3 --every 2 --slow 0.1",
+    "one long session": "--seed 3 --faults 3 --turns 60 --sessions 1 --every 15 --slow 0 --kinds kill-worker,compact",
+}
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize("form", FORMS)
+async def test_nothing_is_lost_doubled_or_stuck(rig, form):
+    process = await rig.start(sys.executable, CAMPAIGN, *FORMS[form].split()).ended(230)
+    assert process.code == 0, process.out + process.err
+    assert "kill-worker" in process.out
+    counts = re.search(r"(\d+) side effects, (\d+) rollovers, (\d+) compactions", process.out).groups()
+    assert all(map(int, counts)), process.out

@@ -1,0 +1,118 @@
+"""The examples of the README and the manual do what they say."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import typer.main
+
+import dawam
+from dawam.cli.main import app
+from dawam.embedded import temporal_binary
+from dawam.session import inbox
+from support.provider import Call, Say
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def model(seen):
+    if "JSON Schema" in seen.system:
+        return Say('{"name": "Ada"}')
+    if seen.turn:
+        return Say(f"Told: {seen.new[-1].text}")
+    calls = {"get_invoice": {"number": 7}, "Compare": {"paths": ["a", "a"]}, "Bash": {"command": "echo listed"}}
+    return Say(calls=[next(Call(name, arguments) for name, arguments in calls.items() if name in seen.tools)])
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [
+        ("README.md", ['"paid": true']),
+        ("docs/python.md", ["result\n", "Ada\n"]),
+        ("docs/extending.md", ["french bash\n", "Told: listed"]),
+        ("docs/providers.md", ["HELLO\n"]),
+    ],
+)
+async def test_python_program_runs(rig, page, printed):
+    rig.provider.script = model
+    (program,) = [block for block in blocks(page, "python") if "asyncio.run" in block]
+    process = await rig.start(sys.executable, "-c", program).ended()
+    assert process.code == 0, process.err
+    assert [text for text in printed if text not in process.out] == []
+
+
+@pytest.mark.parametrize(("index", "told"), [(0, '"paid": false'), (1, "3 bytes and 3 bytes")])
+async def test_tools_of_the_extending_page_work(rig, index, told):
+    rig.provider.script = model
+    (rig.workspace / "a").write_text("abc")
+    names = {}
+    exec(blocks("docs/extending.md", "python")[index], names)
+    async with await rig.worker(tools=names["tools"]):
+        assert told in (await rig.client.ask(rig.session, "Go")).text
+
+
+async def test_shell_examples_of_the_readme_run(rig):
+    rig.provider.script = model
+    *_, real_model, temporal_cli = blocks("README.md", "sh")
+    path = os.pathsep.join([str(Path(sys.executable).parent), str(temporal_binary().parent), os.environ["PATH"]])
+
+    async def shell(script):
+        script = script.replace("KEY=...", f"KEY={rig.provider.key}").replace("invoices", rig.session)
+        process = await rig.start("bash", "-ec", script, env={"PATH": path}).ended()
+        assert process.code == 0, process.err
+        return process.out
+
+    assert "Told: listed" in await shell(real_model)
+    assert rig.provider.requests[0].protocol == "messages"
+    send, query = temporal_cli.replace("\\\n", "").splitlines()
+    async with await rig.worker(task_queue="dawam"):
+        await shell(send)
+        await rig.client.wait(rig.session, "evt-1")
+        assert '"state":"answered"' in await shell(query)
+
+
+def test_every_dawam_command_in_the_manual_parses():
+    commands = typer.main.get_command(app).commands
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    examples = [found[1] for line in lines if (found := re.search(r"(?:^|[ /])dawam ([a-z][^|>&]*)", line))]
+    assert len(examples) > 10
+    for example in examples:
+        name, *arguments = shlex.split(example, comments=True)
+        commands[name].make_context(name, arguments)
+
+
+def test_example_inputs_are_read_and_meet_the_published_schema():
+    schema = json.loads((ROOT / "docs/schemas/input.json").read_text())
+    (block,) = blocks("docs/interface.md", "json")
+    for line in block.splitlines():
+        jsonschema.validate(json.loads(line), schema)
+        assert not isinstance(inbox.read(line), inbox.Malformed)
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in dawam.__all__ if not re.search(rf"[`.(]{name}\b", manual)] == []
