@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, get_type_hints, overload
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, overload
 
-from pydantic import BaseModel, create_model
+from pydantic import BaseModel, Field, PydanticUserError, create_model
 
 from .activities.operations.base import Executor, ToolContext
-from .activities.operations.function import FunctionExecutor
+from .activities.operations.function import Bind, FunctionExecutor
 from .session.errors import UsageError
+from .session.messages import ToolDefinition
 from .translators.base import Translator
 from .translators.function import FunctionTranslator
 
@@ -49,30 +51,70 @@ def tool(
 
 
 def _function_tool(function: Callable[..., Any], *, name: str | None, retry_safe: bool, needs_approval: bool) -> Tool:
-    name = name or function.__name__
-    hints = get_type_hints(function, include_extras=True)
-    fields: dict[str, Any] = {}
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.name not in hints or parameter.kind not in (
-            parameter.POSITIONAL_OR_KEYWORD,
-            parameter.KEYWORD_ONLY,
-        ):
-            raise UsageError(f"tool {name}: the parameter {parameter.name!r} must be a named one with a type")
-        if hints[parameter.name] is not ToolContext:
-            fields[parameter.name] = (
-                hints[parameter.name],
-                ... if parameter.default is parameter.empty else parameter.default,
-            )
-    contexts = [parameter for parameter, hint in hints.items() if hint is ToolContext and parameter != "return"]
-    only = next(iter(fields.values()))[0] if len(fields) == 1 else None
-    whole = inspect.isclass(only) and issubclass(only, BaseModel)
-    arguments: type[BaseModel] = only if whole and only else create_model(name, **fields)
+    inner, bound = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
+    name = name or getattr(inner, "__name__", None) or type(inner).__name__
+    try:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("it must return its result, not yield it")
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        arguments, bind = _read_parameters(name, inner.__module__, [one for one in parameters if one.name not in bound])
+        translator = FunctionTranslator(name, inspect.getdoc(inner) or "", arguments, retry_safe=retry_safe)
+        translator.definition = _checked(translator.definition)
+    except (NameError, TypeError, PydanticUserError) as error:
+        raise UsageError(f"tool {name}: {str(error).splitlines()[0]}") from None
+    return Tool(translator, [FunctionExecutor(f"function/{name}", function, arguments, bind)], needs_approval)
+
+
+def _read_parameters(name: str, module: str, parameters: Sequence[inspect.Parameter]) -> tuple[type[BaseModel], Bind]:
+    for one in parameters:
+        if one.annotation is one.empty or one.kind not in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
+            raise TypeError(f"the parameter {one.name!r} must be a named one with a type")
+    contexts = [one.name for one in parameters if _is_context(one.annotation)]
+    given = [one for one in parameters if one.name not in contexts]
+    whole = len(given) == 1 and inspect.isclass(given[0].annotation) and issubclass(given[0].annotation, BaseModel)
+    # By alias, since pydantic keeps names such as `schema` and `_id` for itself.
+    fields: dict[str, Any] = {
+        f"field_{one.name}": (
+            Annotated[one.annotation, Field(alias=one.name)],
+            ... if one.default is one.empty else one.default,
+        )
+        for one in given
+    }
 
     def bind(call: BaseModel, context: ToolContext) -> dict[str, Any]:
-        return (dict.fromkeys(fields, call) if whole else dict(call)) | dict.fromkeys(contexts, context)
+        values = {one.name: call if whole else getattr(call, f"field_{one.name}") for one in given}
+        return values | dict.fromkeys(contexts, context)
 
-    translator = FunctionTranslator(name, inspect.getdoc(function) or "", arguments, retry_safe=retry_safe)
-    return Tool(translator, [FunctionExecutor(f"function/{name}", function, arguments, bind)], needs_approval)
+    return given[0].annotation if whole else create_model(name, __module__=module, **fields), bind
+
+
+def _is_context(hint: Any) -> bool:
+    wraps_another = get_origin(hint) in (Annotated, Union, UnionType)
+    return hint is ToolContext or (wraps_another and any(map(_is_context, get_args(hint))))
+
+
+def _checked(definition: ToolDefinition) -> ToolDefinition:
+    schema = dict(definition.parameters)
+    if reference := schema.pop("$ref", None):  # The schema of a recursive model only points to itself.
+        schema |= schema["$defs"][reference.rpartition("/")[2]]
+    if schema.get("type") != "object":
+        raise TypeError("providers take only an object as a tool's arguments")
+    if ToolContext.__name__ in schema.get("$defs", {}):
+        raise TypeError("ToolContext must be a parameter of its own, or the model could set it")
+    return definition.model_copy(update={"parameters": schema})
+
+
+def check_tools(tools: Sequence[Tool]) -> None:
+    names, executors = set[str](), dict[str, Executor]()
+    for one in tools:
+        if not isinstance(one, Tool):
+            raise UsageError(f"{getattr(one, '__name__', one)!r} is not a tool. Use @tool, or Tool(translator, ...)")
+        if (name := one.translator.definition.name) in names:
+            raise UsageError(f"two tools are named {name!r}")
+        names.add(name)
+        for executor in one.executors:
+            if executors.setdefault(executor.type, executor) is not executor:
+                raise UsageError(f"two executors have the type {executor.type!r}. Rename one, or share one instance")
 
 
 def load_tools(reference: str) -> list[Tool]:

@@ -1,6 +1,7 @@
 """Assembles and runs a worker. `python worker.py` is `dawam worker`."""
 
 import asyncio
+import logging
 import os
 import resource
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -8,13 +9,13 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from temporalio.worker import Interceptor
 from temporalio.worker import Worker as TemporalWorker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
-from dawam.activities.configure import Configurator
+from dawam.activities.configure import Configurator, misspelt_rules
 from dawam.activities.credentials import Credentials
 from dawam.activities.host import Host, no_host
 from dawam.activities.journal import Journal
@@ -23,6 +24,7 @@ from dawam.activities.llm.providers import Providers
 from dawam.activities.model import Model
 from dawam.activities.operations.base import OperationManager
 from dawam.activities.operations.builtin import builtin_executors
+from dawam.activities.operations.guard import GuardedManager
 from dawam.activities.operations.local import LocalManager
 from dawam.activities.operations.mcp import McpServers
 from dawam.activities.operations.sandbox import Sandbox
@@ -32,7 +34,7 @@ from dawam.session.context import ContextBuilder, build_context
 from dawam.session.errors import UsageError
 from dawam.session.prompt import DEFAULT_PROMPT
 from dawam.session.settings import Policy, Settings
-from dawam.tools import Tool, load_tools
+from dawam.tools import Tool, check_tools, load_tools
 from dawam.translators.base import Translator
 from dawam.translators.bash import BashTranslator
 from dawam.translators.cancel import CancelTranslator
@@ -50,6 +52,8 @@ _ACTIVITY_SLOTS = 100_000
 _CACHED_SESSIONS = 500
 _STICKY_PATIENCE = timedelta(seconds=1)
 _OPEN_FILES = 65536
+
+logger = logging.getLogger("dawam")
 
 
 class Worker:
@@ -77,10 +81,17 @@ class Worker:
         self._root = Path(workspace).expanduser().resolve()
         if not self._root.is_dir():
             raise UsageError(f"the workspace {self._root} is not a folder")
+        if role not in get_args(Role):
+            raise UsageError(f"a role is all, sessions or operations, not {role!r}")
         self._role = role
         self._tools = [*tools, *(tool for reference in config.tools for tool in load_tools(reference))]
+        check_tools(self._tools)
         self._expose = config.expose if expose is None else expose
-        self._registry = Registry(self._translators(), self._policy(policy))
+        builtin: list[Translator] = [BashTranslator(), ViewImageTranslator(), SkillUseTranslator(), CancelTranslator()]
+        own = [tool.translator for tool in self._tools]
+        self._known = {one.definition.name: one for one in builtin + own}
+        self._rules = self._policy(policy)
+        self._registry = Registry((own or builtin) if self._expose is None else self._match(self._expose), self._rules)
         from_config = config.model_dump(include=set(Settings.model_fields) - {"tools"}, exclude_none=True)
         given = defaults.model_dump(exclude_none=True) if defaults else {}
         self._defaults = Settings.model_validate({"system_prompt": DEFAULT_PROMPT} | from_config | given)
@@ -100,6 +111,7 @@ class Worker:
             await asyncio.Event().wait()
 
     async def __aenter__(self) -> Self:
+        self._check_rules()
         _raise_file_limit()
         async with AsyncExitStack() as stack:
             identity = stack.enter_context(announced(self._config, whole_queue=not self._filters))
@@ -120,20 +132,28 @@ class Worker:
     async def __aexit__(self, *error: Any) -> None:
         await self._stack.__aexit__(*error)
 
-    def _translators(self) -> list[Translator]:
-        own = [tool.translator for tool in self._tools]
-        builtin: list[Translator] = [BashTranslator(), ViewImageTranslator(), SkillUseTranslator(), CancelTranslator()]
-        if self._expose is None:
-            return own or builtin
-        known = [one for one in builtin if one.definition.name not in {mine.definition.name for mine in own}] + own
-        names = [one.definition.name for one in known]
-        unknown = [pattern for pattern in self._expose if not any(fnmatchcase(name, pattern) for name in names)]
-        # The tools of MCP servers are not known yet, and may be on another worker.
-        if unknown and not self._config.mcp_config and self._role != "sessions":
+    @property
+    def _knows_every_tool(self) -> bool:
+        """The tools of MCP servers are not known yet, and may be on another worker."""
+        return not self._config.mcp_config and self._role != "sessions"
+
+    def _match(self, patterns: Sequence[str]) -> list[Translator]:
+        unknown = [pattern for pattern in patterns if not any(fnmatchcase(name, pattern) for name in self._known)]
+        if unknown and self._knows_every_tool:
             raise UsageError(
-                f"there is no tool {', '.join(map(repr, unknown))} to expose. There are: {', '.join(names)}"
+                f"there is no tool {', '.join(map(repr, unknown))} to expose. There are: {', '.join(self._known)}"
             )
-        return [one for one in known if any(fnmatchcase(one.definition.name, pattern) for pattern in self._expose)]
+        return [one for name, one in self._known.items() if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+    def _check_rules(self) -> None:
+        if self._role == "operations":
+            if self._config.ask or self._config.deny or self._expose is not None:
+                logger.warning(
+                    "ask, deny and expose have no effect on an operations worker: give them to the session's"
+                )
+        # A worker of one session must start even so, to stop or fork it. That session gets a warning.
+        elif self._knows_every_tool and not self._filters and (problem := misspelt_rules(self._rules, self._known)):
+            raise UsageError(problem)
 
     def _policy(self, given: Mapping[str, Policy]) -> dict[str, Policy]:
         """Where rules meet, the strictest holds."""
@@ -157,7 +177,7 @@ class Worker:
         return Host(
             host_id(config),
             self._root,
-            self._wrap_manager(local) if self._wrap_manager else local,
+            GuardedManager(self._wrap_manager(local), self._credentials) if self._wrap_manager else local,
             local.outlives_worker,
             self._sandbox,
             servers.tools if servers else None,
@@ -173,7 +193,9 @@ class Worker:
         model = Model(
             journal, connection.store, providers, self._context_builder, self._credentials, config.stream_interval
         )
-        configurator = Configurator(self._defaults, self._registry.definitions, self._expose, providers, host)
+        configurator = Configurator(
+            self._defaults, self._registry.definitions, self._expose, self._known, self._rules, providers, host
+        )
         keeping: list[Callable[..., Any]] = [
             journal.open,
             journal.register,

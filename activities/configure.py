@@ -1,6 +1,6 @@
 """Resolving a session's settings against what this worker has."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from pydantic import ValidationError
@@ -34,13 +34,20 @@ class Configurator:
         defaults: Settings,
         tools: Sequence[ToolDefinition],
         expose: Sequence[str] | None,
+        known: Collection[str],
+        rules: Collection[str],
         providers: Providers,
         host: Host | None,
     ) -> None:
-        """`expose` limits the tools of MCP servers, which are not known until a site is surveyed."""
+        """`expose` limits the tools of MCP servers, which are not known until a site is surveyed.
+
+        `known` has the names of the other tools, exposed or not, and `rules` the patterns of the host's policy.
+        """
         self._defaults = defaults
         self._tools = tools
         self._expose = expose
+        self._known = known
+        self._rules = rules
         self._providers = providers
         self._host = host
 
@@ -95,6 +102,11 @@ class Configurator:
             if "tools" in request.patch:
                 raise UsageError(problem)
             warnings.append(problem)
+        known = [*self._known, *(tool.name for tool in site.tools)]
+        if problem := misspelt_rules(request.patch.get("approvals") or (), known):
+            raise UsageError(problem)
+        if problem := misspelt_rules([*self._rules, *(settings.approvals or ())], known):
+            warnings.append(problem)
         tools = tuple(tool for name, tool in exposed.items() if settings.tools is None or name in settings.tools)
         configuration = Configuration(
             settings=settings.model_copy(update={"workspace": site.workspace}),
@@ -107,6 +119,13 @@ class Configurator:
             retry_for=settings.retry_for,
         )
         return Resolution(configuration=configuration, host=site.host, warnings=tuple(warnings))
+
+
+def misspelt_rules(rules: Iterable[str], known: Collection[str]) -> str:
+    """What to say of rules that name no tool, and so leave open the one that was meant. A glob may match none."""
+    unknown = [rule for rule in rules if rule not in known and not set(rule) & set("*?[")]
+    names = ", ".join(map(repr, unknown))
+    return names and f"there is no tool {names} for an approval rule. There are: {', '.join(known)}"
 
 
 def check_schema(schema: dict[str, object]) -> None:

@@ -5,7 +5,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEYS?|SECRET|PASSWORD|PASSWD|TOKEN|CREDENTIALS?)($|_)", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    # Git's numbered variables name settings, and it refuses to run when one is missing.
+    r"^(?!GIT_CONFIG_KEY_).*((^|_)(KEYS?|SECRET|TOKEN|CREDENTIALS?)|APIKEY|PASSWORD|PASSWD)($|_)",
+    re.IGNORECASE,
+)
 _WORKER_NAME = re.compile(r"TEMPORAL_(TLS|GRPC_META|CODEC)_|OTEL_.*HEADERS$|(OPENAI|ANTHROPIC|DAWAM_\w+)_BASE_URL$")
 _SHORTEST = 8
 """A shorter value, such as the `none` given to a local server, would match ordinary text."""
@@ -18,8 +22,11 @@ class Credentials:
         self._passed = passed
         self._values: list[str] = []
         for name, value in os.environ.items():
-            if _SECRET_NAME.search(name) and name not in passed and not value.startswith("/"):
+            is_path = value.startswith("/") and os.path.lexists(value)
+            if _SECRET_NAME.search(name) and name not in passed and not is_path:
                 self.add(value)
+        for entry in os.environ.get("DAWAM_ENCRYPTION_KEYS", "").split(","):
+            self.add(entry.partition(":")[2])
 
     def add(self, value: str) -> None:
         if len(value := value.strip()) >= _SHORTEST and value not in self._values:
@@ -44,6 +51,6 @@ class Credentials:
             case list():
                 return [self.redact(element) for element in value]
             case dict():
-                return {key: self.redact(element) for key, element in value.items()}
+                return {self.redact(key): self.redact(element) for key, element in value.items()}
             case _:
                 return value

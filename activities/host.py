@@ -61,15 +61,16 @@ class Host:
                 tools, tool_warnings = await self._list_mcp_tools() if self._list_mcp_tools else ((), ())
         except UsageError as error:
             return Failure(message=clean(str(error)))
-        site = Site(
+        # Only prose is redacted. A weak password such as `postgres` may also be part of a path or a name.
+        redact = self._credentials.redact
+        return Site(
             host=self.id,
             workspace=str(workspace),
-            instructions=instructions,
-            skills=skills,
+            instructions=redact(instructions),
+            skills=tuple(skill.model_copy(update={"description": redact(skill.description)}) for skill in skills),
             tools=tools,
-            warnings=(*warnings, *skill_warnings, *tool_warnings),
+            warnings=tuple(redact([*warnings, *skill_warnings, *tool_warnings])),
         )
-        return Site.model_validate(self._credentials.redact(site.model_dump(mode="json")))
 
     @activity.defn(name=Activity.OPERATE)
     async def operate(self, order: Order) -> Outcome | None:

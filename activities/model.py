@@ -179,9 +179,12 @@ class Model:
         try:
             return await adapter.complete(request, (lambda _: None) if summary else attempt.add_text)
         except ProviderError as error:
-            if error.kind == "transient":
-                attempt.retry(self._describe(error), error.retry_after, configuration.retry_for)
-            raise
+            if error.kind != "transient":
+                raise
+            attempt.retry(self._describe(error), error.retry_after, configuration.retry_for)
+            asked = f"The provider asks for a wait of {error.retry_after:.0f} s. " if error.retry_after else ""
+            advice = f"{asked}Another try would pass the {configuration.retry_for:g} s that --retry-for allows"
+            raise ProviderError(f"{error}\n{advice}") from None
 
     def _describe(self, error: Exception) -> str:
         message = str(error) if isinstance(error, DawamError) else f"{type(error).__name__}: {error}"

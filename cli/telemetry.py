@@ -9,11 +9,12 @@ from typing import Any
 
 import structlog
 from temporalio.client import Interceptor
+from temporalio.exceptions import ApplicationError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig
 
 from ..activities.credentials import Credentials
 from ..config import Config
-from ..session.errors import UsageError
+from ..session.errors import DawamError, UsageError
 from .text import safe
 
 
@@ -53,6 +54,15 @@ def _tracing() -> Iterator[Interceptor]:
         provider.shutdown()
 
 
+def _shorten_expected(_: Any, __: str, record: Any) -> Any:
+    """An error raised on purpose, such as a provider's 503, needs no traceback."""
+    match record.get("exc_info"):
+        case (_, ApplicationError() | DawamError() as error, _):
+            del record["exc_info"]
+            record["error"] = str(error)
+    return record
+
+
 def _configure_logs(credentials: Credentials) -> None:
     """Readable at a terminal, and JSON Lines otherwise. The SDK's records take the same path as ours."""
 
@@ -73,6 +83,7 @@ def _configure_logs(credentials: Credentials) -> None:
             foreign_pre_chain=[*common, structlog.stdlib.ExtraAdder(["temporal_activity", "temporal_workflow"])],
             processors=[
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+                _shorten_expected,
                 structlog.processors.format_exc_info,
                 renderer,
                 scrub,

@@ -6,6 +6,7 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +16,17 @@ from pydantic_core import to_jsonable_python
 from ...session.operations import Operation, Outcome
 from .base import ToolContext
 
+Model = type[BaseModel]
+Bind = Callable[[BaseModel, ToolContext], dict[str, Any]]
+"""Makes a function's keyword arguments."""
+
 
 @dataclass(frozen=True)
 class FunctionExecutor:
     type: str
     function: Callable[..., Any]
-    arguments: "Model"
-    bind: Callable[[BaseModel, ToolContext], dict[str, Any]]
-    """Makes the function's keyword arguments."""
+    arguments: Model
+    bind: Bind
     versions: tuple[int, ...] = (1,)
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
@@ -31,10 +35,13 @@ class FunctionExecutor:
             value = await self.function(**keywords)
         else:
             value = await _in_own_thread(lambda: self.function(**keywords))
-        return Outcome(output=value if isinstance(value, str) else to_jsonable_python(value, fallback=str))
-
-
-Model = type[BaseModel]
+            if inspect.isawaitable(value):  # An async function behind a plain decorator.
+                value = await value
+        try:
+            return Outcome(output=value if isinstance(value, str) else to_jsonable_python(value, fallback=str))
+        except ValueError as error:
+            # The work is done, and the model must not be led to repeat it.
+            return Outcome(state="failed", error=f"It ran, but its result is neither text nor JSON: {error}")
 
 
 def _in_own_thread(call: Callable[[], Any]) -> "asyncio.Future[Any]":
@@ -48,5 +55,5 @@ def _in_own_thread(call: Callable[[], Any]) -> "asyncio.Future[Any]":
             except BaseException as error:
                 future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
     return asyncio.wrap_future(future)

@@ -138,7 +138,7 @@ class LocalManager:
 
     def _keep(self, outcome: Outcome, claim: Claim) -> Outcome:
         try:
-            outcome = _fit_for_history(outcome, self._credentials)
+            outcome = fit_for_history(outcome, self._credentials)
         except Exception as error:
             outcome = Outcome(state="failed", error=f"It ran, but gave no valid outcome ({type(error).__name__}).")
         try:
@@ -185,7 +185,7 @@ def _failure(error: BaseException) -> Outcome:
     return Outcome(state="failed", error=clean_json(message))
 
 
-def _fit_for_history(outcome: Outcome, credentials: Credentials) -> Outcome:
+def fit_for_history(outcome: Outcome, credentials: Credentials) -> Outcome:
     """Valid text, no credentials and a bounded size."""
     output, error = credentials.redact(clean_json([outcome.output, outcome.error]))
     encoded = json.dumps(output, ensure_ascii=False)

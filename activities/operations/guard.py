@@ -1,0 +1,33 @@
+"""Holds a host's own operation manager to what the local one promises of its outcomes."""
+
+from collections.abc import Awaitable
+from dataclasses import dataclass
+
+from temporalio.exceptions import ApplicationError
+
+from ...session.operations import Assignment, Outcome
+from ...session.text import clean, one_line
+from ..credentials import Credentials
+from .base import OperationManager
+from .local import fit_for_history
+
+
+@dataclass(frozen=True)
+class GuardedManager:
+    manager: OperationManager
+    credentials: Credentials
+
+    async def watch(self, assignment: Assignment) -> Outcome:
+        return await self._guard(self.manager.watch(assignment))
+
+    async def cancel(self, assignment: Assignment) -> Outcome:
+        return await self._guard(self.manager.cancel(assignment))
+
+    async def _guard(self, call: Awaitable[object]) -> Outcome:
+        try:
+            if not isinstance(outcome := await call, Outcome):
+                raise TypeError(f"the operation manager gave {type(outcome).__name__}, not an Outcome")
+            return fit_for_history(outcome, self.credentials)
+        except Exception as error:
+            message = self.credentials.redact(clean(f"{type(error).__name__}: {error}"))
+            raise ApplicationError(one_line(message, 2000), type="OperationManagerError") from None
