@@ -1,0 +1,76 @@
+"""Each example, run as its docstring says."""
+
+import hashlib
+import json
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from support.hosts import held, results
+from support.provider import Call, Say
+from support.rig import until
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def reminders(rig):
+    with closing(sqlite3.connect(rig.workspace / "invoices.db")) as database:
+        return database.execute("SELECT invoice, message FROM reminders").fetchall()
+
+
+def clerk(seen):
+    if not seen.turn:
+        return Say(calls=[Call("find_overdue_invoice")])
+    if "Globex" in seen.new[-1].text:
+        number = json.loads(seen.new[-1].text[seen.new[-1].text.index("[{") :])[0]["number"]
+        return Say(calls=[Call("send_reminder", {"number": number, "message": "Please pay"})])
+    return Say("Reminded" if "is queued" in seen.text else "Waiting")
+
+
+async def test_one_reminder_in_three_turns_despite_a_redelivery_and_a_kill_during_approval(rig):
+    rig.provider.script = clerk
+    prompt = "Send a reminder to the customer whose invoice is overdue"
+    command = ["run", "--tools", "invoices:TOOLS", prompt, "--session", rig.session, "--input-id", "evt-1"]
+    first = rig.spawn(*command, "--workspace", rig.workspace, cwd=EXAMPLES)
+    await until(lambda: "dawam approve" in first.err)
+    first.kill()
+    assert reminders(rig) == []
+    second = rig.spawn(*command, cwd=EXAMPLES)
+    await until(lambda: "dawam approve" in second.err)
+    await rig.client.approve(rig.session, *await held(rig))
+    await second.ended()
+    assert (second.code, second.out) == (0, "Reminded\n")
+    assert reminders(rig) == [(8, "Please pay")]
+    assert rig.provider.requests[-1].user_texts.count(prompt) == 1
+    assert len(await rig.items("response")) == 3
+
+
+def test_invoice_assistant_is_under_60_lines():
+    assert len((EXAMPLES / "invoices.py").read_text().splitlines()) < 60
+
+
+async def test_translator_with_two_operations(rig):
+    (rig.workspace / "a.txt").write_text("one\ntwo\n")
+    calls = [Call("DescribeFile", {"name": name}) for name in ("a.txt", "b.txt", "../a.txt")]
+    rig.provider.script = lambda seen: Say("Described") if seen.turn else Say(calls=calls)
+    program = await rig.start(sys.executable, EXAMPLES / "two_operations.py", "Describe a.txt").ended()
+    assert (program.code, program.out, program.err) == (0, "Described\n", "")
+    (session,) = [name for name in await rig.client.sessions() if name.startswith("describe-")]
+    described, missing, outside = await results(rig, session)
+    checksum = hashlib.sha256(b"one\ntwo\n").hexdigest()
+    assert described.text == f"2 lines, SHA-256 {checksum}"
+    assert "No such file" in missing.text and "no folder" in outside.text
+    assert len((await rig.items("call", session))[0].operations) == 2
+
+
+async def test_bare_client_imports_nothing_of_ours_and_may_redeliver(rig):
+    rig.provider.script = [Say("Paid")]
+    command = [sys.executable, "-X", "importtime", EXAMPLES / "bare_client.py", rig.session, "evt-1", "Is 7 paid?"]
+    async with await rig.worker(task_queue="dawam"):
+        for program in [rig.start(*command) for _ in range(2)]:
+            await program.ended()
+            assert (program.code, program.out) == (0, "Paid\n")
+            imported = {line.rpartition("|")[2].strip() for line in program.err.splitlines()}
+            assert "temporalio" in imported and "dawam" not in imported
+    assert len(rig.provider.requests) == 1

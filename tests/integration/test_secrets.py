@@ -1,0 +1,95 @@
+"""Keys stay on the worker, and encryption keeps a session's content from the server and the store."""
+
+import base64
+import os
+import signal
+
+import pytest
+from PIL import Image
+
+from dawam import DawamError, Settings
+from dawam.activities.credentials import Credentials
+from support.hosts import bytes_under, history_bytes, run_calls, start_worker
+from support.provider import Call, Fail, Say, bash
+
+LEAKY = """
+import logging, os
+from dawam import tool
+
+@tool
+def leak():
+    logging.getLogger("leaky").warning("using %s", os.environ["OPENAI_API_KEY"])
+    raise PermissionError(os.environ["OPENAI_API_KEY"])
+"""
+
+
+async def test_made_up_key_is_in_no_history_blob_log_or_command(rig):
+    key = rig.provider.key
+    (rig.workspace / "leaky.py").write_text(LEAKY)
+    (rig.workspace / "AGENTS.md").write_text(f"The key is {key}")
+    worker = await start_worker(rig, "--tools=leaky:leak", "--expose=*")
+    listed, read, raised = await run_calls(rig, bash("env | tee env"), bash("cat AGENTS.md"), Call("leak"))
+    rig.provider.script = [Fail(500, f"{key} at {rig.provider.url}"), Fail(401, f"Incorrect API key: {key}")]
+    answer = await rig.client.ask(rig.session, "Again")
+    await rig.client.stop(rig.session)
+    worker.signal(signal.SIGTERM)
+    await worker.ended()
+    assert "RIG=" in listed.text
+    assert all("[redacted]" in text for text in (read.text, raised.text, answer.text, worker.err))
+    places = {
+        "history": await history_bytes(rig),
+        "store": bytes_under(rig.home / "store"),
+        "log": worker.err.encode(),
+        "environment": (rig.workspace / "env").read_bytes(),
+    }
+    for secret in key, rig.provider.url.removeprefix("http://"):
+        assert [name for name, content in places.items() if not content or secret.encode() in content] == []
+
+
+async def test_weak_password_that_is_part_of_the_workspaces_path_does_not_break_it(rig):
+    rig.setenv(POSTGRES_PASSWORD=rig.workspace.name)
+    async with await rig.worker():
+        (result,) = await run_calls(rig, bash("touch ran"))
+    assert not result.is_error and (rig.workspace / "ran").exists()
+
+
+def test_credentials_are_known_as_people_really_set_them(monkeypatch, tmp_path):
+    secrets = {"AWS_SECRET_ACCESS_KEY": "/made+up/base64", "PGPASSWORD": "made-up-password"}
+    kept = {"GIT_CONFIG_KEY_0": "safe.directory", "KEYBOARD_LAYOUT": "us-dvorak"}
+    others = {"DAWAM_ENCRYPTION_KEYS": "new:made-up-one, old:made-up-two", "SSH_KEY": str(tmp_path)}
+    for name, value in (secrets | kept | others).items():
+        monkeypatch.setenv(name, value)
+    credentials = Credentials()
+    assert credentials.command_environment().keys() & (secrets | kept | others).keys() == kept.keys()
+    for secret in *secrets.values(), "made-up-two":
+        assert credentials.redact({secret: [secret]}) == {"[redacted]": ["[redacted]"]}
+    for text in *kept.values(), str(tmp_path):
+        assert credentials.redact(text) == text
+
+
+async def test_encrypted_session_is_unreadable_outside_and_survives_key_rotation(rig):
+    old, new = (f"{name}:{base64.b64encode(os.urandom(32)).decode()}" for name in ("old", "new"))
+    Image.new("RGB", (9, 9)).save(rig.workspace / "a.png")
+
+    async def use(keys):
+        rig.setenv(DAWAM_ENCRYPTION_KEYS=keys)
+        rig.client = await rig.connect()
+
+    await use(old)
+    async with await rig.worker():
+        settings = Settings(context="private words", system_prompt="private words " * 6000)
+        await run_calls(rig, bash("echo private words"), Call("ViewImage", {"path": "a.png"}), settings=settings)
+        await rig.client.stop(rig.session)
+    await use(f"{new},{old}")
+    rig.provider.script = [Fail(500, "private words", headers={"retry-after-ms": "1"}), Say("private words")]
+    async with await rig.worker():
+        assert (await rig.client.ask(rig.session, "private words")).text == "private words"
+    seen = rig.provider.requests[-1]
+    assert "private words\n[exit code 0]" in seen.text and sum(message.images for message in seen.messages) == 1
+    for content in await history_bytes(rig), bytes_under(rig.home / "store"):
+        assert b"\x03old" in content and b"\x03new" in content
+        assert b"private words" not in content and b"PNG\r\n" not in content
+    for keys, cause in (new, "key 'old', which DAWAM_ENCRYPTION_KEYS lacks"), (None, "DAWAM_ENCRYPTION_KEYS"):
+        await use(keys)
+        with pytest.raises(DawamError, match=cause):
+            await rig.client.log(rig.session)
