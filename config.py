@@ -1,8 +1,10 @@
 """The settings of a process: from arguments, the environment and the user's TOML file, in that order."""
 
+import difflib
 import os
 import re
 import tomllib
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +15,6 @@ from pydantic_settings.sources import InitSettingsSource
 
 from .session.errors import UsageError
 from .session.messages import Effort
-from .session.record import explain
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -91,12 +92,12 @@ class Config(BaseSettings):
     @classmethod
     def load(cls, **overrides: Any) -> "Config":
         """Read the settings. An override of None counts as not given."""
+        given = {name: value for name, value in overrides.items() if value is not None}
         try:
-            return cls(**{name: value for name, value in overrides.items() if value is not None})
+            return cls(**given)
         except ValidationError as error:
-            raise UsageError(
-                f"wrong setting in a flag, a DAWAM_ variable or {config_file()}: {explain(error)}"
-            ) from None
+            problems = (_problem(str(one["loc"][0]), one["msg"], given) for one in error.errors())
+            raise UsageError("\n".join(problems)) from None
 
     def folder(self, *names: str) -> Path:
         """A folder of local state, made if need be, that only this user can enter."""
@@ -111,11 +112,33 @@ class Config(BaseSettings):
         return path
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _problem(name: str, message: str, given: Container[str]) -> str:
+    """Names the flag, variable or key that the value came from. It repeats no value, which may be a secret."""
+    variable = f"DAWAM_{name.upper()}"
+    if name not in Config.model_fields:
+        close = difflib.get_close_matches(name.lower(), Config.model_fields, n=1)
+        advice = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(Config.model_fields)}"
+        return f"{'' if name in given else f'{config_file()}: '}there is no setting {name!r}. {advice}"
+    source = flag(name) if name in given else variable if os.environ.get(variable) else f"{config_file()}: {name}"
+    return f"{source}: {message.removeprefix('Value error, ')}"
+
+
 def _read_file() -> dict[str, Any]:
     path = config_file()
     if not path.is_file():
         return {}
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
     except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    # Taken from the current folder, a relative path would name another file in each workspace.
+    for name in ("home", "store", "mcp_config"):
+        if isinstance(value := settings.get(name), str) and value and "://" not in value:
+            settings[name] = str(path.parent.absolute() / os.path.expanduser(value))  # noqa: PTH111
+    return settings

@@ -1,6 +1,7 @@
 """Reaching Temporal and the blob store that the settings name."""
 
 import asyncio
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -93,8 +94,10 @@ async def connect(
                 **settings, data_converter=data_converter(store, keyring), interceptors=interceptors
             )
     except (RuntimeError, ValueError, TimeoutError) as error:
+        # The SDK gives the whole nest of its Rust errors, of which the last message is the cause.
+        causes = re.findall(r'(?:message|error): "([^"]+)"', str(error)) or [str(error) or "no answer"]
         raise ServerError(
-            f"cannot reach the Temporal server at {address}: {str(error) or 'no answer'}\n"
+            f"cannot reach the Temporal server at {address}: {causes[-1]}\n"
             "Start it, or correct TEMPORAL_ADDRESS. With that unset, Dawam runs a server of its own"
         ) from None
     ui = config.ui_url or (server.ui if server and server.address == address else None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from ..presence import holding
 from ..session import inbox
 from ..session.errors import DawamError, UsageError
 from ..session.forks import current_branch
-from ..session.items import Answered, Item, input_id
+from ..session.items import Answered, Item, Received, input_id
 from ..session.state import State
 from ..session.text import one_line
 from ..store.follower import Follower
@@ -22,21 +23,22 @@ from .chat_screen import Screen
 from .flags import Flags
 from .hosting import Hosting, local_file
 from .narration import Line, Narrator, activity, live_notice
-from .serving import WATCH_INTERVAL, is_served, start_background_worker
+from .serving import WATCH_INTERVAL, background_log, is_served, start_background_worker
 from .target import Target, find_target
 from .text import command, note
 
 COMMANDS = {
-    "/approve": "[CALL]  let a held call run (or type y)",
-    "/deny": "[CALL] [REASON]  refuse it (or type n)",
-    "/cancel": "CALL  cancel one call; Esc cancels all the work",
-    "/continue": " carry on after a failure, limit or fork",
-    "/model": "PROVIDER:NAME  change the model",
-    "/compact": " summarize earlier turns",
-    "/fork": "[SEQ [NEW]]  go back to an item, in place or as a new session",
-    "/detach": " leave, and let the work go on (or Ctrl-D)",
-    "/help": " show this",
+    "/approve": ("[CALL]", "let a held call run (or type y)"),
+    "/deny": ("[CALL] [REASON]", "refuse it (or type n)"),
+    "/cancel": ("CALL", "cancel one call"),
+    "/continue": ("", "carry on after a failure, limit or fork"),
+    "/model": ("PROVIDER:NAME", "change the model"),
+    "/compact": ("", "summarize earlier turns"),
+    "/fork": ("[SEQ [NEW]]", "go back to an item, in place or as a new session"),
+    "/detach": ("", "leave, and let the work go on (or Ctrl-D)"),
+    "/help": ("", "show this"),
 }
+_KEYS = {"Esc": "cancel the request and all calls", "Alt-Enter": "begin a new line"}
 _RECALLED_LINES = 200
 _DELIVERY_SECONDS = 10
 _RESTART_SECONDS = 10
@@ -48,12 +50,17 @@ async def chat(flags: Flags) -> None:
     target = await find_target(flags)
     connection, session = target.connection, target.session
     with connection.explaining(), holding(local_file(connection.config, session, "attached"), shared=True):
-        await target.prepare()
+        await target.prepare(needs_key=True)
         await _Chat(target).run()
         if not (await sending.locate(connection, session)).exists:
             local_file(connection.config, session, "json").unlink(missing_ok=True)
             return
     note(f"Any work goes on in the background. To come back: {command('chat', '--session', session)}")
+
+
+def _call_id(word: str) -> str:
+    """`3` is short for `call00003`."""
+    return f"call{word:0>5}" if word.isdecimal() else word
 
 
 class _Chat:
@@ -126,8 +133,8 @@ class _Chat:
         target, worker = self._target, None
         while True:
             if worker and worker.poll():
-                log = local_file(target.connection.config, target.session, "log").read_text(errors="replace")
-                self._screen.print(Line(f"! The background worker ended, and will be restarted. {log[-500:]}", "red"))
+                log = background_log(target.connection, target.session)
+                self._screen.print(Line(f"! The background worker ended, and will be restarted. {log}", "red"))
                 await asyncio.sleep(0 if worker.returncode < 0 else _RESTART_SECONDS)
             if target.hosting and not (worker and worker.returncode is None):
                 worker = None
@@ -137,25 +144,25 @@ class _Chat:
             await asyncio.sleep(WATCH_INTERVAL)
 
     def _show(self, items: list[Item], most: int | None = None) -> None:
-        lines = [line for item in items for line in self._narrator.tell(item)]
+        lines: list[Line] = []
+        for item in items:
+            lines += [Line("")] * isinstance(item, Received) + self._narrator.tell(item)
         if most and len(lines) > most:
             lines = [Line(f"… the rest is in: {command('log', self._target.session)}", "dim"), *lines[-most:]]
         for item in items:
             self._unlogged.pop(input_id(item) or "", None)
         lines += [self._narrator.request(call_id) for call_id in self._held() if call_id not in self._shown_requests]
         self._shown_requests = set(self._held())
-        for line in lines:
-            self._screen.print(line)
+        self._screen.print(*lines)
 
     def _now(self) -> tuple[str, list[Line]]:
         state, live = self._follower.state, self._live
         lines = [Line(f"> {one_line(text, 200)}", "dim") for text in self._unlogged.values()]
         if notice := live_notice(live):
             lines.append(notice)
-        *calls, summary = activity(state)
-        model = state.configuration.model if state.configuration else None
-        hint = "/help" if state.idle else "Esc interrupts"
-        lines += [*calls, Line(" · ".join(filter(None, [summary.text, model, hint])), summary.style)]
+        model = state.configuration.model if state.configuration else self._target.model
+        hints = [model, None if state.idle else "Esc interrupts", "Ctrl-D leaves", "/help"]
+        lines += [*activity(state), Line(" · ".join(filter(None, hints)), "dim")]
         if held := self._held():
             lines.append(Line(f"Run {held[0]}? Type y or n, or /deny REASON", "bold yellow"))
         return live.text if state.turn and state.turn.number == live.turn else "", lines
@@ -173,11 +180,13 @@ class _Chat:
             case ["/approve" | "/deny" as name, *rest]:
                 if not held:
                     raise UsageError("no call awaits approval")
-                call_id = rest.pop(0) if rest and (name == "/approve" or rest[0].startswith("call0")) else held[0]
+                call_id = held[0]
+                if rest and (name == "/approve" or re.fullmatch(r"call\d+", rest[0]) or _call_id(rest[0]) in held):
+                    call_id = _call_id(rest.pop(0))
                 denial = inbox.Deny(call_id=call_id, reason=" ".join(rest) or None)
                 self._control(inbox.Approve(call_id=call_id) if name == "/approve" else denial)
             case ["/cancel", call_id]:
-                self._control(inbox.CancelCall(call_id=f"call{call_id:0>5}" if call_id.isdigit() else call_id))
+                self._control(inbox.CancelCall(call_id=_call_id(call_id)))
             case ["/continue"]:
                 self._control(inbox.Continue())
             case ["/model", model]:
@@ -191,9 +200,10 @@ class _Chat:
             case ["/fork", seq, new] if seq.isdecimal():
                 self._outbox.put_nowait(partial(self._fork_beside, int(seq), new))
             case ["/help"]:
-                self._screen.print(Line("\n".join(f"{name} {usage}" for name, usage in COMMANDS.items()), "dim"))
+                rows = {f"{name} {arguments}": does for name, (arguments, does) in COMMANDS.items()} | _KEYS
+                self._screen.print(Line("\n".join(f"{usage:<24}{does}" for usage, does in rows.items()), "dim"))
             case [name, *_] if name in COMMANDS:
-                raise UsageError(f"write {name} {COMMANDS[name]}")
+                raise UsageError(f"write {name} {COMMANDS[name][0]}".strip())
             case [name, *_] if name.startswith("/") and name[1:].isalpha() and not os.path.lexists(name):
                 raise UsageError(f"there is no command {name}. See /help")
             case _:

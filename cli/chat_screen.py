@@ -59,8 +59,10 @@ class Screen:
                 self.print(Line("To leave, press Ctrl-D.", "dim"))
             return ""
 
-    def print(self, line: Line) -> None:
-        self._console.print(drawn(line))
+    def print(self, *lines: Line) -> None:
+        with self._console:
+            for line in lines:
+                self._console.print(drawn(line))
 
     def refresh(self) -> None:
         self._prompt.app.invalidate()

@@ -19,8 +19,8 @@ from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .connecting import connected
 from .flags import Flags
 from .hosting import Hosting, local_file
-from .serving import caretaker, is_served, standing_in
-from .text import command, note, out, read_text, resuming
+from .serving import caretaker, is_served, say_it_waits, standing_in
+from .text import note, out, read_text, resuming
 
 _CLOSE_SECONDS = 10
 _PATIENCE = 5
@@ -39,7 +39,7 @@ async def send(
     queue = await sending.deliver(connection, session, message, task_queue or DEFAULT_TASK_QUEUE)
     out(message.id)
     if not await is_served(connection, session, queue):
-        _say_it_waits(session, queue)
+        say_it_waits(session, queue)
 
 
 async def decide(session: str, call_id: str, *, approve: bool, reason: str | None = None) -> None:
@@ -58,7 +58,7 @@ async def decide(session: str, call_id: str, *, approve: bool, reason: str | Non
                 raise UsageError(answer.text)
             note(f"{call_id} is {'approved' if approve else 'denied'}.")
             return
-    _say_it_waits(session, queue)
+    say_it_waits(session, queue)
 
 
 async def stop(session: str, when_idle: bool) -> None:
@@ -69,7 +69,7 @@ async def stop(session: str, when_idle: bool) -> None:
         queue = await sending.deliver(connection, session, sending.control(inbox.StopWhenIdle()), DEFAULT_TASK_QUEUE)
         note(f"The session {session} closes once it is idle.")
         if not await is_served(connection, session, queue):
-            _say_it_waits(session, queue)
+            say_it_waits(session, queue)
         return
     async with _taking_care(connection, session, found):
         await client.stop(session, when_idle=when_idle)
@@ -103,7 +103,8 @@ async def fork(session: str, at: int, new: str | None, flags: Flags) -> None:
 
 
 async def export(session: str, file: Path | None) -> None:
-    file = file or Path(re.sub(r"[^\w-]", "_", session) + ".dawam.zip")
+    if file is None or file.is_dir():
+        file = (file or Path()) / (re.sub(r"[^\w-]", "_", session) + ".dawam.zip")
     await Client(await connected()).export(session, file)
     out(str(file))
 
@@ -135,8 +136,3 @@ def _taking_care(
 ) -> AbstractAsyncContextManager[asyncio.Event]:
     queue = found.queue or DEFAULT_TASK_QUEUE
     return standing_in(connection, session, queue, lambda: caretaker(connection, session, queue))
-
-
-def _say_it_waits(session: str, queue: str) -> None:
-    worker = "" if queue == sending.own_queue(session) else f", or {command('worker', '--task-queue', queue)}"
-    note(f"No worker serves this session, so the input waits. To resume: {resuming(session)}{worker}")

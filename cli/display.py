@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from markdown_it import MarkdownIt
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
-from rich.markdown import Markdown
+from rich.markdown import Heading, Markdown
 from rich.segment import SegmentLines
 from rich.text import Text
 
@@ -16,10 +16,25 @@ _STREAMED_CHARACTERS = 4000
 _STREAMED_LINES = 12
 
 
+class _Heading(Heading):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """Rich would centre a title, far from its text on a wide screen."""
+        yield self.text
+
+
+class _Markdown(Markdown):
+    elements = Markdown.elements | {"heading_open": _Heading}
+
+
 def markdown(text: str) -> Markdown:
-    """HTML stays text, and a link shows where it leads."""
-    rendered = Markdown("", hyperlinks=False, code_theme="ansi_dark")
+    """HTML stays text, a link shows where it leads, and lines stay lines."""
+    rendered = _Markdown("", hyperlinks=False, code_theme="ansi_dark")
     rendered.parsed = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"]).parse(safe(text))
+    for token in (child for block in rendered.parsed for child in block.children or ()):
+        # Parsing decodes entities and the %1b of a link, which can make control characters anew.
+        token.content = safe(token.content)
+        if token.type == "softbreak":
+            token.type = "hardbreak"
     return rendered
 
 

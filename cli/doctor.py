@@ -34,7 +34,7 @@ async def doctor(task_queue: str | None) -> int:
         advice = f"none serves the queue {queue}. Start one with: {command('worker', '--task-queue', queue)}"
         if task_queue:
             raise DawamError(advice)
-        return f"`run` and `chat` bring their own. For other clients {advice}"
+        return f"`run` and `chat` bring their own\nFor other clients, {advice}"
 
     if not await _check("settings", settings):
         return Code.FAILED

@@ -5,14 +5,17 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from ..config import parse_duration, split_names
-from ..sending import checked, patch
+from pydantic import ValidationError
+
+from ..config import flag, parse_duration, split_names
+from ..sending import patch
 from ..session.errors import UsageError
 from ..session.inbox import SettingsPatch
-from ..session.settings import Settings
-from ..session.text import parse_json
+from ..session.settings import Policy, Settings
+from ..session.text import clean_json, parse_json
 
 _SCHEMA_BYTES = 2**20
+_FLAG_OF_SETTING = {"max_seconds": "max_time", "tools": "expose"}
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,24 @@ class Flags:
     def of(cls, given: Mapping[str, Any]) -> Self:
         return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
 
+    def __post_init__(self) -> None:
+        # An unset shell variable must not quietly run the task here, or with another model.
+        for name in ("task_queue", "model"):
+            if getattr(self, name) == "":
+                raise UsageError(f"{flag(name)} is empty")
+
+    def approvals(self, earlier: Mapping[str, Policy] = {}) -> dict[str, Policy]:
+        """Each of `--ask` and `--deny` replaces its own list, and leaves the other's."""
+        rules = dict(earlier)
+        lists: dict[Policy, str | None] = {"ask": self.ask, "deny": self.deny}
+        for policy, names in lists.items():
+            if names is not None:
+                rules = {name: rule for name, rule in rules.items() if rule != policy}
+                rules |= dict.fromkeys(split_names(names), policy)
+        return rules
+
     def settings(self) -> SettingsPatch:
-        """The session's settings that were given, less the workspace."""
+        """The session's settings that were given, less the workspace and approvals."""
         same = [
             "model",
             "system_prompt",
@@ -59,20 +78,21 @@ class Flags:
             "operations_queue",
         ]
         exposed = None if self.expose is None else split_names(self.expose)
-        approvals = dict.fromkeys(split_names(self.ask or ""), "ask") | dict.fromkeys(
-            split_names(self.deny or ""), "deny"
-        )
         given = {name: getattr(self, name) for name in same} | {
             "max_seconds": _seconds("--max-time", self.max_time),
             "retry_for": _seconds("--retry-for", self.retry_for),
             "output_schema": _read_schema(self.output_schema) if self.output_schema else None,
             "tools": exposed,
-            "approvals": None if self.ask is None and self.deny is None else approvals,
         }
         chosen = {name: value for name, value in given.items() if value is not None}
         if any(set(name) & set("*?[") for name in exposed or ()):
             chosen["tools"] = None  # The worker expands patterns, and the session takes all that it then exposes.
-        return patch(checked(Settings, **chosen))
+        try:
+            return patch(Settings.model_validate(clean_json(chosen)))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            raise UsageError(f"{flag(_FLAG_OF_SETTING.get(name, name))}: {problem['msg']}") from None
 
     def host_settings(self) -> dict[str, Any]:
         """The worker's settings that were given."""
@@ -103,6 +123,8 @@ def _read_schema(path: Path) -> Any:
         schema = parse_json(text)
         if not isinstance(schema, dict):
             raise ValueError("it is not a JSON object")
+    except UnicodeDecodeError:
+        raise UsageError(f"the schema {path} is not UTF-8 text. Save it as UTF-8") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read the schema {path}: {getattr(error, 'strerror', None) or error}") from None
     check_schema(schema)

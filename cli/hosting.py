@@ -1,5 +1,6 @@
 """How a session was last served on this machine, so that a resume keeps its tools and its sandbox."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,9 +26,10 @@ class Hosting(Versioned):
         return cls._read(path) if path.exists() else None
 
     @classmethod
-    def latest(cls, config: Config, workspace: Path) -> Self | None:
+    def in_workspace(cls, config: Config, workspace: Path) -> Iterator[Self]:
+        """The latest first."""
         paths = sorted(config.folder("sessions").glob("*.json"), key=lambda path: path.stat().st_mtime, reverse=True)
-        return next((found for found in map(cls._read, paths) if found.workspace == str(workspace)), None)
+        return (found for found in map(cls._read, paths) if found.workspace == str(workspace))
 
     @classmethod
     def _read(cls, path: Path) -> Self:

@@ -23,10 +23,21 @@ app = Typer(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
+        _check_folder()
         app(arguments, prog_name="dawam")
     except DawamError as error:
         note(f"dawam: {error}")
         sys.exit(Code.USAGE if isinstance(error, UsageError | UnknownSessionError) else Code.FAILED)
+    except OSError as error:
+        note(f"dawam: {error.filename}: {error.strerror}" if error.filename else f"dawam: {error}")
+        sys.exit(Code.FAILED)
+
+
+def _check_folder() -> None:
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        raise UsageError("the current folder has been deleted. Change to another") from None
 
 
 def _finish(command: Coroutine[Any, Any, int | None]) -> NoReturn:
@@ -60,7 +71,9 @@ def dawam(
 
 @app.command()
 def run(
-    prompt: Annotated[str | None, Argument(help="'-' reads stdin. Without one, the session carries on.")] = None,
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="'-' reads stdin. Without one, the session carries on.")
+    ] = None,
     session: o.Session = None,
     latest: o.Latest = False,
     input_id: o.InputId = None,
@@ -181,7 +194,7 @@ def serve(session: str, queue: str) -> None:
 @app.command()
 def send(
     session: o.SessionId,
-    text: Annotated[str, Argument(help="'-' reads stdin.")],
+    text: Annotated[str, Argument(metavar="TEXT", help="'-' reads stdin.")],
     input_id: o.InputId = None,
     delivery: Annotated[
         Literal["next-turn", "interrupt", "queue"] | None,
@@ -189,7 +202,7 @@ def send(
     ] = None,
     task_queue: Annotated[str | None, Option(metavar="Q", help="The queue of a new session. [default: dawam]")] = None,
 ) -> None:
-    """Deliver an input and print its id, without waiting for the answer."""
+    """Deliver an input and print its id. It does not wait for the answer."""
     from . import control
 
     _finish(control.send(session, text, input_id, delivery, task_queue))
@@ -282,7 +295,10 @@ def ls(
 
 
 @app.command()
-def export(session: o.SessionId, file: Annotated[Path | None, Argument(help="[default: ID.dawam.zip]")] = None) -> None:
+def export(
+    session: o.SessionId,
+    file: Annotated[Path | None, Argument(metavar="[FILE]", help="[default: ID.dawam.zip]")] = None,
+) -> None:
     """Write a session to one self-contained file."""
     from . import control
 
@@ -291,7 +307,8 @@ def export(session: o.SessionId, file: Annotated[Path | None, Argument(help="[de
 
 @app.command("import")
 def restore(
-    file: Path, new: Annotated[str | None, Option("--as", metavar="NEW", help="Give it another id.")] = None
+    file: Annotated[Path, Argument(metavar="FILE")],
+    new: Annotated[str | None, Option("--as", metavar="NEW", help="Give it another id.")] = None,
 ) -> None:
     """Make a session of an exported file."""
     from . import control
@@ -318,6 +335,8 @@ def up() -> None:
 
     server = embedded.start(Config.load().folder("server"))
     out(f"TEMPORAL_ADDRESS={server.address}\nTemporal UI: {server.ui}")
+    if os.environ.get("TEMPORAL_ADDRESS", "") not in ("", server.address):
+        note("TEMPORAL_ADDRESS names another server, which commands will use until you unset it.")
 
 
 @app.command()
@@ -334,7 +353,7 @@ def down() -> None:
 def doctor(
     task_queue: Annotated[str | None, Option(metavar="Q", help="Require a worker on this queue.")] = None,
 ) -> None:
-    """Check the server, workers, store, model settings and sandbox, and say how to mend each."""
+    """Check the server, worker, store, model and sandbox. It says how to mend each."""
     from .doctor import doctor
 
     _finish(doctor(task_queue))

@@ -2,12 +2,14 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from ..session import inbox
 from ..session import items as log
 from ..session.items import Item
+from ..session.settings import Configuration
 from ..session.state import State
 from ..session.status import Status, UsageStatus
 from ..session.text import one_line, parse_arguments, preview
@@ -45,7 +47,8 @@ class Narrator:
                 changed = (
                     [Line(f"· The model is now {self._model}", "dim")] if earlier not in (None, self._model) else []
                 )
-                return changed + [Line(f"! {warning}", "yellow") for warning in item.warnings or ()]
+                warnings = [*(item.warnings or ()), *_idle_rules(item.configuration)]
+                return changed + [Line(f"! {warning}", "yellow") for warning in warnings]
             case log.Responded():
                 for call in item.calls or ():
                     self._calls[call.id], self._arguments[call.id] = (preview(call.arguments), item.at), call.arguments
@@ -63,8 +66,10 @@ class Narrator:
                 return [Line(f"· Compaction {outcome}", "dim")]
             case log.Note(cause="gap" | "correction"):
                 return [Line(f"! {one_line(item.text, 300)}", "yellow")]
-            case log.Answered(state="failed" | "limit" | "rejected" | "stopped") if own_input not in item.inputs:
-                return [Line(f"! {item.text}", "dim" if item.state == "stopped" else "red")]
+            case log.Answered(state="failed" | "limit" | "rejected") if own_input not in item.inputs:
+                return [Line(f"! {item.text}", "red")]
+            case log.Answered(state="stopped") if own_input not in item.inputs:
+                return [Line("· Stopped", "dim")]
             case log.Forked():
                 return [Line(f"· Forked {f'from {item.parent} ' if item.parent else ''}at {item.point.seq}", "dim")]
             case log.Controlled(refusal=str(refusal)):
@@ -84,6 +89,14 @@ class Narrator:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             rows.append(f"    {name}: {text}".replace("\n", "\n      "))
         return Line("\n".join(rows), "yellow")
+
+
+def _idle_rules(configuration: Configuration | None) -> Iterator[str]:
+    if configuration is None:
+        return
+    for pattern, policy in (configuration.settings.approvals or {}).items():
+        if not any(fnmatchcase(tool.name, pattern) for tool in configuration.tools):
+            yield f"The rule to {policy} {pattern!r} matches none of this session's tools"
 
 
 def activity(state: State) -> list[Line]:

@@ -77,10 +77,13 @@ async def ls(*, tree: bool, limit: int, json: bool) -> int:
         ids, errors = await connection.logs.sessions()
     statuses: dict[str, Status | None] = dict.fromkeys(ids[:limit])
 
+    updated: dict[str, float] = {}
+
     async def read(session: str) -> None:
         try:
             async with gate:
-                statuses[session] = await client.status(session)
+                statuses[session], tail = await asyncio.gather(client.status(session), client._tail(session))
+                updated[session] = tail.state.at
         except DawamError as error:
             errors.append(DawamError(f"{session}: {error}"))
 
@@ -88,9 +91,11 @@ async def ls(*, tree: bool, limit: int, json: bool) -> int:
     readable = {session: found for session, found in statuses.items() if found}
     if json:
         for session, found in readable.items():
-            out(json_module.dumps({"session": session, **found.model_dump(mode="json")}, ensure_ascii=False))
+            row = {"session": session, "updated": updated[session] or None, **found.model_dump(mode="json")}
+            out(json_module.dumps(row, ensure_ascii=False))
     elif readable:
-        _print_table(list(_tree(readable)) if tree else list(readable.items()))
+        named = _tree(readable) if tree else ((session, session) for session in readable)
+        _print_table([_row(name, readable[session], updated[session]) for name, session in named])
     elif not errors:
         note('No sessions yet. Start one with: dawam run "PROMPT"')
     if len(ids) > limit:
@@ -100,15 +105,17 @@ async def ls(*, tree: bool, limit: int, json: bool) -> int:
     return Code.FAILED if errors else Code.ANSWERED
 
 
-def _tree(statuses: dict[str, Status]) -> Iterator[tuple[str, Status]]:
+def _tree(statuses: dict[str, Status]) -> Iterator[tuple[str, str]]:
+    """Each session's id, drawn and plain."""
     unlisted = dict(statuses)
 
     def parent(session: str) -> str | None:
         lineage = statuses[session].lineage
         return lineage.parent if lineage and lineage.parent in statuses else None
 
-    def branch(session: str, lead: str, below: str) -> Iterator[tuple[str, Status]]:
-        yield lead + session, unlisted.pop(session)
+    def branch(session: str, lead: str, below: str) -> Iterator[tuple[str, str]]:
+        del unlisted[session]
+        yield lead + session, session
         children = [other for other in unlisted if parent(other) == session][::-1]
         for child in children:
             last = child == children[-1]
@@ -120,12 +127,15 @@ def _tree(statuses: dict[str, Status]) -> Iterator[tuple[str, Status]]:
             yield from branch(session, "", "")
 
 
-def _print_table(sessions: list[tuple[str, Status]]) -> None:
-    rows = [("SESSION", "STATE", "TURNS", "COST", "MODEL", "FORKED FROM")]
-    for name, found in sessions:
-        state = "needs approval" if found.pending_approvals else "no worker" if found.waiting_for else found.state
-        cost = narration.cost(found.usage.cost).removeprefix("cost ")
-        rows.append((name, state, str(found.usage.turns), cost, found.model or "", _lineage(found) or ""))
+def _row(name: str, found: Status, updated: float) -> tuple[str, ...]:
+    state = "needs approval" if found.pending_approvals else "no worker" if found.waiting_for else found.state
+    age = f"{narration.duration(time.time() - updated, 0)} ago" if updated else ""
+    cost = narration.cost(found.usage.cost).removeprefix("cost ")
+    return name, state, age, str(found.usage.turns), cost, found.model or "", _lineage(found) or ""
+
+
+def _print_table(sessions: list[tuple[str, ...]]) -> None:
+    rows = [("SESSION", "STATE", "UPDATED", "TURNS", "COST", "MODEL", "FORKED FROM"), *sessions]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         out("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -10,13 +10,21 @@ from ..presence import holding
 from ..session import inbox
 from ..session.errors import DawamError, UnknownSessionError, UsageError
 from ..session.items import Answered, Item
-from ..session.state import Answer, State
+from ..session.state import PENDING, Answer, State
 from ..store.follower import Follower
 from ..store.live import Live, with_live
 from .flags import Flags
 from .hosting import local_file
 from .progress import Progress
-from .serving import is_served, session_worker, standing_in, start_background_worker
+from .serving import (
+    WATCH_INTERVAL,
+    background_log,
+    is_served,
+    say_it_waits,
+    session_worker,
+    standing_in,
+    start_background_worker,
+)
 from .target import Target, find_target
 from .text import Code, command, note, out, read_text, resuming
 
@@ -42,9 +50,11 @@ async def run(flags: Flags, prompt: str | None, input_id: str | None, *, detach:
         if answer.state in ("unknown", "pending", "rejected"):
             await target.prepare()
             progress.introduce()
-            if detach:
-                return await _detach(target, message)
-            answer = await _Run(target, follower, progress, message).see_through()
+            if not detach:
+                answer = await _Run(target, follower, progress, message).see_through()
+            elif (answer := await _detach(target, follower, message)).state not in ("failed", "rejected"):
+                out(session)
+                return Code.ANSWERED
         else:
             progress.introduce()
             note(f"The input {message.id} was delivered before. This is its answer.")
@@ -166,15 +176,39 @@ class _Run:
         self._interrupted.set()
 
 
-async def _detach(target: Target, message: inbox.Input) -> int:
-    connection, session = target.connection, target.session
+async def _detach(target: Target, follower: Follower, message: inbox.Input) -> Answer:
+    """Stay until the settings are accepted, so that a missing key is not found the next morning."""
+    connection, session, worker = target.connection, target.session, None
     with holding(local_file(connection.config, session, "attached"), shared=True):
-        if target.hosting and not await is_served(connection, session, target.queue):
-            start_background_worker(connection, session, target.queue)
-        await target.client._deliver(session, message, target.settings)
-    out(session)
-    note(f"It goes on in the background. To look in: {command('chat', '--session', session)}")
-    return Code.ANSWERED
+        served = await is_served(connection, session, target.queue)
+        if target.hosting and not served:
+            worker = start_background_worker(connection, session, target.queue)
+        elif not served:
+            if target.settings and (await sending.locate(connection, session)).is_open:
+                raise UsageError(f"new settings need a worker on the queue {target.queue}. Nothing was sent")
+            await target.client._deliver(session, message, target.settings)
+            say_it_waits(session, target.queue)
+            return PENDING
+        taken = asyncio.create_task(_taken_up(target, follower, message))
+        try:
+            while not (await asyncio.wait([taken], timeout=WATCH_INTERVAL))[0]:
+                if worker and worker.poll():
+                    raise DawamError(f"the background worker ended. {background_log(connection, session)}")
+        finally:
+            taken.cancel()
+    if (answer := taken.result()).state not in ("failed", "rejected"):
+        note(f"It goes on in the background. To look in: {command('chat', '--session', session)}")
+    return answer
+
+
+async def _taken_up(target: Target, follower: Follower, message: inbox.Input) -> Answer:
+    state = follower.state
+    await target.client._deliver(target.session, message, target.settings)
+    async with aclosing(follower.batches()) as batches:
+        while not state.has_seen(message.id) or (state.busy and state.requested is not None):
+            if await anext(batches, None) is None:
+                break
+    return await follower.answer(message.id)
 
 
 def _settles(item: Item, message: inbox.Input) -> bool:

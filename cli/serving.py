@@ -3,18 +3,23 @@
 import asyncio
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
+from .. import sending
 from ..client import Client
 from ..connection import Connection, ServerError
 from ..presence import holding, is_held, is_polled
+from ..session.errors import UsageError
 from ..worker import Worker
 from .hosting import Hosting, local_file
 from .one_session import OneSession
+from .text import command, note, resuming
 
 WATCH_INTERVAL = 0.5
+_BUILT_IN = ("Bash", "ViewImage", "SkillUse", "Cancel")
 
 
 def session_worker(connection: Connection, hosting: Hosting, queue: str) -> Worker:
@@ -23,6 +28,14 @@ def session_worker(connection: Connection, hosting: Hosting, queue: str) -> Work
     worker = Worker(Client(connection, queue), workspace=hosting.workspace)
     worker._filters.append(OneSession(hosting.session, paused=False))
     return worker
+
+
+def check_policy(worker: Worker, patterns: Iterable[str]) -> None:
+    """A mistyped `--ask` or `--deny` would guard nothing. The tools of MCP servers are not known this early."""
+    names = dict.fromkeys([*(tool.name for tool in worker._registry.definitions), *_BUILT_IN])
+    for pattern in () if worker._config.mcp_config else patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise UsageError(f"there is no tool {pattern!r} to ask about or deny. There are: {', '.join(names)}")
 
 
 def caretaker(connection: Connection, session: str, queue: str) -> Worker:
@@ -77,3 +90,13 @@ def start_background_worker(connection: Connection, session: str, queue: str) ->
             stderr=log,
             start_new_session=True,
         )
+
+
+def background_log(connection: Connection, session: str) -> str:
+    """The last that the session's background worker wrote."""
+    return local_file(connection.config, session, "log").read_text(errors="replace")[-500:].strip()
+
+
+def say_it_waits(session: str, queue: str) -> None:
+    worker = "" if queue == sending.own_queue(session) else f", or {command('worker', '--task-queue', queue)}"
+    note(f"No worker serves this session, so the input waits. To resume: {resuming(session)}{worker}")

@@ -2,14 +2,14 @@
 
 import asyncio
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import sending
 from ..activities.configure import NO_MODEL
 from ..activities.llm.providers import PROVIDERS, Providers
 from ..client import Client
-from ..config import Config
+from ..config import Config, flag
 from ..connection import Connection
 from ..session import inbox
 from ..session.errors import UsageError
@@ -17,8 +17,8 @@ from ..session.state import State
 from ..store.logs import Tail
 from .connecting import connected
 from .flags import Flags
-from .hosting import Hosting
-from .serving import caretaker, is_served, session_worker, standing_in
+from .hosting import Hosting, local_file
+from .serving import caretaker, check_policy, is_served, session_worker, standing_in
 
 _STARTING_SETTINGS = {"model", "system_prompt", "effort", "context_window", "max_turns", "retry_for"}
 _WORKER_FLAGS = ("tools", "mcp_config", "sandbox", "sandbox_network")
@@ -39,17 +39,26 @@ class Target:
     def client(self) -> Client:
         return Client(self.connection, self.queue)
 
-    async def prepare(self) -> None:
+    @property
+    def model(self) -> str | None:
+        """The one that the next input is for."""
+        return self.settings.get("model") or _model(self.tail.state) or self.connection.config.model
+
+    async def prepare(self, *, needs_key: bool = False) -> None:
         """Refuse what cannot work, before anything is sent. Then move the session if it is told to."""
         connection, hosting = self.connection, self.hosting
         served = hosting is None or await is_served(connection, self.session, self.queue)
         if hosting and not served:
-            _check_model(self.settings.get("model") or _model(self.tail.state) or connection.config.model)
-            session_worker(connection, hosting, self.queue)
+            _check_model(self.model, needs_key=needs_key)
+            worker = session_worker(connection, hosting, self.queue)
+            if not (self.settings.get("operations_queue") or _known(self.tail.state).get("operations_queue")):
+                check_policy(worker, self.flags.approvals())
             hosting.save(connection.config)
         elif changed := self._unmet_flags():
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in changed)
+            flags = ", ".join(map(flag, changed))
             raise UsageError(f"{flags} cannot apply, since another worker serves this session. Give it to that worker")
+        elif (record := local_file(connection.config, self.session, "json")).exists():
+            record.touch()  # For --continue.
         found = await sending.locate(connection, self.session)
         if found.queue and found.queue != self.queue:
             move = inbox.Move(task_queue=self.queue)
@@ -69,19 +78,22 @@ class Target:
 
 async def find_target(flags: Flags) -> Target:
     config, settings = Config.load(), flags.settings()
-    session = _choose_session(flags, config)
-    earlier = Hosting.load(config, session)
-    host_settings = (earlier.settings if earlier else {}) | flags.host_settings()
+    if flags.latest and flags.session is not None:
+        raise UsageError("give --session or --continue, not both")
     if not (flags.task_queue or flags.session or flags.latest):
         _check_model(flags.model or config.model)
-    connection = await connected(Config.load(**host_settings))
+    connection = await connected(config)
+    session = await _choose_session(flags, connection)
+    earlier = Hosting.load(config, session)
+    host_settings = (earlier.settings if earlier else {}) | flags.host_settings()
+    connection = replace(connection, config=Config.load(**host_settings))
     with connection.explaining():
         tail, found = await connection.logs.tail(session), await sending.locate(connection, session)
-    configuration = tail.state.configuration
+    configuration, known = tail.state.configuration, _known(tail.state)
     if not configuration:
-        chosen = config.model_dump(include=_STARTING_SETTINGS & config.model_fields_set)
-        settings = chosen | settings
-    known = (configuration.settings.model_dump() if configuration else {}) | (tail.state.requested or {})
+        settings = config.model_dump(include=(_STARTING_SETTINGS & config.model_fields_set) - set(known)) | settings
+    if flags.ask is not None or flags.deny is not None:
+        settings["approvals"] = flags.approvals(known.get("approvals") or {})
     remote = bool(settings.get("operations_queue") or known.get("operations_queue"))
     hosting = None
     if flags.workspace:
@@ -102,28 +114,33 @@ async def find_target(flags: Flags) -> Target:
     return Target(connection, session, tail, queue, hosting, settings, flags)
 
 
-def _choose_session(flags: Flags, config: Config) -> str:
-    if flags.latest and flags.session is not None:
-        raise UsageError("give --session or --continue, not both")
+async def _choose_session(flags: Flags, connection: Connection) -> str:
     if flags.latest:
         workspace = (flags.workspace or Path()).expanduser().resolve()
-        if not (latest := Hosting.latest(config, workspace)):
-            raise UsageError(f"no session has been run in {workspace} yet")
-        return latest.session
+        for hosting in Hosting.in_workspace(connection.config, workspace):
+            # A command may have ended before its session began.
+            if (await sending.locate(connection, hosting.session)).exists:
+                return hosting.session
+        raise UsageError(f"no session has been run in {workspace} yet")
     session = f"s-{secrets.token_hex(4)}" if flags.session is None else flags.session
     sending.check_session_id(session)
     return session
 
 
+def _known(state: State) -> inbox.SettingsPatch:
+    """The session's settings, with those that no worker has accepted yet."""
+    return (state.configuration.settings.model_dump() if state.configuration else {}) | (state.requested or {})
+
+
 def _model(state: State) -> str | None:
-    return (state.requested or {}).get("model") or (state.configuration.model if state.configuration else None)
+    return _known(state).get("model")
 
 
-def _check_model(model: str | None) -> None:
+def _check_model(model: str | None, *, needs_key: bool = False) -> None:
     if not model:
         raise UsageError(NO_MODEL)
     prefix, _, name = str(model).partition(":")
-    if prefix not in PROVIDERS or not name.strip():
+    if needs_key or prefix not in PROVIDERS or not name.strip():
         Providers().resolve(str(model))
 
 

@@ -44,8 +44,17 @@ def resuming(session: str) -> str:
 
 def read_text(argument: str, limit: int) -> str:
     """The argument, or for `-` stdin up to just past the limit."""
-    if argument != "-":
-        return argument
+    text = _read_stdin(limit) if argument == "-" else argument
+    if not text.strip():
+        raise UsageError("stdin is empty" if argument == "-" else "the text to send is empty")
+    return text
+
+
+def _read_stdin(limit: int) -> str:
+    if sys.stdin is None:
+        return ""
+    if sys.stdin.isatty():
+        note("Type the text, then Ctrl-D.")
     data = sys.stdin.buffer.read(limit + 1)
     try:
         return data.decode("utf-8-sig", "strict" if len(data) <= limit else "replace")
