@@ -35,7 +35,6 @@ from .workflows.payloads import DEFAULT_TASK_QUEUE
 ModelT = TypeVar("ModelT", bound=BaseModel)
 P = ParamSpec("P")
 T = TypeVar("T")
-_UNSETTLED = ("unknown", "pending")
 
 
 def _explained(
@@ -105,14 +104,7 @@ class Client:
     @_explained
     async def wait(self, session: str, input_id: str) -> Answer:
         """The answer to an input of any age. It is `unknown` if the session closes without having seen the id."""
-        follower = Follower(self._logs, session, await self._tail(session))
-        answer = await follower.answer(input_id)
-        async with aclosing(follower.batches()) as batches:
-            if answer.state in _UNSETTLED:
-                async for _ in batches:
-                    if (answer := follower.state.answer(input_id)).state not in _UNSETTLED:
-                        break
-        return answer
+        return await Follower(self._logs, session, await self._tail(session)).settled(input_id)
 
     async def extract(
         self, text: str, output: type[ModelT], *, session: str | None = None, settings: Settings | None = None
@@ -144,12 +136,12 @@ class Client:
     async def stop(self, session: str, *, when_idle: bool = False) -> None:
         """Close the session. Unless `when_idle`, its request and its calls are cancelled."""
         with self._connection.explaining():
-            found = await sending.require_session(self._connection, session)
-            if not found.is_open and (await self._tail(session)).state.closed:
+            found, tail = await sending.require_session(self._connection, session), await self._tail(session)
+            if not found.is_open and tail.state.closed:
                 return
-            await self._control(session, inbox.StopWhenIdle() if when_idle else inbox.Stop())
-            async for _ in Follower(self._logs, session, await self._tail(session)).batches():
-                pass
+            message = sending.control(inbox.StopWhenIdle() if when_idle else inbox.Stop())
+            await sending.deliver(self._connection, session, message, self._task_queue)
+            await Follower(self._logs, session, tail).closed_after(message.id)
 
     async def interrupt(self, session: str) -> None:
         """Cancel the request and the calls, and leave the session open."""
@@ -244,8 +236,7 @@ class Client:
     @_explained
     async def remove(self, session: str) -> None:
         """Delete a closed session: its histories, and the blobs that no other session needs."""
-        await self._tail(session)
-        latest = await self._logs.history.describe(session)
+        latest = await sending.latest_run(self._connection, session)
         if latest and not latest.close_time:
             raise UsageError(f"the session {session!r} is open. Stop it first")
         await catalog.remove(self._logs, session)

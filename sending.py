@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from temporalio.client import WorkflowExecutionDescription
 
 from .connection import Connection
 from .session import inbox
@@ -65,12 +66,17 @@ def patch(settings: Settings | None) -> inbox.SettingsPatch:
     return settings.model_dump(mode="json", exclude_unset=True) if settings else {}
 
 
-async def locate(connection: Connection, session: str) -> Whereabouts:
+async def latest_run(connection: Connection, session: str) -> WorkflowExecutionDescription | None:
     check_session_id(session)
     with connection.explaining():
         latest = await connection.logs.history.describe(session)
     if latest and latest.workflow_type != WORKFLOW:
         raise UsageError(f"{session!r} is the id of a {latest.workflow_type} workflow, not of a session")
+    return latest
+
+
+async def locate(connection: Connection, session: str) -> Whereabouts:
+    latest = await latest_run(connection, session)
     if latest and not latest.close_time:
         return Whereabouts(True, True, latest.task_queue)
     head = await connection.logs.segments.head(session)

@@ -14,11 +14,11 @@ from ..session.errors import BlobError, DawamError, StoreUnavailableError
 from ..session.events import Failure, Rewound
 from ..session.forks import rewind
 from ..session.inbox import MAX_INPUT_BYTES
-from ..session.items import Compacted, Forked, Item
+from ..session.items import Compacted, Forked, Item, Opened
 from ..session.state import State
 from ..store.blobs import get_blob
 from ..store.codec import payload_folder
-from ..store.logs import Logs
+from ..store.logs import Logs, Tail
 from ..store.lru import Lru
 from ..store.segments import Head
 from ..workflows.payloads import Activity, Batch, Checkpoint, Limits, Opening, Position, Resumption, Screened, Screening
@@ -54,14 +54,13 @@ class Journal:
         session, run = _this_run()
         with heartbeating(), _permanent_errors():
             tail = await self._logs.tail(session, before=run, mail=True)
-            earlier = tail.head.checkpoint.opening if tail.head and not tail.items else None
-            if earlier and not tail.state.closed:
-                opening = Opening(settings=earlier.settings | opening.settings, gap=earlier.gap)
+            # What the next turn would fail on is named now, before anything has changed.
+            await self._logs.window(tail.segment, tail.items)
             checkpoint = Checkpoint(
                 state=tail.state.trimmed(),
                 segment=await self._segments.append(tail.segment, tail.items),
                 mail=tuple(tail.mail),
-                opening=Opening(settings=opening.settings, gap=opening.gap or tail.gap),
+                opening=_with_unrecorded(opening, tail),
             )
             await self._write_head(checkpoint, sealed=False)
             return Resumption(checkpoint=checkpoint, limits=self._limits)
@@ -110,7 +109,7 @@ class Journal:
     @activity.defn(name=Activity.SEAL)
     async def seal(self, checkpoint: Checkpoint) -> str | None:
         """Temporal drops closed runs after retention, so a run's items go to the store before it closes."""
-        with heartbeating():
+        with heartbeating(), _permanent_errors():
             segment = await self._segments.append(checkpoint.segment, await self._recorded(checkpoint.state.seq))
             await self._write_head(checkpoint.model_copy(update={"segment": segment}), sealed=True)
             if checkpoint.state.closed:
@@ -149,6 +148,17 @@ class Journal:
         await self._segments.write_head(
             Head(session=session, checkpoint=checkpoint, run=run, started=started, sealed=sealed)
         )
+
+
+def _with_unrecorded(opening: Opening, tail: Tail) -> Opening:
+    """Add what earlier runs were opened with, if they ended before it was in the log."""
+    head, settings, gap = tail.head, tail.settings | opening.settings, tail.gap
+    if head and head.checkpoint.opening and not any(isinstance(item, Opened) for item in tail.items):
+        gap = gap or head.checkpoint.opening.gap
+        # A closed session that only had a redelivery drops the settings that came with it.
+        if not (head.sealed and tail.state.closed and not head.checkpoint.mail):
+            settings = head.checkpoint.opening.settings | settings
+    return Opening(settings=settings, gap=gap)
 
 
 def _this_run() -> tuple[str, str]:

@@ -100,7 +100,7 @@ def pending_change(state: State) -> Configure | None:
     if state.closed or not state.takes_mail:
         return None
     for input_id, patch in state.changes.items():
-        return Configure(input_id, (state.requested or {}) | patch)
+        return Configure(input_id, state.requested_with(patch))
     if state.requested is not None and (state.busy or state.compaction):
         return Configure(None, state.requested)
     return None

@@ -12,7 +12,7 @@ from .items import AnswerState, CompactionCause, Item, StopReason
 from .messages import Usage
 from .operations import Operation, Outcome
 from .record import Record, Versioned
-from .settings import Configuration
+from .settings import Configuration, Settings
 from .text import preview
 
 REMEMBERED_INPUTS = 200
@@ -179,6 +179,11 @@ class State(Versioned):
         """Inputs behind a stop or fork wait until it is complete."""
         return self.stopping != "now" and self.forking is None
 
+    def requested_with(self, patch: SettingsPatch) -> SettingsPatch:
+        """New settings replace those with a wrong name, which no later value could mend."""
+        earlier = (self.requested or {}).items()
+        return {name: value for name, value in earlier if not patch or name in Settings.model_fields} | patch
+
     def has_seen(self, input_id: str) -> bool:
         return input_id in self.answers
 
@@ -192,7 +197,7 @@ class State(Versioned):
         match item:
             case log.Opened():
                 self.task_queue, self.closed = item.task_queue, None
-                self.requested = (self.requested or {}) | item.settings
+                self.requested = self.requested_with(item.settings)
             case log.Configured():
                 self.configuration = item.configuration or self.configuration
                 self.host, self.requested = item.host, None

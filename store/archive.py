@@ -13,7 +13,7 @@ from ..session import inbox
 from ..session.coordinator import is_new
 from ..session.draft import Draft
 from ..session.errors import UsageError
-from ..session.items import Item, Resulted
+from ..session.items import Aborted, Item, Resulted
 from ..session.record import Versioned, explain
 from ..session.state import State
 from . import catalog
@@ -70,6 +70,9 @@ async def restore(logs: Logs, path: Path, session: str | None) -> str:
     await catalog.require_unused(logs, session)
     for image in images:
         await put_blob(logs.segments.store, image)
+    if draft.state.turn:
+        # It is made again once the settings are resolved here.
+        draft.add(Aborted(cause="interrupt"))
     for call_id, call in list(draft.state.calls.items()):
         draft.add(Resulted(call_id=call_id, tool=call.tool, text=_OPEN_AT_EXPORT, is_error=True))
     # The queue and host that it had may mean nothing here.

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from ..session.errors import DawamError, UsageError
+from ..session.errors import BlobError, DawamError, StoreUnavailableError, UnknownSessionError, UsageError
 from ..session.forks import fork_beside
 from ..session.inbox import SettingsPatch
 from ..session.items import Item
@@ -47,18 +47,18 @@ async def fork(logs: Logs, parent: str, tail: Tail, at: int, child: str, setting
 
 async def remove(logs: Logs, session: str) -> int:
     """Delete a session's histories, and each blob that no other session needs. Return how many blobs that was."""
-    store, tail = logs.segments.store, await logs.tail(session)
-    unneeded = await _blobs(logs, tail.segment, set()) | set(images_of(tail.items))
-    needed: set[str] = set()
-    async for head in logs.segments.heads():
-        if isinstance(head, DawamError):
-            raise DawamError(f"nothing was removed, since another session may need its blobs: {head}")
-        if head.is_empty and not await logs.history.runs(head.session):
-            await logs.segments.delete_head(head.session)
-        elif head.session != session:
-            other = None if head.sealed else await logs.tail(head.session)
-            await _blobs(logs, other.segment if other else head.checkpoint.segment, needed)
-            needed.update(images_of(other.items) if other else ())
+    store = logs.segments.store
+    unneeded: set[str] = set()
+    whole = await _own_blobs(logs, session, unneeded)
+    try:
+        needed = await _needed_by_others(logs, session)
+    except StoreUnavailableError:
+        raise
+    except DawamError as error:
+        if whole:
+            raise DawamError(f"nothing was removed, since another session may need its blobs: {error}") from None
+        # Or two damaged sessions would each keep the other from being removed.
+        needed = unneeded
     await _write_fresh_head(logs, session, Checkpoint(state=State()))
     keys = [*(unneeded - needed), *await store.keys(payload_folder(session))]
     for key in keys:
@@ -69,12 +69,40 @@ async def remove(logs: Logs, session: str) -> int:
     return len(keys)
 
 
-async def _blobs(logs: Logs, segment_key: str | None, found: set[str]) -> set[str]:
+async def _own_blobs(logs: Logs, session: str, found: set[str]) -> bool:
+    """Find as many as damage allows, and say whether that is all."""
+    try:
+        tail = await logs.tail(session)
+        if not tail.exists:
+            raise UnknownSessionError(session)
+        await _blobs(logs, tail.segment, found)
+        found.update(images_of(tail.items))
+    except StoreUnavailableError:
+        raise
+    except BlobError:
+        return False
+    return True
+
+
+async def _needed_by_others(logs: Logs, session: str) -> set[str]:
+    needed: set[str] = set()
+    async for head in logs.segments.heads(but=session):
+        if isinstance(head, DawamError):
+            raise head
+        if head.is_empty and not await logs.history.runs(head.session):
+            await logs.segments.delete_head(head.session)
+        else:
+            other = None if head.sealed else await logs.tail(head.session)
+            await _blobs(logs, other.segment if other else head.checkpoint.segment, needed)
+            needed.update(images_of(other.items) if other else ())
+    return needed
+
+
+async def _blobs(logs: Logs, segment_key: str | None, found: set[str]) -> None:
     async for key, segment, _ in logs.segments.chain(segment_key):
         if key in found:
             break
         found.update((key, segment.items, *segment.images))
-    return found
 
 
 async def _write_fresh_head(logs: Logs, session: str, checkpoint: Checkpoint) -> None:

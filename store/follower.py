@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..session import inbox
 from ..session.errors import DawamError, StoreUnavailableError
-from ..session.items import Answered, Item
+from ..session.items import Answered, Closed, Controlled, Item, Opened
 from ..session.state import Answer, State
 from .logs import Logs, Tail
 
@@ -20,6 +22,7 @@ OUTAGE = {
     RPCStatusCode.RESOURCE_EXHAUSTED,
 }
 _PAUSE = 0.25
+_UNSETTLED = ("unknown", "pending")
 
 
 class HaltedError(DawamError):
@@ -50,6 +53,34 @@ class Follower:
         if answered := next(answers, None):
             return Answer(state=answered.state, text=answered.text)
         return State.of(items[:1]).answer(input_id)
+
+    async def settled(self, input_id: str) -> Answer:
+        """Wait for an input's answer, or else for the workflow to end."""
+        answer = await self.answer(input_id)
+        stale = answer.state == "rejected" and not self.state.has_seen(input_id) and await self._is_unread(input_id)
+        if stale or answer.state in _UNSETTLED:
+            async with aclosing(self.batches()) as batches:
+                async for _ in batches:
+                    answer = self.state.answer(input_id)
+                    if answer.state not in _UNSETTLED and (self.state.has_seen(input_id) or not stale):
+                        break
+        return answer
+
+    async def closed_after(self, stop_id: str) -> None:
+        """Wait for a stop to end the workflow, or for an input behind it to open the session again."""
+        taken = closed = False
+        async with aclosing(self.batches()) as batches:
+            async for batch in batches:
+                for item in batch:
+                    if closed and isinstance(item, Opened):
+                        return
+                    taken = taken or (isinstance(item, Controlled) and item.id == stop_id)
+                    closed = closed or (taken and isinstance(item, Closed))
+
+    async def _is_unread(self, input_id: str) -> bool:
+        """Whether a well-formed input has come under the id of a rejected one."""
+        unread = map(inbox.read, (await self._logs.tail(self.session, mail=True)).mail)
+        return any(isinstance(mail, inbox.Input) and mail.id == input_id for mail in unread)
 
     async def batches(self, *, forever: bool = False) -> AsyncGenerator[list[Item], None]:
         """New items, as they were recorded together, until the workflow ends or else through every resume."""
@@ -123,7 +154,7 @@ class Follower:
 
     async def _has_later_run(self) -> bool:
         latest = await self._logs.history.describe(self.session)
-        return latest is not None and latest.run_id != self._tail.run
+        return latest is not None and latest.run_id not in (self._tail.run, self._tail.disowned)
 
     async def _resumed(self) -> None:
         while True:

@@ -13,8 +13,9 @@ from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.exceptions import FailureError
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..session.inbox import SettingsPatch
 from ..session.items import Item
-from ..workflows.mailbox import signal_text
+from ..workflows.mailbox import read_settings, signal_text
 from ..workflows.payloads import SIGNAL, WORKFLOW, Activity, Batch
 
 
@@ -25,6 +26,7 @@ class Run:
     events: int = 0
     items: list[Item] = field(default_factory=list)
     signals: list[str] = field(default_factory=list)
+    settings: SettingsPatch = field(default_factory=dict)
     completed: bool = False
     """It closed with every signal in its log."""
     successor: str | None = None
@@ -62,13 +64,17 @@ class History:
                 match event.WhichOneof("attributes"):
                     case "workflow_execution_started_event_attributes":
                         run.started = event.event_time.ToMicroseconds() / 1e6
+                        if signals and (given := event.workflow_execution_started_event_attributes.input.payloads):
+                            run.settings = read_settings(await self.decode(given[:1], None))
                     case "workflow_execution_signaled_event_attributes" if signals:
                         signal = event.workflow_execution_signaled_event_attributes
                         if signal.signal_name == SIGNAL:
                             assert self._temporal.data_converter.payload_codec
                             payloads = await self._temporal.data_converter.payload_codec.decode(signal.input.payloads)
                             run.signals.append(signal_text(payloads))
-                    case "workflow_execution_completed_event_attributes":
+                    case (
+                        "workflow_execution_completed_event_attributes" | "workflow_execution_canceled_event_attributes"
+                    ):
                         run.completed = True
                     case "workflow_execution_continued_as_new_event_attributes":
                         run.successor = event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
@@ -88,8 +94,8 @@ class History:
         batch: Batch = await self.decode(details["result"].payloads, Batch)
         return batch.items
 
-    async def decode(self, payloads: Sequence[Payload], kind: type) -> Any:
-        return (await self._temporal.data_converter.decode(payloads, [kind]))[0]
+    async def decode(self, payloads: Sequence[Payload], kind: type | None) -> Any:
+        return (await self._temporal.data_converter.decode(payloads, [kind] if kind else None))[0]
 
     async def message(self, failure: Failure) -> str:
         error = await self._temporal.data_converter.decode_failure(failure)

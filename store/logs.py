@@ -6,6 +6,7 @@ from temporalio.client import Client
 
 from ..session.errors import DawamError
 from ..session.forks import Branch
+from ..session.inbox import SettingsPatch
 from ..session.items import Compacted, Item
 from ..session.state import State
 from .blobs import BlobStore
@@ -30,6 +31,10 @@ class Tail:
     run: str | None = None
     """The latest run that was read, and in `events` how much of it."""
     events: int = 0
+    disowned: str | None = None
+    """Temporal's latest run under this id, if it began no later than the head: it may be of a removed session."""
+    settings: SettingsPatch = field(default_factory=dict)
+    """What runs were started with that never registered. Their mail must not run without it."""
 
 
 class Logs:
@@ -48,6 +53,8 @@ class Logs:
             tail.exists, tail.run, tail.events = True, run.id, run.events
             if not run.completed:
                 tail.mail += run.signals
+            if not head or run.id != head.run:
+                tail.settings |= run.settings
             for item in run.items:
                 if item.seq == tail.state.seq + 1:
                     tail.state.apply(item)
@@ -63,7 +70,7 @@ class Logs:
             return []
         listed = await self.history.runs(session)
         if before is None and (latest := await self.history.describe(session)):
-            tail.run = latest.run_id
+            tail.disowned = latest.run_id if head and latest.start_time.timestamp() <= head.started else None
             listed[latest.run_id] = latest.start_time.timestamp()
         since, until = head.started if head else 0, listed.get(before or "", float("inf"))
         unread = [run for run, started in listed.items() if since < started < until]

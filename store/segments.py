@@ -58,13 +58,13 @@ class Segments:
         self._segments: Lru[Segment] = Lru(500_000)
 
     async def head(self, session: str) -> Head | None:
-        return await self._read_head(f"heads/{session_key(session)}")
+        return await self._read_head(_head_key(session))
 
-    async def heads(self) -> AsyncIterator[Head | DawamError]:
+    async def heads(self, but: str | None = None) -> AsyncIterator[Head | DawamError]:
         """Every session's head, or the reason that it cannot be read."""
         for key in await self.store.keys("heads"):
             try:
-                if head := await self._read_head(key):
+                if (but is None or key != _head_key(but)) and (head := await self._read_head(key)):
                     yield head
             except DawamError as error:
                 yield error
@@ -77,10 +77,10 @@ class Segments:
             raise BlobError(f"blob {key} is damaged: {explain(error)}. Restore it from a backup") from None
 
     async def write_head(self, head: Head) -> None:
-        await self.store.put(f"heads/{session_key(head.session)}", head.to_json())
+        await self.store.put(_head_key(head.session), head.to_json())
 
     async def delete_head(self, session: str) -> None:
-        await self.store.delete(f"heads/{session_key(session)}")
+        await self.store.delete(_head_key(session))
 
     async def append(self, previous: str | None, items: Sequence[Item]) -> str | None:
         """Seal items behind a segment, and return the newest segment."""
@@ -128,6 +128,10 @@ class Segments:
                 pairs = zip(segment.ids, segment.id_seqs, strict=True)
                 found |= {used: seq for used, seq in pairs if used in wanted and seq < hidden}
         return found
+
+
+def _head_key(session: str) -> str:
+    return f"heads/{session_key(session)}"
 
 
 def images_of(items: Sequence[Item]) -> list[str]:

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from temporalio.api.common.v1 import Payload
 
 from ..session import inbox
 from ..session.inbox import Mail, Malformed, StoredInput
 from ..session.state import State
+from ..session.text import parse_json
 from .payloads import Activity, Screened, Screening
 from .scheduling import run_local
 
@@ -19,6 +21,15 @@ def signal_text(payloads: Sequence[Payload]) -> str:
     if len(payloads) != 1 or payloads[0].metadata.get("encoding") != b"json/plain":
         return json.dumps(f"{len(payloads)} arguments, or one that is not JSON")
     return payloads[0].data.decode(errors="replace")
+
+
+def read_settings(argument: Any) -> inbox.SettingsPatch:
+    """What is not an object is kept under a key that no setting has, so that it is refused by name."""
+    try:
+        settings = parse_json(json.dumps(argument, default=repr))
+    except ValueError as error:
+        settings = str(error)
+    return {} if settings is None else settings if isinstance(settings, dict) else {"(not an object)": settings}
 
 
 class Mailbox:

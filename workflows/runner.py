@@ -43,6 +43,10 @@ class Runner:
                 self._tasks[key] = command, asyncio.create_task(self._run(key, command, state, position))
 
     @property
+    def under_way(self) -> int:
+        return len(self._tasks)
+
+    @property
     def only_watching(self) -> bool:
         """Whether a rollover now would waste nothing: the next run can attach to operations."""
         return all(isinstance(command, Operate) for command, _ in self._tasks.values())

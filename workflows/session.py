@@ -7,7 +7,6 @@ here may depend on that output before it has come back from `Record`.
 import asyncio
 import hashlib
 import itertools
-import json
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -25,11 +24,10 @@ with workflow.unsafe.imports_passed_through():
     from ..session.items import Forked, Item
     from ..session.state import PENDING, Answer, State
     from ..session.status import Ending, Status
-    from ..session.text import parse_json
     from ..translators.registry import Registry
     from . import display
     from .hosts import Hosts
-    from .mailbox import Mailbox, signal_text
+    from .mailbox import Mailbox, read_settings, signal_text
     from .payloads import SIGNAL, WORKFLOW, Activity, Batch, Checkpoint, Limits, Opening, Position, Resumption
     from .runner import Runner
     from .scheduling import TASK_TIMEOUT, cause_of, run_activity, run_local
@@ -39,6 +37,7 @@ with workflow.unsafe.imports_passed_through():
 _ROLLOVER_BYTES = 4 * 2**20
 _MOST_EVENTS = 8000
 _MOST_BYTES = 24 * 2**20
+_EVENTS_A_WATCH = 4
 
 
 @workflow.defn(name=WORKFLOW)
@@ -109,7 +108,7 @@ class Session:
             self._load(checkpoint)
             limits = await run_local(Activity.REGISTER, checkpoint, Limits, "register this run")
         else:
-            opening = Opening(settings=_read_settings(settings))
+            opening = Opening(settings=read_settings(settings))
             resumption: Resumption = await run_activity(Activity.OPEN, opening, Resumption, "open the session")
             self._load(resumption.checkpoint)
             limits = resumption.limits
@@ -140,7 +139,7 @@ class Session:
             if state.closed or self._forked or state.task_queue != workflow.info().task_queue:
                 break
             # A run does some work before it rolls over, or a flood of signals would keep every run from any.
-            if has_worked and _is_long(limits, can_wait=not runner.only_watching):
+            if has_worked and _is_long(limits, runner):
                 break
             has_worked = True
             runner.start_wanted(wanted, state, Position(segment=self._segment, seq=state.seq, head=self._head))
@@ -204,18 +203,11 @@ class Session:
             )
 
 
-def _is_long(limits: Limits, *, can_wait: bool) -> bool:
+def _is_long(limits: Limits, runner: Runner) -> bool:
     info = workflow.info()
     events, size = info.get_current_history_length(), info.get_current_history_size()
-    if can_wait:
+    if not runner.only_watching:
         return events > _MOST_EVENTS or size > _MOST_BYTES
+    # The next run starts every watch anew, so a run that they alone fill would gain nothing by ending.
+    events -= _EVENTS_A_WATCH * runner.under_way
     return events > limits.rollover_events or size > _ROLLOVER_BYTES or info.is_continue_as_new_suggested()
-
-
-def _read_settings(argument: Any) -> inbox.SettingsPatch:
-    """What is not an object is kept under a key that no setting has, so that it is refused by name."""
-    try:
-        settings = parse_json(json.dumps(argument, default=repr))
-    except ValueError as error:
-        settings = str(error)
-    return {} if settings is None else settings if isinstance(settings, dict) else {"(not an object)": settings}

@@ -1,0 +1,126 @@
+"""What is missing, damaged or of an unknown version is named at once, and nothing is lost or changed."""
+
+import json
+import re
+import zipfile
+
+import pytest
+from pydantic import BaseModel
+from temporalio.client import WorkflowFailureError
+
+from dawam import DawamError, ModelTranslator, Tool, Work
+from dawam.session.items import Received
+from dawam.store.blobs import session_key
+from support.durable import echo, said, signal, stored
+from support.provider import Call, Say
+
+UNKNOWN = "version 99; supported: 1"
+
+
+@pytest.fixture
+async def head(rig):
+    """The file of a closed session's head, with a worker running."""
+    rig.provider.script = echo
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        await rig.client.stop(rig.session)
+        yield rig.home / "store" / "heads" / session_key(rig.session)
+
+
+def segment_and_items(rig, head):
+    segment = json.loads(head.read_bytes())["checkpoint"]["segment"]
+    return segment, json.loads(stored(rig)[segment])["items"]
+
+
+async def assert_resume_fails(rig, message, input_id="Two"):
+    before = stored(rig)
+    with pytest.raises(WorkflowFailureError) as failure:
+        await (await signal(rig, said(input_id))).result()
+    assert re.search(message, failure.value.cause.message)
+    with pytest.raises(DawamError, match=message):
+        await rig.client.log(rig.session)
+    assert stored(rig) == before
+
+
+async def test_missing_or_damaged_blob_is_named_and_inputs_wait_until_it_is_restored(rig, head):
+    key = segment_and_items(rig, head)[1]
+    file = rig.home / "store" / key
+    sound = file.read_bytes()
+    file.unlink()
+    await assert_resume_fails(rig, f"{key} is missing", "Two")
+    file.write_bytes(sound.replace(b"One", b"Won"))
+    await assert_resume_fails(rig, f"{key} is damaged", "Three")
+    with pytest.raises(DawamError, match=f"{key} is damaged"):
+        await rig.client.ask(rig.session, "Four")
+    file.write_bytes(sound)
+    await rig.client.ask(rig.session, "Five")
+    assert rig.provider.requests[-1].user_texts == ["One", "Two", "Three", "Four", "Five"]
+
+
+async def test_damaged_sessions_protect_the_blobs_of_others_and_can_themselves_be_removed(rig, head):
+    sound, broken = f"{rig.session}-sound", f"{rig.session}-broken"
+    for child in (sound, broken):
+        await rig.client.fork(rig.session, 3, new=child)
+    for session in (rig.session, broken):
+        head.with_name(session_key(session)).write_text("{")
+    await assert_resume_fails(rig, f"heads/{head.name} is damaged")
+    with pytest.raises(DawamError, match="nothing was removed"):
+        await rig.client.remove(sound)
+    await rig.client.remove(rig.session)
+    await rig.client.remove(broken)
+    assert await rig.client.sessions() == [sound]
+    assert (await rig.client.ask(sound, "Two")).state == "answered"
+
+
+async def test_head_of_an_unknown_version(rig, head):
+    sound = head.read_bytes()
+    head.write_text(json.dumps(json.loads(sound) | {"v": 99, "new_field": True}))
+    await assert_resume_fails(rig, UNKNOWN)
+    before = stored(rig)
+    for attempt in (rig.client.send(rig.session, "Refused"), rig.client.remove(rig.session)):
+        with pytest.raises(DawamError, match=UNKNOWN):
+            await attempt
+    assert stored(rig) == before
+    head.write_bytes(sound)
+    await rig.client.ask(rig.session, "Three")
+    assert rig.provider.requests[-1].user_texts == ["One", "Two", "Three"]
+
+
+async def test_sealed_item_of_an_unknown_version(rig, head):
+    stored_head = json.loads(head.read_bytes())
+    checkpoint = stored_head["checkpoint"]
+    checkpoint["state"]["seq"] += 1
+    item = Received(v=99, seq=checkpoint["state"]["seq"], id="new", text="From a later release")
+    checkpoint["segment"] = await rig.client._logs.segments.append(checkpoint["segment"], [item])
+    head.write_text(json.dumps(stored_head))
+    await assert_resume_fails(rig, f"a log item has {UNKNOWN}")
+
+
+@pytest.mark.parametrize("member", ["manifest.json", "log.jsonl"])
+async def test_export_of_an_unknown_version(rig, head, member):
+    file, later = rig.folder / "export.zip", rig.folder / "later.zip"
+    await rig.client.export(rig.session, file)
+    with zipfile.ZipFile(file) as source, zipfile.ZipFile(later, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(b'"v":1', b'"v":99' if name == member else b'"v":1'))
+    before = stored(rig)
+    with pytest.raises(DawamError, match=UNKNOWN):
+        await rig.client.restore(later, session=f"{rig.session}-copy")
+    assert stored(rig) == before
+
+
+async def test_operation_of_an_unknown_version_fails_once_and_does_not_run(rig):
+    class Touch(BaseModel):
+        """Make a file."""
+
+    class Later(ModelTranslator[Touch]):
+        name, arguments = "Touch", Touch
+
+        def plan(self, call):
+            return [Work(type="bash", version=99, input={"command": "touch f"})]
+
+    rig.provider.script = lambda seen: echo(seen) if seen.turn else Say(calls=[Call("Touch")])
+    async with await rig.worker(tools=[Tool(Later())]):
+        assert UNKNOWN in (await rig.client.ask(rig.session, "Go")).text
+    assert [item.state for item in await rig.items("operation")] == ["failed"]
+    assert not (rig.workspace / "f").exists()

@@ -1,0 +1,130 @@
+"""What tests of signals, runs and stored sessions share."""
+
+import re
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.client import WorkflowExecutionStatus
+from temporalio.service import RPCError
+
+from dawam import Answer
+
+from .provider import Say, bash
+from .rig import until
+
+GATED = "echo x >> f; until [ -e go ]; do sleep 0.05; done; echo done"
+"""Has an effect, then runs until the workspace has the file `go`."""
+
+
+def echo(seen):
+    """Run an input that starts with `$ `, and otherwise repeat the last thing said."""
+    if not seen.tools:
+        return Say("A summary.")
+    last = seen.new[-1]
+    if last.role == "user" and last.text.startswith("$ "):
+        return Say(calls=[bash(command) for command in re.findall(r"^\$ (.*)", last.text, re.M)])
+    return Say(f"re: {last.text[:300]}")
+
+
+def said(input_id, text=None):
+    return {"id": input_id, "type": "external-input", "payload": text or input_id}
+
+
+def control(input_id, action, **fields):
+    return {"id": input_id, "type": "control", "payload": {"action": action, **fields}}
+
+
+def handle(rig, session=None):
+    return rig.temporal.get_workflow_handle(session or rig.session)
+
+
+async def signal(rig, *arguments, queue=None, settings=None):
+    """Signal-with-start, as a client that knows nothing of Dawam does it."""
+    return await rig.temporal.start_workflow(
+        "Session",
+        args=[] if settings is None else [settings],
+        id=rig.session,
+        task_queue=queue or rig.queue,
+        start_signal="input",
+        start_signal_args=arguments,
+    )
+
+
+async def queried(rig, input_id):
+    return await handle(rig).query("answer", input_id, result_type=Answer)
+
+
+async def run_id(rig):
+    return (await handle(rig).describe()).run_id
+
+
+async def histories(rig, first_run, session=None):
+    """The history of a run, and of each that it continued as."""
+    found, run = [], first_run
+    while run:
+        found.append(await rig.temporal.get_workflow_handle(session or rig.session, run_id=run).fetch_history())
+        run = found[-1].events[-1].workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+    return found
+
+
+def size(history):
+    return sum(event.ByteSize() for event in history.events)
+
+
+def task_failures(runs):
+    """Why workers failed workflow tasks. One that a signal overtook has no message."""
+    events = (event for history in runs for event in history.events)
+    messages = (event.workflow_task_failed_event_attributes.failure.message for event in events)
+    return [message for message in messages if message and message != "UnhandledCommand"]
+
+
+async def roll_over(rig):
+    """Grow the history with signals that mean nothing, until a new run has begun. Needs DAWAM_ROLLOVER_EVENTS."""
+    before = await run_id(rig)
+
+    async def nudged():
+        await handle(rig).signal("input", control("nudge", "cancel", call_id="none"))
+        return await run_id(rig) != before
+
+    await until(nudged)
+
+
+async def ended(rig):
+    """Wait for the workflow to close, and return how it did."""
+
+    async def status():
+        now = (await handle(rig).describe()).status
+        return now not in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW) and now.name
+
+    return await until(status)
+
+
+async def expire(rig):
+    """Have Temporal delete the latest run, as it does after the retention period."""
+    execution = WorkflowExecution(workflow_id=rig.session, run_id=await run_id(rig))
+    request = DeleteWorkflowExecutionRequest(namespace=rig.temporal.namespace, workflow_execution=execution)
+    await rig.temporal.workflow_service.delete_workflow_execution(request)
+
+    async def gone():
+        try:
+            await rig.temporal.get_workflow_handle(rig.session, run_id=execution.run_id).fetch_history()
+        except RPCError:
+            return True
+
+    await until(gone, 90)
+
+
+async def held(rig, count=1):
+    """Wait for calls that await approval, and return their ids."""
+
+    async def pending():
+        calls = (await rig.client.status(rig.session)).pending_approvals
+        return len(calls) == count and [call.call_id for call in calls]
+
+    return await until(pending)
+
+
+def stored(rig):
+    """Every file of the blob store, by key."""
+    root = rig.home / "store"
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
