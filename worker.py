@@ -182,6 +182,7 @@ class Worker:
             self._sandbox,
             servers.tools if servers else None,
             self._credentials,
+            store,
         )
 
     def _session_activities(self, stack: AsyncExitStack, host: Host | None) -> list[Callable[..., Any]]:
@@ -194,7 +195,14 @@ class Worker:
             journal, connection.store, providers, self._context_builder, self._credentials, config.stream_interval
         )
         configurator = Configurator(
-            self._defaults, self._registry.definitions, self._expose, self._known, self._rules, providers, host
+            self._defaults,
+            self._registry.definitions,
+            self._expose,
+            self._known,
+            self._rules,
+            providers,
+            host,
+            connection.store,
         )
         keeping: list[Callable[..., Any]] = [
             journal.open,

@@ -13,9 +13,10 @@ from ..session.messages import ToolDefinition
 from ..session.prompt import system_prompt
 from ..session.record import explain
 from ..session.settings import Configuration, Settings, Site
+from ..store.blobs import BlobStore
 from ..workflows.payloads import Activity, Configuring, Survey
 from .heartbeat import heartbeating
-from .host import Host
+from .host import Host, mark_of
 from .llm import prices
 from .llm.providers import Providers
 
@@ -25,6 +26,10 @@ NO_MODEL = (
     "  openai:NAME     with OPENAI_API_KEY\n"
     "  chat:NAME       with DAWAM_CHAT_BASE_URL, for any Chat Completions server\n"
     "To look around without a key, run: dawam demo"
+)
+_OTHER_STORE = (
+    "the worker that runs the operations uses another blob store, so images and large results could not cross. "
+    "Give all workers and clients the same DAWAM_STORE"
 )
 
 
@@ -38,6 +43,7 @@ class Configurator:
         rules: Collection[str],
         providers: Providers,
         host: Host | None,
+        store: BlobStore,
     ) -> None:
         """`expose` limits the tools of MCP servers, which are not known until a site is surveyed.
 
@@ -50,6 +56,7 @@ class Configurator:
         self._rules = rules
         self._providers = providers
         self._host = host
+        self._store = store
 
     @activity.defn(name=Activity.CONFIGURE)
     async def configure(self, request: Configuring) -> Resolution | Survey | Failure:
@@ -57,6 +64,8 @@ class Configurator:
         try:
             with heartbeating():
                 settings = self._merge(request)
+                if request.site and await self._store.get(mark_of(request.site.host)) is None:
+                    raise UsageError(_OTHER_STORE)
                 site = request.site or await self._survey(request, settings)
                 return self._resolve(request, settings, site) if isinstance(site, Site) else site
         except UsageError as error:
@@ -86,7 +95,7 @@ class Configurator:
             return survey
         if self._host is None:
             raise UsageError("this worker runs no operations. Name a queue for them with --operations-queue")
-        return await self._host.survey(survey) if host in (None, self._host.id) else survey
+        return await self._host.look(survey) if host in (None, self._host.id) else survey
 
     def _resolve(self, request: Configuring, settings: Settings, site: Site) -> Resolution:
         assert settings.model and settings.max_turns and settings.retry_for is not None

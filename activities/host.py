@@ -12,6 +12,7 @@ from ..session.messages import ToolDefinition
 from ..session.operations import Operation, Outcome
 from ..session.settings import Site
 from ..session.text import clean
+from ..store.blobs import BlobStore
 from ..workflows.payloads import Activity, Order, Survey
 from .credentials import Credentials
 from .heartbeat import handover, heartbeating
@@ -28,6 +29,11 @@ async def no_host(_: Order) -> None:
     """A worker that holds no workspace is no operation's host."""
 
 
+def mark_of(host: str) -> str:
+    """The key by which a host shows that it uses this blob store."""
+    return f"hosts/{host}"
+
+
 class Host:
     def __init__(
         self,
@@ -38,6 +44,7 @@ class Host:
         sandbox: Sandbox | None,
         list_mcp_tools: ListTools | None,
         credentials: Credentials,
+        store: BlobStore,
     ) -> None:
         self.id = id
         self._root = root
@@ -46,6 +53,7 @@ class Host:
         self._sandbox = sandbox
         self._list_mcp_tools = list_mcp_tools
         self._credentials = credentials
+        self._store = store
 
     @activity.defn(name=Activity.LOCATE)
     async def locate(self, _: None) -> str:
@@ -53,12 +61,16 @@ class Host:
 
     @activity.defn(name=Activity.SURVEY)
     async def survey(self, survey: Survey) -> Site | Failure:
+        with heartbeating():
+            await self._store.put(mark_of(self.id), self.id.encode())
+            return await self.look(survey)
+
+    async def look(self, survey: Survey) -> Site | Failure:
         try:
             workspace = self._workspace(survey.workspace or "")
-            with heartbeating():
-                skills, skill_warnings = await asyncio.to_thread(discover, workspace, self._sandbox)
-                instructions, warnings = await asyncio.to_thread(read_instructions, workspace, self._sandbox)
-                tools, tool_warnings = await self._list_mcp_tools() if self._list_mcp_tools else ((), ())
+            skills, skill_warnings = await asyncio.to_thread(discover, workspace, self._sandbox)
+            instructions, warnings = await asyncio.to_thread(read_instructions, workspace, self._sandbox)
+            tools, tool_warnings = await self._list_mcp_tools() if self._list_mcp_tools else ((), ())
         except UsageError as error:
             return Failure(message=clean(str(error)))
         # Only prose is redacted. A weak password such as `postgres` may also be part of a path or a name.

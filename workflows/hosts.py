@@ -12,6 +12,7 @@ from typing import Any
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
+from temporalio.workflow import ActivityCancellationType as Cancellation
 
 from ..session.events import Failure, HostAway
 from ..session.operations import Outcome
@@ -61,7 +62,8 @@ class Hosts:
                     task_queue=host_queue(shared, order.host) if direct else None,
                     schedule_to_start_timeout=_LAST_CALL if order.cancel or successor else self._timeout,
                     retry_policy=RetryPolicy(maximum_attempts=1),
-                    cancellation_type=workflow.ActivityCancellationType.ABANDON,
+                    # Left in an absent host's queue, a watch would start its operation after the cancel.
+                    cancellation_type=Cancellation.TRY_CANCEL if direct else Cancellation.ABANDON,
                 )
                 if outcome:
                     return outcome

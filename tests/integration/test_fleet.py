@@ -24,6 +24,10 @@ async def host(rig, name, **options):
     return await rig.worker(**options)
 
 
+async def has(rig, kind, count):
+    return len(await rig.items(kind)) == count
+
+
 async def waiting_for(rig):
     return (await rig.client.status(rig.session)).waiting_for
 
@@ -124,7 +128,7 @@ async def test_work_that_outlasts_the_shutdown_timeout_is_taken_up_by_the_next_w
     rig.provider.script = [Say(calls=[Call("hang"), Call("Missing")]), Say(stall=True), Say("Waiting"), Say("Done")]
     async with await rig.worker(tools=[hang]):
         sent = await rig.client.send(rig.session, "Go")
-        await until(lambda: rig.provider.requests[1:])
+        await until(lambda: starts and rig.provider.requests[1:])
     async with await rig.worker(tools=[hang]):
         assert (await rig.client.wait(rig.session, sent)).text == "Done"
     assert len(starts) == 1 and "Outcome unknown" in (await results(rig))[0].text
@@ -178,3 +182,38 @@ async def test_sandbox_bounds_a_session_and_its_command_outlives_the_worker(rig)
         survivor, *stopped = (await results(rig))[len(attempts) :]
     assert survivor.text == "a-done\n[exit code 0]"
     assert [result.is_error for result in stopped] == [True] * len(attempts)
+
+
+async def test_operations_worker_with_another_store_is_refused_before_anything_runs(rig):
+    queue = f"{rig.queue}-operations"
+    rig.provider.script = calling(bash("touch ran"))
+    async with await rig.worker(role="sessions", defaults=Settings(operations_queue=queue)):
+        rig.setenv(DAWAM_HOME=rig.folder / "remote-home")
+        async with await rig.worker(role="operations", task_queue=queue):
+            answer = await rig.client.ask(rig.session, "Go")
+    assert answer.state == "failed" and "DAWAM_STORE" in answer.text
+    assert rig.provider.requests == []
+
+
+async def test_session_that_waits_for_an_operations_worker_can_be_stopped(rig):
+    async with await rig.worker(role="sessions", defaults=Settings(operations_queue=f"{rig.queue}-operations")):
+        sent = await rig.client.send(rig.session, "Go")
+        await until(lambda: rig.items("input"))
+        await rig.client.stop(rig.session)
+    assert (await rig.client.wait(rig.session, sent)).state == "stopped"
+
+
+@pytest.mark.live
+async def test_command_interrupted_while_its_host_is_away_does_not_start_when_it_returns(rig):
+    queue = f"{rig.queue}-operations"
+    async with await rig.worker(role="sessions", defaults=Settings(operations_queue=queue)):
+        async with await rig.worker(role="operations", task_queue=queue):
+            await run_calls(rig, bash("true"))
+        rig.provider.script = calling(bash("touch interrupted"))
+        await rig.client.send(rig.session, "Go")
+        await until(lambda: has(rig, "call", 2))
+        await rig.client.interrupt(rig.session)
+        await until(lambda: has(rig, "result", 2))
+        async with await rig.worker(role="operations", task_queue=queue):
+            await run_calls(rig, bash("touch later"))
+    assert [path.name for path in rig.workspace.iterdir()] == ["later"]
