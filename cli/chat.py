@@ -78,9 +78,9 @@ class _Chat:
     async def run(self) -> None:
         target = self._target
         link = target.connection.link(target.session)
+        self._screen.print(Line(f"Session {target.session}" + (f" · Temporal UI: {link}" if link else ""), "dim"))
+        self._show(current_branch(await target.connection.logs.read(target.tail)), _RECALLED_LINES)
         with self._screen:
-            self._screen.print(Line(f"Session {target.session}" + (f" · Temporal UI: {link}" if link else ""), "dim"))
-            self._show(current_branch(await target.connection.logs.read(target.tail)), _RECALLED_LINES)
             if self._settings and not self._follower.state.idle:
                 settings, self._settings = self._settings, {}
                 self._control(inbox.ChangeSettings(settings=settings))
@@ -158,7 +158,9 @@ class _Chat:
     def _now(self) -> tuple[str, list[Line]]:
         state, live = self._follower.state, self._live
         lines = [Line(f"> {one_line(text, 200)}", "dim") for text in self._unlogged.values()]
-        if notice := live_notice(live):
+        if self._target.hosting and live.waiting_for == f"a worker on the queue {self._target.queue}":
+            lines.append(Line("Starting a background worker…", "dim"))
+        elif notice := live_notice(live):
             lines.append(notice)
         model = state.configuration.model if state.configuration else self._target.model
         hints = [model, None if state.idle else "Esc interrupts", "Ctrl-D leaves", "/help"]

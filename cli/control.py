@@ -81,6 +81,9 @@ async def fork(session: str, at: int, new: str | None, flags: Flags) -> None:
     if flags.workspace:
         patch["workspace"] = str(flags.workspace.expanduser().resolve())
     connection = await connected()
+    hosting = Hosting.load(connection.config, session)
+    if hosting and flags.workspace and not flags.workspace.expanduser().is_dir():
+        raise UsageError(f"the workspace {flags.workspace} is not a folder")
     client, settings = Client(connection), Settings.model_validate(patch)
     if new is not None:
         await client.fork(session, at, new=new, settings=settings)
@@ -92,7 +95,7 @@ async def fork(session: str, at: int, new: str | None, flags: Flags) -> None:
             if serving.is_set():
                 with suppress(TimeoutError):
                     await asyncio.wait_for(client.stop(session, when_idle=True), _CLOSE_SECONDS)
-    if hosting := Hosting.load(connection.config, session):
+    if hosting:
         changes = {
             "session": new or session,
             "workspace": patch.get("workspace", hosting.workspace),

@@ -76,11 +76,14 @@ async def demo() -> None:
         workspace = Path(folder)
         (workspace / "notes.md").write_text("A session never loses an input, and never repeats a side effect.\n")
         worker = _Worker(session, workspace, address)
+        play, deadline = asyncio.create_task(_play(client, session, worker)), time.monotonic() + _SECONDS
         try:
-            await asyncio.wait_for(_play(client, session, worker), _SECONDS)
-        except TimeoutError:
-            raise DawamError(f"the demo did not finish. Its worker said: {worker.log.read_text()[-2000:]}") from None
+            while not (await asyncio.wait([play], timeout=0.5))[0]:
+                if worker.process.poll() is not None or time.monotonic() > deadline:
+                    raise DawamError(f"the demo did not finish. Its worker said: {worker.log.read_text()[-2000:]}")
+            play.result()
         finally:
+            play.cancel()
             worker.kill()
         builds = len((workspace / "builds.txt").read_text().splitlines())
     items = await client.log(session)

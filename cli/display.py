@@ -28,7 +28,7 @@ class _Markdown(Markdown):
 
 def markdown(text: str) -> Markdown:
     """HTML stays text, a link shows where it leads, and lines stay lines."""
-    rendered = _Markdown("", hyperlinks=False, code_theme="ansi_dark")
+    rendered = _Markdown("", hyperlinks=False, justify="default", code_theme="ansi_dark")
     rendered.parsed = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"]).parse(safe(text))
     for token in (child for block in rendered.parsed for child in block.children or ()):
         # Parsing decodes entities and the %1b of a link, which can make control characters anew.

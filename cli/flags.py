@@ -54,6 +54,9 @@ class Flags:
         for name in ("task_queue", "model"):
             if getattr(self, name) == "":
                 raise UsageError(f"{flag(name)} is empty")
+        # A session remembers this flag, so a slip must not get that far.
+        if self.mcp_config and not self.mcp_config.expanduser().is_file():
+            raise UsageError(f"--mcp-config: there is no file {self.mcp_config}")
 
     def approvals(self, earlier: Mapping[str, Policy] = {}) -> dict[str, Policy]:
         """Each of `--ask` and `--deny` replaces its own list, and leaves the other's."""

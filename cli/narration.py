@@ -2,14 +2,12 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from ..session import inbox
 from ..session import items as log
 from ..session.items import Item
-from ..session.settings import Configuration
 from ..session.state import State
 from ..session.status import Status, UsageStatus
 from ..session.text import one_line, parse_arguments, preview
@@ -47,8 +45,7 @@ class Narrator:
                 changed = (
                     [Line(f"· The model is now {self._model}", "dim")] if earlier not in (None, self._model) else []
                 )
-                warnings = [*(item.warnings or ()), *_idle_rules(item.configuration)]
-                return changed + [Line(f"! {warning}", "yellow") for warning in warnings]
+                return changed + [Line(f"! {warning}", "yellow") for warning in item.warnings or ()]
             case log.Responded():
                 for call in item.calls or ():
                     self._calls[call.id], self._arguments[call.id] = (preview(call.arguments), item.at), call.arguments
@@ -89,14 +86,6 @@ class Narrator:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             rows.append(f"    {name}: {text}".replace("\n", "\n      "))
         return Line("\n".join(rows), "yellow")
-
-
-def _idle_rules(configuration: Configuration | None) -> Iterator[str]:
-    if configuration is None:
-        return
-    for pattern, policy in (configuration.settings.approvals or {}).items():
-        if not any(fnmatchcase(tool.name, pattern) for tool in configuration.tools):
-            yield f"The rule to {policy} {pattern!r} matches none of this session's tools"
 
 
 def activity(state: State) -> list[Line]:

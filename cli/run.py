@@ -32,6 +32,8 @@ _STOP_SECONDS = 15
 
 
 async def run(flags: Flags, prompt: str | None, input_id: str | None, *, detach: bool, json: bool) -> int:
+    if detach and json:
+        raise UsageError("--detach prints no items. To see them, use: dawam log ID --json --follow")
     message: inbox.Input
     if prompt is not None:
         message = sending.external(read_text(prompt, inbox.MAX_INPUT_BYTES), input_id)
@@ -180,10 +182,7 @@ async def _detach(target: Target, follower: Follower, message: inbox.Input) -> A
     """Stay until the settings are accepted, so that a missing key is not found the next morning."""
     connection, session, worker = target.connection, target.session, None
     with holding(local_file(connection.config, session, "attached"), shared=True):
-        served = await is_served(connection, session, target.queue)
-        if target.hosting and not served:
-            worker = start_background_worker(connection, session, target.queue)
-        elif not served:
+        if not (target.hosting or await is_served(connection, session, target.queue)):
             if target.settings and (await sending.locate(connection, session)).is_open:
                 raise UsageError(f"new settings need a worker on the queue {target.queue}. Nothing was sent")
             await target.client._deliver(session, message, target.settings)
@@ -191,9 +190,14 @@ async def _detach(target: Target, follower: Follower, message: inbox.Input) -> A
             return PENDING
         taken = asyncio.create_task(_taken_up(target, follower, message))
         try:
-            while not (await asyncio.wait([taken], timeout=WATCH_INTERVAL))[0]:
+            while not taken.done():
                 if worker and worker.poll():
                     raise DawamError(f"the background worker ended. {background_log(connection, session)}")
+                # A worker that serves the session now may be about to end.
+                starting = worker and worker.returncode is None
+                if target.hosting and not starting and not await is_served(connection, session, target.queue):
+                    worker = start_background_worker(connection, session, target.queue)
+                await asyncio.wait([taken], timeout=WATCH_INTERVAL)
         finally:
             taken.cancel()
     if (answer := taken.result()).state not in ("failed", "rejected"):

@@ -9,7 +9,7 @@ import structlog
 
 from .. import sending
 from ..client import Client
-from ..config import Config, split_names
+from ..config import Config
 from ..connection import ServerError, connect
 from ..presence import is_held
 from ..session import inbox
@@ -18,7 +18,7 @@ from ..session.settings import Settings
 from ..worker import Role, Worker
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .hosting import Hosting, local_file
-from .serving import WATCH_INTERVAL, check_policy, session_worker, standing_in
+from .serving import WATCH_INTERVAL, session_worker, standing_in
 from .telemetry import telemetry
 
 logger = structlog.get_logger("dawam")
@@ -33,8 +33,6 @@ async def serve_queue(
         connection = await connect(config, interceptors=interceptors)
         defaults = sending.checked(Settings, operations_queue=operations_queue)
         worker = Worker(Client(connection, queue), workspace=workspace, role=role, defaults=defaults)
-        if role == "all" and not operations_queue:
-            check_policy(worker, split_names(f"{settings['ask'] or ''},{settings['deny'] or ''}"))
         ending = _ending()
         async with worker:
             where = {"server": connection.address, "ui": connection.ui, "workspace": str(workspace.resolve())}

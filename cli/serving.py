@@ -3,23 +3,20 @@
 import asyncio
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from .. import sending
 from ..client import Client
 from ..connection import Connection, ServerError
 from ..presence import holding, is_held, is_polled
-from ..session.errors import UsageError
 from ..worker import Worker
 from .hosting import Hosting, local_file
 from .one_session import OneSession
 from .text import command, note, resuming
 
 WATCH_INTERVAL = 0.5
-_BUILT_IN = ("Bash", "ViewImage", "SkillUse", "Cancel")
 
 
 def session_worker(connection: Connection, hosting: Hosting, queue: str) -> Worker:
@@ -28,14 +25,6 @@ def session_worker(connection: Connection, hosting: Hosting, queue: str) -> Work
     worker = Worker(Client(connection, queue), workspace=hosting.workspace)
     worker._filters.append(OneSession(hosting.session, paused=False))
     return worker
-
-
-def check_policy(worker: Worker, patterns: Iterable[str]) -> None:
-    """A mistyped `--ask` or `--deny` would guard nothing. The tools of MCP servers are not known this early."""
-    names = dict.fromkeys([*(tool.name for tool in worker._registry.definitions), *_BUILT_IN])
-    for pattern in () if worker._config.mcp_config else patterns:
-        if not any(fnmatchcase(name, pattern) for name in names):
-            raise UsageError(f"there is no tool {pattern!r} to ask about or deny. There are: {', '.join(names)}")
 
 
 def caretaker(connection: Connection, session: str, queue: str) -> Worker:

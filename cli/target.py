@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import sending
-from ..activities.configure import NO_MODEL
+from ..activities.configure import NO_MODEL, misspelt_rules
 from ..activities.llm.providers import PROVIDERS, Providers
 from ..client import Client
 from ..config import Config, flag
@@ -18,7 +18,7 @@ from ..store.logs import Tail
 from .connecting import connected
 from .flags import Flags
 from .hosting import Hosting, local_file
-from .serving import caretaker, check_policy, is_served, session_worker, standing_in
+from .serving import caretaker, is_served, session_worker, standing_in
 
 _STARTING_SETTINGS = {"model", "system_prompt", "effort", "context_window", "max_turns", "retry_for"}
 _WORKER_FLAGS = ("tools", "mcp_config", "sandbox", "sandbox_network")
@@ -51,8 +51,11 @@ class Target:
         if hosting and not served:
             _check_model(self.model, needs_key=needs_key)
             worker = session_worker(connection, hosting, self.queue)
-            if not (self.settings.get("operations_queue") or _known(self.tail.state).get("operations_queue")):
-                check_policy(worker, self.flags.approvals())
+            remote = (_known(self.tail.state) | self.settings).get("operations_queue")
+            # The tools of MCP servers are known only later, when the worker checks the rules again.
+            known_now = not (remote or connection.config.mcp_config)
+            if known_now and (problem := misspelt_rules(self.flags.approvals(), worker._known)):
+                raise UsageError(problem)
             hosting.save(connection.config)
         elif changed := self._unmet_flags():
             flags = ", ".join(map(flag, changed))

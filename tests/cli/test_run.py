@@ -1,0 +1,117 @@
+"""`dawam run` in a script."""
+
+import json
+import signal
+
+import psutil
+import pytest
+
+from dawam.activities.operations.sandbox import Sandbox
+from dawam.config import Config
+from dawam.session.errors import DawamError
+from support.obedient import WAIT
+from support.provider import Say
+from support.rig import until
+
+TOOLS = '''
+from dawam import tool
+
+@tool
+def colour() -> str:
+    """The colour."""
+    return "teal"
+'''
+
+
+async def test_stdin_json_and_a_redelivered_input(rig, inline):
+    arguments = ("--session", rig.session, "--input-id", "evt-1")
+    run = await rig.dawam("run", "-", *arguments, "--json", stdin="say \x1b[2J مرحبا 你好")
+    items = [json.loads(line) for line in run.out.splitlines()]
+    assert run.code == 0
+    assert [(item["seq"], item["kind"]) for item in items] == [(item.seq, item.kind) for item in await rig.items()]
+    assert [item["text"] for item in items if item["kind"] == "answer"] == ["\x1b[2J مرحبا 你好"]
+
+    again = await inline("run", "say Something else", *arguments)
+    assert (again.code, again.out) == (0, "\\u001b[2J مرحبا 你好\n")
+    assert len(rig.provider.requests) == 1
+
+
+async def test_failure_and_limit_leave_a_session_that_goes_on_under_new_flags(rig):
+    failed = await rig.dawam("run", "fail Out of credit", "--session", rig.session, "--deny", "Bash")
+    assert (failed.code, failed.out) == (1, "")
+    assert "Out of credit" in failed.err
+
+    limited = await rig.dawam("run", "bash touch made", "--continue", "--max-turns", "1", "--ask", "ViewImage")
+    assert (limited.code, limited.out) == (3, "")
+    assert "\x1b" not in limited.err
+
+    resumed = await rig.dawam("run", "--continue", "--model", "openai:other", "--system-prompt", "Be brief.")
+    assert (resumed.code, "policy denies" in resumed.out) == (0, True)
+    assert not (rig.workspace / "made").exists()
+    last = rig.provider.requests[-1]
+    assert (last.model, "Be brief." in last.system) == ("other", True)
+
+
+async def test_resume_from_another_folder_keeps_workspace_and_tools(rig):
+    (rig.workspace / "mine.py").write_text(TOOLS)
+    flags = ("--tools", "mine:colour", "--expose", "colour,Bash")
+    assert (await rig.dawam("run", "say Hi", "--session", rig.session, *flags)).code == 0
+    resumed = await rig.dawam("run", "call colour", "--session", rig.session, cwd=rig.folder)
+    assert "teal" in resumed.out
+    assert (await rig.client.status(rig.session)).workspace == str(rig.workspace)
+
+
+async def test_resume_keeps_the_sandbox(rig):
+    try:
+        Sandbox.create(Config.load(sandbox=True), rig.workspace)
+    except DawamError as error:
+        pytest.skip(str(error))
+    assert (await rig.dawam("run", "say Hi", "--session", rig.session, "--sandbox")).code == 0
+    await rig.dawam("run", "bash touch inside ../outside", "--session", rig.session, cwd=rig.folder)
+    assert (rig.workspace / "inside").exists()
+    assert not (rig.folder / "outside").exists()
+
+
+async def test_output_schema_gives_json_that_meets_it(rig):
+    schema = {"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"]}
+    (rig.workspace / "schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
+    rig.provider.script = [Say('{"total": "seven"}'), Say('{"total": 7}')]
+    run = await rig.dawam("run", "Add up", "--output-schema", "schema.json")
+    assert (run.code, json.loads(run.out)) == (0, {"total": 7})
+
+
+async def test_ctrl_c_ends_the_command_and_says_how_to_resume(rig):
+    run = rig.spawn("run", f"bash echo $$ > pid; {WAIT}", "--session", rig.session)
+    await until((rig.workspace / "started").exists)
+    shell = psutil.Process(int((rig.workspace / "pid").read_text()))
+    run.signal(signal.SIGINT)
+    await run.ended()
+    assert (run.code, run.out) == (130, "")
+    assert run.err.endswith(f"To resume: dawam run --session {rig.session}\n")
+    await until(lambda: not shell.is_running())
+    assert (await rig.client.status(rig.session)).state == "closed"
+
+
+async def test_detached_task_is_finished_by_a_background_worker_that_then_ends(rig):
+    run = await rig.dawam("run", f"bash {WAIT}", "--session", rig.session, "--detach")
+    assert (run.code, run.out) == (0, f"{rig.session}\n")
+    follow = rig.spawn("log", rig.session, "--follow")
+    await until(lambda: "call00001" in follow.out)
+    processes = psutil.process_iter(["cmdline"])
+    [worker] = [one for one in processes if {"serve", rig.session} <= set(one.info["cmdline"] or ())]
+    (rig.workspace / "go").touch()
+    assert (await follow.ended()).code == 0
+    assert "built-42" in follow.out
+    assert follow.out.splitlines()[-1].split()[2] == "closed"
+    await until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+async def test_without_a_terminal_it_prints_the_commands_that_answer_and_waits(rig, inline):
+    run = rig.spawn("run", "bash touch made", "--session", rig.session, "--ask", "Bash")
+    await until(lambda: f"dawam approve {rig.session} call00001" in run.err)
+    assert "needs approval  call00001" in (await inline("status", rig.session)).out
+    wrong = await inline("approve", rig.session, "call00009")
+    assert (wrong.code, "Those that do: call00001" in wrong.err) == (2, True)
+    assert (await inline("deny", rig.session, "call00001", "--reason", "Not on a Friday")).code == 0
+    assert "Not on a Friday" in (await run.ended()).out
+    assert not (rig.workspace / "made").exists()
