@@ -21,7 +21,18 @@ from ..store.codec import payload_folder
 from ..store.logs import Logs, Tail
 from ..store.lru import Lru
 from ..store.segments import Head
-from ..workflows.payloads import Activity, Batch, Checkpoint, Limits, Opening, Position, Resumption, Screened, Screening
+from ..workflows.payloads import (
+    Activity,
+    Batch,
+    Checkpoint,
+    Limits,
+    Opening,
+    Position,
+    Registration,
+    Resumption,
+    Screened,
+    Screening,
+)
 from .heartbeat import heartbeating
 
 _CACHE_BYTES = 64 * 2**20
@@ -63,13 +74,13 @@ class Journal:
                 opening=_with_unrecorded(opening, tail),
             )
             await self._write_head(checkpoint, sealed=False)
-            return Resumption(checkpoint=checkpoint, limits=self._limits)
+            return Resumption(checkpoint=checkpoint, limits=self._limits, task_queue=activity.info().task_queue)
 
     @activity.defn(name=Activity.REGISTER)
-    async def register(self, checkpoint: Checkpoint) -> Limits:
+    async def register(self, checkpoint: Checkpoint) -> Registration:
         with _permanent_errors():
             await self._write_head(checkpoint, sealed=False)
-            return self._limits
+            return Registration(limits=self._limits, task_queue=activity.info().task_queue)
 
     @activity.defn(name=Activity.RECORD)
     async def record(self, raw: RawValue) -> RawValue:

@@ -71,9 +71,14 @@ class Limits(Record):
     host_timeout: float
 
 
-class Resumption(Record):
-    checkpoint: Checkpoint
+class Registration(Record):
     limits: Limits
+    task_queue: str
+    """The run's own. Temporal's replayer tells the workflow another, so it too is recorded."""
+
+
+class Resumption(Registration):
+    checkpoint: Checkpoint
 
 
 class Screening(Record):

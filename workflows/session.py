@@ -28,7 +28,18 @@ with workflow.unsafe.imports_passed_through():
     from . import display
     from .hosts import Hosts
     from .mailbox import Mailbox, read_settings, signal_text
-    from .payloads import SIGNAL, WORKFLOW, Activity, Batch, Checkpoint, Limits, Opening, Position, Resumption
+    from .payloads import (
+        SIGNAL,
+        WORKFLOW,
+        Activity,
+        Batch,
+        Checkpoint,
+        Limits,
+        Opening,
+        Position,
+        Registration,
+        Resumption,
+    )
     from .runner import Runner
     from .scheduling import TASK_TIMEOUT, cause_of, run_activity, run_local
 
@@ -49,7 +60,7 @@ class Session:
         self._state = State()
         self._loaded = False
         self._segment: str | None = None
-        self._head = ""
+        self._head = self._queue = ""
         self._opening: Opening | None = None
         self._hosts: Hosts | None = None
         self._forked = False
@@ -102,19 +113,20 @@ class Session:
             raise ApplicationError(message, type="DawamError", non_retryable=True) from None
 
     async def _begin(self, settings: Any, carried: Any) -> Limits:
-        limits: Limits
+        registration: Registration
         if carried is not None and workflow.info().continued_run_id:
             checkpoint = Checkpoint.model_validate(carried)
             self._load(checkpoint)
-            limits = await run_local(Activity.REGISTER, checkpoint, Limits, "register this run")
+            registration = await run_local(Activity.REGISTER, checkpoint, Registration, "register this run")
         else:
             opening = Opening(settings=read_settings(settings))
             resumption: Resumption = await run_activity(Activity.OPEN, opening, Resumption, "open the session")
             self._load(resumption.checkpoint)
-            limits = resumption.limits
+            registration = resumption
             if memo := display.memo(self.status()):
                 workflow.upsert_memo(memo)
-        return limits
+        self._queue = registration.task_queue
+        return registration.limits
 
     def _load(self, checkpoint: Checkpoint) -> None:
         self._state, self._segment, self._opening = checkpoint.state.draft(), checkpoint.segment, checkpoint.opening
@@ -124,9 +136,8 @@ class Session:
 
     def _belongs_here(self) -> bool:
         """Signal-with-start resumes a closed session on the sender's queue, whose workers may have other keys."""
-        here = workflow.info().task_queue
         moves = (mail.payload for mail in self._mailbox.mail if isinstance(mail, inbox.ControlInput))
-        return self._state.task_queue in (None, here) or inbox.Move(task_queue=here) in moves
+        return self._state.task_queue in (None, self._queue) or inbox.Move(task_queue=self._queue) in moves
 
     async def _work(self, limits: Limits) -> None:
         self._hosts = Hosts(limits.host_timeout)
@@ -136,7 +147,7 @@ class Session:
             await self._step(runner)
             state, wanted = self._state, commands(self._state)
             runner.cancel_unwanted(wanted)
-            if state.closed or self._forked or state.task_queue != workflow.info().task_queue:
+            if state.closed or self._forked or state.task_queue != self._queue:
                 break
             # A run does some work before it rolls over, or a flood of signals would keep every run from any.
             if has_worked and _is_long(limits, runner):
@@ -160,7 +171,7 @@ class Session:
         brings_news = any(is_new(state, one, seen) and not isinstance(one, inbox.Malformed) for one in mail)
         if brings_news if state.closed else self._opening:
             opening, self._opening = self._opening or Opening(settings={}), None
-            coordinator.open(workflow.info().task_queue, opening.settings, gap=opening.gap)
+            coordinator.open(self._queue, opening.settings, gap=opening.gap)
         with workflow.unsafe.imports_passed_through():
             taken = coordinator.step(runner.take_events(), mail, seen)
         if coordinator.items:

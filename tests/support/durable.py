@@ -100,7 +100,7 @@ async def ended(rig):
 
 
 async def expire(rig):
-    """Have Temporal delete the latest run, as it does after the retention period."""
+    """Have Temporal terminate the open run and delete it, as it would after the retention period."""
     execution = WorkflowExecution(workflow_id=rig.session, run_id=await run_id(rig))
     request = DeleteWorkflowExecutionRequest(namespace=rig.temporal.namespace, workflow_execution=execution)
     await rig.temporal.workflow_service.delete_workflow_execution(request)
@@ -111,7 +111,7 @@ async def expire(rig):
         except RPCError:
             return True
 
-    await until(gone, 90)
+    await until(gone)
 
 
 async def held(rig, count=1):
