@@ -2,15 +2,15 @@
 
 import json
 import signal
+from contextlib import suppress
 
 import psutil
-import pytest
 
 from dawam.activities.operations.sandbox import Sandbox
 from dawam.config import Config
 from dawam.session.errors import DawamError
 from support.obedient import WAIT
-from support.provider import Say
+from support.provider import Call, Say, bash
 from support.rig import until
 
 TOOLS = '''
@@ -52,24 +52,22 @@ async def test_failure_and_limit_leave_a_session_that_goes_on_under_new_flags(ri
     assert (last.model, "Be brief." in last.system) == ("other", True)
 
 
-async def test_resume_from_another_folder_keeps_workspace_and_tools(rig):
+def has_sandbox(workspace):
+    with suppress(DawamError):
+        return Sandbox.create(Config.load(sandbox=True), workspace)
+
+
+async def test_resume_from_another_folder_keeps_workspace_tools_and_any_sandbox(rig):
     (rig.workspace / "mine.py").write_text(TOOLS)
-    flags = ("--tools", "mine:colour", "--expose", "colour,Bash")
+    sandboxed = bool(has_sandbox(rig.workspace))
+    flags = ("--tools", "mine:colour", "--expose", "colour,Bash", "--sandbox" if sandboxed else "--no-sandbox")
     assert (await rig.dawam("run", "say Hi", "--session", rig.session, *flags)).code == 0
-    resumed = await rig.dawam("run", "call colour", "--session", rig.session, cwd=rig.folder)
+    calls = [Call("colour"), bash("touch inside ../outside")]
+    rig.provider.script = lambda seen: Say(calls=calls) if seen.turn == 1 else Say(seen.text)
+    resumed = await rig.dawam("run", "Go", "--session", rig.session, cwd=rig.folder)
     assert "teal" in resumed.out
-    assert (await rig.client.status(rig.session)).workspace == str(rig.workspace)
-
-
-async def test_resume_keeps_the_sandbox(rig):
-    try:
-        Sandbox.create(Config.load(sandbox=True), rig.workspace)
-    except DawamError as error:
-        pytest.skip(str(error))
-    assert (await rig.dawam("run", "say Hi", "--session", rig.session, "--sandbox")).code == 0
-    await rig.dawam("run", "bash touch inside ../outside", "--session", rig.session, cwd=rig.folder)
     assert (rig.workspace / "inside").exists()
-    assert not (rig.folder / "outside").exists()
+    assert (rig.folder / "outside").exists() != sandboxed
 
 
 async def test_output_schema_gives_json_that_meets_it(rig):

@@ -43,7 +43,7 @@ async def test_doctor_names_each_broken_part_and_its_cure(rig, inline, dead_addr
 
 async def test_up_and_down(rig, inline):
     rig.setenv(TEMPORAL_ADDRESS=None)
-    up = await rig.dawam("up")
+    up = await inline("up")
     server = embedded.running(rig.home / "server")
     assert up.out == f"TEMPORAL_ADDRESS={server.address}\nTemporal UI: {server.ui}\n"
     run = await rig.dawam("run", "say Hi", "--session", rig.session)

@@ -16,9 +16,7 @@ async def test_ask_during_a_long_command_close_the_terminal_and_come_back(rig, t
     first.enter(f"bash {WAIT}")
     await until((rig.workspace / "started").exists)
     first.enter("What else?")
-    screen = await first.shows("Heard: ")
-    assert re.search(r"call00001 \d+s · Bash: touch started", screen)
-    assert "Esc interrupts" in screen
+    await until(lambda: re.search(r"(?s)Heard: .*call00001 \d+s · Bash: touch.*Esc interrupts", first.screen()))
     first.close()
 
     (rig.workspace / "go").touch()
