@@ -60,7 +60,7 @@ class Hosts:
                     Outcome | None,
                     summary,
                     task_queue=host_queue(shared, order.host) if direct else None,
-                    schedule_to_start_timeout=_LAST_CALL if order.cancel or successor else self._timeout,
+                    schedule_to_start_timeout=self._patience(order, successor),
                     retry_policy=RetryPolicy(maximum_attempts=1),
                     # Left in an absent host's queue, a watch would start its operation after the cancel.
                     cancellation_type=Cancellation.TRY_CANCEL if direct else Cancellation.ABANDON,
@@ -85,6 +85,11 @@ class Hosts:
                         return Outcome(state="lost", error=f"Outcome unknown: {cause_of(error)}")
                     await workflow.sleep(errors, summary="retry the operation manager")
             direct = True
+
+    def _patience(self, order: Order, successor: str | None) -> timedelta:
+        if order.cancel:
+            return _LAST_CALL
+        return min(_LAST_CALL, self._timeout) if successor else self._timeout
 
     async def _await(self, queue: str, name: str, argument: object, result_type: Any, host: str | None = None) -> Any:
         self.awaited.append(queue)

@@ -68,8 +68,8 @@ async def test_bare_client_imports_nothing_of_ours_and_may_redeliver(rig):
     rig.provider.script = [Say("Paid")]
     command = [sys.executable, "-X", "importtime", EXAMPLES / "bare_client.py", rig.session, "evt-1", "Is 7 paid?"]
     async with await rig.worker(task_queue="dawam"):
-        for program in [rig.start(*command) for _ in range(2)]:
-            await program.ended()
+        for _ in range(2):
+            program = await rig.start(*command).ended()
             assert (program.code, program.out) == (0, "Paid\n")
             imported = {line.rpartition("|")[2].strip() for line in program.err.splitlines()}
             assert "temporalio" in imported and "dawam" not in imported

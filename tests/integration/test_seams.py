@@ -26,22 +26,25 @@ async def test_own_context_builder_shapes_requests_and_its_fault_fails_one_input
 async def test_own_operation_manager_decides_what_runs_and_leaks_no_key(rig):
     class Manager:
         def __init__(self, local):
-            self.local, self.cancel, self.faults = local, local.cancel, [ConnectionError(rig.provider.key), None]
+            self.local, self.cancel, self.tried = local, local.cancel, set()
 
         async def watch(self, assignment):
-            match assignment.operation.input["command"]:
+            command = assignment.operation.input["command"]
+            first = command not in self.tried
+            self.tried.add(command)
+            match command:
                 case "touch remote":
                     return Outcome(output={"text": f"elsewhere \ud800 {rig.provider.key}", "exit_code": 0})
-                case "touch flaky" if self.faults:
-                    if fault := self.faults.pop():
-                        raise fault
+                case "touch flaky" if first:
+                    raise ConnectionError(rig.provider.key)
+                case "touch forgotten" if first:
                     return None
             return await self.local.watch(assignment)
 
     async with await rig.worker(operation_manager=Manager):
-        remote, *local = await run_calls(rig, bash("touch remote"), bash("touch local"), bash("touch flaky"))
+        remote, *local = await run_calls(rig, bash("touch remote"), bash("touch forgotten"), bash("touch flaky"))
     assert remote.text.startswith("elsewhere") and not any(result.is_error for result in local)
-    assert {path.name for path in rig.workspace.iterdir()} == {"local", "flaky"}
+    assert {path.name for path in rig.workspace.iterdir()} == {"forgotten", "flaky"}
     history = await history_bytes(rig)
     assert b"ConnectionError: [redacted]" in history and b"not an Outcome" in history
     assert rig.provider.key.encode() not in history

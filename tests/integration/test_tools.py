@@ -183,7 +183,7 @@ TOOLS = [once, again]
 """
 
 
-async def test_after_a_kill_only_a_retry_safe_function_runs_again(rig):
+async def test_after_a_kill_only_a_retry_safe_function_runs_again(rig, monkeypatch):
     (rig.workspace / "killable.py").write_text(KILLABLE)
     once, again = rig.workspace / "once", rig.workspace / "again"
     rig.provider.script = calling(Call("once"), Call("again"))
@@ -192,8 +192,10 @@ async def test_after_a_kill_only_a_retry_safe_function_runs_again(rig):
     await until(lambda: all(file.exists() and file.read_text() for file in (once, again)))
     worker.kill()
     (rig.workspace / "go").touch()
-    await start_worker(rig, "--tools", "killable:TOOLS")
-    await rig.client.wait(rig.session, sent)
+    monkeypatch.syspath_prepend(rig.workspace)
+    rig.setenv(DAWAM_TOOLS="killable:TOOLS")
+    async with await rig.worker():
+        await rig.client.wait(rig.session, sent)
     lost, repeated = await results(rig)
     assert "Outcome unknown" in lost.text and len(once.read_text().split()) == 1
     first, second = again.read_text().split()
@@ -242,7 +244,7 @@ async def test_faulty_translator_fails_its_call_and_not_the_session(rig):
 
 
 async def test_images_skills_instructions_and_mcp_reach_the_model(rig):
-    Image.effect_noise((2400, 1300), 90).save(rig.workspace / "noise.png", compress_level=0)
+    Image.effect_noise((2400, 500), 90).save(rig.workspace / "noise.png", compress_level=0)
     (rig.workspace / "AGENTS.md").write_text("Use tabs.")
     for name, content in {"deploy": b"---\ndescription: Use when: shipping\n---\nRun make.", "bad": b"\0\xff"}.items():
         (folder := rig.workspace / ".agents" / "skills" / name).mkdir(parents=True)
