@@ -1,6 +1,7 @@
 import pytest
 
 from dawam import embedded
+from support.llama import llama_server
 from support.provider import Provider
 from support.rig import Rig
 
@@ -19,3 +20,9 @@ async def rig(server, tmp_path, monkeypatch):
         async with Rig(server.address, provider, tmp_path, monkeypatch) as rig:
             yield rig
     assert rig.refusals_expected or provider.refused == []
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    with llama_server(tmp_path_factory.mktemp("llama")) as server:
+        yield server
