@@ -139,7 +139,9 @@ class Follower:
         """See what an event says of the workflow itself, and return the run that it continues as."""
         match event.WhichOneof("attributes"):
             case "workflow_task_failed_event_attributes":
-                self.trouble = await self._logs.history.message(event.workflow_task_failed_event_attributes.failure)
+                failure = event.workflow_task_failed_event_attributes.failure
+                # Of a payload that it cannot decode, Temporal's SDK gives the reason only as the cause.
+                self.trouble = await self._logs.history.message(failure.cause if failure.HasField("cause") else failure)
             case "workflow_task_completed_event_attributes":
                 self.trouble = None
             case "workflow_execution_continued_as_new_event_attributes":

@@ -1,8 +1,10 @@
 """What is missing, damaged or of an unknown version is named at once, and nothing is lost or changed."""
 
+import asyncio
 import json
 import re
 import zipfile
+from contextlib import aclosing
 
 import pytest
 from pydantic import BaseModel
@@ -10,7 +12,9 @@ from temporalio.client import WorkflowFailureError
 
 from dawam import DawamError, ModelTranslator, Tool, Work
 from dawam.session.items import Received
+from dawam.session.record import Record
 from dawam.store.blobs import session_key
+from dawam.workflows.payloads import Batch
 from support.durable import echo, said, signal, stored
 from support.provider import Call, Say
 
@@ -94,6 +98,20 @@ async def test_sealed_item_of_an_unknown_version(rig, head):
     checkpoint["segment"] = await rig.client._logs.segments.append(checkpoint["segment"], [item])
     head.write_text(json.dumps(stored_head))
     await assert_resume_fails(rig, f"a log item has {UNKNOWN}")
+
+
+async def test_follower_is_told_of_a_worker_too_old_for_an_open_run_which_a_newer_one_takes_up(rig, monkeypatch):
+    rig.provider.script = echo
+    with monkeypatch.context() as patch:
+        patch.setattr(Batch, "to_json", lambda batch: Record.to_json(batch).replace(b'"v":1', b'"v":99'))
+        async with await rig.worker(), asyncio.timeout(30):
+            sent = await rig.client.send(rig.session, "One")
+            async with aclosing(rig.client.follow(rig.session, live=True)) as updates:
+                async for update in updates:
+                    if UNKNOWN in (update.waiting_for or ""):
+                        break
+    async with await rig.worker():
+        assert (await rig.client.wait(rig.session, sent)).text == "re: One"
 
 
 @pytest.mark.parametrize("member", ["manifest.json", "log.jsonl"])

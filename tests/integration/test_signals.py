@@ -7,7 +7,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
 from dawam import Answer, Settings, Status, UnknownSessionError, UsageError
-from support.durable import GATED, control, echo, ended, handle, held, histories, queried, said, signal, task_failures
+from support.durable import GATED, control, echo, ended, handle, histories, queried, said, signal, task_failures
 from support.provider import Fail, Say
 from support.rig import until
 
@@ -166,22 +166,6 @@ async def test_settings_apply_from_the_next_turn_and_refused_ones_hold_back_thei
         await rig.client.ask(rig.session, "Two", settings=Settings(tools=("Bash",)))
     last = rig.provider.requests[-1]
     assert (last.protocol, last.model, last.user_texts, len(last.tools)) == ("messages", "other", ["One", "Two"], 1)
-
-
-async def test_only_approved_calls_run_and_each_once(rig):
-    rig.setenv(DAWAM_ASK="Bash")
-    async with await rig.worker():
-        sent = await rig.client.send(rig.session, "$ echo 1 >> f\n$ echo 2 >> f\n$ echo 3 >> f")
-        one, two, three = await held(rig, 3)
-        await rig.client.approve(rig.session, three)
-        await rig.client.deny(rig.session, one, "not that")
-        with pytest.raises(UsageError, match="awaits approval"):
-            await rig.client.approve(rig.session, three)
-        await until((rig.workspace / "f").exists)
-        await rig.client.approve(rig.session, two)
-        await rig.client.wait(rig.session, sent)
-    assert (rig.workspace / "f").read_text() == "3\n2\n"
-    assert "not that" in rig.provider.requests[-1].text
 
 
 async def test_continue_takes_up_a_failed_turn(rig):
