@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from temporalio.client import Client, Interceptor
 from temporalio.envconfig import ClientConfig, ClientConnectConfig
-from temporalio.service import RPCError
+from temporalio.service import GrpcCompression, RPCError
 
 from . import embedded
 from .config import Config
@@ -21,6 +21,7 @@ from .store.encryption import EncryptedStore, Keyring
 from .store.logs import Logs
 
 _CONNECT_SECONDS = 10
+_LOOPBACK = ("127.", "localhost:", "[::1]:")
 
 
 class ServerError(DawamError):
@@ -91,7 +92,10 @@ async def connect(
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
             temporal = await Client.connect(
-                **settings, data_converter=data_converter(store, keyring), interceptors=interceptors
+                **settings,
+                data_converter=data_converter(store, keyring),
+                interceptors=interceptors,
+                grpc_compression=GrpcCompression.NONE if address.startswith(_LOOPBACK) else GrpcCompression.GZIP,
             )
     except (RuntimeError, ValueError, TimeoutError) as error:
         # The SDK gives the whole nest of its Rust errors, of which the last message is the cause.

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
@@ -30,7 +29,8 @@ _IDENTITY = re.compile(r"\((\w+)/(\w+)(, one session)?\)$")
 def host_id(config: Config) -> str:
     """Names the disk that holds the operations' claims, and so lives on it."""
     path = config.folder("operations") / "host-id"
-    with FileLock(path.with_suffix(".lock")):
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
             write_atomically(path, uuid.uuid4().hex[:12].encode())
     return path.read_text().strip()

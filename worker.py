@@ -13,7 +13,6 @@ from typing import Any, Literal, Self, get_args
 
 from temporalio.worker import Interceptor
 from temporalio.worker import Worker as TemporalWorker
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from dawam.activities.configure import Configurator, misspelt_rules
 from dawam.activities.credentials import Credentials
@@ -41,7 +40,7 @@ from dawam.translators.cancel import CancelTranslator
 from dawam.translators.registry import Registry
 from dawam.translators.skill_use import SkillUseTranslator
 from dawam.translators.view_image import ViewImageTranslator
-from dawam.workflows.equip import Equip
+from dawam.workflows.equip import Equip, workflow_runner
 from dawam.workflows.payloads import Limits, host_queue
 from dawam.workflows.session import Session
 
@@ -233,11 +232,6 @@ class Worker:
             max_heartbeat_throttle_interval=timedelta(seconds=self._config.stream_interval),
             graceful_shutdown_timeout=timedelta(seconds=self._config.shutdown_timeout),
         )
-
-
-def workflow_runner() -> SandboxedWorkflowRunner:
-    """Temporal's sandbox, without importing Dawam anew for each session."""
-    return SandboxedWorkflowRunner(restrictions=SandboxRestrictions.default.with_passthrough_modules("dawam"))
 
 
 @asynccontextmanager

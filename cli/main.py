@@ -1,5 +1,6 @@
 """The `dawam` command. Each command imports what it needs only when it runs, so that `--help` is quick."""
 
+import gc
 import os
 import sys
 from collections.abc import Coroutine, Sequence
@@ -22,6 +23,9 @@ app = Typer(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # A fifth of the start went to collecting garbage during imports, and to httpx loading its own command line.
+    gc.set_threshold(50_000)
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         _check_folder()
         app(arguments, prog_name="dawam")

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from . import items as log
 from .items import Item
@@ -15,6 +16,7 @@ RUNNING = (
     "Still running in the background as {call_id}. Its result will come in a later message. Do not poll or repeat "
     "the call: do other work, or reply without calls to wait."
 )
+_CACHED_CHARACTERS = 500
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -72,6 +74,8 @@ class _Reader:
 
     def read(self, item: Item) -> None:
         match item:
+            case log.Translated() | log.OperationChanged():
+                pass
             case log.Turn(compaction=None):
                 self.flush(item.seq)
                 self._turn = item.seq
@@ -120,9 +124,18 @@ def _prefix(configuration: Configuration) -> object:
 
 def _sendable(call: ToolCall) -> ToolCall:
     """The call in a form that providers take back, however the model botched it."""
+    mend = _mend_cached if len(call.arguments) <= _CACHED_CHARACTERS else _mend
+    return mend(call.id, call.name, call.arguments)
+
+
+def _mend(call_id: str, name: str, written: str) -> ToolCall:
     try:
-        arguments = parse_arguments(call.arguments)
+        arguments = parse_arguments(written)
     except ValueError:
-        arguments = {"invalid_arguments": call.arguments}
-    name = _NOT_IN_NAMES.sub("_", call.name)[:64] or "unnamed"
-    return ToolCall(id=call.id, name=name, arguments=json.dumps(arguments, ensure_ascii=False))
+        arguments = {"invalid_arguments": written}
+    name = _NOT_IN_NAMES.sub("_", name)[:64] or "unnamed"
+    return ToolCall(id=call_id, name=name, arguments=json.dumps(arguments, ensure_ascii=False))
+
+
+# Every request holds all the earlier calls again.
+_mend_cached = lru_cache(maxsize=10_000)(_mend)

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Self
+from functools import cache, lru_cache
+from typing import Any
 
 import pydantic_core
 from pydantic import TypeAdapter
@@ -18,10 +18,10 @@ from temporalio.converter import (
     DefaultFailureConverter,
     DefaultFailureConverterWithEncodedAttributes,
     EncodingPayloadConverter,
+    FailureConverter,
     JSONProtoPayloadConverter,
     PayloadCodec,
     SerializationContext,
-    WithSerializationContext,
 )
 
 from ..session.errors import BlobError
@@ -36,7 +36,7 @@ _JSON, _STORED, _ENCRYPTED = b"json/plain", b"json/dawam-stored", b"binary/dawam
 
 def data_converter(store: BlobStore, keyring: Keyring | None) -> DataConverter:
     failures = DefaultFailureConverterWithEncodedAttributes if keyring else DefaultFailureConverter
-    return DataConverter(_PayloadConverter, _Codec(store, keyring), failures)
+    return _DataConverter(_PayloadConverter, _Codec(store, keyring), failures)
 
 
 def payload_folder(session: str) -> str:
@@ -77,14 +77,23 @@ class _PayloadConverter(CompositePayloadConverter):
         )
 
 
+class _DataConverter(DataConverter):
+    """The SDK asks for a converter dozens of times a turn, and making one is slow. Ours differ only by session."""
+
+    def with_context(self, context: SerializationContext) -> Any:
+        return _for_session(self.payload_codec, self.failure_converter_class, getattr(context, "workflow_id", None))
+
+
+@lru_cache(maxsize=1000)
+def _for_session(codec: "_Codec", failures: type[FailureConverter], session: str | None) -> _DataConverter:
+    return _DataConverter(_PayloadConverter, replace(codec, session=session or ""), failures)
+
+
 @dataclass(frozen=True)
-class _Codec(PayloadCodec, WithSerializationContext):
+class _Codec(PayloadCodec):
     store: BlobStore
     keyring: Keyring | None
     session: str = ""
-
-    def with_context(self, context: SerializationContext) -> Self:
-        return replace(self, session=getattr(context, "workflow_id", None) or "")
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         return [await self._encode(payload) for payload in payloads]

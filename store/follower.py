@@ -1,7 +1,8 @@
 """Following a session's log as it grows, by long polls of its history. It needs no worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 
 from temporalio.api.history.v1 import HistoryEvent
@@ -22,6 +23,7 @@ OUTAGE = {
     RPCStatusCode.RESOURCE_EXHAUSTED,
 }
 _PAUSE = 0.25
+_LONGEST_REST = 1.0
 _UNSETTLED = ("unknown", "pending")
 
 
@@ -39,6 +41,7 @@ class Follower:
         """Why workers fail this session's workflow tasks, while they do."""
         self._logs = logs
         self._tail = tail
+        self._rest: Callable[[], float] = lambda: 0
 
     async def answer(self, input_id: str) -> Answer:
         """What the log says of an input so far, however old it is."""
@@ -56,6 +59,9 @@ class Follower:
 
     async def settled(self, input_id: str) -> Answer:
         """Wait for an input's answer, or else for the workflow to end."""
+        # Each step wakes a long poll three times. Resting as a turn or call begins seldom delays the answer.
+        began = time.monotonic()
+        self._rest = lambda: min((time.monotonic() - began) / 10, _LONGEST_REST)
         answer = await self.answer(input_id)
         stale = answer.state == "rejected" and not self.state.has_seen(input_id) and await self._is_unread(input_id)
         if stale or answer.state in _UNSETTLED:
@@ -103,10 +109,14 @@ class Follower:
                 run, known = self._tail.run, self._tail.events
                 while run:
                     successor = None
-                    async for event in self._logs.history.events(self.session, run, wait=True):
-                        if event.event_id > known and (batch := self._take(await self._logs.history.items(event))):
-                            yield batch
-                        successor = await self._note(event)
+                    async for page in self._logs.history.pages(self.session, run):
+                        seq = self.state.seq
+                        for event in page:
+                            if event.event_id > known and (batch := self._take(await self._logs.history.items(event))):
+                                yield batch
+                            successor = await self._note(event)
+                        if self.state.seq > seq and self.state.busy:
+                            await asyncio.sleep(self._rest())
                     run, known = successor, 0
                     self._tail.run, self._tail.events = run or self._tail.run, 0
                 if not await self._has_later_run():

@@ -51,14 +51,18 @@ class History:
         listing = self._temporal.list_workflows(f"WorkflowId = '{literal}'")
         return {run.run_id: run.start_time.timestamp() async for run in listing if run.id == session}
 
-    def events(self, session: str, run: str, *, wait: bool = False) -> AsyncIterator[HistoryEvent]:
-        return self._temporal.get_workflow_handle(session, run_id=run).fetch_history_events(wait_new_event=wait)
+    async def pages(self, session: str, run: str) -> AsyncIterator[Sequence[HistoryEvent]]:
+        """A run's events by long polls, as many at a time as there are, until it ends."""
+        events = self._temporal.get_workflow_handle(session, run_id=run).fetch_history_events(wait_new_event=True)
+        while events.current_page is None or events.next_page_token:
+            await events.fetch_next_page()
+            yield events.current_page or ()
 
     async def read(self, session: str, run_id: str, *, signals: bool = False) -> Run | None:
         """What a run has recorded so far, or None if Temporal has deleted it."""
         run = Run(run_id)
         try:
-            async for event in self.events(session, run_id):
+            async for event in self._temporal.get_workflow_handle(session, run_id=run_id).fetch_history_events():
                 run.items += await self.items(event)
                 run.events = event.event_id
                 match event.WhichOneof("attributes"):

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.service import GrpcCompression
 from temporalio.worker import Worker
 
 with workflow.unsafe.imports_passed_through():
@@ -36,7 +37,7 @@ class Floor:
 
 
 async def main():
-    client = await Client.connect(TEMPORAL)
+    client = await Client.connect(TEMPORAL, grpc_compression=GrpcCompression.NONE)
     async with Worker(client, task_queue=QUEUE, workflows=[Floor], activities=[think, act]):
         await measure(
             lambda session, turns: client.execute_workflow(Floor.run, turns, id=session, task_queue=QUEUE),

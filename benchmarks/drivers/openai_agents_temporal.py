@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.service import GrpcCompression
 from temporalio.worker import Worker
 
 with workflow.unsafe.imports_passed_through():
@@ -35,7 +36,7 @@ async def main():
     set_trace_processors([])
     provider = OpenAIProvider(base_url=MODEL_URL, api_key="none", use_responses=False)
     plugin = OpenAIAgentsPlugin(ModelActivityParameters(start_to_close_timeout=MINUTE), model_provider=provider)
-    client = await Client.connect(TEMPORAL, plugins=[plugin])
+    client = await Client.connect(TEMPORAL, grpc_compression=GrpcCompression.NONE, plugins=[plugin])
 
     def run(session, turns):
         return client.execute_workflow(Loop.run, prompt(session, turns), id=session, task_queue=QUEUE)

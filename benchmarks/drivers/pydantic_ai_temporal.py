@@ -5,6 +5,7 @@ import sys
 
 from temporalio import workflow
 from temporalio.client import Client
+from temporalio.service import GrpcCompression
 from temporalio.worker import Worker
 
 with workflow.unsafe.imports_passed_through():
@@ -39,7 +40,7 @@ class Loop(PydanticAIWorkflow):
 
 
 async def main():
-    client = await Client.connect(TEMPORAL, plugins=[PydanticAIPlugin()])
+    client = await Client.connect(TEMPORAL, grpc_compression=GrpcCompression.NONE, plugins=[PydanticAIPlugin()])
 
     def run(session, turns):
         return client.execute_workflow(Loop.run, args=[prompt(session, turns), []], id=session, task_queue=QUEUE)

@@ -15,8 +15,7 @@ from dawam.store.codec import data_converter
 from dawam.translators.bash import BashTranslator
 from dawam.translators.registry import Registry
 from dawam.translators.view_image import ViewImageTranslator
-from dawam.worker import workflow_runner
-from dawam.workflows.equip import Equip
+from dawam.workflows.equip import Equip, workflow_runner
 from dawam.workflows.payloads import Activity, Checkpoint, Configuring, Opening, Order, Position, Question
 from dawam.workflows.session import Session
 from support.durable import echo
