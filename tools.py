@@ -15,7 +15,6 @@ from pydantic import BaseModel, Field, PydanticUserError, create_model
 from .activities.operations.base import Executor, ToolContext
 from .activities.operations.function import Bind, FunctionExecutor
 from .session.errors import UsageError
-from .session.messages import ToolDefinition
 from .translators.base import Translator
 from .translators.function import FunctionTranslator
 
@@ -59,7 +58,7 @@ def _function_tool(function: Callable[..., Any], *, name: str | None, retry_safe
         parameters = inspect.signature(function, eval_str=True).parameters.values()
         arguments, bind = _read_parameters(name, inner.__module__, [one for one in parameters if one.name not in bound])
         translator = FunctionTranslator(name, inspect.getdoc(inner) or "", arguments, retry_safe=retry_safe)
-        translator.definition = _checked(translator.definition)
+        _check_schema(translator.definition.parameters)
     except (NameError, TypeError, PydanticUserError) as error:
         raise UsageError(f"tool {name}: {str(error).splitlines()[0]}") from None
     return Tool(translator, [FunctionExecutor(f"function/{name}", function, arguments, bind)], needs_approval)
@@ -93,15 +92,11 @@ def _is_context(hint: Any) -> bool:
     return hint is ToolContext or (wraps_another and any(map(_is_context, get_args(hint))))
 
 
-def _checked(definition: ToolDefinition) -> ToolDefinition:
-    schema = dict(definition.parameters)
-    if reference := schema.pop("$ref", None):  # The schema of a recursive model only points to itself.
-        schema |= schema["$defs"][reference.rpartition("/")[2]]
+def _check_schema(schema: dict[str, Any]) -> None:
     if schema.get("type") != "object":
         raise TypeError("providers take only an object as a tool's arguments")
     if ToolContext.__name__ in schema.get("$defs", {}):
         raise TypeError("ToolContext must be a parameter of its own, or the model could set it")
-    return definition.model_copy(update={"parameters": schema})
 
 
 def check_tools(tools: Sequence[Tool]) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import platformdirs
 from lab import HERE, table, verdict
@@ -54,18 +55,18 @@ def drive(lab, name, turns, sessions=1):
     return json.loads((folder / "result.json").read_text())
 
 
-def rounds(lab, options, names, turns, sessions, key):
+def rounds(lab, options, names):
     """Each contender's median run. The rounds take turns, so that a slow minute of the machine falls on all."""
     runs = {name: [] for name in names}
     for _ in range(options.rounds):
         for name in names:
-            runs[name].append(drive(lab, name, turns, sessions))
-    return {name: sorted(results, key=lambda result: result[key])[len(results) // 2] for name, results in runs.items()}
+            runs[name].append(drive(lab, name, turns=100))
+    return {name: sorted(results, key=lambda result: result["ms"])[len(results) // 2] for name, results in runs.items()}
 
 
 def turn(lab, options):
     """One session of 100 turns."""
-    results = rounds(lab, options, OURS if options.no_peers else CONTENDERS, 100, 1, "ms")
+    results = rounds(lab, options, OURS if options.no_peers else CONTENDERS)
     table(
         ("100 turns", "ms a turn", "first ten", "last ten", "stored, MB"),
         *(
@@ -100,7 +101,7 @@ def storage(lab, options):
 def crowd(lab, options):
     """50 sessions of 20 turns at once."""
     names = [FLOOR, DAWAM] if options.no_peers else [name for name in CONTENDERS if "continue" not in name]
-    results = rounds(lab, options, names, 20, 50, "turns_per_second")
+    results = {name: drive(lab, name, turns=20, sessions=50) for name in names}
     rates = {name: one["turns_per_second"] for name, one in results.items()}
     table(
         ("50 sessions of 20 turns", "turns a second"),
@@ -117,8 +118,6 @@ def _stored(result):
 
 
 def _plot(results, path):
-    from statistics import median
-
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 4.5), layout="constrained")

@@ -19,7 +19,7 @@ MEASURES = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)} (default: all)")
-parser.add_argument("--rounds", type=int, default=3, help="runs of each contender, of which the median counts")
+parser.add_argument("--rounds", type=int, default=3, help="of `turn`; the median counts")
 parser.add_argument("--no-peers", action="store_true", help="only Dawam and the floor")
 parser.add_argument("--long-turns", type=int, default=10_000)
 parser.add_argument("--plot", default="benchmark.png")

@@ -15,6 +15,7 @@ FORMS = {
 
 @pytest.mark.timeout(240)
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 async def test_nothing_is_lost_doubled_or_stuck(rig, form):
     process = await rig.start(sys.executable, CAMPAIGN, *FORMS[form].split()).ended(230)
     assert process.code == 0, process.out + process.err

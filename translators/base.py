@@ -41,6 +41,8 @@ class ModelTranslator(ABC, Generic[ArgumentsT]):
     @cached_property
     def definition(self) -> ToolDefinition:
         schema = self.arguments.model_json_schema()
+        if reference := schema.pop("$ref", None):  # The schema of a recursive model only points to itself.
+            schema |= schema["$defs"][reference.rpartition("/")[2]]
         schema.pop("title", None)
         description = schema.pop("description", "")
         return ToolDefinition(name=self.name, description=description, parameters=schema)

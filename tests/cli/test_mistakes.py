@@ -63,6 +63,7 @@ async def test_deleted_current_folder(rig, inline):
     assert (ended.code, "the current folder has been deleted" in ended.err) == (2, True)
 
 
+@pytest.mark.slow
 async def test_missing_key_fails_a_detached_run_at_once_and_the_resume_keeps_its_model(rig, dead_address):
     start = ("run", "say Hi", "--session", rig.session, "--model", "anthropic:scripted", "--detach")
     no_key = await rig.dawam(*start, env={"ANTHROPIC_API_KEY": None})

@@ -4,12 +4,15 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.obedient import WAIT
 from support.rig import until
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 async def test_second_run_is_a_client_until_the_first_is_killed(rig):
     first = rig.spawn("run", f"bash {WAIT}", "--session", rig.session)
     await until((rig.workspace / "started").exists)
@@ -38,6 +41,7 @@ async def test_run_takes_its_session_over_from_a_killed_worker_and_no_other(rig,
         assert (await rig.client.wait(other, sent.out.strip())).text == "Other"
 
 
+@pytest.mark.slow
 async def test_task_queue_moves_a_session_to_python_worker_py_and_leaves_it_open(rig):
     worker = rig.start(sys.executable, ROOT / "worker.py", "--task-queue", rig.queue, env={"WHO": "worker"})
     assert "by-run" in (await rig.dawam("run", "bash echo by-$WHO", "-s", rig.session, env={"WHO": "run"})).out

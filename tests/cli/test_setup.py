@@ -53,6 +53,7 @@ async def test_up_and_down(rig, inline):
     assert "was not running" in (await inline("down")).err
 
 
+@pytest.mark.slow
 async def test_wheel_runs_the_demo_beside_a_users_own_workflows_py(rig):
     listed = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True, check=False)  # noqa: ASYNC221
     if not listed.stdout:

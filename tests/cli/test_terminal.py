@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from support.obedient import WAIT
 from support.rig import until
 
@@ -29,6 +31,7 @@ async def test_ask_during_a_long_command_close_the_terminal_and_come_back(rig, t
     assert f"dawam chat --session {rig.session}" in await second.shows("[exit 0]")
 
 
+@pytest.mark.slow
 async def test_two_terminals_share_approvals_interrupts_and_commands(rig, terminal):
     one, two = terminal(80), terminal(160)
     one.dawam("chat", "--session", rig.session, "--ask", "Bash")

@@ -3,6 +3,8 @@
 import asyncio
 import sys
 
+import pytest
+
 from dawam import Settings, Status, tool
 from support.durable import GATED, echo, handle, histories, queried, said, signal, task_failures
 from support.provider import Call, Say
@@ -75,6 +77,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 async def test_turn_runs_under_temporals_default_sandbox_in_an_app_with_the_extras(rig):
     rig.provider.script = echo
     app = await rig.start(sys.executable, "-P", "-c", _APP, rig.queue, rig.session).ended()

@@ -91,6 +91,7 @@ async def test_two_hosts_on_one_queue_keep_a_session_with_its_files(rig):
     assert [file.read_text() for file in rig.folder.glob("[ab]/f")] == ["x\n" * 9]
 
 
+@pytest.mark.slow
 async def test_sigterm_lets_the_request_end_and_leaves_the_command_to_the_next_worker(rig):
     release = threading.Event()
 
@@ -134,6 +135,7 @@ async def test_work_that_outlasts_the_shutdown_timeout_is_taken_up_by_the_next_w
     assert len(starts) == 1 and "Outcome unknown" in (await results(rig))[0].text
 
 
+@pytest.mark.slow
 async def test_worker_and_waiting_client_ride_out_a_server_restart(rig):
     folder = rig.folder / "server"
     try:

@@ -33,6 +33,7 @@ def _small_runs(rig):
     rig.provider.script = echo
 
 
+@pytest.mark.slow
 async def test_a_thousand_fast_inputs_are_each_recorded_once_and_in_order(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=300)
 
@@ -154,6 +155,7 @@ async def test_approval_and_stop_at_the_boundary_both_apply_and_the_client_follo
     assert (rig.workspace / "f").read_text() == "x\n"
 
 
+@pytest.mark.slow
 async def test_five_hundred_calls_of_one_turn_finish_across_rollovers(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=200)
     ran = []
@@ -209,6 +211,7 @@ async def test_follower_that_reconnects_by_seq_gets_each_item_once_and_history_h
     assert sum(len(run.events) for run in runs) < 300
 
 
+@pytest.mark.slow
 async def test_history_of_a_hundred_turns_of_4_kb_is_at_most_three_times_their_content(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=None)
     rig.provider.script = lambda seen: Say(calls=[Call("page")]) if seen.turn < 100 else Say("Read")

@@ -63,6 +63,7 @@ async def test_large_input_from_a_client_with_another_store_is_rejected_by_name(
     assert "a store that the worker shares" in answer.text
 
 
+@pytest.mark.slow
 async def test_response_with_dozens_of_very_large_calls(rig):
     # Under 64 KB a call travels in history, and these add up to more than one workflow task may hold.
     lengths = [60_000] * 75 + [1_000_000] * 3

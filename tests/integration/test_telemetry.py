@@ -32,6 +32,7 @@ def collector():
         server.shutdown()
 
 
+@pytest.mark.slow
 async def test_worker_serves_metrics_sends_traces_and_logs_json(rig, collector):
     endpoint, spans = collector
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 from PIL import Image
@@ -98,6 +99,7 @@ class HttpServer:
             self.port = listener.getsockname()[1]
             command = [sys.executable, *STDIO["args"], str(listener.fileno()), *self.flags]
             self.process = subprocess.Popen(command, pass_fds=[listener.fileno()])
+        httpx.get(f"http://127.0.0.1:{self.port}", timeout=60, trust_env=False)  # It answers once it is up.
 
     def stop(self):
         self.process.kill()
@@ -137,6 +139,7 @@ async def test_calls_share_a_connection_and_one_that_waits_or_fails_holds_back_n
     assert (await host.call("count")).output == "5"
 
 
+@pytest.mark.slow
 async def test_call_that_loses_its_server_is_lost_and_not_sent_again(transport, connect, tmp_path):
     entry, http = transport
     host = await connect(test=entry)
