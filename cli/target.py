@@ -11,6 +11,7 @@ from ..activities.llm.providers import PROVIDERS, Providers
 from ..client import Client
 from ..config import Config, flag
 from ..connection import Connection
+from ..presence import is_polled
 from ..session import inbox
 from ..session.errors import UsageError
 from ..session.state import State
@@ -19,6 +20,7 @@ from .connecting import connected
 from .flags import Flags
 from .hosting import Hosting, local_file
 from .serving import caretaker, is_served, session_worker, standing_in
+from .text import note
 
 _STARTING_SETTINGS = {"model", "system_prompt", "effort", "context_window", "max_turns", "retry_for"}
 _WORKER_FLAGS = ("tools", "mcp_config", "sandbox", "sandbox_network")
@@ -57,6 +59,8 @@ class Target:
             if known_now and (problem := misspelt_rules(self.flags.approvals(), worker._known)):
                 raise UsageError(problem)
             hosting.save(connection.config)
+            if self.queue != sending.own_queue(self.session):
+                note(f"No worker polls the queue {self.queue}. Serving this session with your own tools and policy.")
         elif changed := self._unmet_flags():
             flags = ", ".join(map(flag, changed))
             raise UsageError(f"{flags} cannot apply, since another worker serves this session. Give it to that worker")
@@ -104,7 +108,9 @@ async def find_target(flags: Flags) -> Target:
         settings["workspace"] = str(flags.workspace.expanduser().resolve() if is_here else flags.workspace)
     elif flags.operations_queue and flags.operations_queue != known.get("operations_queue"):
         settings["workspace"] = None
-    if not flags.task_queue:
+    queue = flags.task_queue or found.queue or sending.own_queue(session)
+    # Taking over while a queue's worker restarts would drop its sandbox and its policy unasked.
+    if not flags.task_queue and (queue == sending.own_queue(session) or not await is_polled(connection, queue)):
         # Only a workspace that some worker has accepted is trusted: any sender can ask for one.
         remembered = earlier.workspace if earlier else configuration and configuration.workspace
         hosting = Hosting(
@@ -113,7 +119,6 @@ async def find_target(flags: Flags) -> Target:
             folder=earlier.folder if earlier and not flags.tools else str(Path.cwd()),
             settings=host_settings,
         )
-    queue = flags.task_queue or found.queue or sending.own_queue(session)
     return Target(connection, session, tail, queue, hosting, settings, flags)
 
 

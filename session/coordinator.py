@@ -282,8 +282,6 @@ def _limit_reached(state: State) -> str | None:
         return f"the session has used {tokens} tokens of its {settings.max_tokens}: raise max_tokens to go on"
     if settings.max_cost and spent.known_cost >= settings.max_cost:
         return f"the session has cost ${spent.known_cost:.4f} of its ${settings.max_cost:g}: raise max_cost to go on"
-    if settings.max_cost and spent.unpriced_turns:
-        return "the cost of a turn is unknown, so max_cost cannot be kept: set it to null, and use max_tokens"
     return None
 
 

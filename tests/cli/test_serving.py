@@ -25,6 +25,19 @@ async def test_second_run_is_a_client_until_the_first_is_killed(rig):
     assert not rig.provider.requests[-1].headers.get("authorization")
 
 
+@pytest.mark.slow
+async def test_run_waits_out_the_restart_of_a_worker_whose_policy_it_lacks(rig):
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "say Hello")
+        run = rig.spawn("run", f"bash {WAIT}", "--session", rig.session)
+        await until((rig.workspace / "started").exists)
+    (rig.workspace / "go").touch()
+    await until(lambda: "Waiting for" in run.err or run.code is not None)
+    assert run.code is None
+    async with await rig.worker():
+        assert (await run.ended()).code == 0
+
+
 async def test_run_takes_its_session_over_from_a_killed_worker_and_no_other(rig, inline):
     worker, other = rig.spawn("worker", "--task-queue", rig.queue), f"{rig.session}-other"
     await rig.client.send(rig.session, f"bash echo x >> f; {WAIT}")

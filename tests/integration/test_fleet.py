@@ -205,7 +205,7 @@ async def test_session_that_waits_for_an_operations_worker_can_be_stopped(rig):
     assert (await rig.client.wait(rig.session, sent)).state == "stopped"
 
 
-@pytest.mark.live
+@pytest.mark.slow
 async def test_command_interrupted_while_its_host_is_away_does_not_start_when_it_returns(rig):
     queue = f"{rig.queue}-operations"
     async with await rig.worker(role="sessions", defaults=Settings(operations_queue=queue)):

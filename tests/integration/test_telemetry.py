@@ -60,7 +60,7 @@ async def test_worker_serves_metrics_sends_traces_and_logs_json(rig, collector):
     assert [record["event"] for record in records if record is not retry] == ["serving", "handing over", "stopped"]
 
 
-@pytest.mark.live
+@pytest.mark.slow
 async def test_metrics_address_in_use_is_refused(rig):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         worker = await rig.dawam("worker", env={"DAWAM_METRICS_ADDRESS": f"127.0.0.1:{taken.getsockname()[1]}"})
