@@ -8,10 +8,20 @@ if TYPE_CHECKING:
     from .activities.operations.base import Executor, OperationManager, ToolContext
     from .client import Client
     from .config import Config
+    from .connection import ServerError
     from .session.context import Context, ContextBuilder, build_context
     from .session.errors import DawamError, UnknownSessionError, UsageError
     from .session.items import Item
-    from .session.messages import AssistantMessage, Reply, Request, ToolCall, ToolMessage, Usage, UserMessage
+    from .session.messages import (
+        AssistantMessage,
+        Reply,
+        Request,
+        ToolCall,
+        ToolDefinition,
+        ToolMessage,
+        Usage,
+        UserMessage,
+    )
     from .session.operations import Assignment, Operation, Outcome, Result, Work
     from .session.settings import Settings
     from .session.state import Answer
@@ -28,10 +38,11 @@ _MODULES = {
     "activities.operations.base": "Executor OperationManager ToolContext",
     "client": "Client",
     "config": "Config",
+    "connection": "ServerError",
     "session.context": "Context ContextBuilder build_context",
     "session.errors": "DawamError UnknownSessionError UsageError",
     "session.items": "Item",
-    "session.messages": "AssistantMessage Reply Request ToolCall ToolMessage Usage UserMessage",
+    "session.messages": "AssistantMessage Reply Request ToolCall ToolDefinition ToolMessage Usage UserMessage",
     "session.operations": "Assignment Operation Outcome Result Work",
     "session.settings": "Settings",
     "session.state": "Answer",
@@ -46,9 +57,9 @@ _MODULES = {
 __all__ = [
     "Adapter", "Answer", "Assignment", "AssistantMessage", "BlobStore", "Client", "Config", "Context", "ContextBuilder",
     "DawamError", "Executor", "InvalidCallError", "Item", "Live", "ModelTranslator", "Operation", "OperationManager",
-    "Outcome", "ProviderError", "Reply", "Request", "Result", "Settings", "Status", "Tool", "ToolCall", "ToolContext",
-    "ToolMessage", "UnknownSessionError", "Usage", "UsageError", "UserMessage", "Work", "Worker",
-    "build_context", "tool",
+    "Outcome", "ProviderError", "Reply", "Request", "Result", "ServerError", "Settings", "Status", "Tool", "ToolCall",
+    "ToolContext", "ToolDefinition", "ToolMessage", "UnknownSessionError", "Usage", "UsageError", "UserMessage", "Work",
+    "Worker", "build_context", "tool",
 ]  # fmt: skip
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import os
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -85,7 +84,8 @@ class Client:
         If the session is open and `settings` are given, this first waits for a worker to accept them.
         """
         message = sending.external(text, input_id, delivery)
-        await self._deliver(session, message, sending.patch(settings))
+        redelivered = settings and input_id and await self._has_seen(session, message.id)
+        await self._deliver(session, message, {} if redelivered else sending.patch(settings))
         return message.id
 
     async def ask(
@@ -248,17 +248,21 @@ class Client:
             raise UnknownSessionError(session)
         return tail
 
+    async def _has_seen(self, session: str, input_id: str) -> bool:
+        sending.check_session_id(session)
+        answer = await Follower(self._logs, session, await self._logs.tail(session)).answer(input_id)
+        return answer.state not in ("unknown", "rejected")
+
     async def _deliver(self, session: str, message: inbox.Input, settings: inbox.SettingsPatch) -> None:
         if settings and (await sending.locate(self._connection, session)).is_open:
             # An input must not run under the old settings if the new ones, which may be restrictions, are refused.
-            digest = hashlib.sha256(json.dumps([message.id, settings]).encode()).hexdigest()[:24]
-            await self._control(session, inbox.ChangeSettings(settings=settings), f"settings-{digest}")
+            await self._control(session, inbox.ChangeSettings(settings=settings))
         await sending.deliver(self._connection, session, message, self._task_queue, settings)
 
     @_explained
-    async def _control(self, session: str, control: inbox.Control, input_id: str | None = None) -> Answer:
+    async def _control(self, session: str, control: inbox.Control) -> Answer:
         await sending.require_session(self._connection, session)
-        message = sending.control(control, input_id)
+        message = sending.control(control)
         await sending.deliver(self._connection, session, message, self._task_queue)
         answer = await self.wait(session, message.id)
         if answer.state == "rejected":

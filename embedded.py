@@ -1,4 +1,4 @@
-"""The embedded Temporal server: the real one, found or fetched, and shared by every command that names its folder.
+"""The embedded Temporal server: the real one, shared by every command that names its folder.
 
 The server inherits a lock on `alive.lock` and holds it until it dies. So the kernel says whether it lives, and what
 a kill, a reboot or a reused pid leaves behind misleads nobody. Starting and stopping take turns under `change.lock`.
@@ -7,12 +7,9 @@ a kill, a reboot or a reused pid leaves behind misleads nobody. Starting and sto
 import fcntl
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,9 +17,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from .session.errors import DawamError
+from .temporal_cli import temporal_binary
 
 _HOST = "127.0.0.1"
-_PACKAGE = "temporalio-cli >=1.7,<2"
 _RETENTION = "876000h"
 _FLAGS = (
     "--sqlite-pragma=journal_mode=WAL",
@@ -223,62 +220,3 @@ def _numbers(path: Path) -> tuple[int, ...]:
         return tuple(map(int, path.read_text().split()))
     except (FileNotFoundError, ValueError):
         return ()
-
-
-def temporal_binary() -> Path:
-    """`temporal` from PATH, or else from the user's cache, where the first call fetches it."""
-    if found := shutil.which("temporal"):
-        return Path(found).absolute()
-
-    import platformdirs
-
-    binary = platformdirs.user_cache_path("dawam") / "temporal"
-    if not binary.exists():
-        try:
-            binary.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with _locked(binary.with_name("fetch.lock")):
-                if not binary.exists():
-                    _fetch(binary)
-        except OSError as error:
-            raise DawamError(
-                f"cannot fetch the Temporal server from conda-forge: {error}. "
-                "Check the network, or put `temporal` on PATH, or set TEMPORAL_ADDRESS to a server that runs"
-            ) from None
-    return binary
-
-
-def _fetch(binary: Path) -> None:
-    print(f"Fetching the Temporal server from conda-forge into {binary.parent} (once)...", file=sys.stderr, flush=True)
-    for abandoned in binary.parent.glob("fetching-*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix="fetching-", dir=binary.parent) as scratch:
-        # In a process of its own: rattler's threads can crash an interpreter that exits, and it needs an event loop.
-        command = [sys.executable, "-P", "-m", __name__, scratch]
-        child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
-        if child.returncode:
-            raise OSError(" ".join(child.stdout.split()) or f"exit status {child.returncode}")
-        fetched = Path(scratch, "prefix", "bin", "temporal")
-        with fetched.open("rb") as file:
-            os.fsync(file.fileno())
-        fetched.replace(binary)
-
-
-async def _install(scratch: Path) -> None:
-    import rattler
-
-    client = rattler.Client([rattler.networking.RetryMiddleware(2)])
-    gateway = rattler.Gateway(cache_dir=scratch / "index", client=client, show_progress=True)
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], [_PACKAGE], gateway, virtual_packages=machine)
-    await rattler.install(records, scratch / "prefix", cache_dir=scratch / "packages", client=client)
-
-
-if __name__ == "__main__":
-    import asyncio
-
-    try:
-        asyncio.run(_install(Path(sys.argv[1])))
-    except (Exception, KeyboardInterrupt) as problem:
-        print(problem, flush=True)
-        os._exit(1)
-    os._exit(0)

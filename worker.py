@@ -97,7 +97,7 @@ class Worker:
         self._adapters = adapters
         self._context_builder = context_builder
         self._wrap_manager = operation_manager
-        self._credentials = Credentials(config.pass_env)
+        self._credentials = Credentials(config.pass_env, config.encryption_keys)
         self._sandbox = None if role == "sessions" else Sandbox.create(config, self._root)
         if role == "sessions" and config.sandbox:
             raise UsageError("--sandbox belongs to the worker that runs the operations")

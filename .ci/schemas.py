@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from pydantic import TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
 
 from dawam import Answer, Item, Settings, Status
 from dawam.session.inbox import INPUT
@@ -13,9 +14,20 @@ from dawam.session.status import Ending
 FOLDER = Path(__file__).parents[1] / "docs" / "schemas"
 MODELS = {"settings": Settings, "answer": Answer, "status": Status, "result": Ending, "item": Item}
 
+
+class Output(GenerateJsonSchema):
+    """What Dawam writes may gain fields, so its schemas allow more than they name."""
+
+    def model_schema(self, schema):
+        described = super().model_schema(schema)
+        described.pop("additionalProperties", None)
+        return described
+
+
 stale = []
 for name, adapter in ({"input": INPUT} | {name: TypeAdapter(model) for name, model in MODELS.items()}).items():
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **adapter.json_schema()}
+    generator = GenerateJsonSchema if name in ("input", "settings") else Output
+    schema = {"$schema": generator.schema_dialect, **adapter.json_schema(schema_generator=generator)}
     path, text = FOLDER / f"{name}.json", json.dumps(schema, indent=1) + "\n"
     if "--check" not in sys.argv:
         path.write_text(text)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from pydantic import SecretStr
+
 _SECRET_NAME = re.compile(
     # Git's numbered variables name settings, and it refuses to run when one is missing.
     r"^(?!GIT_CONFIG_KEY_).*((^|_)(KEYS?|SECRET|TOKEN|CREDENTIALS?)|APIKEY|PASSWORD|PASSWD)($|_)",
@@ -18,14 +20,14 @@ _SHORTEST = 8
 class Credentials:
     """Knows credentials by their variables' names, or by being told."""
 
-    def __init__(self, passed: Collection[str] = ()) -> None:
+    def __init__(self, passed: Collection[str] = (), encryption_keys: SecretStr | None = None) -> None:
         self._passed = passed
         self._values: list[str] = []
         for name, value in os.environ.items():
             is_path = value.startswith("/") and os.path.lexists(value)
             if _SECRET_NAME.search(name) and name not in passed and not is_path:
                 self.add(value)
-        for entry in os.environ.get("DAWAM_ENCRYPTION_KEYS", "").split(","):
+        for entry in encryption_keys.get_secret_value().split(",") if encryption_keys else ():
             self.add(entry.partition(":")[2])
 
     def add(self, value: str) -> None:

@@ -21,7 +21,7 @@ from .text import safe
 @contextmanager
 def telemetry(config: Config, *, metrics: bool) -> Iterator[list[Interceptor]]:
     """Set up this process, and give the interceptors that its connection needs."""
-    _configure_logs(Credentials(config.pass_env))
+    _configure_logs(Credentials(config.pass_env, config.encryption_keys))
     address = config.metrics_address if metrics else None
     forwarding = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio.core")))
     try:

@@ -99,8 +99,10 @@ def pending_change(state: State) -> Configure | None:
     """The settings to resolve next. A session that is only being stopped or forked resolves none."""
     if state.closed or not state.takes_mail:
         return None
+    # A change waits for a worker on its operations queue. If that was mistyped, only a later change can mend it.
+    queue = {name: patch[name] for patch in state.changes.values() for name in patch.keys() & {"operations_queue"}}
     for input_id, patch in state.changes.items():
-        return Configure(input_id, state.requested_with(patch))
+        return Configure(input_id, state.requested_with(patch | queue))
     if state.requested is not None and (state.busy or state.compaction):
         return Configure(None, state.requested)
     return None

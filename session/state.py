@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, Self, assert_never
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, JsonValue
 
 from . import budget, inbox
 from . import items as log
@@ -33,6 +33,9 @@ class Job(Record):
     """An operation of an open call."""
 
     operation: Operation
+    workspace: str
+    context: JsonValue = None
+    """These two are as they were when the call was made, however long it is held."""
     queue: str | None = None
     """The operations queue, if it is not the session's own."""
     host: str | None = None
@@ -198,6 +201,7 @@ class State(Versioned):
             case log.Opened():
                 self.task_queue, self.closed = item.task_queue, None
                 self.requested = self.requested_with(item.settings)
+                self.changes = {input_id: patch | item.settings for input_id, patch in self.changes.items()}
             case log.Configured():
                 self.configuration = item.configuration or self.configuration
                 self.host, self.requested = item.host, None
@@ -311,8 +315,16 @@ class State(Versioned):
         self.spent = self.spent.add(item.usage, item.cost, item.tokens)
 
     def _job(self, operation: Operation, *, held: bool = False) -> Job:
-        queue = self.configuration.settings.operations_queue if self.configuration else None
-        return Job(operation=operation, queue=queue, host=None if held else self.host, since=self.seq)
+        assert self.configuration
+        settings = self.configuration.settings
+        return Job(
+            operation=operation,
+            workspace=self.configuration.workspace,
+            context=settings.context,
+            queue=settings.operations_queue,
+            host=None if held else self.host,
+            since=self.seq,
+        )
 
     def _update_call(self, call_id: str, **fields: object) -> None:
         self.calls[call_id] = self.calls[call_id].model_copy(update=fields)
@@ -323,7 +335,7 @@ class State(Versioned):
         def changed(job: Job) -> Job:
             if item.state == "pending" or item.state == "running":
                 self.quiet_since = item.at
-                return self._job(job.operation)
+                return self._job(job.operation).model_copy(update={"workspace": job.workspace, "context": job.context})
             return job.model_copy(update={"outcome": item.outcome or Outcome(state=item.state)})
 
         jobs = self.calls[item.call_id].jobs

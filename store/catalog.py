@@ -45,8 +45,8 @@ async def fork(logs: Logs, parent: str, tail: Tail, at: int, child: str, setting
     await create(logs, child, shared, [item for item in tail.items if item.seq <= at] + draft.items, draft.state)
 
 
-async def remove(logs: Logs, session: str) -> int:
-    """Delete a session's histories, and each blob that no other session needs. Return how many blobs that was."""
+async def remove(logs: Logs, session: str) -> None:
+    """Delete a session's histories, and each blob that no other session needs."""
     store = logs.segments.store
     unneeded: set[str] = set()
     whole = await _own_blobs(logs, session, unneeded)
@@ -60,13 +60,11 @@ async def remove(logs: Logs, session: str) -> int:
         # Or two damaged sessions would each keep the other from being removed.
         needed = unneeded
     await _write_fresh_head(logs, session, Checkpoint(state=State()))
-    keys = [*(unneeded - needed), *await store.keys(payload_folder(session))]
-    for key in keys:
+    for key in [*(unneeded - needed), *await store.keys(payload_folder(session))]:
         await store.delete(key)
     # Temporal deletes in the background. While any run remains, the empty head hides it.
     if await logs.history.delete(session):
         await logs.segments.delete_head(session)
-    return len(keys)
 
 
 async def _own_blobs(logs: Logs, session: str, found: set[str]) -> bool:

@@ -17,6 +17,7 @@ from temporalio.client import Client
 from dawam import embedded
 from dawam.activities.llm.providers import PROVIDERS
 from dawam.config import Config, parse_duration
+from dawam.temporal_cli import temporal_binary
 
 ROOT = Path(__file__).parents[1]
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
@@ -110,7 +111,7 @@ def test_build_context_has_the_whole_package_and_nothing_private():
 async def test_namespace_job_sets_a_long_retention_and_can_run_again(tmp_path):
     job = SERVICES["namespace"]
     command = [*job["entrypoint"], job["command"][0].replace("$$", "$")]
-    path = f"{embedded.temporal_binary().parent}{os.pathsep}{os.defpath}"
+    path = f"{temporal_binary().parent}{os.pathsep}{os.defpath}"
     try:
         address = embedded.start(tmp_path, ports=None).address
         environment = {"PATH": path, "HOME": str(tmp_path), "TEMPORAL_ADDRESS": address, "TEMPORAL_NAMESPACE": "new"}

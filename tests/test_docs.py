@@ -13,8 +13,8 @@ import typer.main
 
 import dawam
 from dawam.cli.main import app
-from dawam.embedded import temporal_binary
 from dawam.session import inbox
+from dawam.temporal_cli import temporal_binary
 from support.provider import Call, Say
 
 ROOT = Path(__file__).parents[1]

@@ -16,6 +16,7 @@ from temporalio.client import Client
 
 from dawam import embedded
 from dawam.session.errors import DawamError
+from dawam.temporal_cli import temporal_binary
 
 START = (
     "import pathlib, sys; from dawam import embedded; print(embedded.start(pathlib.Path(sys.argv[1]), ports=None).pid)"
@@ -78,7 +79,7 @@ async def test_server_is_ready_private_and_deaf_to_the_users_settings(folder, tm
     settings.mkdir(parents=True)
     (settings / "temporal.toml").write_text('[profile.default]\napi_key = "made-up"\n')
     (settings / "temporal.yaml").write_text("env:\n  default:\n    tls: 'true'\n    headless: 'true'\n")
-    monkeypatch.setenv("PATH", f"{embedded.temporal_binary().parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", f"{temporal_binary().parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("TEMPORAL_TLS", "true")
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-canary")
@@ -188,7 +189,7 @@ def test_fetch_without_a_network_says_what_to_do_and_leaves_no_binary(tmp_path, 
         for name in ("NO_PROXY", "no_proxy"):
             monkeypatch.delenv(name, raising=False)
         with pytest.raises(DawamError, match=r"cannot fetch .* conda-forge.*TEMPORAL_ADDRESS"):
-            embedded.temporal_binary()
+            temporal_binary()
 
     assert "Fetching the Temporal server" in capfd.readouterr().err
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["fetch.lock"]
@@ -199,7 +200,7 @@ def test_first_use_fetches_the_server_once(tmp_path, monkeypatch, capfd):
     for name in ("PATH", "HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     with ThreadPoolExecutor() as pool:
-        (binary,) = set(pool.map(lambda _: embedded.temporal_binary(), range(3)))
+        (binary,) = set(pool.map(lambda _: temporal_binary(), range(3)))
 
     assert b"temporal version" in subprocess.check_output([binary, "--version"])
     assert capfd.readouterr().err.count("Fetching the Temporal server") == 1

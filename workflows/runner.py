@@ -74,7 +74,7 @@ class Runner:
                 question = Question(**dict(position), compacting=compacting)
                 result = await run_activity(Activity.ASK, question, Compacted | Failure, f"turn {turn}: compaction")
             case Operate():
-                result = await self._operate(command, state)
+                result = await self._operate(command)
             case Rewind(seq=seq):
                 at = position.model_copy(update={"seq": seq})
                 result = await run_activity(Activity.REWIND, at, Rewound | Failure, f"fork at {seq}")
@@ -94,15 +94,10 @@ class Runner:
                 return site
             configuring = configuring.model_copy(update={"site": site})
 
-    async def _operate(self, command: Operate, state: State) -> Outcome | HostAway:
-        job, configuration = command.job, state.configuration
-        assert configuration and job.host
-        assignment = Assignment(
-            operation=job.operation,
-            session=workflow.info().workflow_id,
-            workspace=configuration.workspace,
-            context=configuration.settings.context,
-        )
+    async def _operate(self, command: Operate) -> Outcome | HostAway:
+        job, session = command.job, workflow.info().workflow_id
+        assert job.host
+        assignment = Assignment(operation=job.operation, session=session, workspace=job.workspace, context=job.context)
         order = Order(assignment=assignment, host=job.host, cancel=command.cancel or None)
         summary = label(f"cancel {command.summary}" if command.cancel else command.summary)
         return await self._hosts.operate(order, job.queue, summary, fresh=job.since >= self._first_seq)

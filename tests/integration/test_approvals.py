@@ -2,7 +2,7 @@
 
 import pytest
 
-from dawam import Settings, UsageError, tool
+from dawam import Settings, ToolContext, UsageError, tool
 from support.hosts import calling, held, results, run_calls
 from support.provider import Call, bash
 from support.rig import until
@@ -27,6 +27,22 @@ async def test_only_approved_calls_run_once_each_across_a_restart_and_rollovers(
         assert (await rig.client.wait(rig.session, sent)).text == "Done"
     assert (rig.workspace / "ran").read_text() == "3\n2\n"
     assert "not on a Friday" in rig.provider.requests[-1].text
+
+
+async def test_held_call_runs_with_the_workspace_and_context_that_it_was_made_in(rig):
+    @tool(needs_approval=True)
+    def where(call: ToolContext):
+        return f"{call.workspace.name} {call.context}"
+
+    (rig.workspace / "other").mkdir()
+    rig.provider.script = calling(Call("where"))
+    async with await rig.worker(tools=[where]):
+        sent = await rig.client.send(rig.session, "Go", settings=Settings(context="first"))
+        (call_id,) = await until(lambda: held(rig))
+        await rig.client.configure(rig.session, Settings(workspace="other", context="second"))
+        await rig.client.approve(rig.session, call_id)
+        await rig.client.wait(rig.session, sent)
+    assert (await results(rig))[0].text == "workspace first"
 
 
 async def test_session_can_tighten_the_policy_but_not_loosen_it(rig):

@@ -219,3 +219,17 @@ async def test_command_interrupted_while_its_host_is_away_does_not_start_when_it
         async with await rig.worker(role="operations", task_queue=queue):
             await run_calls(rig, bash("touch later"))
     assert [path.name for path in rig.workspace.iterdir()] == ["later"]
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+async def test_change_to_a_mistyped_operations_queue_is_mended_by_the_next(rig, stopped):
+    async with await rig.worker():
+        await run_calls(rig, bash("true"))
+        change = asyncio.create_task(rig.client.configure(rig.session, Settings(operations_queue="typo", max_turns=7)))
+        await until(lambda: waiting_for(rig))
+        if stopped:
+            await rig.client.stop(rig.session)
+        (result,) = await run_calls(rig, bash("echo mended"), settings=Settings(operations_queue=None))
+        await change
+    assert result.text == "mended\n[exit code 0]"
+    assert [item.configuration for item in await rig.items("settings") if item.configuration][-1].max_turns == 7

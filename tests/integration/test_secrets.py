@@ -7,7 +7,7 @@ import signal
 import pytest
 from PIL import Image
 
-from dawam import DawamError, Settings
+from dawam import Config, DawamError, Settings
 from dawam.activities.credentials import Credentials
 from support.hosts import bytes_under, history_bytes, run_calls, start_worker
 from support.provider import Call, Fail, Say, bash
@@ -46,6 +46,15 @@ async def test_made_up_key_is_in_no_history_blob_log_or_command(rig):
         assert [name for name, content in places.items() if not content or secret.encode() in content] == []
 
 
+async def test_encryption_key_of_the_settings_file_is_redacted(rig):
+    key = base64.b64encode(os.urandom(32)).decode()
+    (rig.home / "config.toml").write_text(f'encryption_keys = "one:{key}"')
+    rig.client = await rig.connect()
+    async with await rig.worker():
+        (result,) = await run_calls(rig, bash(f"cat {rig.home}/config.toml"))
+    assert '"one:[redacted]"' in result.text
+
+
 async def test_weak_password_that_is_part_of_the_workspaces_path_does_not_break_it(rig):
     rig.setenv(POSTGRES_PASSWORD=rig.workspace.name)
     async with await rig.worker():
@@ -57,9 +66,10 @@ def test_credentials_are_known_as_people_really_set_them(monkeypatch, tmp_path):
     secrets = {"AWS_SECRET_ACCESS_KEY": "/made+up/base64", "PGPASSWORD": "made-up-password"}
     kept = {"GIT_CONFIG_KEY_0": "safe.directory", "KEYBOARD_LAYOUT": "us-dvorak"}
     others = {"DAWAM_ENCRYPTION_KEYS": "new:made-up-one, old:made-up-two", "SSH_KEY": str(tmp_path)}
+    monkeypatch.setenv("DAWAM_HOME", str(tmp_path))
     for name, value in (secrets | kept | others).items():
         monkeypatch.setenv(name, value)
-    credentials = Credentials()
+    credentials = Credentials(encryption_keys=Config.load().encryption_keys)
     assert credentials.command_environment().keys() & (secrets | kept | others).keys() == kept.keys()
     for secret in *secrets.values(), "made-up-two":
         assert credentials.redact({secret: [secret]}) == {"[redacted]": ["[redacted]"]}

@@ -168,6 +168,26 @@ async def test_settings_apply_from_the_next_turn_and_refused_ones_hold_back_thei
     assert (last.protocol, last.model, last.user_texts, len(last.tools)) == ("messages", "other", ["One", "Two"], 1)
 
 
+async def test_redelivery_does_not_bring_its_settings_back(rig):
+    async with await rig.worker():
+        first = {"input_id": "a", "settings": Settings(model="chat:first")}
+        await rig.client.ask(rig.session, "One", **first)
+        await rig.client.configure(rig.session, Settings(model="chat:second"))
+        await rig.client.ask(rig.session, "One", **first)
+        await rig.client.ask(rig.session, "Two")
+    assert [seen.model for seen in rig.provider.requests] == ["first", "second"]
+
+
+async def test_input_whose_settings_were_refused_can_be_redelivered_once_the_cause_is_mended(rig):
+    moving = {"input_id": "a", "settings": Settings(workspace="later")}
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        with pytest.raises(UsageError, match="is not a folder"):
+            await rig.client.send(rig.session, "Two", **moving)
+        (rig.workspace / "later").mkdir()
+        assert (await rig.client.ask(rig.session, "Two", **moving)).state == "answered"
+
+
 async def test_continue_takes_up_a_failed_turn(rig):
     rig.provider.script = [Fail(400, "out of order"), Say("Mended")]
     async with await rig.worker():

@@ -139,3 +139,10 @@ def test_fork_at_every_seq_gives_a_session_that_goes_on(session, in_place):
         fork.model_says("New.")
         assert fork.answer(new) == ("answered", "New.")
         assert ("Two." in texts(fork)) == (at >= session.items("response")[3].seq)
+
+
+def test_fork_between_an_operations_end_and_its_result_gives_the_call_one_result(session):
+    session.finish(*session.model_calls("ls"))
+    child = session.fork_beside(session.items("operation")[0].seq)
+    (result,) = child.items("result")
+    assert "forked" in result.text and not child.starts
