@@ -18,11 +18,11 @@ from contextlib import suppress
 
 from faults_check import Witness, check
 from lab import Lab, kill, wait_for
+from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 import dawam
 from dawam import embedded, sending
-from dawam.connection import ServerError
 from dawam.session import inbox
 from support.provider import Call, Fail, Provider, Say, bash
 
@@ -130,12 +130,21 @@ class Campaign:
             await asyncio.sleep(0.2)
 
     async def settle(self, session):
-        witness, last = self.witnesses[session], await self.say(session, "queue")
+        """A new input would also wake a session that is stuck, so those already sent must settle first."""
+        witness = self.witnesses[session]
+        if await self.is_terminated(session):
+            await self.say(session, "queue")
+        witness.settled_unaided = await wait_for(lambda: witness.settled.issuperset(witness.sent), SETTLE_SECONDS)
+        last = await self.say(session, "queue")
         await wait_for(lambda: last in witness.settled, SETTLE_SECONDS)
         with suppress(TimeoutError):
             await asyncio.wait_for(patiently(self.client.stop, session, when_idle=True), SETTLE_SECONDS)
         witness.log, witness.status = await self.client.log(session, abandoned=True), await self.client.status(session)
         await wait_for(lambda: len(witness.followed) >= len(witness.log), 30)
+
+    async def is_terminated(self, session):
+        latest = await patiently(sending.latest_run, self.client._connection, session)
+        return latest.status == WorkflowExecutionStatus.TERMINATED
 
     async def strike(self, kind, session, chance):
         """False if there was nothing to strike."""
@@ -143,7 +152,10 @@ class Campaign:
         handle = connection.temporal.get_workflow_handle(session)
 
         async def control(action):
-            await patiently(sending.deliver, connection, session, sending.control(action), "dawam")
+            message = sending.control(action)
+            for _ in range(chance.choice([1, 2])):
+                await patiently(sending.deliver, connection, session, message, "dawam")
+            self.witnesses[session].controls.append(message.id)
 
         match kind:
             case "kill-worker" | "term-worker":
@@ -177,6 +189,7 @@ class Campaign:
                 try:
                     if kind == "malformed":
                         await handle.signal("input", args=chance.choice(MALFORMED))
+                        witness.malformed += 1
                     else:
                         await (handle.terminate() if kind == "terminate" else handle.cancel())
                 except RPCError:
@@ -191,7 +204,7 @@ async def patiently(function, *arguments, **options):
     while True:
         try:
             return await function(*arguments, **options)
-        except ServerError:
+        except dawam.ServerError:
             await asyncio.sleep(0.2)
 
 
@@ -206,14 +219,19 @@ async def main(options):
         await campaign.run()
         effects = Counter((lab.workspace / "effects").read_text().split())
         problems = list(check(campaign.witnesses, effects, provider))
-        runs = [run async for run in client._connection.temporal.list_workflows("ExecutionStatus = 'ContinuedAsNew'")]
-        kinds = Counter(item.kind for witness in campaign.witnesses.values() for item in witness.own_items)
+        runs = [run async for run in client._connection.temporal.list_workflows()]
+        problems += [f"{run.id}: a run failed" for run in runs if run.status == WorkflowExecutionStatus.FAILED]
+        rollovers = sum(run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW for run in runs)
+        items = [item for witness in campaign.witnesses.values() for item in witness.own_items]
+        kinds = Counter(item.kind for item in items)
         dealt, seconds = campaign.dealt, time.monotonic() - start
         print(f"Seed {options.seed}: {dealt.total()} faults in {seconds:.0f} s: {dict(dealt)}")
         print(
             f"{len(campaign.witnesses)} sessions, {kinds['input']} inputs, {kinds['response']} turns, "
-            f"{effects.total()} side effects, {len(runs)} rollovers, {kinds['compaction']} compactions"
+            f"{effects.total()} side effects, {rollovers} rollovers, {kinds['compaction']} compactions"
         )
+        lost = sum(item.kind == "operation" and item.state == "lost" for item in items)
+        print(f"{lost} operations died with their worker, and the model was told so")
         print(*problems[:50], f"{len(problems)} problems", sep="\n")
         if problems and options.keep:
             for worker in campaign.workers:

@@ -12,6 +12,10 @@ class Witness:
     """What was sent to one session, and what came back."""
 
     sent: list = field(default_factory=list)
+    controls: list = field(default_factory=list)
+    malformed: int = 0
+    settled_unaided: bool = False
+    """Whether its inputs were settled with no further one to wake it."""
     followed: list = field(default_factory=list)
     settled: set = field(default_factory=set)
     running: dict = field(default_factory=dict)
@@ -49,7 +53,7 @@ def check(witnesses, effects, provider):
 
 
 def _check_log(witness):
-    if witness.status.state != "closed":
+    if witness.status.state != "closed" or not witness.settled_unaided:
         yield f"stuck: {witness.status}"
     if [item.seq for item in witness.log] != list(range(1, len(witness.log) + 1)):
         yield "the log has a hole or a repeat"
@@ -64,6 +68,12 @@ def _check_inputs(witness, told):
     if (received := [item.id for item in items if item.kind == "input"]) != witness.sent:
         differences = (Counter(witness.sent) - Counter(received), Counter(received) - Counter(witness.sent))
         yield "inputs differ from those sent: lost {}, extra {}, or out of order".format(*map(list, differences))
+    controls = Counter(item.id for item in items if item.kind == "control")
+    yield from (
+        f"the control {one} took effect {controls[one]} times" for one in witness.controls if controls[one] != 1
+    )
+    if (rejected := sum(item.kind == "rejected" for item in items)) < witness.malformed:
+        yield f"{rejected} of {witness.malformed} malformed inputs are recorded"
     answers = [(one, item) for item in items if item.kind == "answer" for one in item.inputs]
     counts = Counter(one for one, _ in answers)
     yield from (f"the input {one} has {counts[one]} answers" for one in received if counts[one] != 1)
@@ -79,7 +89,7 @@ def _check_calls(witness, effects, recorded):
     results = Counter(item.call_id for item in branch if item.kind == "result")
     calls = [call.id for item in branch if item.kind == "response" for call in item.calls or ()]
     yield from (f"{call_id} has {results[call_id]} results" for call_id in calls if results[call_id] != 1)
-    nonces, tools, completed = {}, {}, set()
+    nonces, tools, completed, lost = {}, {}, set(), set()
     for item in witness.log:
         if item.kind == "response":
             for call in item.calls or ():
@@ -89,10 +99,18 @@ def _check_calls(witness, effects, recorded):
             completed.add(item.call_id)
         elif item.kind == "operation" and item.state == "failed":
             yield f"{item.call_id} failed"
-        elif item.kind == "operation" and item.state == "lost" and tools[item.call_id] == "Bash":
+        elif item.kind == "operation" and item.state == "lost":
+            lost.add(item.call_id)
             # A command outlives its worker. It is lost only if the worker dies between claiming and starting it.
-            if effects[nonces[item.call_id]]:
+            if tools[item.call_id] == "Bash" and effects[nonces[item.call_id]]:
                 yield f"the command {item.call_id} ran, and its outcome was lost"
+        elif item.kind == "result" and item.call_id in lost:
+            lost.remove(item.call_id)
+            if "Outcome unknown" not in item.text:
+                yield f"{item.call_id} was lost, and has the result {item.text[:80]!r}"
+        elif item.kind == "fork":
+            # Its point may lie between an operation's end and the call's result.
+            completed.clear()
         elif item.kind == "result" and item.call_id in completed:
             completed.remove(item.call_id)
             nonce = nonces[item.call_id]

@@ -13,6 +13,7 @@ from collections import defaultdict
 
 SCRIPT = re.compile(rb"bench:([\w-]+):(\d+):(\w+)")
 STEP = re.compile(rb"step-(\d+)")
+RECORD = re.compile(rb"[a-z ]{4000}")
 STREAMING = re.compile(rb'"stream": ?true')
 arrivals = defaultdict(list)
 
@@ -25,6 +26,8 @@ def decide(body, now):
     # A model that went on without its result would flatter an asynchronous harness.
     if last and body.find(b"Still running", last.end()) > 0 > body.find(b"[Result of", last.end()):
         return {"content": "waiting"}
+    if last and not RECORD.search(body, last.end()):
+        return {"content": "the record did not arrive"}
     step = int(last[1]) + 1 if last else 0
     arrivals[script[1].decode()].append([step, now])
     if step >= int(script[2]):

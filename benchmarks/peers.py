@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import platformdirs
+from drivers.work import RECORD_BYTES
 from lab import HERE, table, verdict
 
 DRIVERS = HERE / "drivers"
@@ -26,7 +27,6 @@ OURS = {
 CONTENDERS = OURS | TEMPORAL_PEERS
 CONTENDERS["LangGraph + SQLite"] = ("peers", "langgraph_sqlite.py")
 CONTENDERS["pydantic-ai + DBOS"] = ("peers", "pydantic_ai_dbos.py")
-RECORD_BYTES = 4096
 NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "PYDANTIC_AI_NO_BANNER": "1"}
 
 
@@ -52,7 +52,10 @@ def drive(lab, name, turns, sessions=1):
     environment = os.environ | NO_TRACING | {"BENCHMARK_JOB": json.dumps(job), "DAWAM_HOME": str(folder / "home")}
     if lab.spawn(python_of(requirements), DRIVERS / script, *arguments, cwd=folder, env=environment).wait():
         sys.exit(f"{name} failed:\n{lab.log.read_text()[-3000:]}")
-    return json.loads((folder / "result.json").read_text())
+    result = json.loads((folder / "result.json").read_text())
+    if result["error"] and name in OURS:
+        sys.exit(f"{name} failed: {result['error']}")
+    return result
 
 
 def rounds(lab, options, names):
@@ -78,7 +81,8 @@ def turn(lab, options):
     verdict("time a turn / floor", ours["ms"] / floor, 1.5)
     verdict("with Bash / floor", results[BASH]["ms"] / floor, 2)
     if not options.no_peers:
-        verdict("time a turn / faster Temporal peer", ours["ms"] / min(results[n]["ms"] for n in TEMPORAL_PEERS), 0.5)
+        best = min(results[name]["ms"] for name in TEMPORAL_PEERS)
+        verdict("time a turn / faster Temporal peer", ours["ms"] / best, 0.5)
     verdict("last ten / first ten", ours["last10"] / ours["first10"], 1.25)
     verdict("history / content", ours["stored"] / (100 * RECORD_BYTES), 3)
     _plot(results, options.plot)

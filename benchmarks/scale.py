@@ -14,6 +14,8 @@ from lab import HERE, kill, table, verdict, wait_for
 import dawam
 
 IDLE_SECONDS = 60
+FLAT = 1.1
+"""Memory counts as flat or bounded if it grows by no more than this."""
 
 
 def start_worker(lab):
@@ -35,6 +37,7 @@ async def finish(client, session, turns, name=None):
 async def long(lab, options):
     """One session of 10,000 turns, with compaction at the default window."""
     worker, client, turns = start_worker(lab), await dawam.Client.connect(), options.long_turns
+    await finish(client, "warm", 1)
     await finish(client, "short", 100)
     start, samples = time.monotonic(), []
     work = asyncio.create_task(finish(client, "long", turns))
@@ -48,17 +51,19 @@ async def long(lab, options):
     print("Worker memory in MB, the most in each tenth:", *(f"{size:.0f}" for size in tenths))
     resumes = {"short": [], "long": []}
     for attempt in range(5):
-        for session in resumes:
+        for session in ("warm", *resumes):
             await client.stop(session)
         kill(worker)
         worker = start_worker(lab)
-        await finish(client, f"warm-{attempt}", 1)
+        # Or the first of the two would pay for the worker's own warming up.
+        await finish(client, "warm", 1, f"warm-{attempt}")
         for session, times in resumes.items():
             start = time.monotonic()
             await finish(client, session, 0, name := f"{session}-{attempt}")
             times.append((lab.arrivals(name)[0][1] - start) * 1000)
     table(("Cold resume", "ms to the model"), *((name, f"{median(times):.0f}") for name, times in resumes.items()))
     verdict("worker memory, MB", max(samples), 400)
+    verdict("worker memory, last tenth / second", tenths[-1] / tenths[1], FLAT)
     verdict("cold resume, long / short", median(resumes["long"]) / median(resumes["short"]), 2)
 
 
@@ -80,6 +85,7 @@ async def idle(lab, options):
     cpu, after = sum(psutil.Process(worker.pid).cpu_times()[:2]) - cpu, await totals()
     table(("Open sessions", "worker memory, MB"), *((count, f"{size:.0f}") for count, size in memory.items()))
     print(f"The worker used {cpu:.2f} s of CPU in {IDLE_SECONDS} idle seconds.")
+    verdict("worker memory at 1,000 / at 750", memory[1000] / memory[750], FLAT)
     verdict("history events added while idle", after[0] - before[0], 0)
     verdict("model requests while idle", after[1] - before[1], 0)
 

@@ -1,17 +1,14 @@
 """The engine's floor: two activities a turn that do nothing."""
 
-import asyncio
 import time
 from collections import defaultdict
 from datetime import timedelta
 
+from stopwatch import QUEUE, TEMPORAL, measure, run_temporal_driver
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.service import GrpcCompression
 from temporalio.worker import Worker
-
-with workflow.unsafe.imports_passed_through():
-    from stopwatch import QUEUE, TEMPORAL, measure
 
 arrivals = defaultdict(list)
 
@@ -36,9 +33,9 @@ class Floor:
         return "done"
 
 
-async def main():
+async def main(runner):
     client = await Client.connect(TEMPORAL, grpc_compression=GrpcCompression.NONE)
-    async with Worker(client, task_queue=QUEUE, workflows=[Floor], activities=[think, act]):
+    async with Worker(client, task_queue=QUEUE, workflow_runner=runner, workflows=[Floor], activities=[think, act]):
         await measure(
             lambda session, turns: client.execute_workflow(Floor.run, turns, id=session, task_queue=QUEUE),
             client=client,
@@ -47,4 +44,4 @@ async def main():
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    run_temporal_driver(__file__)

@@ -1,19 +1,16 @@
 """The OpenAI Agents SDK with Temporal's plugin."""
 
-import asyncio
 from datetime import timedelta
 
+import work
+from agents import Agent, OpenAIProvider, Runner, set_trace_processors
+from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt, run_temporal_driver
 from temporalio import activity, workflow
 from temporalio.client import Client
+from temporalio.openai_agents import ModelActivityParameters, OpenAIAgentsPlugin
+from temporalio.openai_agents.workflow import activity_as_tool
 from temporalio.service import GrpcCompression
 from temporalio.worker import Worker
-
-with workflow.unsafe.imports_passed_through():
-    import work
-    from agents import Agent, OpenAIProvider, Runner, set_trace_processors
-    from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt
-    from temporalio.openai_agents import ModelActivityParameters, OpenAIAgentsPlugin
-    from temporalio.openai_agents.workflow import activity_as_tool
 
 MINUTE = timedelta(minutes=1)
 
@@ -32,7 +29,7 @@ class Loop:
         return (await Runner.run(Agent("benchmark", model="scripted", tools=tools), text, max_turns=10**6)).final_output
 
 
-async def main():
+async def main(runner):
     set_trace_processors([])
     provider = OpenAIProvider(base_url=MODEL_URL, api_key="none", use_responses=False)
     plugin = OpenAIAgentsPlugin(ModelActivityParameters(start_to_close_timeout=MINUTE), model_provider=provider)
@@ -41,9 +38,9 @@ async def main():
     def run(session, turns):
         return client.execute_workflow(Loop.run, prompt(session, turns), id=session, task_queue=QUEUE)
 
-    async with Worker(client, task_queue=QUEUE, workflows=[Loop], activities=[lookup]):
+    async with Worker(client, task_queue=QUEUE, workflow_runner=runner, workflows=[Loop], activities=[lookup]):
         await measure(run, client=client)
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    run_temporal_driver(__file__)
