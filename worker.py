@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from temporalio.worker import Interceptor
+from temporalio.worker import Interceptor, UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
 from dawam.activities.configure import Configurator, misspelt_rules
@@ -40,7 +40,7 @@ from dawam.translators.cancel import CancelTranslator
 from dawam.translators.registry import Registry
 from dawam.translators.skill_use import SkillUseTranslator
 from dawam.translators.view_image import ViewImageTranslator
-from dawam.workflows.equip import Equip, workflow_runner
+from dawam.workflows.equip import Equip
 from dawam.workflows.payloads import Limits, host_queue
 from dawam.workflows.session import Session
 
@@ -224,7 +224,8 @@ class Worker:
             build_id="dawam",
             workflows=workflows,
             activities=activities,
-            workflow_runner=workflow_runner(),
+            # Temporal's sandbox would import Dawam anew for each session. Tests run and replay the workflow in it.
+            workflow_runner=UnsandboxedWorkflowRunner(),
             interceptors=[*self._filters, Equip(self._registry)],
             max_cached_workflows=_CACHED_SESSIONS,
             max_concurrent_activities=_ACTIVITY_SLOTS,

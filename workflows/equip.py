@@ -3,34 +3,14 @@
 from typing import Any
 
 from temporalio import workflow
-from temporalio.converter import WorkflowSerializationContext
 from temporalio.worker import (
     ExecuteWorkflowInput,
     Interceptor,
     WorkflowInboundInterceptor,
-    WorkflowInstance,
-    WorkflowInstanceDetails,
     WorkflowInterceptorClassInput,
-    WorkflowRunner,
 )
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from ..session.calls import Tools
-
-
-def workflow_runner() -> WorkflowRunner:
-    """Temporal's sandbox, without importing Dawam anew for each session."""
-    return _Sandbox(restrictions=SandboxRestrictions.default.with_passthrough_modules("dawam"))
-
-
-class _Sandbox(SandboxedWorkflowRunner):
-    def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
-        instance = super().create_instance(det)
-        # The SDK would enter the sandbox to ask this of every payload, at a tenth of a worker's time. Our codec needs
-        # only the session's id.
-        context = WorkflowSerializationContext(namespace=det.info.namespace, workflow_id=det.info.workflow_id)
-        vars(instance)["get_serialization_context"] = lambda _: context
-        return instance
 
 
 class Equip(Interceptor):

@@ -66,7 +66,7 @@ import mcp, opentelemetry.sdk.trace
 import dawam.worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-dawam.worker.workflow_runner = SandboxedWorkflowRunner
+dawam.worker.UnsandboxedWorkflowRunner = SandboxedWorkflowRunner
 
 async def main():
     client = await dawam.Client.connect(task_queue=sys.argv[1])

@@ -10,6 +10,7 @@ import json
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,15 @@ async def mid_call(rig):
 async def awaiting_approval(rig):
     await rig.client.send(rig.session, "$ echo held", settings=Settings(approvals={"Bash": "ask"}))
     await held(rig)
+
+
+async def carried_over(rig):
+    await awaiting_approval(rig)
+    before = await run_id(rig)
+    while await run_id(rig) == before:
+        responses = len(await rig.items("response"))
+        await rig.client.send(rig.session, "Meanwhile")
+        await until(partial(_responses, rig, responses))
 
 
 async def rolled_over(rig):
@@ -77,9 +87,9 @@ async def record(rig, target):
     (rig.home / "operations" / "host-id").write_text(NAME)
     Image.new("RGB", (8, 8), "red").save(rig.workspace / "dot.png")
     (target / "histories").mkdir(parents=True)
-    for scene in (idle, mid_call, awaiting_approval, rolled_over, forked, compacted):
+    for scene in (idle, mid_call, awaiting_approval, carried_over, rolled_over, forked, compacted):
         rig.session = scene.__name__.replace("_", "-")
-        rig.setenv(DAWAM_ROLLOVER_EVENTS=50 if scene is rolled_over else None, RIG=rig.session)
+        rig.setenv(DAWAM_ROLLOVER_EVENTS=50 if scene in (carried_over, rolled_over) else None, RIG=rig.session)
         async with await rig.worker(expose=["Bash", "ViewImage"]):
             await rig.client.ask(rig.session, "First", input_id="first")
             first = await run_id(rig)

@@ -15,7 +15,7 @@ from dawam.store.codec import data_converter
 from dawam.translators.bash import BashTranslator
 from dawam.translators.registry import Registry
 from dawam.translators.view_image import ViewImageTranslator
-from dawam.workflows.equip import Equip, workflow_runner
+from dawam.workflows.equip import Equip
 from dawam.workflows.payloads import Activity, Checkpoint, Configuring, Opening, Order, Position, Question
 from dawam.workflows.session import Session
 from support.durable import echo
@@ -57,7 +57,6 @@ def runs(folder, session="*"):
 def replayer(folder, registry=REGISTRIES["same"]):
     return Replayer(
         workflows=[Session],
-        workflow_runner=workflow_runner(),
         data_converter=data_converter(FolderStore(folder / "store"), None),
         interceptors=[Equip(registry)],
         build_id="dawam",
@@ -101,8 +100,9 @@ async def test_histories_decode_to_their_logs_and_their_activities_arguments(rig
     assert (await state("idle")).idle
     assert [call.held for call in (await state("mid-call")).calls.values()] == [False]
     assert [call.held for call in (await state("awaiting-approval")).calls.values()] == [True]
+    assert [call.held for call in (await state("carried-over")).calls.values()] == [True]
     assert (await state("rolled-over")).closed == "stop"
-    assert len(runs(folder, "rolled-over")) > 1
+    assert len(runs(folder, "rolled-over")) > 1 and len(runs(folder, "carried-over")) > 1
     decoded = set()
     for event in (event for history in runs(folder) for event in history.events):
         if name := (scheduled := event.activity_task_scheduled_event_attributes).activity_type.name:
