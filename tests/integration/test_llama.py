@@ -4,7 +4,7 @@ import pytest
 
 from dawam import Settings
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
 
 
 async def test_session_recovers_from_the_real_overflow_error(rig, llama):
