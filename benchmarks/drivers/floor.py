@@ -1,14 +1,15 @@
 """The engine's floor: two activities a turn that do nothing."""
 
+import asyncio
 import time
 from collections import defaultdict
 from datetime import timedelta
 
-from stopwatch import QUEUE, TEMPORAL, measure, run_temporal_driver
+from stopwatch import QUEUE, TEMPORAL, measure
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.service import GrpcCompression
-from temporalio.worker import Worker
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 arrivals = defaultdict(list)
 
@@ -33,8 +34,9 @@ class Floor:
         return "done"
 
 
-async def main(runner):
+async def main():
     client = await Client.connect(TEMPORAL, grpc_compression=GrpcCompression.NONE)
+    runner = UnsandboxedWorkflowRunner()  # as in Dawam's worker
     async with Worker(client, task_queue=QUEUE, workflow_runner=runner, workflows=[Floor], activities=[think, act]):
         await measure(
             lambda session, turns: client.execute_workflow(Floor.run, turns, id=session, task_queue=QUEUE),
@@ -43,5 +45,4 @@ async def main(runner):
         )
 
 
-if __name__ == "__main__":
-    run_temporal_driver(__file__)
+asyncio.run(main())

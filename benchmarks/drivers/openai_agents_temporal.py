@@ -1,16 +1,17 @@
 """The OpenAI Agents SDK with Temporal's plugin."""
 
+import asyncio
 from datetime import timedelta
 
 import work
 from agents import Agent, OpenAIProvider, Runner, set_trace_processors
-from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt, run_temporal_driver
+from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.openai_agents import ModelActivityParameters, OpenAIAgentsPlugin
 from temporalio.openai_agents.workflow import activity_as_tool
 from temporalio.service import GrpcCompression
-from temporalio.worker import Worker
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 MINUTE = timedelta(minutes=1)
 
@@ -29,7 +30,7 @@ class Loop:
         return (await Runner.run(Agent("benchmark", model="scripted", tools=tools), text, max_turns=10**6)).final_output
 
 
-async def main(runner):
+async def main():
     set_trace_processors([])
     provider = OpenAIProvider(base_url=MODEL_URL, api_key="none", use_responses=False)
     plugin = OpenAIAgentsPlugin(ModelActivityParameters(start_to_close_timeout=MINUTE), model_provider=provider)
@@ -38,9 +39,9 @@ async def main(runner):
     def run(session, turns):
         return client.execute_workflow(Loop.run, prompt(session, turns), id=session, task_queue=QUEUE)
 
+    runner = UnsandboxedWorkflowRunner()  # as in Dawam's worker
     async with Worker(client, task_queue=QUEUE, workflow_runner=runner, workflows=[Loop], activities=[lookup]):
         await measure(run, client=client)
 
 
-if __name__ == "__main__":
-    run_temporal_driver(__file__)
+asyncio.run(main())

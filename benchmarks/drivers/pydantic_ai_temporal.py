@@ -1,16 +1,17 @@
 """pydantic-ai with TemporalDurability: as it comes, or with its opt-in continue-as-new."""
 
+import asyncio
 import sys
 
 from pydantic_ai import Agent, ModelMessage, UsageLimits
 from pydantic_ai.durable_exec.temporal import PydanticAIPlugin, PydanticAIWorkflow, TemporalDurability
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
-from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt, run_temporal_driver
+from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt
 from temporalio import workflow
 from temporalio.client import Client
 from temporalio.service import GrpcCompression
-from temporalio.worker import Worker
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from work import lookup
 
 
@@ -35,15 +36,15 @@ class Loop(PydanticAIWorkflow):
         return (await agent.run(text, message_history=messages, usage_limits=UsageLimits(request_limit=None))).output
 
 
-async def main(runner):
+async def main():
     client = await Client.connect(TEMPORAL, grpc_compression=GrpcCompression.NONE, plugins=[PydanticAIPlugin()])
 
     def run(session, turns):
         return client.execute_workflow(Loop.run, args=[prompt(session, turns), []], id=session, task_queue=QUEUE)
 
+    runner = UnsandboxedWorkflowRunner()  # as in Dawam's worker
     async with Worker(client, task_queue=QUEUE, workflow_runner=runner, workflows=[Loop]):
         await measure(run, client=client)
 
 
-if __name__ == "__main__":
-    run_temporal_driver(__file__)
+asyncio.run(main())

@@ -7,7 +7,6 @@ import sqlite3
 import time
 import uuid
 from contextlib import closing
-from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
@@ -15,15 +14,6 @@ from urllib.request import urlopen
 
 JOB = json.loads(os.environ["BENCHMARK_JOB"])
 MODEL_URL, TEMPORAL, QUEUE = JOB["model_url"], JOB["temporal"], uuid.uuid4().hex
-
-
-def run_temporal_driver(file):
-    """Run a driver's `main` from an imported copy, so that the workflow sandbox need not run the file again."""
-    from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
-
-    name = Path(file).stem
-    runner = SandboxedWorkflowRunner(restrictions=SandboxRestrictions.default.with_passthrough_modules(name))
-    asyncio.run(import_module(name).main(runner))
 
 
 def prompt(session, turns, tool="lookup"):
