@@ -4,9 +4,10 @@ import asyncio
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
+from weakref import WeakValueDictionary
 
 from temporalio.client import Client, Interceptor
 from temporalio.envconfig import ClientConfig, ClientConnectConfig
@@ -35,6 +36,7 @@ class Connection:
     store: BlobStore
     logs: Logs
     ui: str | None
+    _sending: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary, compare=False)
 
     @property
     def address(self) -> str:
@@ -45,11 +47,20 @@ class Connection:
         namespace = quote(self.temporal.namespace, safe="")
         return self.ui and f"{self.ui.rstrip('/')}/namespaces/{namespace}/workflows/{quote(session, safe='')}"
 
+    def turn_to_send(self, session: str) -> asyncio.Lock:
+        """Temporal hands out no task of a workflow while requests queue for it, so signals that overlap stall it."""
+        return self._sending.setdefault(session, asyncio.Lock())
+
     @contextmanager
     def explaining(self) -> Iterator[None]:
         try:
             yield
         except RPCError as error:
+            if "limit for signal events" in error.message:
+                raise ServerError(
+                    "the session's run holds as many inputs as Temporal allows, so this one was not delivered. "
+                    "Send it again once a worker has rolled the run over"
+                ) from error
             raise ServerError(
                 f"the Temporal server at {self.address} failed a request ({error.status.name}): {error.message}"
             ) from error

@@ -105,23 +105,24 @@ async def deliver(
     if len(data) > inbox.MAX_INPUT_BYTES:
         raise _too_large()
     with connection.explaining():
-        found = await locate(connection, session)
-        queue = found.queue or default_queue
-        if isinstance(message.payload, inbox.Move) and not found.is_open:
-            queue = message.payload.task_queue
-        signal: inbox.Input | inbox.StoredInput = message
-        if len(data) > _SIGNAL_BYTES:
-            key = await put_blob(connection.store, data, payload_folder(session))
-            signal = inbox.StoredInput(id=message.id, payload=key)
-        await connection.temporal.start_workflow(
-            WORKFLOW,
-            args=[settings] if settings else [],
-            id=session,
-            task_queue=queue,
-            task_timeout=TASK_TIMEOUT,
-            start_signal=SIGNAL,
-            start_signal_args=[signal],
-        )
+        async with connection.turn_to_send(session):
+            found = await locate(connection, session)
+            queue = found.queue or default_queue
+            if isinstance(message.payload, inbox.Move) and not found.is_open:
+                queue = message.payload.task_queue
+            signal: inbox.Input | inbox.StoredInput = message
+            if len(data) > _SIGNAL_BYTES:
+                key = await put_blob(connection.store, data, payload_folder(session))
+                signal = inbox.StoredInput(id=message.id, payload=key)
+            await connection.temporal.start_workflow(
+                WORKFLOW,
+                args=[settings] if settings else [],
+                id=session,
+                task_queue=queue,
+                task_timeout=TASK_TIMEOUT,
+                start_signal=SIGNAL,
+                start_signal_args=[signal],
+            )
     return queue
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from dawam import Answer, Settings, tool
+from dawam import Answer, DawamError, Settings, embedded, tool
 from dawam.store.blobs import FolderStore
 from support.durable import (
     GATED,
@@ -44,8 +44,13 @@ async def test_a_thousand_fast_inputs_are_each_recorded_once_and_in_order(rig):
     async with await rig.worker():
         first = await signal(rig, said("n0"))
         await asyncio.gather(*(send(range(start, 1000, 8)) for start in range(1, 9)))
+
+        # Plain signals that overlap can hold the rollover back for as long as they come.
+        async def has_rolled_over():
+            return await run_id(rig) != first.result_run_id
+
+        await until(has_rolled_over)
         runs = await histories(rig, first.result_run_id)
-        assert len(runs) > 1
         signals = (event.workflow_execution_signaled_event_attributes for run in runs for event in run.events)
         ids = [json.loads(one.input.payloads[0].data)["id"] for one in signals if one.signal_name]
         assert len(set(ids)) == 1000
@@ -64,6 +69,37 @@ async def test_a_thousand_fast_inputs_are_each_recorded_once_and_in_order(rig):
     assert rig.provider.requests[-1].user_texts == ids
     assert task_failures(runs) == []
     assert max(history.events[0].ByteSize() for history in runs) < 100_000
+
+
+@pytest.mark.slow
+async def test_burst_through_the_client_keeps_its_order_and_does_not_starve_rollover(rig):
+    ids = [f"n{number}" for number in range(300)]
+    async with await rig.worker():
+        first = await signal(rig, said("first"))
+        await asyncio.gather(*(rig.client.send(rig.session, one, input_id=one) for one in ids))
+        assert len(await histories(rig, first.result_run_id)) > 2
+        await rig.client.wait(rig.session, ids[-1])
+    assert [item.id for item in await rig.items("input")] == ["first", *ids]
+
+
+@pytest.mark.slow
+async def test_run_that_is_full_of_signals_refuses_clearly_and_then_goes_on(rig, monkeypatch):
+    folder, ids = rig.folder / "server", [f"n{number}" for number in range(40)]
+    limit = f"--dynamic-config-value=history.maximumSignalsPerExecution={len(ids)}"
+    monkeypatch.setattr(embedded, "_FLAGS", (*embedded._FLAGS, limit))
+    try:
+        rig.setenv(TEMPORAL_ADDRESS=(await asyncio.to_thread(embedded.start, folder, ports=None)).address)
+        rig.client = await rig.connect()
+        for one in ids:
+            await rig.client.send(rig.session, one, input_id=one)
+        with pytest.raises(DawamError, match=r"not delivered\. Send it again"):
+            await rig.client.send(rig.session, "more", input_id="more")
+        async with await rig.worker():
+            await rig.client.wait(rig.session, ids[-1])
+            assert (await rig.client.ask(rig.session, "more", input_id="more")).text == "re: more"
+        assert [item.id for item in await rig.items("input")] == [*ids, "more"]
+    finally:
+        embedded.stop(folder)
 
 
 async def test_input_that_arrives_while_a_closing_run_is_sealed_is_answered(rig, monkeypatch):
