@@ -114,6 +114,7 @@ async def test_killed_server_comes_back_on_its_ports_and_spares_the_heir_of_its_
     assert await is_open(second, "kept")
 
 
+@pytest.mark.slow
 async def test_stopped_server_keeps_its_workflows_and_moves_when_its_ports_are_taken(folder):
     assert not embedded.stop(folder)
     first = embedded.start(folder, ports=None)

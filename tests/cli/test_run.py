@@ -5,6 +5,7 @@ import signal
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from dawam.activities.operations.sandbox import Sandbox
 from dawam.config import Config
@@ -36,6 +37,7 @@ async def test_stdin_json_and_a_redelivered_input(rig, inline):
     assert len(rig.provider.requests) == 1
 
 
+@pytest.mark.slow
 async def test_failure_and_limit_leave_a_session_that_goes_on_under_new_flags(rig):
     failed = await rig.dawam("run", "fail Out of credit", "--session", rig.session, "--deny", "Bash")
     assert (failed.code, failed.out) == (1, "")
@@ -57,6 +59,7 @@ def has_sandbox(workspace):
         return Sandbox.create(Config.load(sandbox=True), workspace)
 
 
+@pytest.mark.slow
 async def test_resume_from_another_folder_keeps_workspace_tools_and_any_sandbox(rig):
     (rig.workspace / "mine.py").write_text(TOOLS)
     sandboxed = bool(has_sandbox(rig.workspace))
@@ -90,6 +93,7 @@ async def test_ctrl_c_ends_the_command_and_says_how_to_resume(rig):
     assert (await rig.client.status(rig.session)).state == "closed"
 
 
+@pytest.mark.slow
 async def test_detached_task_is_finished_by_a_background_worker_that_then_ends(rig):
     run = await rig.dawam("run", f"bash {WAIT}", "--session", rig.session, "--detach")
     assert (run.code, run.out) == (0, f"{rig.session}\n")

@@ -38,6 +38,7 @@ async def test_run_waits_out_the_restart_of_a_worker_whose_policy_it_lacks(rig):
         assert (await run.ended()).code == 0
 
 
+@pytest.mark.slow
 async def test_run_takes_its_session_over_from_a_killed_worker_and_no_other(rig, inline):
     worker, other = rig.spawn("worker", "--task-queue", rig.queue), f"{rig.session}-other"
     await rig.client.send(rig.session, f"bash echo x >> f; {WAIT}")

@@ -41,6 +41,7 @@ async def test_doctor_names_each_broken_part_and_its_cure(rig, inline, dead_addr
     assert all(cure in broken.out for cure in ("TEMPORAL_ADDRESS", "DAWAM_STORE", "OPENAI_API_KEY"))
 
 
+@pytest.mark.slow
 async def test_up_and_down(rig, inline):
     rig.setenv(TEMPORAL_ADDRESS=None)
     up = await inline("up")

@@ -167,6 +167,7 @@ async def test_unsound_export_is_refused_and_nothing_is_written(rig):
     assert stored(rig) == before
 
 
+@pytest.mark.slow
 async def test_session_of_55000_inputs_resumes_and_forks_with_a_small_continuation(rig):
     async with await rig.worker():
         await rig.client.ask(rig.session, "One")

@@ -23,6 +23,7 @@ def prompt_of(seen):
     return [json.dumps(part).replace(', "cache_control": {"type": "ephemeral"}', "") for part in (body, *parts)]
 
 
+@pytest.mark.slow
 async def test_one_session_moves_through_all_protocols_across_restarts_and_rollovers(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=30)
 

@@ -81,6 +81,7 @@ async def test_terminated_run_that_expires_unsealed_is_reported_as_a_gap(rig):
     assert "missing" in gap
 
 
+@pytest.mark.slow
 async def test_resume_on_a_server_with_an_empty_database(rig):
     async with await rig.worker():
         await rig.client.ask(rig.session, "$ echo kept", input_id="one")

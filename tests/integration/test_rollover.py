@@ -216,6 +216,7 @@ async def test_five_hundred_calls_of_one_turn_finish_across_rollovers(rig):
     assert watches < 1500
 
 
+@pytest.mark.slow
 async def test_follower_that_reconnects_by_seq_gets_each_item_once_and_history_has_no_deltas(rig):
     rig.provider.script = lambda seen: Say(pieces=["x"] * (20_000 if seen.turn == 1 else 1))
 

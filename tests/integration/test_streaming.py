@@ -4,6 +4,8 @@ import asyncio
 import time
 from contextlib import asynccontextmanager
 
+import pytest
+
 from support.hosts import histories
 from support.provider import Fail, Say
 from support.rig import until
@@ -51,6 +53,7 @@ async def test_follower_sees_why_it_waits_and_retry_after_is_kept(rig):
     assert "check quota" in waiting.error and began + 2 <= waiting.retry_at <= time.time()
 
 
+@pytest.mark.slow
 async def test_long_stream_reaches_a_follower_whole_and_adds_no_history(rig):
     pieces = [f"{number:04} " * 20 for number in range(200)]
     rig.provider.script = [Say("Short"), Say(pieces=["x"] * 20_000), Say(pieces=pieces, delay=0.01, stall=True)]

@@ -183,6 +183,7 @@ TOOLS = [once, again]
 """
 
 
+@pytest.mark.slow
 async def test_after_a_kill_only_a_retry_safe_function_runs_again(rig, monkeypatch):
     (rig.workspace / "killable.py").write_text(KILLABLE)
     once, again = rig.workspace / "once", rig.workspace / "again"
@@ -243,6 +244,7 @@ async def test_faulty_translator_fails_its_call_and_not_the_session(rig):
     assert not (rig.workspace / "written").exists()
 
 
+@pytest.mark.slow
 async def test_images_skills_instructions_and_mcp_reach_the_model(rig):
     Image.effect_noise((2400, 500), 90).save(rig.workspace / "noise.png", compress_level=0)
     (rig.workspace / "AGENTS.md").write_text("Use tabs.")

@@ -183,6 +183,7 @@ async def test_next_worker_reports_the_reset_once_to_each_session_that_used_the_
     assert (await second.call("echo", session="old")).output == "second echo 3"
 
 
+@pytest.mark.slow
 async def test_http_server_that_refuses_or_is_down_is_reported_without_the_token(connect):
     server = HttpServer()
     try:
