@@ -33,6 +33,7 @@ _NO_USER_SETTINGS = ("--env-file", os.devnull)
 _ATTEMPTS = 3
 _START_SECONDS = 60
 _STOP_SECONDS = 10
+_PORT_SECONDS = 2
 _POLL_SECONDS = 0.02
 
 
@@ -83,6 +84,7 @@ def _start(binary: Path, folder: Path, preferred: tuple[int, ...]) -> Server:
     # A port that was free may be taken before the server binds it, so a server that exits gets another try.
     for _ in range(_ATTEMPTS):
         if not _alive(folder):  # If it lives, its starter was killed, and we finish the job.
+            _wait_until_free(earlier)
             _spawn(binary, folder, *_free_ports(earlier, preferred))
         if server := _wait_until_ready(binary, folder):
             (folder / "unused").unlink(missing_ok=True)
@@ -161,6 +163,13 @@ def _environment() -> dict[str, str]:
     """Enough for a version manager's shim, and none of the user's credentials or Temporal settings."""
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ}
     return {**kept, "TEMPORAL_CONFIG_FILE": os.devnull}
+
+
+def _wait_until_free(ports: tuple[int, ...]) -> None:
+    """A dying server can let go of its lock before its ports, and one that moves strands its workers and clients."""
+    deadline = time.monotonic() + _PORT_SECONDS
+    while len(ports) == 2 and tuple(_free_ports(ports)) != ports and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def _free_ports(*wishes: tuple[int, ...]) -> list[int]:

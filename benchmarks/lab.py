@@ -36,7 +36,8 @@ class Lab(ExitStack):
 
     def start_server(self):
         self.server = embedded.start(self.folder / "server", ports=None)
-        os.environ["TEMPORAL_ADDRESS"] = self.server.address
+        if os.environ.setdefault("TEMPORAL_ADDRESS", self.server.address) != self.server.address:
+            sys.exit("The server's port was taken while it was down, so its workers cannot reach it")
 
     def spawn(self, *command, **options):
         with self.log.open("ab") as log:

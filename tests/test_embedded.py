@@ -114,6 +114,23 @@ async def test_killed_server_comes_back_on_its_ports_and_spares_the_heir_of_its_
     assert await is_open(second, "kept")
 
 
+def test_server_waits_for_a_port_that_is_still_being_let_go(folder, monkeypatch):
+    first = embedded.start(folder, ports=None)
+    kill(first.pid)
+    create_server = socket.create_server
+
+    def let_go_once_asked_for(address):
+        try:
+            return create_server(address)
+        except OSError:
+            holder.close()
+            raise
+
+    with create_server(("127.0.0.1", ports_of(first)[0])) as holder:
+        monkeypatch.setattr(socket, "create_server", let_go_once_asked_for)
+        assert ports_of(embedded.start(folder, ports=None)) == ports_of(first)
+
+
 @pytest.mark.slow
 async def test_stopped_server_keeps_its_workflows_and_moves_when_its_ports_are_taken(folder):
     assert not embedded.stop(folder)
