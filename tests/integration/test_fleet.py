@@ -137,10 +137,7 @@ async def test_work_that_outlasts_the_shutdown_timeout_is_taken_up_by_the_next_w
 
 @pytest.mark.slow
 async def test_worker_and_waiting_client_ride_out_a_server_restart(rig):
-    folder = rig.folder / "server"
-    try:
-        rig.setenv(TEMPORAL_ADDRESS=(await asyncio.to_thread(embedded.start, folder, ports=None)).address)
-        rig.client = await rig.connect()
+    async with rig.own_server() as folder:
         rig.provider.script = calling(gated("a"))
         async with await rig.worker():
             asking = asyncio.create_task(rig.client.ask(rig.session, "Go"))
@@ -152,8 +149,6 @@ async def test_worker_and_waiting_client_ride_out_a_server_restart(rig):
             assert (await asking).text == "Done"
         assert [result.text for result in await results(rig)] == ["a-done\n[exit code 0]"]
         assert (rig.workspace / "a.ran").read_text() == "x\n"
-    finally:
-        embedded.stop(folder)
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")

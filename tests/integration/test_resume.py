@@ -2,7 +2,7 @@
 
 import pytest
 
-from dawam import DawamError, Settings, embedded
+from dawam import DawamError, Settings
 from support.durable import GATED, echo, ended, expire, handle, said, signal
 from support.rig import until
 
@@ -86,18 +86,15 @@ async def test_resume_on_a_server_with_an_empty_database(rig):
     async with await rig.worker():
         await rig.client.ask(rig.session, "$ echo kept", input_id="one")
         await rig.client.stop(rig.session)
-    before, folder = await rig.items(), rig.folder / "second-server"
-    try:
-        rig.setenv(TEMPORAL_ADDRESS=embedded.start(folder, ports=None).address)
-        client = await rig.connect()
+    before = await rig.items()
+    async with rig.own_server():
+        client = rig.client
         assert await client.sessions() == [rig.session]
         assert "kept" in (await client.wait(rig.session, "one")).text
         async with await rig.worker():
             await client.send(rig.session, "$ echo kept", input_id="one")
             await client.ask(rig.session, "Two")
         assert (await client.log(rig.session))[: len(before)] == before
-    finally:
-        embedded.stop(folder)
     last = rig.provider.requests[-1]
     assert last.user_texts == ["$ echo kept", "Two"]
     assert "kept" in last.results["call00001"]

@@ -84,12 +84,10 @@ async def test_burst_through_the_client_keeps_its_order_and_does_not_starve_roll
 
 @pytest.mark.slow
 async def test_run_that_is_full_of_signals_refuses_clearly_and_then_goes_on(rig, monkeypatch):
-    folder, ids = rig.folder / "server", [f"n{number}" for number in range(40)]
+    ids = [f"n{number}" for number in range(40)]
     limit = f"--dynamic-config-value=history.maximumSignalsPerExecution={len(ids)}"
     monkeypatch.setattr(embedded, "_FLAGS", (*embedded._FLAGS, limit))
-    try:
-        rig.setenv(TEMPORAL_ADDRESS=(await asyncio.to_thread(embedded.start, folder, ports=None)).address)
-        rig.client = await rig.connect()
+    async with rig.own_server():
         for one in ids:
             await rig.client.send(rig.session, one, input_id=one)
         with pytest.raises(DawamError, match=r"not delivered\. Send it again"):
@@ -98,8 +96,6 @@ async def test_run_that_is_full_of_signals_refuses_clearly_and_then_goes_on(rig,
             await rig.client.wait(rig.session, ids[-1])
             assert (await rig.client.ask(rig.session, "more", input_id="more")).text == "re: more"
         assert [item.id for item in await rig.items("input")] == [*ids, "more"]
-    finally:
-        embedded.stop(folder)
 
 
 async def test_input_that_arrives_while_a_closing_run_is_sealed_is_answered(rig, monkeypatch):

@@ -8,12 +8,12 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 
 import psutil
 from temporalio.service import RPCError
 
-from dawam import Client, Worker
+from dawam import Client, Worker, embedded
 
 _USERS_OWN = ("DAWAM_", "TEMPORAL_", "OTEL_", "AWS_", "OPENAI_", "ANTHROPIC_", "NO_COLOR", "FORCE_COLOR")
 
@@ -121,6 +121,17 @@ class Rig:
 
     async def connect(self, **options):
         return await Client.connect(task_queue=self.queue, **options)
+
+    @asynccontextmanager
+    async def own_server(self):
+        """Move `client` and later workers to a new, empty server, and give its folder."""
+        folder = self.folder / "server"
+        try:
+            self.setenv(TEMPORAL_ADDRESS=(await asyncio.to_thread(embedded.start, folder, ports=None)).address)
+            self.client = await self.connect()
+            yield folder
+        finally:
+            embedded.stop(folder)
 
     async def worker(self, **options):
         """A worker in this process: `async with await rig.worker():`."""
