@@ -6,13 +6,18 @@ all its local activities. Polls, descriptions and reads of history are free.
 """
 
 import re
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import dataclass
-from urllib.request import urlopen
+from pathlib import Path
 
 import psutil
 
+from dawam.server import embedded
+
 SAMPLE = re.compile(r"^(service_requests|action)\{(.*)\} (\S+)$", re.MULTILINE)
+FETCH = "import sys, urllib.request; sys.stdout.buffer.write(urllib.request.urlopen(sys.argv[1]).read())"
 
 
 @dataclass
@@ -32,12 +37,10 @@ class Meter:
 
     def read(self):
         """The totals so far. The CPU that the server spends on reporting them is left out."""
-        url = re.search(r"http://\S+/metrics", (self.lab.folder / "server/server.log").read_text())[0]
-        before = cpu_seconds(self.lab.server)
+        before = self._server_cpu()
         reading = Reading(Counter(), Counter(), before - self.own_cpu, cpu_seconds(self.process))
-        with urlopen(url.replace("localhost", "127.0.0.1")) as response:
-            text = response.read().decode()
-        self.own_cpu += cpu_seconds(self.lab.server) - before
+        text = self._metrics()
+        self.own_cpu += self._server_cpu() - before
         for metric, pairs, value in SAMPLE.findall(text):
             labels = dict(re.findall(r'(\w+)="([^"]*)"', pairs))
             if labels["service_name"] != "frontend" or labels["namespace"] == "temporal_system":
@@ -47,6 +50,22 @@ class Meter:
             else:
                 reading.requests[labels["operation"]] += float(value)
         return reading
+
+    def _server_cpu(self):
+        """With that of its relay and its gate."""
+        server = psutil.Process(self.lab.server.pid)
+        in_front = server.parents()[:2] if embedded.is_private(self.lab.folder / "server") else []
+        return sum(map(cpu_seconds, [server, *in_front]))
+
+    def _metrics(self):
+        """A private server's are served only inside its network namespace."""
+        folder, pid = self.lab.folder / "server", self.lab.server.pid
+        url = re.search(r"http://\S+/metrics", (folder / "server.log").read_text())[0]
+        command = [sys.executable, "-I", "-S", "-c", FETCH, url.replace("localhost", "127.0.0.1")]
+        if embedded.is_private(folder):
+            user = [] if Path(f"/proc/{pid}/ns/user").samefile("/proc/self/ns/user") else ["--user"]
+            command = ["nsenter", f"--target={pid}", *user, "--net", "--preserve-credentials", *command]
+        return subprocess.check_output(command, text=True)
 
 
 def cpu_seconds(process):

@@ -12,6 +12,7 @@ from ..activities.llm import prices
 from ..activities.llm.providers import Providers
 from ..activities.operations.sandbox import Sandbox
 from ..config import Config, config_file
+from ..server import embedded
 from ..server.connection import open_store
 from ..server.presence import is_polled
 from ..session.budget import DEFAULT_CONTEXT_WINDOW
@@ -63,6 +64,8 @@ async def _server() -> str:
         )
     days = found.config.workflow_execution_retention_ttl.ToSeconds() / 86400
     text = f"{connection.address}, namespace {namespace}" + (f", UI at {connection.ui}" if connection.ui else "")
+    if connection.is_open_to_all:
+        text += f"\n{embedded.warning(connection.config.folder('server'))}"
     if days < _SHORT_RETENTION_DAYS:
         text += f"\nRetention is {days:g} days: resume a terminated session within that time, or raise it"
     return text

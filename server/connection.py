@@ -45,6 +45,12 @@ class Connection:
     def address(self) -> str:
         return self.temporal.service_client.config.target_host
 
+    @property
+    def is_open_to_all(self) -> bool:
+        """Whether this is the home's embedded server, and other users and sandboxed commands can reach it."""
+        folder = self.config.folder() / "server"
+        return embedded.is_at(folder, self.address) and not embedded.is_private(folder)
+
     def link(self, session: str) -> str | None:
         """The session's page in the Temporal UI, if its address is known."""
         namespace = quote(self.temporal.namespace, safe="")
@@ -103,13 +109,12 @@ async def connect(
     """Connect to the server that `temporalio.envconfig` names, or else to the embedded one, started if need be."""
     store, keyring = open_store(config, store)
     settings = temporal_settings()
-    if settings.get("target_host"):
-        server = embedded.running(config.folder() / "server")
-        if server and server.address == settings["target_host"]:
-            await asyncio.to_thread(embedded.start, config.folder("server"))  # It may lack the search attributes.
-    else:
+    named, server = settings.get("target_host"), None
+    # Also when it is named and runs, since it may be an earlier release's, or lack the search attributes.
+    if not named or embedded.is_at(config.folder() / "server", named):
         server = await asyncio.to_thread(embedded.start, config.folder("server"))
-        settings = ClientConnectConfig(target_host=server.address)
+        if not named:
+            settings = ClientConnectConfig(target_host=server.address)
     address = settings["target_host"]
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
@@ -122,11 +127,11 @@ async def connect(
     except (RuntimeError, ValueError, TimeoutError) as error:
         # The SDK gives the whole nest of its Rust errors, of which the last message is the cause.
         causes = re.findall(r'(?:message|error): "([^"]+)"', str(error)) or [str(error) or "no answer"]
-        raise ServerError(
-            f"cannot reach the Temporal server at {address}: {causes[-1]}\n"
-            "Start it, or correct TEMPORAL_ADDRESS. With that unset, Dawam runs a server of its own"
-        ) from None
-    ui = config.ui_url or (server.ui if server and server.address == address else None)
+        advice = "Start it, or correct TEMPORAL_ADDRESS. With that unset, Dawam runs a server of its own"
+        if server and embedded.is_private(folder := config.folder("server")):
+            advice = f"It admits only its owner, and no sandboxed command. See {folder / 'server.log'}"
+        raise ServerError(f"cannot reach the Temporal server at {address}: {causes[-1]}\n{advice}") from None
+    ui = config.ui_url or (server.ui if server else None)
     return Connection(config, temporal, store, Logs(temporal, store), ui)
 
 

@@ -2,6 +2,9 @@
 
 The server inherits a lock on `alive.lock` and holds it until it dies. So the kernel says whether it lives, and what
 a kill, a reboot or a reused pid leaves behind misleads nobody. Starting and stopping take turns under `change.lock`.
+
+It holds one more lock in the same way: `private.lock` if it runs behind a gate that admits only its owner (gate.py), or
+`open.lock`, which says why the system allows no gate. A server with neither was started by an earlier release.
 """
 
 import errno
@@ -11,6 +14,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +25,7 @@ from ..session.errors import DawamError
 from .temporal_cli import temporal_binary
 
 _HOST = "127.0.0.1"
+_HOST_NAMES = (_HOST, "localhost", "0.0.0.0")
 _RETENTION = "876000h"
 _FLAGS = (
     "--sqlite-pragma=journal_mode=WAL",
@@ -34,6 +39,9 @@ _NO_USER_SETTINGS = ("--env-file", os.devnull)
 """Two arguments, since `temporal` ignores this flag when it is written with `=`."""
 _REGISTERED = "registered"
 """A file which says that the server has the search attributes. One that an earlier release started has none."""
+_PRIVATE = "private.lock"
+_OPEN = "open.lock"
+_TCP_LISTEN = "0A"
 _ATTEMPTS = 3
 _START_SECONDS = 60
 _STOP_SECONDS = 10
@@ -48,6 +56,7 @@ class Server:
     ui: str
     """As in http://127.0.0.1:8233."""
     pid: int
+    """That of `temporal` itself. Its gate ends with it."""
 
 
 def running(folder: Path) -> Server | None:
@@ -58,14 +67,41 @@ def running(folder: Path) -> Server | None:
     return None
 
 
+def is_at(folder: Path, address: str) -> bool:
+    """Whether the address is that of the folder's server, which runs or is being restarted."""
+    names = [f"{host}:{port}" for port in _numbers(folder / "ports")[:1] for host in _HOST_NAMES]
+    return address.lower() in names and (_alive(folder) or _is_held(folder / "change.lock"))
+
+
+def is_private(folder: Path) -> bool:
+    """Whether the folder's server runs, and refuses other users and sandboxed commands."""
+    return _is_held(folder / _PRIVATE)
+
+
+def warning(folder: Path) -> str | None:
+    """What to tell the owner, if the folder's server runs where the system allows no gate."""
+    if not _is_held(folder / _OPEN):
+        return None
+    advice = "Set TEMPORAL_ADDRESS to a server that authenticates"
+    if sys.platform == "linux":
+        advice += ", or allow unprivileged user namespaces and then run: dawam down"
+    return (
+        "Every user and program on this machine can reach the embedded Temporal server, and so read your sessions and "
+        f"run commands as you.\nIt cannot be kept private: {(folder / _OPEN).read_text()}.\n{advice}"
+    )
+
+
 def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Server:
     """The folder's server, started if need be. `ports` are those preferred for gRPC and the UI."""
     try:
-        if (server := running(folder)) and (folder / _REGISTERED).exists():
+        if (server := running(folder)) and (folder / _REGISTERED).exists() and not _is_outdated(folder):
             return server
         binary = temporal_binary()
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with _locked(folder / "change.lock"):
+            if _is_outdated(folder):
+                _tell("Restarting the embedded Temporal server, which an earlier release left open to other users...")
+                _end(folder)
             server = running(folder) or _start(binary, folder.absolute(), ports or ())
             _register_attributes(binary, folder, server.address)
             return server
@@ -83,6 +119,14 @@ def stop(folder: Path) -> bool:
     return was_alive
 
 
+def _is_outdated(folder: Path) -> bool:
+    return not (is_private(folder) or _is_held(folder / _OPEN)) and _alive(folder)
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
 def _start(binary: Path, folder: Path, preferred: tuple[int, ...]) -> Server:
     earlier = _numbers(folder / "ports")
     if not (folder / "temporal.db").exists():
@@ -95,6 +139,8 @@ def _start(binary: Path, folder: Path, preferred: tuple[int, ...]) -> Server:
         if server := _wait_until_ready(binary, folder):
             (folder / "unused").unlink(missing_ok=True)
             _write(folder / "ready.json", json.dumps(asdict(server)))
+            if text := warning(folder):
+                _tell(f"Warning: {text}")
             return server
         if (folder / "unused").exists():  # Temporal never mends a schema that it was killed while making.
             for file in folder.glob("temporal.db*"):
@@ -103,6 +149,8 @@ def _start(binary: Path, folder: Path, preferred: tuple[int, ...]) -> Server:
 
 
 def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
+    from . import gate
+
     (folder / "ready.json").unlink(missing_ok=True)
     (folder / "pid").unlink(missing_ok=True)
     (folder / _REGISTERED).unlink(missing_ok=True)
@@ -110,14 +158,20 @@ def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
     # The database's name is relative because SQLite reads it as a URI, which a folder's `?` or `#` would cut short.
     command = [str(binary), "server", "start-dev", *_NO_USER_SETTINGS, "--db-filename=temporal.db"]
     command += [f"--ip={_HOST}", f"--port={port}", f"--ui-port={ui_port}", *_FLAGS]
-    with _locked(folder / "alive.lock") as lock:
-        # The shell orphans the server, and records its pid even if this process is killed meanwhile.
+    # One shell records the server's pid even if this process is killed meanwhile, and another orphans it.
+    command = ["/bin/sh", "-c", 'echo $$ >pid; exec "$@"', "sh", *command]
+    obstacle = gate.find_obstacle([binary, folder / "ports"])
+    if obstacle:
+        _write(folder / _OPEN, obstacle)
+    with _locked(folder / (_OPEN if obstacle else _PRIVATE)) as access, _locked(folder / "alive.lock") as alive:
+        if not obstacle:
+            command = gate.behind_gate(command, port, ui_port, [access, alive])
         subprocess.run(
-            ["/bin/sh", "-c", 'exec >server.log 2>&1; "$@" & echo $! >pid', "sh", *command],
+            ["/bin/sh", "-c", 'exec >server.log 2>&1; "$@" &', "sh", *command],
             cwd=folder,
             env=_environment(),
             stdin=subprocess.DEVNULL,
-            pass_fds=[lock],
+            pass_fds=[access, alive],
             start_new_session=True,
             umask=0o077,
         )
@@ -131,7 +185,9 @@ def _wait_until_ready(binary: Path, folder: Path) -> Server | None:
     while _alive(folder):
         for pid in _numbers(folder / "pid"):
             # Whatever answers on a port may be a stranger's server, so first see that ours holds it.
-            if {port, ui_port} <= _listening(pid) and _raise_retention(binary, address):
+            # A gate has bound both before its server starts.
+            listening = _listening_in_namespace(pid) if is_private(folder) else _listening(pid)
+            if {port, ui_port} <= listening and _raise_retention(binary, address):
                 return Server(address, f"http://{_HOST}:{ui_port}", pid)
         if time.monotonic() > deadline:
             _end(folder)
@@ -233,9 +289,22 @@ def _listening(pid: int) -> set[int]:
     return {each.laddr.port for each in sockets if each.laddr and each.status == psutil.CONN_LISTEN}
 
 
-def _alive(folder: Path) -> bool:
+def _listening_in_namespace(pid: int) -> set[int]:
+    """psutil sees only the sockets of its own namespace."""
     try:
-        with (folder / "alive.lock").open() as file:
+        rows = [line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]]
+    except OSError:
+        return set()
+    return {int(local.partition(":")[2], 16) for _, local, _, state, *_ in rows if state == _TCP_LISTEN}
+
+
+def _alive(folder: Path) -> bool:
+    return _is_held(folder / "alive.lock")
+
+
+def _is_held(lock: Path) -> bool:
+    try:
+        with lock.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

@@ -1,5 +1,7 @@
 # ruff: noqa: ASYNC220
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +16,9 @@ import pytest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 
-from dawam.server import embedded
+from dawam import Config
+from dawam.server import embedded, gate
+from dawam.server.connection import connect
 from dawam.server.temporal_cli import temporal_binary
 from dawam.session.errors import DawamError
 
@@ -22,18 +26,30 @@ START = (
     "import pathlib, sys; from dawam.server import embedded; "
     "print(embedded.start(pathlib.Path(sys.argv[1]), ports=None).pid)"
 )
+needs_gate = pytest.mark.skipif(gate.find_obstacle([]) is not None, reason="needs network namespaces")
 
 
 @pytest.fixture
 def folder(tmp_path):
     yield tmp_path / "my temporal?#%41"
-    for server in servers_in(tmp_path):
-        kill(server.pid)
+    for process in processes_in(tmp_path):
+        kill(process.pid)
+
+
+def processes_in(folder):
+    """Servers, and their gates and relays."""
+    found = psutil.process_iter(["cwd", "cmdline"])
+    return [p for p in found if (p.info["cwd"] or "").startswith(str(folder)) and "start-dev" in p.info["cmdline"]]
 
 
 def servers_in(folder):
-    found = psutil.process_iter(["cwd", "cmdline"])
-    return [p for p in found if (p.info["cwd"] or "").startswith(str(folder)) and "start-dev" in p.info["cmdline"]]
+    return [each for each in processes_in(folder) if each.info["cmdline"][1:3] == ["server", "start-dev"]]
+
+
+def listening_in(folder):
+    """What can be reached from this network namespace."""
+    sockets = [each for process in processes_in(folder) for each in process.net_connections()]
+    return {tuple(each.laddr) for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
 def wait_until(condition):
@@ -94,7 +110,7 @@ async def test_server_is_ready_private_and_deaf_to_the_users_settings(folder, tm
     assert ports_of(server) == ports
     assert embedded.running(folder) == embedded.start(folder, ports=None) == server
     process = psutil.Process(server.pid)
-    assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"}
+    assert {ip for ip, _ in listening_in(folder)} == {"127.0.0.1"}
     assert not {"OPENAI_API_KEY", "TEMPORAL_TLS"} & set(process.environ())
     assert os.getsid(server.pid) != os.getsid(0)
     assert (folder / "temporal.db-wal").exists()
@@ -118,6 +134,7 @@ async def test_killed_server_comes_back_on_its_ports_and_spares_the_heir_of_its_
 def test_server_waits_for_a_port_that_is_still_being_let_go(folder, monkeypatch):
     first = embedded.start(folder, ports=None)
     kill(first.pid)
+    wait_until(lambda: not processes_in(folder))
     create_server = socket.create_server
 
     def let_go_once_asked_for(address):
@@ -142,6 +159,7 @@ async def test_stopped_server_keeps_its_workflows_and_moves_when_its_ports_are_t
     assert embedded.running(folder) is None
     assert not embedded.stop(folder)
 
+    wait_until(lambda: not processes_in(folder))
     port, ui_port = ports_of(first)
     with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", ui_port)):
         second = embedded.start(folder, ports=(port, ui_port))
@@ -161,9 +179,9 @@ async def test_folders_that_race_for_a_port_each_get_their_own_server(folder):
     with ThreadPoolExecutor() as pool:
         servers = list(pool.map(lambda name: embedded.start(folder / name, ports=ports), "ab"))
 
-    for server in servers:
+    for name, server in zip("ab", servers, strict=True):
         await start_workflow(server, "the same id")
-        assert set(ports_of(server)) <= {each.laddr.port for each in psutil.Process(server.pid).net_connections()}
+        assert set(ports_of(server)) <= {port for _, port in listening_in(folder / name)}
 
 
 async def test_next_command_finishes_the_job_of_a_killed_starter(folder):
@@ -188,6 +206,65 @@ async def test_server_killed_while_it_makes_its_database_starts_afresh(folder):
 
     await start_workflow(server, "first")
     assert await is_open(server, "first")
+
+
+@needs_gate
+@pytest.mark.parametrize("victims", [[0], [1], [2], [1, 2]], ids=["server", "relay", "gate", "relay and gate"])
+def test_only_the_gate_listens_and_it_ends_together_with_the_relay_and_the_server(folder, victims):
+    server = embedded.start(folder, ports=None)
+    assert embedded.is_private(folder)
+    assert listening_in(folder) == {("127.0.0.1", port) for port in ports_of(server)}
+    processes = [psutil.Process(server.pid), *psutil.Process(server.pid).parents()[:2]]
+
+    for index in victims:
+        processes[index].suspend()
+    for index in victims:
+        kill(processes[index].pid)
+
+    wait_until(lambda: not processes_in(folder) and not embedded.running(folder))
+    wait_until(lambda: not embedded.is_private(folder))
+
+
+@needs_gate
+@pytest.mark.parametrize("host", [pytest.param(None, marks=pytest.mark.slow), "localhost"])
+async def test_open_server_of_an_earlier_release_is_restarted_on_its_ports(folder, monkeypatch, capfd, host):
+    with monkeypatch.context() as released:
+        released.setattr(gate, "find_obstacle", lambda _: "it is an earlier release")
+        old = embedded.start(folder / "server", ports=None)
+    (folder / "server/open.lock").unlink()
+    client = await Client.connect(old.address)
+    kept = await client.start_workflow("Any", id="kept", task_queue="nobody")
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", os.devnull)
+    monkeypatch.delenv("TEMPORAL_ADDRESS", raising=False)
+    if host:
+        monkeypatch.setenv("TEMPORAL_ADDRESS", f"{host}:{ports_of(old)[0]}")
+
+    connection = await connect(Config.model_construct(home=folder))
+
+    new = embedded.running(folder / "server")
+    assert (new.pid != old.pid, ports_of(new)) == (True, ports_of(old))
+    assert embedded.is_private(folder / "server") and not connection.is_open_to_all
+    assert (await kept.describe()).close_time is None
+    assert capfd.readouterr().err.count("Restarting") == 1
+    assert set(json.loads((folder / "server/ready.json").read_text())) == {"address", "ui", "pid"}
+
+
+async def test_without_namespaces_the_server_runs_open_and_says_so_once(rig, folder):
+    forbid = 'for kind in user net; do echo 0 >/proc/sys/user/max_${kind}_namespaces || exit; done; exec "$@"'
+    confined = ["unshare", "--user", "--map-root-user", "sh", "-c", forbid, "sh"]
+    if not shutil.which("unshare") or (await rig.start(*confined, "true").ended()).code:
+        pytest.skip("needs a user namespace in which to forbid others")
+    rig.setenv(DAWAM_HOME=folder)
+
+    first = await rig.start(*confined, sys.executable, "-c", START, folder / "server").ended()
+    assert not (await connect(Config.load())).is_open_to_all, "another server is none of our business"
+    rig.setenv(TEMPORAL_ADDRESS=None)
+    doctor = await rig.start(*confined, sys.executable, "-P", "-m", "dawam", "doctor").ended()
+
+    assert first.err.count("Warning: Every user") == 1 and "unshare" in first.err and "dawam down" in first.err
+    assert (doctor.code, doctor.err, "Every user" in doctor.out) == (0, "", True)
+    assert (await connect(Config.load())).is_open_to_all and not embedded.is_private(folder / "server")
+    assert embedded.running(folder / "server").pid == int(first.out)
 
 
 def test_damaged_database_is_left_alone_and_the_error_quotes_the_log(folder):
