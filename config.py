@@ -24,6 +24,7 @@ from .session.settings import EVERY_COMMAND, SERVING_COMMANDS, Flag, ProcessDefa
 
 MarkT = TypeVar("MarkT")
 
+PATH_LISTS = ("sandbox_read", "sandbox_write")
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -50,6 +51,7 @@ def _split(value: Any) -> Any:
 
 Duration = Annotated[float, Seconds(), BeforeValidator(parse_duration)]
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+Paths = Annotated[tuple[Path, ...], NoDecode, BeforeValidator(_split)]
 Rules = Annotated[
     tuple[str, ...], NoDecode, BeforeValidator(lambda value: split_rules(value) if isinstance(value, str) else value)
 ]
@@ -186,11 +188,19 @@ class Config(_SessionDefaults):
         None, description="An [`mcpServers` file](mcp.md)"
     )
     mcp_timeout: Duration = Field(1800, gt=0, description="How long a call to an MCP server may take")
-    sandbox: Annotated[bool, Flag(commands=SERVING_COMMANDS)] = Field(
-        False, description="Runs Bash under bubblewrap. Off by default"
+    sandbox: Annotated[bool | None, Flag(commands=SERVING_COMMANDS)] = Field(
+        None,
+        description="By default commands run in [the sandbox](sandbox.md), and a person may let one leave it. On, none "
+        "may leave. Off, they run with your rights",
     )
     sandbox_network: Annotated[bool, Flag(commands=SERVING_COMMANDS)] = Field(
         False, description="Lets sandboxed commands use the network. Off by default"
+    )
+    sandbox_read: Annotated[Paths, Flag("PATH", SERVING_COMMANDS, repeated=True)] = Field(
+        (), description="Further folders that sandboxed commands may read"
+    )
+    sandbox_write: Annotated[Paths, Flag("PATH", SERVING_COMMANDS, repeated=True)] = Field(
+        (), description="Further folders that sandboxed commands may write"
     )
     pass_env: Names = Field((), description="Variables that Bash inherits though they look like credentials")
 
@@ -302,4 +312,7 @@ def _read_file() -> dict[str, Any]:
     for name in ("store", *(one.name for one in DECLARATIONS if one.kind is Path)):
         if isinstance(value := settings.get(name), str) and value and "://" not in value:
             settings[name] = str(path.parent.absolute() / os.path.expanduser(value))  # noqa: PTH111
+    for name in settings.keys() & set(PATH_LISTS):
+        if isinstance(values := _split(settings[name]), list):
+            settings[name] = [path.parent.absolute() / os.path.expanduser(str(one)) for one in values if one]  # noqa: PTH111
     return settings

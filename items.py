@@ -23,6 +23,7 @@ from .session.items import (
     Note,
     Opened,
     OperationChanged,
+    Previewed,
     Received,
     Recovery,
     Rejected,
@@ -40,6 +41,6 @@ from .session.items import (
 __all__ = [
     "Aborted", "Accepted", "Answered", "Arrived", "Backgrounded", "Bound", "Cancelling", "Checking", "Closed",
     "Compacted", "Configured", "Controlled", "Crashed", "Deployed", "Dequeued", "Exited", "Forked", "Granted", "Heard",
-    "Note", "Opened", "OperationChanged", "Received", "Recovery", "Rejected", "Replied", "ReplyOwed", "Responded",
-    "Resulted", "Spawned", "Translated", "Trial", "Turn", "Waiting",
+    "Note", "Opened", "OperationChanged", "Previewed", "Received", "Recovery", "Rejected", "Replied", "ReplyOwed",
+    "Responded", "Resulted", "Spawned", "Translated", "Trial", "Turn", "Waiting",
 ]  # fmt: skip

@@ -68,6 +68,8 @@ class ScriptedModel:
 
 class _Worker(Worker):
     _reads_home = False
+    # A test must pass on any machine, and its commands are those that its own script has.
+    _without_sandbox = "run"
 
 
 @asynccontextmanager

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import os
-import resource
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -31,25 +30,30 @@ from dawam.activities.operations.builtin import builtin_executors
 from dawam.activities.operations.guard import GuardedManager
 from dawam.activities.operations.local import LocalManager
 from dawam.activities.operations.mcp import McpServers
-from dawam.activities.operations.sandbox import Sandbox
+from dawam.activities.operations.supervisor.supervising import raise_file_limit
 from dawam.activities.probe import Probe
+from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.client import Client
+from dawam.config import Config
 from dawam.server import attributes
 from dawam.server.delivery import Deliverer
 from dawam.server.firing import Firer
 from dawam.server.presence import announced, host_id
 from dawam.server.takeover import Noting, take_over_from_the_dead
 from dawam.session.approval_rules import idle_rules, impossible_rules, misspelt_rules
+from dawam.session.configuration import RuleLists
 from dawam.session.context import ContextBuilder, build_context
-from dawam.session.errors import UsageError
+from dawam.session.errors import NoSandboxError, UsageError
 from dawam.session.price import read_prices
 from dawam.session.prompt import DEFAULT_PROMPT
 from dawam.session.resolving import Resolver
+from dawam.session.restrictions import guards_bash
 from dawam.session.settings import Policy, Settings
 from dawam.session.stepper import RULES
 from dawam.tools import Agent, Tool, check_tools, context_types, define_agents, executors_of, load_tools
 from dawam.translators.agent import AgentTranslator
 from dawam.translators.base import Translator
+from dawam.translators.bash import BashTranslator
 from dawam.translators.builtin import Toolbox
 from dawam.translators.registry import Registry
 from dawam.translators.skill_use import SkillUseTranslator
@@ -66,7 +70,6 @@ _ACTIVITY_SLOTS = 100_000
 _CACHED_SESSIONS = 600
 # A task's timeout runs from when it is taken, so under load the rest are better left to wait on the server.
 _TASK_SLOTS = 16
-_OPEN_FILES = 65536
 _WORKFLOWS = (Session, Relay)
 
 logger = logging.getLogger("dawam")
@@ -81,6 +84,10 @@ class Worker:
     """Whether the skills and agent files in the user's home count."""
     _mcp_servers: Mapping[str, Any] = {}
     """An editor's, beside those of the MCP file."""
+    _without_sandbox: Literal["stop", "ask", "run"] = "stop"
+    """What it does where the default sandbox cannot be had. With `ask`, a person is there to approve each command."""
+    _given_rules: RuleLists | None = None
+    """The lists that replace those which a session has kept of earlier workers. By default, this worker's own."""
 
     def __init__(
         self,
@@ -91,19 +98,21 @@ class Worker:
         role: Role = "all",
         tools: Sequence[Tool] = (),
         expose: Sequence[str] | None = None,
-        policy: Mapping[str, Policy] = {},
+        policy: Mapping[str, Policy] | None = None,
         defaults: Settings | None = None,
         adapters: Mapping[str, Adapter] = {},
         context_builder: ContextBuilder = build_context,
         operation_manager: Callable[[OperationManager], OperationManager] | None = None,
         agents: Sequence[Agent] = (),
         on_tool_error: ErrorHook | None = None,
-        allow: Sequence[str] = (),
+        allow: Sequence[str] | None = None,
         prices: Mapping[str, Mapping[str, float]] = {},
+        sandbox: bool | None = None,
     ) -> None:
         """See docs/python.md. `operation_manager` is given the local manager, and returns the one to use."""
         self._connection = client._connection
-        self._config = config = self._connection.config
+        config = self._connection.config
+        self._config = config = config if sandbox is None else config.model_copy(update={"sandbox": sandbox})
         self._queue = task_queue or client._task_queue
         self._root = Path(workspace).expanduser().resolve()
         check_name(self._root, "the workspace")
@@ -119,7 +128,8 @@ class Worker:
         self._known = toolbox.known
         if isinstance(allow, str):
             raise UsageError(f"allow is a list of rules. Write [{allow!r}]")
-        policy, allow = self._policy(policy), [*allow, *config.allow]
+        given_rules = self._given_rules or _rule_lists(config, policy, allow)
+        policy, allow = self._policy(policy or {}), [*(allow or ()), *config.allow]
         self._rules = [*policy, *allow]
         given = defaults.model_dump(exclude_none=True) if defaults else {}
         self._defaults = Settings.model_validate({"system_prompt": DEFAULT_PROMPT} | config.session_defaults() | given)
@@ -128,6 +138,8 @@ class Worker:
         self._has_idle_agents = bool(agents) and not delegates
         self._agents = define_agents(agents, self._known if self._knows_every_tool else None) if delegates else None
         offered = [tool for tool in self._tools if tool.translator in exposed]
+        self._sandboxes = Sandboxes(config, self._root, personal_skills=self._reads_home)
+        self._no_sandbox = self._check_sandbox(exposed, policy)
         self._registry = Registry(
             exposed,
             policy,
@@ -138,6 +150,8 @@ class Worker:
             predicates={tool.translator.definition.name: tool.holds for tool in offered if tool.holds},
             context_types=context_types(offered),
             default_context=self._defaults.context,
+            given_rules=given_rules,
+            sandbox=[self._sandboxes.setting, config.sandbox_network, self._no_sandbox],
         )
         self._on_tool_error = on_tool_error
         if problem := impossible_rules(
@@ -152,9 +166,6 @@ class Worker:
         self._context_builder = context_builder
         self._wrap_manager = operation_manager
         self._credentials = Credentials(config.pass_env, config.encryption_keys)
-        self._sandbox = None if role == "sessions" else Sandbox.create(config, self._root)
-        if role == "sessions" and config.sandbox:
-            raise UsageError("--sandbox belongs to the worker that runs the operations")
         self._filters: list[Interceptor] = []
         self._stack = AsyncExitStack()
 
@@ -165,7 +176,7 @@ class Worker:
 
     async def __aenter__(self) -> Self:
         self._check_rules()
-        _raise_file_limit()
+        raise_file_limit()
         async with AsyncExitStack() as stack:
             identity, lock = stack.enter_context(announced(self._config, whole_queue=not self._filters))
             bell = Bell(self._connection.store)
@@ -178,7 +189,9 @@ class Worker:
             ]
             make = partial(self._temporal_worker, identity, interceptors)
             host = None if self._role == "sessions" else await self._host(stack, bell)
-            held: list[Callable[..., Any]] = [host.locate, host.survey, host.operate] if host else [no_host]
+            held: list[Callable[..., Any]] = (
+                [host.locate, host.survey, host.preview, host.operate] if host else [no_host]
+            )
             workers = [make(host_queue(self._queue, host.id), held)] if host else []
             if self._role == "operations":
                 workers.append(make(self._queue, held))
@@ -207,6 +220,34 @@ class Worker:
         also = [AgentTranslator.name] if has_agents or self._is_attended else []
         return toolbox.exposed(self._expose, [*also, AskUserTranslator.name] if self._is_attended else also)
 
+    def _check_sandbox(self, exposed: Sequence[Translator], policy: Mapping[str, Policy]) -> str | None:
+        """Refuse to start if commands would run unconfined and unasked. Returns why there is no sandbox, if so."""
+        sandboxes = self._sandboxes
+        if self._role == "sessions":
+            if sandboxes.setting:
+                raise UsageError("--sandbox belongs to the worker that runs the operations")
+            return None
+        has_bash = any(isinstance(one, BashTranslator) for one in exposed)
+        if not (sandboxes.setting or (sandboxes.setting is None and has_bash)):
+            return None
+        if (problem := sandboxes.problem(self._root)) is None:
+            if sandboxes.isolation == "online" and self._connection.is_open_to_all:
+                raise UsageError(
+                    "--sandbox-network would let commands reach the embedded server, which cannot be closed to them on "
+                    "this machine. Leave it off, or set TEMPORAL_ADDRESS to a server that authenticates"
+                )
+            return None
+        if sandboxes.setting:
+            raise UsageError(f"--sandbox cannot be had here: {problem}")
+        # An operations worker's rules have no effect.
+        is_asked = self._role == "all" and any(map(guards_bash, (policy, self._defaults.approvals or {})))
+        if self._without_sandbox == "stop" and not is_asked:
+            raise NoSandboxError(problem)
+        if self._without_sandbox == "run":
+            logger.warning("commands run with your rights, since no sandbox can be had here: %s", problem)
+            sandboxes.setting = False
+        return problem
+
     def _check_rules(self) -> None:
         if self._has_idle_agents:
             logger.warning("no agent can be called, since expose leaves out the tool Agent. Add it there")
@@ -233,7 +274,7 @@ class Worker:
 
     async def _host(self, stack: AsyncExitStack, bell: Bell) -> Host:
         config, store, folder = self._config, self._connection.store, self._config.folder("operations")
-        executors = builtin_executors(store, self._credentials, self._sandbox)
+        executors = builtin_executors(store, self._credentials, self._sandboxes)
         executors += executors_of(self._tools, store)
         servers = None
         if config.mcp_config or self._mcp_servers:
@@ -251,13 +292,12 @@ class Worker:
             self._root,
             GuardedManager(self._wrap_manager(local), self._credentials) if self._wrap_manager else local,
             local,
-            self._sandbox,
+            self._sandboxes,
             servers,
             self._credentials,
             store,
             bell,
             is_shared=not self._filters,
-            reads_home=self._reads_home,
         )
 
     def _session_activities(self, stack: AsyncExitStack, host: Host | None, bell: Bell) -> list[Callable[..., Any]]:
@@ -284,6 +324,7 @@ class Worker:
             config.agent_models,
             needs_agents=AgentTranslator.name not in (self._expose or ()),
             needs_skills=isinstance(self._known[SkillUseTranslator.name], SkillUseTranslator),
+            given_rules=registry.given_rules,
         )
         checker = Checker()
         stack.push_async_callback(checker.aclose)
@@ -355,11 +396,15 @@ async def _running(workers: Sequence[TemporalWorker]) -> AsyncIterator[None]:
             raise UsageError(f"the worker cannot go on: {failures[0]}") from failures[0]
 
 
-def _raise_file_limit() -> None:
-    """Each running operation holds a file open."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+def _rule_lists(config: Config, policy: Mapping[str, Policy] | None, allow: Sequence[str] | None) -> RuleLists:
+    """The lists that a worker was given, even if they are empty."""
+    lists = config.model_dump(include={"ask", "deny", "allow"}, exclude_unset=True)
+    if policy is not None:
+        for verdict in ("ask", "deny"):
+            lists[verdict] = [*lists.get(verdict, ()), *(rule for rule, its in policy.items() if its == verdict)]
+    if allow is not None:
+        lists["allow"] = [*allow, *config.allow]
+    return RuleLists(**lists)
 
 
 if __name__ == "__main__":

@@ -103,8 +103,14 @@ class Configurator:
     async def _survey(self, request: Configuring, settings: Settings) -> Site | Survey | Failure:
         moved = request.current is None or request.current.operations_queue != settings.operations_queue
         host = None if moved and not request.inherits else request.host
-        confined = None if self._tools.has_shell(restrictions.of(settings)) else True
-        survey = Survey(queue=settings.operations_queue, host=host, workspace=settings.workspace, confined=confined)
+        held = restrictions.of(settings)
+        survey = Survey(
+            queue=settings.operations_queue,
+            host=host,
+            workspace=settings.workspace,
+            confined=None if self._tools.has_shell(held | {"host_rules": request.host_rules}) else True,
+            sandbox=restrictions.isolation(held),
+        )
         if self._resolver.agents is not None:
             survey = survey.model_copy(update={"agents": True})
         if settings.system_prompt == DEFAULT_PROMPT and settings.workspace not in (request.surroundings or ()):

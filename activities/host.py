@@ -11,25 +11,29 @@ from temporalio import activity
 from ..session.configuration import Site
 from ..session.errors import UsageError
 from ..session.events import Failure
-from ..session.operations import BASH, WITHHELD, Assignment, Outcome, without_restart
-from ..session.restrictions import missing_sandbox
+from ..session.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
 from ..session.text import clean
+from ..session.tree import Diff
 from ..store.blobs import BlobStore
 from ..workflows.payloads import Activity, Order, Survey
 from .bell import Bell
 from .credentials import Credentials
 from .heartbeat import handover, heartbeating, slow_interval
 from .names import check_name
-from .operations.agents import discover_agents
 from .operations.base import OperationManager
 from .operations.claim import NEVER_STARTED
-from .operations.instructions import read_instructions
+from .operations.files import Bounds
 from .operations.local import LocalManager
 from .operations.mcp import McpServers, Offer
-from .operations.sandbox import Sandbox, isolation_of
-from .operations.skills import discover
-from .operations.surroundings import repository_of, surroundings
+from .operations.preview import preview
+from .sandbox.sandboxes import Sandboxes
 from .showing import showing
+from .surveying import survey_workspace
+from .workspaces import make_own_folder, worker_folder_of
+
+_MAY_NOT_LEAVE = Outcome(
+    state="failed", error="Not run: this host's sandbox has changed, and no one has allowed the call to leave it."
+)
 
 
 @activity.defn(name=Activity.OPERATE)
@@ -59,29 +63,26 @@ class Host:
         root: Path,
         manager: OperationManager,
         local: LocalManager,
-        sandbox: Sandbox | None,
+        sandboxes: Sandboxes,
         servers: McpServers | None,
         credentials: Credentials,
         store: BlobStore,
         bell: Bell,
         *,
         is_shared: bool,
-        reads_home: bool = True,
     ) -> None:
         """A shared worker never looks above a session's workspace. One of `run` or `chat` does, in a repository."""
         self._is_shared = is_shared
-        self._reads_home = reads_home
         self._bell = bell
         self.id = id
         self._root = root
         self._manager = manager
         self._local = local
-        self._sandbox = sandbox
+        self._sandboxes = sandboxes
         self._servers = servers
         self._credentials = credentials
         self._store = store
         self._started = time.monotonic()
-        self._isolation = isolation_of(sandbox)
 
     @activity.defn(name=Activity.LOCATE)
     async def locate(self, _: None) -> str:
@@ -95,50 +96,49 @@ class Host:
 
     async def look(self, survey: Survey) -> Site | Failure:
         try:
-            workspace, confined = self._workspace(survey.workspace or ""), bool(survey.confined)
-            skills, skill_warnings = await asyncio.to_thread(
-                discover, workspace, self._sandbox, confined=confined, personal=self._reads_home
-            )
-            repository = await asyncio.to_thread(repository_of, workspace)
-            if self._is_shared and repository != workspace:
-                repository = None
-            instructions, warnings = await asyncio.to_thread(
-                read_instructions, workspace, self._sandbox, confined=confined, top=repository
-            )
-            around = None
-            if survey.surroundings:
-                around = await asyncio.to_thread(surroundings, workspace, repository, self._sandbox, confined=confined)
-            agents, agent_warnings = (
-                await asyncio.to_thread(
-                    discover_agents, workspace, self._sandbox, confined=confined, personal=self._reads_home
-                )
-                if survey.agents
-                else ((), ())
+            workspace = self._workspace(survey.workspace or "", may_lack_own_folder=bool(survey.confined))
+            site = await asyncio.to_thread(
+                survey_workspace, survey, self.id, workspace, self._sandboxes, looks_above=not self._is_shared
             )
             offer = await self._servers.offer() if self._servers else Offer()
         except UsageError as error:
             return Failure(message=clean(str(error)))
         # Only prose is redacted. A weak password such as `postgres` may also be part of a path or a name.
         redact = self._credentials.redact
-        agents = tuple(
+        agents = site.agents and tuple(
             agent.model_copy(
                 update={"description": redact(agent.description), "system_prompt": redact(agent.system_prompt)}
             )
-            for agent in agents
+            for agent in site.agents
         )
-        warnings += (*skill_warnings, *agent_warnings, *offer.warnings, *map(clean, self._credentials.warnings()))
-        return Site(
-            host=self.id,
-            workspace=str(workspace),
-            instructions=redact(instructions),
-            surroundings=redact(around),
-            skills=tuple(skill.model_copy(update={"description": redact(skill.description)}) for skill in skills),
-            tools=offer.tools,
-            warnings=tuple(redact(list(warnings))),
-            sandbox=self._isolation,
-            server_instructions=dict(offer.instructions) or None,
-            agents=agents if survey.agents else None,
+        skills = tuple(skill.model_copy(update={"description": redact(skill.description)}) for skill in site.skills)
+        warnings = [*site.warnings, *offer.warnings, *map(clean, self._credentials.warnings())]
+        return site.model_copy(
+            update={
+                "instructions": redact(site.instructions),
+                "surroundings": redact(site.surroundings),
+                "skills": skills,
+                "agents": agents,
+                "tools": offer.tools,
+                "server_instructions": dict(offer.instructions) or None,
+                "warnings": tuple(redact(warnings)),
+            }
         )
+
+    @activity.defn(name=Activity.PREVIEW)
+    async def preview(self, order: Order) -> Diff:
+        with heartbeating():
+            assignment = await self._assignment(order)
+            workspace = Path(assignment.workspace)
+            sandbox = self._sandboxes.open(workspace, assignment.session, assignment.confinement, assignment.root)
+            # Whoever may read the session sees the diff, and on a shared worker that may be a customer.
+            bounds = Bounds(sandbox, confined=self._is_shared or bool(assignment.confined))
+            try:
+                self._workspace(assignment.workspace)
+            except UsageError as error:
+                return Diff(state="partial", text=clean(f"[No diff: {error}]"))
+            diff = await asyncio.to_thread(preview, assignment.operation, workspace, bounds)
+            return diff.model_copy(update={"text": self._credentials.redact(diff.text)})
 
     @activity.defn(name=Activity.OPERATE)
     async def operate(self, order: Order) -> Outcome | None:
@@ -147,7 +147,7 @@ class Host:
             return None
         if activity.is_worker_shutdown():
             raise handover()
-        assignment = order.assignment.model_copy(update={"session": activity.info().workflow_id})
+        assignment = await self._assignment(order)
         # A cancel comes as an order of its own, so a watch need not heartbeat to hear of it.
         with self._heartbeating(assignment):
             if order.cancel:
@@ -156,7 +156,7 @@ class Host:
                 self._workspace(assignment.workspace, must_exist=False)
             except UsageError as error:
                 return Outcome(state="failed", error=str(error))
-            refusal = self._refusal(order)
+            refusal = self._refusal(order, assignment)
             if self._local.has_started(assignment):
                 return await self._watch(without_restart(assignment) if refusal else assignment)
             if self._waited_for_this_worker():
@@ -172,12 +172,25 @@ class Host:
             return heartbeating(slow_interval)
         return showing(assignment, self._local.printout(assignment), self._credentials, self._bell)
 
-    def _refusal(self, order: Order) -> Outcome | None:
+    async def _assignment(self, order: Order) -> Assignment:
+        """With its session, and with the stricter of the sandbox that the order needs and this host's own."""
+        assignment, confinement = (
+            order.assignment,
+            self._sandboxes.confinement(order.sandbox, strict=bool(order.strict)),
+        )
+        if order.may_leave and not confinement.is_strict:
+            # A call that has not asked to leave does so only if there is still no sandbox to be had.
+            problem = await asyncio.to_thread(self._sandboxes.problem, Path(assignment.workspace))
+            if assignment.operation.unsandboxed or problem:
+                confinement = Confinement(isolation="none")
+        return assignment.model_copy(update={"session": activity.info().workflow_id, "confinement": confinement})
+
+    def _refusal(self, order: Order, assignment: Assignment) -> Outcome | None:
         """Why the operation may not start here."""
-        if problem := missing_sandbox(order.sandbox, self._isolation):
-            return Outcome(state="failed", error=f"Not run: {problem}")
         if order.withhold:
             return WITHHELD
+        if assignment.operation.unsandboxed and assignment.confinement and assignment.confinement.isolation != "none":
+            return _MAY_NOT_LEAVE
         if order.judged_path and (problem := _detour(order.judged_path, Path(order.assignment.workspace))):
             return Outcome(state="failed", error=f"Not run: {problem}")
         return None
@@ -201,7 +214,7 @@ class Host:
             watch.cancel()
             shutdown.cancel()
 
-    def _workspace(self, path: str, *, must_exist: bool = True) -> Path:
+    def _workspace(self, path: str, *, must_exist: bool = True, may_lack_own_folder: bool = False) -> Path:
         try:
             workspace = (self._root / path).resolve()
             missing = must_exist and not workspace.is_dir()
@@ -210,6 +223,13 @@ class Host:
         check_name(workspace, "the workspace")
         if not workspace.is_relative_to(self._root):
             raise UsageError(f"the workspace {workspace} is outside this worker's own, {self._root}")
-        if missing:
+        if missing and worker_folder_of(workspace) == self._root:
+            try:
+                make_own_folder(workspace)
+            except OSError as error:
+                # A worker that has only its own tools may run in a folder that it cannot write to.
+                if not may_lack_own_folder:
+                    raise UsageError(f"cannot make the session's folder {workspace}: {error.strerror}") from None
+        elif missing:
             raise UsageError(f"the workspace {workspace} is not a folder")
         return workspace

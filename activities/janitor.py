@@ -1,4 +1,5 @@
 """Keeps a host's disk from filling: deletes the claims that a log no longer needs, and those of removed sessions.
+It also deletes the sandboxes' folders that have long been unused.
 
 Claims are always listed before the log is read. An operation is recorded before it is claimed, so one that is listed
 and not open in the log is over.
@@ -15,6 +16,7 @@ from ..store import notices
 from ..store.blobs import session_key
 from ..store.logs import Logs, Tail
 from .operations.claims import Claims
+from .sandbox import folders
 
 SWEEP_AT = 100
 """How many of a session's operations may have ended before their claims are deleted."""
@@ -22,6 +24,7 @@ _ROUND_SECONDS = 1
 _RECORDING_SECONDS = 5
 """About how long an outcome may take to reach the log."""
 _RECHECK_SECONDS = 60
+_EXPIRY_SECONDS = 3600
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ class Janitor:
         self._room: dict[str, int] = {}
         """How many more of an active session's operations can end before its folder is worth listing again."""
         self._heard: bytes | None = None
-        self._recheck_at = self._quiet_until = 0.0
+        self._recheck_at = self._quiet_until = self._expire_at = 0.0
 
     def note_activity(self, session: str) -> None:
         self._active[session] = time.monotonic()
@@ -49,6 +52,9 @@ class Janitor:
                 await self._try(self._read_notices())
                 for session in list(self._active):
                     await self._try(self._sweep(session))
+                if time.monotonic() >= self._expire_at:
+                    self._expire_at = time.monotonic() + _EXPIRY_SECONDS
+                    await self._try(asyncio.to_thread(folders.delete_unused, self._folder))
                 await asyncio.sleep(_ROUND_SECONDS)
 
         task = asyncio.create_task(make_rounds())

@@ -21,6 +21,7 @@ from ..session.text import parse_arguments
 from ..store.logs import Tail
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .connecting import connected
+from .deciding import require_a_person
 from .piped import message_text
 from .starting import say_it_waits
 from .text import note
@@ -77,6 +78,8 @@ async def _answer(
     # An unset shell variable must not quietly make a retry unsafe.
     if input_id == "":
         raise UsageError("--input-id is empty")
+    if not isinstance(control, inbox.Complete):
+        require_a_person("approve or deny a call")
     message, connection = sending.control(control, input_id), await connected()
     await sending.require_session(connection, session)
     way = await _way_to(connection, session, control.call_id)
@@ -143,6 +146,8 @@ async def _check_result(connection: Connection, call_id: str, way: _Way) -> None
     if refusal := agent_has_ended(path) if "/" in path else why_no_result(tail.state, path):
         raise UsageError(inside + refusal)
     job = tail.state.calls[path].waiting_job
+    if job and job.wait and job.wait.on == "question":
+        require_a_person("answer a question")
     if job and job.until is not None and job.until <= time.time():
         raise UsageError(f"the call {call_id!r} has run out of time, so this result changes nothing")
     if any(isinstance(earlier, inbox.Complete) for earlier in await _sent_to_call(connection, way)):

@@ -16,6 +16,7 @@ from ..session.content import Parts
 from ..session.errors import UnknownSessionError, UsageError
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .connecting import connected
+from .deciding import require_a_person
 from .flags import Flags
 from .starting import say_it_waits
 from .text import command, note, out, resuming
@@ -61,6 +62,8 @@ async def stop(session: str, when_idle: bool) -> None:
 
 
 async def fork(session: str, at: int, new: str | None, flags: Flags) -> None:
+    if new is None:
+        require_a_person("take a session back to earlier settings")
     patch = flags.settings()
     if flags.workspace:
         patch["workspace"] = str(flags.workspace.expanduser().resolve())

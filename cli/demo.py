@@ -58,7 +58,8 @@ class _Worker:
 
 
 async def demo() -> None:
-    out("Dawam demo. The model is SCRIPTED. The Temporal server, the workers and the commands are real.\n")
+    out("Dawam demo. The model is SCRIPTED. The Temporal server, the workers and the commands are real.")
+    out("Its three commands are fixed, so it does without the sandbox that a real model gets.\n")
     connection, session = await connected(), f"demo-{secrets.token_hex(3)}"
     client = Client(connection, task_queue=session)
     with tempfile.TemporaryDirectory(prefix="dawam-demo-") as folder:

@@ -10,7 +10,7 @@ from ..activities.configure import NO_MODEL
 from ..activities.credentials import Credentials
 from ..activities.llm import prices
 from ..activities.llm.providers import Providers
-from ..activities.operations.sandbox import Sandbox
+from ..activities.sandbox.sandboxes import Sandboxes
 from ..config import Config, config_file
 from ..server import embedded
 from ..server.connection import open_store
@@ -106,10 +106,18 @@ async def _variables() -> str:
 
 async def _sandbox() -> str:
     config = Config.load()
-    try:
-        Sandbox.create(config.model_copy(update={"sandbox": True}), Path.cwd())
-    except DawamError as error:
+    sandboxes = Sandboxes(config, Path.cwd())
+    if config.sandbox is False:
+        return "off by your settings, so commands run with your rights"
+    if problem := sandboxes.problem(sandboxes.paths.root):
         if config.sandbox:
-            raise
-        return f"off, so commands run with your rights. It cannot be had here: {error}"
-    return "on, and it works" if config.sandbox else "off, so commands run with your rights. --sandbox would work here"
+            raise DawamError(f"it cannot be had here: {problem}")
+        return (
+            f"none can be had here, so `chat` asks before each command, and an unattended `run` stops\nCause: {problem}"
+        )
+    text = "on, and it works. " + (
+        "No command may leave it" if config.sandbox else "A command leaves it only if you agree"
+    )
+    if not sandboxes.support.shares_loopback:
+        text += "\nOnly bubblewrap may make namespaces here, so one command cannot reach another's server"
+    return text

@@ -12,7 +12,7 @@ from typer import Option, Typer
 from typer.main import get_command
 
 from ..activities.names import check_name
-from ..config import DECLARATIONS, Config, Declaration, flag, parse_duration, split_names
+from ..config import DECLARATIONS, PATH_LISTS, Config, Declaration, flag, parse_duration, split_names
 from ..session.approval_rules import impossible_rules, split_rules
 from ..session.errors import UsageError
 from ..session.operations import WITH_BASH
@@ -117,6 +117,8 @@ class Flags:
             if _FLAGGED[name].kind is Path:
                 chosen[name] = str(Path(value).expanduser().absolute())
                 check_name(chosen[name], f"{flag(name)}: the file")
+            elif name in PATH_LISTS:
+                chosen[name] = [str(Path(one).expanduser().absolute()) for one in value if one]
             elif isinstance(value, tuple):
                 chosen[name] = list(value)
         return chosen
@@ -124,6 +126,7 @@ class Flags:
     def config(self) -> Config:
         """The settings of `dawam worker`."""
         given = {name: value for name, value in self.given.items() if _FLAGGED[name].variable}
+        given |= {name: [one for one in given[name] if one] for name in given.keys() & set(PATH_LISTS)}
         return Config.load(**given | {str(policy): rules for policy, rules in self.rules().items()})
 
     def worker_defaults(self) -> Settings:

@@ -48,7 +48,7 @@ async def run(
     with connection.explaining():
         answer = await follower.answer(message.id)
         if answer.state in ("unknown", "pending", "rejected"):
-            await prepare(target, needs_key=not target.tail.exists)
+            await prepare(target, needs_key=not target.tail.exists, can_ask=progress.can_ask and not detach)
             progress.introduce()
             if not detach:
                 answer = await _Run(target, follower, progress, message).see_through()

@@ -19,6 +19,7 @@ from ..session.settings import Settings
 from ..session.text import one_line
 from ..workflows.payloads import DEFAULT_TASK_QUEUE, firing_prefix
 from .connecting import connected
+from .deciding import require_a_person
 from .flags import Flags
 from .render import narration
 from .render.table import table
@@ -44,6 +45,8 @@ async def add(
     interval, settings = None if every is None else _interval(every), _settings(flags)
     connection = await connected()
     found = await sending.locate(connection, session)
+    if found.exists and flags.rules():
+        require_a_person("change a session's rules")
     if task_queue and found.queue not in (None, task_queue):
         moving = command("run", "--session", session, "--task-queue", task_queue)
         raise UsageError(f"the session {session!r} is on the queue {found.queue}. To move it first: {moving}")

@@ -13,6 +13,7 @@ from ..session.errors import UsageError
 from ..web import require_extra
 from ..worker import Worker
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
+from .deciding import require_a_person
 from .flags import Flags
 from .service import until_signal
 from .starting import announced_default_model
@@ -22,10 +23,15 @@ from .text import note, out
 logger = structlog.get_logger("dawam")
 
 
+class _Worker(Worker):
+    _without_sandbox = "ask"
+
+
 async def serve(
     host: str, port: int, names: Sequence[str], task_queue: str | None, workspace: Path | None, flags: Flags
 ) -> None:
     require_extra()
+    require_a_person("serve the page, from which calls are approved")
     from ..web.serving import Listener
 
     if task_queue == "":
@@ -44,7 +50,7 @@ async def serve(
         ending = until_signal()
         async with AsyncExitStack() as stack:
             if not task_queue:
-                await stack.enter_async_context(Worker(client, workspace=workspace or ".", defaults=defaults))
+                await stack.enter_async_context(_Worker(client, workspace=workspace or ".", defaults=defaults))
             if not listener.is_loopback:
                 logger.warning("other machines can connect, and the token crosses in the clear. Put TLS in front")
             out(listener.link)

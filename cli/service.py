@@ -15,6 +15,7 @@ from ..server.connection import connect
 from ..session.errors import UnknownSessionError
 from ..worker import Role, Worker
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
+from .deciding import require_a_person
 from .flags import Flags
 from .telemetry import telemetry
 
@@ -22,6 +23,8 @@ logger = structlog.get_logger("dawam")
 
 
 async def serve_queue(task_queue: str | None, workspace: Path, role: Role, flags: Flags) -> None:
+    if flags.rules():
+        require_a_person("replace the rules of a queue's sessions")
     config, defaults = flags.config(), flags.worker_defaults()
     queue = task_queue or (f"{DEFAULT_TASK_QUEUE}-operations" if role == "operations" else DEFAULT_TASK_QUEUE)
     with telemetry(config, metrics=True) as interceptors:

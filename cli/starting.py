@@ -11,6 +11,7 @@ from ..local.target import Choices, ServedElsewhereError, Target, find_target, l
 from ..server import sending
 from ..session.errors import UsageError
 from .connecting import connected
+from .deciding import require_a_person
 from .flags import Flags
 from .text import command, note, resuming
 
@@ -51,6 +52,8 @@ async def target_of(chosen: Choices, latest: bool) -> Target:
     if latest:
         chosen = replace(chosen, session=await latest_session(connection, chosen.workspace or Path()))
     target = await find_target(connection, chosen, note)
+    if target.tail.exists and (chosen.attended or chosen.rules or chosen.worker_settings):
+        require_a_person("approve a session's calls, or change its rules or its sandbox")
     if target.hosting and not target.model and not await target.is_served():
         return await find_target(connection, _with_default_model(chosen), note)
     return target
@@ -66,16 +69,18 @@ def announced_default_model() -> str:
     return model
 
 
-async def prepare(target: Target, *, needs_key: bool = False) -> None:
+async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = True) -> None:
     try:
-        stands_in = await target.prepare(needs_key=needs_key)
+        stands_in = await target.prepare(needs_key=needs_key, can_ask=can_ask)
     except ServedElsewhereError as error:
         flags = ", ".join(map(flag, error.names))
         raise UsageError(
             f"{flags} cannot apply, since another worker serves this session. Give it to that worker"
         ) from None
     if stands_in:
-        note(f"No worker polls the queue {target.queue}. Serving this session with your own tools and policy.")
+        note(
+            f"No worker polls the queue {target.queue}. Serving this session with your own tools, and the rules it has."
+        )
 
 
 def say_it_waits(session: str, queue: str) -> None:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from ..config import Config
 from ..server.connection import Connection
+from ..session.configuration import RuleLists
 from ..session.errors import UsageError
 from ..session.record import Versioned, explain
 from ..session.settings import SettingsPatch
@@ -34,6 +35,8 @@ class Hosting(Versioned):
     """Whether a snapshot is taken before each input. None is no, until a person chats with it."""
     mcp_servers: dict[str, Any] | None = None
     """Those that an editor gave, as entries of an MCP file. They may hold secrets, and a record is private."""
+    replaced_rules: RuleLists | None = None
+    """What the latest command's flags put in place of the rules that the session has kept of a queue's workers."""
 
     @classmethod
     def load(cls, config: Config, session: str) -> Self | None:

@@ -10,10 +10,12 @@ from typing import Any
 
 from ..activities.names import check_name
 from ..client import Client
+from ..config import Config
 from ..server import schedules, sending
 from ..server.connection import Connection
 from ..server.presence import is_polled
-from ..session import inbox, restrictions
+from ..session import inbox
+from ..session.configuration import RuleLists
 from ..session.errors import UsageError
 from ..session.settings import Policy, SettingsPatch
 from ..session.state import State
@@ -52,6 +54,12 @@ class Choices:
     """Whether to take a snapshot before each input. None leaves it as it was, or else takes them if `attended`."""
     mcp_servers: dict[str, Any] | None = None
     """An editor's, for the hosting record."""
+
+    @property
+    def replaced_rules(self) -> RuleLists | None:
+        """Each flag also replaces that list of the session's earlier hosts. Its `ask` and `deny` are the session's."""
+        lists = {policy: rules if policy == "allow" else () for policy, rules in self.rules.items()}
+        return RuleLists.model_validate(lists) if lists else None
 
     def rule_settings(self, earlier: Mapping[str, Policy]) -> SettingsPatch:
         """`earlier` is the session's `approvals`."""
@@ -115,17 +123,19 @@ class Target:
             await self.send(sending.control(inbox.ChangeSettings(settings=self.settings)))
         await self.send(sending.with_settings(message, self.settings))
 
-    async def prepare(self, *, needs_key: bool = False) -> bool:
+    async def prepare(self, *, needs_key: bool = False, can_ask: bool = True) -> bool:
         """Refuse what cannot work, before anything is sent. Then move the session, if another queue was chosen.
 
+        `can_ask` says that a person is there to approve commands, in case no sandbox can be had.
+
         Returns whether this machine is to stand in for the absent workers of a shared queue. The person should hear
-        of that, since those workers' tools and policy will not apply.
+        of that, since those workers' tools will not apply.
         """
         connection, serves_here = self.connection, False
         if self.hosting and not await self.is_served():
             serves_here = True
             check_model(self.model or default_model()[0], needs_key=needs_key)
-            self._check_worker(self.hosting)
+            self._check_worker(self.hosting, can_ask=can_ask)
             self.hosting.save(connection.config)
         elif unmet := await self._unmet_worker_settings():
             raise ServedElsewhereError(unmet)
@@ -150,12 +160,15 @@ class Target:
             if path.exists():
                 path.touch()
 
-    def _check_worker(self, hosting: Hosting) -> None:
+    def _check_worker(self, hosting: Hosting, *, can_ask: bool) -> None:
         worker = SessionWorker(self.connection, hosting, self.queue)
         is_remote = (settings_of(self.tail.state) | self.settings).get("operations_queue")
         # The tools of MCP servers are known only later, when the worker checks the rules again.
         if not (is_remote or self.connection.config.mcp_config or hosting.mcp_servers):
             worker.check_rules([rule for rules in self.choices.rules.values() for rule in rules])
+        if not (is_remote or can_ask):
+            state = self.tail.state
+            worker.require_sandbox(settings_of(state) | self.settings | {"host_rules": state.host_rules})
 
     async def _unmet_worker_settings(self) -> list[str]:
         earlier = await Hosting.recall(self.connection, self.session) if self.hosting else None
@@ -164,7 +177,9 @@ class Target:
         # Without a glob, `expose` also travels as the session's `tools`, which any worker honours.
         if self.settings.get("tools") is not None or chosen.get("expose") == "*":
             chosen.pop("expose", None)
-        return [name for name, value in chosen.items() if value != had.get(name, False)]
+        # To the workers of a queue, --no-sandbox only lifts the sandbox that the session has kept.
+        unset = {"sandbox": None if self.hosting else False}
+        return [name for name, value in chosen.items() if value != had.get(name, unset.get(name, False))]
 
     async def _move(self) -> None:
         if self.choices.task_queue:
@@ -207,8 +222,7 @@ async def find_target(
     with connection.explaining():
         tail, found = await connection.logs.tail(session), await sending.locate(connection, session)
     settings = _settings_to_send(choices, tail.state, connection.config.session_defaults(only_chosen=True))
-    needed = {} if _is_remote(settings, tail.state) else _sandbox_of(tail.state)
-    worker_settings = (earlier.settings if earlier else {}) | needed | choices.worker_settings
+    worker_settings = _worker_settings(choices, earlier, connection.config)
     connection = replace(connection, config=connection.config.changed(**worker_settings))
     queue = (
         choices.task_queue or found.queue or await _scheduled_queue(connection, choices) or sending.own_queue(session)
@@ -231,6 +245,7 @@ async def find_target(
             mcp_servers=(earlier and earlier.mcp_servers)
             if choices.mcp_servers is None
             else choices.mcp_servers or None,
+            replaced_rules=choices.replaced_rules,
         )
         check_name(hosting.workspace, "the workspace")
         check_name(hosting.folder, "the current folder")
@@ -253,12 +268,11 @@ async def _scheduled_queue(connection: Connection, choices: Choices) -> str | No
     return await schedules.queue_of(connection, choices.session) if choices.session else None
 
 
-def _sandbox_of(state: State) -> dict[str, bool]:
-    """The sandbox that a worker needs for this session. A sender can ask for any, so this only ever tightens."""
-    isolation = restrictions.isolation(state.restrictions({}))
-    if isolation is None:
-        return {}
-    return {"sandbox": True, "sandbox_network": False} if isolation == "offline" else {"sandbox": True}
+def _worker_settings(choices: Choices, earlier: Hosting | None, config: Config) -> dict[str, Any]:
+    """The record keeps the rules of this process's variables and settings file too, until it or a flag gives others."""
+    kept = {name: value for name, value in (earlier.settings if earlier else {}).items() if name not in choices.rules}
+    rules = config.model_dump(mode="json", include={"ask", "deny", "allow"}, exclude_unset=True)
+    return kept | rules | choices.worker_settings
 
 
 def _settings_to_send(choices: Choices, state: State, defaults: SettingsPatch) -> SettingsPatch:
@@ -267,9 +281,12 @@ def _settings_to_send(choices: Choices, state: State, defaults: SettingsPatch) -
     if not state.configuration:
         settings = {name: value for name, value in defaults.items() if name not in present} | settings
     settings |= choices.rule_settings(present.get("approvals") or {})
-    for name, needed in _sandbox_of(state).items():
-        if choices.worker_settings.get(name, needed) != needed:
-            settings[name] = not needed
+    # A session keeps the sandbox that it has had, so a flag that loosens its worker's must lift the session's too.
+    kept = state.restrictions({})
+    if kept.get("sandbox") and choices.worker_settings.get("sandbox") is False:
+        settings["sandbox"] = False
+    if kept.get("sandbox_network") is False and choices.worker_settings.get("sandbox_network"):
+        settings["sandbox_network"] = True
     if workspace := choices.workspace:
         is_here = not _is_remote(settings, state) and (not choices.task_queue or workspace.exists())
         settings["workspace"] = str(workspace.expanduser().resolve() if is_here else workspace)

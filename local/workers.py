@@ -7,7 +7,9 @@ from dataclasses import replace
 from ..client import Client
 from ..server.connection import Connection
 from ..session.approval_rules import misspelt_rules
-from ..session.errors import UsageError
+from ..session.configuration import RuleLists
+from ..session.errors import NoSandboxError, UsageError
+from ..session.settings import SettingsPatch
 from ..worker import Worker
 from .family import Family
 from .hosting import Hosting
@@ -16,12 +18,15 @@ from .hosting import Hosting
 class SessionWorker(Worker):
     """Does a session's work, in the workspace and with the tools and sandbox of its hosting record."""
 
+    _without_sandbox = "ask"
+
     def __init__(self, connection: Connection, hosting: Hosting, queue: str) -> None:
         if hosting.settings.get("tools") and hosting.folder not in sys.path:
             sys.path.append(hosting.folder)
         hosted = replace(connection, config=connection.config.changed(**hosting.settings))
         self._is_attended = bool(hosting.attended)
         self._mcp_servers = hosting.mcp_servers or {}
+        self._given_rules = hosting.replaced_rules or RuleLists()
         super().__init__(Client(hosted, queue), workspace=hosting.workspace)
         self._filters.append(Family(connection, hosting.session, paused=False))
 
@@ -30,9 +35,16 @@ class SessionWorker(Worker):
         if problem := misspelt_rules(rules, self._known):
             raise UsageError(problem)
 
+    def require_sandbox(self, rules: SettingsPatch) -> None:
+        """Where nobody is there to approve, refuse a session whose commands would run if they had a sandbox."""
+        if self._no_sandbox and self._registry.runs_commands_unasked(rules):
+            raise NoSandboxError(self._no_sandbox)
+
 
 class Caretaker(Worker):
     """Takes controls and cancels calls. It starts nothing, since it may lack the session's keys and sandbox."""
+
+    _given_rules = RuleLists()
 
     def __init__(self, connection: Connection, session: str, queue: str) -> None:
         nothing = {
@@ -43,6 +55,8 @@ class Caretaker(Worker):
             "deny": (),
             "mcp_config": None,
             "sandbox": False,
+            "sandbox_read": (),
+            "sandbox_write": (),
         }
         bare = connection.config.model_copy(update=nothing)
         super().__init__(Client(replace(connection, config=bare), queue), workspace="/")

@@ -154,6 +154,7 @@ class Admission:
         if isinstance(control, inbox.Approve) and not (refusal or is_passed_down):
             amended = self._calls.amend(control)
             refusal, amendment = (amended, None) if isinstance(amended, str) else (None, amended)
+            refusal = refusal or self._calls.why_not_outside(control, amendment)
         takes_time = is_passed_down or isinstance(control, inbox.Compact | inbox.CancelCall | inbox.Interrupt)
         under_way = takes_time and not refusal
         allow = None if refusal or not isinstance(control, inbox.Approve) else self._calls.allow_after(control)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-from .restrictions import BASH, ON_PATHS, is_glob, parse_rule
+from .restrictions import BASH, ON_PATHS, UNSANDBOXED, is_glob, parse_rule
 from .text import one_line
 
 _CHOICE = re.compile(r"\[!?\]?[^\]]*\]")
@@ -37,7 +37,7 @@ def _why_impossible(rule: str) -> str | None:
         return f"it is longer than {_LONGEST} characters"
     if pattern is None and not _NAME_OR_GLOB.fullmatch(_CHOICE.sub("?", rule)):
         return "a rule is one tool's name or a glob, as in 'mcp__files__*' or 'Bash(ls *)'. Give each tool its own"
-    if pattern is None:
+    if pattern is None or (pattern and tool == UNSANDBOXED):
         return None
     if tool not in (BASH, *ON_PATHS):
         return f"only rules for Bash, {', '.join(ON_PATHS)} can look at arguments. Write {tool!r} for all of its calls"
@@ -52,7 +52,7 @@ def _why_impossible(rule: str) -> str | None:
 
 def misspelt_rules(rules: Collection[str], known: Collection[str]) -> str:
     """What to say of rules that are to be refused. A glob is not, since it may be meant for another worker's tools."""
-    names = [tool for tool, _ in map(parse_rule, rules) if tool not in known and not is_glob(tool)]
+    names = [tool for tool, _ in map(parse_rule, rules) if tool not in (*known, UNSANDBOXED) and not is_glob(tool)]
     if (problem := impossible_rules(rules)) or not names:
         return problem
     servers = [name for name in names if any(tool.startswith(f"{name}__") for tool in known)]
@@ -65,5 +65,5 @@ def idle_rules(rules: Iterable[str], known: Collection[str]) -> list[str]:
     return [
         misspelt_rules([rule], known) or f"approvals: the rule {rule!r} matches no tool. There are: {', '.join(known)}"
         for rule in dict.fromkeys(rules)
-        if impossible_rules([rule]) or not any(fnmatchcase(tool, parse_rule(rule)[0]) for tool in known)
+        if impossible_rules([rule]) or not any(fnmatchcase(tool, parse_rule(rule)[0]) for tool in (*known, UNSANDBOXED))
     ]

@@ -10,13 +10,14 @@ from pydantic import JsonValue
 from . import background, inbox
 from . import items as log
 from .draft import Draft
-from .events import HostAway
+from .events import Failure, HostAway
 from .messages import ToolCall, ToolDefinition
 from .operations import AGENT, CANCEL, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work
 from .parts import Job, OpenCall
 from .restrictions import within
 from .settings import MOST_ALLOWED, Policy, SettingsPatch
 from .text import clean, parse_arguments
+from .tree import Diff
 from .watch import MAX_TRIES
 
 _NOT_RUN = {
@@ -69,6 +70,9 @@ class Tools(Protocol):
     def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> tuple[str, ...]:
         """The rules that would let this call run if they were in the session's `allow`, if there are any."""
 
+    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> bool:
+        """Whether the session has a sandbox, and a call with this work would run outside it."""
+
     def judged_path(self, tool: str, work: Work, restrictions: SettingsPatch) -> str | None:
         """The work's path, if a rule goes by its spelling."""
 
@@ -111,7 +115,7 @@ class Calls:
         state = self._state
         assert state.configuration
         shown = state.configuration.tools if state.shown is None else state.shown
-        rules, workspace = state.restrictions(state.overrides), state.configuration.workspace
+        rules, workspace = state.rules_on_calls(state.overrides), state.configuration.workspace
         for call in calls:
             plan = _NOT_RUN[response.stop] if response.stop else self._tools.translate(call, shown, rules, workspace)
             if isinstance(plan, Plan):
@@ -125,6 +129,8 @@ class Calls:
             else:
                 always = self._always(state.calls[call.id], plan.work, workspace) if plan.needs_approval else None
                 self._plan(call.id, plan.work, held=plan.needs_approval, always=always)
+                if plan.needs_approval:
+                    self.notice_deploy()  # The rule may be a new one of the worker's, which the session is to keep.
         # A cancel may name another call of the same response, which must have begun to wait by then.
         for call in sorted(calls, key=lambda call: self._is_cancel(call.id)):
             self._run_own_operations(call.id)
@@ -148,8 +154,22 @@ class Calls:
         # The call may be of an input with other overrides, whose tools are not those in effect.
         known = (*self._tools.definitions, *configuration.tools)
         changed = ToolCall(name=call.tool, arguments=arguments)
-        plan = self._tools.translate(changed, known, self._state.restrictions(call.overrides), call.jobs[0].workspace)
+        plan = self._tools.translate(changed, known, self._state.rules_on_calls(call.overrides), call.jobs[0].workspace)
         return f"the call is still held. {clean(plan)}" if isinstance(plan, str) else Amendment(arguments, plan.work)
+
+    def why_not_outside(self, approval: inbox.Approve, amendment: Amendment | None) -> str | None:
+        call = self._state.calls[approval.call_id]
+        work = amendment.work if amendment else [job.operation for job in call.jobs]
+        if approval.sandboxed_only and self._leaves_sandbox(call, work):
+            return "the call is still held: it would run outside the sandbox, which this approver may not allow"
+        return None
+
+    def previewed(self, call_id: str, operation_id: str, result: Diff | Failure) -> None:
+        call = self._state.calls.get(call_id)
+        if isinstance(result, Failure):
+            result = Diff(state="partial", text="[No diff: the host did not give one]")
+        if call and call.awaits_diff and call.jobs[0].operation.id == operation_id:
+            self._log.add(log.Previewed(call_id=call_id, diff=result))
 
     def approve(self, approval: inbox.Approve, amendment: Amendment | None) -> None:
         call_id = approval.call_id
@@ -297,8 +317,18 @@ class Calls:
 
     def _plan(self, call_id: str, work: Sequence[Work], *, held: bool, **fields: object) -> None:
         operations = tuple(Operation(**dict(part) | {"id": self._new_id()}) for part in work)
-        status = log.Translated(call_id=call_id, tool=self._state.calls[call_id].tool, operations=operations)
-        self._log.add(status.model_copy(update={"held": held or None, **fields}))
+        call = self._state.calls[call_id]
+        if held:
+            # A call that an approver has changed runs at once.
+            wants_diff = "arguments" not in fields and len(work) == 1 and work[0].file is not None
+            fields |= {"held": True, "wants_diff": wants_diff or None}
+            fields["unsandboxed"] = self._leaves_sandbox(call, work) or None
+        self._log.add(log.Translated(call_id=call_id, tool=call.tool, operations=operations).model_copy(update=fields))
+
+    def _leaves_sandbox(self, call: OpenCall, work: Sequence[Work]) -> bool:
+        assert self._state.configuration
+        workspace = call.jobs[0].workspace if call.jobs else self._state.configuration.workspace
+        return self._tools.leaves_sandbox(call.tool, work, workspace, self._state.rules_on_calls(call.overrides))
 
     def _is_held_by_tool(self, call: ToolCall) -> bool:
         configuration, input_id = self._state.configuration, self._state.calls[call.id].input_id
@@ -307,7 +337,7 @@ class Calls:
         return self._tools.holds(call, Circumstances(self._session, *around, call.id, input_id or ""))
 
     def _policy(self, call: OpenCall, supposing: SettingsPatch | None = None, *, accepted_only: bool = False) -> Policy:
-        restrictions = self._state.restrictions(call.overrides, accepted_only=accepted_only) | (supposing or {})
+        restrictions = self._state.rules_on_calls(call.overrides, accepted_only=accepted_only) | (supposing or {})
         work = [job.operation for job in call.jobs]
         return self._tools.policy(call.tool, work, call.jobs[0].workspace, restrictions)
 
@@ -315,7 +345,7 @@ class Calls:
         """A child's bounds, or overrides with an `allow` of their own, would keep a new rule from holding."""
         if self._state.bounds or "allow" in call.overrides:
             return None
-        return self._tools.always(call.tool, work, workspace, self._state.restrictions(call.overrides)) or None
+        return self._tools.always(call.tool, work, workspace, self._state.rules_on_calls(call.overrides)) or None
 
     def _is_now_allowed(self, call: OpenCall) -> bool:
         """Only an `allow` releases a call. One that was offered no rule may be held by its tool."""

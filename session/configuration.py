@@ -6,7 +6,7 @@ from pydantic import FiniteFloat, PositiveInt
 
 from .messages import ToolDefinition
 from .record import Record
-from .settings import Settings, SettingsPatch
+from .settings import Policy, SandboxLevel, Settings, SettingsPatch
 
 Isolation = Literal["offline", "online"]
 """A sandbox without the network, or with it."""
@@ -38,6 +38,26 @@ class AgentDefinition(AgentSummary):
     """The file that defines it. Its `model` is then only a wish, which the host may not allow."""
 
 
+class RuleLists(Record):
+    """Rules on calls, as the flags `--ask`, `--deny` and `--allow` give them. None is a list that was not given."""
+
+    ask: tuple[str, ...] | None = None
+    deny: tuple[str, ...] | None = None
+    allow: tuple[str, ...] | None = None
+
+    @property
+    def policy(self) -> dict[str, Policy]:
+        policy: dict[str, Policy] = dict.fromkeys(self.ask or (), "ask")
+        policy.update(dict.fromkeys(self.deny or (), "deny"))
+        return policy
+
+    def replacing(self, earlier: "RuleLists | None") -> "RuleLists | None":
+        """The earlier rules, with each list that is given here in place of its own. An `allow` goes with its `ask`."""
+        given = {"allow": None} if self.ask is not None else {}
+        lists = (earlier.model_dump() if earlier else {}) | given | self.model_dump(exclude_none=True)
+        return RuleLists(**{name: rules or None for name, rules in lists.items()}) if any(lists.values()) else None
+
+
 class Site(Record):
     """What the worker that holds a workspace finds there."""
 
@@ -52,6 +72,15 @@ class Site(Record):
     """Those of MCP servers."""
     warnings: tuple[str, ...] = ()
     sandbox: Isolation | None = None
+    """The sandbox that the host gives, if it or the session wants one."""
+    sandbox_level: SandboxLevel = True
+    """The host's own setting."""
+    sandbox_facts: str | None = None
+    """What the model must know of it, beyond what holds on every host."""
+    no_sandbox: str | None = None
+    """Why that sandbox cannot be had."""
+    rules: RuleLists | None = None
+    """Those of settings files in the workspace."""
     server_instructions: dict[str, str] | None = None
     """What MCP servers say of how to use their tools, by the server's name."""
     agents: tuple[AgentDefinition, ...] | None = None
@@ -80,6 +109,11 @@ class Configuration(Record):
     agents: tuple[AgentSummary, ...] | None = None
     surroundings: str | None = None
     """What the default prompt says of the host. It is found once, so that the provider's cache lasts."""
+    host_rules: RuleLists | None = None
+    """Those of the workers that have served the session. They hold under any other, until its flags replace them."""
+    workspace_rules: RuleLists | None = None
+    no_sandbox: str | None = None
+    """Why the session's sandbox cannot be had. A person is then asked about each call that would need it."""
 
     @property
     def session_settings(self) -> Settings:

@@ -38,6 +38,7 @@ from .events import (
     Failure,
     HostAway,
     Operate,
+    Preview,
     Resolution,
     Rewind,
     Rewound,
@@ -58,7 +59,7 @@ from .record import Record
 from .replies import Replies
 from .settings import SettingsPatch
 from .state import State
-from .tree import Brief, Bulletin, Terms
+from .tree import Brief, Bulletin, Diff, Terms
 from .turns import MAX_NUDGES, Turns
 
 GRACE = 1.0
@@ -209,6 +210,8 @@ class Coordinator:
                 self._calls.operated(call_id, job.operation.id, outcome)
             case Operate(call_id=call_id, job=job), HostAway() as away:
                 self._calls.reassign(call_id, job.operation.id, away)
+            case Preview(call_id=call_id, job=job), Diff() | Failure() as result:
+                self._calls.previewed(call_id, job.operation.id, result)
             case Spawn(call_id=call_id), Started(session=session):
                 self._children.started(call_id, session)
             case Spawn(call_id=call_id) | Attend(call_id=call_id), Failure(message=message):

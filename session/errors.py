@@ -32,3 +32,12 @@ class VersionError(DawamError):
     def __init__(self, what: str, found: object, supported: Collection[int]) -> None:
         versions = ", ".join(map(str, sorted(supported)))
         super().__init__(f"{what} has version {found!r}; supported: {versions}. Use a release that supports it")
+
+
+class NoSandboxError(UsageError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"commands run in a sandbox by default, and none can be had here: {cause}.\n"
+            "To go on without one, either approve each command (--ask Bash, or dawam chat), or let commands run with "
+            "your rights (--no-sandbox, DAWAM_SANDBOX=0, or Worker(sandbox=False))"
+        )

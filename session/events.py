@@ -14,9 +14,12 @@ from .parts import Job
 from .record import Record
 from .settings import SettingsPatch
 from .state import State
+from .tree import Diff
 
 MAX_RUNNING_OPERATIONS = 500
 """The rest wait their turn. Temporal allows a workflow 2,000 pending activities."""
+_MOST_PREVIEWS = 10
+"""Each carries its call's text, and the commands of one workflow task must stay under Temporal's 4 MB."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ class Operate:
 
 
 @dataclass(frozen=True)
+class Preview:
+    """Ask the host how a held call would change its file."""
+
+    call_id: str
+    job: Job
+
+
+@dataclass(frozen=True)
 class Rewind:
     seq: int
 
@@ -67,7 +78,7 @@ class Attend:
     session: str
 
 
-Command = Configure | Ask | Check | Operate | Rewind | Spawn | Attend
+Command = Configure | Ask | Check | Operate | Preview | Rewind | Spawn | Attend
 
 
 class Resolution(Record):
@@ -118,7 +129,7 @@ class Started:
     session: str
 
 
-CommandResult = Resolution | Responded | Compacted | Verdict | Outcome | HostAway | Rewound | Started | Failure
+CommandResult = Resolution | Responded | Compacted | Verdict | Outcome | HostAway | Diff | Rewound | Started | Failure
 
 
 @dataclass(frozen=True)
@@ -144,6 +155,9 @@ def commands(state: State) -> dict[str, Command]:
         wanted[f"fork {state.forking.seq}"] = Rewind(state.forking.control.at)
     for operate in _operations(state)[:MAX_RUNNING_OPERATIONS]:
         wanted[f"operation {operate.job.operation.id} {operate.job.since} {operate.cancel}"] = operate
+    for call_id in [call_id for call_id, call in state.calls.items() if call.awaits_diff][:_MOST_PREVIEWS]:
+        job = state.calls[call_id].jobs[0]
+        wanted[f"diff {job.operation.id}"] = Preview(call_id, job)
     for call_id, call in state.calls.items():
         if call.child and call.child.granted and call.waiting_job:
             operation = call.waiting_job.operation.id

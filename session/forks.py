@@ -49,17 +49,17 @@ def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent:
 
 
 def fork_beside(
-    state: State, parent: str, settings: SettingsPatch, task_queue: str, now: float, bounds: SettingsPatch
+    state: State, parent: str, settings: SettingsPatch, task_queue: str, now: float, present: State
 ) -> Draft:
     """The first items of a session that leaves its parent, which had this state at the fork point.
 
-    `bounds` are those that the parent has now, if it is a subagent. The fork point may lie before it got them.
+    `present` is the parent's state now. The fork point may lie before it got its bounds, or its host's rules.
     """
     draft = Draft(state, now)
     record_fork(draft, rewind(state), settings, parent)
     draft.add(log.Opened(task_queue=task_queue, settings={}))
-    if bounds:
-        draft.add(log.Bound(bounds=bounds))
+    if present.bounds or present.host_rules:
+        draft.add(log.Bound(bounds=present.bounds, host_rules=present.host_rules))
     why = "the session was forked before this was answered"
     draft.abandon_inputs(why)
     controls = [input_id for input_id, answer in draft.state.answers.items() if answer.state == "pending"]

@@ -18,13 +18,13 @@ _WAS_OPEN = (
 _WAS_WAITING = "The session was exported while this call waited. No result will come to this copy."
 
 
-def renamed(items: Sequence[Item], session: str, parent: str | None) -> list[Item]:
-    """The log of a session that has this id and this parent. What it took over in a fork still names the originals."""
+def renamed(items: Sequence[Item], session: str, parent: str | None, root: str) -> list[Item]:
+    """The log of a session that has this id, parent and root. What it took over in a fork still names the originals."""
     own = own_items(items)
-    return [*items[: len(items) - len(own)], *(_renamed(item, session, parent) for item in own)]
+    return [*items[: len(items) - len(own)], *(_renamed(item, session, parent, root) for item in own)]
 
 
-def _renamed(item: Item, session: str, parent: str | None) -> Item:
+def _renamed(item: Item, session: str, parent: str | None, root: str) -> Item:
     match item:
         case log.Spawned():
             return item.model_copy(update={"session": child_id(session, item.call_id)})
@@ -33,7 +33,8 @@ def _renamed(item: Item, session: str, parent: str | None) -> Item:
             calls = bulletin.calls and tuple(_renamed_call(call, child) for call in bulletin.calls)
             return item.model_copy(update={"bulletin": bulletin.model_copy(update={"session": child, "calls": calls})})
         case log.Bound(parent=tie) if tie:
-            new_tie = tie.model_copy(update={"session": parent, "child": session}) if parent else None
+            names = {"session": parent, "child": session, "root": None if root == parent else root}
+            new_tie = tie.model_copy(update=names) if parent else None
             return item.model_copy(update={"parent": new_tie})
     return item
 

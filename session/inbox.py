@@ -70,6 +70,11 @@ class Approve(Record):
     always: bool | None = Field(
         None, strict=True, description="Also add the rules in the call's `always` to the session's `allow`"
     )
+    sandboxed_only: Literal[True] | None = Field(
+        None,
+        exclude_if=lambda value: value is None,
+        description="Refuse this if the call would run outside the sandbox",
+    )
 
 
 class Deny(Record):

@@ -34,10 +34,11 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
         child=child_id(session, call_id),
         agent=agent,
         depth=1 + (state.parent.depth if state.parent else 0),
+        root=state.root,
     )
     # A client's tools act on what its user sees, so they are for the agent that the user talks to.
     settings = {name: value for name, value in (own | overrides).items() if name != "client_tools"}
-    return settings | bounds, Brief(parent=parent, bounds=bounds, host=job.host, task=task)
+    return settings | bounds, Brief(parent=parent, bounds=bounds, host=job.host, host_rules=state.host_rules, task=task)
 
 
 def within(bounds: SettingsPatch, settings: SettingsPatch) -> SettingsPatch:

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue
 
-from .configuration import Configuration
+from .configuration import Configuration, RuleLists
 from .inbox import Control, Delivery, ExternalInput, Input, ReplyTo
 from .messages import Image, ToolCall, Usage
 from .operations import Operation, OperationState, Outcome, Wait
 from .record import Record, check_version
 from .settings import SettingsPatch
-from .tree import Bulletin, Parent
+from .tree import Bulletin, Diff, Parent
 
 ITEM_VERSION = 1
 
@@ -272,6 +272,18 @@ class Translated(_Item):
     """The approver's, for that change."""
     always: tuple[str, ...] | None = None
     """For a held call: the rules that an approval with `always` would add to the session's `allow`."""
+    unsandboxed: Literal[True] | None = None
+    """For a held call: it would run outside the sandbox."""
+    wants_diff: Literal[True] | None = None
+    """For a held call: the host is to say how it would change its file."""
+
+
+class Previewed(_Item):
+    """What a held call would do to its file, for its approver. The model does not see it."""
+
+    kind: Literal["diff"] = "diff"
+    call_id: str
+    diff: Diff
 
 
 class OperationChanged(_Item):
@@ -333,7 +345,8 @@ class Bound(_Item):
     """Tighter ones, which hold until the parent's worker has accepted or rejected the settings that brought them."""
     parent: Parent | None = None
     host: str | None = None
-    """These two come only with the first."""
+    host_rules: RuleLists | None = None
+    """These three come only with the first."""
 
 
 class ReplyOwed(_Item):
@@ -442,6 +455,7 @@ Item = Annotated[
     | Recovery
     | Aborted
     | Translated
+    | Previewed
     | OperationChanged
     | Cancelling
     | Waiting

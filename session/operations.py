@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
+from .configuration import Isolation
 from .messages import Image
 from .record import Record
 
@@ -41,6 +42,8 @@ class Work(Record):
     """What it changes. Changes to one file keep the order of their response, in whatever order they are approved."""
     about: str | None = None
     """The call whose running command it reads or types into."""
+    unsandboxed: Literal[True] | None = None
+    """It asks to run outside the sandbox."""
 
 
 class Operation(Work):
@@ -82,6 +85,14 @@ class Result(Record):
     images: tuple[Image, ...] | None = None
 
 
+class Confinement(Record):
+    """Whether one operation runs in its session's sandbox."""
+
+    isolation: Isolation | Literal["none"]
+    is_strict: bool = False
+    """No call of the session may leave the sandbox."""
+
+
 class Assignment(Record):
     """An operation, with what its manager needs to know of the session."""
 
@@ -97,6 +108,10 @@ class Assignment(Record):
     """The call has had its result, so this watch is for the command's end."""
     subject: str | None = None
     """The operation of the call that this one is `about`."""
+    root: str | None = None
+    """For a subagent: the session at the top of its tree, whose sandbox it shares."""
+    confinement: Confinement | None = None
+    """The host fills this in."""
 
 
 def without_restart(assignment: Assignment) -> Assignment:

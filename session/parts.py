@@ -1,5 +1,7 @@
 """The values that a session's state is made of. Checkpoints and heads store them with it."""
 
+from typing import Literal
+
 from pydantic import JsonValue
 
 from . import inbox
@@ -7,7 +9,7 @@ from .items import AnswerState
 from .operations import Operation, Outcome, Wait
 from .record import Record
 from .settings import SettingsPatch
-from .tree import Bulletin
+from .tree import Bulletin, Diff
 
 
 class Answer(Record):
@@ -82,10 +84,17 @@ class OpenCall(Record):
     why_cancelled: str | None = None
     always: tuple[str, ...] | None = None
     """The rules that were offered when it was held."""
+    unsandboxed: Literal[True] | None = None
+    """It was held as a call that would run outside the sandbox."""
+    diff: Diff | None = None
 
     @property
     def held(self) -> bool:
         return any(job.host is None and job.outcome is None for job in self.jobs)
+
+    @property
+    def awaits_diff(self) -> bool:
+        return self.diff is not None and self.diff.state == "pending" and self.held
 
     @property
     def ended(self) -> bool:

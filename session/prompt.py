@@ -22,6 +22,27 @@ _IN_A_REPOSITORY = (
     "needs. Run the tests that cover your change, and say what you could not check. Changes that you did not make are "
     "the user's: keep them. Do not commit, push or rewrite history unless asked."
 )
+_SANDBOX = (
+    "Commands and file tools run in a sandbox. They can write to the workspace, and to a /tmp and a home of this "
+    "session's own, which last between commands and which the user does not see. The user's real home is hidden, "
+    "apart from the programs on PATH, and all else is read-only. Git can commit, but its hooks and configuration are "
+    "read-only. A command cannot see or kill the processes of another, so start a server with `background`, and end it "
+    "with Cancel."
+)
+_NETWORK = {
+    True: "Commands have the machine's network.",
+    False: "There is no network, except a localhost that only this session's sandboxed commands share.",
+}
+_WAY_OUT = (
+    "When a command needs more, as to install a package, push, or serve the user's browser, call Bash with "
+    "`unsandboxed: true`. The user is then asked, and it runs with their own rights, home, /tmp and network. Do that "
+    "only for the step that needs it, and do not try to get round the sandbox in any other way."
+)
+_NO_WAY_OUT = "No command can leave the sandbox. If the task needs more, tell the user what."
+_NO_SANDBOX = (
+    "There is no sandbox here, so commands run with the user's own rights. The user is asked before each command, and "
+    "before a file tool leaves the workspace or touches a dotfile."
+)
 
 
 def system_prompt(
@@ -39,6 +60,8 @@ def system_prompt(
         parts.append(_IN_A_REPOSITORY)
     if names & _WORKSPACE_TOOLS:
         parts.append(f"The workspace is {site.workspace}.")
+    if "Bash" in names and settings.sandbox:
+        parts.append(_NO_SANDBOX if site.no_sandbox else _sandbox(settings, site))
     servers = {tool.route[0] for tool in tools if tool.route}
     for server, text in (site.server_instructions or {}).items():
         if server in servers:
@@ -56,3 +79,8 @@ def system_prompt(
         schema = json.dumps(settings.output_schema, ensure_ascii=False)
         parts.append(f"Your final answer must be only JSON that meets this JSON Schema:\n{schema}")
     return "\n\n".join(part for part in parts if part)
+
+
+def _sandbox(settings: Settings, site: Site) -> str:
+    way_out = _NO_WAY_OUT if settings.sandbox is True else _WAY_OUT
+    return " ".join(filter(None, (_SANDBOX, _NETWORK[bool(settings.sandbox_network)], site.sandbox_facts, way_out)))

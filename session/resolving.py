@@ -1,7 +1,7 @@
 """Resolving settings into a configuration. The Configure activity adds what takes I/O: providers, prices, the site."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal, Self
 
@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from . import inheritance, restrictions
 from .approval_rules import idle_rules, misspelt_rules
 from .budget import DEFAULT_CONTEXT_WINDOW
-from .configuration import AgentDefinition, AgentSummary, Configuration, Site
+from .configuration import AgentDefinition, AgentSummary, Configuration, RuleLists, Site
 from .errors import UsageError
 from .events import Configure, Resolution
 from .messages import ToolDefinition
@@ -39,6 +39,7 @@ class Configuring(Record):
     """The agent that a new child is to be."""
     surroundings: dict[str, str] | None = None
     """What the prompt has said of the host so far, by the workspace."""
+    host_rules: RuleLists | None = None
 
     @property
     def inherits(self) -> bool:
@@ -56,6 +57,7 @@ class Configuring(Record):
             default_prompt=configuration.default_prompt if configuration else True,
             keep=True if is_unasked else None,
             host=state.host,
+            host_rules=state.host_rules,
             bounds=state.bounds or None,
             agent=state.parent.agent if state.parent and not configuration else None,
             surroundings={configuration.workspace: told}
@@ -95,6 +97,8 @@ class Resolver:
     """Whether `Agent` is left out where no agent is defined."""
     needs_skills: bool = False
     """Whether `SkillUse` is left out where there is no skill."""
+    given_rules: RuleLists = field(default_factory=RuleLists)
+    """The lists that replace those which a session has kept of earlier workers."""
 
     def as_agent(self, request: Configuring, site: Site) -> tuple[Configuring, list[str]]:
         """The request with the settings of its agent, and any warnings. Raises UsageError."""
@@ -130,13 +134,15 @@ class Resolver:
 
     def resolve(self, request: Configuring, choice: Choice, site: Site, context_window: int | None) -> Resolution:
         """`context_window` is the model's, if that is known. Raises UsageError."""
-        needed = restrictions.isolation(restrictions.of(choice.settings))
-        if problem := restrictions.missing_sandbox(needed, site.sandbox):
-            raise UsageError(problem)
-        found: SettingsPatch = {"sandbox": True, "sandbox_network": site.sandbox == "online"} if site.sandbox else {}
-        at_site = found | {"workspace": site.workspace}
-        settings = choice.settings.model_copy(update=at_site)
-        base = choice.base.model_copy(update=found if "workspace" in (request.overrides or {}) else at_site)
+        found = _sandbox_at(site, choice.settings)
+        if site.no_sandbox and found.get("sandbox") is True:
+            raise UsageError(
+                f"this session runs its commands only in a sandbox, which cannot be had here: {site.no_sandbox}. "
+                "To do without, use --no-sandbox, or the setting sandbox: false"
+            )
+        settings = choice.settings.model_copy(update=found | {"workspace": site.workspace})
+        own_workspace = {} if "workspace" in (request.overrides or {}) else {"workspace": site.workspace}
+        base = choice.base.model_copy(update=_sandbox_at(site, choice.base) | own_workspace)
         assert settings.model and settings.max_turns and settings.retry_for is not None
         exposed, agents = self._exposed(site), self._agents(site)
         known = [*self.known, *(tool.name for tool in site.tools), *exposed]
@@ -175,8 +181,12 @@ class Resolver:
             deploy=self.deploy,
             agents=tuple(listed) or None,
             surroundings=surroundings,
+            host_rules=self.given_rules.replacing(request.host_rules),
+            workspace_rules=site.rules,
+            no_sandbox=site.no_sandbox,
         )
-        warnings = (*site.warnings, *choice.warnings, *filter(None, gone))
+        unprotected = site.no_sandbox and f"no sandbox can be had, so each command is asked about: {site.no_sandbox}"
+        warnings = (*site.warnings, *choice.warnings, *filter(None, (*gone, unprotected)))
         return Resolution(configuration=configuration, host=site.host, warnings=warnings)
 
     def _exposed(self, site: Site) -> dict[str, ToolDefinition]:
@@ -191,6 +201,13 @@ class Resolver:
     def _agents(self, site: Site) -> dict[str, AgentDefinition]:
         """A file cannot take the name of an agent that the host defines."""
         return {one.name: one for one in (*(site.agents or ()), *(self.agents or ()))}
+
+
+def _sandbox_at(site: Site, settings: Settings) -> SettingsPatch:
+    """The stricter of the host's sandbox and the session's, as settings, which the session then keeps."""
+    of_host = {"sandbox": site.sandbox_level, "sandbox_network": site.sandbox == "online"} if site.sandbox else {}
+    found = restrictions.both(restrictions.of(settings), of_host)
+    return found if found.get("sandbox") else {}
 
 
 def _client_tools(

@@ -18,6 +18,8 @@ from .settings import Policy, Settings, SettingsPatch
 
 _STRICTNESS: tuple[Policy, ...] = ("allow", "ask", "deny")
 BASH = "Bash"
+UNSANDBOXED = "Unsandboxed"
+"""What rules call a command that runs outside the sandbox."""
 ON_PATHS = ("Read", "Edit", "Write")
 LIKE_BASH = (*ON_PATHS, "BashInput")
 """The built-in tools that do what a command could, and so fall under the rules for Bash."""
@@ -36,6 +38,11 @@ def parse_rule(rule: str) -> tuple[str, str | None]:
 def policy_of(tool: str, rules: Mapping[str, Policy]) -> Policy:
     """What these rules say of every call of the tool."""
     return strictest(*(policy for rule, policy in rules.items() if fnmatchcase(tool, rule.removesuffix("(*)"))))
+
+
+def guards_bash(rules: Mapping[str, Policy]) -> bool:
+    """Whether no command runs unasked under these rules, unless an `allow` names it."""
+    return policy_of(BASH, rules) != "allow"
 
 
 def names(rules: Mapping[str, Policy], tool: str) -> bool:
@@ -72,7 +79,7 @@ _MEET: dict[str, Callable[[Any, Any], Any]] = {
     "approvals": _meet_approvals,
     "allow": lambda old, new: new and [rule for rule in new if rule in (old or ())],
     "tools": lambda old, new: [name for name in new if name in old],
-    "sandbox": max,
+    "sandbox": lambda old, new: max(old, new, key=(False, "default", True).index),
     "sandbox_network": min,
     "max_turns": min,
     "max_seconds": min,
@@ -137,18 +144,3 @@ def isolation(restrictions: SettingsPatch) -> Isolation | None:
     if not restrictions.get("sandbox"):
         return None
     return "offline" if restrictions.get("sandbox_network") is False else "online"
-
-
-def missing_sandbox(needed: Isolation | None, offered: Isolation | None) -> str | None:
-    """What is wrong, if a worker's sandbox is looser than a session needs."""
-    if needed and not offered:
-        return (
-            "this session runs its commands in a sandbox, and this worker has none. Start the worker with --sandbox, "
-            "or lift that with the setting sandbox: false (dawam run --no-sandbox)"
-        )
-    if needed == "offline" and offered == "online":
-        return (
-            "this session's sandbox has no network, and this worker's has. Start the worker without --sandbox-network, "
-            "or lift that with the setting sandbox_network: true (dawam run --sandbox-network)"
-        )
-    return None

@@ -23,6 +23,7 @@ from .messages import Effort
 from .record import Record
 
 Policy = Literal["allow", "ask", "deny"]
+SandboxLevel = bool | Literal["default"]
 SettingsPatch = dict[str, Any]
 """Fields of Settings. Null restores a field's default."""
 
@@ -64,6 +65,8 @@ DEFAULT_MAX_DEPTH = 2
 MOST_ALLOWED = 500
 MAX_LABELS = 16
 CLIENT_TOOLS_BYTES = 100_000
+OWN_FOLDERS = "dawam-sessions"
+"""A workspace in this subfolder of the worker's is one session's own, and the worker makes it."""
 
 
 def _without_controls(text: str) -> str:
@@ -195,9 +198,9 @@ class Settings(Record):
     operations_queue: Annotated[str | None, Flag("Q", SERVING_COMMANDS)] = Field(
         None, min_length=1, max_length=200, description="Operations run on the worker of this queue"
     )
-    sandbox: bool | None = Field(
+    sandbox: SandboxLevel | None = Field(
         None,
-        description="Commands run only in a sandbox. It is set once a sandboxed worker has served the session, and "
-        "stays until settings lift it",
+        description="With `true`, commands run only in [a sandbox](sandbox.md). With `default`, a person may let one "
+        "leave it. The stricter of this and the host's holds, and is kept here until settings lift it",
     )
     sandbox_network: bool | None = Field(None, description="Whether that sandbox may have the network")

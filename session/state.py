@@ -31,7 +31,7 @@ from pydantic import ConfigDict
 
 from . import budget, inbox, restrictions
 from . import items as log
-from .configuration import Configuration
+from .configuration import Configuration, RuleLists
 from .items import CompactionCause, Item, StopReason
 from .ladder import Ladder
 from .messages import ToolDefinition
@@ -42,7 +42,7 @@ from .repeats import Repeats
 from .settings import Settings, SettingsPatch
 from .spent import Spent
 from .text import digest, one_line, preview
-from .tree import TASK, Bulletin, Parent
+from .tree import TASK, Bulletin, Diff, Parent
 
 REMEMBERED_INPUTS = 200
 REMEMBERED_BYTES = 100_000
@@ -98,6 +98,8 @@ class State(Versioned):
 
     configuration: Configuration | None = None
     host: str | None = None
+    host_rules: RuleLists | None = None
+    """As in the latest configuration. A fork does not take them back, and a child starts with its parent's."""
     requested: SettingsPatch | None = None
     """Settings to resolve before the next turn. If that fails they stay, since they may be restrictions."""
     changes: dict[str, SettingsPatch] = {}
@@ -290,6 +292,21 @@ class State(Versioned):
             holding |= restrictions.both(holding, patch)
         return holding
 
+    def rules_on_calls(
+        self, overrides: SettingsPatch, unread: Iterable[SettingsPatch] = (), *, accepted_only: bool = False
+    ) -> SettingsPatch:
+        """The restrictions, and what else a call is judged by, which no sender can set."""
+        return self.restrictions(overrides, unread, accepted_only=accepted_only) | {
+            "host_rules": self.host_rules,
+            "workspace_rules": self.configuration and self.configuration.workspace_rules,
+            "no_sandbox": self.configuration and self.configuration.no_sandbox,
+        }
+
+    @property
+    def root(self) -> str | None:
+        """For a subagent: the session at the top of its tree."""
+        return self.parent.root or self.parent.session if self.parent else None
+
     @property
     def takes_mail(self) -> bool:
         """Inputs behind a stop or fork wait until it is complete."""
@@ -321,6 +338,7 @@ class State(Versioned):
             case log.Configured():
                 self._configure(item.configuration or self.configuration)
                 self.host, self.requested, self.outdated = item.host, None, False
+                self.host_rules = self.configuration.host_rules if self.configuration else None
                 self.closed_before, self.changed_at = None, item.seq
             case log.Deployed():
                 self.outdated = True
@@ -366,6 +384,10 @@ class State(Versioned):
                 earlier = next(iter(self.calls[item.call_id].jobs), None)
                 jobs = tuple(self._job(one, earlier, held=bool(item.held)) for one in item.operations or ())
                 self._update_call(item.call_id, jobs=jobs, approved=False, always=item.always, **_amended(item))
+                diff = Diff(state="pending") if item.wants_diff else None
+                self._update_call(item.call_id, unsandboxed=item.unsandboxed, diff=diff)
+            case log.Previewed():
+                self._update_call(item.call_id, diff=item.diff)
             case log.OperationChanged():
                 self._change_operation(item)
             case log.Cancelling() if call := self.background.get(item.call_id):
@@ -383,6 +405,7 @@ class State(Versioned):
             case log.Bound():
                 self.bounds, self.tentative_bounds, self.changed_at = item.bounds, item.tentative or {}, item.seq
                 self.parent, self.host = item.parent or self.parent, item.host or self.host
+                self.host_rules = item.host_rules or self.host_rules
             case log.ReplyOwed():
                 self.replies += (item,)
             case log.Replied():

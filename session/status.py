@@ -99,6 +99,8 @@ def calls_of(state: State) -> list[CallStatus]:
                 child=child.session if child else None,
                 arguments=parse_arguments(call.arguments) if call.held and call.arguments is not None else None,
                 always=call.always if call.held else None,
+                unsandboxed=call.unsandboxed if call.held else None,
+                diff=call.diff if call.held else None,
             )
         )
         # Nothing can be approved or answered any more in a child that is being stopped.

@@ -25,7 +25,7 @@ from . import inbox, restrictions
 from .calls import Tools
 from .configuration import Isolation
 from .coordinator import Coordinator, Opening
-from .events import Command, CommandResult, Event, Operate, commands
+from .events import Command, CommandResult, Event, Operate, Preview, commands
 from .items import Item
 from .mailbox import Letter, Mailbox, Screened, Screening, screening_for, with_fetched
 from .posts import Post, TreePost
@@ -189,17 +189,28 @@ class Stepper:
         )
         return policy == "allow" or (policy == "ask" and call.approved is not False)
 
+    def may_leave_sandbox(self, command: Operate | Preview) -> bool:
+        """Whether the operation was judged as one that leaves. If that does not let it start, `may_start` says so."""
+        call, job, rules = self.state.calls.get(command.call_id), command.job, self._restrictions(command)
+        if call is None or not self.tools.leaves_sandbox(call.tool, [job.operation], job.workspace, rules):
+            return False
+        # An approval counts only if its card said that the call would leave.
+        return bool(call.unsandboxed) or self.tools.policy(call.tool, [job.operation], job.workspace, rules) == "allow"
+
     def judged_path(self, command: Operate) -> str | None:
         call = self.state.calls.get(command.call_id)
         return self.tools.judged_path(call.tool, command.job.operation, self._restrictions(command)) if call else None
 
-    def has_shell(self, command: Operate) -> bool:
+    def has_shell(self, command: Operate | Preview) -> bool:
         return self.tools.has_shell(self._restrictions(command))
 
-    def isolation(self, command: Operate) -> Isolation | None:
+    def isolation(self, command: Operate | Preview) -> Isolation | None:
         return restrictions.isolation(self._restrictions(command))
 
-    def _restrictions(self, command: Operate) -> SettingsPatch:
+    def has_strict_sandbox(self, command: Operate | Preview) -> bool:
+        return self._restrictions(command).get("sandbox") is True
+
+    def _restrictions(self, command: Operate | Preview) -> SettingsPatch:
         """Unread mail counts too: a worker that comes back learns of it and of a broken watch in the same moment."""
         call, unread = self.state.calls.get(command.call_id), []
         for letter in self.mailbox.letters:
@@ -212,4 +223,4 @@ class Stepper:
                     unread.append(inbox.settings_of(letter.mail))
                 case Terms(bounds=bounds, tentative=tentative):
                     unread.append(tentative or bounds)
-        return self.state.restrictions(call.overrides if call else {}, unread)
+        return self.state.rules_on_calls(call.overrides if call else {}, unread)

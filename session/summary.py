@@ -32,7 +32,9 @@ class Summary(Record):
     def of(cls, session: str, state: State) -> Self:
         status = Status.of(state)
         held = tuple(
-            call.model_copy(update={"arguments": None, "detail": call.detail and call.detail[:_QUESTION_CHARACTERS]})
+            call.model_copy(
+                update={"arguments": None, "diff": None, "detail": call.detail and call.detail[:_QUESTION_CHARACTERS]}
+            )
             for call in _held(state)[:_MOST_CALLS]
         )
         return cls(

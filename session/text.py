@@ -8,7 +8,7 @@ from typing import Any
 
 _INVALID = re.compile("[\x00\ud800-\udfff]")
 _DEEPEST = 64
-_MANNER = ("background", "until", "tty")
+_MANNER = ("background", "until", "tty", "unsandboxed")
 
 
 def clean(text: str) -> str:

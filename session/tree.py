@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 
 from pydantic import JsonValue
 
+from .configuration import RuleLists
 from .errors import UsageError
 from .operations import Outcome
 from .record import Record
@@ -25,6 +26,14 @@ FROM_PARENT = "parent:"
 """How the ids of a parent's controls begin."""
 
 WaitsFor = Literal["approval", "result", "question", "timer", "slot", "agent", "client"]
+
+
+class Diff(Record):
+    """What a held call would do to its file. Only the host can tell, so this comes a moment after the call is held."""
+
+    state: Literal["pending", "whole", "partial"]
+    """With `partial`, the text says why, and the call's arguments must be shown too."""
+    text: str = ""
 
 
 class CallStatus(Record):
@@ -52,6 +61,10 @@ class CallStatus(Record):
     """The latest lines of a running command, if they were asked for."""
     always: tuple[str, ...] | None = None
     """Of a held call: the rules that `approve` with `always` adds to the session's `allow`. None if it cannot."""
+    unsandboxed: Literal[True] | None = None
+    """Of a held call: it would run outside the sandbox, with all the rights of the worker's user."""
+    diff: Diff | None = None
+    """Of a held `Edit` or `Write`."""
 
 
 class Parent(Record):
@@ -64,6 +77,8 @@ class Parent(Record):
     child: str
     agent: str | None = None
     depth: int
+    root: str | None = None
+    """The session at the top of the tree, if that is not the parent."""
 
 
 class Brief(Record):
@@ -71,6 +86,7 @@ class Brief(Record):
     bounds: SettingsPatch
     """The settings that the child inherits and cannot loosen or change."""
     host: str | None = None
+    host_rules: RuleLists | None = None
     task: str
 
 

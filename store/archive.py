@@ -166,6 +166,6 @@ def _copy(entry: Entry, items: list[Item], earlier: dict[str, _Copy], root: str)
         session = child_id(parent, tie.call_id)
     else:
         raise ValueError(f"{entry.session[:200]!r} is no child of a session before it")
-    items = importing.renamed(items, session, parent)
+    items = importing.renamed(items, session, parent, root)
     draft = Draft(State.of(items), time.time())
     return _Copy(session, entry, items, draft, importing.cut_loose(draft, entry.mail, tie.operation if tie else None))

@@ -58,7 +58,7 @@ async def fork(logs: Logs, parent: str, tail: Tail, at: int, child: str, setting
         raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {tail.state.seq}")
     await require_unused(logs, child)
     state = State.of(item for item in await logs.read(tail) if item.seq <= at)
-    draft = fork_beside(state, parent, with_sandbox(tail.state, settings), queue, time.time(), tail.state.bounds)
+    draft = fork_beside(state, parent, with_sandbox(tail.state, settings), queue, time.time(), tail.state)
     shared = None
     async for key, segment, _ in logs.segments.chain(tail.segment):
         if segment.first <= at:

@@ -29,6 +29,9 @@ class Bash(BaseModel):
         None, max_length=1000, description="With background: return once the output has this text, as in 'Listening'"
     )
     tty: bool | None = Field(None, description="Give it a terminal for BashInput. Otherwise it has no stdin")
+    unsandboxed: bool | None = Field(
+        None, description="Ask the user to let it run outside the sandbox, if there is one"
+    )
 
     @property
     def runs_on(self) -> bool:
@@ -55,6 +58,7 @@ class BashInput(BaseModel):
 
     call_id: str = Field(description="The id that the Bash call's result gives")
     text: str = Field(min_length=1, description="End it with a newline to press Enter. U+0003 is Ctrl-C, U+0004 Ctrl-D")
+    unsandboxed: bool | None = Field(None, description="Needed for a command that runs outside the sandbox")
 
     @field_validator("text")
     @classmethod
@@ -83,7 +87,8 @@ class BashTranslator(ModelTranslator[Bash]):
     def plan(self, call: Bash) -> Sequence[Work]:
         # A worker that knows only version 1 must refuse the call, and not run it as a plain one.
         version = 2 if call.runs_on or call.tty else 1
-        return [Work(type=BASH, version=version, input=call.model_dump(exclude_none=True))]
+        given = call.model_dump(exclude_none=True, exclude={"unsandboxed"})
+        return [Work(type=BASH, version=version, input=given, unsandboxed=call.unsandboxed or None)]
 
     def format(self, outcomes: Sequence[Outcome]) -> Result:
         (outcome,) = outcomes
@@ -108,4 +113,12 @@ class BashInputTranslator(ModelTranslator[BashInput]):
     arguments = BashInput
 
     def plan(self, call: BashInput) -> Sequence[Work]:
-        return [Work(type=BASH_INPUT, input=call.text, about=call.call_id, in_order=True)]
+        return [
+            Work(
+                type=BASH_INPUT,
+                input=call.text,
+                about=call.call_id,
+                in_order=True,
+                unsandboxed=call.unsandboxed or None,
+            )
+        ]

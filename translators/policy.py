@@ -1,4 +1,7 @@
-"""Whether a call runs, is held or is refused. There are two sources of rules: the host and the session.
+"""Whether a call runs, is held or is refused.
+
+The sources of rules are the host, the hosts that served the session before, settings files in the workspace, and the
+session. `leaving.py` has the further rules for a call that would run outside the sandbox.
 
 1. Each source decides alone, and the stricter verdict holds.
 2. A `deny` that holds is final. An `ask` holds unless the same source's `allow` lifts it.
@@ -10,15 +13,17 @@
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 from ..session import restrictions
 from ..session.approval_rules import impossible_rules
+from ..session.configuration import RuleLists
 from ..session.operations import Work
 from ..session.restrictions import BASH, LIKE_BASH, ON_PATHS, parse_rule, policy_of, strictest
 from ..session.settings import Policy, SettingsPatch
+from . import leaving
 from .patterns import Subject, subject_text, subjects
 
 _MOST_SUGGESTED = 5
@@ -105,23 +110,47 @@ def _patterns_of(rules: Iterable[str], tools: Collection[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Judge:
-    """Both sources together."""
+    """All the sources together."""
 
     host: Source
     session: SettingsPatch
+    """As `State.rules_on_calls` gives it."""
+    given: RuleLists = field(default_factory=RuleLists)
+    """What this host puts in place of the rules of earlier ones."""
 
-    @property
-    def _sources(self) -> tuple[Source, Source]:
-        return self.host, Source.of(self.session)
+    @cached_property
+    def _sources(self) -> list[Source]:
+        kept = self.given.replacing(self.session.get("host_rules")), self.session.get("workspace_rules")
+        others = [Source(lists.policy, lists.allow or ()) for lists in kept if lists]
+        return [self.host, *others, Source.of(self.session)]
+
+    def leaves_sandbox(self, use: Use) -> bool:
+        lacks_sandbox = self.session.get("no_sandbox") and leaving.needs_a_sandbox(use.work, use.workspace)
+        return bool(self.session.get("sandbox") and use.is_built_in and (lacks_sandbox or leaving.asks_to(use.work)))
+
+    def _on_leaving(self, use: Use) -> Policy:
+        if not self.leaves_sandbox(use):
+            return "allow"
+        if self.session["sandbox"] is True:
+            return "deny"
+        allows = [leaving.as_allow_for(use.tool, source.allow, use.work) for source in self._sources]
+        rules = [leaving.as_rules_for_bash(source.rules, use.work) for source in self._sources]
+        by_default = Source({use.tool: "ask"}, [rule for allow in allows for rule in allow])
+        return strictest(*(source.verdict(use) for source in (by_default, *map(Source, rules, allows))))
 
     def on_every_call(self, use: Use) -> Policy:
         """What holds whatever the arguments are, before any `allow`."""
         return "deny" if self._lacks(use) else strictest(*(source.on_every_call(use) for source in self._sources))
 
     def verdict(self, use: Use) -> Policy:
+        return strictest(self._on_its_tool(use), self._on_leaving(use))
+
+    def _on_its_tool(self, use: Use) -> Policy:
         return "deny" if self._lacks(use) else strictest(*(source.verdict(use) for source in self._sources))
 
     def why_denied(self, use: Use) -> str:
+        if self._on_its_tool(use) != "deny":
+            return "this call may not leave the sandbox. Do it inside if you can, or else tell the user what you need."
         pattern = next(filter(None, (source.denial(use) for source in self._sources)), None)
         if pattern is None or self.on_every_call(use) == "deny":
             return f"policy denies the use of {use.tool}."
@@ -137,10 +166,13 @@ class Judge:
             rules = tuple(dict.fromkeys(f"{use.tool}({part.suggestion or ''})" for part in own.asked_about(use)))
         else:
             rules = (use.tool,)
+        if self._on_leaving(use) == "ask":
+            rules = (*rules, exact) if (exact := leaving.exact_rule(use.work)) else ()
         is_legible = all(len(rule) <= _LONGEST_SUGGESTED and rule.isprintable() for rule in rules)
         if len(rules) > _MOST_SUGGESTED or not is_legible or impossible_rules(rules):
             return ()
-        return rules if Judge(self.host, self.session | {"allow": [*own.allow, *rules]}).verdict(use) == "allow" else ()
+        supposed = Judge(self.host, self.session | {"allow": [*own.allow, *rules]}, self.given)
+        return rules if supposed.verdict(use) == "allow" else ()
 
     def judged_path(self, use: Use) -> str | None:
         """The call's path, if some rule goes by its spelling."""

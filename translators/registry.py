@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from ..session.calls import Circumstances, Plan
-from ..session.configuration import AgentSummary
+from ..session.configuration import AgentSummary, RuleLists
 from ..session.errors import UsageError
 from ..session.messages import ToolCall, ToolDefinition
 from ..session.operations import Outcome, Result, Work
@@ -39,8 +39,15 @@ class Registry:
         predicates: Mapping[str, Predicate] = {},
         context_types: Sequence[TypeAdapter[Any]] = (),
         default_context: JsonValue = None,
+        given_rules: RuleLists | None = None,
+        sandbox: JsonValue = None,
     ) -> None:
-        """`own` names the host's own tools, any of which may have the name of a built-in one."""
+        """`own` names the host's own tools, any of which may have the name of a built-in one.
+
+        `given_rules` replace those that a session has kept of earlier hosts. `sandbox` describes the host's. A session
+        records both, so a change of either counts as a deploy.
+        """
+        self.given_rules = given_rules or RuleLists()
         self._rules = Source(policy, allow)
         self._own = own
         self._predicates = predicates
@@ -61,24 +68,33 @@ class Registry:
         }
         self.definitions = list(self._definitions.values())
         offered = [one.to_json().decode() for one in (*self.definitions, *agents)]
-        self.deploy = digest(json.dumps([default_prompt, *offered]))
+        self.deploy = digest(json.dumps([default_prompt, *offered, self.given_rules.model_dump(), sandbox]))
 
     def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> Policy:
         with no_io():
-            return Judge(self._rules, restrictions).verdict(self._use(tool, work, workspace))
+            return self._judge(restrictions).verdict(self._use(tool, work, workspace))
 
     def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> tuple[str, ...]:
         with no_io():
-            return Judge(self._rules, restrictions).suggestions(self._use(tool, work, workspace))
+            return self._judge(restrictions).suggestions(self._use(tool, work, workspace))
+
+    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> bool:
+        return self._judge(restrictions).leaves_sandbox(self._use(tool, work, workspace))
+
+    def runs_commands_unasked(self, restrictions: SettingsPatch) -> bool:
+        return self._judge(restrictions).on_every_call(self._use(BashTranslator.name)) == "allow"
 
     def judged_path(self, tool: str, work: Work, restrictions: SettingsPatch) -> str | None:
-        return Judge(self._rules, restrictions).judged_path(self._use(tool, [work]))
+        return self._judge(restrictions).judged_path(self._use(tool, [work]))
+
+    def _judge(self, restrictions: SettingsPatch) -> Judge:
+        return Judge(self._rules, restrictions, self.given_rules)
 
     def _use(self, tool: str, work: Sequence[Work] = (), workspace: str = "/") -> Use:
         return Use(tool, tool not in self._own, work, workspace)
 
     def _is_denied_outright(self, tool: str, restrictions: SettingsPatch) -> bool:
-        return Judge(self._rules, restrictions).on_every_call(self._use(tool)) == "deny"
+        return self._judge(restrictions).on_every_call(self._use(tool)) == "deny"
 
     def has_shell(self, restrictions: SettingsPatch) -> bool:
         return BashTranslator.name in self._translators and not self._is_denied_outright(
@@ -122,7 +138,7 @@ class Registry:
         if not work:
             return f"Not run: the tool {call.name} planned no work."
         if (policy := self.policy(call.name, work, workspace, restrictions)) == "deny":
-            return f"Not run: {Judge(self._rules, restrictions).why_denied(self._use(call.name, work, workspace))}"
+            return f"Not run: {self._judge(restrictions).why_denied(self._use(call.name, work, workspace))}"
         return Plan(work, policy == "ask")
 
     def _has(self, tool: ToolDefinition) -> bool:

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from ..session import inbox
 from ..session.errors import UsageError
 from ..session.record import explain
+from ..session.restrictions import UNSANDBOXED, parse_rule
 from ..session.settings import Settings, SettingsPatch
 
 if TYPE_CHECKING:
@@ -18,7 +19,9 @@ Choice = bool | Callable[[str], bool | Awaitable[bool]]
 """Yes or no for all sessions, or a function of the id of a tree's root."""
 
 _ACTIONS = {control.model_fields["action"].default for control in get_args(get_args(inbox.Control)[0])}
-GRANTS = frozenset({*_ACTIONS, *Settings.model_fields, "crash", "reply_to", "by", "descendants", "details"})
+GRANTS = frozenset(
+    {*_ACTIONS, *Settings.model_fields, "crash", "reply_to", "by", "descendants", "details", "unsandboxed"}
+)
 
 
 class RefusalError(Exception):
@@ -75,7 +78,7 @@ class Access:
             return signal
         if message.settings:
             signal["settings"] = self.settings(message.settings)
-        self.require(*message.overrides or ())
+        self._require_for(message.overrides or {})
         if isinstance(message, inbox.ControlInput):
             signal["payload"] |= self._control(message.payload)
         starts_turns = isinstance(message, inbox.ExternalInput) or isinstance(message.payload, inbox.Continue)
@@ -86,10 +89,15 @@ class Access:
     def settings(self, patch: SettingsPatch) -> SettingsPatch:
         """A caller's settings. New labels keep the caller's own, or it could pass a session to another tenant."""
         patch = _checked(patch)
-        self.require(*patch)
+        self._require_for(patch)
         if "labels" in patch and self.labels:
             return patch | _checked({"labels": (patch["labels"] or {}) | dict(self.labels)})
         return patch
+
+    def _require_for(self, patch: SettingsPatch) -> None:
+        self.require(*patch)
+        if any(parse_rule(rule)[0] == UNSANDBOXED for rule in patch.get("allow") or ()):
+            self.require("unsandboxed")
 
     def _control(self, control: inbox.Control) -> dict[str, Any]:
         """The fields to put in place of the caller's."""
@@ -102,7 +110,9 @@ class Access:
         if isinstance(control, inbox.Approve | inbox.Deny):
             if control.by not in (None, self.by):
                 self.require("by")
-            return {"by": self.by or control.by}
+            # The session checks this as it takes the approval, since the call may be held only by then.
+            is_limited = isinstance(control, inbox.Approve) and "unsandboxed" not in self.grants
+            return {"by": self.by or control.by} | ({"sandboxed_only": True} if is_limited else {})
         return {}
 
 

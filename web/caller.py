@@ -5,13 +5,15 @@ the root is found by what each log says of its parent.
 """
 
 import inspect
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from ..client import Client
 from ..session import inbox
 from ..session.errors import UnknownSessionError, UsageError
-from ..session.settings import Settings, SettingsPatch
+from ..session.restrictions import BASH
+from ..session.settings import OWN_FOLDERS, Settings, SettingsPatch
 from ..session.summary import Summary
 from ..session.tree import CallStatus, check_session_id, root_id
 from .access import Access, Choice, RefusalError
@@ -45,6 +47,13 @@ class Caller:
         match message.payload:
             case inbox.ForkAt(settings=settings):
                 signal["payload"]["settings"] = await self._keeping_labels(session, settings or {}) or None
+            case inbox.Approve(call_id=path, arguments=changes) if "unsandboxed" not in self.access.grants:
+                held = (await self.client.status(session)).pending_approvals
+                call = next((one for one in held if one.call_id == path), None)
+                if call and call.tool.startswith(BASH) and (changes or {}).get("unsandboxed"):
+                    self.access.require("unsandboxed")
+                if call and call.unsandboxed and "unsandboxed" not in (changes or {}):
+                    self.access.require("unsandboxed")
             case inbox.Complete(call_id=path) if "result" not in self.access.grants:
                 if not self.may_answer(await self._call(session, path)):
                     # Its first delivery may have ended the call.
@@ -55,9 +64,9 @@ class Caller:
 
     async def deliver(self, session: str, signal: dict[str, Any]) -> None:
         """Send what `admit` gave."""
-        if self.access.labels and signal["type"] == "external-input":
+        if signal["type"] == "external-input" and (opening := self._opening()):
             # Two callers may both have found the id free. Only one's labels start it, and the other is refused here.
-            await self.client.create(session, Settings(labels=dict(self.access.labels)))
+            await self.client.create(session, Settings.model_validate(opening))
             await self.require_seen(session)
         await self.client.deliver(session, signal)
 
@@ -73,6 +82,14 @@ class Caller:
         if call and call.waits_for == "client":
             return "client_tools" in self.access.grants
         return call is not None and call.waits_for == "question"
+
+    def _opening(self) -> SettingsPatch:
+        """What a session gets that this caller starts. One who may choose any folder keeps the worker's."""
+        labels = {"labels": dict(self.access.labels)} if self.access.labels else {}
+        if "workspace" in self.access.grants:
+            return labels
+        # Not named after the session, whose id may be another caller's once it has been removed.
+        return labels | {"workspace": f"{OWN_FOLDERS}/{secrets.token_hex(12)}"}
 
     async def _keeping_labels(self, session: str, settings: SettingsPatch) -> SettingsPatch:
         """A fork goes back to the labels of its point, which may be none, or an earlier owner's."""

@@ -15,8 +15,9 @@ from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError,
 from temporalio.workflow import ActivityCancellationType as Cancellation
 
 from ..session.configuration import Site
-from ..session.events import Failure, HostAway, Operate
+from ..session.events import Failure, HostAway, Operate, Preview
 from ..session.operations import Assignment, Outcome
+from ..session.tree import Diff
 from ..session.watch import Locate, Move, Try, Watch
 from .display import label
 from .payloads import HANDOVER, INLINE_BYTES, WORKER_DIED, Activity, Order, Survey, host_queue
@@ -42,6 +43,11 @@ class Hosts:
             with suppress(ActivityError):
                 site = await self._await(queue, Activity.SURVEY, survey, Site | Failure, survey.host)
         return site or await self._await(queue, Activity.SURVEY, survey, Site | Failure)
+
+    async def preview(self, order: Order, queue: str | None) -> Diff:
+        shared = queue or workflow.info().task_queue
+        diff: Diff = await self._await(shared, Activity.PREVIEW, order, Diff, order.host)
+        return diff
 
     async def operate(self, command: Operate, order: Callable[[Try], Order], *, fresh: bool) -> Outcome | HostAway:
         """Watch or cancel an operation. `fresh` says that no earlier run can have sent it to its host."""
@@ -99,7 +105,7 @@ class Hosts:
                 name,
                 argument,
                 result_type,
-                "find the workspace",
+                "make a diff" if name == Activity.PREVIEW else "find the workspace",
                 task_queue=host_queue(queue, host) if host else queue,
                 schedule_to_start_timeout=self._timeout if host else None,
             )
@@ -124,6 +130,6 @@ def _size(command: Operate) -> int:
     return len(Order(assignment=assignment_of(command), host=job.host, cancel=command.cancel or None).to_json())
 
 
-def assignment_of(command: Operate) -> Assignment:
+def assignment_of(command: Operate | Preview) -> Assignment:
     job, session = command.job, workflow.info().workflow_id
     return Assignment(operation=job.operation, session=session, workspace=job.workspace, context=job.context)

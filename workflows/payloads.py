@@ -50,6 +50,7 @@ class Activity:
     SURVEY = "Survey"
     LOCATE = "Locate"
     OPERATE = "Operate"
+    PREVIEW = "Preview"
     DELIVER = "Deliver"
     PLUGIN_DELIVER = "DawamDeliver"
     FIRE = "Fire"
@@ -177,6 +178,8 @@ class Survey(Record):
     """Whether to read agent files too."""
     surroundings: Literal[True] | None = None
     """Whether to find the date, the system and the repository's state too."""
+    sandbox: Isolation | None = None
+    """The loosest sandbox that the session may have, if it needs one."""
 
 
 class Order(Record):
@@ -189,6 +192,10 @@ class Order(Record):
     """The rules no longer allow the operation, so it is watched only if it has started."""
     sandbox: Isolation | None = None
     """The loosest sandbox in which it may start."""
+    strict: Literal[True] | None = None
+    """No call of the session may leave its sandbox."""
+    may_leave: Literal[True] | None = None
+    """A person or a rule has let this one run outside it."""
     judged_path: str | None = None
     """Rules went by this path as it is spelt, so the operation must not start if a link leads it elsewhere."""
 

@@ -17,6 +17,7 @@ from ..session.events import (
     Configure,
     Failure,
     Operate,
+    Preview,
     Resolution,
     Rewind,
     Rewound,
@@ -77,6 +78,9 @@ class Runner:
             case Operate():
                 fresh = command.job.since >= self._first_seq and not command.in_background
                 result = await self._hosts.operate(command, partial(self._order, command), fresh=fresh)
+            case Preview():
+                assert state.host
+                result = await self._hosts.preview(self._plain_order(command, state.host), command.job.queue)
             case Rewind(seq=seq):
                 at = position.model_copy(update={"seq": seq})
                 result = await run_activity(Activity.REWIND, at, Rewound | Failure, f"fork at {seq}")
@@ -102,10 +106,10 @@ class Runner:
 
     def _order(self, command: Operate, move: Try) -> Order:
         """Made anew for each try, so that it has the restrictions of that moment."""
-        confined = None if self._stepper.has_shell(command) else True
-        # The activity knows its session, so history need not hold the id again for every call.
-        assignment = assignment_of(command).model_copy(update={"confined": confined, "session": ""})
-        # For the same reason a plain command, which has no use for these, goes without them.
+        assert command.job.host
+        order = self._plain_order(command, command.job.host)
+        assignment = order.assignment
+        # A plain command has no use for these, so history need not hold them.
         is_plain_command = (command.job.operation.type, command.job.operation.version) == (BASH, 1)
         if not is_plain_command and (call := self._stepper.state.calls.get(command.call_id)):
             assignment = assignment.model_copy(update={"call_id": command.call_id, "input_id": call.input_id})
@@ -113,12 +117,24 @@ class Runner:
             assignment = assignment.model_copy(update={"subject": self._stepper.state.running_commands.get(about)})
         if command.in_background:
             assignment = assignment.model_copy(update={"in_background": True})
-        assert command.job.host
+        return order.model_copy(
+            update={
+                "assignment": assignment if move.may_restart else without_restart(assignment),
+                "cancel": command.cancel or None,
+                "withhold": None if self._stepper.may_start(command) else True,
+                "judged_path": self._stepper.judged_path(command),
+            }
+        )
+
+    def _plain_order(self, command: Operate | Preview, host: str) -> Order:
+        """The operation, and what it may reach."""
+        stepper = self._stepper
+        # The activity knows its session, so history need not hold the id again for every call.
+        known = {"session": "", "root": stepper.state.root, "confined": None if stepper.has_shell(command) else True}
         return Order(
-            assignment=assignment if move.may_restart else without_restart(assignment),
-            host=command.job.host,
-            cancel=command.cancel or None,
-            withhold=None if self._stepper.may_start(command) else True,
-            sandbox=self._stepper.isolation(command),
-            judged_path=self._stepper.judged_path(command),
+            assignment=assignment_of(command).model_copy(update=known),
+            host=host,
+            sandbox=stepper.isolation(command),
+            strict=stepper.has_strict_sandbox(command) or None,
+            may_leave=stepper.may_leave_sandbox(command) or None,
         )

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from ...session.configuration import AgentDefinition
 from ...session.text import clean
+from ..sandbox.sandbox import Sandbox
 from .agent_fields import Fields
 from .agent_file import AgentFile, parse_agent
 from .files import Bounds, UnusableFileError
 from .front_matter import split
-from .sandbox import Sandbox
 from .shelves import Shelves, checked_name
 
 MAX_TOTAL_BYTES = 512_000

@@ -8,7 +8,7 @@ from typing import Generic, Protocol
 from pydantic import JsonValue
 from typing_extensions import TypeVar
 
-from ...session.operations import Assignment, Operation, Outcome
+from ...session.operations import Assignment, Confinement, Operation, Outcome
 
 ContextT = TypeVar("ContextT", default=JsonValue)
 
@@ -36,6 +36,9 @@ class ToolContext(Generic[ContextT]):
     """The latest input that the model had seen when it made the call."""
     confined: bool = field(default=False, kw_only=True, compare=False)
     """The session has no shell, so the built-in tools read only its workspace."""
+    root: str | None = field(default=None, kw_only=True, compare=False)
+    confinement: Confinement | None = field(default=None, kw_only=True, compare=False)
+    """These two tell the built-in tools which sandbox to keep to. See `Assignment`."""
 
 
 ErrorHook = Callable[[BaseException, ToolContext], Awaitable[str | None] | str | None]

@@ -1,15 +1,11 @@
-"""Runs a command under supervisor.py, and reads what that leaves on disk."""
+"""Runs a command under a supervisor, and reads what that leaves on disk."""
 
 import asyncio
+import math
 import os
 import shutil
-import subprocess
-import sys
-import tempfile
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 from ...session.errors import DawamError
 from ...session.operations import BASH, Assignment, FinalState, Operation, Outcome
@@ -17,14 +13,17 @@ from ...session.text import clean, one_line
 from ...store.disk import read_if_present, write_atomically
 from ...translators.bash import Bash, Printed
 from ..credentials import Credentials
+from ..sandbox.refusals import may_be_refused
+from ..sandbox.sandbox import OUTPUT_FOLDER
+from ..sandbox.sandboxes import Sandboxes
 from .base import ToolContext
 from .claim import LOST, NEVER_STARTED, Claim, ClaimedContext
 from .printout import SHOWN_BYTES, Printout
-from .sandbox import OUTPUT_FOLDER, Sandbox, isolation_of
+from .supervisor.request import Request
+from .supervisor.starting import start_supervisor
 
 FIRST_SECONDS = 2.0
 UNTIL_SECONDS = 60.0
-_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 # The command comes on stdin, since Linux limits an argument to 128 KB. It goes where `bash -c` would put it.
 _SCRIPT = 'IFS= read -rd "" BASH_EXECUTION_STRING; exec {stdin}; eval "$BASH_EXECUTION_STRING"'
 _UNATTENDED = {
@@ -39,22 +38,25 @@ class BashExecutor:
     type = BASH
     versions = (1, 2)
 
-    def __init__(self, credentials: Credentials, sandbox: Sandbox | None = None) -> None:
+    def __init__(self, credentials: Credentials, sandboxes: Sandboxes) -> None:
         self._credentials = credentials
-        self._sandbox = sandbox
-        # Each start blocks the event loop for a moment, and hundreds in a row would make heartbeats late.
+        self._sandboxes = sandboxes
+        # Hundreds of starts at once would take all the threads, and make heartbeats late.
         self._starts = asyncio.Semaphore(4)
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
         if not isinstance(context, ClaimedContext):
             raise DawamError("Bash needs a claim on disk. Have your operation manager pass it to a LocalManager")
-        with ExitStack() as stack:
-            async with self._turn_to_start(context.claim):
-                if context.claim.cancel_marker.exists():
-                    return Outcome(state="cancelled", error=NEVER_STARTED)
-                supervisor = self._start(Bash.model_validate(operation.input), context.workspace, context.claim)
-                pipe = stack.enter_context(cast(IO[bytes], supervisor.stdout))
-                await asyncio.to_thread(supervisor.wait)  # It forks and exits at once.
+        call, claim = Bash.model_validate(operation.input), context.claim
+        try:
+            async with self._starts:
+                request = await asyncio.to_thread(self._request, call, context)
+        except asyncio.CancelledError:
+            claim.unmark_started()
+            raise
+        if claim.cancel_marker.exists():
+            return Outcome(state="cancelled", error=NEVER_STARTED)
+        with start_supervisor(request, call.command.encode(), claim.descriptor) as pipe:
             complaint = await _read_to_end(pipe)
         outcome = self.recover(context.claim)
         if complaint and outcome.state == "lost":
@@ -100,69 +102,49 @@ class BashExecutor:
         write_atomically(claim.path("early"), outcome.to_json())
         return outcome
 
-    @asynccontextmanager
-    async def _turn_to_start(self, claim: Claim) -> AsyncIterator[None]:
-        try:
-            await self._starts.acquire()
-        except asyncio.CancelledError:
-            claim.unmark_started()
-            raise
-        try:
-            yield
-        finally:
-            self._starts.release()
-
-    def _start(self, call: Bash, workspace: Path, claim: Claim) -> subprocess.Popen[bytes]:
+    def _request(self, call: Bash, context: ClaimedContext) -> Request:
+        workspace, claim, sandbox = context.workspace, context.claim, self._sandboxes.of(context)
         if not workspace.is_dir():
             raise DawamError(f"the workspace {workspace} is not a folder. Restore it, or give the session another")
-        environment = self._credentials.command_environment() | _UNATTENDED | {"PWD": str(workspace)}
         if not shutil.which("bash"):
             raise DawamError("bash is not on the worker's PATH. Install it")
-        output = claim.output
-        output.parent.mkdir(exist_ok=True, mode=0o700)
+        environment = self._credentials.command_environment() | _UNATTENDED | {"PWD": str(workspace)}
+        claim.output.parent.mkdir(exist_ok=True, mode=0o700)
         if call.runs_on:
             environment.setdefault("PYTHONUNBUFFERED", "1")  # Or a server's first line would wait in its buffer.
         if call.tty:
+            claim.path("keys").unlink(missing_ok=True)  # A worker may have got this far, and then shut down.
             os.mkfifo(claim.path("keys"), 0o600)
-            claim.path("tty").write_text(isolation_of(self._sandbox) or "none")
-        files = output, claim.path("latest"), claim.path("report"), claim.cancel_marker
-        arguments = claim.descriptor, *files, call.timeout or "inf", claim.path("keys") if call.tty else ""
-        program = self._program(call, workspace, output.parent)
-        with tempfile.TemporaryFile(dir=claim.folder) as script:
-            script.write(call.command.encode())
-            script.seek(0)
-            return subprocess.Popen(
-                [sys.executable, "-I", "-S", _SUPERVISOR, *map(str, arguments), *program],
-                stdin=script,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[claim.descriptor],
-                cwd=workspace,
-                env=environment,
-                start_new_session=True,
-            )
-
-    def _program(self, call: Bash, workspace: Path, outputs: Path) -> list[str]:
-        shell = ["bash", "-c", _SCRIPT.format(stdin="<&1" if call.tty else "</dev/null")]
-        if not self._sandbox:
-            return shell
-        if not call.tty:
-            return self._sandbox.wrap(shell, workspace, outputs)
-        # Ctrl-C is for the command. It would also reach bubblewrap, and end the whole sandbox.
-        inside = self._sandbox.wrap(["env", "--default-signal=INT,QUIT", *shell], workspace, outputs)
-        return ["env", "--ignore-signal=INT,QUIT", *inside]
+            claim.path("tty").write_text(sandbox.isolation if sandbox else "none")
+        if sandbox:
+            claim.path("sandboxed").write_text(sandbox.way_out)
+        return Request(
+            program=["bash", "-c", _SCRIPT.format(stdin="<&1" if call.tty else "</dev/null")],
+            environment=sandbox.environment(environment) if sandbox else environment,
+            workspace=workspace,
+            output=claim.output,
+            latest=claim.path("latest"),
+            report=claim.path("report"),
+            cancel_marker=claim.cancel_marker,
+            timeout=call.timeout or math.inf,
+            keys=claim.path("keys") if call.tty else None,
+            sandbox=self._sandboxes.launch(sandbox) if sandbox else None,
+        )
 
     def _outcome(
         self, claim: Claim, state: FinalState, error: str | None, total: int = 0, exit_code: int | None = None
     ) -> Outcome:
         is_in_background = claim.path("early").exists()
         text = Printout(claim.folder, claim.operation_id).unseen()[1] if is_in_background else self._all(claim, total)
+        way_out = read_if_present(claim.path("sandboxed"))
+        if way_out and may_be_refused(text, failed=exit_code != 0, home=str(self._sandboxes.paths.home)):
+            text = f"{text.rstrip()}\n[This ran in the sandbox, which may be the cause. {way_out.decode()}]"
         output = Printed(text=text, exit_code=exit_code)
         return Outcome(state=state, error=error, output=output.model_dump(exclude_none=True))
 
     def _all(self, claim: Claim, total: int) -> str:
         path = claim.output
-        shown_path = OUTPUT_FOLDER / path.name if self._sandbox else path
+        shown_path = OUTPUT_FOLDER / path.name if claim.path("sandboxed").exists() else path
         try:
             with path.open("rb") as file:
                 text = _excerpt(file, total, SHOWN_BYTES, shown_path)

@@ -2,23 +2,23 @@
 
 from ...store.blobs import BlobStore
 from ..credentials import Credentials
+from ..sandbox.sandboxes import Sandboxes
 from .base import Executor
 from .bash import BashExecutor
 from .running import BashInputExecutor, BashOutputExecutor
-from .sandbox import Sandbox
 from .skills import SkillUseExecutor
 from .text_files import EditExecutor, ReadExecutor, WriteExecutor
 from .view_image import ViewImageExecutor
 
 
-def builtin_executors(store: BlobStore, credentials: Credentials, sandbox: Sandbox | None) -> list[Executor]:
+def builtin_executors(store: BlobStore, credentials: Credentials, sandboxes: Sandboxes) -> list[Executor]:
     return [
-        BashExecutor(credentials, sandbox),
+        BashExecutor(credentials, sandboxes),
         BashOutputExecutor(),
-        BashInputExecutor(sandbox),
-        ReadExecutor(sandbox),
-        EditExecutor(sandbox),
-        WriteExecutor(sandbox),
-        ViewImageExecutor(store, sandbox),
-        SkillUseExecutor(sandbox),
+        BashInputExecutor(sandboxes),
+        ReadExecutor(sandboxes),
+        EditExecutor(sandboxes),
+        WriteExecutor(sandboxes),
+        ViewImageExecutor(store, sandboxes),
+        SkillUseExecutor(sandboxes),
     ]

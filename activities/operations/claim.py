@@ -33,9 +33,13 @@ def ledger_entry(folder: Path, operation_id: str) -> bytes:
     return hashlib.sha256(f"{folder.name}/{operation_id}".encode()).digest()[:8]
 
 
+def output_folder(folder: Path) -> Path:
+    """A folder of its own, which a sandbox can show without the claims."""
+    return folder / "output"
+
+
 def output_path(folder: Path, operation_id: str) -> Path:
-    """In a folder of its own, which a sandbox can show without the claims."""
-    return folder / "output" / f"{operation_id}.txt"
+    return output_folder(folder) / f"{operation_id}.txt"
 
 
 class Claim:

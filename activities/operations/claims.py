@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ...store.disk import read_if_present, write_if_unchanged
+from ..sandbox import folders
 from .claim import LEDGER, Claim, ledger_entry
 
 KEPT_OUTPUTS = 100
@@ -19,7 +20,7 @@ KEPT_OUTPUT_BYTES = 100_000_000
 _NEVER_CUT_BYTES = 10_000
 """The model was shown all of a command's output of this size, and was not told of its file."""
 _HOST_LEDGER_BYTES = 2**15
-_COMMAND_FILES = ("report", "latest", "seen", "early", "tty", "keys")
+_COMMAND_FILES = ("report", "latest", "seen", "early", "tty", "keys", "sandboxed")
 _CANCEL_SECONDS = 5
 _POLL_SECONDS = 0.05
 
@@ -67,6 +68,7 @@ class Claims:
         for path in self._outputs:
             if path.stem not in (open_ids or ()):
                 path.unlink(missing_ok=True)
+        folders.delete(folders.folder_of(self._folder))
         if open_ids is None:
             for path in (path for paths in self._files.values() for path in paths if path.is_file()):
                 path.unlink(missing_ok=True)

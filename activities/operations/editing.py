@@ -88,19 +88,27 @@ def refuse_stand_ins(text: str, data: bytes) -> None:
 
 def difference(before: bytes, after: bytes) -> list[str]:
     """The hunks of a unified diff, kept short."""
+    if (hunks := whole_difference(before, after)) is None:
+        return [f"[The changes span over {_COMPARED_LINES} lines, and are not shown]"]
+    rows = [row if len(row) <= 300 else f"{row[:300]}…" for row in hunks[:_DIFF_LINES]]
+    return rows + [f"[{len(hunks) - _DIFF_LINES} more lines]"] * (len(hunks) > _DIFF_LINES)
+
+
+def whole_difference(before: bytes, after: bytes) -> list[str] | None:
+    """None if the changes span too many lines to compare quickly."""
     old, new = lines_of(before), lines_of(after)
     skipped = max(_equal_lines(old, new) - _CONTEXT, 0)
     old, new = old[skipped:], new[skipped:]
     same_end = max(_equal_lines(old[::-1], new[::-1]) - _CONTEXT, 0)
     old, new = old[: len(old) - same_end], new[: len(new) - same_end]
     if max(len(old), len(new)) > _COMPARED_LINES:
-        return [f"[The changes span over {_COMPARED_LINES} lines, and are not shown]"]
+        return None
     rows = []
     for row in islice(difflib.unified_diff(old, new, n=_CONTEXT, lineterm=""), 2, None):
         if row.startswith("@@"):
             row = re.sub(r"(?<=[-+])\d+", lambda number: str(int(number[0]) + skipped), row)
-        rows.append(row if len(row) <= 300 else f"{row[:300]}…")
-    return rows[:_DIFF_LINES] + [f"[{len(rows) - _DIFF_LINES} more lines]"] * (len(rows) > _DIFF_LINES)
+        rows.append(row)
+    return rows
 
 
 def _equal_lines(old: list[str], new: list[str]) -> int:

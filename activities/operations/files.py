@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...session.errors import DawamError
-from .sandbox import Sandbox
+from ..sandbox.sandbox import Sandbox
 
 MAX_TEXT_FILE_BYTES = 16 * 1024 * 1024
 
@@ -27,6 +27,8 @@ class Bounds:
     """Only its workspace. That is for a session with no shell, since a command could read the rest anyway."""
     personal: bool = True
     """Whether the skills and agent files in the user's home count."""
+    top: Path | None = None
+    """The folder to keep to if `confined`, where that lies above the workspace."""
 
 
 def named_path(name: str, workspace: Path) -> Path:
@@ -34,29 +36,50 @@ def named_path(name: str, workspace: Path) -> Path:
     return workspace / os.path.expanduser(name)  # noqa: PTH111
 
 
-def check_visible(path: Path, workspace: Path, bounds: Bounds) -> None:
-    real_path = Path(os.path.realpath(path))
-    if bounds.confined and not real_path.is_relative_to(workspace.resolve()):
+def locate(path: Path, workspace: Path, bounds: Bounds, *, to_write: bool = False) -> Path:
+    """The host's real path of the file that a command would find under this name."""
+    sandbox = bounds.sandbox
+    try:
+        seen = sandbox.view.resolve(path) if sandbox else Path(os.path.realpath(path))
+    except OSError as error:
+        raise UnusableFileError(error.strerror) from None
+    if bounds.confined and not seen.is_relative_to((bounds.top or workspace).resolve()):
         raise UnusableFileError("it is outside the session's workspace. Keep the file itself there")
-    if bounds.sandbox and not bounds.sandbox.shows(real_path, workspace):
-        raise UnusableFileError("it is outside the sandbox. Keep the file itself in the workspace")
+    if sandbox is None:
+        return seen
+    access, source, is_own = sandbox.view.at(seen)
+    # The session's own home stands where the user's does, and a model that means the user's must hear of that.
+    if source is None or (is_own and not to_write and not source.exists() and seen.is_relative_to(sandbox.home)):
+        raise UnusableFileError(f"it is outside the sandbox, which hides the user's own files. {sandbox.way_out}")
+    if to_write and access != "write":
+        raise UnusableFileError(f"the sandbox makes it read-only. {sandbox.way_out}")
+    if to_write and not is_own and sandbox.guards(source):
+        raise UnusableFileError(f"the sandbox makes git's hooks and own files read-only. {sandbox.way_out}")
+    return source
+
+
+def down_to(workspace: Path, top: Path | None, bounds: Bounds) -> list[tuple[Path, Bounds]]:
+    """Each folder from `top` to the workspace, with the bounds to read it within. A sandbox may hide the upper ones."""
+    upper = Bounds(confined=bounds.confined or bounds.sandbox is not None, top=top)
+    above = [folder for folder in reversed(workspace.parents) if top and folder.is_relative_to(top)]
+    return [*((folder, upper) for folder in above), (workspace, bounds)]
 
 
 def open_file(path: Path, workspace: Path, bounds: Bounds) -> BinaryIO:
+    real_path = locate(path, workspace, bounds)
     try:
-        check_visible(path, workspace, bounds)
-        if not stat.S_ISREG(path.stat().st_mode):
+        if not stat.S_ISREG(real_path.stat().st_mode):
             raise UnusableFileError("it is not a regular file")
         # A running command may swap the path after those checks, for a FIFO or for a link that leads outside.
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        descriptor = os.open(real_path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
         raise UnusableFileError(error.strerror) from None
-    try:
-        check_visible(Path(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else path, workspace, bounds)
-        return os.fdopen(descriptor, "rb")
-    except BaseException:
+    opened = os.readlink(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else os.path.realpath(real_path)  # noqa: PTH115
+    # An editor may have replaced the file since it was opened.
+    if (bounds.sandbox or bounds.confined) and opened not in (str(real_path), f"{real_path} (deleted)"):
         os.close(descriptor)
-        raise
+        raise UnusableFileError("it was moved while it was being opened. Try again")
+    return os.fdopen(descriptor, "rb")
 
 
 def whole_text(file: BinaryIO) -> bytes:

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from ...session.text import clean
-from .files import Bounds, UnusableFileError, check_visible, read_text
-from .sandbox import Sandbox
+from ..sandbox.sandbox import Sandbox
+from .files import Bounds, UnusableFileError, down_to, read_text
 
 MAX_CHARACTERS = 64_000
 _NAMES = ("AGENTS.md", "CLAUDE.md")
@@ -15,19 +15,13 @@ def read_instructions(
     workspace: Path, sandbox: Sandbox | None, *, confined: bool = False, top: Path | None = None
 ) -> tuple[str, tuple[str, ...]]:
     """The text for the system prompt, and warnings. It has one file of each folder from `top` down to the workspace."""
-    folders = [folder for folder in (workspace, *workspace.parents) if folder.is_relative_to(top or workspace)]
     parts, warnings = [], []
-    for folder in reversed(folders):
+    for folder, bounds in down_to(workspace, top, Bounds(sandbox, confined)):
         if not (path := next((folder / name for name in _NAMES if os.path.lexists(folder / name)), None)):
             continue
         name = os.path.relpath(path, workspace)
         try:
-            if folder == workspace:
-                text = read_text(path, workspace, Bounds(sandbox, confined), MAX_CHARACTERS + 1)
-            else:
-                # No sandboxed command can write up here, so the path cannot change between the check and the read.
-                check_visible(path, workspace, Bounds(sandbox))
-                text = read_text(path, folder, Bounds(None, confined), MAX_CHARACTERS + 1)
+            text = read_text(path, workspace, bounds, MAX_CHARACTERS + 1)
         except UnusableFileError as error:
             warnings.append(f"{path} was left out: {error}")
             continue

@@ -173,12 +173,13 @@ class LocalManager:
         if claim.cancel_marker.exists():
             return Outcome(state="cancelled", error=NEVER_STARTED)
         facts = operation.id, assignment.session, Path(assignment.workspace), assignment.context
+        sandbox: dict[str, Any] = {"root": assignment.root, "confinement": assignment.confinement}
         if detached:
-            return await detached.run(operation, ClaimedContext(*facts, claim=claim))
+            return await detached.run(operation, ClaimedContext(*facts, claim=claim, **sandbox))
         call = assignment.call_id or "", assignment.input_id or ""
-        context = ToolContext(*facts, *call, confined=bool(assignment.confined))
+        context = ToolContext(*facts, *call, confined=bool(assignment.confined), **sandbox)
         if assignment.subject:
-            context = SubjectContext(*facts, *call, folder=claim.folder, subject=assignment.subject)
+            context = SubjectContext(*facts, *call, folder=claim.folder, subject=assignment.subject, **sandbox)
         return await _run_here(self._execute(executor, operation, context), claim, woken)
 
     async def _execute(self, executor: Executor, operation: Operation, context: ToolContext) -> Outcome:

@@ -13,12 +13,10 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from ...session.errors import UsageError
 from ...session.record import explain
 from ..credentials import Credentials
+from .jsonc import plain_json
 from .mcp_variables import Variables
 
 _SHAPE = '{"mcpServers": {"NAME": {"command": ...}}}'
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
-_COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*(?s:.*?)\*/)")
-_LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[}}\]])")
 _SECRET_NAME = re.compile(r"key|token|secret|passw|credential|auth(?!or(?!iz))|cookie|(^|_)(pat|pwd|pass)$", re.I)
 _SECRET_PART = re.compile(r"\b(?:bearer|basic|token) +([^\s\"']+)|://[^/\s:@]*:([^/\s]+)@", re.I)
 _PUBLIC_HEADERS = {"accept", "content-type", "user-agent", "mcp-protocol-version"}
@@ -98,10 +96,7 @@ def _usable(
 def _read(path: Path) -> tuple[dict[str, Any], Any]:
     """The servers' entries by name, and the `inputs` of an editor's file."""
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-        # Editors allow comments and trailing commas here. Blanks in their place keep an error's line and column true.
-        document = json.loads(_LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, text)), object_pairs_hook=_unique)
+        document = json.loads(plain_json(path.read_bytes()), object_pairs_hook=_unique)
     except OSError as error:
         raise UsageError(f"cannot read the MCP file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -122,10 +117,6 @@ def _fault(error: json.JSONDecodeError) -> str:
         return "it is empty"
     found = repr(error.doc[error.pos]) if error.pos < len(error.doc) else "the end of the file"
     return f"{error.msg}: line {error.lineno} column {error.colno}, where it has {found}"
-
-
-def _blank(match: re.Match[str]) -> str:
-    return re.sub(r"[^\n]", " ", match[0]) if match[1] else match[0]
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .files import Bounds, UnusableFileError, check_visible, whole_text
+from .files import Bounds, UnusableFileError, locate, whole_text
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
 _one_at_a_time = threading.Lock()
@@ -19,10 +19,7 @@ def rewrite(
     path: Path, workspace: Path, bounds: Bounds, change: Callable[[bytes | None], bytes], *, create: bool
 ) -> tuple[bytes | None, bytes]:
     """Give `change` the content, or None for a new file, and write what it returns. Returns both."""
-    real_path = Path(os.path.realpath(path))
-    check_visible(real_path, workspace, bounds)
-    if bounds.sandbox and not bounds.sandbox.writes(real_path, workspace):
-        raise UnusableFileError("the sandbox makes it read-only")
+    real_path = locate(path, workspace, bounds, to_write=True)
     try:
         with _one_at_a_time, _folder_of(real_path, create=create) as folder:
             before, old = _read(folder, real_path.name or ".", may_be_missing=create)

@@ -6,10 +6,10 @@ from pathlib import Path
 from ...session.operations import Operation, Outcome
 from ...store.disk import read_if_present
 from ...translators.bash import BASH_INPUT, BASH_OUTPUT
+from ..sandbox.sandboxes import Sandboxes
 from .base import ToolContext, ToolError
 from .claim import SubjectContext
 from .printout import Printout
-from .sandbox import Sandbox, isolation_of
 
 _REPLY_SECONDS = 2.0
 _ENDED = "The command has ended, or runs on another host."
@@ -27,17 +27,19 @@ class BashInputExecutor:
     type = BASH_INPUT
     versions = (1,)
 
-    def __init__(self, sandbox: Sandbox | None) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandboxes: Sandboxes) -> None:
+        self._sandboxes = sandboxes
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
         folder, command = _subject(context)
         started_in = read_if_present(folder / f"{command}.tty")
         if started_in is None:
             raise ToolError("Not typed: the command has no terminal. Start it with `tty`.")
-        # A shell from before the sandbox would be a way out of it.
-        if self._sandbox and started_in.decode() not in (isolation_of(self._sandbox), "offline"):
-            raise ToolError("Not typed: the command began outside the sandbox that now holds. Start it again.")
+        # A shell that runs outside the sandbox would be a way out of it.
+        sandbox = self._sandboxes.of(context)
+        if sandbox and started_in.decode() not in (sandbox.isolation, "offline"):
+            way_on = "Start it again" if sandbox.is_strict else "Set `unsandboxed`, and the user will be asked"
+            raise ToolError(f"Not typed: the command began outside the sandbox that now holds. {way_on}.")
         _type(folder / f"{command}.keys", str(operation.input))
         printout = Printout(folder, command)
         await printout.pauses(_REPLY_SECONDS)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ...session.text import clean
 from ...translators.skill_use import MAX_NAME_CHARACTERS
-from .files import Bounds, UnusableFileError, check_visible, read_text
+from ..workspaces import worker_folder_of
+from .files import Bounds, UnusableFileError, locate, read_text
 
 MAX_LISTED = 200
 MAX_FILE_CHARACTERS = 256_000
@@ -20,7 +21,9 @@ class Shelves:
         self._kind = kind
         self._workspace = workspace
         self._folders = {workspace / client / kind: bounds for client in (*_CLIENTS, *more_clients)}
-        if bounds.personal and not bounds.sandbox:
+        if top := worker_folder_of(workspace):
+            self._folders |= {top / client / kind: Bounds(confined=True, top=top) for client in _CLIENTS}
+        if bounds.personal:
             # These are the operator's own, and meant for every session.
             self._folders |= {Path.home() / client / kind: Bounds() for client in _CLIENTS}
         self._owners: dict[str, tuple[Path, object]] = {}
@@ -33,8 +36,8 @@ class Shelves:
 
     def entries(self, folder: Path, bounds: Bounds) -> list[Path]:
         try:
-            check_visible(folder, self._workspace, bounds)
-            return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+            entries = locate(folder, self._workspace, bounds).iterdir()
+            return sorted(folder / path.name for path in entries if not path.name.startswith("."))
         except (FileNotFoundError, NotADirectoryError):
             pass
         except UnusableFileError as error:

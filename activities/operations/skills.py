@@ -8,9 +8,10 @@ from ...session.configuration import Skill
 from ...session.operations import Operation, Outcome
 from ...session.text import clean, one_line
 from ...translators.skill_use import SKILL_USE, SkillUse
+from ..sandbox.sandbox import Sandbox
+from ..sandbox.sandboxes import Sandboxes
 from .base import ToolContext
 from .files import Bounds, UnusableFileError
-from .sandbox import Sandbox
 from .shelves import Shelves, checked_name
 from .skill_file import SkillFile, parse_skill
 
@@ -38,15 +39,16 @@ class SkillUseExecutor:
     type = SKILL_USE
     versions = (1,)
 
-    def __init__(self, sandbox: Sandbox | None = None) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandboxes: Sandboxes) -> None:
+        self._sandboxes = sandboxes
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
         name = SkillUse.model_validate(operation.input).name
-        shelves = _shelves(context.workspace, Bounds(self._sandbox, context.confined))
+        bounds = Bounds(self._sandboxes.of(context), context.confined, self._sandboxes.paths.personal_skills)
+        shelves = _shelves(context.workspace, bounds)
         found = await asyncio.to_thread(_scan, shelves)
         if skill := found.get(name):
-            folder = skill.path.parent.resolve() if self._sandbox else skill.path.parent
+            folder = skill.path.parent.resolve() if bounds.sandbox else skill.path.parent
             return Outcome(output=clean(f"Paths in this skill are relative to {folder}\n\n{skill.file.body}"))
         names = one_line(", ".join(sorted(found)), 4000) or "none"
         causes = [warning for warning in shelves.warnings if f"/{name}/" in warning or f"/{name} " in warning]

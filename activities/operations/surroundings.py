@@ -5,10 +5,12 @@ import platform
 import signal
 import subprocess
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from ...session.text import clean, one_line
-from .sandbox import Sandbox
+from ..programs import path_outside
+from ..sandbox.bubblewrap import Launch
 
 _GIT_SECONDS = 3
 _GIT_LINES = 25
@@ -30,38 +32,44 @@ git log --max-count=3 --no-show-signature --format='Commit %h %s' 2>/dev/null ||
 """
 
 
-def repository_of(workspace: Path) -> Path | None:
-    return next((folder for folder in (workspace, *workspace.parents) if os.path.lexists(folder / ".git")), None)
-
-
-def surroundings(workspace: Path, repository: Path | None, sandbox: Sandbox | None, *, confined: bool) -> str:
+def surroundings(workspace: Path, repository: Path | None, sandbox: Launch | None, *, confined: bool) -> str:
     """A session with no shell is told only the date."""
     lines = [f"This session began on {time.strftime('%Y-%m-%d, a %A')}."]
     if not confined:
-        isolation = f", in a sandbox {'with' if sandbox.network else 'without'} the network" if sandbox else ""
-        lines.append(f"Commands run on {platform.system()} {platform.machine()}{isolation}.")
+        lines.append(f"Commands run on {platform.system()} {platform.machine()}.")
         if repository and (state := _git_state(workspace, repository, sandbox)):
             lines += ["The state of the git repository at that time:", *state]
     return clean("\n".join(lines))
 
 
-def _git_state(workspace: Path, repository: Path, sandbox: Sandbox | None) -> list[str]:
+def _git_state(workspace: Path, repository: Path, sandbox: Launch | None) -> list[str]:
     """Nothing if git is missing or slow, or cannot read the repository."""
     command = ["bash", "-c", _GIT_STATE, "git-state", str(repository), str(_GIT_LINES + 1)]
-    with subprocess.Popen(
-        sandbox.wrap(command, workspace) if sandbox else command,
-        cwd=workspace,
-        env={name: os.environ[name] for name in ("PATH", "HOME", "XDG_CONFIG_HOME", "TMPDIR") if name in os.environ},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    ) as git:
-        try:
-            lines = git.communicate(timeout=_GIT_SECONDS)[0].decode(errors="replace").splitlines()
-        except subprocess.TimeoutExpired:
-            os.killpg(git.pid, signal.SIGTERM)
-            return []
+    environment = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
+    environment["PATH"] = path_outside(workspace)
+    line: AbstractContextManager[tuple[list[str], dict[str, str], list[int]]]
+    line = sandbox.command_line(command, environment) if sandbox else nullcontext((command, environment, []))
+    try:
+        with (
+            line as (words, variables, descriptors),
+            subprocess.Popen(
+                words,
+                cwd=workspace,
+                env=variables,
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            ) as git,
+        ):
+            try:
+                lines = git.communicate(timeout=_GIT_SECONDS)[0].decode(errors="replace").splitlines()
+            except subprocess.TimeoutExpired:
+                os.killpg(git.pid, signal.SIGTERM)
+                return []
+    except OSError:
+        return []
     if len(lines) > _GIT_LINES and not lines[_GIT_LINES].startswith("Commit "):
         lines[_GIT_LINES] = "and more"
     return [line if len(line) < 200 else one_line(line, 200) for line in lines]

@@ -7,11 +7,11 @@ from typing import Generic, TypeVar
 
 from ...session.operations import Operation, Outcome
 from ...translators.files import EDIT, READ, WRITE, Edit, Read, Write
+from ..sandbox.sandboxes import Sandboxes
 from .base import ToolContext
 from .editing import difference, lines_of, page, refuse_stand_ins, replaced
 from .files import Bounds, UnusableFileError, named_path, open_file, whole_text
 from .rewriting import rewrite
-from .sandbox import Sandbox
 
 CallT = TypeVar("CallT", Read, Edit, Write)
 
@@ -20,11 +20,14 @@ class _FileExecutor(ABC, Generic[CallT]):
     versions = (1,)
     arguments: type[CallT]
 
-    def __init__(self, sandbox: Sandbox | None) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandboxes: Sandboxes) -> None:
+        self._sandboxes = sandboxes
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
-        call, bounds = self.arguments.model_validate(operation.input), Bounds(self._sandbox, context.confined)
+        call, bounds = (
+            self.arguments.model_validate(operation.input),
+            Bounds(self._sandboxes.of(context), context.confined),
+        )
         path = named_path(call.path, context.workspace)
         try:
             return Outcome(output=await asyncio.to_thread(self._do, call, path, context.workspace, bounds))
@@ -77,6 +80,8 @@ class WriteExecutor(_FileExecutor[Write]):
         before, after = rewrite(path, workspace, bounds, change, create=True)
         if before is None:
             count = len(lines_of(after))
-            return f"Created {call.path} with {count} line{'s' * (count != 1)}"
+            is_unseen = bounds.sandbox and bounds.sandbox.view.at(bounds.sandbox.view.resolve(path)).is_own
+            where = ". It is the sandbox's own, so the user does not see it" if is_unseen else ""
+            return f"Created {call.path} with {count} line{'s' * (count != 1)}{where}"
         lost_crlf = ". Its line ends were CRLF, and are now LF" if b"\r\n" in before and b"\r\n" not in after else ""
         return "\n".join([f"Replaced {call.path}{lost_crlf}", *difference(before, after)])

@@ -8,9 +8,9 @@ from ...session.operations import Operation, Outcome
 from ...session.text import clean
 from ...store.blobs import BlobStore, blob_folder, put_blob
 from ...translators.view_image import VIEW_IMAGE, ViewImage
+from ..sandbox.sandboxes import Sandboxes
 from .base import ToolContext
 from .files import Bounds, UnusableFileError, named_path, open_file
-from .sandbox import Sandbox
 
 if TYPE_CHECKING:
     from .images import Prepared
@@ -20,9 +20,9 @@ class ViewImageExecutor:
     type = VIEW_IMAGE
     versions = (1,)
 
-    def __init__(self, store: BlobStore, sandbox: Sandbox | None = None) -> None:
+    def __init__(self, store: BlobStore, sandboxes: Sandboxes) -> None:
         self._store = store
-        self._sandbox = sandbox
+        self._sandboxes = sandboxes
         # A decoded image can take hundreds of megabytes, and a thread that other operations need.
         self._decoders = asyncio.Semaphore(2)
 
@@ -41,5 +41,5 @@ class ViewImageExecutor:
         from .images import prepare_image
 
         path = named_path(name, context.workspace)
-        with open_file(path, context.workspace, Bounds(self._sandbox, context.confined)) as file:
+        with open_file(path, context.workspace, Bounds(self._sandboxes.of(context), context.confined)) as file:
             return prepare_image(file)

@@ -7,6 +7,7 @@ import termios
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
+from ...activities.sandbox.marks import is_model_command
 from ...local.target import Target
 from ...server import sending
 from ...session import inbox
@@ -22,6 +23,11 @@ from .requests import Request, Requests
 if TYPE_CHECKING:
     from .display import Display
 
+_NOBODY_TO_ASK = "Leaving the sandbox takes a person's approval, and this run has no terminal to ask at."
+_HOW_TO_ALLOW = (
+    "To allow it, run at a terminal, add --detach and use `dawam approve`, or add --allow 'Unsandboxed(COMMAND)'."
+)
+
 
 class Progress:
     def __init__(self, target: Target, follower: Follower, *, json: bool) -> None:
@@ -32,7 +38,8 @@ class Progress:
         self._requests = Requests(target.connection, follower, self._narrator)
         self._live = Live()
         self._display: Display | None = None
-        self._can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+        self.can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and not is_model_command()
+        self._refuses_to_leave = not self.can_ask
         self._asking: Request | None = None
         self._told: set[Request] = set()
         self._sending: set[asyncio.Task[None]] = set()
@@ -82,7 +89,7 @@ class Progress:
         self._put_requests()
 
     def stop_asking(self) -> None:
-        self._can_ask = False
+        self.can_ask = False
         self._end_question()
 
     def update(self, live: Live) -> None:
@@ -127,13 +134,27 @@ class Progress:
         self._told.update(new)
         for request in new:
             self._print(request.line)
-            if not self._can_ask:
+            if self._refuses_to_leave and self._asks_to_leave(request):
+                self._refuse(request)
+            elif not self.can_ask:
                 self.say(_how_to_answer(self._target.session, request))
-        if self._can_ask and new:
+        if self.can_ask and new:
             # What was typed before a request was shown is no answer to it.
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        if self._can_ask and requests:
+        if self.can_ask and requests:
             self._ask(requests[0])
+
+    def _asks_to_leave(self, request: Request) -> bool:
+        """Where there is no sandbox at all, this command runs only because its rules ask for approvals."""
+        configuration = self._follower.state.configuration
+        return request.unsandboxed and not (configuration and configuration.no_sandbox)
+
+    def _refuse(self, request: Request) -> None:
+        """A script must not hang on a question that it has not asked for."""
+        self.say(f"  Refused: {_NOBODY_TO_ASK} {_HOW_TO_ALLOW}", "yellow")
+        self._requests.answered.add(request)
+        denial = inbox.Deny(call_id=request.call_id, reason=f"{_NOBODY_TO_ASK} Do without, or say what you need.")
+        self._sending.add(asyncio.create_task(self._send(request, denial, "the refusal")))
 
     def _ask(self, request: Request) -> None:
         self._asking = request
@@ -147,7 +168,7 @@ class Progress:
         typed = os.read(sys.stdin.fileno(), 65536)
         reply = typed.decode(errors="replace").strip()
         if not typed:
-            self._can_ask = False
+            self.can_ask = False
             self._told.clear()
         elif not reply:
             return

@@ -31,6 +31,7 @@ class Request:
     line: Line
     always: tuple[str, ...] | None
     """The rules that the reply "always" would add."""
+    unsandboxed: bool = False
 
     @property
     def prompt(self) -> str:
@@ -70,7 +71,10 @@ class Requests:
         """Catch up with the follower, and return the requests that are new."""
         wanted = self._wanted()
         unknown = {key: call for key, call in wanted.items() if key not in self._known}
-        new = {key: Request(*key, await self._line(call), call.always) for key, call in unknown.items()}
+        new = {
+            key: Request(*key, await self._line(call), call.always, bool(call.unsandboxed))
+            for key, call in unknown.items()
+        }
         self._known = {key: request for key, request in self._known.items() if key in wanted} | new
         self.answered &= set(self._known.values())
         return list(new.values())

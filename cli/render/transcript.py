@@ -95,6 +95,8 @@ def _body(item: Item) -> str:
         case log.Resulted():
             images = [f"image {image.name}" for image in item.images or ()]
             return _join(f"{item.call_id} {item.tool}", item.is_error and "error", *images) + f"\n{item.text}"
+        case log.Previewed():
+            return f"{item.call_id} would make this change\n{item.diff.text}"
         case log.Backgrounded():
             return item.call_id
         case log.Exited():

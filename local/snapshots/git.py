@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from ...activities.programs import path_outside
 from ...session.errors import DawamError
 from ...session.text import one_line
 from ...store.disk import write_atomically
@@ -51,9 +52,7 @@ class Git:
     def __init__(self, folder: Path, workspace: Path) -> None:
         self.folder = folder
         self._packs = folder / "objects" / "pack"
-        # A command in the workspace could leave a `git` in a folder of PATH there, such as node_modules/.bin.
-        folders = [one for one in os.get_exec_path() if not (workspace / one).resolve().is_relative_to(workspace)]
-        path = os.pathsep.join(one for one in folders if Path(one).is_absolute())
+        path = path_outside(workspace)
         if not (program := shutil.which("git", path=path)):
             raise UnfitError("git is not on PATH. Install it")
         self._command = [program, *(word for setting in _SETTINGS for word in ("-c", setting))]

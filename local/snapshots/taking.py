@@ -14,7 +14,7 @@ from typing import Self
 
 from temporalio.service import RPCError
 
-from ...activities.operations.sandbox import Sandbox, own_files
+from ...activities.sandbox.sandboxes import Sandboxes
 from ...config import Config
 from ...server import sending
 from ...server.connection import Connection
@@ -96,10 +96,10 @@ class Snapshots:
         config, root = self._config, Path(workspace)
         if not _is_still_there(root):
             raise SnapshotError(f"the workspace {root} is no longer a folder of its own")
-        guarded = set(own_files(config))
-        is_sandboxed = config.sandbox or restrictions.isolation(state.restrictions({})) is not None
-        if sandbox := Sandbox.create(config.model_copy(update={"sandbox": is_sandboxed}), root):
-            guarded |= sandbox.unwritable_in(root)
+        sandboxes = Sandboxes(config, root)
+        guarded = set(sandboxes.paths.state)
+        if sandbox := sandboxes.open(root, "", sandboxes.confinement(restrictions.isolation(state.restrictions({})))):
+            guarded |= {path for path, mount in sandbox.view.mounts.items() if mount.access != "write"}
         inside = {str(path.relative_to(root)) for path in guarded if root in path.parents}
         return Scope(root, inside, earlier or Snapshot())
 

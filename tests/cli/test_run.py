@@ -4,18 +4,15 @@ import json
 import shlex
 import signal
 import sys
-from contextlib import suppress
 
 import psutil
 import pytest
 
-from dawam.activities.operations.sandbox import Sandbox
-from dawam.config import Config
-from dawam.session.errors import DawamError
 from support.hosts import calling
 from support.obedient import WAIT
 from support.provider import Call, Say, bash
 from support.rig import until
+from support.sandbox import HAS_SANDBOX
 
 TOOLS = '''
 from dawam import tool
@@ -57,15 +54,10 @@ async def test_failure_and_limit_leave_a_session_that_goes_on_under_new_flags(ri
     assert (last.model, "Be brief." in last.system) == ("other", True)
 
 
-def has_sandbox(workspace):
-    with suppress(DawamError):
-        return Sandbox.create(Config.load(sandbox=True), workspace)
-
-
 @pytest.mark.slow
 async def test_resume_from_another_folder_keeps_workspace_tools_and_any_sandbox(rig):
     (rig.workspace / "mine.py").write_text(TOOLS)
-    sandboxed = bool(has_sandbox(rig.workspace))
+    sandboxed = HAS_SANDBOX
     flags = ("--tools", "mine:colour", "--expose", "colour,Bash", "--sandbox" if sandboxed else "--no-sandbox")
     assert (await rig.dawam("run", "say Hi", "--session", rig.session, *flags)).code == 0
     calls = [Call("colour"), bash("touch inside ../outside")]

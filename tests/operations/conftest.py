@@ -6,12 +6,15 @@ import sys
 import uuid
 from pathlib import Path
 
+import platformdirs
 import psutil
 import pytest
 
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.builtin import builtin_executors
 from dawam.activities.operations.local import LocalManager
+from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.config import Config
 from dawam.session.operations import Assignment, Operation
 from dawam.store.blobs import FolderStore
 from dawam.translators.builtin import Toolbox
@@ -30,13 +33,24 @@ class Bench:
         for folder in (self.home, self.state, self.workspace):
             folder.mkdir()
         self.store = FolderStore(self.state / "store")
-        self.sandbox = None
+        self.settings, self.root = {"sandbox": False}, None
+        """Those of the next manager, and its worker's workspace if that is not the session's."""
         self._managers = []
         self._hosts = []
 
+    def sandboxes(self):
+        return Sandboxes(Config.load(**self.settings), self.root or self.workspace)
+
+    def sandbox(self):
+        return self.sandboxes().open(self.workspace, "s")
+
+    def isolate(self, root=None, **settings):
+        """From now on, commands and file tools run in the default sandbox."""
+        self.settings, self.root = settings, root
+
     def manager(self, *executors):
         credentials = Credentials()
-        builtin = builtin_executors(self.store, credentials, self.sandbox)
+        builtin = builtin_executors(self.store, credentials, self.sandboxes())
         self._managers.append(LocalManager(self.state / "operations", [*builtin, *executors], credentials))
         return self._managers[-1]
 
@@ -61,7 +75,7 @@ class Bench:
         """Watch an operation from another process."""
         script = Path(__file__).with_name("host.py")
         command = [sys.executable, script, self.state / "operations", assignment.to_json()]
-        environment = os.environ | {"DAWAM_SANDBOX": str(self.sandbox is not None)}
+        environment = os.environ | {"DAWAM_SANDBOX": str(self.settings.get("sandbox", ""))}
         self._hosts.append(subprocess.Popen(command, start_new_session=True, env=environment))
         return self._hosts[-1]
 
@@ -109,6 +123,9 @@ def bench_folder(tmp_path):
 @pytest.fixture
 async def bench(bench_folder, monkeypatch):
     bench = Bench(bench_folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(platformdirs.user_cache_path()))  # Where bubblewrap is fetched to.
+    for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "PYENV_ROOT", "RUSTUP_HOME", "GIT_CONFIG_GLOBAL"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(bench.home))
     monkeypatch.setenv("DAWAM_HOME", str(bench.state))
     monkeypatch.setenv("TEST_BENCH", str(bench.base))

@@ -7,7 +7,7 @@ from pathlib import Path
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.bash import BashExecutor
 from dawam.activities.operations.local import LocalManager
-from dawam.activities.operations.sandbox import Sandbox
+from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.config import Config
 from dawam.session.operations import Assignment
 
@@ -23,6 +23,6 @@ class Endless:
 
 if __name__ == "__main__":
     assignment = Assignment.model_validate_json(sys.argv[2])
-    sandbox = Sandbox.create(Config.load(), Path(assignment.workspace))
+    sandbox = Sandboxes(Config.load(), Path(assignment.workspace))
     manager = LocalManager(Path(sys.argv[1]), [BashExecutor(Credentials(), sandbox), Endless()], Credentials())
     asyncio.run(manager.watch(assignment))

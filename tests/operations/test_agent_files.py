@@ -7,7 +7,6 @@ from dawam.activities.credentials import Credentials
 from dawam.activities.host import Host
 from dawam.activities.operations.agents import MAX_TOTAL_BYTES, discover_agents
 from dawam.activities.operations.mcp_tools import alias
-from dawam.activities.operations.sandbox import Sandbox
 from dawam.activities.operations.shelves import MAX_DESCRIPTION_CHARACTERS, MAX_LISTED
 from dawam.session.configuration import AgentDefinition
 from dawam.workflows.payloads import Survey
@@ -242,8 +241,8 @@ async def test_files_keep_to_the_bounds(bench):
 
     assert names(None) == ["link", "own", "personal"]
     assert names(None, confined=True) == ["own", "personal"]
-    sandbox = Sandbox(bench.base / "bwrap", bench.workspace, frozenset({bench.home}), frozenset(), network=False)
-    assert names(sandbox) == ["own"]
+    bench.isolate()
+    assert names(bench.sandbox()) == ["own", "personal"]
 
 
 async def test_count_and_descriptions_are_bounded(bench):

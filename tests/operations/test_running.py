@@ -1,17 +1,13 @@
 """Reading and typing into commands that run, with real processes and terminals."""
 
 import asyncio
-import shutil
 import sys
 
 import pytest
 
-from dawam import Config
 from dawam.activities.operations import bash
-from dawam.activities.operations.sandbox import Sandbox
 from dawam.translators.bash import BashTranslator
-
-needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+from support.sandbox import needs_sandbox
 
 
 class Running:
@@ -86,7 +82,7 @@ async def test_latest_output_can_be_read_after_the_file_is_full_and_python_buffe
 @pytest.mark.slow
 @pytest.mark.parametrize("is_sandboxed", [False, pytest.param(True, marks=needs_sandbox)])
 async def test_input_is_typed_once_and_ctrl_c_reaches_only_the_command(bench, is_sandboxed):
-    bench.sandbox = Sandbox.create(Config.load(sandbox=is_sandboxed), bench.workspace)
+    bench.isolate(sandbox=is_sandboxed)
     command = (
         'trap "echo caught" INT; [ -t 0 ] && echo Ready; while read -r x || [ $? -gt 128 ]; do echo "$x" >> got; done'
     )
@@ -115,7 +111,7 @@ async def test_cancel_ends_the_jobs_of_an_interactive_shell(bench):
 async def test_shell_from_before_the_sandbox_takes_no_input(bench):
     shell = Running(bench, "echo Ready; cat", background=True, until="Ready", tty=True)
     await shell.result()
-    bench.sandbox = Sandbox.create(Config.load(sandbox=True), bench.workspace)
+    bench.isolate()
     assert "outside the sandbox" in await shell.type("x\n")
 
 

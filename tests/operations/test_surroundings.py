@@ -6,7 +6,8 @@ import time
 import pytest
 
 from dawam.activities.operations.instructions import read_instructions
-from dawam.activities.operations.surroundings import repository_of, surroundings
+from dawam.activities.operations.surroundings import surroundings
+from dawam.activities.sandbox.git_setup import repository_of
 
 
 def git(folder, *words):

@@ -16,6 +16,8 @@ from temporalio.service import RPCError
 from dawam import Client, Worker
 from dawam.server import embedded
 
+from .sandbox import HAS_SANDBOX
+
 _USERS_OWN = ("DAWAM_", "TEMPORAL_", "OTEL_", "AWS_", "OPENAI_", "ANTHROPIC_", "NO_COLOR", "FORCE_COLOR")
 
 
@@ -95,6 +97,7 @@ class Rig:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
         self.setenv(HOME=user, XDG_CONFIG_HOME=user, XDG_CACHE_HOME=cache, RIG=self.queue, **provider.env)
         self.setenv(DAWAM_HOME=self.home, DAWAM_MODEL="chat:scripted", TEMPORAL_ADDRESS=address)
+        self.setenv(DAWAM_SANDBOX=None if HAS_SANDBOX else 0)
 
     async def __aenter__(self):
         self.client = await self.connect()

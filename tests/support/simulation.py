@@ -17,7 +17,7 @@ from dawam.session.configuration import Site
 from dawam.session.conversation import asked_model, configuration_of
 from dawam.session.coordinator import Opening
 from dawam.session.errors import UsageError
-from dawam.session.events import Ask, Check, Configure, Failure, Operate, Rewind, Verdict
+from dawam.session.events import Ask, Check, Configure, Failure, Operate, Preview, Rewind, Verdict
 from dawam.session.forks import current_branch, fork_beside, rewind, with_sandbox
 from dawam.session.items import Responded, used_ids
 from dawam.session.mailbox import Screened
@@ -31,6 +31,7 @@ from dawam.session.status import Status
 from dawam.session.stepper import Step, Stepper
 from dawam.session.structured import check_answer
 from dawam.session.text import clean
+from dawam.session.tree import Diff
 from dawam.translators.bash import BashTranslator
 from dawam.translators.cancel import CancelTranslator
 from dawam.translators.registry import Registry
@@ -267,6 +268,8 @@ class Simulation:
                 self.starts[command.call_id] += 1
             case Configure() | Check() | Rewind() if not self.slow_worker:
                 self._report(key, self._carry_out(command))
+            case Preview() if not self.slow_worker:
+                self._report(key, Diff(state="whole", text=f"+{command.job.operation.file}"))
 
     def _end(self, key, result):
         self._report(key, result)

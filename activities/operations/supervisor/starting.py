@@ -1,0 +1,75 @@
+"""Has this process's fork server start a supervisor."""
+
+import atexit
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO
+
+from .request import Request
+
+_SCRIPT = Path(__file__).with_name("fork_server.py")
+
+
+class _ForkServer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: tuple[socket.socket, subprocess.Popen[bytes]] | None = None
+        atexit.register(self._stop)
+
+    def send(self, descriptors: list[int]) -> None:
+        with self._lock:
+            try:
+                socket.send_fds(self._channel(), [b"."], descriptors)
+            except ConnectionError:  # It was killed, so it has not got this request.
+                self._stop()
+                socket.send_fds(self._channel(), [b"."], descriptors)
+
+    def _channel(self) -> socket.socket:
+        if self._running is None:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                # It must encode paths as this process does.
+                command = [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", str(_SCRIPT)]
+                kept = {name: value for name, value in os.environ.items() if name.startswith(("LD_", "LANG", "LC_"))}
+                process = subprocess.Popen(
+                    command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, cwd="/", env=kept, start_new_session=True
+                )
+            self._running = ours, process
+        return self._running[0]
+
+    def _stop(self) -> None:
+        if self._running:
+            (channel, process), self._running = self._running, None
+            channel.close()
+            process.wait()
+
+
+_server = _ForkServer()
+
+
+def start_supervisor(request: Request, stdin: bytes, lock: int) -> IO[bytes]:
+    """The supervisor holds `lock` until it has reported. Then the pipe that this returns ends, after any traceback."""
+    near_end, far_end = os.pipe()
+    pipe = os.fdopen(near_end, "rb")
+    try:
+        with (
+            tempfile.TemporaryFile(dir=request.report.parent) as message,
+            tempfile.TemporaryFile(dir=request.report.parent) as script,
+        ):
+            pickle.dump(request, message)
+            script.write(stdin)
+            for file in (message, script):
+                file.seek(0)
+            _server.send([script.fileno(), far_end, lock, message.fileno()])
+    except BaseException:
+        pipe.close()
+        raise
+    finally:
+        os.close(far_end)
+    return pipe

@@ -1,0 +1,196 @@
+"""Keeps a command from leaving anything that the user's own git would later run, outside the sandbox.
+
+Git runs a repository's hooks, and the programs that its configuration names. It finds both through pointers: a `.git`
+file, and a `commondir`. Before a command, every such file that exists is mounted read-only. But a mount cannot guard a
+file that does not exist yet, and it comes off a file that the user replaces meanwhile. So the command's supervisor
+looks again, and disables what is new. Nothing is deleted: what is disabled gets `.disabled` added to its name.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Literal
+
+from .git_config import Setting, as_file, is_harmless, read_settings
+from .links import open_without_links
+from .scanning import Listing, is_git_folder, scan
+
+Kind = Literal["hooks", "hook", "config", "pointer"]
+_Stamp = tuple[int, int]
+"""A file's inode and ctime."""
+
+_OF_A_REPOSITORY: dict[str, Kind] = {
+    "hooks": "hooks",
+    "config": "config",
+    "config.worktree": "config",
+    "commondir": "pointer",
+}
+
+
+@dataclass
+class Guard:
+    git: str | None
+    tops: list[str]
+    """The folders that a command can write, and `skipped` those inside them that it cannot."""
+    skipped: set[str]
+    listing: Listing
+    settings: dict[Path, tuple[_Stamp, list[Setting]]] = field(default_factory=dict)
+    """What each file of configuration held before the command."""
+    before: dict[Path, tuple[Kind, _Stamp | None]] = field(default_factory=dict)
+    """The files to guard, each with its stamp if it existed before the command."""
+
+    def note_present(self) -> None:
+        """Take all that the listing has for the user's own."""
+        for path, kind in self._files():
+            self._note(path, kind, path.parent)
+
+    def disable_new(self) -> list[str]:
+        """Returns a sentence for each file that it has disabled."""
+        self.listing = scan(self.tops, self.skipped, self.listing)
+        notes = []
+        for path, kind in (dict(self._files()) | {path: kind for path, (kind, _) in self.before.items()}).items():
+            before, now = self.before.get(path, (kind, None))[1], _stamp(path)
+            if now is None or now == before or not self._is_writable(path):
+                continue
+            try:
+                notes += self._disable(path, kind, existed=before is not None)
+            except OSError as error:
+                notes.append(f"The sandbox could not disable {path}: {error.strerror}. Tell the user to check it")
+        return notes
+
+    def _files(self) -> Iterator[tuple[Path, Kind]]:
+        for folder, (_, subfolders, names) in self.listing.items():
+            if ".git" in names and f"{folder}/.git" not in subfolders:
+                yield Path(folder, ".git"), "pointer"
+            if (names or folder.endswith("/.git")) and is_git_folder(folder, names):
+                yield from ((Path(folder, name), kind) for name, kind in _OF_A_REPOSITORY.items())
+
+    def _is_writable(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self.tops)) and not any(map(path.is_relative_to, self.skipped))
+
+    # Before a command
+
+    def _note(self, path: Path, kind: Kind, git_folder: Path) -> None:
+        """Note a file, and those that it leads git to."""
+        if path in self.before:
+            return
+        self.before[path] = kind, (stamp := _stamp(path))
+        if stamp is None or kind == "pointer":
+            return
+        if path.is_symlink():
+            self._note(_real(path), kind, git_folder)
+        elif kind == "hooks":
+            for hook in _entries(path):
+                if hook.is_symlink():
+                    self._note(_real(hook), "hook", git_folder)
+        elif kind == "config":
+            if path not in self.settings or self.settings[path][0] != stamp:
+                self.settings[path] = stamp, self._read(path) or []
+            for key, value in self.settings[path][1]:
+                self._note_named(key, os.path.expanduser(value), path, git_folder)  # noqa: PTH111
+
+    def _note_named(self, key: str, value: str, config: Path, git_folder: Path) -> None:
+        if key == "core.hookspath" and value:
+            # A relative path starts at the working tree, which a submodule's configuration names.
+            tree = git_folder / dict(self.settings[config][1]).get("core.worktree", "..")
+            hooks = _real(tree / value)
+            self._note(hooks, "hooks", git_folder)
+            if hooks.name == "_":  # Husky's hooks only call the scripts one folder up.
+                self._note(hooks.parent, "hooks", git_folder)
+        elif key.startswith(("include.", "includeif.")) and key.endswith(".path"):
+            self._note(_real(config.parent / value), "config", git_folder)
+
+    def _read(self, config: Path) -> list[Setting] | None:
+        is_plain = config.is_file() and not config.is_symlink()
+        return read_settings(self.git, "--file", str(config), "--no-includes") if self.git and is_plain else None
+
+    # After it
+
+    def _disable(self, path: Path, kind: Kind, *, existed: bool) -> list[str]:
+        if kind == "config":
+            return self._disable_settings(path)
+        if kind == "pointer":
+            return [] if self._leads_to_a_repository(path) else [_set_aside(path)]
+        if path.is_symlink():
+            return [_set_aside(path)]
+        if existed:
+            return []  # It was mounted, so the change is the user's.
+        hooks = _entries(path) if kind == "hooks" else [path]
+        return [_set_aside(hook) for hook in hooks if not hook.name.endswith((".sample", ".disabled"))]
+
+    def _disable_settings(self, config: Path) -> list[str]:
+        if (settings := self._read(config)) is None:
+            return [_set_aside(config)]
+        trusted = self.settings[config][1] if config in self.settings else []
+        kept = [one for one in settings if is_harmless(one) or one in trusted]
+        if kept == settings:
+            self.before[config] = "config", _stamp(config)
+            return []
+        keys = ", ".join(sorted({key for key, value in settings if (key, value) not in kept}))
+        note = _set_aside(config, f"{keys} in {config}")
+        with _folder_of(config) as folder:
+            descriptor = os.open(config.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(as_file(kept))
+        return [note]
+
+    def _leads_to_a_repository(self, pointer: Path) -> bool:
+        """One that is guarded too, by a way with no link on it, since a link could be changed later."""
+        if (named := pointed_at(pointer)) is None:
+            return False
+        target = os.path.normpath(named)
+        return target == str(_real(named)) and target in self.listing and is_git_folder(target, self.listing[target][2])
+
+
+def pointed_at(pointer: Path) -> Path | None:
+    """The path that is written in a `.git` file, a `commondir` or a worktree's `gitdir`."""
+    with suppress(OSError), os.fdopen(os.open(pointer, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and b"\0" not in (text := file.read(8192)):
+            return pointer.parent / os.fsdecode(text).removeprefix("gitdir: " * (pointer.name == ".git")).rstrip("\r\n")
+    return None
+
+
+def _set_aside(path: Path, what: str | None = None) -> str:
+    names = (f"{path.name}{f'.{number}' if number else ''}.disabled" for number in count())
+    name = next(name for name in names if not os.path.lexists(path.with_name(name)))
+    with _folder_of(path) as folder:
+        os.rename(path.name, name, src_dir_fd=folder, dst_dir_fd=folder)
+    return (
+        f"The sandbox disabled {what or path}, since the user's git could run a program by it, outside the sandbox. "
+        f"The file is kept as {name}. Tell the user"
+    )
+
+
+@contextmanager
+def _folder_of(path: Path) -> Iterator[int]:
+    """With leave to write, which a command may have taken away."""
+    folder = open_without_links(path.parent)
+    try:
+        if not (mode := os.fstat(folder).st_mode) & stat.S_IWUSR:
+            Path(f"/proc/self/fd/{folder}").chmod(mode | stat.S_IWUSR)
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    try:
+        status = path.lstat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns

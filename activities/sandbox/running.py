@@ -1,0 +1,115 @@
+"""A supervisor's part in a session's sandbox, for as long as any process of its command lives.
+
+The session's commands share a loopback by sharing a network namespace. Nothing keeps that namespace but the supervisors
+that are in it, so it outlives a worker, and costs nothing once the last command has ended. Each supervisor holds a lock
+on a file, `supervisors/PID.NAMESPACE`, by which the next one finds it.
+
+An ordinary user can make a network namespace only inside a user namespace, so there is one of those too. It maps the
+user to itself. Bubblewrap makes a further one inside, from which a command has no power over the network.
+"""
+
+import fcntl
+import os
+import socket
+import struct
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from .bubblewrap import Launch
+
+with suppress(ImportError):  # Some builds of Python lack it. Each command then gets a loopback of its own.
+    import ctypes
+
+    _libc = ctypes.CDLL(None, use_errno=True)
+
+SUPERVISORS = "supervisors"
+_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_CHECK_SECONDS = 2.0
+
+
+class Running:
+    def __init__(self, launch: Launch) -> None:
+        """This moves the process into the session's network."""
+        self._guard = launch.guard
+        self._notes = launch.folder / "notes"
+        self._due = time.monotonic() + _CHECK_SECONDS
+        with (launch.folder / "lock").open("w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            others = living_supervisors(launch.folder)
+            if launch.network == "session" and not any(_join_network_of(other) for other in others):
+                _make_network()
+            namespace = Path("/proc/self/ns/net").stat().st_ino if launch.network == "session" else 0
+            self._entry = launch.folder / SUPERVISORS / f"{os.getpid()}.{namespace}"
+            fcntl.flock(os.open(self._entry, os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+
+    @property
+    def is_deleted(self) -> bool:
+        return not self._entry.exists()
+
+    def check(self) -> None:
+        """Disable whatever the command has left for the user's git to run."""
+        started = time.monotonic()
+        if self._guard and (notes := self._guard.disable_new()):
+            with suppress(OSError), self._notes.open("ab") as file:
+                file.write(os.fsencode("".join(f"\n[{note}]" for note in notes)))
+        # A large workspace is checked less often, so that this never takes more than a twentieth of a core.
+        self._due = time.monotonic() + max(_CHECK_SECONDS, 20 * (time.monotonic() - started))
+
+    def check_if_due(self) -> None:
+        if time.monotonic() > self._due:
+            self.check()
+
+    def take_notes(self) -> bytes:
+        """What checks have disabled, also after an earlier command of the session had reported."""
+        try:
+            taken = self._notes.rename(self._notes.with_suffix(f".{os.getpid()}"))
+        except OSError:
+            return b""
+        notes = taken.read_bytes()
+        taken.unlink()
+        return notes + b"\n"
+
+
+def living_supervisors(folder: Path) -> list[Path]:
+    """The caller holds the folder's lock. The files of those that have ended are deleted."""
+    living = []
+    for entry in (folder / SUPERVISORS).iterdir():
+        with entry.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                living.append(entry)
+            else:
+                entry.unlink()
+    return living
+
+
+def _join_network_of(supervisor: Path) -> bool:
+    with ExitStack() as stack:
+        try:
+            user, net = (stack.enter_context(Path(f"/proc/{supervisor.stem}/ns", k).open()) for k in ("user", "net"))
+        except OSError:  # It has just ended.
+            return False
+        # Its number may be another process's by now, or in another container.
+        if f".{os.fstat(net.fileno()).st_ino}" != supervisor.suffix:
+            return False
+        _check(_libc.setns(user.fileno(), _CLONE_NEWUSER))
+        _check(_libc.setns(net.fileno(), _CLONE_NEWNET))
+    return True
+
+
+def _make_network() -> None:
+    user, group = os.geteuid(), os.getegid()
+    _check(_libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET))
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+        Path("/proc/self", name).write_text(text)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
+        fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def _check(result: int) -> None:
+    if result != 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"cannot enter a network namespace: {os.strerror(number)}")

@@ -1,0 +1,231 @@
+"""One session's sandbox: works out its view of the files, and what a command is launched with."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ...session.configuration import Isolation
+from ...session.errors import UsageError
+from ...store.disk import read_if_present, write_atomically
+from ..programs import path_outside
+from ..workspaces import worker_folder_of
+from .git_setup import git_folder_of, personal_config, repository_of
+from .repositories import Guard
+from .running import SUPERVISORS
+from .scanning import is_git_folder, list_folder, scan
+from .toolchains import toolchains
+from .view import TOP, Mount, View
+
+OUTPUT_FOLDER = Path("/run/dawam/output")
+"""Where a command finds the output files of its own session."""
+TMP = Path("/tmp").resolve()
+_SPARE_HOME = Path("/run/dawam/home")
+_CLIENTS = (".agents", ".claude")
+RULE_FILES = (".claude/settings.json", ".claude/settings.local.json")
+_UNREACHABLE = {"SSH_AUTH_SOCK", "DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR", "GIT_CONFIG_GLOBAL", "TMP", "TEMP"}
+_MOVABLE = {"XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"}
+
+
+@dataclass(frozen=True)
+class HostPaths:
+    """What all the sandboxes of a worker have in common. The paths are free of links."""
+
+    root: Path
+    """The worker's workspace. A session sees only its own part."""
+    home: Path
+    private: tuple[Path, ...]
+    """The homes of all users, and the folders of sockets."""
+    state: frozenset[Path]
+    """Dawam's own files."""
+    readable: Mapping[Path, Path] = field(default_factory=dict)
+    writable: Mapping[Path, Path] = field(default_factory=dict)
+    """These two have the real path of each that the host's settings name."""
+    personal_skills: bool = True
+
+    def unfit(self, workspace: Path) -> str | None:
+        """Why no command can be confined to this workspace."""
+        in_state = any(workspace.is_relative_to(path) and path not in self.root.parents for path in self.state)
+        if in_state or workspace in (TOP, self.home, *self.private):
+            return (
+                f"it must hide home and DAWAM_HOME, so {workspace} cannot be the workspace. Work in a project's folder"
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """It is made anew for each call, so that it sees the files as they are then."""
+
+    host: HostPaths
+    workspace: Path
+    folder: Path
+    """Holds the /tmp and the home of the session and its subagents."""
+    outputs: Path
+    """Holds the output files of this one session's commands."""
+    isolation: Isolation
+    is_strict: bool = False
+
+    @property
+    def way_out(self) -> str:
+        """What a refusal tells the model to do."""
+        if self.is_strict:
+            return "No command can leave the sandbox here, so tell the user what you need"
+        return "If you need to go outside, use Bash with `unsandboxed: true`, and the user will be asked"
+
+    @cached_property
+    def git(self) -> str | None:
+        return shutil.which("git", path=path_outside(self.workspace))
+
+    @cached_property
+    def home(self) -> Path:
+        """The session's own home takes the place of the user's, so that programs find their installations."""
+        return _SPARE_HOME if self.host.home == TOP or not self.host.home.is_dir() else self.host.home
+
+    @cached_property
+    def view(self) -> View:
+        """It lacks the mounts that protect git's files, which take a scan: see `guard`."""
+        host, view = self.host, View()
+        if not self.workspace.is_relative_to(host.root):
+            raise UsageError(f"the workspace {self.workspace} is outside the worker's own, {host.root}")
+        view.mounts[TMP] = Mount("write", self.folder / "tmp", is_own=True)
+        view.mounts[self.home] = Mount("write", self.folder / "home", is_own=True)
+        view.mounts[OUTPUT_FOLDER] = Mount("read", self.outputs, is_own=True)
+        for path in (*host.private, host.root):
+            if path not in view.mounts:
+                view.hide(path)
+        view.mounts[self.workspace] = Mount("write", self.workspace)
+        self._add_repository(view)
+        for path, real_path in host.writable.items():
+            view.mounts[real_path] = Mount("write", real_path)
+            view.show(path, real_path)
+        found = toolchains(host.home, (*host.private, host.root, TMP), self._planted_in, self.workspace)
+        for path, real_path in (*host.readable.items(), *found.shown.items(), *self._skills()):
+            view.show(path, real_path)
+        for path in sorted({*host.state, *found.credentials} - {*self.workspace.parents, *host.readable.values()}):
+            view.hide(path)
+        for path in self._run_outside():
+            view.protect(path)
+        return view
+
+    def environment(self, given: Mapping[str, str]) -> dict[str, str]:
+        moved = {name for name in _MOVABLE & given.keys() if not Path(given[name]).is_relative_to(self.home)}
+        kept = {name: value for name, value in given.items() if name not in _UNREACHABLE and name not in moved}
+        return kept | {"TMPDIR": "/tmp"} | ({"HOME": str(self.home)} if self.home == _SPARE_HOME else {})
+
+    def guard(self, earlier: Guard | None) -> Guard:
+        """Find the repositories that a command could write to. An earlier guard of this workspace saves work."""
+        guard = self._new_guard()
+        guard.listing = scan(guard.tops, guard.skipped, earlier.listing if earlier else {})
+        guard.settings = dict(earlier.settings) if earlier else {}
+        guard.note_present()
+        return guard
+
+    def mounts(self, guard: Guard) -> dict[Path, Mount]:
+        """The mounts of a command. This makes the folders that they need."""
+        view = View()
+        view.mounts = dict(self.view.mounts)
+        (self.folder / SUPERVISORS).mkdir(parents=True, exist_ok=True, mode=0o700)
+        for path, (kind, stamp) in guard.before.items():
+            if stamp is None and path.parts[-2:] == (".git", "hooks"):
+                path.mkdir(exist_ok=True)
+            if not (path.is_symlink() or (kind == "hooks" and self.workspace.is_relative_to(path))):
+                view.protect(path)
+        if self.git:
+            self._add_personal_config(view, self.git)
+        view.pin()
+        self._make_own_folders(view)
+        return view.mounts
+
+    def guards(self, real_path: Path) -> bool:
+        """Whether a file tool must not write here, since git could come to run a program by it."""
+        guard = self._new_guard()
+        above = [folder for folder in real_path.parents if any(map(folder.is_relative_to, guard.tops))]
+        for folder in above:
+            name = real_path.parts[len(folder.parts)].lower()
+            if name == ".git" or is_git_folder(str(folder), [*list_folder(str(folder))[1], name]):
+                return True
+        repositories = [*(str(folder / ".git") for folder in above), *(str(one) for one in self._git_folders or ())]
+        guard.listing = scan(repositories, guard.skipped, {})
+        guard.note_present()
+        return any(real_path.is_relative_to(path) and not self.workspace.is_relative_to(path) for path in guard.before)
+
+    # The parts of the view
+
+    @cached_property
+    def _top(self) -> Path | None:
+        """The working tree. A session in a subfolder of its worker's never looks above its own."""
+        top = repository_of(self.workspace)
+        if top is None or top == self.workspace:
+            return top
+        is_too_wide = any(path.is_relative_to(top) for path in (self.host.home, TMP))
+        return top if self.workspace == self.host.root and not is_too_wide else None
+
+    @cached_property
+    def _git_folders(self) -> tuple[Path, Path] | None:
+        return git_folder_of(self._top, self.git) if self._top else None
+
+    def _add_repository(self, view: View) -> None:
+        if not (self._top and self._git_folders):
+            return
+        own, common = self._git_folders
+        # Without the rest of the tree, git would take its files for deleted.
+        view.show(self._top, self._top)
+        view.mounts[common] = Mount("write", common)
+        # The same goes for other worktrees, whose records it would then prune.
+        for record in common.glob("worktrees/*/gitdir"):
+            tree = Path(os.fsdecode(read_if_present(record) or b"") if record.is_file() else "")
+            is_ours = record.parent == own or tree.is_relative_to(self.workspace) or tree.is_relative_to(TMP)
+            if not is_ours and record.parent == record.parent.resolve():
+                view.protect(record.parent)
+
+    @property
+    def _planted_in(self) -> tuple[Path, ...]:
+        """Where a command of any session may have left a link."""
+        is_too_wide = self.host.home.is_relative_to(self.host.root)
+        return (self.workspace if is_too_wide else self.host.root, *self.host.writable.values())
+
+    def _skills(self) -> Iterable[tuple[Path, Path]]:
+        """Their scripts must run. A personal skill is often a link into a repository of dotfiles."""
+        for client in _CLIENTS:
+            if self.host.personal_skills and (personal := self.host.home / client / "skills").is_dir():
+                linked = [path for path in personal.iterdir() if path.is_symlink() and path.is_dir()]
+                yield from ((path, path.resolve()) for path in (personal, *linked))
+            shared = (worker_folder_of(self.workspace) or self.workspace) / client / "skills"
+            if shared.is_dir() and shared == shared.resolve():
+                yield shared, shared
+
+    def _run_outside(self) -> Iterable[Path]:
+        """Files in the workspace that the worker itself runs or obeys. A project's .venv often holds its Python."""
+        own = (Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parents[2])
+        for path in (*own, *(self.workspace / name for name in RULE_FILES)):
+            if self.workspace in (real_path := Path(os.path.realpath(path))).parents:
+                yield real_path
+
+    def _new_guard(self) -> Guard:
+        shown = {path: mount for path, mount in self.view.mounts.items() if not mount.is_own}
+        tops = [path for path, mount in shown.items() if mount.access == "write"]
+        skipped = [path for path, mount in shown.items() if mount.access != "write" and set(path.parents) & set(tops)]
+        return Guard(self.git, list(map(str, tops)), set(map(str, skipped)), {})
+
+    def _add_personal_config(self, view: View, git: str) -> None:
+        config, named = personal_config(git, self.workspace)
+        if read_if_present(copy := self.folder / "gitconfig") != config:
+            write_atomically(copy, config)
+        if view.at(self.home / ".gitconfig").is_own:
+            view.mounts[self.home / ".gitconfig"] = Mount("read", copy, is_own=True)
+        for path in named:
+            view.show(path, path.resolve())
+
+    def _make_own_folders(self, view: View) -> None:
+        """A command may have left a link or a file where a mount is now to go."""
+        for point, (access, source, is_own) in sorted(view.mounts.items(), key=lambda one: one[0].parts):
+            above = view.mounts.get(point.parent)
+            beneath = above.source / point.name if above and above.source and above.is_own else None
+            if beneath and (beneath.is_symlink() or (beneath.is_file() and (source or point).is_dir())):
+                beneath.unlink(missing_ok=True)
+            if is_own and source and access == "write":
+                source.mkdir(exist_ok=True, mode=0o700)

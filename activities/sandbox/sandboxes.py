@@ -1,0 +1,133 @@
+"""A worker's sandboxes: which calls get one, and whether one can be had here at all."""
+
+import os
+import pwd
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from ...config import Config, config_file, flag
+from ...session.configuration import Isolation
+from ...session.errors import DawamError, UsageError
+from ...session.operations import Confinement
+from ...session.settings import SandboxLevel
+from ...store.blobs import session_key
+from ...store.lru import Lru
+from ..operations.base import ToolContext
+from ..operations.claim import output_folder
+from ..programs import cache_folder
+from .bubblewrap import Launch
+from .folders import folder_of
+from .probing import Support, support
+from .repositories import Guard
+from .sandbox import HostPaths, Sandbox
+from .view import TOP, Mount
+
+_REMEMBERED_FOLDERS = 500_000
+
+
+class Sandboxes:
+    def __init__(self, config: Config, root: Path, *, personal_skills: bool = True) -> None:
+        self.setting = config.sandbox
+        """True: always. None: unless a person lets a call leave. False: only for a session that has had one."""
+        self.isolation: Isolation = "online" if config.sandbox_network else "offline"
+        self._claims = config.folder().resolve() / "operations"
+        self.paths = HostPaths(
+            root=root.resolve(),
+            home=Path.home().resolve(),
+            private=_private_folders(),
+            state=own_files(config),
+            readable=_named("sandbox_read", config.sandbox_read),
+            writable=_named("sandbox_write", config.sandbox_write),
+            personal_skills=personal_skills,
+        )
+        self._guards: Lru[Guard] = Lru(_REMEMBERED_FOLDERS)
+        self._lock = threading.Lock()
+
+    def problem(self, workspace: Path) -> str | None:
+        """Why commands cannot have a sandbox in this workspace. The first call may have to fetch bubblewrap."""
+        return self.paths.unfit(workspace) or self.support.problem
+
+    @property
+    def level(self) -> SandboxLevel:
+        """The host's setting, as a session records it."""
+        return "default" if self.setting is None else self.setting
+
+    @property
+    def support(self) -> Support:
+        return support(self.paths.root)
+
+    def open(
+        self, workspace: Path, session: str, confinement: Confinement | None = None, root: str | None = None
+    ) -> Sandbox | None:
+        """A subagent shares the sandbox of its `root`. With no `confinement`, the host's settings decide."""
+        confinement = confinement or self.confinement(None)
+        if confinement.isolation == "none":
+            return None
+        return Sandbox(
+            host=self.paths,
+            workspace=workspace.resolve(),
+            folder=folder_of(self._claims / session_key(root or session)),
+            outputs=output_folder(self._claims / session_key(session)),
+            isolation=confinement.isolation,
+            is_strict=confinement.is_strict,
+        )
+
+    def of(self, context: ToolContext) -> Sandbox | None:
+        return self.open(context.workspace, context.session, context.confinement, context.root)
+
+    def confinement(self, needed: Isolation | None, *, strict: bool = False) -> Confinement:
+        """The stricter of the host's sandbox and the one that a session needs."""
+        if self.setting is False and needed is None:
+            return Confinement(isolation="none")
+        isolation = "offline" if needed == "offline" else self.isolation
+        return Confinement(isolation=isolation, is_strict=strict or self.setting is True)
+
+    def launch(self, sandbox: Sandbox) -> Launch:
+        if problem := self.problem(sandbox.workspace):
+            raise DawamError(f"Not run: this command needs a sandbox, which cannot be had here: {problem}")
+        with self._lock:
+            earlier = self._guards.get(str(sandbox.workspace))
+        guard = sandbox.guard(earlier)
+        with self._lock:
+            self._guards.put(str(sandbox.workspace), guard, len(guard.listing) + 100)
+        found = self.support
+        network: Literal["host", "session", "command"] = "session" if found.shares_loopback else "command"
+        if sandbox.isolation == "online":
+            network = "host"
+        return Launch(found.bwrap, sandbox.mounts(guard), sandbox.workspace, sandbox.folder, network, guard)
+
+    def launch_once(self, sandbox: Sandbox) -> Launch:
+        """For a program of the worker's own that only reads the workspace. It shares nothing with any session."""
+        mounts = {point: Mount("tmpfs") if mount.is_own else mount for point, mount in sandbox.view.mounts.items()}
+        return Launch(self.support.bwrap, mounts, sandbox.workspace, sandbox.folder, "command")
+
+
+def own_files(config: Config) -> frozenset[Path]:
+    """Where Dawam keeps its state, settings and programs on this machine."""
+    state = [config.folder(), config_file().parent, config_file(), cache_folder()]
+    if config.mcp_config:
+        state.append(config.mcp_config)
+    if config.store and "://" not in (store := config.store.removeprefix("file://")):
+        state.append(Path(store))
+    return _real(state)
+
+
+def _private_folders() -> tuple[Path, ...]:
+    homes = [Path.home(), Path("/home"), Path("/root"), *TOP.glob("mnt/?/Users")]  # The last are those of WSL.
+    homes += [Path(user.pw_dir) for user in pwd.getpwall() if user.pw_uid == os.getuid()]
+    settings = [Path(os.environ.get(name) or TOP) for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME")]
+    return tuple(sorted(_real([*homes, *settings, Path("/run"), Path("/var/run")])))
+
+
+def _named(setting: str, paths: Iterable[Path]) -> dict[Path, Path]:
+    named = {Path(os.path.abspath(path.expanduser())): path.expanduser().resolve() for path in paths}  # noqa: PTH100
+    if missing := [path for path in named if not path.exists()]:
+        raise UsageError(f"{flag(setting)}: there is no {missing[0]}")
+    return named
+
+
+def _real(paths: Iterable[Path]) -> frozenset[Path]:
+    # Some containers give a user / for a home.
+    return frozenset(path.expanduser().resolve() for path in paths) - {TOP}

@@ -1,0 +1,67 @@
+"""What a host finds in a session's workspace: instructions, skills, agents, rules, and whether it has a sandbox."""
+
+from pathlib import Path
+from typing import Any
+
+from ..session.configuration import Site
+from ..session.text import clean
+from ..workflows.payloads import Survey
+from .operations.agents import discover_agents
+from .operations.files import Bounds
+from .operations.instructions import read_instructions
+from .operations.skills import discover
+from .operations.surroundings import surroundings
+from .operations.workspace_rules import read_rules
+from .sandbox.git_setup import repository_of
+from .sandbox.sandbox import Sandbox
+from .sandbox.sandboxes import Sandboxes
+from .workspaces import worker_folder_of
+
+
+def survey_workspace(survey: Survey, host: str, workspace: Path, sandboxes: Sandboxes, *, looks_above: bool) -> Site:
+    """With `looks_above`, the repository around the workspace counts too. Raises UsageError."""
+    confined, personal = bool(survey.confined), sandboxes.paths.personal_skills
+    sandbox = sandboxes.open(workspace, "", sandboxes.confinement(survey.sandbox))
+    # A session with no shell needs no bubblewrap.
+    no_sandbox = sandboxes.problem(workspace) if sandbox and not confined else None
+    repository = repository_of(workspace)
+    if not looks_above and repository != workspace:
+        repository = None
+    top = repository or worker_folder_of(workspace)
+
+    instructions, warnings = read_instructions(workspace, sandbox, confined=confined, top=top)
+    skills, skill_warnings = discover(workspace, sandbox, confined=confined, personal=personal)
+    rules, rule_warnings = read_rules(workspace, top, Bounds(sandbox, confined, personal))
+    found: dict[str, Any] = {}
+    agent_warnings: tuple[str, ...] = ()
+    if survey.agents:
+        found["agents"], agent_warnings = discover_agents(workspace, sandbox, confined=confined, personal=personal)
+    if survey.surroundings:
+        launch = sandboxes.launch_once(sandbox) if sandbox and repository and not (confined or no_sandbox) else None
+        found["surroundings"] = surroundings(workspace, repository, launch, confined=confined)
+    if sandbox and (sandboxes.setting or not confined):
+        found |= {"sandbox": sandbox.isolation, "sandbox_level": sandboxes.level}
+    if sandbox and not (confined or no_sandbox):
+        found["sandbox_facts"] = _facts(sandbox, sandboxes)
+    return Site(
+        host=host,
+        workspace=str(workspace),
+        instructions=instructions,
+        skills=skills,
+        rules=rules,
+        no_sandbox=no_sandbox and clean(no_sandbox),
+        warnings=(*warnings, *skill_warnings, *agent_warnings, *rule_warnings),
+        **found,
+    )
+
+
+def _facts(sandbox: Sandbox, sandboxes: Sandboxes) -> str | None:
+    facts = []
+    if sandbox.isolation == "offline" and not sandboxes.support.shares_loopback:
+        facts.append(
+            "On this host each command has a localhost of its own, so use a server in the command that starts it."
+        )
+    for verb, paths in (("read", sandboxes.paths.readable), ("write", sandboxes.paths.writable)):
+        if paths:
+            facts.append(f"They can also {verb} {', '.join(map(str, paths))}.")
+    return clean(" ".join(facts)) or None

@@ -1,0 +1,9 @@
+"""Keeps Dawam's own command from making a person's decision for a model that has come to run it."""
+
+from ..activities.sandbox.marks import is_model_command
+from ..session.errors import UsageError
+
+
+def require_a_person(what: str) -> None:
+    if is_model_command():
+        raise UsageError(f"only a person may {what}, and this command was started by a model's. Ask the user to do it")
