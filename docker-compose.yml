@@ -198,9 +198,13 @@ services:
       DAWAM_MCP_CONFIG:
       DAWAM_MCP_TIMEOUT:
       DAWAM_PASS_ENV:
-      # The sandbox also needs the `security_opt` that docs/deployment.md gives.
-      DAWAM_SANDBOX:
+      # This container is the boundary, since Docker's default profiles forbid the namespaces that the sandbox needs.
+      # Commands cannot reach your files or provider keys, but can reach Temporal and the store. To confine them
+      # further, use the override in docs/deployment.md.
+      DAWAM_SANDBOX: ${DAWAM_SANDBOX:-false}
       DAWAM_SANDBOX_NETWORK:
+      DAWAM_SANDBOX_READ:
+      DAWAM_SANDBOX_WRITE:
     volumes:
       - operations-state:/state
       - store:/store

@@ -68,14 +68,14 @@ def drive(lab, name, turns, sessions=1):
     return collect(lab, name, *launch(lab, name, turns, [uuid.uuid4().hex for _ in range(sessions)]))
 
 
-def launch(lab, name, turns, sessions, stream_seconds=0, **pipes):
+def launch(lab, name, turns, sessions, stream_seconds=0, *, python=None, variables=None, **options):
     requirements, script, *arguments = CONTENDERS[name]
     folder = Path(tempfile.mkdtemp(dir=lab.folder))
     job = {"model_url": lab.model_url, "temporal": lab.server.address, "turns": turns, "sessions": sessions}
     job |= {"stream_seconds": stream_seconds, "timeout": 300, "result": str(folder / "result.json")}
     environment = os.environ | NO_TRACING | {"BENCHMARK_JOB": json.dumps(job), "DAWAM_HOME": str(folder / "home")}
-    command = python_of(requirements), DRIVERS / script, *arguments
-    return lab.spawn(*command, cwd=folder, env=environment, **pipes), folder
+    command = python or python_of(requirements), DRIVERS / script, *arguments
+    return lab.spawn(*command, env=environment | (variables or {}), **{"cwd": folder} | options), folder
 
 
 def collect(lab, name, process, folder):

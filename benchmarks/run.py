@@ -16,6 +16,7 @@ import load
 import overlap
 import page
 import peers
+import sandbox
 import scale
 import streams
 import trees
@@ -26,7 +27,7 @@ MEASURES = {
     for one in (
         *(load.load, load.waiting, load.surge, feel.feel),
         *(peers.turn, peers.crowd, peers.storage, overlap.overlap, scale.start, scale.idle, scale.long),
-        *(trees.children, trees.asleep, checkpoints.checkpoints, streams.streams, page.page),
+        *(trees.children, trees.asleep, checkpoints.checkpoints, streams.streams, page.page, sandbox.sandbox),
     )
 }
 

@@ -3,6 +3,8 @@
 set -euo pipefail
 kit=$(dirname "$0") session=${2-} logs=${3-}
 export DAWAM_HOME=$kit/state/home
+# The task's container is the sandbox. Tasks install packages and change system files, and nobody is there to approve.
+export DAWAM_SANDBOX=false
 # Dawam's Python stays off PATH, and ignores the image's PYTHON variables, so the task's own is as it was.
 python=("$kit/env/bin/python" -I -X utf8)
 dawam=("${python[@]}" -m dawam)
