@@ -45,8 +45,8 @@ def _why_impossible(rule: str) -> str | None:
         return f"its brackets are empty. Write {tool!r} for all of its calls"
     if tool == BASH and re.search(r"[;&|<>()\n]|\s\s", _QUOTED.sub("x", pattern)):
         return "a pattern is matched with one command's words, a space apart. Give each command a rule of its own"
-    if tool != BASH and pattern.startswith(("~", "$")):
-        return "nothing in a path is expanded. Write it in full, or from the workspace"
+    if tool != BASH and pattern.startswith("$"):
+        return "variables in a path are not expanded. Write it in full, or from the workspace"
     return None
 
 

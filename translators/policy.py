@@ -7,6 +7,7 @@ session. `leaving.py` has the further rules for a call that would run outside th
 2. A `deny` that holds is final. An `ask` holds unless the same source's `allow` lifts it.
 3. A rule on all of Bash also holds for the built-in tools that do what a command could, unless an `ask` or `deny` of
    the same source names them. A rule on commands also holds for what is typed into one.
+   A rule on Edit also holds for Write, one on Read for ViewImage, and one on Write's paths for Edit.
 4. An `ask` or `deny` on arguments holds if any part of the call may match, or if the call cannot be read. Typed text
    that cannot be read is only asked about.
 5. An `allow` on arguments lifts an `ask` only for the parts that surely match. It never lifts a narrower `ask`.
@@ -24,10 +25,12 @@ from ..session.operations import Work
 from ..session.restrictions import BASH, LIKE_BASH, ON_PATHS, parse_rule, policy_of, strictest
 from ..session.settings import Policy, SettingsPatch
 from . import leaving
-from .patterns import Subject, subject_text, subjects
+from .patterns import VIEW_IMAGE, Subject, subject_text, subjects
 
 _MOST_SUGGESTED = 5
 _LONGEST_SUGGESTED = 200
+_UNDER_THE_NAME_OF = {"Write": "Edit", VIEW_IMAGE: "Read"}
+_UNDER_THE_PATTERNS_OF = _UNDER_THE_NAME_OF | {"Edit": "Write", "BashInput": BASH}
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Source:
 
     def on_every_call(self, use: Use) -> Policy:
         own, of_bash = policy_of(use.tool, self.rules), policy_of(BASH, self.rules)
+        if use.is_built_in and use.tool in _UNDER_THE_NAME_OF:
+            own = strictest(own, policy_of(_UNDER_THE_NAME_OF[use.tool], self.rules))
         if not use.is_built_in or restrictions.names(self.rules, use.tool):
             return own
         follows_bash = use.tool in LIKE_BASH or (use.tool == "BashOutput" and of_bash == "deny")
@@ -92,15 +97,15 @@ class Source:
 
         return list(filter(is_asked, use.subjects or ()))
 
-    def looks_at_arguments(self, tool: str) -> bool:
-        return bool(_patterns_of([*self.rules, *self.allow], [tool]))
+    def looks_at_arguments(self, use: Use) -> bool:
+        return bool(self._patterns(use, "ask") or self._patterns(use, "deny") or _patterns_of(self.allow, [use.tool]))
 
     def _asks(self, use: Use, whole: Policy) -> bool:
         """Whether an `ask` on every call holds, which no `allow` of the whole tool lifts."""
         return whole == "ask" and not any(fnmatchcase(use.tool, rule) for rule in self.allow)
 
     def _patterns(self, use: Use, policy: Policy) -> list[str]:
-        tools = [use.tool, BASH] if use.tool == "BashInput" and use.is_built_in else [use.tool]
+        tools = [use.tool, _UNDER_THE_PATTERNS_OF.get(use.tool, use.tool)] if use.is_built_in else [use.tool]
         return _patterns_of([rule for rule, its in self.rules.items() if its == policy], tools)
 
 
@@ -154,14 +159,16 @@ class Judge:
         pattern = next(filter(None, (source.denial(use) for source in self._sources)), None)
         if pattern is None or self.on_every_call(use) == "deny":
             return f"policy denies the use of {use.tool}."
-        if use.subjects is not None:
+        if use.subjects is not None and any(part.is_written_out and part.may_be(pattern) for part in use.subjects):
             return f"policy denies the use of {use.tool} for `{pattern}`."
-        advice = "Give the path in full" if use.tool in ON_PATHS else "Write a shorter, plainer command"
+        advice = "Write a shorter, plainer command" if use.tool in (BASH, "BashInput") else "Give the path in full"
         return f"policy denies the use of {use.tool} for `{pattern}`, and cannot tell whether this is that. {advice}."
 
     def suggestions(self, use: Use) -> tuple[str, ...]:
         """The rules which, added to the session's `allow`, would let this call run. None, if no such rules are safe."""
         own = Source.of(self.session)
+        if use.is_built_in and use.tool == "BashInput":
+            return ()  # Its name would allow any command to be typed into a shell.
         if use.is_built_in and use.tool in (BASH, *ON_PATHS):
             rules = tuple(dict.fromkeys(f"{use.tool}({part.suggestion or ''})" for part in own.asked_about(use)))
         else:
@@ -176,8 +183,9 @@ class Judge:
 
     def judged_path(self, use: Use) -> str | None:
         """The call's path, if some rule goes by its spelling."""
-        has_rules = any(source.looks_at_arguments(use.tool) for source in self._sources)
-        return subject_text(use.tool, use.work) if use.is_built_in and use.tool in ON_PATHS and has_rules else None
+        has_rules = any(source.looks_at_arguments(use) for source in self._sources)
+        has_path = use.is_built_in and use.tool in (*ON_PATHS, VIEW_IMAGE)
+        return subject_text(use.tool, use.work) if has_path and has_rules else None
 
     def _lacks(self, use: Use) -> bool:
         tools = self.session.get("tools")

@@ -16,6 +16,11 @@ from itertools import count, pairwise
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+ANY_TEXT = "\0"
+"""In a word's value, a stretch that is only known once the line runs. No command can hold this character."""
+ANY_WORDS = "\0\0"
+"""The value of a word that may become any number of words, such as `$X` with no quotes."""
+
 _LONGEST = 10_000
 _MOST_PARTS = 100
 _CHUNK = 64
@@ -28,6 +33,8 @@ _HEREDOC_ROOM = 900
 _BASH = Language(tree_sitter_bash.language())
 
 _SUBSTITUTIONS = {"command_substitution", "process_substitution"}
+_EXPANSIONS = {*_SUBSTITUTIONS, "simple_expansion", "expansion", "arithmetic_expansion"}
+_PIECE = re.compile(r"""\\(?P<escaped>.)|'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\.)*)"|[^\\'"]+""", re.DOTALL)
 _PLAIN_STRUCTURE = {
     *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command", "redirected_statement"),
     *_SUBSTITUTIONS,
@@ -58,6 +65,10 @@ class Part:
     assignments: tuple[str, ...]
     words: tuple[str, ...]
     """As they are written."""
+    values: tuple[str, ...]
+    """The words as the program gets them, with `ANY_TEXT` and `ANY_WORDS` for what bash fills in."""
+    has_input: bool
+    """Whether a pipe or a redirection may feed it."""
 
     @cached_property
     def text(self) -> str:
@@ -85,9 +96,11 @@ def _read(command: str) -> Line | None:
     nodes = list(_walk(root))
     if not all(_agrees_with_bash(node, text) for node in nodes):
         return None
-    parts = [_part(node, command) for node in nodes if node.type == "command" or node.type in _BUILT_IN]
-    if len(parts) > _MOST_PARTS:
+    commands = [node for node in nodes if node.type == "command" or node.type in _BUILT_IN]
+    if len(commands) > _MOST_PARTS:
         return None
+    input_from = _start_of_input(nodes)
+    parts = [_part(node, command, has_input=node.start_byte >= input_from) for node in commands]
     programs = [part.unquoted[0] for part in parts if part.words and part.words[0] not in ("[", "[[")]
     if not all(_PROGRAM.fullmatch(program) and program not in _KEYWORDS for program in programs):
         return None
@@ -140,11 +153,50 @@ def _words(command: Node) -> list[Node]:
     return [child for child in command.children if child.type not in _REDIRECTS and child.type != "comment"]
 
 
-def _part(node: Node, command: str) -> Part:
+def _start_of_input(nodes: list[Node]) -> int:
+    """The place in the line from which on a command may be fed by a pipe or a redirection."""
+    if any(node.type in ("<", "<<", "<<-", "<<<", "<&", "function_definition") for node in nodes):
+        return 0
+    return next((node.start_byte for node in nodes if node.type in ("|", "|&", ">(")), _LONGEST)
+
+
+def _part(node: Node, command: str, *, has_input: bool) -> Part:
     if node.type != "command":
-        return Part((), tuple(_source(node, command).split()))
+        split = tuple(_source(node, command).split())
+        return Part((), split, tuple(map(_unquoted, split)), has_input)
     assignments = [_source(word, command) for word in _words(node) if word.type == "variable_assignment"]
-    return Part(tuple(assignments), tuple(_source(word, command) for word in _words(node)[len(assignments) :]))
+    words = _words(node)[len(assignments) :]
+    written, values = (_source(word, command) for word in words), (_value(word, command) for word in words)
+    return Part(tuple(assignments), tuple(written), tuple(values), has_input)
+
+
+def _value(word: Node, command: str) -> str:
+    if word.type == "process_substitution":
+        return f"/dev/fd/{ANY_TEXT}"
+    value, bare = "", ""
+    for piece in _PIECE.finditer(_without(_EXPANSIONS, word, command)):
+        if piece.lastgroup == "double":
+            value += re.sub(r"""\\([$`"\\])|\$[\w{(\[@*#?!$-].*""", lambda one: one[1] or ANY_TEXT, piece["double"])
+        elif piece.lastgroup:
+            value += piece[piece.lastgroup]
+        else:
+            value += re.sub(r"[*?]|\[.*", ANY_TEXT, piece[0])
+            bare += piece[0]
+    has_braces = "}" in bare and re.search(r",|\.\.", bare.partition("{")[2])
+    has_a_list = ANY_TEXT in value and re.search(r"\$@|\$\{[^}]*@", _source(word, command))
+    if has_braces or has_a_list or re.search(r"[\0$`]", bare):
+        return ANY_WORDS
+    return re.sub(f"{ANY_TEXT}+", ANY_TEXT, value)
+
+
+def _without(types: set[str], word: Node, text: str) -> str:
+    """The word's text, with a NUL in place of each node of these types."""
+    pieces, start = [], word.start_byte
+    for node in _walk(word, types):
+        if node.type in types:
+            pieces.append(text[start : node.start_byte])
+            start = node.end_byte
+    return "\0".join([*pieces, text[start : word.end_byte]])
 
 
 # What is readable
@@ -249,11 +301,6 @@ def _is_plain(node: Node, text: str) -> bool:
 
 
 def _is_plain_word(word: Node, text: str) -> bool:
-    pieces, start = [], word.start_byte
-    for node in _walk(word, _SUBSTITUTIONS):
-        if node.type in _SUBSTITUTIONS:
-            pieces.append(text[start : node.start_byte])
-            start = node.end_byte
-    source = "\0".join([*pieces, text[start : word.end_byte]])
+    source = _without(_SUBSTITUTIONS, word, text)
     sets_an_element = word.type == "variable_assignment" and not re.match(r"\w+=", source)
     return bool(_PLAIN_WORD.fullmatch(source)) and not (sets_an_element or source.startswith("#"))

@@ -35,7 +35,7 @@ GIT = rules(ask=["Bash"], allow=["Bash(git status*)", "Bash(ls *)"])
 
 @pytest.mark.parametrize(
     "command",
-    ["git status", "git  status -s $DIR", "ls", "git status && ls -l | ls", "ls $(git status)", "git status 2>&1"],
+    ["git status", "git  status -s $DIR", "ls", "git status && ls -l | ls", "git status $(ls)", "git status 2>&1"],
 )
 def test_command_runs_if_every_part_is_allowed(command):
     assert judge(GIT).verdict(use("Bash", command)) == judge(host=GIT).verdict(use("Bash", command)) == "allow"
@@ -117,7 +117,7 @@ def test_path_is_matched_from_the_workspace_with_its_dots_resolved():
         ("Bash", "make > log", ()),
         ("Edit", "src/a.py", ("Edit(src/*)",)),
         ("Edit", "a.py", ("Edit(a.py)",)),
-        ("BashInput", "y\n", ("BashInput",)),
+        ("BashInput", "y\n", ()),
     ],
 )
 def test_always_offers_narrow_rules_and_none_against_the_host(tool, text, offered):
@@ -154,7 +154,7 @@ def test_comma_inside_a_rule_does_not_split_it():
         ("Bash()", "empty"),
         ("Bash(cd x && ls)", "a rule of its own"),
         ("refund(7)", "only rules for Bash"),
-        ("Read(~/.ssh/*)", "in full"),
+        ("Read($HOME/.ssh/*)", "in full"),
     ],
 )
 def test_rule_that_could_never_match_is_refused(rule, advice):
