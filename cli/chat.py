@@ -48,7 +48,7 @@ COMMANDS = {
     "/continue": ("", "carry on after a failure, limit or fork"),
     "/model": ("PROVIDER:NAME", "change the model"),
     "/effort": ("LEVEL", "change how hard it thinks"),
-    "/show": ("[CALL]", "show all of a result (or Ctrl-O for the last)"),
+    "/show": ("[CALL]", "show a held call, or all of a result (Ctrl-O: the last)"),
     "/status": ("", "show the session's model, tools, rules and cost"),
     "/clear": ("", "begin a new conversation, with the same settings"),
     "/compact": ("", "summarize earlier turns"),
@@ -91,7 +91,8 @@ class _Chat:
         self._target = target
         self._follower = Follower(target.connection.logs, target.session, target.tail)
         self._narrator = Narrator(State(), lambda call_id: f"/show {call_id.removeprefix('call').lstrip('0')}")
-        self._requests = Requests(target.connection, self._follower, self._narrator)
+        self._requests = Requests(target.connection, self._follower, self._print_requests)
+        self._printed: set[Request] = set()
         folder, config = Path(target.hosting.workspace if target.hosting else ""), target.connection.config
         completer = ChatCompleter(list(COMMANDS), folder)
         self._screen = Screen(self._now, lambda: self._requests.open, self._interrupt, self._show_call, completer)
@@ -118,6 +119,7 @@ class _Chat:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()
             finally:
+                self._requests.diff_wait.close()
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
@@ -187,7 +189,13 @@ class _Chat:
         self._screen.print(*lines)
 
     async def _show_requests(self) -> None:
-        self._screen.print(*(request.line for request in await self._requests.refresh()))
+        await self._requests.refresh()
+        self._print_requests()
+
+    def _print_requests(self) -> None:
+        requests = self._requests.open
+        self._screen.print(*(line for request in requests if request not in self._printed for line in request.lines))
+        self._printed = {*requests, *self._requests.answered}
 
     def _now(self) -> tuple[str, list[Line]]:
         state, live = self._follower.state, self._live
@@ -264,7 +272,7 @@ class _Chat:
 
     def _reply(self, held: Request, text: str) -> None:
         if held not in self._requests.open:
-            raise UsageError(f"{held.call_id} no longer awaits approval\nNot sent: {text}")
+            raise UsageError(f"{held.call_id} no longer awaits approval, or its diff has just come\nNot sent: {text}")
         self._control(held.decision(text))
         self._requests.answered.add(held)
 
@@ -324,7 +332,10 @@ class _Chat:
             items = await self._target.client.log(self._target.session) if self._follower.state.seq else []
             self._screen.print(*call_lines(items, call_id))
 
-        self._outbox.put_nowait(show)
+        if request := next((one for one in self._requests.open if one.call_id == call_id), None):
+            self._screen.print(*request.lines)
+        else:
+            self._outbox.put_nowait(show)
 
     def _interrupt(self) -> None:
         if not self._own.stop() and (not self._follower.state.idle or self._unlogged):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from ..client import Client
+from ..local.approval_card import UNSANDBOXED
 from ..session.errors import DawamError, UsageError
 from ..session.forks import current_branch
 from ..session.items import Item
@@ -15,6 +16,7 @@ from ..session.tree import CallStatus, WaitsFor
 from ..store.live import Live
 from .connecting import connected
 from .render import narration
+from .render.requests import card_lines
 from .render.table import table
 from .render.timeline import chart
 from .render.transcript import entry
@@ -77,7 +79,7 @@ async def status(session: str, *, json: bool) -> None:
         ("request", f"turn {found.turn}" if found.turn else None),
     ]
     rows += [
-        ("background" if call.background else _LABELS[call.waits_for], _call(call))
+        ("background" if call.background else _LABELS[call.waits_for], _call(call, session))
         for call in (*found.running_calls, *found.pending_approvals)
     ]
     rows.append(("Temporal UI", connection.link(session)))
@@ -85,11 +87,14 @@ async def status(session: str, *, json: bool) -> None:
     out("\n".join(f"{label:<16}{value}".replace("\n", "\n" + " " * 18) for label, value in rows if value))
 
 
-def _call(call: CallStatus) -> str:
+def _call(call: CallStatus, session: str) -> str:
     now = time.time()
-    preview = "" if call.waits_for == "question" else f": {call.preview}"
+    preview = "" if call.waits_for in ("question", "approval") else f": {call.preview}"
     lines = [f"{call.call_id} {narration.duration(now - call.started, 0)} · {call.tool}{preview}"]
-    if call.child:
+    if call.waits_for == "approval":
+        card = "\n".join(line.text for line in card_lines(call, call.arguments, call.session or session))
+        lines += [f"│ {row}" for row in card.split("\n") if card] + ([UNSANDBOXED] if call.unsandboxed else [])
+    elif call.child:
         lines.append(" · ".join(filter(None, (call.child, call.detail))))
     elif call.detail and call.waits_for != "timer":
         lines.append(f"for {call.detail}" if call.waits_for in ("result", "client") else call.detail)

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 from acp import Client, RequestError, schema
 
+from ..local.approval_card import DiffWait
 from ..local.target import Target
 from ..session import inbox
 from ..session.errors import DawamError
 from ..session.items import Responded
 from ..session.tree import CallStatus
-from .updates import Updates, all_of, notice
+from .updates import Updates, card, notice
 
 
 class Permissions:
@@ -25,12 +26,19 @@ class Permissions:
         self._updates = updates
         self._send = send
         self._asked: dict[str, asyncio.Task[bool]] = {}
+        self._calls: list[CallStatus] = []
+        self._diff_wait = DiffWait(lambda: self.keep_up(self._calls))
 
     def keep_up(self, calls: list[CallStatus]) -> None:
+        self._calls = calls
         held = {call.call_id: call for call in calls if call.waits_for == "approval"}
         for call_id in self._asked.keys() - held.keys():
             self._asked.pop(call_id).cancel()
+        # Calls are put to the editor in their order, so one that waits for its diff holds back those after it.
+        too_soon = [call_id for call_id, call in held.items() if self._diff_wait.holds_back(call)]
         for call_id, call in held.items():
+            if call_id in too_soon:
+                break
             if call_id not in self._asked:
                 self._asked[call_id] = asyncio.create_task(self._ask(call))
 
@@ -51,7 +59,7 @@ class Permissions:
 
     async def _decision(self, call: CallStatus) -> inbox.Control | None:
         written = self._updates.arguments.get(call.call_id) or await self._arguments_of_descendant(call)
-        facts = {"content": all_of(written)} | self._updates.describe(call.call_id, call.tool, written)
+        facts = card(call, self._updates.describe(call.call_id, call.tool, written))
         options = [schema.PermissionOption(option_id="allow", name="Allow", kind="allow_once")]
         if call.always:
             name = f"Always allow {', '.join(call.always)}"

@@ -1,18 +1,20 @@
 """A session's items and live text, as ACP's updates. There is no I/O here."""
 
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, Literal
 
 from acp import schema
 
+from ..local import approval_card
+from ..local.approval_card import UNSANDBOXED_MARK
 from ..session import inbox
 from ..session import items as log
 from ..session.state import State
 from ..session.status import Status
 from ..session.text import one_line, parse_arguments, preview, shorten
+from ..session.tree import CallStatus
 from ..store.live import Live
 
 Update = (
@@ -109,6 +111,8 @@ class Updates:
         facts: dict[str, Any] = {"tool_call_id": call_id, "kind": _KINDS.get(tool, "other"), "raw_input": arguments}
         facts["title"] = f"{tool}: {preview(written)}"
         match tool, arguments:
+            case "Bash", {"unsandboxed": True}:
+                facts["title"] = f"{tool}: {UNSANDBOXED_MARK} {preview(written)}"
             case (("Read" | "ViewImage" | "Edit" | "Write"), {"path": str(name)}):
                 path = str(PurePath(self._workspace, name))
                 facts |= {"title": f"{tool}: {one_line(name, 200)}", "locations": [schema.ToolCallLocation(path=path)]}
@@ -142,13 +146,29 @@ def usage(state: State) -> Iterator[Update]:
         yield schema.UsageUpdate(used=state.tokens, size=state.configuration.context_window, cost=cost)
 
 
-def all_of(written: str) -> list[schema.ContentToolCallContent]:
-    """A held call's arguments in full, since a person must see all that they approve."""
-    rows = [
-        f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for name, value in parse_arguments(written).items()
-    ]
-    return [schema.ContentToolCallContent(content=_text(_fenced("\n".join(rows))))]
+def card(call: CallStatus, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """A held call's fields, from those that `describe` gave. A person must see all that they approve."""
+    content: list[schema.ContentToolCallContent | schema.FileEditToolCallContent] = []
+    title, diff = facts["title"], approval_card.diff_rows(call)
+    if call.unsandboxed:
+        content.append(schema.ContentToolCallContent(content=_text(approval_card.UNSANDBOXED)))
+        mark = f"{call.tool}: {UNSANDBOXED_MARK} "
+        title = mark + title.removeprefix(mark).removeprefix(f"{call.tool}: ")
+    # An editor's own view of a diff has no place for a note, such as that the line ends change.
+    if approval_card.diff_says_all(call) and "locations" in facts and not diff[-1].startswith("\\"):
+        content += _hunks(facts["locations"][0].path, "\n".join(diff))
+    elif rows := [*approval_card.argument_rows(call, facts["raw_input"], "its input"), *diff]:
+        content.append(schema.ContentToolCallContent(content=_text(_fenced("\n".join(rows)))))
+    return {**facts, "title": approval_card.visible(title), "content": content}
+
+
+def _hunks(path: str, diff: str) -> Iterator[schema.FileEditToolCallContent]:
+    """ACP takes no unified diff, so each hunk becomes its text before and after."""
+    header, *hunks = re.split(r"\n@@.*", diff)
+    for hunk in hunks:
+        old, new = ("".join(re.findall(rf"(?m)^[ {sign}](.*\n)", f"{hunk}\n")) for sign in "-+")
+        is_new_file = header.startswith("--- /dev/null\n")
+        yield schema.FileEditToolCallContent(path=path, old_text=None if is_new_file else old, new_text=new)
 
 
 def _showing(call_id: str, text: str, status: Literal["completed", "failed"] | None = None) -> schema.ToolCallProgress:

@@ -7,7 +7,7 @@ The grant `details` adds what an operator needs and a customer should not see: p
 the words of providers and of the host's own code, which may quote a prompt or a context.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..session import inbox
@@ -16,6 +16,7 @@ from ..session.parts import Answer
 from ..session.posts import NO_ANSWER
 from ..session.status import Status
 from ..session.summary import Summary
+from ..session.tree import CallStatus, Diff
 from ..store.live import Live
 from .access import Access
 
@@ -35,7 +36,8 @@ FIELDS = {
     "compaction": "keep_from usage cost tokens",
     "recovery": "action remedy model",
     "aborted": "cause attempts",
-    "call": "call_id tool error held arguments reason always",
+    "call": "call_id tool error held arguments reason always unsandboxed wants_diff",
+    "diff": "call_id diff",
     "operation": "call_id id state",
     "cancelling": "call_id reason",
     "waiting": "call_id id wait",
@@ -75,6 +77,7 @@ _STATUS = {
 }
 _WITHHELD = "The agent could not answer. The session's log has the cause"
 _WORKER = "the server"
+_NO_DIFF = Diff(state="partial", text="[No diff could be made]")
 
 
 def _included(*lists: str) -> dict[str, Any]:
@@ -97,10 +100,26 @@ _INCLUDED = {
 
 
 def reworded(raw: log.Item, *, details: bool) -> log.Item:
-    """A subagent's result tells its parent why it failed, which a caller is told only with `details`."""
-    if isinstance(raw, log.Resulted) and raw.text.startswith(f"{NO_ANSWER} (failed)") and not details:
-        return raw.model_copy(update={"text": _WITHHELD})
+    """Only with `details` is a caller told why a subagent failed, or why the host could make no diff."""
+    if details:
+        return raw
+    match raw:
+        case log.Resulted() if raw.text.startswith(f"{NO_ANSWER} (failed)"):
+            return raw.model_copy(update={"text": _WITHHELD})
+        case log.Previewed():
+            return raw.model_copy(update={"diff": _diff(raw.diff)})
+        case log.Heard(bulletin=bulletin) if bulletin.calls:
+            return raw.model_copy(update={"bulletin": bulletin.model_copy(update={"calls": _calls(bulletin.calls)})})
     return raw
+
+
+def _calls(calls: Sequence[CallStatus]) -> tuple[CallStatus, ...]:
+    return tuple(call.model_copy(update={"diff": call.diff and _diff(call.diff)}) for call in calls)
+
+
+def _diff(diff: Diff) -> Diff:
+    """Text that is no diff says why there is none, and may name a path of the host's."""
+    return _NO_DIFF if diff.state == "partial" and not diff.text.startswith("--- ") else diff
 
 
 def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
@@ -134,7 +153,8 @@ def live(raw: Live, *, details: bool) -> dict[str, Any]:
 def status(raw: Status, access: Access, link: str | None) -> dict[str, Any]:
     if access.details:
         return raw.model_dump(mode="json") | {"temporal_ui": link}
-    return raw.model_dump(mode="json", include=_STATUS) | {
+    plain = raw.model_copy(update={"pending_approvals": _calls(raw.pending_approvals)})
+    return plain.model_dump(mode="json", include=_STATUS) | {
         "waiting_for": raw.waiting_for and _WORKER,
         "labels": labels(raw.labels, access),
         **dict.fromkeys(("workspace", "task_queue", "lineage", "temporal_ui")),

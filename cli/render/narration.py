@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from ...local.approval_card import UNSANDBOXED_MARK
 from ...session import inbox
 from ...session import items as log
 from ...session.items import Item
@@ -33,7 +34,6 @@ class Narrator:
         """`where` says how to see all of a call's result."""
         self._where = where
         self._calls = {call_id: (call.preview, call.started) for call_id, call in state.calls.items()}
-        self._arguments: dict[str, str] = {}
         self._heard: dict[str, set[Line]] = {}
         """What the last bulletin of each agent said."""
         self._model = state.configuration.model if state.configuration else None
@@ -62,7 +62,7 @@ class Narrator:
                 return changed + [Line(f"! {warning}", "yellow") for warning in item.warnings or ()]
             case log.Responded():
                 for call in item.calls or ():
-                    self._calls[call.id], self._arguments[call.id] = (gist(call), item.at), call.arguments
+                    self._calls[call.id] = gist(call), item.at
                 return [Line(item.text, "markdown")] if item.text else []
             case log.Translated(arguments=None):
                 return [Line(f"→ {item.call_id} {item.tool}: {self._calls[item.call_id][0]}", "cyan", clipped=True)]
@@ -76,7 +76,6 @@ class Narrator:
             case log.Resulted():
                 self._heard.pop(item.call_id, None)
                 _, started = self._calls.pop(item.call_id, ("", item.at))
-                self._arguments.pop(item.call_id, None)
                 mark, style = ("✗", "red") if item.is_error else ("✓", "green")
                 head = Line(f"{mark} {item.call_id} after {duration(item.at - started)}", style)
                 return self._result(head, item.tool, item)
@@ -111,10 +110,6 @@ class Narrator:
     def _result(self, head: Line, tool: str, item: log.Resulted | log.Exited) -> list[Line]:
         return result_lines(head, tool, item.text, bool(item.is_error), self._where and self._where(item.call_id))
 
-    def arguments(self, call_id: str) -> str | None:
-        """Those of an open call, if its response was told."""
-        return self._arguments.get(call_id)
-
 
 def gist(call: ToolCall) -> str:
     """A call's arguments in one short line."""
@@ -122,6 +117,8 @@ def gist(call: ToolCall) -> str:
         given = parse_arguments(call.arguments)
         if call.name == AGENT_TOOL and given["agent"]:
             return one_line(f"({given['agent']}) {given['task']}")
+        if call.name == "Bash" and given.get("unsandboxed"):
+            return one_line(f"{UNSANDBOXED_MARK} {given['command']}", 200)
         if call.name in _MAIN_ARGUMENT:
             return one_line(str(given[_MAIN_ARGUMENT[call.name]]), 200)
     return preview(call.arguments)
@@ -167,6 +164,8 @@ def _waiting(on: str, what: str | None, until: float | None) -> str:
 
 def _call_row(call: CallStatus, state: State) -> Line:
     own, what = state.calls.get(call.call_id), f"{call.tool}: {call.preview}"
+    if call.unsandboxed or (own and any(job.operation.unsandboxed for job in own.jobs)):
+        what = f"{call.tool}: {UNSANDBOXED_MARK} {call.preview}"
     doing = duration(time.time() - call.started, 0)
     if call.waits_for == "agent":
         task, agent = own.errand if own else (call.preview, None)

@@ -35,7 +35,7 @@ class Progress:
         self._follower = follower
         self._json = json
         self._narrator = Narrator(follower.state, lambda _: command("log", target.session))
-        self._requests = Requests(target.connection, follower, self._narrator)
+        self._requests = Requests(target.connection, follower, self._put_requests)
         self._live = Live()
         self._display: Display | None = None
         self.can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and not is_model_command()
@@ -56,6 +56,7 @@ class Progress:
         self.close()
 
     def close(self) -> None:
+        self._requests.diff_wait.close()
         self._end_question()
         if self._display:
             self._display.stop()
@@ -133,7 +134,8 @@ class Progress:
         new = [request for request in requests if request not in self._told]
         self._told.update(new)
         for request in new:
-            self._print(request.line)
+            for line in request.lines:
+                self._print(line)
             if self._refuses_to_leave and self._asks_to_leave(request):
                 self._refuse(request)
             elif not self.can_ask:

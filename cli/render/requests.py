@@ -1,11 +1,12 @@
 """What a session and its descendants want of a person: approvals, and answers to questions."""
 
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
+from ...local import approval_card
 from ...server.connection import Connection
 from ...session import inbox
 from ...session.errors import DawamError, UsageError
@@ -16,11 +17,11 @@ from ...session.tree import CallStatus
 from ...store.follower import Follower
 from ..text import command
 from .line import Line
-from .narration import Narrator
+from .results import diff_style
 
 DECISIONS = ("y", "yes", "n", "no", "a", "always")
 _REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")
-"""Some terminals obey these, and would show a command in another order than the one in which it runs."""
+"""Some terminals obey these, and would show a question in another order than the one in which it was written."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Request:
     call_id: str
     """For a descendant's call, its path."""
     is_question: bool
-    line: Line
+    lines: tuple[Line, ...]
     always: tuple[str, ...] | None
     """The rules that the reply "always" would add."""
     unsandboxed: bool = False
@@ -36,7 +37,8 @@ class Request:
     @property
     def prompt(self) -> str:
         """For a held call."""
-        return f"Run {self.call_id}? Type y, {'a (always), ' if self.always else ''}n or a reason to deny it"
+        where, always = " outside the sandbox" if self.unsandboxed else "", "a (always), " if self.always else ""
+        return f"Run {self.call_id}{where}? Type y, {always}n or a reason to deny it"
 
     def decision(self, reply: str) -> inbox.Approve | inbox.Deny:
         """What a line that is typed at `prompt` means."""
@@ -53,11 +55,12 @@ class Request:
 
 
 class Requests:
-    def __init__(self, connection: Connection, follower: Follower, narrator: Narrator) -> None:
+    def __init__(self, connection: Connection, follower: Follower, on_timeout: Callable[[], object]) -> None:
+        """`on_timeout` is called when `open` has grown because a diff did not come in time."""
         self._connection = connection
         self._follower = follower
-        self._narrator = narrator
-        self._known: dict[tuple[str, bool], Request] = {}
+        self._known: dict[tuple[str, bool], tuple[CallStatus, Request]] = {}
+        self.diff_wait = approval_card.DiffWait(on_timeout)
         self.answered: set[Request] = set()
         """Those whose answer is on its way to the session."""
 
@@ -65,19 +68,19 @@ class Requests:
     def open(self) -> list[Request]:
         """In the order in which they came up, so that a new one never takes the place of one that is being read."""
         wanted = self._wanted()
-        return [request for key, request in self._known.items() if key in wanted and request not in self.answered]
+        known = [known for key, known in self._known.items() if key in wanted and known[1] not in self.answered]
+        too_soon = {request for call, request in known if self.diff_wait.holds_back(call)}
+        return list(takewhile(lambda request: request not in too_soon, (request for _, request in known)))
 
-    async def refresh(self) -> list[Request]:
-        """Catch up with the follower, and return the requests that are new."""
-        wanted = self._wanted()
-        unknown = {key: call for key, call in wanted.items() if key not in self._known}
-        new = {
-            key: Request(*key, await self._line(call), call.always, bool(call.unsandboxed))
-            for key, call in unknown.items()
-        }
-        self._known = {key: request for key, request in self._known.items() if key in wanted} | new
-        self.answered &= set(self._known.values())
-        return list(new.values())
+    async def refresh(self) -> None:
+        """Catch up with the follower. A call whose diff has come gets a new request, unless it is answered."""
+        wanted, new = self._wanted(), {}
+        for key, call in wanted.items():
+            if key not in self._known or self._known[key][0].diff != call.diff:
+                new[key] = call, Request(*key, await self._lines(call), call.always, bool(call.unsandboxed))
+        kept = {key: known for key, known in self._known.items() if key in wanted}
+        self._known = kept | new | {key: known for key, known in kept.items() if known[1] in self.answered}
+        self.answered &= {request for _, request in self._known.values()}
 
     def reopen(self, items: Sequence[Item]) -> None:
         """A call whose approval these items refuse is still held, so it is put to the person again."""
@@ -89,23 +92,24 @@ class Requests:
         calls = (call for call in calls_of(self._follower.state) if call.waits_for in ("approval", "question"))
         return {(call.call_id, call.waits_for == "question"): call for call in calls}
 
-    async def _line(self, call: CallStatus) -> Line:
-        """A held call's arguments are given in full, since a person must see all that they approve."""
-        session, arguments, agent = call.session or self._follower.session, self._narrator.arguments(call.call_id), None
+    async def _lines(self, call: CallStatus) -> tuple[Line, ...]:
+        session, arguments, agent = call.session or self._follower.session, call.arguments, None
         if call.session or (arguments is None and call.waits_for == "approval"):
             with suppress(DawamError), self._connection.explaining():
-                arguments, agent = await self._look_up(session, call.call_id.rpartition("/")[2])
+                written, agent = await self._look_up(session, call.call_id.rpartition("/")[2])
+                arguments = arguments if written is None else parse_arguments(written)
         whose = f" ({f'the agent {agent}' if agent else 'a subagent'}, session {session})" if call.session else ""
         if call.waits_for == "question":
-            head, rows = f"? {call.call_id} asks{whose}", [call.detail or ""]
-        else:
-            head = f"? {call.call_id} awaits approval" + (f" for {call.tool}{whose}" if call.session else "")
-            rows = [f"{call.preview} (whole in: {command('log', session)})"] if arguments is None else _rows(arguments)
-        # Every row is indented, so that none can pass for a line of ours.
-        rows = [f"    {row}".replace("\n", "\n      ") for row in rows]
-        rows = [_REORDERING.sub(lambda match: f"\\u{ord(match[0]):04x}", row) for row in rows]
-        offer = [f"  Always would allow {', '.join(call.always)}"] if call.always else []
-        return Line("\n".join([head, *rows, *offer]), "yellow")
+            question = _REORDERING.sub(lambda match: f"\\u{ord(match[0]):04x}", call.detail or "")
+            return Line(f"? {call.call_id} asks{whose}", "yellow"), _indented(Line(question, "yellow"))
+        head = f"? {call.call_id} awaits approval" + (f" for {call.tool}{whose}" if call.session else "")
+        lines = [Line(head, "yellow"), *map(_indented, card_lines(call, arguments, session))]
+        # Last, since a long command would push it off the screen.
+        if call.unsandboxed:
+            lines.append(Line(f"  {approval_card.UNSANDBOXED}", "bold red"))
+        if call.always:
+            lines.append(Line(f"  Always would allow {', '.join(call.always)}", "yellow"))
+        return tuple(lines)
 
     async def _look_up(self, session: str, call_id: str) -> tuple[str | None, str | None]:
         """A call's arguments, and the name of the agent that made it."""
@@ -116,8 +120,12 @@ class Requests:
         return next(made, None), tail.state.parent.agent if tail.state.parent else None
 
 
-def _rows(arguments: str) -> list[str]:
-    return [
-        f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
-        for name, value in parse_arguments(arguments).items()
-    ]
+def card_lines(call: CallStatus, arguments: Mapping[str, object] | None, session: str) -> list[Line]:
+    """What a held call would do. Nothing is cut, since a person must see all that they approve."""
+    rows = approval_card.argument_rows(call, arguments, command("log", session))
+    return [Line(row, "yellow") for row in rows] + [Line(row, diff_style(row)) for row in approval_card.diff_rows(call)]
+
+
+def _indented(line: Line) -> Line:
+    """Every row is indented, so that none can pass for a line of ours."""
+    return Line(f"    {line.text}".replace("\n", "\n      "), line.style)

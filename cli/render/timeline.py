@@ -9,7 +9,7 @@ from rich.cells import set_cell_size
 from ...session import inbox
 from ...session import items as log
 from ...session.items import Item
-from ...session.text import preview
+from ...session.messages import ToolCall
 from ..text import safe
 from .narration import decision, duration, gist
 
@@ -104,7 +104,7 @@ def _rows(items: Sequence[Item]) -> list[_Row]:
                 for row, input_id in product(rows, item.inputs):
                     row.decisions.pop(input_id, None)
             case log.Translated(arguments=str(arguments)):
-                labels[item.call_id] = f"  {item.tool}: {preview(arguments)}"
+                labels[item.call_id] = f"  {item.tool}: {gist(ToolCall(name=item.tool, arguments=arguments))}"
             case log.Translated(error=None):
                 begin(item.call_id, item.at, _HELD if item.held else _RUNNING)
             case log.OperationChanged(state="running") if running[item.call_id].spans[-1].mark == _HELD:

@@ -69,7 +69,8 @@ def _body(item: Item) -> str:
             operations = [f"{one.type} v{one.version} {one.id}" for one in item.operations or ()]
             if item.arguments is not None:
                 return _join(f"{item.call_id} {item.tool}", f"the approver changed it to {item.arguments}", *operations)
-            return _join(f"{item.call_id} {item.tool}", item.error, *operations, item.held and "held for approval")
+            held = item.held and f"held for approval{' to run outside the sandbox' if item.unsandboxed else ''}"
+            return _join(f"{item.call_id} {item.tool}", item.error, *operations, held)
         case log.OperationChanged():
             return _join(f"{item.call_id} {item.state}", item.id, item.host and f"now on the host {item.host}")
         case log.Cancelling():

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from ag_ui import core as ag
 
+from ...local import approval_card
 from ...session import inbox
 from ...session.interim import interim_answer
 from ...session.state import State
@@ -17,7 +18,12 @@ Ending = ag.RunFinishedEvent | ag.RunErrorEvent
 
 
 def ending(
-    run: ag.RunAgentInput, state: State, awaited: Collection[str], sent: Sequence[inbox.Input], caller: Caller
+    run: ag.RunAgentInput,
+    state: State,
+    awaited: Collection[str],
+    sent: Sequence[inbox.Input],
+    caller: Caller,
+    diff_wait: approval_card.DiffWait,
 ) -> Ending | None:
     """None until the `awaited` inputs are settled, or wait for something that this caller can give."""
     calls, details = calls_of(state), caller.access.details
@@ -35,7 +41,8 @@ def ending(
     pending = [call.call_id for call in calls if call.waits_for == "client" and caller.may_answer(call)]
     answers = [interim_answer(state, input_id) or state.answer(input_id) for input_id in awaited]
     states = {answer.state for answer in answers}
-    if "pending" in states or ("waiting" in states and not (interrupts or pending)):
+    too_soon = [call for call in calls if _is_interrupt(call, caller) and diff_wait.holds_back(call)]
+    if too_soon or "pending" in states or ("waiting" in states and not (interrupts or pending)):
         return None
 
     last = shown.answer(answers[-1], details=details) if answers else None
@@ -63,6 +70,14 @@ def _interrupt(call: CallStatus) -> ag.Interrupt:
         tool_call_id=call.call_id,
         subagent_run_id=call.call_id.rpartition("/")[0] or None,
         reason="input_required" if is_question else "tool_call",
-        message=call.detail if is_question else f"{call.tool}: {call.preview}",
+        message=call.detail if is_question else _card(call),
         response_schema={"type": "string"} if is_question else Verdict.model_json_schema(),
+        metadata=call.model_dump(mode="json", include={"unsandboxed", "diff"}, exclude_none=True) or None,
     )
+
+
+def _card(call: CallStatus) -> str:
+    """For a client that shows only the message."""
+    rows = [*approval_card.argument_rows(call, call.arguments, "the tool call"), *approval_card.diff_rows(call)]
+    warning = [approval_card.UNSANDBOXED] if call.unsandboxed else []
+    return "\n".join([f"Approve {call.tool}?", *warning, *rows])

@@ -9,6 +9,7 @@ from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 from starlette.responses import Response
 
+from ...local.approval_card import DiffWait
 from ...session import inbox
 from ...session import items as log
 from ...session.errors import DawamError, UnknownSessionError
@@ -73,6 +74,8 @@ async def _events(
     closed = asyncio.create_task(closing.wait())
     closed.add_done_callback(lambda _: changed.set())
     exchange.stack.callback(closed.cancel)
+    diff_wait = DiffWait(changed.set)
+    exchange.stack.callback(diff_wait.close)
     # An id that was rejected before still has that verdict, until the session has read it again.
     unread = {one.id for one in sent if not state.has_seen(one.id)}
     root = _Member(exchange, changed, run.thread_id, Thread(Mirror(run.messages)))
@@ -83,7 +86,7 @@ async def _events(
         yield event
     items.clear()
 
-    while unread or not (last := ending(run, state, awaited, sent, exchange.caller)):
+    while unread or not (last := ending(run, state, awaited, sent, exchange.caller, diff_wait)):
         changed.clear()
         # The client takes a stream that merely ends for a success.
         if closing.is_set():

@@ -47,7 +47,7 @@ export function Call({ call, log, children }) {
       </button>
       ${decision && html`<p class="decision">${decisionInWords(decision)}</p>`}
       ${isOpen && children}
-      ${isOpen && !children && html`<${Arguments} tool=${call.tool} given=${call.arguments} />`}
+      ${isOpen && !children && html`<${Arguments} given=${call.arguments} />`}
       ${hasOutput && html`<${Output} call=${call} lines=${lines} isWhole=${isOpen} />`}
       <${Images} session=${log.session} seq=${result?.seq} images=${result?.images} />
     </div>
@@ -79,15 +79,15 @@ function Output({ call, lines, isWhole }) {
   );
 }
 
-function Diff({ lines, most }) {
+export function Diff({ lines, most }) {
   let before, after;
-  const rows = lines.slice(0, most).map((line, index) => {
+  const rows = lines.slice(0, most).map(visible).map((line, index) => {
     const hunk = line.match(/^@@ -(\d+)\S* \+(\d+)/);
     if (hunk) [before, after] = [Number(hunk[1]), Number(hunk[2])];
     if (hunk) return index > 0 && html`<div class="gap"><i /><i /><span>⋯</span></div>`;
     if (line[0] === "+") return html`<ins><i /><i>${after++}</i><span>${line}</span></ins>`;
     if (line[0] === "-") return html`<del><i>${before++}</i><i /><span>${line}</span></del>`;
-    if (line[0] === "[") return html`<div class="gap"><i /><i /><span>${line}</span></div>`;
+    if (line[0] === "[" || line[0] === "\\") return html`<div class="gap"><i /><i /><span>${line}</span></div>`;
     return html`<div><i>${before++}</i><i>${after++}</i><span>${line}</span></div>`;
   });
   const rest =
@@ -97,10 +97,10 @@ function Diff({ lines, most }) {
 }
 
 /** All of them, and each one whole. */
-export const Arguments = ({ tool, given }) => html`
+export const Arguments = ({ given }) => html`
   <dl class="arguments">
     ${Object.entries(given).map(([name, value]) => html`
-      <div class=${tool === "Edit" && { old: "removed", new: "added" }[name]}>
+      <div>
         <dt>${visible(name)}</dt>
         <dd>${visible(asText(value))}</dd>
       </div>

@@ -44,10 +44,11 @@ export const printedLines = (text) =>
     .map((line) => line.split("\r").findLast(Boolean) ?? "");
 
 /** A call's arguments in one short line. */
-export function gist({ arguments: given }) {
+export function gist({ tool, arguments: given }) {
   const main = given.command ?? given.path ?? given.task ?? given.question;
   const pairs = () => Object.entries(given).map(([name, value]) => `${name}: ${asText(value)}`);
-  return visible(
+  const mark = tool === "Bash" && given.unsandboxed ? "(unsandboxed) " : "";
+  return mark + visible(
     asText(main ?? pairs().join(", "))
       .slice(0, 200)
       .replace(/\s+/g, " "),

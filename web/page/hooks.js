@@ -17,7 +17,10 @@ export function useEvent(target, name, handle) {
   }, [target, name]);
 }
 
-/** Loads now, every `ms`, and when `version` or a session changes, one request at a time. An error keeps the value. */
+/**
+ * Loads now, every `ms`, and when `version` or a session changes, one request at a time. An error keeps the value.
+ * `ms` may be a function of the value that was just loaded.
+ */
 export function usePoll(load, ms, version) {
   const [state, setState] = useState({});
   const poll = useRef({}).current;
@@ -32,7 +35,8 @@ export function usePoll(load, ms, version) {
           (error) => ({ error }),
         );
         setState((earlier) => ({ ...earlier, ...found }));
-        const wait = document.hidden ? HIDDEN_MS : found.error ? Math.min(ms, 2000) : ms;
+        const gap = typeof ms === "function" ? ms(found.value) : ms;
+        const wait = document.hidden ? HIDDEN_MS : found.error ? Math.min(gap, 2000) : gap;
         await Promise.all([pause(LEAST_GAP_MS), Promise.race([woken, pause(wait)])]);
       }
     })();

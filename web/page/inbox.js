@@ -3,7 +3,7 @@
 import { at, get } from "./api.js";
 import { count, labelsOf, linkTo } from "./format.js";
 import { usePoll } from "./hooks.js";
-import { Requests } from "./requests.js";
+import { Requests, awaitsDiff } from "./requests.js";
 import { Bar, Empty, Icon, Labels, Problem, html } from "./ui.js";
 
 export function Inbox({ roots, error, hasMore }) {
@@ -31,7 +31,9 @@ export function Inbox({ roots, error, hasMore }) {
 /** A summary has its calls only in short, and a person must see all that they approve. */
 function Group({ summary, place }) {
   const { session, updated } = summary;
-  const { value: status, error } = usePoll(() => get(at(session)), 60_000, updated);
+  // A diff's arrival does not change the summary.
+  const gap = (found) => (found?.pending_approvals.some(awaitsDiff) ? 1000 : 60_000);
+  const { value: status, error } = usePoll(() => get(at(session)), gap, updated);
   return html`
     <section class="group">
       <header>

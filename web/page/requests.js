@@ -1,17 +1,24 @@
 // What a session and its subagents want of a person: approvals, and answers to questions.
 
-import { useLayoutEffect, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useState } from "preact/hooks";
 import { control, parse } from "./api.js";
-import { Arguments } from "./call.js";
+import { Arguments, Diff } from "./call.js";
 import { submitOnEnter } from "./composer.js";
 import { ago, asText, linkTo, moment, visible } from "./format.js";
 import { useAction, useKept, usePoll } from "./hooks.js";
 import { Log } from "./log.js";
 import { Markdown } from "./markdown.js";
 import { read } from "./stream.js";
-import { Icon, Problem, html, useMay } from "./ui.js";
+import { Icon, Notice, Problem, html, useMay } from "./ui.js";
 
 const SETTLING_MS = 600;
+const DIFF_MS = 10_000;
+const NO_DIFF_YET = "[No diff: no worker has given one yet]";
+const UNSANDBOXED =
+  "This would run outside the sandbox, with full access to the files, keys and network of the user who runs Dawam.";
+
+/** The host makes the diff of an Edit or Write a moment after the call is held. */
+export const awaitsDiff = (call) => call.diff?.state === "pending";
 
 export const requestsOf = (status) =>
   [...status.pending_approvals, ...status.running_calls.filter((call) => call.waits_for === "question")].sort(
@@ -72,13 +79,23 @@ function Approval({ session, call, place }) {
     may = useMay(),
     given = call.arguments ?? whole;
 
-  // A card that has just come, or moved, may lie under a click that was meant for another.
+  // If no worker gives the diff in time, the arguments are shown instead.
+  const [isDiffLate, setDiffLate] = useState(false);
+  useEffect(() => {
+    const timer = awaitsDiff(call) && setTimeout(() => setDiffLate(true), DIFF_MS);
+    return () => clearTimeout(timer);
+  }, [awaitsDiff(call)]);
+  const isTooSoon = awaitsDiff(call) && !isDiffLate;
+  const diffSaysAll = call.diff?.state === "whole" && call.diff.text.includes("\n@@");
+  const showsArguments = !isTooSoon && !diffSaysAll;
+
+  // A card that has just come, moved or changed may lie under a click that was meant for another.
   const [isSettled, setSettled] = useState(false);
   useLayoutEffect(() => {
     setSettled(false);
     const timer = setTimeout(() => setSettled(true), SETTLING_MS);
     return () => clearTimeout(timer);
-  }, [place]);
+  }, [place, isTooSoon, call.diff?.state]);
 
   function submit(event) {
     event.preventDefault();
@@ -95,7 +112,8 @@ function Approval({ session, call, place }) {
     setMode(next);
     requestAnimationFrame(() => form.querySelector("textarea, input, button")?.focus());
   }
-  const isReady = isSettled && given;
+  const isReady = isSettled && (diffSaysAll || (showsArguments && given));
+  const mayApprove = may("approve") && (!call.unsandboxed || may("unsandboxed"));
   const canChange = Object.keys(call.arguments ?? {}).length > 0;
   const button = (label, next, kind) =>
     html`<button key=${label} type="button" class=${kind} onClick=${(event) => turnTo(next, event)}>${label}</button>`;
@@ -105,17 +123,22 @@ function Approval({ session, call, place }) {
   return html`
     <form class="request" aria-label="Approval of ${call.tool}" onSubmit=${submit}>
       <${Heading} icon="held" call=${call}>Approve <code>${call.tool}</code>?<//>
-      ${!given && html`<${FromLog} session=${call.session ?? session} call=${call} found=${setWhole} />`}
-      ${given && html`<${mode === "change" ? Fields : Arguments} tool=${call.tool} given=${given} />`}
+      ${showsArguments && !given && html`
+        <${FromLog} session=${call.session ?? session} call=${call} found=${setWhole} />
+      `}
+      ${mode === "change" && html`<${Fields} given=${given} />`}
+      ${mode !== "change" && showsArguments && given && html`<${Arguments} given=${given} />`}
+      ${mode !== "change" && call.diff && html`<${Change} diff=${call.diff} isTooSoon=${isTooSoon} />`}
+      ${call.unsandboxed && html`<${Notice} tone="error">${UNSANDBOXED}<//>`}
       ${mode !== "read" && html`
         <input name="reason" aria-label="Reason" placeholder="Tell the agent why (optional)" autocomplete="off" />
       `}
       <${Problem} error=${action.error} />
       <fieldset class="choices" disabled=${action.state === "busy" || action.state === "done"}>
-        ${mode === "read" && may("approve") && approve("Approve")}
-        ${mode === "read" && may("approve") && canChange && button("Change…", "change")}
+        ${mode === "read" && mayApprove && approve("Approve")}
+        ${mode === "read" && mayApprove && canChange && button("Change…", "change")}
         ${mode === "read" && may("deny") && button("Deny…", "deny")}
-        ${mode === "read" && may("approve") && may("allow") && call.always && html`
+        ${mode === "read" && mayApprove && may("allow") && call.always && html`
           <button name="always" class="quiet always" disabled=${!isReady}>
             Always allow <code>${visible(call.always.join(", "))}</code>
           </button>
@@ -123,10 +146,23 @@ function Approval({ session, call, place }) {
         ${mode === "change" && approve("Approve with changes")}
         ${mode === "deny" && html`<button class="danger">Deny</button>`}
         ${mode !== "read" && button("Back", "read", "quiet")}
-        ${!may("approve") && !may("deny") && html`<p class="small">This waits for someone who may approve it.</p>`}
+        ${!mayApprove && mode === "read" && html`<p class="small">This waits for someone who may approve it.</p>`}
       </fieldset>
       <${Unread} action=${action} />
     </form>
+  `;
+}
+
+/** The whole diff under its file's name, or else why there is none. */
+function Change({ diff: { text }, isTooSoon }) {
+  if (isTooSoon) return html`<p class="small">Loading its diff…</p>`;
+  if (!text.startsWith("--- ")) return html`<p class="small">${visible(text || NO_DIFF_YET)}</p>`;
+  const [before, after, ...lines] = text.split("\n");
+  return html`
+    <figure>
+      <figcaption><code>${visible(after.slice(4))}</code>${before === "--- /dev/null" && " (new file)"}</figcaption>
+      <${Diff} lines=${lines} most=${Infinity} />
+    </figure>
   `;
 }
 

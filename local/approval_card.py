@@ -1,0 +1,78 @@
+"""What a person is shown of a held call, in the terminal, an editor or an AG-UI client. The page has its own copy.
+
+The host makes the diff of an Edit or Write a moment after the call is held, so a front end waits for it before it
+asks. If no worker gives the diff in time, the card shows the call's arguments instead.
+"""
+
+import asyncio
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+
+from ..session.tree import CallStatus
+
+UNSANDBOXED = (
+    "This would run outside the sandbox, with full access to the files, keys and network of the user who runs Dawam."
+)
+UNSANDBOXED_MARK = "(unsandboxed)"
+"""Goes before the command where calls are listed."""
+DIFF_SECONDS = 10
+_NO_DIFF_YET = "[No diff: no worker has given one yet]"
+_NOT_PLAIN = re.compile(r"(?!\r\n)[^\n\t -~]")
+
+
+class DiffWait:
+    """Limits the wait for each call's diff. `on_timeout` is called when a wait runs out."""
+
+    def __init__(self, on_timeout: Callable[[], object]) -> None:
+        self._on_timeout = on_timeout
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._timed_out: set[str] = set()
+
+    def holds_back(self, call: CallStatus) -> bool:
+        """Whether it is too soon to ask about the call. The wait begins the first time that this is called."""
+        if not (call.diff and call.diff.state == "pending"):
+            return False
+        if call.call_id not in self._timers:
+            self._timers[call.call_id] = asyncio.get_running_loop().call_later(DIFF_SECONDS, self._end, call.call_id)
+        return call.call_id not in self._timed_out
+
+    def close(self) -> None:
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def _end(self, call_id: str) -> None:
+        self._timed_out.add(call_id)
+        self._on_timeout()
+
+
+def diff_says_all(call: CallStatus) -> bool:
+    """A diff in which no line changes, as of a new empty file, leaves the reader to wonder what the call does."""
+    return call.diff is not None and call.diff.state == "whole" and "\n@@" in call.diff.text
+
+
+def argument_rows(call: CallStatus, arguments: Mapping[str, object] | None, where: str) -> list[str]:
+    """Each argument in full, unless the diff says it all. Without `arguments`, it says `where` to find them."""
+    if diff_says_all(call):
+        return []
+    if arguments is None:
+        return [visible(f"{call.preview} (whole in: {where})")]
+    return [
+        visible(f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
+        for name, value in arguments.items()
+    ]
+
+
+def diff_rows(call: CallStatus) -> list[str]:
+    return visible(call.diff.text or _NO_DIFF_YET).split("\n") if call.diff else []
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that hide or reorder text, so that what is approved is what was read."""
+
+    def spelt(match: re.Match[str]) -> str:
+        is_hidden = unicodedata.category(match[0]) in ("Cc", "Cf", "Zl", "Zp")
+        return json.dumps(match[0])[1:-1] if is_hidden else match[0]
+
+    return _NOT_PLAIN.sub(spelt, text)
