@@ -26,6 +26,7 @@ from dawam.activities.llm.providers import Providers
 from dawam.activities.model import Model
 from dawam.activities.names import check_name
 from dawam.activities.operations.base import ErrorHook, OperationManager
+from dawam.activities.operations.bugs import log_bug
 from dawam.activities.operations.builtin import builtin_executors
 from dawam.activities.operations.guard import GuardedManager
 from dawam.activities.operations.local import LocalManager
@@ -152,6 +153,7 @@ class Worker:
             default_context=self._defaults.context,
             given_rules=given_rules,
             sandbox=[self._sandboxes.setting, config.sandbox_network, self._no_sandbox],
+            on_bug=lambda place, error: log_bug(self._credentials, place, error),
         )
         self._on_tool_error = on_tool_error
         if problem := impossible_rules(

@@ -20,6 +20,10 @@ class InvalidCallError(Exception):
     """The arguments are wrong. The message goes to the model, and nothing runs."""
 
 
+class ToolError(Exception):
+    """Raise this to tell the model why a call failed. Of any other exception, the model learns only the type."""
+
+
 class Translator(Protocol):
     """Runs inside workflow code: no I/O, no clock, no randomness."""
 

@@ -11,6 +11,10 @@ _IO = ("open", "os.", "socket.", "subprocess.", "sqlite3.", "shutil.", "time.sle
 _translating = ContextVar("translating", default=False)
 
 
+class ForbiddenIoError(RuntimeError):
+    pass
+
+
 @contextmanager
 def no_io() -> Iterator[None]:
     _install()
@@ -28,7 +32,7 @@ def _install() -> None:
 
 def _audit(event: str, _: object) -> None:
     if _translating.get() and event.startswith(_IO) and not _importing(sys._getframe()):
-        raise RuntimeError(f"a translator may not do I/O ({event}): move that to its executor")
+        raise ForbiddenIoError(f"a translator may not do I/O ({event}): move that to its executor")
 
 
 def _importing(frame: FrameType | None) -> bool:

@@ -15,11 +15,11 @@ from ..session.operations import Outcome, Result, Work
 from ..session.record import explain
 from ..session.settings import Policy, SettingsPatch
 from ..session.text import digest, one_line, parse_json, written_arguments
-from .base import InvalidCallError, Translator, plain_result
+from .base import InvalidCallError, ToolError, Translator, plain_result
 from .bash import BashTranslator
 from .mcp import MCP, McpTranslator
 from .policy import Judge, Source, Use
-from .purity import no_io
+from .purity import ForbiddenIoError, no_io
 from .waiting import ClientTranslator
 
 Predicate = Callable[[dict[str, Any], Circumstances], bool]
@@ -41,12 +41,14 @@ class Registry:
         default_context: JsonValue = None,
         given_rules: RuleLists | None = None,
         sandbox: JsonValue = None,
+        on_bug: Callable[[str, BaseException], None] = lambda *_: None,
     ) -> None:
         """`own` names the host's own tools, any of which may have the name of a built-in one.
 
         `given_rules` replace those that a session has kept of earlier hosts. `sandbox` describes the host's. A session
-        records both, so a change of either counts as a deploy.
+        records both, so a change of either counts as a deploy. `on_bug` hears where the host's code raised, and what.
         """
+        self._on_bug = on_bug
         self.given_rules = given_rules or RuleLists()
         self._rules = Source(policy, allow)
         self._own = own
@@ -134,7 +136,7 @@ class Registry:
             is_as_shown = definition.parameters == current.parameters
             return f"Invalid arguments for {call.name}: {error}" if is_as_shown else changed
         except (Exception, SystemExit) as error:
-            return f"Not run: the tool {call.name} failed with {_describe(error)}"
+            return f"Not run: the tool {call.name} failed with {self._describe(call.name, error)}"
         if not work:
             return f"Not run: the tool {call.name} planned no work."
         if (policy := self.policy(call.name, work, workspace, restrictions)) == "deny":
@@ -155,7 +157,8 @@ class Registry:
         try:
             with no_io():
                 return self._predicates[call.name](written_arguments(call.arguments), circumstances)
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
+            self._on_bug(f"needs_approval of {call.name}", error)
             return True
 
     def context_problem(self, context: JsonValue) -> str | None:
@@ -169,7 +172,7 @@ class Registry:
                 return "context: this host's tools need one. Send it in the input's settings or overrides"
             return f"context: it is not of the type that this host's tools declare: {explain(error)}"
         except (Exception, SystemExit) as error:
-            return f"context: its validation failed with {_describe(error)}"
+            return f"context: its validation failed with {self._describe('the type of the context', error)}"
         return None
 
     def format(self, tool: str, outcomes: Sequence[Outcome]) -> Result:
@@ -181,13 +184,16 @@ class Registry:
         except (Exception, SystemExit) as error:
             # The work is done, and the model must not be led to repeat it.
             plain = plain_result(outcomes)
-            text = f"The call ran, but formatting its result failed with {_describe(error)}\n{plain.text}"
+            text = f"The call ran, but formatting its result failed with {self._describe(tool, error)}\n{plain.text}"
             return plain.model_copy(update={"text": text, "is_error": True})
+
+    def _describe(self, place: str, error: BaseException) -> str:
+        """What the model and the log may learn of an exception, whose message may hold a secret."""
+        if isinstance(error, ToolError | ForbiddenIoError):
+            return one_line(f"{type(error).__name__}: {error}", 500)
+        self._on_bug(place, error)
+        return type(error).__name__
 
 
 def _storable(work: Work) -> Work:
     return Work.model_validate(parse_json(json.dumps(dict(work))))
-
-
-def _describe(error: BaseException) -> str:
-    return one_line(f"{type(error).__name__}: {error}", 500)

@@ -9,12 +9,9 @@ from pydantic import JsonValue
 from typing_extensions import TypeVar
 
 from ...session.operations import Assignment, Confinement, Operation, Outcome
+from ...translators.base import ToolError as ToolError
 
 ContextT = TypeVar("ContextT", default=JsonValue)
-
-
-class ToolError(Exception):
-    """Raise this to tell the model why a call failed. Unlike any other exception, it is not logged as a bug."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +39,7 @@ class ToolContext(Generic[ContextT]):
 
 
 ErrorHook = Callable[[BaseException, ToolContext], Awaitable[str | None] | str | None]
-"""Is told of a tool's bug. Text that it returns goes to the model in place of the exception's message."""
+"""Is told of a tool's bug. Text that it returns goes to the model in place of the exception's type."""
 
 
 class Executor(Protocol):
@@ -55,7 +52,7 @@ class Executor(Protocol):
     def versions(self) -> Collection[int]: ...
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
-        """An exception makes the operation `failed`, and its message goes to the model."""
+        """An exception makes the operation `failed`. The model gets a ToolError's message, or else the type."""
 
 
 class OperationManager(Protocol):

@@ -26,6 +26,10 @@ from .base import ToolContext
 from .parameters import Parameters
 
 
+class UnusableResultError(Exception):
+    """Its message is for the model. Its cause may quote the application's code, and is for the logger alone."""
+
+
 @dataclass(frozen=True)
 class Deferred:
     """Return this from a tool whose result comes later, by `Client.complete`. The wait needs no worker."""
@@ -116,9 +120,9 @@ def _outcome_of(value: object) -> Outcome:
             return Outcome(output=value.text, images=value.images)
     try:
         return Outcome(output=value if isinstance(value, str) else to_jsonable_python(value, fallback=str))
-    except ValueError as error:
+    except Exception as error:
         # The work is done, and the model must not be led to repeat it.
-        return Outcome(state="failed", error=f"It ran, but its result is neither text nor JSON: {error}")
+        raise UnusableResultError("It ran, but its result is neither text nor JSON.") from error
 
 
 def _in_own_thread(call: Callable[[], Any]) -> "asyncio.Future[Any]":

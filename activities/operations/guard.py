@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from temporalio.exceptions import ApplicationError
 
+from ...session.errors import DawamError
 from ...session.operations import Assignment, Outcome
 from ...session.text import clean, one_line
 from ..credentials import Credentials, mask_passwords
-from .base import OperationManager
+from .base import OperationManager, ToolError
+from .bugs import log_bug
 from .local import fit_for_history
 
 
@@ -26,8 +28,12 @@ class GuardedManager:
     async def _guard(self, call: Awaitable[object]) -> Outcome:
         try:
             if not isinstance(outcome := await call, Outcome):
-                raise TypeError(f"the operation manager gave {type(outcome).__name__}, not an Outcome")
+                raise DawamError(f"the operation manager gave {type(outcome).__name__}, not an Outcome")
             return fit_for_history(outcome, self.credentials)
         except Exception as error:
-            message = mask_passwords(self.credentials.redact(clean(f"{type(error).__name__}: {error}")))
+            message = type(error).__name__
+            if isinstance(error, DawamError | ToolError):
+                message = mask_passwords(self.credentials.redact(clean(f"{message}: {error}")))
+            else:
+                log_bug(self.credentials, "the operation manager", error)
             raise ApplicationError(one_line(message, 2000), type="OperationManagerError") from None

@@ -9,8 +9,6 @@ import inspect
 import json
 import logging
 import re
-import sys
-import traceback
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import closing
 from dataclasses import dataclass
@@ -25,7 +23,9 @@ from ...store.blobs import session_key
 from ..credentials import Credentials, mask_passwords
 from ..spans import Spans
 from .base import ErrorHook, Executor, ToolContext, ToolError
+from .bugs import log_bug
 from .claim import LOST, NEVER_STARTED, Claim, ClaimedContext, DetachedExecutor, SubjectContext
+from .function import FunctionExecutor, UnusableResultError
 from .printout import Printout
 
 MAX_OUTPUT_BYTES = 8_000_000
@@ -190,26 +190,23 @@ class LocalManager:
             # A tool can also get this error from something that it awaits, and then it is a bug like any other.
             if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
                 raise
-            if not isinstance(cause := _alone(error), ToolError):
-                self._log_bug(operation.type, context)
-                if self._on_error and (told := await self._tell_hook(self._on_error, cause, context)):
-                    return Outcome(state="failed", error=told)
-            return _failure(cause)
+            if isinstance(cause := _alone(error), ToolError):
+                return _failure(cause)
+            log_bug(self._credentials, operation.type, error, context.session)
+            if self._on_error and (told := await self._tell_hook(self._on_error, cause, context)):
+                return Outcome(state="failed", error=told)
+            is_ours = isinstance(cause, DawamError) and _is_built_in(executor)
+            speaks = is_ours or isinstance(cause, UnusableResultError)
+            return Outcome(state="failed", error=str(cause) if speaks else type(cause).__name__)
 
     async def _tell_hook(self, hook: ErrorHook, error: BaseException, context: ToolContext) -> str | None:
         try:
             told = hook(error, context)
             told = await told if inspect.isawaitable(told) else told
-        except (Exception, SystemExit):
-            self._log_bug("on_tool_error", context)
-            # The hook may be there to keep the message from the model.
+        except (Exception, SystemExit) as its_own:
+            log_bug(self._credentials, "on_tool_error", its_own, context.session)
             return "The tool failed. It may have taken effect."
         return told if isinstance(told, str) else None
-
-    def _log_bug(self, place: str, context: ToolContext) -> None:
-        # As text and not as `exc_info`, since an application's own log handlers hide no password.
-        trace = mask_passwords(self._credentials.redact(clean_json(traceback.format_exc().rstrip())))
-        logger.error("%s raised %s in session %r\n%s", place, type(sys.exception()).__name__, context.session, trace)
 
     def _executor(self, operation: Operation) -> Executor:
         executor = self._executors.get(operation.type)
@@ -253,6 +250,11 @@ async def _run_here(work: Coroutine[Any, Any, Outcome], claim: Claim, woken: asy
     if interrupted:
         return Outcome(state="cancelled", error="Cancelled while it ran. It may have taken effect.")
     return _failure(asyncio.CancelledError())
+
+
+def _is_built_in(executor: Executor) -> bool:
+    """Whether it runs no code of the application's."""
+    return type(executor).__module__.startswith(f"{__package__}.") and not isinstance(executor, FunctionExecutor)
 
 
 def _alone(error: BaseException) -> BaseException:

@@ -19,6 +19,7 @@ from pydantic import ValidationError
 from ...session.errors import DawamError
 from ...session.text import one_line
 from ..credentials import Credentials, mask_passwords
+from .bugs import log_bug
 from .mcp_config import ServerConfig
 from .mcp_wire import STDIO_ENCODING, mend_response
 
@@ -125,10 +126,14 @@ class Connection:
         return self.refusal
 
     def describe(self, error: BaseException) -> str:
+        """What the model and the log may learn of it. Other errors than these can quote a header's value."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error.__cause__, httpx2.ConnectError):
             error = error.__cause__
+        if not isinstance(error, DawamError | MCPError | OSError | httpx2.ConnectError):
+            log_bug(self._credentials, f"the connection to MCP server {self._name!r}", error)
+            return type(error).__name__
         return one_line(self._credentials.redact(str(error)) or type(error).__name__, 500)
 
     async def _hold(self, timeout: float) -> None:

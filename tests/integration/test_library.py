@@ -225,7 +225,7 @@ async def test_errors_that_asyncio_treats_apart_are_bugs_like_any_other(rig, cap
     async with await rig.worker(tools=tools, on_tool_error=lambda _, call: hooked.append(call.call_id)):
         await rig.client.ask(rig.session, "Go")
     stopped, cancelled = await results(rig)
-    assert ("StopIteration" in stopped.text, cancelled.text) == (True, "CancelledError")
+    assert (stopped.text, cancelled.text) == ("RuntimeError", "CancelledError")
     assert sorted(hooked) == [stopped.call_id, cancelled.call_id]
     assert "in no_match" in caplog.text and "in lost_connection" in caplog.text
 
@@ -240,7 +240,7 @@ def raising(error):
 @pytest.mark.parametrize(
     ("hook", "told"),
     [
-        (None, "KeyError: 'secret'"),
+        (None, "KeyError"),
         (returning(None), "KeyError"),
         (returning("Later"), "Later"),
         (raising(OSError()), "failed"),

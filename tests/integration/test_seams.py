@@ -47,7 +47,7 @@ async def test_own_operation_manager_decides_what_runs_and_leaks_no_key(rig):
     assert {path.name for path in rig.workspace.iterdir()} == {"forgotten", "flaky"}
     assert {"Bash", "Read", "Edit", "Write"} & set(rig.provider.requests[0].tools) == {"Bash"}
     history = await history_bytes(rig)
-    assert b"ConnectionError: [redacted]" in history and b"not an Outcome" in history
+    assert b"ConnectionError" in history and b"ConnectionError: " not in history and b"not an Outcome" in history
     assert rig.provider.key.encode() not in history
 
 

@@ -35,7 +35,8 @@ async def test_made_up_key_is_in_no_history_blob_log_or_command(rig):
     worker.signal(signal.SIGTERM)
     await worker.ended()
     assert "RIG=" in listed.text
-    assert all("[redacted]" in text for text in (read.text, raised.text, answer.text, worker.err))
+    assert all("[redacted]" in text for text in (read.text, answer.text, worker.err))
+    assert raised.text == "PermissionError"
     places = {
         "history": await history_bytes(rig),
         "store": bytes_under(rig.home / "store"),

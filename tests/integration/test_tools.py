@@ -51,7 +51,7 @@ async def test_typed_functions_become_tools_and_only_those_are_exposed(rig):
         )
     assert (summed.text, json.loads(found.text)) == ("3", {"number": 7, "paid": None})
     assert invalid.is_error and "number" in invalid.text
-    assert (failed.is_error, failed.text) == (True, "LookupError: no such row")
+    assert (failed.is_error, failed.text) == (True, "LookupError")
     assert "Unknown tool 'Bash'" in unknown.text
     (context,) = contexts
     (operation,) = (await rig.items("call"))[1].operations
@@ -121,7 +121,7 @@ async def test_exception_is_logged_with_its_traceback_and_a_result_is_taken_as_o
     async with await rig.worker(tools=[connect, report]):
         calls = Call("connect"), Call("report", {"is_error": True}), Call("report", {"is_error": False})
         raised, failed, fine = await run_calls(rig, *calls)
-    assert raised.text == "RuntimeError: connect failed postgres://desk:[redacted]@db"
+    assert raised.text == "RuntimeError" and "connect failed postgres://desk:[redacted]@db" in caplog.text
     assert [(result.text, bool(result.is_error)) for result in (failed, fine)] == [("x", True), ("x", False)]
     assert "Traceback" in caplog.text and "in connect" in caplog.text and "hunter2" not in caplog.text
 
@@ -255,7 +255,7 @@ async def test_faulty_translator_fails_its_call_and_not_the_session(rig):
     calls = [Call("Faulty", {"kind": kind}) for kind in ("raise", "write", "version", "format", "none")]
     async with await rig.worker(tools=[Tool(Faulty(), [Echo()])]):
         *faults, fine = await run_calls(rig, *calls)
-    for result, cause in zip(faults, ["bad plan", "Not run", "has version 2", "The call ran"], strict=True):
+    for result, cause in zip(faults, ["RuntimeError", "Not run", "has version 2", "The call ran"], strict=True):
         assert result.is_error and cause in result.text
     assert (fine.is_error, fine.text) == (None, "none")
     assert not (rig.workspace / "written").exists()

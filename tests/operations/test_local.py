@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from dawam import ToolError
 from dawam.activities.operations.local import MAX_OUTPUT_BYTES
 from dawam.session.errors import DawamError
 from dawam.session.operations import Outcome
@@ -188,17 +189,18 @@ def throw(error):
 @pytest.mark.parametrize(
     ("finish", "message"),
     [
-        (lambda: 1 / 0, "ZeroDivisionError: division by zero"),
-        (lambda: sys.exit(3), "SystemExit: 3"),
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: sys.exit(3), "SystemExit"),
         (lambda: throw(asyncio.CancelledError()), "CancelledError"),
-        (lambda: throw(ExceptionGroup("group", [KeyError("k")])), "KeyError: 'k'"),
-        (lambda: throw(DawamError("bad \udcff name")), "bad \ufffd name"),
-        (lambda: "not an outcome", "no valid outcome"),
+        (lambda: throw(ExceptionGroup("group", [KeyError("k")])), "KeyError"),
+        (lambda: throw(DawamError("of another library call")), "DawamError"),
+        (lambda: throw(ToolError("bad \udcff name")), "bad \ufffd name"),
+        (lambda: "not an outcome", "It ran, but gave no valid outcome (AttributeError)."),
     ],
 )
 async def test_fault_of_an_executor_fails_its_operation_alone(bench, finish, message):
     outcome = await bench.manager(Tool(finish)).watch(bench.assign("tool"))
-    assert outcome.state == "failed" and message in outcome.error
+    assert (outcome.state, outcome.error) == ("failed", message)
 
 
 async def test_outcome_is_valid_text_without_credentials_also_on_disk(bench, monkeypatch):

@@ -232,6 +232,14 @@ async def test_odd_tools_are_adapted_or_skipped_and_the_normal_one_works(connect
     assert (await host.call("union", url="u")).output == "raw union 2"
 
 
+async def test_error_of_the_http_library_is_told_by_its_type_alone(connect):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/mcp"
+        host = await connect(test={"url": url, "headers": {"Content-Length": "wrong"}})
+    (warning,) = host.warnings
+    assert warning.endswith("LocalProtocolError")
+
+
 async def test_bad_servers_cost_a_warning_each_and_leak_nothing(connect, monkeypatch, caplog, capfd):
     monkeypatch.setattr(mcp, "CONNECT_SECONDS", 2)
     caplog.set_level(logging.INFO)
@@ -385,7 +393,7 @@ async def test_recorded_tool_of_a_server_that_is_no_longer_named_is_not_run(conn
 
 def test_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(UsageError, match=r"dawam\[mcp\]"):
+    with pytest.raises(UsageError, match=r"install '\.\[mcp\]'"):
         Host(tmp_path, {})
 
 

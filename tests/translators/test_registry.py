@@ -51,12 +51,12 @@ def told_after(plan):
 @pytest.mark.parametrize(
     ("plan", "told"),
     [
-        (fail, "ValueError: bad \ufffd\ufffd text"),
+        (fail, "failed with ValueError"),
         (lambda: sys.exit(2), "SystemExit"),
         (lambda: None, "TypeError"),
         (lambda: ["ls"], "failed with"),
         (lambda: [Work(type="custom", input={1, 2})], "ValidationError"),
-        (lambda: [Work(type="custom", input=float("nan"))], "nan is not a JSON number"),
+        (lambda: [Work(type="custom", input=float("nan"))], "ValueError"),
         (list, "planned no work"),
     ],
 )
