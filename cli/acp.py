@@ -11,7 +11,7 @@ from .starting import target_of
 
 async def acp(chosen: Choices) -> None:
     if importlib.util.find_spec("acp") is None:
-        raise UsageError("acp needs its extra: pip install 'dawam[acp]'")
+        raise UsageError("acp needs its extra. In a clone of Dawam, run: pip install '.[acp]'")
     if chosen.workspace:
         raise UsageError("--workspace cannot apply, since the editor names each session's folder")
     from ..editor.agent import serve

@@ -40,7 +40,9 @@ def _tracing() -> AbstractContextManager[Interceptor]:
     try:
         from .tracing import tracing
     except ImportError:
-        raise UsageError("an OTLP endpoint is set, and traces need the otel extra: pip install 'dawam[otel]'") from None
+        raise UsageError(
+            "an OTLP endpoint is set, and traces need the otel extra. In a clone of Dawam, run: pip install '.[otel]'"
+        ) from None
     return tracing()
 
 

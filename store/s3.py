@@ -32,7 +32,9 @@ class S3Store:
 
             self._aws = Aws()
         except ImportError:
-            raise UsageError("an s3:// store needs the s3 extra: pip install 'dawam[s3]'") from None
+            raise UsageError(
+                "an s3:// store needs the s3 extra. In a clone of Dawam, run: pip install '.[s3]'"
+            ) from None
 
         if not (match := re.fullmatch(r"s3://([\w.-]+)(/[^?#]*)?", url)):
             raise UsageError("DAWAM_STORE must look like s3://bucket/prefix. Credentials go in AWS_ variables")

@@ -128,3 +128,11 @@ def test_every_public_name_is_in_the_manual():
 def test_every_page_is_in_the_index():
     index = (ROOT / "docs/README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"({page.name})" not in index] == ["README.md"]
+
+
+def test_no_install_line_names_the_package_on_an_index():
+    """The name `dawam` there is not ours."""
+    by_name = re.compile(r"""\b(install|add|uvx|pipx run)( +-\S+)* +['"]?dawam(?![\w/-])|['"`]dawam\[""")
+    files = [*PAGES, *ROOT.glob("*.py"), *ROOT.glob("examples/**/*.md")]
+    files += [path for top in ROOT.glob("[a-z]*/") if top.name != "tests" for path in top.rglob("*.py")]
+    assert [path for path in files if by_name.search(path.read_text())] == []

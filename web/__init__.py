@@ -30,4 +30,4 @@ def asgi(
 
 def require_extra() -> None:
     if not all(map(find_spec, ("ag_ui", "sse_starlette", "starlette", "uvicorn"))):
-        raise UsageError("HTTP needs the serve extra: pip install 'dawam[serve]'")
+        raise UsageError("HTTP needs the serve extra. In a clone of Dawam, run: pip install '.[serve]'")

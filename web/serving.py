@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 
 from ..client import Client
@@ -19,6 +18,7 @@ from ..config import Config
 from ..session.errors import UsageError
 from . import asgi
 from .access import GRANTS, Access
+from .host_check import HostCheck
 
 HOLDER = Access(sessions=True, write=True, grants=GRANTS - {"context", "reply_to", "move", "operations_queue"})
 _SHUTDOWN_SECONDS = 2
@@ -49,8 +49,7 @@ class Listener:
         self.is_loopback = ipaddress.ip_address(bound).is_loopback
         bound = "127.0.0.1" if bound == "0.0.0.0" else f"[{bound}]" if ":" in bound else bound
         self.url = f"http://{bound}:{port}/"
-        # A site can point its own name at loopback, and its page would then be of the same origin.
-        self._names = ["localhost", "127.0.0.1", "[::1]", bound, *names] if self.is_loopback or names else ["*"]
+        self._names = [host, *names]
 
     @property
     def link(self) -> str:
@@ -59,7 +58,7 @@ class Listener:
 
     async def serve(self, client: Client, ending: asyncio.Event) -> None:
         """Until `ending` is set."""
-        app = TrustedHostMiddleware(asgi(client, authorize=self._authorize), self._names, www_redirect=False)
+        app = HostCheck(asgi(client, authorize=self._authorize), self._names)
         options = uvicorn.Config(
             app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
         )

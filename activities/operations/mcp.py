@@ -58,7 +58,7 @@ class McpServers:
         given: Mapping[str, Any] = {},
     ) -> None:
         if importlib.util.find_spec("mcp") is None:
-            raise UsageError("MCP servers need the mcp extra: pip install 'dawam[mcp]'")
+            raise UsageError("MCP servers need the mcp extra. In a clone of Dawam, run: pip install '.[mcp]'")
         self._source = path.expanduser() if path else "the editor"
         configs, warnings = read_config(path.expanduser(), credentials, workspace) if path else ({}, [])
         more, more_warnings = read_given(given, credentials)

@@ -191,7 +191,7 @@ main(["serve"])
     process = await rig.start(sys.executable, "-c", program).ended()
     assert process.code == 2
     assert process.err == f"dawam: {process.out}"
-    assert "pip install 'dawam[serve]'" in process.out
+    assert "pip install '.[serve]'" in process.out
 
 
 async def test_a_stranger_gets_the_page_and_its_files_but_nothing_beside_them(caller):

@@ -39,6 +39,8 @@ async def test_it_listens_on_loopback_wants_its_token_and_ends_cleanly(rig):
             ({"Origin": "https://other.example"}, 403),
             ({"Host": "box.example"}, 200),
             ({"Host": "localhost:1234"}, 200),
+            *(({"Host": host}, 200) for host in ("192.0.2.7:8400", "[2001:db8::1]:80", socket.gethostname().upper())),
+            *(({"Host": host}, 400) for host in ("127.0.0.1.rebound.example", "localhost.rebound.example", "[a]", "")),
         ]:
             assert (await http.get("/openapi.json", headers=headers)).status_code == status, headers
         assert (await http.say(rig.session, "Hi", overrides={"context": 1})).status_code == 403
