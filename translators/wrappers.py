@@ -1,7 +1,7 @@
 """The commands that one command starts, such as the `rm x` of `sudo -u me sh -c 'rm x'`.
 
-Which options of a wrapper take a value is seldom known here. So the word after an option is tried both as its value and as
-the program. That finds too many commands rather than too few, which suits the `ask` and `deny` rules that use it.
+Which options of a wrapper take a value is seldom known here. So the word after an option is tried both as its value and
+as the program. That finds too many commands rather than too few, which suits the `ask` and `deny` rules that use it.
 """
 
 import posixpath
@@ -51,6 +51,8 @@ class _UnknownProgramError(Exception):
 @lru_cache(maxsize=512)
 def commands_of(part: Part) -> tuple[Words, ...] | None:
     """The command itself, and all that it may start. None if some program among them is not written out."""
+    if re.search(r"GIT_CONFIG\w*=\W*alias\.", part.text):
+        return None
     found = [part.values] if part.values else []
     # One of its words may be a line with a pipe or an input of its own.
     has_input = part.has_input or any("|" in word or "<" in word for word in part.values)
@@ -74,7 +76,8 @@ def program_of(words: Words) -> str:
 
 
 def may_take_a_value(word: str) -> bool:
-    return word.startswith(("-", "+", ANY_TEXT)) and "=" not in word and not word.startswith("--no-")
+    has_none = "=" in word or re.fullmatch(r"--no-.*|-[a-zA-Z]\d+", word)
+    return word.startswith(("-", "+", ANY_TEXT)) and not has_none
 
 
 def _started_by(words: Words, *, has_input: bool) -> Iterator[Words]:
@@ -129,7 +132,7 @@ def _of_wrapper(wrapper: str, words: Words) -> Iterator[Words]:
             # `env -S` splits one word into several, and reads them as its own arguments.
             text, rest = (split[1], rest) if split[1] else ("".join(rest[:1]), rest[1:])
             yield from _of_line(f"env {text}", rest)
-        if word.startswith("-") or re.match(r"[\w.-]+=", word):
+        if word.startswith("-") or (wrapper in ("env", "sudo", "time") and re.match(r"[\w.-]+=", word)):
             continue
         yield from _of_line(word, rest) if _SHELL_SYNTAX.search(word) else [(word, *rest)]
         may_be_a_value = may_take_a_value(before) and not re.fullmatch(_OPTIONS_WITH_NO_VALUE.get(wrapper, ""), before)
@@ -141,8 +144,8 @@ def _of_shell(program: str, words: Words, *, has_input: bool) -> Iterator[Words]
     """A script in a file is a program like any other, and is not looked into."""
     has_line, has_script = False, False
     for before, word in pairwise(("", *words)):
-        if word.startswith("--command="):
-            yield from _of_line(word.partition("=")[2])
+        if attached := re.fullmatch(r"--command=(.*)|-c(.*\s.*)", word, re.DOTALL):
+            yield from _of_line(attached[1] or attached[2] or "")
         elif word.startswith(("-", "+")) and ANY_TEXT not in word:
             has_line |= bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*|--command", word))
         elif has_line:

@@ -83,6 +83,7 @@ COMMANDS = {
             *("git -C . push", "git -c a=b -c c=d --no-pager push origin", "git --git-dir .git push", "git 'pu'sh"),
             *("git $X", 'git "$(echo push)"', "git p{ush,}", "git pus?", "git -C $X status", 'git "$@"', "git-push"),
             *("git -c alias.p=push p", "echo push | xargs git", "sudo -u me env A=1 /usr/bin/git -C . push"),
+            "GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0=alias.p GIT_CONFIG_VALUE_0=push git p",
             *("git submodule foreach git push", "git rebase -x 'git push' main", "uv run git push", 'git $"push"'),
         ],
         [
@@ -99,6 +100,7 @@ COMMANDS = {
             *("echo 'rm x' | sh", "bash <<< 'rm x'", "bash <<'E'\nrm x\nE", "source <(echo rm x)", "env A=$X ls"),
             *("find . -exec rm {} +", "find . -exec ls {} \\; -execdir rm {} \\;", "find /bin -exec {} x \\;"),
             *("ls | xargs -n 1 rm", "ls | xargs -I% sh -c %", "ls | xargs env", "ls | xargs -I X X x", "busybox rm x"),
+            *("watch 'A=1 rm x'", "su -c'rm x'"),
             *("trap 'rm x' EXIT", "watch -n 1 'rm x'", "su me -c 'rm x'", "flock f -c 'rm x'", "env /bin/r? x"),
             *("sh -c 'sh -c \"sudo rm x\"'", "sh -c 'echo rm x | sh'", "cat f | bash -s x", "alias a=rm", "time rm x"),
             *("git -c core.pager='rm x' log", "cat f | sudo -s", "env 'a b=1' rm x", "timeout -v 5 rm x"),
