@@ -14,9 +14,11 @@ import PIL.Image
 import pytest
 from acp import schema
 
+from dawam.local.approval_card import UNSANDBOXED
 from support.obedient import WAIT, obedient
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
+from support.sandbox import needs_sandbox
 
 pytestmark = pytest.mark.slow
 
@@ -81,11 +83,32 @@ async def test_edit_is_shown_as_a_diff_and_each_permission_is_heeded(rig):
         assert await prompt(rig, agent, "Go") == "end_turn"
         assert (editor.said(), editor.said("user"), len(editor.asked)) == ("Looking.Done ```", "", 3)
     (diff,) = editor.asked[0].content
-    assert (diff.path, diff.old_text, diff.new_text) == (str(rig.workspace / "a.py"), "1", "2")
+    assert (diff.path, diff.old_text, diff.new_text) == (str(rig.workspace / "a.py"), "a = 1\n", "a = 2\n")
     assert editor.statuses("call00001") == ["pending", "in_progress", "completed"]
     assert editor.statuses("call00002") == ["pending", "failed"]
     assert {path.name: path.read_text() for path in rig.workspace.iterdir()} == {"a.py": "a = 2\n", "y": ""}
     assert editor.of("usage_update")[-1].used > 0
+
+
+@needs_sandbox
+async def test_a_request_shows_what_a_write_removes_and_that_a_command_leaves_the_sandbox(rig):
+    names = ["a.txt", "new.txt", "a.bin"]
+    calls = [Call("Write", {"path": name, "content": "new\u202e\n"}) for name in names]
+    calls.append(Call("Bash", {"command": "echo out", "unsandboxed": True}))
+    rig.provider.script = lambda seen: Say("Done") if seen.turn else Say(calls=calls)
+    (rig.workspace / "a.txt").write_text("gone\n")
+    (rig.workspace / "a.bin").write_bytes(b"\0")
+    async with opened(editor := Editor(*["reject_once"] * 4), "--ask", "Write") as agent:
+        await new(rig, agent)
+        assert await prompt(rig, agent, "Go") == "end_turn"
+    over, made, binary, command = editor.asked
+    assert [(one.old_text, one.new_text) for one in (*over.content, *made.content)] == [
+        ("gone\n", "new\\u202e\n"),
+        (None, "new\\u202e\n"),
+    ]
+    assert "content: new\\u202e\n\n[No diff: it has NUL bytes" in binary.content[0].content.text
+    assert (command.title, command.content[0].content.text) == ("Bash: (unsandboxed) echo out", UNSANDBOXED)
+    assert "command: echo out" in command.content[1].content.text
 
 
 async def test_work_goes_on_while_the_editor_is_closed_and_a_held_call_is_asked_again(rig):
@@ -178,7 +201,7 @@ async def test_image_question_and_the_editors_mcp_server_reach_the_model(rig):
 async def test_without_the_extra_it_says_what_to_install(rig):
     program = "import sys; sys.modules['acp'] = None; from dawam.cli.main import main; main(['acp'])"
     process = await rig.start(sys.executable, "-c", program).ended()
-    assert (process.code, process.out, "pip install 'dawam[acp]'" in process.err) == (2, "", True)
+    assert (process.code, process.out, "pip install '.[acp]'" in process.err) == (2, "", True)
 
 
 async def test_stdout_holds_only_the_protocol(rig):

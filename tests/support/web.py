@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
 from urllib.parse import quote
 from uuid import uuid4
 
@@ -50,6 +51,11 @@ async def mounted(client, **options):
         finally:
             for one in callers:
                 await one.aclose()
+
+
+async def folder_of(rig, session=None):
+    """A session that a caller starts has a folder of its own, which is known once a worker has taken it up."""
+    return Path((await rig.client.status(session or rig.session)).workspace)
 
 
 def at(session, *rest):

@@ -9,6 +9,10 @@ from pydantic import BaseModel
 from dawam import Access, Answer, Item, Live, Settings, UsageError
 from dawam.session import inbox
 from dawam.session import items as log
+from dawam.session.spent import Spent
+from dawam.session.state import State
+from dawam.session.status import Status
+from dawam.session.tree import Bulletin, CallStatus, Diff
 from dawam.web import shown
 from dawam.web.access import GRANTS, RefusalError
 from dawam.web.events import changes
@@ -34,6 +38,12 @@ NEEDS = [
     *((control(action, call_id="call00001"), {action}) for action in ("approve", "deny", "cancel")),
     (control("approve", call_id="call00001", by="the boss"), {"approve", "by"}),
     (control("approve", call_id="call00001", always=True), {"approve", "allow"}),
+    (control("settings", settings={"allow": ["Unsandboxed(npm ci)"]}), {"settings", "allow", "unsandboxed"}),
+    (control("fork", at=1, settings={"allow": ["Unsandboxed"]}), {"fork", "allow", "unsandboxed"}),
+    *(
+        (text(**{where: {"allow": ["Unsandboxed(*)"]}}), {"allow", "unsandboxed"})
+        for where in ("settings", "overrides")
+    ),
     (control("move", task_queue="q"), {"move"}),
     (control("fork", at=1, settings={"workspace": "/"}), {"fork", "workspace"}),
     (control("settings", settings={"approvals": None}), {"settings", "approvals"}),
@@ -120,6 +130,25 @@ def test_the_words_of_providers_and_of_a_context_validator_are_details():
         seen += [shown.answer(Answer(state=state, text=quoting), details=details) for state in ("failed", "rejected")]
         seen += [shown.live(Live(**{name: quoting}), details=details) for name in ("error", "waiting_for")]
         assert {"SECRET" in str(one) for one in seen} == {details}
+
+
+@pytest.mark.parametrize(
+    ("diff", "is_for_all"),
+    [
+        (Diff(state="whole", text="--- a\n+++ a\n@@ -1 +0,0 @@\n-MARK"), True),
+        (Diff(state="partial", text="--- a\n+++ a\n@@ -1 +0,0 @@\n-MARK\n[The rest is too long to show]"), True),
+        (Diff(state="partial", text="[No diff: the workspace /MARK is not a folder]"), False),
+    ],
+)
+def test_a_diff_is_for_all_but_why_there_is_none_is_a_detail(diff, is_for_all):
+    call = CallStatus(call_id="call00001", tool="Write", preview="a", started=0, waits_for="approval", diff=diff)
+    bulletin = Bulletin(call_id="call00001", operation="o", session="s", spent=Spent(), turns=1, calls=(call,))
+    status = Status.of(State()).model_copy(update={"pending_approvals": (call,)})
+    for details in (False, True):
+        items = [log.Previewed(call_id="call00001", diff=diff), log.Heard(bulletin=bulletin)]
+        seen = [shown.item(item, details=details) for item in items]
+        seen += [shown.status(status, Access(**CUSTOMER, grants={"details"} if details else ()), None)]
+        assert {"MARK" in str(one) for one in seen} == {details or is_for_all}
 
 
 def test_a_delta_adds_to_the_text_unless_it_is_the_first():

@@ -11,7 +11,7 @@ from dawam.web import exchange, feeds
 from support.obedient import WAIT
 from support.provider import Say
 from support.rig import until
-from support.web import at, mounted
+from support.web import at, folder_of, mounted
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ async def test_live_text_and_output_come_between_the_items_with_no_id(rig, anyon
         await until(
             lambda: [one for one in stream.of("live") if "building" in one.get("output", {}).get("call00001", "")]
         )
-        (rig.workspace / "go").touch()
+        (await folder_of(rig) / "go").touch()
         await stream.sees("answer", 2)
     assert stream.ids == [item.seq for item in await rig.items()]
 

@@ -14,11 +14,13 @@ from playwright.async_api import expect
 from starlette.applications import Starlette
 
 import dawam
+from dawam.local.approval_card import UNSANDBOXED
 from dawam.web.serving import HOLDER
 from support.browser import CHROMIUM, chromium
 from support.obedient import WAIT
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
+from support.sandbox import needs_sandbox
 from support.web import listening
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
@@ -65,7 +67,7 @@ async def visit(rig, tab):
         return page
 
     async with AsyncExitStack() as stack:
-        expose = ["Bash", "Edit", "Agent", "AskUser", "refund"]
+        expose = ["Bash", "Edit", "Write", "Agent", "AskUser", "refund"]
         await stack.enter_async_context(await rig.worker(tools=[refund], expose=expose))
         url = await stack.enter_async_context(listening(app))
         yield visit
@@ -212,6 +214,25 @@ async def test_a_call_that_is_always_allowed_is_not_held_again(rig, visit):
     await expect(page.get_by_role("status")).to_have_text("Idle")
     await say(page, "bash git --version")
     await expect(page.locator(".call.is-done")).to_have_count(2)
+
+
+@needs_sandbox
+async def test_cards_show_a_diff_and_that_a_command_leaves_the_sandbox(rig, visit):
+    (rig.workspace / "a.txt").write_text("kept\ngone\n")
+    write = Call("Write", {"path": "a.txt", "content": "kept\n<b>new</b>\u202e\n"})
+    calls = [write, Call("Bash", {"command": "echo out", "unsandboxed": True})]
+    rig.provider.script = lambda seen: Say("Done") if seen.turn else Say(calls=calls)
+    settings = dawam.Settings(labels={"test": rig.session}, approvals={"Write": "ask"})
+    await rig.client.send(rig.session, "Go", settings=settings)
+    inbox, clerk = await visit(""), await visit(grants={"approve", "deny", "allow"})
+    for page in (inbox, clerk):
+        await expect(page.locator(".request :is(del, ins)")).to_have_text(["2-gone", "2+<b>new</b>⟨U+202E⟩"])
+        await expect(page.get_by_label("Approval of Bash")).to_contain_text(UNSANDBOXED)
+    await expect(clerk.locator(".gist").last).to_have_text("(unsandboxed) echo out")
+    await expect(clerk.get_by_label("Approval of Bash").get_by_role("button")).to_have_text(["Deny…"])
+    await button(clerk.get_by_label("Approval of Write"), "Approve").click()
+    await button(inbox, "Always allow Unsandboxed(echo out)").click()
+    await expect(clerk.locator(".call.is-done")).to_have_count(2)
 
 
 async def test_a_subagents_call_is_approved_in_its_roots_conversation(rig, visit):

@@ -13,7 +13,7 @@ from dawam import Settings
 from dawam.web.access import GRANTS
 from support.provider import Call, Fail, Say
 from support.rig import until
-from support.web import Http, at, listening
+from support.web import Http, at, folder_of, listening
 
 
 @dawam.tool(needs_approval=True)
@@ -153,7 +153,7 @@ async def test_a_customer_cannot_give_a_webhooks_result_early_or_late(rig, user,
             await stream.sees(kind)
             refused = await ann.control(rig.session, "result", call_id=path, text="forged")
             assert (refused.status_code, "no open question" in refused.text) == (403, True)
-            (rig.workspace / "go").touch()
+            (await folder_of(rig) / "go").touch()
         await hook.control(rig.session, "result", call_id=path, text="shipped")
         await stream.sees("result")
         assert stream.of("result")[0]["text"] == "shipped"

@@ -1,0 +1,113 @@
+"""What the terminal shows of a call that awaits approval."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from dawam.cli.render.requests import Requests, card_lines
+from dawam.local import approval_card
+from dawam.session.state import State
+from dawam.session.tree import CallStatus, Diff
+from support.provider import Call, Say
+from support.rig import until
+from support.sandbox import needs_sandbox
+
+WRITE = Call("Write", {"path": "a.txt", "content": "kept\nnew \x1b]2;owned\x07\u202e\n"})
+DIFF = (
+    "    --- a.txt\n    +++ a.txt\n    @@ -1,2 +1,2 @@\n     kept\n    -gone\n    +new \\u001b]2;owned\\u0007\\u202e\n"
+)
+LEAVE = Call("Bash", {"command": "echo out", "unsandboxed": True})
+WARNING = "outside the sandbox, with full access to the files"
+
+
+def making(rig, *calls):
+    """The model makes these calls, itself or through a subagent if the prompt is `delegate`."""
+
+    def script(seen):
+        if seen.turn:
+            return Say("Done")
+        return Say(calls=[Call("Agent", {"task": "Go"})] if seen.new[-1].text == "delegate" else list(calls))
+
+    rig.provider.script = script
+    (rig.workspace / "a.txt").write_text("kept\ngone\n")
+
+
+@pytest.mark.parametrize(
+    ("diff", "rows"),
+    [
+        (Diff(state="whole", text="--- a\n+++ a\n@@ -1 +0,0 @@\n-x"), ["--- a", "+++ a", "@@ -1 +0,0 @@", "-x"]),
+        (Diff(state="whole", text="--- a\n+++ a"), ["content: \\u200b", "--- a", "+++ a"]),
+        (Diff(state="partial", text="[No diff: it is binary]"), ["content: \\u200b", "[No diff: it is binary]"]),
+    ],
+)
+def test_the_arguments_are_shown_unless_the_diff_says_all(diff, rows):
+    call = CallStatus(call_id="call00001", tool="Write", preview="a", started=0, diff=diff)
+    assert [line.text for line in card_lines(call, {"content": "\u200b"}, "s")] == rows
+
+
+@pytest.mark.slow
+async def test_the_prompt_waits_for_a_diff_but_not_for_ever(rig, monkeypatch):
+    making(rig, WRITE)
+    async with await rig.worker(policy={"Write": "ask"}):
+        await rig.client.send(rig.session, "Go")
+        (diff,) = await until(lambda: rig.items("diff"))
+    items = await rig.items()
+    monkeypatch.setattr(approval_card, "DIFF_SECONDS", 0.01)
+    follower, timed_out = SimpleNamespace(session=rig.session, state=State.of(items[: diff.seq - 1])), asyncio.Event()
+    requests = Requests(rig.client._connection, follower, timed_out.set)
+    await requests.refresh()
+    assert requests.open == []
+    await timed_out.wait()
+    assert [line.text for line in requests.open[0].lines][1::2] == [
+        "    path: a.txt",
+        "    [No diff: no worker has given one yet]",
+    ]
+    follower.state = State.of(items)
+    await requests.refresh()
+    assert DIFF in "".join(f"{line.text}\n" for line in requests.open[0].lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["run", "chat"])
+@pytest.mark.parametrize(("prompt", "path"), [("Go", "call00001"), ("delegate", "call00001/call00001")])
+async def test_a_write_shows_what_it_removes_before_the_prompt(rig, terminal, command, prompt, path):
+    making(rig, WRITE)
+    screen = terminal(120)
+    screen.dawam(command, prompt, "--ask", "Write", "--expose", "Write,Agent")
+    await screen.shows("-gone")
+    shown = await screen.shows(f"Run {path}?")
+    assert DIFF in "".join(f"{row.rstrip()}\n" for row in shown.split("\n"))
+    assert (shown.count("awaits approval for" if "/" in path else "? call00001"), "owned" in screen.title) == (1, False)
+    screen.enter("n")
+    await screen.shows("Done")
+
+
+@needs_sandbox
+@pytest.mark.slow
+async def test_a_command_that_leaves_the_sandbox_says_so_and_always_offers_only_itself(rig, terminal):
+    making(rig, LEAVE)
+    screen = terminal(160)
+    screen.dawam("chat", "Go")
+    await screen.shows("Run call00001 outside the sandbox? Type y, a (always)")
+    shown = await screen.shows("Always would allow Unsandboxed(echo out)")
+    assert "Bash: (unsandboxed) echo out" in shown and WARNING in shown
+    screen.enter("/show 1")
+    await until(lambda: screen.screen().count(WARNING) == 2)
+    screen.enter("y")
+    await screen.shows("Done")
+
+
+@needs_sandbox
+async def test_status_and_the_log_show_the_diff_and_the_whole_command(rig, inline):
+    command = f"echo {'long ' * 100}end"
+    making(rig, WRITE, Call("Bash", {"command": command, "unsandboxed": True}))
+    async with await rig.worker(policy={"Write": "ask"}):
+        await rig.client.send(rig.session, "Go")
+        await until(lambda: rig.items("diff"))
+    status = (await inline("status", rig.session)).out
+    for part in ("│ -gone\n", "\\u202e", f"│ command: {command}\n", approval_card.UNSANDBOXED):
+        assert part in status
+    log = (await inline("log", rig.session)).out
+    assert "-gone" in log and "held for approval to run outside the sandbox" in log
+    assert "Bash: (unsandboxed)" in (await inline("log", rig.session, "--timeline")).out
