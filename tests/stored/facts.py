@@ -5,7 +5,12 @@ from itertools import pairwise
 
 from temporalio.api.enums.v1 import EventType, TimeoutType
 
-_ITEM_DETAILS = ("cause", "compaction", "delivery", "state")
+_ITEM_DETAILS = ("cause", "compaction", "delivery", "state", "action", "remedy")
+_ITEM_FIELDS = (
+    *("held", "error", "open_calls", "refusal", "failure", "arguments", "always", "allow", "interim", "images"),
+    *("after_answers", "parent"),
+)
+_CARRIED = ("calls", "turn", "malformed", "background", "parent")
 
 
 def facts_of(history):
@@ -14,6 +19,8 @@ def facts_of(history):
     yield from _timers(events)
     yield from _markers(events)
     yield from _silent_steps(events)
+    yield from _other_workflows(events)
+    yield from _updates(events)
     yield from _run(events)
 
 
@@ -72,15 +79,15 @@ def _markers(events):
         yield f"local: {name}"
         if name == "Screen":
             yield from (f"local: Screen, {field}" for field in ("seen", "error", "blob") if result.get(field))
-        for item in result.get("items", ()):
-            yield from _item(item)
+        if name == "Record":
+            yield from (fact for item in result.get("items", ()) for fact in _item(item))
 
 
 def _item(item):
     kind = item["kind"]
     yield f"item: {kind}"
-    yield from (f"item: {kind}, {item[detail]}" for detail in _ITEM_DETAILS if detail in item)
-    yield from (f"item: {kind} with {field}" for field in ("held", "error", "open_calls") if item.get(field))
+    yield from (f"item: {kind}, {item[detail]}" for detail in _ITEM_DETAILS if isinstance(item.get(detail), str))
+    yield from (f"item: {kind} with {field}" for field in _ITEM_FIELDS if item.get(field))
     if kind == "control":
         yield f"{'refused' if 'refusal' in item else 'control'}: {item['control']['action']}"
     if kind == "operation" and "host" in item:
@@ -89,6 +96,36 @@ def _item(item):
         yield f"rejected: {item.get('id', 'no id')}"
     if kind == "call":
         yield f"tool: {item['tool']}"
+    if kind == "waiting":
+        yield f"wait: {item['wait']['on']}"
+    if kind == "settings":
+        configuration = item.get("configuration", {})
+        yield from (f"overrides: {name}" for name in configuration.get("overrides", ()))
+        if configuration.get("settings", {}).get("sandbox") is True:
+            yield "setting: sandbox"
+
+
+def _other_workflows(events):
+    for event in events:
+        kind = _kind(event)
+        if kind.startswith("child workflow execution"):
+            yield f"child: {kind.removeprefix('child workflow execution ')}"
+        elif kind == "signal external workflow execution initiated":
+            yield f"sends: {_attributes(event).signal_name}"
+        elif kind == "signal external workflow execution failed":
+            yield "sends: in vain"
+
+
+def _updates(events):
+    unfinished = {}
+    for event in events:
+        kind, attributes = _kind(event), _attributes(event)
+        if kind == "workflow execution update accepted":
+            unfinished[event.event_id] = attributes.accepted_request.input.name
+        elif kind == "workflow execution update completed":
+            answer = _value(attributes.outcome.success.payloads)
+            yield f"Update {unfinished.pop(attributes.accepted_event_id)}: {answer['state']}"
+    yield from (f"Update {name}: unfinished" for name in unfinished.values())
 
 
 def _silent_steps(events):
@@ -118,6 +155,6 @@ def _run(events):
             yield "run: continues on another queue"
         if checkpoint.get("mail"):
             yield f"run: continues {'closed' if state.get('closed') else 'open'}, with mail"
-        yield from (f"run: continues with {field}" for field in ("calls", "turn", "malformed") if state.get(field))
+        yield from (f"run: continues with {field}" for field in _CARRIED if state.get(field))
     elif _kind(last).startswith("workflow execution") and _kind(last) != "workflow execution signaled":
         yield f"run: {_kind(last).removeprefix('workflow execution ')}"

@@ -1,5 +1,9 @@
 """Reading stored histories, and replaying them on today's workflow."""
 
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
@@ -10,6 +14,7 @@ from dawam.translators.bash import BashTranslator
 from dawam.translators.registry import Registry
 from dawam.translators.view_image import ViewImageTranslator
 from dawam.workflows.equip import Equip
+from dawam.workflows.relay import Relay
 from dawam.workflows.session import Session
 
 
@@ -26,17 +31,33 @@ REGISTRIES = {
     "other translator and policy": Registry([OtherBash()], {"*": "ask"}),
     "no tools": Registry(),
 }
+REGISTRY_CASES = [name if name == "same" else pytest.param(name, marks=pytest.mark.slow) for name in REGISTRIES]
+
+
+def archives(scene="*"):
+    """Each release's recording of a scene."""
+    found = sorted(Path(__file__).parent.glob(f"*-paths/{scene}.*"))
+    assert found
+    return found
+
+
+def scene_of(archive):
+    return archive.name.partition(".")[0]
+
+
+def release_of(archive):
+    return archive.parent.name.removesuffix("-paths")
 
 
 def runs(folder, session="*"):
     paths = sorted((folder / "histories").glob(f"{session}.*.json"))
     assert paths
-    return [WorkflowHistory.from_json(path.name.partition(".")[0], path.read_text()) for path in paths]
+    return [WorkflowHistory.from_json(unquote(path.name.partition(".")[0]), path.read_text()) for path in paths]
 
 
 def replayer(folder, registry=REGISTRIES["same"], **options):
     return Replayer(
-        workflows=[Session],
+        workflows=[Session, Relay],
         data_converter=data_converter(FolderStore(folder / "store"), None),
         interceptors=[Equip(registry)],
         build_id="dawam",

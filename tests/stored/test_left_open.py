@@ -7,34 +7,30 @@ If a later Temporal server cannot open this database, it cannot open users' data
 Dawam's requirements, or have Dawam migrate the database, and leave the archive as it is.
 """
 
-import os
-import shutil
 from pathlib import Path
 
 import pytest
-from stored.replaying import replayer, runs
-from temporalio.client import Client as Temporal
+from stored.replaying import archives, release_of
+from stored.restoring import restored
 
 from dawam import Answer
-from support.durable import echo, task_failures
 
-ARCHIVES = sorted(Path(__file__).parent.glob("*-paths/left-open.zip"))
 ANSWERS = {"open-request": "re: In a request", "open-queued": "re: Queued", "open-unread": "re: Unread"}
+FIRST, *LATER = archives("left-open")
 
 
-@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda archive: archive.parent.name)
+@pytest.mark.parametrize(
+    "archive", [FIRST, *(pytest.param(one, marks=pytest.mark.slow) for one in LATER)], ids=release_of
+)
 async def test_open_sessions_go_on_in_the_same_run(rig, archive):
-    shutil.unpack_archive(archive, rig.home)
-    (rig.home / "server").rename(rig.folder / "server")
-    rig.provider.script = echo
     for name in ("ended", "killed"):
         (Path.home() / f"{name}.go").touch()  # A command that was wrongly run again would end, and leave its mark.
+    # These commands write in home, which a sandbox hides. Nor can one be had in /tmp, the first release's workspace.
+    rig.setenv(DAWAM_SANDBOX=0)
 
-    async with rig.own_server():
-        temporal, client = await Temporal.connect(os.environ["TEMPORAL_ADDRESS"]), rig.client
-        before = runs(rig.home)
-        logs = {old.workflow_id: await client.log(old.workflow_id) for old in before}
-        async with await rig.worker(task_queue="stored", workspace="/tmp"):
+    async with restored(rig, archive) as sessions:
+        client, workspace = rig.client, "/tmp" if archive == FIRST else rig.workspace
+        async with await rig.worker(task_queue="stored", workspace=workspace):
             (held,) = (await client.status("open-approval")).pending_approvals
             await client.approve("open-approval", held.call_id)
             assert (await client.wait("open-approval", "task")).text.startswith("re: approved-done")
@@ -42,7 +38,7 @@ async def test_open_sessions_go_on_in_the_same_run(rig, archive):
                 assert await client.wait(session, "task") == Answer(state="answered", text=text)
             assert (await client.wait("open-queued", "ahead")).text == "re: Ahead in the queue"
             assert (await client.wait("open-command", "task")).state == "answered"
-            for session in logs:
+            for session in sessions:
                 assert await client.ask(session, "Now") == Answer(state="answered", text="re: Now")
                 assert rig.provider.requests[-1].user_texts[0] == "First"
                 await client.stop(session)
@@ -50,11 +46,3 @@ async def test_open_sessions_go_on_in_the_same_run(rig, archive):
         ended, killed = sorted(await rig.items("result", "open-command"), key=lambda result: result.call_id)
         assert "ended-done" in ended.text and "Outcome unknown" in killed.text
         assert {path.name: path.read_text() for path in Path.home().glob("*.ran")} == {"approved.ran": "x\n"}
-
-        for old in before:
-            session = old.workflow_id
-            assert (await client.log(session))[: len(logs[session])] == logs[session]
-            whole = await temporal.get_workflow_handle(session).fetch_history()
-            assert whole.run_id == old.run_id and len(whole.events) > len(old.events)
-            assert task_failures([whole]) == []
-            await replayer(rig.home).replay_workflow(whole)

@@ -2,16 +2,23 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 from stored.facts import facts_of
-from stored.replaying import REGISTRIES, replayer, runs
+from stored.replaying import REGISTRIES, REGISTRY_CASES, archives, release_of, replayer, runs, scene_of
 from temporalio.worker import UnsandboxedWorkflowRunner
 
-ARCHIVES = sorted(Path(__file__).parent.glob("*-paths/*.zip"))
+ARCHIVES = archives()
 
 PATHS = {
+    "approvals": """
+        item: call with arguments; item: control with allow; item: accepted with after_answers; tool: Edit; tool: Write
+        item: deploy; item: input with images
+    """,
+    "background": """
+        item: background; item: exit; tool: BashInput; tool: BashOutput; run: continues with background
+        Operate to cancel: completed; control: stop-when-idle
+    """,
     "calls": """
         control: approve; control: deny; control: cancel; refused: approve; refused: deny; refused: cancel
         item: call with held; item: call with error; tool: Cancel; item: cancelling; item: operation, cancelled
@@ -29,6 +36,8 @@ PATHS = {
         item: answer, rejected; item: answer, stopped
     """,
     "endings": "run: canceled; run: terminated; item: note, gap",
+    "exported-tree": "child: completed; item: bounds with parent",
+    "fallbacks": "item: recovery, fallback; item: note, cut-off; item: note, empty; item: note, repeat",
     "flood": "run: continues with turn",
     "forgetful": "local: Screen, seen; nothing recorded for the signal input",
     "forks": """
@@ -45,6 +54,11 @@ PATHS = {
         rejected: to-closed; nothing recorded for the signal input
     """,
     "left-open": "item: call with held; item: input, queue",
+    "left-sandboxed": "setting: sandbox; item: call with held",
+    "left-waiting": """
+        child: started; wait: agent; wait: question; wait: timer; Update ask: unfinished; item: background
+        item: call with held; tool: Edit; overrides: approvals; overrides: context
+    """,
     "limits": """
         item: answer, limit; item: answer, failed; item: note, correction
         timer fired: heartbeat or time budget; nothing recorded for a timer
@@ -61,6 +75,15 @@ PATHS = {
     "moves": "control: move; run: continues on another queue; run: continues closed, with mail",
     "openings": "item: answer, failed; Open: BlobError; run: failed",
     "other-host": "Operate: gave nothing; Locate: completed; reassigned: running",
+    "overrides": """
+        overrides: approvals; overrides: context; overrides: model; overrides: output_schema; overrides: tools
+        item: arrived; item: accepted; rejected: wrong; Check: completed; item: answer, stopped
+    """,
+    "remedies": """
+        item: recovery, resend; item: recovery, reasoning; item: recovery, images; item: recovery, order
+        item: recovery, shrink-1; item: recovery, last-trial; item: recovery, omit
+        item: recovery, helped; item: recovery, keep; item: trial; item: compaction; item: answer, failed
+    """,
     "remote": """
         Survey: completed; Survey at a host: completed; Survey at a host: schedule_to_start timeout
         Operate at a host: completed; Operate at a host: schedule_to_start timeout; Operate at a host: cancelled
@@ -68,15 +91,37 @@ PATHS = {
         Locate: completed; reassigned: lost; reassigned: running
     """,
     "repeats": "rejected: with-settings; run: continues with malformed; nothing recorded for the signal input",
+    "replies": "item: reply-to; item: reply with failure; sends: answer; sends: in vain",
     "rollovers": "run: continues with calls; local: Register; control: approve",
+    "schedules": "Fire: gave nothing; Fire: retried; overrides: approvals",
+    "served-locally": "setting: sandbox; control: fork",
     "stops": "control: stop; run: continues closed, with mail; Seal: completed; run: completed",
+    "subagent-endings": "child: terminated; control: cancel; control: stop; item: operation, failed",
+    "subagent-rollovers": """
+        run: continues with calls; run: continues with parent; run: continues on another queue; local: Probe
+        timer canceled: look for an agent
+    """,
+    "subagents": """
+        Find: completed; child: started; child: completed; sends: bulletin; sends: input; item: grant with refusal
+        control: approve; control: result; Check: completed; timer canceled: wait for agents to end
+    """,
     "two-operations": "reassigned: lost; reassigned: running",
     "unclaimed": "Operate: schedule_to_start timeout; Operate at a host: completed",
     "unreadable": "rejected: no id; rejected: nested; rejected: with-settings",
+    "update-rollovers": "Update ask: unfinished; Update ask: answered; run: continues with calls",
+    "updates": """
+        Update ask: answered; Update ask: rejected; Update ask: waiting
+        Update answer: answered; Update answer: pending
+    """,
+    "waits": """
+        wait: client; wait: question; wait: result; wait: timer; item: input with interim; run: continues with calls
+        control: result; refused: result; item: operation, failed; item: operation, cancelled
+        timer fired: reminder or time budget; timer canceled: reminder or time budget
+    """,
 }
 """The paths that each scene must take, in the phrases of facts.py."""
 
-SCENES = sorted({*PATHS, *(archive.stem for archive in ARCHIVES)})
+SCENES = sorted({*PATHS, *map(scene_of, ARCHIVES)})
 
 
 def case(value, scene, name):
@@ -84,10 +129,10 @@ def case(value, scene, name):
     return pytest.param(value, id=name, marks=[pytest.mark.slow] if scene == "flood" else [])
 
 
-@pytest.mark.parametrize("archive", [case(one, one.stem, f"{one.parent.name}/{one.stem}") for one in ARCHIVES])
 @pytest.mark.parametrize(
-    "registry", [name if name == "same" else pytest.param(name, marks=pytest.mark.slow) for name in REGISTRIES]
+    "archive", [case(one, scene_of(one), f"{release_of(one)}/{scene_of(one)}") for one in ARCHIVES]
 )
+@pytest.mark.parametrize("registry", REGISTRY_CASES)
 async def test_scene_replays(archive, registry, tmp_path):
     async def each():
         for history in runs(tmp_path):
@@ -101,12 +146,10 @@ async def test_scene_replays(archive, registry, tmp_path):
     assert results.replay_failures == {}
 
 
-@pytest.mark.parametrize(
-    "scene", [case(name, name, name) for name in sorted({*PATHS, *(one.stem for one in ARCHIVES)})]
-)
+@pytest.mark.parametrize("scene", [case(name, name, name) for name in SCENES])
 def test_scene_takes_its_paths(scene, tmp_path):
     facts = set()
-    for archive in (archive for archive in ARCHIVES if archive.stem == scene):
+    for archive in archives(scene):
         shutil.unpack_archive(archive, folder := tmp_path / archive.parent.name)
         facts.update(fact for history in runs(folder) for fact in facts_of(history))
     assert {path.strip() for path in re.split("[;\n]", PATHS[scene].strip())} - facts == set()

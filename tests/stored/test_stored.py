@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from stored.replaying import REGISTRIES, replayer, runs
+from stored.replaying import REGISTRIES, REGISTRY_CASES, replayer, runs
 from temporalio.workflow import NondeterminismError
 
 from dawam import Answer, Settings
@@ -29,7 +29,7 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("registry", REGISTRIES)
+@pytest.mark.parametrize("registry", REGISTRY_CASES)
 async def test_histories_replay(folder, registry):
     async def each():
         for history in runs(folder):
@@ -76,6 +76,15 @@ async def test_histories_decode_to_their_logs_and_their_activities_arguments(rig
     assert decoded == set(ARGUMENTS.values())
 
 
+@pytest.fixture
+async def own_server(rig):
+    """Every release's sessions have the same ids, so they cannot share a server."""
+    async with rig.own_server():
+        yield
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("own_server")
 async def test_stored_sessions_and_an_export_go_on_under_other_defaults(rig, folder):
     shutil.copytree(folder / "store", rig.home / "store", dirs_exist_ok=True)
     (rig.home / "operations").mkdir()

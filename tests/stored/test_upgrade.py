@@ -33,6 +33,7 @@ async def test_old_run_takes_new_rules_at_a_redelivery_and_a_new_default_prompt_
     shutil.unpack_archive(SCENES / "left-open.zip", rig.home)
     (rig.home / "server").rename(rig.folder / "server")
     rig.provider.script = echo
+    rig.setenv(DAWAM_SANDBOX=0)  # None can be had in /tmp, which is this session's workspace.
     async with rig.own_server():
         handle = (await Temporal.connect(os.environ["TEMPORAL_ADDRESS"])).get_workflow_handle("open-idle")
 

@@ -11,8 +11,7 @@ from .stage import gated
 
 async def left_open(stage):
     """Each session awaits the answer to its input `task`, except the one that is idle."""
-    # An open call keeps its workspace, so this must be a folder that every machine has. The commands write only in ~.
-    stage.workspace = Path("/tmp")
+    stage.use_fixed_workspace()
     worker = stage.worker_process()
 
     async def begin(session):

@@ -47,6 +47,8 @@ async def dealt_with(stage):
             EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED,
             EventType.EVENT_TYPE_MARKER_RECORDED,
             EventType.EVENT_TYPE_TIMER_CANCELED,
+            EventType.EVENT_TYPE_UPSERT_WORKFLOW_SEARCH_ATTRIBUTES,
+            EventType.EVENT_TYPE_WORKFLOW_PROPERTIES_MODIFIED,
             EventType.EVENT_TYPE_WORKFLOW_EXECUTION_COMPLETED,
         )
 

@@ -9,14 +9,18 @@ import sqlite3
 import sys
 import tempfile
 from collections import deque
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
-from support.durable import control, echo, signal
+from support.durable import control, signal
 from support.provider import Provider, Say
 from support.rig import Rig, until
+
+from .script import obey
+from .workspaces import fixed_workspace
 
 try:
     from dawam.server import embedded
@@ -32,10 +36,11 @@ class Stage(Rig):
         super().__init__(address, provider, folder, monkeypatch)
         self.queue = NAME
         self.replies = deque()
-        """What the model says next. While this is empty, it echoes."""
+        """What the model says next. While this is empty, it obeys the input."""
         self.kept = self.folder / "kept"
         """What goes into the scene's archive."""
-        provider.script = lambda seen: self.replies.popleft() if self.replies else echo(seen)
+        provider.script = lambda seen: self.replies.popleft() if self.replies else obey(seen)
+        self.cleanup = ExitStack()
         self.setenv(DAWAM_STORE=self.home / "store")
         self.use_host(NAME)
 
@@ -45,6 +50,13 @@ class Stage(Rig):
         (home / "operations").mkdir(parents=True, exist_ok=True)
         (home / "operations" / "host-id").write_text(name)
         self.setenv(DAWAM_HOME=home)
+
+    def use_fixed_workspace(self):
+        """For a scene that tests go on with. The folder has the scene's name."""
+        self.workspace = self.cleanup.enter_context(fixed_workspace(self.session))
+
+    def spawn(self, *arguments, **options):
+        return self.start(sys.executable, "-P", Path(__file__).with_name("command_process.py"), *arguments, **options)
 
     def worker_process(self):
         """A worker that can be killed."""
@@ -95,6 +107,24 @@ class Stage(Rig):
 
         await until(asleep)
 
+    async def call_waiting_for(self, what):
+        """Wait until a call of the session's tree waits for this, such as `approval`, and return its id or path."""
+
+        async def found():
+            status = await self.client.status(self.session)
+            calls = (*status.running_calls, *status.pending_approvals)
+            return next((call.call_id for call in calls if call.waits_for == what), None)
+
+        return await until(found)
+
+    async def has_logged(self, kind, count=1):
+        """Wait until the log has this many items of a kind, and return the last."""
+
+        async def enough():
+            return (await self.items(kind))[count - 1 :]
+
+        return (await until(enough))[-1]
+
     @contextmanager
     def blobs_missing(self):
         blobs, aside = self.home / "store" / "blobs", self.folder / "aside"
@@ -113,17 +143,18 @@ class Stage(Rig):
         await until(pending)
 
     async def keep_histories(self):
-        """Keep every run on the server, as SESSION.NUMBER.json."""
+        """Keep every run on the server, as SESSION.NUMBER.json. The id is quoted, since a subagent's has a slash."""
         await asyncio.sleep(2)  # Temporal lists a run some time after it starts, and gives no sign when it has.
         runs = sorted([run async for run in self.temporal.list_workflows()], key=lambda run: run.start_time)
         for session in {run.id for run in runs}:
             for number, run in enumerate((run for run in runs if run.id == session), 1):
                 history = await self.temporal.get_workflow_handle(session, run_id=run.run_id).fetch_history()
-                write_history(history, self.kept / "histories" / f"{session}.{number:02}.json")
+                write_history(history, self.kept / "histories" / f"{quote(session, safe='')}.{number:02}.json")
         shutil.copytree(self.home / "store", self.kept / "store")
 
     def keep_server(self):
-        """Keep the server's database and the host's claims, from which the open sessions can go on."""
+        """Keep the server's database, the host's claims and the workspace, from which the open sessions can go on."""
+        shutil.copytree(self.workspace, self.kept / "workspace")
         shutil.copytree(self.home / "operations", self.kept / "operations")
         copy = self.kept / "server" / "temporal.db"
         copy.parent.mkdir()
@@ -161,7 +192,9 @@ async def new_stage():
         patch.setattr("socket.gethostname", lambda: NAME)
         server = Path(name) / "server"
         try:
-            async with Stage(embedded.start(server, ports=None).address, provider, Path(name), patch) as stage:
-                yield stage
+            stage = Stage(embedded.start(server, ports=None).address, provider, Path(name), patch)
+            with stage.cleanup:
+                async with stage:
+                    yield stage
         finally:
             embedded.stop(server)

@@ -47,7 +47,7 @@ async def limits(stage):
         assert (await stage.ask("Corrected", settings=schema)).state == "answered"
         assert (await stage.ask("Never valid")).state == "failed"
 
-        stage.replies += [Fail(400, "A bad request"), Say(finish="refusal")]
+        stage.replies += [Fail(401, "Incorrect API key"), Say(finish="refusal")]
         assert (await stage.ask("Fails", settings=Settings(output_schema=None))).state == "failed"
         assert (await stage.ask("Refused")).state == "failed"
 
@@ -80,7 +80,7 @@ async def compactions(stage):
         # The settings of a resume are resolved before a compaction, which fails with them.
         compact = {"id": "doomed", "type": "control", "payload": {"action": "compact"}}
         await stage.signal(compact, settings={"max_turns": -1})
-        await until(lambda: _last_is(stage, "aborted"))
+        await stage.wait("doomed")
         await stage.client.stop(stage.session)
 
 
@@ -90,10 +90,6 @@ async def _is_idle(stage):
 
 async def _has_compacted(stage, times):
     return len(await stage.items("compaction")) >= times
-
-
-async def _last_is(stage, kind):
-    return (await stage.items())[-1].kind == kind
 
 
 SCENES = [heartbeat, limits, compactions]

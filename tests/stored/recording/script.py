@@ -1,0 +1,23 @@
+"""The scripted model of the scenes, and of the tests that go on with them. An input tells it which tools to call."""
+
+import json
+
+from support.durable import echo
+from support.provider import Call, Say
+
+
+def call(tool, **arguments):
+    """A line of an input that has the model make this call."""
+    return f"@{tool} {json.dumps(arguments)}"
+
+
+def agent(task, **arguments):
+    return call("Agent", task=task, **arguments)
+
+
+def obey(seen):
+    """Make the calls that the last input names, and otherwise echo."""
+    last = seen.new[-1]
+    if seen.tools and last.role == "user" and last.text.startswith("@"):
+        return Say(calls=[Call(*line[1:].split(" ", 1)) for line in last.text.splitlines()])
+    return echo(seen)
