@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import signal
 import socket
 import tempfile
@@ -17,6 +16,7 @@ from dawam.server import embedded
 from support.hosts import calling, gated, results, run_calls, start_worker
 from support.provider import Call, Say, bash
 from support.rig import until
+from support.sandbox import needs_sandbox
 
 
 async def host(rig, name, **options):
@@ -154,7 +154,7 @@ async def test_worker_and_waiting_client_ride_out_a_server_restart(rig):
         assert (rig.workspace / "a.ran").read_text() == "x\n"
 
 
-@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+@needs_sandbox
 async def test_sandbox_bounds_a_session_and_its_command_outlives_the_worker(rig):
     # Not under /tmp: the sandbox's private /tmp would hide everything, whatever its other rules.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name, socket.create_server(("127.0.0.1", 0)) as listener:
@@ -169,9 +169,8 @@ async def test_sandbox_bounds_a_session_and_its_command_outlives_the_worker(rig)
             bash(f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"),
             Call("ViewImage", {"path": "link.png"}),
         ]
-        async with await rig.worker():
+        async with await rig.worker(sandbox=False):
             assert not any(result.is_error for result in await run_calls(rig, *attempts))
-        rig.setenv(DAWAM_SANDBOX=1)
         rig.provider.script = calling(gated("a"), *attempts)
         async with await rig.worker():
             sent = await rig.client.send(rig.session, "Go")

@@ -1,7 +1,6 @@
 """An input runs under the settings that were sent with it, and restrictions follow their session."""
 
 import asyncio
-import shutil
 
 import pydantic
 import pytest
@@ -10,6 +9,7 @@ from dawam import Answer, Settings, ToolContext, UsageError, tool
 from support.durable import echo, ended, handle, held, said, signal
 from support.provider import Call, Say
 from support.rig import until
+from support.sandbox import needs_sandbox
 
 DENY = Settings(approvals={"Bash": "deny"})
 
@@ -119,28 +119,23 @@ async def test_run_with_deny_stops_a_call_that_was_approved_while_no_worker_ran(
     assert not (rig.workspace / "made").exists()
 
 
-needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
-
-
-@needs_bubblewrap
+@needs_sandbox
 async def test_no_worker_runs_a_sandboxed_session_or_a_copy_of_it_without_a_sandbox(rig):
     fork, restored = f"{rig.session}-fork", f"{rig.session}-restored"
-    rig.setenv(DAWAM_SANDBOX=1)
     async with await rig.worker():
         await rig.client.ask(rig.session, "Hello")
     await rig.client.fork(rig.session, 1, new=fork)
     await rig.client.export(rig.session, rig.folder / "export.zip")
     await rig.client.restore(rig.folder / "export.zip", session=restored)
-    rig.setenv(DAWAM_SANDBOX=None)
-    async with await rig.worker():
+    async with await rig.worker(sandbox=False):
         for session in (rig.session, fork, restored):
-            assert "runs its commands in a sandbox" in (await rig.client.ask(session, "$ touch made")).text
-        assert not (rig.workspace / "made").exists()
-        await rig.client.ask(restored, "$ touch made", settings=Settings(sandbox=False))
-    assert (rig.workspace / "made").exists()
+            await rig.client.ask(session, f"$ touch {session} ../outside")
+            assert ((rig.workspace / session).exists(), (rig.folder / "outside").exists()) == (True, False)
+        await rig.client.ask(restored, "$ touch ../outside", settings=Settings(sandbox=False))
+    assert (rig.folder / "outside").exists()
 
 
-@needs_bubblewrap
+@needs_sandbox
 @pytest.mark.slow
 async def test_run_gives_an_imported_session_its_sandbox_until_it_is_told_not_to(rig):
     await rig.dawam("run", "Hello", "--session", rig.session, "--sandbox")

@@ -51,7 +51,7 @@ async def test_encryption_key_of_the_settings_file_is_redacted(rig):
     key = base64.b64encode(os.urandom(32)).decode()
     (rig.home / "config.toml").write_text(f'encryption_keys = "one:{key}"')
     rig.client = await rig.connect()
-    async with await rig.worker():
+    async with await rig.worker(sandbox=False):
         (result,) = await run_calls(rig, bash(f"cat {rig.home}/config.toml"))
     assert '"one:[redacted]"' in result.text
 

@@ -6,6 +6,7 @@ from PIL import Image
 from dawam import Settings
 from support.hosts import run_calls
 from support.provider import Call
+from support.sandbox import needs_sandbox
 
 
 def skill(folder, text):
@@ -41,7 +42,7 @@ async def reach(rig, globex, **settings):
     results = {result.call_id: result for result in await rig.items("result")}
     ordered = [results[call.call_id] for call in await rig.items("call")]
     assert not any(result.is_error for result in ordered[: len(inside)])
-    assert all("outside the session's workspace" in result.text for result in ordered if result.is_error)
+    assert all("it is outside the s" in result.text for result in ordered if result.is_error)
     prompt = rig.provider.requests[0].system
     return {*(not one.is_error for one in ordered[len(inside) :]), "Globex's rules" in prompt, "Globex's way" in prompt}
 
@@ -52,10 +53,11 @@ async def reach(rig, globex, **settings):
         ({"expose": ["ViewImage", "SkillUse"]}, {}, False),
         ({"policy": {"Bash": "deny"}}, {}, False),
         ({}, {"tools": ["ViewImage", "SkillUse"]}, False),
-        ({}, {}, True),
+        pytest.param({}, {}, False, marks=needs_sandbox),
+        ({"sandbox": False}, {}, True),
     ],
 )
-async def test_other_tenants_files_are_within_reach_only_of_a_session_with_a_shell(
+async def test_other_tenants_files_are_within_reach_only_of_a_shell_with_no_sandbox(
     rig, globex, worker, session, is_read
 ):
     async with await rig.worker(**worker):

@@ -265,7 +265,8 @@ async def test_host_reads_the_files_only_when_asked_and_redacts_them(bench, monk
     write(bench.workspace, agent(description="Has hunter2hunter2", body="Send hunter2hunter2"))
     broken = write(bench.workspace, agent("maxTurns: hunter2hunter2"), "broken.md")
     manager = bench.manager()
-    host = Host("h", bench.workspace, manager, manager, None, None, Credentials(), bench.store, None, is_shared=False)
+    parts = bench.sandboxes(), None, Credentials(), bench.store, None
+    host = Host("h", bench.workspace, manager, manager, *parts, is_shared=False)
 
     site = await host.look(Survey())
     assert site.agents is None and str(broken) not in str(site.warnings)

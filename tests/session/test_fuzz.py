@@ -13,6 +13,7 @@ from dawam.session.messages import Usage
 from dawam.session.operations import Outcome
 from dawam.session.text import clean
 from dawam.store.segments import item_adapter, parse_items
+from dawam.translators.files import WriteTranslator
 from support.simulation import BUILT_IN, call, image, working
 from support.tree import Tree, agent
 
@@ -76,7 +77,9 @@ def sample_lines():
     tree.root.model_calls(agent())
     tree["call00001"].model_says("Done")
     tree.settle().control("stop")
-    return [json.loads(item.to_json()) for one in (session, *tree.sessions.values()) for item in one.log]
+    writing = working(WriteTranslator(), approvals={"Write": "ask"})
+    writing.model_calls(call("Write", path="a", content="b"))
+    return [json.loads(item.to_json()) for one in (session, writing, *tree.sessions.values()) for item in one.log]
 
 
 def changed(draw, value):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from dawam.session import restrictions
 from dawam.session.configuration import Site
 from dawam.session.events import Operate
 from dawam.session.operations import WITHHELD
@@ -464,11 +465,10 @@ def test_sandbox_follows_the_session_even_to_a_point_before_it_until_it_is_lifte
     if copy == "fork in place":
         session.control("fork", at=point)
     sandboxed(session, later)
-    state, reason = session.answer(session.send("Outside"))
-    assert state == "failed" and "sandbox" in reason
-    assert session.answer(session.send("Outside", overrides=lift))[0] == "rejected"
-    session.send("Outside, on purpose", settings=lift)
-    assert session.asking
+    for fields, expected in [({}, "offline"), ({"overrides": lift}, "offline"), ({"settings": lift}, later)]:
+        session.send("Outside", **fields)
+        assert restrictions.isolation(restrictions.of(session.last_request.settings)) == expected
+        session.model_says("Done.")
 
 
 def test_result_that_was_kept_from_anothers_turn_comes_when_the_time_budget_ends_that_turn():

@@ -182,7 +182,7 @@ class Simulation:
         child.requests, child.starts = [sent for sent in self.requests if sent.turn <= at], Counter()
         child._dispatched, child.posts = set(), []
         settings = with_sandbox(self.state, settings)
-        draft = fork_beside(State.of(child.log), "parent", settings, "dawam", self.now, self.state.bounds)
+        draft = fork_beside(State.of(child.log), "parent", settings, "dawam", self.now, self.state)
         child.log += draft.items
         child.stepper.state = draft.state
         child.roll_over()
