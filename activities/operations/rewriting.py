@@ -20,6 +20,8 @@ def rewrite(
 ) -> tuple[bytes | None, bytes]:
     """Give `change` the content, or None for a new file, and write what it returns. Returns both."""
     real_path = locate(path, workspace, bounds, to_write=True)
+    if bounds.sandbox and real_path.is_relative_to(bounds.sandbox.folder):
+        bounds.sandbox.note_use()
     try:
         with _one_at_a_time, _folder_of(real_path, create=create) as folder:
             before, old = _read(folder, real_path.name or ".", may_be_missing=create)

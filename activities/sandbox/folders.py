@@ -29,7 +29,7 @@ def delete(folder: Path) -> None:
 
 
 def delete_unused(operations: Path) -> None:
-    """Delete the folders in which no command has run for `KEPT_DAYS`."""
+    """Delete the folders that have not been used for `KEPT_DAYS`."""
     for supervisors in operations.glob(f"*/sandbox/{SUPERVISORS}"):
         with suppress(FileNotFoundError), (supervisors.parent / "lock").open("w") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)

@@ -124,11 +124,16 @@ class Sandbox:
         guard.note_present()
         return guard
 
+    def note_use(self) -> None:
+        """The session's folder is deleted once it has not been used for some days."""
+        (self.folder / SUPERVISORS).mkdir(parents=True, exist_ok=True, mode=0o700)
+        os.utime(self.folder / SUPERVISORS)
+
     def mounts(self, guard: Guard) -> dict[Path, Mount]:
         """The mounts of a command. This makes the folders that they need."""
         view = View()
         view.mounts = dict(self.view.mounts)
-        (self.folder / SUPERVISORS).mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.note_use()
         for path, (kind, stamp) in guard.before.items():
             if stamp is None and path.parts[-2:] == (".git", "hooks"):
                 path.mkdir(exist_ok=True)

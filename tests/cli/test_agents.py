@@ -19,7 +19,6 @@ from support.tree import Tree, agent
 ODD = "\x1b]2;owned\x07 [red]markup[/red]"
 SHOWN = "\\u001b]2;owned\\u0007 [red]markup[/red]"
 LONG = f"echo {'x' * 100} > made; echo the-end"
-LASTING = f"echo $$ > pid; {WAIT}"
 ALL = ("--expose", "Bash,Agent,AskUser")
 CHILD, GRANDCHILD = "call00001", "call00001/call00001"
 
@@ -54,9 +53,9 @@ async def states(rig):
 
 
 async def lasting_command(rig):
-    """The process of the command `LASTING`, once it runs."""
-    file = rig.workspace / "pid"
-    return int(await until(lambda: file.exists() and file.read_text()))
+    """The process of the command `WAIT`, once it runs."""
+    await until((rig.workspace / "started").exists)
+    return rig.shell().pid
 
 
 @pytest.mark.slow
@@ -99,7 +98,7 @@ async def test_chat_answers_for_descendants_and_esc_reaches_them_all(rig, termin
     assert await until(lambda: results(rig, "call00002")) == ["the  blue one"]
     await screen.shows("✓ call00002")
 
-    screen.enter(f"agent agent bash {LASTING}")
+    screen.enter(f"agent agent bash {WAIT}")
     await screen.shows("Run call00003/call00001/call00001?")
     screen.enter("y")
     pid = await lasting_command(rig)
@@ -172,7 +171,7 @@ async def test_killed_run_is_resumed_with_its_descendants_and_a_closed_child_can
 @pytest.mark.slow
 @pytest.mark.parametrize("is_killed", [False, True], ids=["Ctrl-C", "stop with no worker"])
 async def test_ending_a_run_reaches_every_descendant(rig, is_killed):
-    run = rig.spawn("run", f"agent agent bash {LASTING}", "--session", rig.session, *ALL)
+    run = rig.spawn("run", f"agent agent bash {WAIT}", "--session", rig.session, *ALL)
     pid = await lasting_command(rig)
     if is_killed:
         run.kill()
@@ -199,7 +198,7 @@ async def test_chat_outlives_its_killed_worker_with_children_at_work(rig, termin
 
 @pytest.mark.slow
 async def test_parents_worker_serves_a_resumed_child_but_no_namesake(rig):
-    run = rig.spawn("run", f"agent agent bash {LASTING}", "--session", rig.session, *ALL)
+    run = rig.spawn("run", f"agent agent bash {WAIT}", "--session", rig.session, *ALL)
     pid = await lasting_command(rig)
     queue, child = (await rig.client.status(rig.session)).task_queue, f"{rig.session}/{CHILD}"
     await rig.dawam("send", f"{rig.session}/call00099", "say Stranger", "--task-queue", queue)

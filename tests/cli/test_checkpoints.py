@@ -1,6 +1,5 @@
 """`diff`, `undo`, `redo` and forks with files, as a person uses them."""
 
-import os
 import shutil
 import subprocess
 
@@ -10,6 +9,7 @@ import pytest
 from support.obedient import obedient
 from support.provider import Call, Say
 from support.rig import until
+from support.sandbox import needs_sandbox
 
 
 @pytest.fixture
@@ -118,27 +118,24 @@ async def test_without_checkpoints_there_is_one_notice_and_the_work_is_done(rig,
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+@needs_sandbox
 async def test_undo_leaves_what_the_sandbox_makes_read_only(rig, inline, notes):
-    # The sandbox keeps commands from replacing the program that makes it.
-    (guarded := rig.workspace / "bin").mkdir()
-    program = guarded / "bwrap"
-    shutil.copy(shutil.which("bwrap"), program)
-    rig.setenv(PATH=f"{guarded}:{os.environ['PATH']}")
+    (rules := rig.workspace / ".claude" / "settings.json").parent.mkdir()
+    rules.write_text("{}")
 
     def script(seen):
-        program.chmod(0o700)
+        rules.write_text('{"permissions": {}}')
         return obedient(seen)
 
     rig.provider.script = script
-    await run(rig, "bash echo two > notes", "--checkpoints", "--sandbox")
+    await run(rig, "bash echo two > notes", "--checkpoints")
     assert (await inline("undo", rig.session)).code == 0
-    assert (notes.read_text(), program.stat().st_mode & 0o777) == ("one\n", 0o700)
+    assert (notes.read_text(), rules.read_text()) == ("one\n", '{"permissions": {}}')
 
 
 @pytest.mark.slow
 async def test_chat_shows_takes_back_and_forks_with_files(rig, terminal, notes):
-    server = "trap 'echo stopped > notes; exit' TERM; echo $$ > ../pid; echo up; sleep 600 & wait"
+    server = "trap 'echo stopped > notes; exit' TERM; echo up; sleep 600 & wait"
     serve = Say(calls=[Call("Bash", {"command": server, "background": True, "until": "up"})])
     rig.provider.script = lambda seen: serve if seen.new[-1].text == "serve" else obedient(seen)
     chat = terminal(120)
@@ -148,7 +145,7 @@ async def test_chat_shows_takes_back_and_forks_with_files(rig, terminal, notes):
         chat.enter(prompt)
         await until(lambda number=number: chat.screen().count("Heard: ") == number)
 
-    pid = int((rig.folder / "pid").read_text())
+    pid = rig.shell().pid
     chat.enter("/undo")
     await chat.shows("Took back: serve")
     assert (psutil.pid_exists(pid), notes.read_text()) == (False, "three\n")

@@ -79,9 +79,7 @@ async def test_output_schema_gives_json_that_meets_it(rig):
 async def test_ctrl_c_ends_the_command_and_says_how_to_resume(rig):
     run = rig.spawn("run", f"bash {WAIT}", "--session", rig.session)
     await until((rig.workspace / "started").exists)
-    # The number that a sandboxed command knows itself by is not the machine's.
-    everyone = psutil.process_iter(["name", "cwd"])
-    shell = next(one for one in everyone if one.info == {"name": "bash", "cwd": str(rig.workspace)})
+    shell = rig.shell()
     run.signal(signal.SIGINT)
     await run.ended()
     assert (run.code, run.out) == (130, "")

@@ -123,3 +123,13 @@ async def test_cancel_also_ends_the_jobs_that_have_a_process_group_of_their_own(
     await server.result()
     assert (await bench.manager().cancel(server.assignment)).state == "cancelled"
     assert "sleep" not in [process.name() for process in bench.processes()]
+
+
+async def test_commands_go_on_when_the_fork_server_is_killed(bench):
+    running = asyncio.create_task(bench.bash("echo > up; until [ -e go ]; do sleep 0.02; done; echo done"))
+    await bench.written("up")
+    (server,) = [one for one in psutil.Process().children() if "fork_server" in " ".join(one.cmdline())]
+    server.kill()
+    await bench.until(lambda: server.status() == psutil.STATUS_ZOMBIE)
+    assert not (await bench.bash("touch go")).is_error
+    assert (await running).text == "done\n[exit code 0]"

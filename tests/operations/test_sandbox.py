@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from dawam.activities.operations.claims import Claims
 from dawam.activities.operations.instructions import read_instructions
 from dawam.activities.operations.skills import discover
 from dawam.activities.sandbox import folders
+from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.session.errors import UsageError
 from dawam.store.blobs import session_key
 from support.sandbox import needs_sandbox
@@ -236,6 +238,15 @@ async def test_server_is_reached_by_its_own_session_alone(bench, how):
     assert (await bench.bash(CONNECT, session="other")).is_error
 
 
+async def test_where_only_bubblewrap_may_make_namespaces_a_command_still_has_no_network(bench, monkeypatch):
+    bench.isolate()
+    monkeypatch.setattr(Sandboxes, "support", replace(bench.sandboxes().support, shares_loopback=False))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert (await bench.bash(f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}")).is_error
+    result = await bench.bash(f"{SERVER} >/dev/null & until ({CONNECT}) 2>/dev/null; do sleep 0.02; done; kill $!")
+    assert not result.is_error
+
+
 async def test_command_its_tmp_and_its_server_survive_a_killed_worker(bench):
     bench.isolate()
     wait = "until [ -e go ]; do sleep 0.02; done"
@@ -260,8 +271,9 @@ async def test_folder_is_deleted_once_it_has_long_been_unused(bench):
     bench.isolate()
     for session, command in {"old": "", "busy": "; sleep 600 &", "new": ""}.items():
         await bench.bash(f"touch /tmp/f{command}", session=session)
+    await bench.call("Write", session="written", path="/tmp/f", content="")
     then = time.time() - (folders.KEPT_DAYS + 1) * 86400
-    for session in ("old", "busy"):
+    for session in ("old", "busy", "written"):
         os.utime(bench.state / "operations" / session_key(session) / "sandbox/supervisors", (then, then))
     await bench.until(
         lambda: folders.delete_unused(bench.state / "operations") or len([*bench.state.glob("*/*/sandbox")]) == 2

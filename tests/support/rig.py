@@ -156,6 +156,12 @@ class Rig:
         assert "Traceback" not in process.err, process.err
         return process
 
+    def shell(self):
+        """The process of the one command that runs. The number that it knows itself by in the sandbox is another."""
+        everyone = psutil.process_iter(["name", "cwd", "environ"])
+        found = [one for one in everyone if one.info["name"] == "bash" and one.info["cwd"] == str(self.workspace)]
+        return next(one for one in found if "DAWAM_MODEL_COMMAND" in (one.info["environ"] or {}))
+
     async def items(self, kind=None, session=None):
         """The log with abandoned branches, or its items of one kind."""
         items = await self.client.log(session or self.session, abandoned=True)
