@@ -124,14 +124,14 @@ PATHS = {
 SCENES = sorted({*PATHS, *map(scene_of, ARCHIVES)})
 
 
-def case(value, scene, name):
-    """The flood has 8,000 events, which take seconds just to read."""
-    return pytest.param(value, id=name, marks=[pytest.mark.slow] if scene == "flood" else [])
+def case(archive):
+    """The quick run has one recording of each scene. The flood has 8,000 events, which take seconds just to read."""
+    scene = scene_of(archive)
+    is_slow = scene == "flood" or archive != archives(scene)[0]
+    return pytest.param(archive, id=f"{release_of(archive)}/{scene}", marks=[pytest.mark.slow] if is_slow else [])
 
 
-@pytest.mark.parametrize(
-    "archive", [case(one, scene_of(one), f"{release_of(one)}/{scene_of(one)}") for one in ARCHIVES]
-)
+@pytest.mark.parametrize("archive", [case(archive) for archive in ARCHIVES])
 @pytest.mark.parametrize("registry", REGISTRY_CASES)
 async def test_scene_replays(archive, registry, tmp_path):
     async def each():
@@ -146,7 +146,8 @@ async def test_scene_replays(archive, registry, tmp_path):
     assert results.replay_failures == {}
 
 
-@pytest.mark.parametrize("scene", [case(name, name, name) for name in SCENES])
+@pytest.mark.slow
+@pytest.mark.parametrize("scene", SCENES)
 def test_scene_takes_its_paths(scene, tmp_path):
     facts = set()
     for archive in archives(scene):
