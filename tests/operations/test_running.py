@@ -3,6 +3,7 @@
 import asyncio
 import sys
 
+import psutil
 import pytest
 
 from dawam.activities.operations import bash
