@@ -6,4 +6,4 @@ from ..session.errors import UsageError
 
 def require_a_person(what: str) -> None:
     if is_model_command():
-        raise UsageError(f"only a person may {what}, and this command was started by a model's. Ask the user to do it")
+        raise UsageError(f"only a person may {what}, and a model has started this command. Ask the user to do it")

@@ -9,6 +9,7 @@ from .draft import Draft
 from .forks import own_items
 from .items import Item
 from .parts import OpenCall
+from .state import State
 from .tree import FROM_PARENT, CallStatus, Terms, child_id
 
 _WAS_OPEN = (
@@ -67,7 +68,17 @@ def cut_loose(draft: Draft, mail: Sequence[str], operation: str | None) -> list[
         # The call that awaited it has just been ended too. A child that has closed reports to nobody.
         draft.abandon_inputs("the session was exported before this was answered")
         draft.add(log.Closed(reason="stop"))
-    return kept
+    return [*kept, *_back_in_the_sandbox(draft.state)]
+
+
+def _back_in_the_sandbox(state: State) -> list[str]:
+    """Whoever let a command leave the sandbox did so for another machine."""
+    allow = state.restrictions({}).get("allow") or ()
+    inside = [rule for rule in allow if restrictions.parse_rule(rule)[0] != restrictions.UNSANDBOXED]
+    if len(inside) == len(allow):
+        return []
+    change = inbox.ControlInput(id=f"import-{state.seq}", payload=inbox.ChangeSettings(settings={"allow": inside}))
+    return [change.to_json().decode()]
 
 
 def _result_of(call: OpenCall) -> str:

@@ -10,6 +10,9 @@ from .globs import matches
 from .shell import ANY_TEXT, Part
 from .wrappers import Words, commands_of, may_take_a_value, program_of
 
+_HARMLESS = " ..."
+"""After a common command, this stands for any harmless arguments."""
+
 
 @dataclass(frozen=True)
 class Command:
@@ -18,19 +21,21 @@ class Command:
     workspace: str
 
     def is_surely(self, pattern: str) -> bool:
-        if not (self.is_plain and _matches_text(self.part.text, pattern)):
+        if not (self.is_plain and _matches_text(self.part.text, _with_star(pattern))):
             return False
-        if pattern.endswith((" *", ":*")) and (common := pattern[:-2]) in COMMON:
-            return self._is_harmless_use_of(common)
+        if _with_star(pattern) != pattern:
+            return self._is_harmless_use_of(pattern.removesuffix(_HARMLESS))
         # The pattern must spell out any assignments, or `ls*` would cover `ls=1 rm x`.
         return pattern.startswith("".join(f"{one} " for one in self.part.assignments))
 
     def may_be(self, pattern: str) -> bool:
+        pattern = _with_star(pattern)
         if self._commands is None or any(_matches_text(text, pattern) for text in self._spellings):
             return True
         return any(_may_match_words(words, pattern) for words in self._commands)
 
     def is_narrower(self, pattern: str, other: str) -> bool:
+        pattern, other = _with_star(pattern), _with_star(other)
         return _matches_text(pattern, other) or ("*" not in pattern and self.is_written_out)
 
     @cached_property
@@ -44,7 +49,7 @@ class Command:
         """The pattern that "always" adds. An exact one must mean the same the next time, and change no other rule."""
         for common in " ".join(self.part.words[:1]), " ".join(self.part.words[:2]):
             if common in COMMON and self._is_harmless_use_of(common):
-                return f"{common} *"
+                return common + _HARMLESS
         changes_folder = any(program_of(words) in ("cd", "pushd", "popd") for words in self._commands or ())
         if not self.is_written_out or self.part.has_input or changes_folder or "*" in self.part.text:
             return None
@@ -71,6 +76,11 @@ class Command:
         for words in self._commands or ():
             found |= {" ".join(words), " ".join([program_of(words), *words[1:]])}
         return found
+
+
+def _with_star(pattern: str) -> str:
+    common = pattern.removesuffix(_HARMLESS)
+    return f"{common} *" if common != pattern and common in COMMON else pattern
 
 
 def _matches_text(text: str, pattern: str) -> bool:

@@ -12,6 +12,8 @@ from .common_commands import is_hidden
 from .globs import matches, stars_only
 
 _MOST_ALTERNATIVES = 64
+_VISIBLE = "/..."
+"""After a folder, this stands for all that is in it and is not hidden."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class File:
         path, workspace = self.path.replace("*", "\0"), self.workspace.replace("*", "\0")
         for form in pattern, pattern.replace("**/", ""):
             whole = absolute(form, workspace)
-            if whole.endswith("/*") and whole.count("*") == 1 and "/" in form:
-                # As in a shell, `src/*` leaves out hidden files.
-                return path.startswith(whole[:-1]) and not is_hidden(path.removeprefix(whole[:-1]))
+            if whole.endswith(_VISIBLE):
+                folder = whole.removesuffix("...")
+                return path.startswith(folder) and not is_hidden(path.removeprefix(folder))
             # "Always" on a folder that the model gave as a file must not open all that is in it.
             may_be_a_folder = "*" in whole or form.endswith("/") or _inside(whole, workspace) is not None
             if matches(path, whole) or (may_be_a_folder and matches(path, posixpath.join(whole, "*"))):
@@ -38,7 +40,7 @@ class File:
     def may_be(self, pattern: str) -> bool:
         path, workspace = _folded(self.path), _folded(self.workspace)
         inside = _inside(path, workspace)
-        from_root, from_workspace, at_any_depth = _readings(pattern, workspace)
+        from_root, from_workspace, at_any_depth = _readings(pattern.removesuffix(_VISIBLE) or "/", workspace)
         return (
             _is_under(path, from_root)
             or (inside is not None and _is_under(inside, from_workspace))
@@ -53,12 +55,12 @@ class File:
     def suggestion(self) -> str | None:
         """The file's folder, unless that is the whole workspace, is hidden or lies outside it."""
         inside = _inside(self.path, self.workspace)
-        if "*" in self.path or inside == "/" or self.path == "/":
+        if "*" in self.path or self.path.endswith(_VISIBLE) or "/" in (inside, self.path):
             return None
         if inside is None:
             return self.path
         folder = posixpath.dirname(inside[1:])
-        return f"{folder}/*" if folder and not is_hidden(inside) else inside[1:]
+        return folder + _VISIBLE if folder and not is_hidden(inside) else inside[1:]
 
 
 def absolute(path: str, workspace: str) -> str:

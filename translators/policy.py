@@ -140,7 +140,8 @@ class Judge:
             return "deny"
         allows = [leaving.as_allow_for(use.tool, source.allow, use.work) for source in self._sources]
         rules = [leaving.as_rules_for_bash(source.rules, use.work) for source in self._sources]
-        by_default = Source({use.tool: "ask"}, [rule for allow in allows for rule in allow])
+        # Not the `allow` of an earlier host, or taking a rule away from a worker would not revoke it.
+        by_default = Source({use.tool: "ask"}, [*allows[0], *allows[-1]])
         return strictest(*(source.verdict(use) for source in (by_default, *map(Source, rules, allows))))
 
     def on_every_call(self, use: Use) -> Policy:

@@ -117,7 +117,7 @@ class BashExecutor:
             os.mkfifo(claim.path("keys"), 0o600)
             claim.path("tty").write_text(sandbox.isolation if sandbox else "none")
         if sandbox:
-            claim.path("sandboxed").write_text(sandbox.way_out)
+            claim.path("sandboxed").write_text(f"{sandbox.way_out}\n{sandbox.workspace}", "utf-8")
         return Request(
             program=["bash", "-c", _SCRIPT.format(stdin="<&1" if call.tty else "</dev/null")],
             environment=sandbox.environment(environment) if sandbox else environment,
@@ -136,9 +136,10 @@ class BashExecutor:
     ) -> Outcome:
         is_in_background = claim.path("early").exists()
         text = Printout(claim.folder, claim.operation_id).unseen()[1] if is_in_background else self._all(claim, total)
-        way_out = read_if_present(claim.path("sandboxed"))
-        if way_out and may_be_refused(text, failed=exit_code != 0, home=str(self._sandboxes.paths.home)):
-            text = f"{text.rstrip()}\n[This ran in the sandbox, which may be the cause. {way_out.decode()}]"
+        way_out, _, workspace = (read_if_present(claim.path("sandboxed")) or b"").decode().partition("\n")
+        home = str(self._sandboxes.paths.home)
+        if way_out and may_be_refused(text, failed=exit_code != 0, home=home, workspace=workspace):
+            text = f"{text.rstrip()}\n[This ran in the sandbox, which may be the cause. {way_out}]"
         output = Printed(text=text, exit_code=exit_code)
         return Outcome(state=state, error=error, output=output.model_dump(exclude_none=True))
 

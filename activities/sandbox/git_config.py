@@ -12,7 +12,10 @@ _HARMLESS = re.compile(
     r"|sparsecheckout(cone)?|quotepath)"
     r"|(user|author|committer)\.(name|email)|init\.defaultbranch|extensions\.(objectformat|refstorage|worktreeconfig)"
     r"|(commit|tag)\.gpgsign|pull\.(rebase|ff)|push\.(default|autosetupremote)|gc\.auto|merge\.conflictstyle"
-    r"|(color|advice)\..*|branch\..*\.(remote|pushremote|merge|rebase|description|vscode-merge-base)"
+    r"|(color|advice|index|pack|feature|rerere|status)\..*|user\.signingkey"
+    r"|diff\.(algorithm|renames|colormoved|context|noprefix)|rebase\.(autostash|autosquash|updaterefs)|fetch\.prune"
+    r"|lfs\.(repositoryformatversion|.*\.(access|locksverify))|remote\..*\.gh-resolved|core\.(untrackedcache|safecrlf)"
+    r"|branch\..*\.(remote|pushremote|merge|rebase|description|vscode-merge-base)"
     r"|remote\..*\.(url|pushurl|fetch|push|tagopt|mirror|promisor|partialclonefilter)|submodule\.(active|.*\.(url|active))"
 )
 

@@ -54,7 +54,7 @@ def _passed_settings(git: str, workspace: Path, stamps: tuple[tuple[Path, int], 
     for path, _stamp in stamps:
         settings += read_settings(git, "--file", str(path), "--includes", cwd=str(workspace), env=env) or []
     # Keys for signing are hidden, and an address may hold a password.
-    withheld = ("commit.", "tag.", "remote.", "submodule.")
+    withheld = ("commit.", "tag.", "user.signingkey", "remote.", "submodule.", "lfs.")
     return [
         one
         for one in settings

@@ -126,7 +126,7 @@ class Guard:
         if (settings := self._read(config)) is None:
             return [_set_aside(config)]
         trusted = self.settings[config][1] if config in self.settings else []
-        kept = [one for one in settings if is_harmless(one) or one in trusted]
+        kept = [one for one in settings if is_harmless(one) or one in trusted or self._names_own_tree(one, config)]
         if kept == settings:
             self.before[config] = "config", _stamp(config)
             return []
@@ -137,6 +137,14 @@ class Guard:
         with os.fdopen(descriptor, "wb") as file:
             file.write(as_file(kept))
         return [note]
+
+    def _names_own_tree(self, setting: Setting, config: Path) -> bool:
+        """As a submodule's configuration does: the tree is in the workspace, and names this repository in turn."""
+        tree = Path(os.path.normpath(config.parent / setting[1]))
+        if setting[0] != "core.worktree" or not self._is_writable(tree) or tree != _real(config.parent / setting[1]):
+            return False
+        named = pointed_at(tree / ".git")
+        return named is not None and _real(named) == config.parent
 
     def _leads_to_a_repository(self, pointer: Path) -> bool:
         """One that is guarded too, by a way with no link on it, since a link could be changed later."""

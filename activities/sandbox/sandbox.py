@@ -23,6 +23,8 @@ from .view import TOP, Mount, View
 OUTPUT_FOLDER = Path("/run/dawam/output")
 """Where a command finds the output files of its own session."""
 TMP = Path("/tmp").resolve()
+RESOLVER = Path("/etc/resolv.conf")
+"""It is often a link into /run."""
 _SPARE_HOME = Path("/run/dawam/home")
 _CLIENTS = (".agents", ".claude")
 RULE_FILES = (".claude/settings.json", ".claude/settings.local.json")
@@ -105,6 +107,8 @@ class Sandbox:
         found = toolchains(host.home, (*host.private, host.root, TMP), self._planted_in, self.workspace)
         for path, real_path in (*host.readable.items(), *found.shown.items(), *self._skills()):
             view.show(path, real_path)
+        if self.isolation == "online" and RESOLVER.exists():
+            view.show(RESOLVER.resolve(), RESOLVER.resolve())
         for path in sorted({*host.state, *found.credentials} - {*self.workspace.parents, *host.readable.values()}):
             view.hide(path)
         for path in self._run_outside():

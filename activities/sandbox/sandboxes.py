@@ -4,6 +4,7 @@ import os
 import pwd
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -86,7 +87,7 @@ class Sandboxes:
 
     def launch(self, sandbox: Sandbox) -> Launch:
         if problem := self.problem(sandbox.workspace):
-            raise DawamError(f"Not run: this command needs a sandbox, which cannot be had here: {problem}")
+            raise DawamError(f"Not run: no sandbox can be had here: {problem}. {sandbox.way_out}")
         with self._lock:
             earlier = self._guards.get(str(sandbox.workspace))
         guard = sandbox.guard(earlier)
@@ -116,7 +117,8 @@ def own_files(config: Config) -> frozenset[Path]:
 
 def _private_folders() -> tuple[Path, ...]:
     homes = [Path.home(), Path("/home"), Path("/root"), *TOP.glob("mnt/?/Users")]  # The last are those of WSL.
-    homes += [Path(user.pw_dir) for user in pwd.getpwall() if user.pw_uid == os.getuid()]
+    with suppress(KeyError):  # A container's user may have no entry.
+        homes.append(Path(pwd.getpwuid(os.getuid()).pw_dir))
     settings = [Path(os.environ.get(name) or TOP) for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME")]
     return tuple(sorted(_real([*homes, *settings, Path("/run"), Path("/var/run")])))
 

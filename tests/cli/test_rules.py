@@ -35,7 +35,7 @@ async def test_prompt_takes_quick_answers_always_and_a_reason(rig, terminal, fro
     if front == "chat":
         await screen.shows("Ctrl-D leaves")
         screen.enter(prompt)
-    await screen.shows("echo 1\n  Always would allow Bash(echo *)")
+    await screen.shows("echo 1\n  Always would allow Bash(echo ...)")
     await screen.shows("command: touch f > g\\u202e")
     await screen.shows("Run call00002?")
     screen.enter("y\ry\ry")
@@ -66,7 +66,7 @@ async def test_always_from_the_command_line_is_for_the_sessions_rules_and_not_th
     async with await rig.worker(policy={"Bash": "ask"}, allow=["Bash(echo *)"]):
         sent = await rig.client.send(rig.session, "each echo 1,touch a", settings=Settings(approvals={"Bash": "ask"}))
         own, hosts = await until(lambda: held(2))
-        assert "--always would allow Bash(echo *)" in (await inline("status", rig.session)).out
+        assert "--always would allow Bash(echo ...)" in (await inline("status", rig.session)).out
         refused = await inline("approve", rig.session, hosts.call_id, "--always")
         assert (refused.code, "without --always" in refused.err) == (2, True)
         assert (await inline("approve", rig.session, own.call_id, "--always")).code == 0

@@ -16,7 +16,7 @@ from PIL import Image
 from dawam.activities.operations.claims import Claims
 from dawam.activities.operations.instructions import read_instructions
 from dawam.activities.operations.skills import discover
-from dawam.activities.sandbox import folders
+from dawam.activities.sandbox import folders, sandbox
 from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.session.errors import UsageError
 from dawam.store.blobs import session_key
@@ -81,8 +81,10 @@ async def test_home_can_be_neither_read_nor_changed(bench):
 
 
 async def test_ordinary_failure_says_nothing_of_the_sandbox(bench):
+    bench.workspace = bench.home / "project"
+    bench.workspace.mkdir()
     bench.isolate()
-    assert "sandbox" not in (await bench.bash("cat missing")).text
+    assert "sandbox" not in (await bench.bash("echo EROFS; cat missing $PWD/missing")).text
 
 
 @pytest.mark.parametrize("folder", ["home", "state"])
@@ -185,6 +187,20 @@ async def test_network_is_off_unless_allowed(bench):
         assert WAY_OUT in await assert_only_the_sandbox_stops(bench, connect)
         bench.isolate(sandbox_network=True)
         assert not (await bench.bash(connect)).is_error
+
+
+async def test_resolver_in_a_hidden_folder_comes_with_the_network(bench, monkeypatch):
+    (bench.home / "resolv.conf").write_text("nameserver\n")
+    (link := bench.base / "resolv.conf").symlink_to(bench.home / "resolv.conf")
+    monkeypatch.setattr(sandbox, "RESOLVER", link)
+    bench.isolate(sandbox_network=True)
+    assert (await bench.bash(f"cat {link}")).text == "nameserver\n[exit code 0]"
+
+
+async def test_command_with_a_terminal_leaves_no_process_behind(bench):
+    bench.isolate()
+    await bench.bash("setsid nohup sh -c 'touch up; sleep 600' & until [ -e up ]; do sleep 0.02; done", tty=True)
+    await bench.until(lambda: not bench.processes())
 
 
 async def test_command_has_no_process_capability_socket_or_open_file_of_the_hosts(bench):

@@ -1,5 +1,6 @@
 """Git works in the sandbox, and nothing that a command leaves makes the user's own git run a program."""
 
+import asyncio
 import os
 import subprocess
 
@@ -157,6 +158,15 @@ async def test_config_is_still_read_only_after_the_user_has_replaced_it_and_thei
     (nested / ".git/hooks/pre-push").touch()
     assert (await bench.bash("echo >> .git/config")).is_error
     assert git(bench.workspace, "mine") == "mine" and (nested / ".git/hooks/pre-push").exists()
+
+
+async def test_user_can_add_a_submodule_and_plain_settings_while_a_command_runs(bench):
+    running = asyncio.create_task(bench.bash("echo > up; until [ -e go ]; do sleep 0.02; done"))
+    await bench.written("up")
+    git(bench.workspace, "submodule", "add", "-q", repository(bench.base / "library"), "vendor/library")
+    git(bench.workspace, "config", "diff.algorithm", "patience")
+    (bench.workspace / "go").touch()
+    assert (await running).text == "[exit code 0]"
 
 
 async def test_missing_hooks_folder_cannot_be_filled(bench):

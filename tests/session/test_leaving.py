@@ -3,6 +3,8 @@
 import pytest
 
 from dawam.session.configuration import RuleLists
+from dawam.session.draft import Draft
+from dawam.session.importing import cut_loose
 from dawam.translators.builtin import Toolbox
 from support.simulation import SITE, Simulation, call
 
@@ -50,6 +52,24 @@ def fate(session, tool_call):
 )
 def test_command_leaves_only_by_approval_or_a_rule_named_for_that(settings, command, expected):
     assert fate(hosted(**settings), outside(command)) == expected
+
+
+def test_rule_that_a_worker_no_longer_has_lets_nothing_out():
+    session = Simulation(unopened=True)
+    session.offer = {"given_rules": RuleLists(allow=("Unsandboxed",))}
+    session.site = SITE.model_copy(update={"sandbox": "offline", "sandbox_level": "default"})
+    session.send("Do the task")
+    assert session.state.host_rules.allow == ("Unsandboxed",)
+    assert fate(session, outside("git push")) == "held"
+
+
+def test_imported_session_does_not_bring_its_leave_to_run_outside():
+    session = hosted(allow=["Bash(ls *)", "Unsandboxed(git push)"])
+    session.model_says("Done")
+    for text in cut_loose(Draft(session.state, session.now), [], None):
+        session.signal(text)
+    session.send("Push")
+    assert (fate(session, outside("git push")), session.last_request.settings.allow) == ("held", ("Bash(ls *)",))
 
 
 def test_rule_on_leaving_says_nothing_of_a_command_that_stays_inside():

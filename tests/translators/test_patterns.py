@@ -71,10 +71,20 @@ def test_always_lifts_an_ask_for_the_one_command_in_which_it_was_found():
 
 
 @pytest.mark.parametrize(
-    ("rule", "verdict"), [("git diff *", "ask"), ("git diff:*", "ask"), ("git diff*", "allow"), ("git *", "allow")]
+    ("rule", "verdict"), [("git diff ...", "ask"), ("git diff *", "allow"), ("git diff:*", "allow"), ("git ...", "ask")]
 )
-def test_rule_in_the_form_that_always_stores_is_narrow_whoever_wrote_it(rule, verdict):
+def test_star_allows_any_arguments_and_three_dots_only_harmless_ones(rule, verdict):
     assert judge(ASK, [f"Bash({rule})"]).verdict(use("Bash", "git diff --output=f")) == verdict
+
+
+@pytest.mark.parametrize(("rule", "verdict"), [("src/...", "ask"), ("src/*", "allow")])
+def test_star_allows_hidden_files_and_three_dots_do_not(rule, verdict):
+    assert judge(ASK, [f"Edit({rule})"]).verdict(use("Edit", "src/.env")) == verdict
+
+
+@pytest.mark.parametrize(("tool", "rule", "text"), [("Bash", "cat ...", "cat /etc/a"), ("Edit", "src/...", "src/.env")])
+def test_three_dots_in_a_denial_stand_for_anything(tool, rule, text):
+    assert judge({f"{tool}({rule})": "deny"}).verdict(use(tool, text)) == "deny"
 
 
 COMMANDS = {

@@ -111,11 +111,11 @@ def test_path_is_matched_from_the_workspace_with_its_dots_resolved():
 @pytest.mark.parametrize(
     ("tool", "text", "offered"),
     [
-        ("Bash", "git status -s && ls && git diff HEAD", ("Bash(git diff *)",)),
+        ("Bash", "git status -s && ls && git diff HEAD", ("Bash(git diff ...)",)),
         ("Bash", "rm -r build; make", ("Bash(rm -r build)", "Bash(make)")),
         ("Bash", "rm *.o", ()),
         ("Bash", "make > log", ()),
-        ("Edit", "src/a.py", ("Edit(src/*)",)),
+        ("Edit", "src/a.py", ("Edit(src/...)",)),
         ("Edit", "a.py", ("Edit(a.py)",)),
         ("BashInput", "y\n", ()),
     ],

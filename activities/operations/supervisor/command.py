@@ -86,6 +86,9 @@ class Command:
         deadline = time.monotonic() + KILL_AFTER_SECONDS
         while self._signal(0) and time.monotonic() < deadline:
             self.wait(0.02)
+        self.kill()
+
+    def kill(self) -> None:
         self._signal(signal.SIGKILL)
 
     def linger(self) -> None:

@@ -1,6 +1,7 @@
 """What a worker tells a supervisor."""
 
-from dataclasses import dataclass
+import pickle
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...sandbox.bubblewrap import Launch
@@ -21,3 +22,8 @@ class Request:
     keys: Path | None = None
     """A named pipe. With one, the program writes to a terminal, and what comes down the pipe is typed into that."""
     sandbox: Launch | None = None
+    pickled: bytes = field(init=False, repr=False)
+    """Made with the request, which is done off the event loop: it lists each folder of the workspace."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pickled", pickle.dumps(self))

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import pickle
 import socket
 import subprocess
 import sys
@@ -62,7 +61,7 @@ def start_supervisor(request: Request, stdin: bytes, lock: int) -> IO[bytes]:
             tempfile.TemporaryFile(dir=request.report.parent) as message,
             tempfile.TemporaryFile(dir=request.report.parent) as script,
         ):
-            pickle.dump(request, message)
+            message.write(request.pickled)
             script.write(stdin)
             for file in (message, script):
                 file.seek(0)

@@ -35,6 +35,8 @@ def supervise(request: Request, lock: int) -> None:
     ending = _wait(command, request, sandbox)
     command.linger()
     if sandbox:
+        if request.keys:
+            command.kill()  # A terminal does not tell how long its children stay, so none is left unwatched.
         sandbox.check()
         output.add(sandbox.take_notes())
     output.close()
