@@ -61,6 +61,11 @@ def _facts(sandbox: Sandbox, sandboxes: Sandboxes) -> str | None:
         facts.append(
             "On this host each command has a localhost of its own, so use a server in the command that starts it."
         )
+    if sandbox.top not in (None, sandbox.workspace):
+        facts.append(
+            "The repository is read-only above the workspace, so a git command that changes files there, as a switch "
+            "of branch, a merge or a stash may, cannot run in the sandbox."
+        )
     for verb, paths in (("read", sandboxes.paths.readable), ("write", sandboxes.paths.writable)):
         if paths:
             facts.append(f"They can also {verb} {', '.join(map(str, paths))}.")

@@ -77,6 +77,9 @@ async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = Tr
         raise UsageError(
             f"{flags} cannot apply, since another worker serves this session. Give it to that worker"
         ) from None
+    kept = target.hosting.settings if target.hosting else {}
+    if kept.get("sandbox") is False and "sandbox" not in target.choices.worker_settings:
+        note("This session has kept --no-sandbox, so its commands run with your rights. --sandbox ends that.")
     if stands_in:
         note(
             f"No worker polls the queue {target.queue}. Serving this session with your own tools, and the rules it has."

@@ -13,7 +13,7 @@ from ...session.text import clean, one_line
 from ...store.disk import read_if_present, write_atomically
 from ...translators.bash import Bash, Printed
 from ..credentials import Credentials
-from ..sandbox.refusals import may_be_refused
+from ..sandbox.refusals import explain
 from ..sandbox.sandbox import OUTPUT_FOLDER
 from ..sandbox.sandboxes import Sandboxes
 from .base import ToolContext
@@ -129,6 +129,7 @@ class BashExecutor:
             timeout=call.timeout or math.inf,
             keys=claim.path("keys") if call.tty else None,
             sandbox=self._sandboxes.launch(sandbox) if sandbox else None,
+            left=None if sandbox else self._sandboxes.folder(context.root or context.session),
         )
 
     def _outcome(
@@ -138,8 +139,8 @@ class BashExecutor:
         text = Printout(claim.folder, claim.operation_id).unseen()[1] if is_in_background else self._all(claim, total)
         way_out, _, workspace = (read_if_present(claim.path("sandboxed")) or b"").decode().partition("\n")
         home = str(self._sandboxes.paths.home)
-        if way_out and may_be_refused(text, failed=exit_code != 0, home=home, workspace=workspace):
-            text = f"{text.rstrip()}\n[This ran in the sandbox, which may be the cause. {way_out}]"
+        if way_out and (advice := explain(text, failed=exit_code != 0, home=home, workspace=workspace)):
+            text = f"{text.rstrip()}\n[{advice}. {way_out}]"
         output = Printed(text=text, exit_code=exit_code)
         return Outcome(state=state, error=error, output=output.model_dump(exclude_none=True))
 

@@ -54,7 +54,9 @@ def locate(path: Path, workspace: Path, bounds: Bounds, *, to_write: bool = Fals
     if to_write and access != "write":
         raise UnusableFileError(f"the sandbox makes it read-only. {sandbox.way_out}")
     if to_write and not is_own and sandbox.guards(source):
-        raise UnusableFileError(f"the sandbox makes git's hooks and own files read-only. {sandbox.way_out}")
+        raise UnusableFileError(
+            f"the sandbox makes hooks, git's own files and Claude Code's settings read-only. {sandbox.way_out}"
+        )
     return source
 
 

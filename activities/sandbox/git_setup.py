@@ -7,6 +7,8 @@ from pathlib import Path
 from .git_config import Setting, as_file, is_harmless, read_settings
 from .repositories import pointed_at
 
+_WITHHELD = ("commit.", "tag.", "user.signingkey", "remote.", "submodule.", "lfs.")
+"""Keys for signing are hidden, and an address may hold a password."""
 _ALSO_PASSED = ("safe.directory", "filter.lfs.", "core.excludesfile", "core.attributesfile")
 
 
@@ -36,27 +38,36 @@ def git_folder_of(top: Path, git: str | None) -> tuple[Path, Path] | None:
 
 def personal_config(git: str, workspace: Path) -> tuple[bytes, list[Path]]:
     """The part of the user's configuration that holds no secret, and the files of patterns that go with it."""
-    home = Path.home()
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "git")
-    files = [Path(os.environ.get("GIT_CONFIG_GLOBAL") or home / ".gitconfig"), folder / "config"]
-    stamps = tuple((path, path.stat().st_mtime_ns) for path in reversed(files) if path.is_file())
-    settings = _passed_settings(git, workspace, stamps, (workspace / ".git").exists())
-    usual = {"core.excludesfile": str(folder / "ignore"), "core.attributesfile": str(folder / "attributes")}
+    settings = [
+        one
+        for one in _users_settings(git, workspace)
+        if (is_harmless(one) and not one[0].startswith(_WITHHELD)) or one[0].startswith(_ALSO_PASSED)
+    ]
+    usual = {"core.excludesfile": _config_folder() / "ignore", "core.attributesfile": _config_folder() / "attributes"}
     named = {key: Path(os.path.expanduser(dict(settings).get(key, path))) for key, path in usual.items()}  # noqa: PTH111
     named = {key: path for key, path in named.items() if path.is_absolute() and path.is_file()}
     return as_file([*settings, *((key, str(path)) for key, path in named.items())]), list(named.values())
 
 
+def users_hooks_path(git: str, workspace: Path) -> str | None:
+    return dict(_users_settings(git, workspace)).get("core.hookspath")
+
+
+def _config_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git")
+
+
+def _users_settings(git: str, workspace: Path) -> list[Setting]:
+    own = Path(os.environ.get("GIT_CONFIG_GLOBAL") or Path.home() / ".gitconfig")
+    files = (Path("/etc/gitconfig"), _config_folder() / "config", own)
+    stamps = tuple((path, path.stat().st_mtime_ns) for path in files if path.is_file())
+    return _read_files(git, workspace, stamps, (workspace / ".git").exists())
+
+
 @lru_cache(maxsize=256)
-def _passed_settings(git: str, workspace: Path, stamps: tuple[tuple[Path, int], ...], _: bool) -> list[Setting]:
+def _read_files(git: str, workspace: Path, stamps: tuple[tuple[Path, int], ...], _: bool) -> list[Setting]:
     """Read in the workspace, since a person may have one name for work and another for the rest."""
     env, settings = {"HOME": str(Path.home())}, list[Setting]()
     for path, _stamp in stamps:
         settings += read_settings(git, "--file", str(path), "--includes", cwd=str(workspace), env=env) or []
-    # Keys for signing are hidden, and an address may hold a password.
-    withheld = ("commit.", "tag.", "user.signingkey", "remote.", "submodule.", "lfs.")
-    return [
-        one
-        for one in settings
-        if (is_harmless(one) and not one[0].startswith(withheld)) or one[0].startswith(_ALSO_PASSED)
-    ]
+    return settings

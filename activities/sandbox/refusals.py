@@ -9,9 +9,20 @@ _REFUSED = re.compile(
 )
 _UNREACHED = re.compile(r"connection refused|ECONNREFUSED|(failed to|couldn't|cannot) connect|ENOTFOUND|dial tcp", re.I)
 _MISSING = re.compile(r"no such file|not found|cannot access|permission denied|gpg failed", re.IGNORECASE)
+_STALE = re.compile(
+    r"^(error|warning): unable to (unlink|create).*(Read-only file system|resource busy)$", re.MULTILINE
+)
 
 
-def may_be_refused(output: str, *, failed: bool, home: str, workspace: str) -> bool:
+def explain(output: str, *, failed: bool, home: str, workspace: str) -> str | None:
+    if _STALE.search(output):
+        return (
+            "Git could not update the files that it names, since the sandbox makes them read-only, and may have gone "
+            "on without them. They now look modified, and committing them would undo other people's work. First run "
+            "`git restore` on them outside the sandbox"
+        )
     lines = output.replace(workspace, "").splitlines()  # It often lies in home.
     names_home = any(_MISSING.search(line) and (home in line or "gpg" in line) for line in lines)
-    return bool(_REFUSED.search(output) or (failed and (names_home or _UNREACHED.search(output))))
+    if _REFUSED.search(output) or (failed and (names_home or _UNREACHED.search(output))):
+        return "This ran in the sandbox, which may be the cause"
+    return None

@@ -4,6 +4,9 @@ Git runs a repository's hooks, and the programs that its configuration names. It
 file, and a `commondir`. Before a command, every such file that exists is mounted read-only. But a mount cannot guard a
 file that does not exist yet, and it comes off a file that the user replaces meanwhile. So the command's supervisor
 looks again, and disables what is new. Nothing is deleted: what is disabled gets `.disabled` added to its name.
+
+A mount also keeps its folder from being moved or deleted. So a repository that the session has made gets no mounts
+while it holds nothing that could run, and is checked after each command as if it were new.
 """
 
 import os
@@ -38,23 +41,36 @@ class Guard:
     """The folders that a command can write, and `skipped` those inside them that it cannot."""
     skipped: set[str]
     listing: Listing
+    hooks_path: str | None = None
+    """The user's `core.hooksPath` for all repositories."""
+    made: set[Path] = field(default_factory=set)
+    """The folders of the files that have appeared while a command of this session ran."""
     settings: dict[Path, tuple[_Stamp, list[Setting]]] = field(default_factory=dict)
     """What each file of configuration held before the command."""
     before: dict[Path, tuple[Kind, _Stamp | None]] = field(default_factory=dict)
     """The files to guard, each with its stamp if it existed before the command."""
 
     def note_present(self) -> None:
-        """Take all that the listing has for the user's own."""
+        """Take what the listing has for the user's own."""
         for path, kind in self._files():
-            self._note(path, kind, path.parent)
+            if not (path.parent in self.made and self._runs_nothing(path, kind)):
+                self._note(path, kind, path.parent)
 
-    def disable_new(self) -> list[str]:
-        """Returns a sentence for each file that it has disabled."""
+    def disable_new(self, approved_until: float = 0) -> list[str]:
+        """Returns a sentence for each file that it has disabled.
+
+        Up to the ctime `approved_until`, a command that a person let out may have changed a configuration.
+        """
         self.listing = scan(self.tops, self.skipped, self.listing)
         notes = []
         for path, kind in (dict(self._files()) | {path: kind for path, (kind, _) in self.before.items()}).items():
+            if path not in self.before and kind in ("config", "pointer"):
+                self.made.add(path.parent)
             before, now = self.before.get(path, (kind, None))[1], _stamp(path)
             if now is None or now == before or not self._is_writable(path):
+                continue
+            if kind == "config" and before and now[1] <= approved_until and path.parent not in self.made:
+                self.before[path], self.settings[path] = (kind, now), (now, self._read(path) or [])
                 continue
             try:
                 notes += self._disable(path, kind, existed=before is not None)
@@ -66,6 +82,8 @@ class Guard:
         for folder, (_, subfolders, names) in self.listing.items():
             if ".git" in names and f"{folder}/.git" not in subfolders:
                 yield Path(folder, ".git"), "pointer"
+            if ".git" in names and self.hooks_path:
+                yield from ((hooks, "hooks") for hooks in hook_folders(Path(folder), self.hooks_path))
             if (names or folder.endswith("/.git")) and is_git_folder(folder, names):
                 yield from ((Path(folder, name), kind) for name, kind in _OF_A_REPOSITORY.items())
 
@@ -73,6 +91,16 @@ class Guard:
         return any(map(path.is_relative_to, self.tops)) and not any(map(path.is_relative_to, self.skipped))
 
     # Before a command
+
+    def _runs_nothing(self, path: Path, kind: Kind) -> bool:
+        if (stamp := _stamp(path)) and kind == "config":
+            return not path.is_symlink() and all(map(is_harmless, self._settings(path, stamp)))
+        return not (path.is_symlink() or (kind == "hooks" and _hooks_in(path)))
+
+    def _settings(self, config: Path, stamp: _Stamp) -> list[Setting]:
+        if config not in self.settings or self.settings[config][0] != stamp:
+            self.settings[config] = stamp, self._read(config) or []
+        return self.settings[config][1]
 
     def _note(self, path: Path, kind: Kind, git_folder: Path) -> None:
         """Note a file, and those that it leads git to."""
@@ -88,19 +116,15 @@ class Guard:
                 if hook.is_symlink():
                     self._note(_real(hook), "hook", git_folder)
         elif kind == "config":
-            if path not in self.settings or self.settings[path][0] != stamp:
-                self.settings[path] = stamp, self._read(path) or []
-            for key, value in self.settings[path][1]:
+            for key, value in self._settings(path, stamp):
                 self._note_named(key, os.path.expanduser(value), path, git_folder)  # noqa: PTH111
 
     def _note_named(self, key: str, value: str, config: Path, git_folder: Path) -> None:
         if key == "core.hookspath" and value:
             # A relative path starts at the working tree, which a submodule's configuration names.
             tree = git_folder / dict(self.settings[config][1]).get("core.worktree", "..")
-            hooks = _real(tree / value)
-            self._note(hooks, "hooks", git_folder)
-            if hooks.name == "_":  # Husky's hooks only call the scripts one folder up.
-                self._note(hooks.parent, "hooks", git_folder)
+            for hooks in hook_folders(tree, value):
+                self._note(hooks, "hooks", git_folder)
         elif key.startswith(("include.", "includeif.")) and key.endswith(".path"):
             self._note(_real(config.parent / value), "config", git_folder)
 
@@ -119,13 +143,13 @@ class Guard:
             return [_set_aside(path)]
         if existed:
             return []  # It was mounted, so the change is the user's.
-        hooks = _entries(path) if kind == "hooks" else [path]
-        return [_set_aside(hook) for hook in hooks if not hook.name.endswith((".sample", ".disabled"))]
+        return [_set_aside(hook) for hook in (_hooks_in(path) if kind == "hooks" else [path])]
 
     def _disable_settings(self, config: Path) -> list[str]:
         if (settings := self._read(config)) is None:
             return [_set_aside(config)]
-        trusted = self.settings[config][1] if config in self.settings else []
+        # In a repository of the session's, what was there before this command may be the work of one beside it.
+        trusted = self.settings[config][1] if config in self.settings and config.parent not in self.made else []
         kept = [one for one in settings if is_harmless(one) or one in trusted or self._names_own_tree(one, config)]
         if kept == settings:
             self.before[config] = "config", _stamp(config)
@@ -152,6 +176,16 @@ class Guard:
             return False
         target = os.path.normpath(named)
         return target == str(_real(named)) and target in self.listing and is_git_folder(target, self.listing[target][2])
+
+
+def hook_folders(tree: Path, hooks_path: str) -> list[Path]:
+    hooks = _real(tree / os.path.expanduser(hooks_path))  # noqa: PTH111
+    # Husky's hooks only call the scripts one folder up.
+    return [hooks, hooks.parent] if hooks.name == "_" else [hooks]
+
+
+def _hooks_in(folder: Path) -> list[Path]:
+    return [hook for hook in _entries(folder) if not hook.name.endswith((".sample", ".disabled"))]
 
 
 def pointed_at(pointer: Path) -> Path | None:

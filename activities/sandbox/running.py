@@ -9,11 +9,13 @@ user to itself. Bubblewrap makes a further one inside, from which a command has 
 """
 
 import fcntl
+import math
 import os
 import socket
 import struct
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .bubblewrap import Launch
@@ -33,7 +35,7 @@ class Running:
     def __init__(self, launch: Launch) -> None:
         """This moves the process into the session's network."""
         self._guard = launch.guard
-        self._notes = launch.folder / "notes"
+        self._folder, self._notes = launch.folder, launch.folder / "notes"
         self._due = time.monotonic() + _CHECK_SECONDS
         with (launch.folder / "lock").open("w") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
@@ -51,9 +53,11 @@ class Running:
     def check(self) -> None:
         """Disable whatever the command has left for the user's git to run."""
         started = time.monotonic()
-        if self._guard and (notes := self._guard.disable_new()):
-            with suppress(OSError), self._notes.open("ab") as file:
-                file.write(os.fsencode("".join(f"\n[{note}]" for note in notes)))
+        if self._guard:
+            self._guard.made |= (known := made_in(self._folder))
+            notes = self._guard.disable_new(_approved_until(self._folder))
+            _append(self._notes, "".join(f"\n[{note}]" for note in notes))
+            _append(self._folder / "made", "".join(f"{path}\0" for path in self._guard.made - known))
         # A large workspace is checked less often, so that this never takes more than a twentieth of a core.
         self._due = time.monotonic() + max(_CHECK_SECONDS, 20 * (time.monotonic() - started))
 
@@ -70,6 +74,42 @@ class Running:
         notes = taken.read_bytes()
         taken.unlink()
         return notes + b"\n"
+
+
+def made_in(folder: Path) -> set[Path]:
+    """The `made` of the session's earlier guards."""
+    try:
+        return set(map(Path, os.fsdecode((folder / "made").read_bytes()).split("\0")[:-1]))
+    except FileNotFoundError:
+        return set()
+
+
+@contextmanager
+def approved(folder: Path | None) -> Iterator[None]:
+    """Tell the session's other supervisors that a command runs outside the sandbox, and then when it ended."""
+    with ExitStack() as stack:
+        if folder:
+            with suppress(FileNotFoundError):  # No command has run in the sandbox yet.
+                file = stack.enter_context((folder / "approved").open("a"))
+                fcntl.flock(file, fcntl.LOCK_SH)
+                stack.callback(os.utime, file.fileno())
+        yield
+
+
+def _approved_until(folder: Path) -> float:
+    try:
+        with (folder / "approved").open() as file, (folder / "lock").open("w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)  # Or one check could take the lock of another for a command's.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return os.fstat(file.fileno()).st_ctime_ns
+    except OSError as error:
+        return math.inf if isinstance(error, BlockingIOError) else 0
+
+
+def _append(path: Path, text: str) -> None:
+    if text:
+        with suppress(OSError), path.open("ab") as file:
+            file.write(os.fsencode(text))
 
 
 def living_supervisors(folder: Path) -> list[Path]:

@@ -13,9 +13,9 @@ from ...session.errors import UsageError
 from ...store.disk import read_if_present, write_atomically
 from ..programs import path_outside
 from ..workspaces import worker_folder_of
-from .git_setup import git_folder_of, personal_config, repository_of
-from .repositories import Guard
-from .running import SUPERVISORS
+from .git_setup import git_folder_of, personal_config, repository_of, users_hooks_path
+from .repositories import Guard, hook_folders
+from .running import SUPERVISORS, made_in
 from .scanning import is_git_folder, list_folder, scan
 from .toolchains import toolchains
 from .view import TOP, Mount, View
@@ -101,11 +101,17 @@ class Sandbox:
                 view.hide(path)
         view.mounts[self.workspace] = Mount("write", self.workspace)
         self._add_repository(view)
+        # Or what a command wrote beside the project would go to the session's own home, where the user never looks.
+        beside = (self.top or self.workspace).parent
+        if beside not in view.mounts and view.at(beside).is_own:
+            view.mounts[beside] = Mount("hidden")
         for path, real_path in host.writable.items():
             view.mounts[real_path] = Mount("write", real_path)
             view.show(path, real_path)
         found = toolchains(host.home, (*host.private, host.root, TMP), self._planted_in, self.workspace)
-        for path, real_path in (*host.readable.items(), *found.shown.items(), *self._skills()):
+        # With the network, a program fills a cache in the session's own home, and a read-only one would stop it.
+        programs = [one for one in found.shown.items() if self.isolation == "offline" or one[0] not in found.caches]
+        for path, real_path in (*host.readable.items(), *programs, *self._skills()):
             view.show(path, real_path)
         if self.isolation == "online" and RESOLVER.exists():
             view.show(RESOLVER.resolve(), RESOLVER.resolve())
@@ -124,7 +130,7 @@ class Sandbox:
         """Find the repositories that a command could write to. An earlier guard of this workspace saves work."""
         guard = self._new_guard()
         guard.listing = scan(guard.tops, guard.skipped, earlier.listing if earlier else {})
-        guard.settings = dict(earlier.settings) if earlier else {}
+        guard.settings, guard.made = dict(earlier.settings) if earlier else {}, made_in(self.folder)
         guard.note_present()
         return guard
 
@@ -150,10 +156,15 @@ class Sandbox:
         return view.mounts
 
     def guards(self, real_path: Path) -> bool:
-        """Whether a file tool must not write here, since git could come to run a program by it."""
+        """Whether a file tool must not write here, since the user's git or Claude Code could run a program by it."""
+        if str(real_path).lower().endswith(tuple(f"/{name}" for name in RULE_FILES)):
+            return True
         guard = self._new_guard()
         above = [folder for folder in real_path.parents if any(map(folder.is_relative_to, guard.tops))]
         for folder in above:
+            hooks = hook_folders(folder, guard.hooks_path) if guard.hooks_path and (folder / ".git").exists() else []
+            if any(real_path.is_relative_to(one) and one != folder for one in hooks):
+                return True
             name = real_path.parts[len(folder.parts)].lower()
             if name == ".git" or is_git_folder(str(folder), [*list_folder(str(folder))[1], name]):
                 return True
@@ -165,7 +176,7 @@ class Sandbox:
     # The parts of the view
 
     @cached_property
-    def _top(self) -> Path | None:
+    def top(self) -> Path | None:
         """The working tree. A session in a subfolder of its worker's never looks above its own."""
         top = repository_of(self.workspace)
         if top is None or top == self.workspace:
@@ -175,19 +186,20 @@ class Sandbox:
 
     @cached_property
     def _git_folders(self) -> tuple[Path, Path] | None:
-        return git_folder_of(self._top, self.git) if self._top else None
+        return git_folder_of(self.top, self.git) if self.top else None
 
     def _add_repository(self, view: View) -> None:
-        if not (self._top and self._git_folders):
+        if not (self.top and self._git_folders):
             return
         own, common = self._git_folders
         # Without the rest of the tree, git would take its files for deleted.
-        view.show(self._top, self._top)
+        view.show(self.top, self.top)
         view.mounts[common] = Mount("write", common)
         # The same goes for other worktrees, whose records it would then prune.
         for record in common.glob("worktrees/*/gitdir"):
             tree = Path(os.fsdecode(read_if_present(record) or b"") if record.is_file() else "")
-            is_ours = record.parent == own or tree.is_relative_to(self.workspace) or tree.is_relative_to(TMP)
+            # One that the host does not have lies in the session's own /tmp or home.
+            is_ours = record.parent == own or tree.is_relative_to(self.workspace) or not os.path.lexists(tree)
             if not is_ours and record.parent == record.parent.resolve():
                 view.protect(record.parent)
 
@@ -218,7 +230,8 @@ class Sandbox:
         shown = {path: mount for path, mount in self.view.mounts.items() if not mount.is_own}
         tops = [path for path, mount in shown.items() if mount.access == "write"]
         skipped = [path for path, mount in shown.items() if mount.access != "write" and set(path.parents) & set(tops)]
-        return Guard(self.git, list(map(str, tops)), set(map(str, skipped)), {})
+        hooks_path = users_hooks_path(self.git, self.workspace) if self.git else None
+        return Guard(self.git, list(map(str, tops)), set(map(str, skipped)), {}, hooks_path)
 
     def _add_personal_config(self, view: View, git: str) -> None:
         config, named = personal_config(git, self.workspace)

@@ -69,11 +69,14 @@ class Sandboxes:
         return Sandbox(
             host=self.paths,
             workspace=workspace.resolve(),
-            folder=folder_of(self._claims / session_key(root or session)),
+            folder=self.folder(root or session),
             outputs=output_folder(self._claims / session_key(session)),
             isolation=confinement.isolation,
             is_strict=confinement.is_strict,
         )
+
+    def folder(self, root: str) -> Path:
+        return folder_of(self._claims / session_key(root))
 
     def of(self, context: ToolContext) -> Sandbox | None:
         return self.open(context.workspace, context.session, context.confinement, context.root)

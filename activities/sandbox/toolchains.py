@@ -28,6 +28,7 @@ _FURTHER_PARTS = {
     "bin/volta": ("tools",),
 }
 """For an installation that has the first path."""
+_CACHES = ("registry", "git", "pkg/mod")
 _WHOLE = ("pyvenv.cfg", "shims/../versions")
 """An installation that has one of these holds only programs: it is a venv, or pyenv or one of its kin."""
 _CREDENTIALS = (
@@ -55,6 +56,8 @@ class Toolchains:
     """Each path as programs name it, with its real path. A folder comes before what is in it."""
     credentials: set[Path] = field(default_factory=set)
     """The real paths to hide inside those."""
+    caches: set[Path] = field(default_factory=set)
+    """Those of `shown` that hold only downloads."""
 
 
 def toolchains(home: Path, hidden: tuple[Path, ...], writable: tuple[Path, ...], workspace: Path) -> Toolchains:
@@ -108,6 +111,8 @@ class _Search:
         if folder.name in _PROGRAM_FOLDERS:
             self._add_installation(folder.parent)
         self.show(folder)
+        if self._is_hidden(folder):
+            self._hide_credentials(folder, (".env*", ".npmrc"))
         if not self._is_writable(folder):
             for program in self._led_to_from(folder):
                 self._add_program(program)
@@ -139,6 +144,7 @@ class _Search:
             # ~/.local/share holds the data of all the user's applications.
             for part in [part for part in _PARTS if (top.name, part) != (".local", "share")] + further:
                 self.show(top / part)
+            self.found.caches |= {top / part for part in further if part in _CACHES}
             self._hide_credentials(top)
 
     def _add_program(self, program: Path) -> None:

@@ -121,6 +121,7 @@ async def test_with_no_sandbox_chat_asks_before_each_command(rig, no_namespaces,
 async def test_with_no_sandbox_the_upgrade_step_the_demo_and_a_test_of_ones_own_work(rig, no_namespaces):
     assert (await run(rig, "--no-sandbox", "bash touch made")).code == 0
     assert (rig.workspace / "made").exists()
+    assert "has kept --no-sandbox" in (await run(rig, "say Hello")).err
     assert (await rig.dawam("demo")).code == 0
     program = """
 import asyncio, dawam.testing as testing

@@ -24,7 +24,7 @@ def developer(seen):
 @pytest.mark.slow
 async def test_server_is_seen_by_model_and_user_survives_its_worker_and_ends_with_the_session(rig):
     rig.provider.script = developer
-    rig.setenv(DAWAM_ROLLOVER_EVENTS=40, A_TOKEN="sesame-open-up-1234")
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=40, A_TOKEN="sesame-open-up-1234", DAWAM_SANDBOX_NETWORK=1)
     worker = rig.spawn("worker", "--task-queue", rig.queue)
     answer = await rig.client.ask(rig.session, "Serve")
     address = re.search(r"\((http://.*)/\)", answer.text)[1]

@@ -42,8 +42,7 @@ async def reach(rig, globex, **settings):
     results = {result.call_id: result for result in await rig.items("result")}
     ordered = [results[call.call_id] for call in await rig.items("call")]
     assert not any(result.is_error for result in ordered[: len(inside)])
-    # In the sandbox, the other tenant's folder is not there at all.
-    causes = ("outside the session's workspace", "no such file", "no skill")
+    causes = ("outside the session's workspace", "outside the sandbox", "no skill")
     assert [one.text for one in ordered if one.is_error and not any(map(one.text.lower().count, causes))] == []
     prompt = rig.provider.requests[0].system
     return {*(not one.is_error for one in ordered[len(inside) :]), "Globex's rules" in prompt, "Globex's way" in prompt}

@@ -4,17 +4,18 @@ import pytest
 
 from dawam import Settings
 from dawam.local.hosting import Hosting, forget
-from dawam.local.target import Choices, find_target
 from support.durable import echo
+from support.sandbox import needs_sandbox
 
 
+@needs_sandbox
 @pytest.mark.slow
 @pytest.mark.parametrize("has_network", [False, True])
 async def test_copies_keep_a_sandbox_that_only_the_hosting_record_has(rig, has_network):
     rig.provider.script, connection = echo, rig.client._connection
     early, late = rig.folder / "early.zip", rig.folder / "late.zip"
     old_fork, *copies = [f"{rig.session}-{name}" for name in ("old", "early", "late", "fork", "fork-of-old", "lifted")]
-    async with await rig.worker():
+    async with await rig.worker(sandbox=False):
         await rig.client.ask(rig.session, "One")
         await rig.client.stop(rig.session)
         point = (await rig.items("answer"))[0].seq
@@ -35,9 +36,9 @@ async def test_copies_keep_a_sandbox_that_only_the_hosting_record_has(rig, has_n
         await rig.client.restore(late, session=copies[1])
 
         for copy in copies[:4]:
-            config = (await find_target(connection, Choices(copy, workspace=rig.workspace))).connection.config
-            assert config.sandbox and (has_network or not config.sandbox_network)
-            assert "runs its commands in a sandbox" in (await rig.client.ask(copy, "$ touch made")).text
-        assert not (rig.workspace / "made").exists()
-        await rig.client.ask(copies[4], "$ touch made")
-        assert (rig.workspace / "made").exists()
+            assert "exit code" in (await rig.client.ask(copy, "$ touch ../made")).text
+            kept = (await rig.items("settings", copy))[-1].configuration.settings
+            assert (kept.sandbox, kept.sandbox_network) == (True, False)
+        assert not (rig.folder / "made").exists()
+        await rig.client.ask(copies[4], "$ touch ../made")
+        assert (rig.folder / "made").exists()

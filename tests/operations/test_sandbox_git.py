@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from dawam.activities.surveying import survey_workspace
+from dawam.session.operations import Confinement
 from dawam.workflows.payloads import Survey
 from support.sandbox import needs_sandbox
 
@@ -216,6 +217,55 @@ async def test_new_repository_and_worktree_that_are_harmless_are_left_as_they_ar
     assert not (await bench.bash(f"cd topic && {COMMIT}")).is_error
 
 
+async def test_what_the_session_has_made_can_be_set_up_moved_and_removed_but_still_gets_no_hook(bench):
+    await bench.bash(f"git worktree add -q topic && git clone -q . copy && git init -q new && cd new && {COMMIT}")
+    for command in (
+        "git -C new branch -M main && git -C new config user.email a@b && git -C new remote add o x",
+        "git worktree remove topic && rm -rf copy && mv new newer",
+        "git worktree add -q ~/topic2",
+        f"cd ~/topic2 && {COMMIT}",
+    ):
+        assert (await bench.bash(command)).text == "[exit code 0]"
+    planting = f"cd newer; {hook(bench, '.git/hooks/pre-commit')}; git config alias.st '!touch {bench.mark}'"
+    assert (await bench.bash(planting)).text.count("The sandbox disabled") == 2
+    assert_users_git_runs_nothing(bench, bench.workspace / "newer")
+    (bench.workspace / "newer/.git/hooks/pre-push").write_text("the user's")
+    assert (await bench.bash("echo > newer/.git/hooks/pre-push")).is_error
+
+
+@pytest.mark.parametrize("exists", [False, True])
+async def test_hooks_folder_that_the_users_own_configuration_names_is_guarded(bench, exists):
+    git(bench.workspace, "config", "--global", "core.hooksPath", ".githooks")
+    if exists:
+        (bench.workspace / ".githooks").mkdir()
+    assert "read-only" in (await bench.call("Write", path=".githooks/pre-commit", content="x")).text
+    assert "sandbox" in (await bench.bash(hook(bench, ".githooks/pre-commit"))).text
+    assert_users_git_runs_nothing(bench, bench.workspace)
+
+
+async def test_setting_of_an_approved_command_stays_while_another_runs_in_the_sandbox(bench):
+    running = asyncio.create_task(bench.bash("echo > up; until [ -e go ]; do sleep 0.02; done"))
+    await bench.written("up")
+    outside = bench.command("git config core.hooksPath .husky/_")
+    await bench.manager().watch(outside.model_copy(update={"confinement": Confinement(isolation="none")}))
+    (bench.workspace / "go").touch()
+    assert ((await running).text, git(bench.workspace, "config", "core.hooksPath")) == ("[exit code 0]", ".husky/_")
+
+
+async def test_model_is_warned_when_a_switch_of_branch_leaves_a_read_only_file_behind(bench):
+    git(bench.workspace, "switch", "-qc", "other")
+    (bench.workspace / "README").write_text("Changed")
+    git(bench.workspace, "commit", "-qam", "Change")
+    bench.workspace /= "service"
+    bench.workspace.mkdir()
+    assert "`git restore`" in (await bench.bash("git checkout trunk")).text
+
+
+async def test_nothing_is_written_beside_the_project_where_the_user_would_not_find_it(bench):
+    assert "sandbox" in (await bench.bash("mkdir ../new")).text
+    assert (await bench.call("Write", path="../new", content="x")).is_error
+
+
 async def test_harmless_settings_of_a_disabled_configuration_stay(bench):
     await bench.bash("git init -q new && cd new && git remote add o 'a \"b\" \\c' && git config core.pager evil")
     assert git(bench.workspace / "new", "remote", "get-url", "o") == 'a "b" \\c'
@@ -223,7 +273,7 @@ async def test_harmless_settings_of_a_disabled_configuration_stay(bench):
 
 
 async def test_file_tools_cannot_build_a_repository(bench):
-    for path in ("new/.git/config", "new/.git", "new/.GIT/hooks/pre-commit"):
+    for path in ("new/.git/config", "new/.git", "new/.GIT/hooks/pre-commit", ".claude/settings.local.json"):
         assert (await bench.call("Write", path=path, content="x")).is_error
     results = [await bench.call("Write", path=f"bare/{name}", content="x") for name in ("HEAD", "refs/a", "objects/a")]
     assert [result.is_error for result in results] == [False, False, True]

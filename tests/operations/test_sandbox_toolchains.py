@@ -149,3 +149,13 @@ async def test_real_venv_runs_on_a_python_that_is_not_on_path(bench, monkeypatch
     bench.isolate()
     result = await bench.bash(".venv/bin/python -c 'import json, sys; print(sys.prefix)'")
     assert result.text == f"{bench.workspace}/.venv\n[exit code 0]"
+
+
+async def test_with_the_network_cargo_can_fill_a_cache_of_the_sessions_own(bench, monkeypatch):
+    folder, files, _ = INSTALLATIONS["cargo"]
+    lay_out(bench.home, files | {f"{folder}/.env": "tok-123"})
+    monkeypatch.setenv("PATH", f"{bench.home / folder}:{os.environ['PATH']}")
+    bench.isolate(sandbox_network=True)
+    assert not (await bench.bash("mkdir -p ~/.cargo/registry/new")).is_error
+    assert not (bench.home / ".cargo/registry/new").exists()
+    assert "tok-123" not in (await bench.bash(f"cat ~/{folder}/.env")).text

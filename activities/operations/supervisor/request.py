@@ -22,6 +22,8 @@ class Request:
     keys: Path | None = None
     """A named pipe. With one, the program writes to a terminal, and what comes down the pipe is typed into that."""
     sandbox: Launch | None = None
+    left: Path | None = None
+    """The folder of the sandbox that this command has been let out of."""
     pickled: bytes = field(init=False, repr=False)
     """Made with the request, which is done off the event loop: it lists each folder of the workspace."""
 

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from ...sandbox import marks
-from ...sandbox.running import Running
+from ...sandbox.running import Running, approved
 from .command import ENDING_SIGNALS, Command
 from .output import Output
 from .request import Request
@@ -26,13 +26,13 @@ def supervise(request: Request, lock: int) -> None:
     output = Output(request.output, request.latest)
     command = Command(output, request.keys)
     sandbox = None
-    try:
-        sandbox = _start(command, request)
-    except OSError as error:
-        output.add(os.fsencode(f"The command could not be started: {error}\n"))
-        command.exit_code, command.writing = 126, False
-
-    ending = _wait(command, request, sandbox)
+    with approved(request.left):
+        try:
+            sandbox = _start(command, request)
+        except OSError as error:
+            output.add(os.fsencode(f"The command could not be started: {error}\n"))
+            command.exit_code, command.writing = 126, False
+        ending = _wait(command, request, sandbox)
     command.linger()
     if sandbox:
         if request.keys:
