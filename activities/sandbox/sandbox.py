@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ...session.configuration import Isolation
@@ -80,7 +80,7 @@ class Sandbox:
 
     @cached_property
     def git(self) -> str | None:
-        return shutil.which("git", path=path_outside(self.workspace))
+        return _git_outside(self.workspace, os.environ.get("PATH"))
 
     @cached_property
     def home(self) -> Path:
@@ -251,3 +251,8 @@ class Sandbox:
                 beneath.unlink(missing_ok=True)
             if is_own and source and access == "write":
                 source.mkdir(exist_ok=True, mode=0o700)
+
+
+@lru_cache(maxsize=1024)
+def _git_outside(workspace: Path, _path: str | None) -> str | None:
+    return shutil.which("git", path=path_outside(workspace))

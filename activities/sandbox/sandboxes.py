@@ -5,6 +5,7 @@ import pwd
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -55,7 +56,7 @@ class Sandboxes:
         """The host's setting, as a session records it."""
         return "default" if self.setting is None else self.setting
 
-    @property
+    @cached_property
     def support(self) -> Support:
         return support(self.paths.root)
 

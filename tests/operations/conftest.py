@@ -13,6 +13,7 @@ import pytest
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.builtin import builtin_executors
 from dawam.activities.operations.local import LocalManager
+from dawam.activities.sandbox.running import living_supervisors
 from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.config import Config
 from dawam.session.operations import Assignment, Operation
@@ -108,11 +109,14 @@ class Bench:
         for host in self._hosts:
             host.kill()
             host.wait()
+        folders = [path.parent for path in self.state.glob("operations/*/sandbox/supervisors")]
         for process in self.processes():
             try:
                 process.kill()
             except psutil.NoSuchProcess:
                 continue
+        # A supervisor writes its report after its command has been killed.
+        await self.until(lambda: not any(map(living_supervisors, folders)))
 
 
 @pytest.fixture
