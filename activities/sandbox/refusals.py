@@ -2,12 +2,16 @@
 
 import re
 
-_REFUSED = re.compile(
-    r"read-only file system|device or resource busy|network is unreachable|failure in name resolution"
-    r"|getaddrinfo EAI_AGAIN|connect ENETUNREACH|could(n't| not) resolve (host|proxy)|failed to lookup address",
-    re.IGNORECASE,
+# Plain text, since every result is searched, and patterns that ignore case took a millisecond each time.
+_REFUSED = (
+    *("read-only file system", "device or resource busy", "network is unreachable", "failure in name resolution"),
+    *("getaddrinfo eai_again", "connect enetunreach", "failed to lookup address"),
+    *("could not resolve host", "couldn't resolve host", "could not resolve proxy"),
 )
-_UNREACHED = re.compile(r"connection refused|ECONNREFUSED|(failed to|couldn't|cannot) connect|ENOTFOUND|dial tcp", re.I)
+_UNREACHED = (
+    *("connection refused", "econnrefused", "enotfound", "dial tcp"),
+    *("failed to connect", "couldn't connect", "cannot connect"),
+)
 _MISSING = re.compile(r"no such file|not found|cannot access|permission denied|gpg failed", re.IGNORECASE)
 _STALE = re.compile(
     r"^(error|warning): unable to (unlink|create).*(Read-only file system|resource busy)$", re.MULTILINE
@@ -21,8 +25,10 @@ def explain(output: str, *, failed: bool, home: str, workspace: str) -> str | No
             "on without them. They now look modified, and committing them would undo other people's work. First run "
             "`git restore` on them outside the sandbox"
         )
-    lines = output.replace(workspace, "").splitlines()  # It often lies in home.
-    names_home = any(_MISSING.search(line) and (home in line or "gpg" in line) for line in lines)
-    if _REFUSED.search(output) or (failed and (names_home or _UNREACHED.search(output))):
-        return "This ran in the sandbox, which may be the cause"
-    return None
+    signs = _REFUSED + _UNREACHED if failed else _REFUSED
+    lines = output.replace(workspace, "").splitlines() if failed else []  # The workspace often lies in home.
+    names_home = any((home in line or "gpg" in line) and _MISSING.search(line) for line in lines)
+    lower = output.lower()
+    return (
+        "This ran in the sandbox, which may be the cause" if names_home or any(one in lower for one in signs) else None
+    )

@@ -8,6 +8,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,22 @@ from typing import Any
 def serve(supervise: Callable[[Any, int], None]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the supervisors.
     channel = socket.socket(fileno=os.dup(0))
-    while descriptors := socket.recv_fds(channel, 1, 4)[1]:
+    while True:
+        # Each supervisor is forked before its request comes, so that no command waits for that.
+        was_taken, taken = os.pipe()
         if os.fork() == 0:
+            os.close(was_taken)
+            if not (descriptors := socket.recv_fds(channel, 1, 4)[1]):
+                os._exit(0)
             channel.close()
+            with suppress(BrokenPipeError):  # The server has been killed.
+                os.write(taken, b".")
+            os.close(taken)
             _become_supervisor(supervise, *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        os.close(taken)
+        with os.fdopen(was_taken, "rb") as news:
+            if not news.read(1):
+                return
 
 
 def _become_supervisor(supervise: Callable[[Any, int], None], stdin: int, pipe: int, lock: int, message: int) -> None:
