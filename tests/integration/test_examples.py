@@ -64,7 +64,7 @@ async def test_translator_with_two_operations(rig):
     described, missing, outside = await results(rig, session)
     checksum = hashlib.sha256(b"one\ntwo\n").hexdigest()
     assert described.text == f"2 lines, SHA-256 {checksum}"
-    assert "No such file" in missing.text and "no folder" in outside.text
+    assert missing.text == "FileNotFoundError" and "no folder" in outside.text
     assert len((await rig.items("call", session))[0].operations) == 2
 
 

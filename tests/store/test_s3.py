@@ -246,5 +246,5 @@ def test_endpoint_that_is_no_url_is_refused(monkeypatch):
 
 def test_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    with pytest.raises(UsageError, match=r"dawam\[s3\]"):
+    with pytest.raises(UsageError, match=r"\.\[s3\]"):
         S3Store("s3://dawam")
