@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...session.configuration import Isolation
 from ...session.errors import UsageError
-from ...store.disk import read_if_present, write_atomically
+from ...store.disk import read_if_present, write_if_unchanged
 from ..programs import path_outside
 from ..workspaces import worker_folder_of
 from .git_setup import git_folder_of, personal_config, repository_of, users_hooks_path
@@ -235,8 +235,8 @@ class Sandbox:
 
     def _add_personal_config(self, view: View, git: str) -> None:
         config, named = personal_config(git, self.workspace)
-        if read_if_present(copy := self.folder / "gitconfig") != config:
-            write_atomically(copy, config)
+        if (present := read_if_present(copy := self.folder / "gitconfig")) != config:
+            write_if_unchanged(copy, config, present)  # Or it could replace the file that another command is mounting.
         if view.at(self.home / ".gitconfig").is_own:
             view.mounts[self.home / ".gitconfig"] = Mount("read", copy, is_own=True)
         for path in named:

@@ -356,3 +356,10 @@ async def test_personal_skills_load_and_run_but_a_workspace_cannot_link_into_hom
     assert (await bench.bash("cat ~/.claude/.credentials.json")).is_error
     text, (warning,) = read_instructions(bench.workspace, bench.sandbox())
     assert text == "" and "outside the sandbox" in warning
+
+
+async def test_first_commands_of_a_session_can_start_at_once(bench):
+    bench.isolate()
+    for session in range(5):
+        results = await asyncio.gather(*(bench.bash("true", session=f"s{session}") for _ in range(6)))
+        assert {result.text for result in results} == {"[exit code 0]"}
