@@ -2,7 +2,7 @@
 
 import re
 
-# Plain text, since every result is searched, and patterns that ignore case took a millisecond each time.
+# Plain text, since every result is searched, and a pattern that ignores case is slow.
 _REFUSED = (
     *("read-only file system", "device or resource busy", "network is unreachable", "failure in name resolution"),
     *("getaddrinfo eai_again", "connect enetunreach", "failed to lookup address"),
@@ -25,10 +25,14 @@ def explain(output: str, *, failed: bool, home: str, workspace: str) -> str | No
             "on without them. They now look modified, and committing them would undo other people's work. First run "
             "`git restore` on them outside the sandbox"
         )
-    signs = _REFUSED + _UNREACHED if failed else _REFUSED
-    lines = output.replace(workspace, "").splitlines() if failed else []  # The workspace often lies in home.
-    names_home = any((home in line or "gpg" in line) and _MISSING.search(line) for line in lines)
     lower = output.lower()
-    return (
-        "This ran in the sandbox, which may be the cause" if names_home or any(one in lower for one in signs) else None
-    )
+    is_refused = any(sign in lower for sign in _REFUSED)
+    if failed and not is_refused:
+        is_refused = any(sign in lower for sign in _UNREACHED) or _misses_home(output, home, workspace)
+    return "This ran in the sandbox, which may be the cause" if is_refused else None
+
+
+def _misses_home(output: str, home: str, workspace: str) -> bool:
+    """Whether the command has looked for one of the user's hidden files or keys."""
+    lines = output.replace(workspace, "").splitlines()  # The workspace often lies in home.
+    return any((home in line or "gpg" in line) and _MISSING.search(line) for line in lines)
