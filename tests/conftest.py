@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from dawam.server import embedded
@@ -14,11 +16,23 @@ def server(tmp_path_factory):
     embedded.stop(folder)
 
 
+def print_waits():
+    """Say where each task waits. A timeout's own report shows threads, and so only the event loop."""
+    for task in asyncio.all_tasks():
+        places, waiter = [], task.get_coro()
+        while frame := getattr(waiter, "cr_frame", None) or getattr(waiter, "ag_frame", None):
+            places.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
+            waiter = getattr(waiter, "cr_await", None) or getattr(waiter, "ag_await", None)
+        print(" > ".join(places))
+
+
 @pytest.fixture
-async def rig(server, tmp_path, monkeypatch):
+async def rig(server, tmp_path, monkeypatch, pytestconfig):
+    report = asyncio.get_running_loop().call_later(float(pytestconfig.getini("timeout")) - 10, print_waits)
     with Provider() as provider:
         async with Rig(server.address, provider, tmp_path, monkeypatch) as rig:
             yield rig
+    report.cancel()
     assert rig.refusals_expected or provider.refused == []
 
 
