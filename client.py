@@ -183,8 +183,11 @@ class Client:
                     return await Follower(self._logs, session, await self._tail(session)).interim(input_id)
                 if wait:
                     return await self.wait(session, input_id)
-        tail = await self._tail(session, mail=True)
+        tail = await self._tail(session)
         answer = await Follower(self._logs, session, tail).answer(input_id)
+        if answer.state in ("unknown", "rejected"):
+            tail = await self._tail(session, mail=True)
+            answer = await Follower(self._logs, session, tail).answer(input_id)
         is_unread = answer.state in ("unknown", "rejected") and any(
             mail.id == input_id and is_new(tail.state, mail, ()) for mail in map(inbox.read, tail.mail)
         )

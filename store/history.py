@@ -9,9 +9,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.enums.v1 import PendingWorkflowTaskState
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.update.v1 import Request
+from temporalio.api.workflow.v1 import PendingWorkflowTaskInfo
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
 from temporalio.client import WorkflowExecution as ListedRun
@@ -59,6 +61,23 @@ class History:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
             return None
+
+    async def wait_for_buffered_signals(self, session: str) -> None:
+        """Wait until history shows every signal that Temporal has accepted so far.
+
+        While a worker has a workflow task, Temporal keeps new signals out of history. They appear when that task ends.
+        If its worker has died, that is at the task's timeout.
+        """
+        first = await self._started_task(session)
+        while first and await self._started_task(session) == first:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    async def _started_task(self, session: str) -> PendingWorkflowTaskInfo | None:
+        latest = await self.describe(session)
+        if latest is None or latest.close_time:
+            return None
+        task = latest.raw_description.pending_workflow_task
+        return task if task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_STARTED else None
 
     async def watch(self, session: str) -> None:
         """Ask for the live text of the request in flight. If no worker hears this, there is none to be had."""

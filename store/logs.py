@@ -60,6 +60,8 @@ class Logs:
 
     async def tail(self, session: str, *, before: str | None = None, mail: bool = False) -> Tail:
         """The session as it stands, or as it stood when the run `before` began."""
+        if mail and before is None:
+            await self.history.wait_for_buffered_signals(session)
         head = await self.segments.head(session)
         tail = Tail(head, exists=head is not None and not head.is_empty)
         if head:

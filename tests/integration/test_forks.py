@@ -1,9 +1,13 @@
 """Forks, and sessions as wholes: export, restore and remove."""
 
+import asyncio
+import json
 import zipfile
 
 import pytest
 from PIL import Image
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueRequest, RespondWorkflowTaskFailedRequest
 
 from dawam import Settings, UnknownSessionError, UsageError
 from dawam.session.items import Received, Responded
@@ -127,6 +131,28 @@ async def test_export_holds_images_seen_ids_and_unread_inputs_for_another_home(r
     assert (images_sent(rig), last.user_texts.count("Look"), last.user_texts[-1]) == (1, 1, "Unread")
     assert "exported while this call was open" in last.text
     assert (rig.workspace / "f").read_text() == "x\n"
+
+
+async def test_input_that_temporal_still_buffers_is_exported_and_known(rig):
+    file = rig.folder / "export.zip"
+    await rig.client.send(rig.session, "One")
+    # As a worker that takes the workflow task, and dies.
+    service, namespace = rig.temporal.workflow_service, rig.temporal.namespace
+    task = await service.poll_workflow_task_queue(
+        PollWorkflowTaskQueueRequest(namespace=namespace, task_queue=TaskQueue(name=rig.queue))
+    )
+    buffered = await rig.client.send(rig.session, "Two")
+    events = (await handle(rig).fetch_history()).events
+    assert sum(event.HasField("workflow_execution_signaled_event_attributes") for event in events) == 1
+    reading = asyncio.gather(rig.client.export(rig.session, file), rig.client.answer(rig.session, buffered))
+    await asyncio.wait([reading], timeout=0.5)
+    await service.respond_workflow_task_failed(
+        RespondWorkflowTaskFailedRequest(namespace=namespace, task_token=task.task_token)
+    )
+    assert (await reading)[1].state == "pending"
+    with zipfile.ZipFile(file) as export:
+        unread = json.loads(export.read("manifest.json"))["mail"]
+    assert [json.loads(text)["payload"] for text in unread] == ["One", "Two"]
 
 
 async def test_export_restored_over_a_removed_session_has_nothing_of_its_later_life(rig):
