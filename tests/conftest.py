@@ -1,4 +1,7 @@
 import asyncio
+import os
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +37,12 @@ async def rig(server, tmp_path, monkeypatch, pytestconfig):
             yield rig
     report.cancel()
     assert rig.refusals_expected or provider.refused == []
+
+
+@pytest.fixture
+def python_on_path(monkeypatch):
+    """Lets a sandboxed command run this Python, also when it lies in a folder that the sandbox hides, such as /tmp."""
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,7 @@ def developer(seen):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("python_on_path")
 async def test_bug_is_fixed_beside_a_server_that_esc_leaves_running_and_the_fix_is_undone(rig, terminal):
     rig.provider.script, calc = developer, rig.workspace / "calc.py"
     calc.write_bytes(b"def add(a, b):\r\n    return a - b\r\n")

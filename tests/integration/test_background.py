@@ -22,6 +22,7 @@ def developer(seen):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("python_on_path")
 async def test_server_is_seen_by_model_and_user_survives_its_worker_and_ends_with_the_session(rig):
     rig.provider.script = developer
     rig.setenv(DAWAM_ROLLOVER_EVENTS=40, A_TOKEN="sesame-open-up-1234", DAWAM_SANDBOX_NETWORK=1)

@@ -22,7 +22,7 @@ from dawam.session.errors import UsageError
 from dawam.store.blobs import session_key
 from support.sandbox import needs_sandbox
 
-pytestmark = needs_sandbox
+pytestmark = [needs_sandbox, pytest.mark.usefixtures("python_on_path")]
 SKILL = "---\ndescription: A skill\n---\nBody"
 WAY_OUT = "`unsandboxed: true`"
 LISTEN = "import socket, time; s = socket.create_server(('127.0.0.1', 8123)); print('up'); time.sleep(600)"
@@ -35,11 +35,6 @@ def bench_folder():
     # Not under /tmp: the sandbox's own /tmp would hide everything, whatever its other rules.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         yield Path(folder).resolve()
-
-
-@pytest.fixture(autouse=True)
-def python_on_path(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
 async def assert_only_the_sandbox_stops(bench, command, **settings):
