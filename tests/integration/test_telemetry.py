@@ -57,7 +57,9 @@ async def test_worker_serves_metrics_sends_traces_and_logs_json(rig, collector):
     async with httpx.AsyncClient(trust_env=False) as http:
         metrics = (await http.get(f"http://{address}/metrics")).text.splitlines()
     worker.signal(signal.SIGTERM)
-    assert (await worker.ended()).code == 0
+    await worker.ended()
+    print(worker.err)  # pytest shows it if a check below fails.
+    assert worker.code == 0
 
     assert any(line.startswith("temporal_activity_execution_latency") and '"Ask"' in line for line in metrics)
     by_name, by_id = {span.name: span for span in spans}, {span.span_id: span for span in spans}
