@@ -4,7 +4,6 @@ A folder's ctime changes whenever it gains or loses an entry, and no command can
 folders whose ctime has changed since the last one, and needs one `stat` for each of the rest. Paths are plain strings
 here, since `pathlib` would take most of the time.
 """
-# ruff: noqa: PTH
 
 import os
 import time
