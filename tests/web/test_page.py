@@ -256,6 +256,7 @@ async def test_text_runs_no_script_and_loads_no_image(rig, visit):
         page = await visit()
         await say(page, text)
         await expect(page.locator(".call:is(.is-done, .is-failed)")).to_have_count(2)
+        await expect(page.get_by_role("status")).to_have_text("Idle")
         for head in await page.locator(".head").all():
             await head.click()
         for place in (".input", ".reply", ".output", ".arguments:has-text('img')"):
