@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -28,6 +27,7 @@ from .operations.mcp import McpServers, Offer
 from .operations.preview import preview
 from .sandbox.sandboxes import Sandboxes
 from .showing import showing
+from .start_time import StartTime
 from .surveying import survey_workspace
 from .workspaces import make_own_folder, worker_folder_of
 
@@ -82,7 +82,7 @@ class Host:
         self._servers = servers
         self._credentials = credentials
         self._store = store
-        self._started = time.monotonic()
+        self._start = StartTime()
 
     @activity.defn(name=Activity.LOCATE)
     async def locate(self, _: None) -> str:
@@ -159,7 +159,8 @@ class Host:
             refusal = self._refusal(order, assignment)
             if self._local.has_started(assignment):
                 return await self._watch(without_restart(assignment) if refusal else assignment)
-            if self._waited_for_this_worker():
+            info = activity.info()
+            if self._start.found_waiting(info.scheduled_time, info.started_time):
                 # The rules may have been tightened while no worker ran, so have the workflow make a new order.
                 raise handover()
             if refusal:
@@ -194,11 +195,6 @@ class Host:
         if order.judged_path and (problem := _detour(order.judged_path, Path(order.assignment.workspace))):
             return Outcome(state="failed", error=f"Not run: {problem}")
         return None
-
-    def _waited_for_this_worker(self) -> bool:
-        """Two spans are compared and no two times, since the server's clock is not ours."""
-        info = activity.info()
-        return (info.started_time - info.scheduled_time).total_seconds() > time.monotonic() - self._started
 
     async def _watch(self, assignment: Assignment) -> Outcome:
         watch = asyncio.ensure_future(self._manager.watch(assignment))

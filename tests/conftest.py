@@ -10,6 +10,8 @@ from support.llama import llama_server
 from support.provider import Provider
 from support.rig import Rig
 
+pytest.register_assert_rewrite("support.simulation", "support.simulation_rules")
+
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):

@@ -4,8 +4,9 @@ import asyncio
 
 import pydantic
 import pytest
+from temporalio import activity, client, worker
 
-from dawam import Answer, Settings, ToolContext, UsageError, tool
+from dawam import Answer, Settings, ToolContext, UsageError, Worker, tool
 from support.durable import echo, ended, handle, held, said, signal
 from support.provider import Call, Say
 from support.rig import until
@@ -88,6 +89,19 @@ async def test_rejected_input_can_be_sent_again_under_its_id_and_no_resume_reviv
     assert rig.provider.requests[-1].user_texts == ["Hello", "Mended", "Resumed"]
 
 
+class Busy(client.Interceptor, worker.Interceptor):
+    """Makes a worker hold each activity for longer than it waited in the queue, before the activity begins."""
+
+    def intercept_activity(self, next):
+        return self.Late(next)
+
+    class Late(worker.ActivityInboundInterceptor):
+        async def execute_activity(self, input):
+            info = activity.info()
+            await asyncio.sleep((info.started_time - info.scheduled_time).total_seconds())
+            return await super().execute_activity(input)
+
+
 @pytest.mark.parametrize("tighter", ["deny", "ask", "the worker's"])
 async def test_call_that_has_not_started_keeps_to_a_rule_that_came_later(rig, tighter):
     queue = f"{rig.queue}-operations"
@@ -100,7 +114,10 @@ async def test_call_that_has_not_started_keeps_to_a_rule_that_came_later(rig, ti
     if tighter != "the worker's":
         await signal(rig, said("Careful") | {"settings": {"approvals": {"Bash": tighter}}})
     policy = {"Bash": "deny"} if tighter == "the worker's" else {}
-    async with await rig.worker(role="operations", task_queue=queue), await rig.worker(policy=policy, **sessions):
+    busy = Worker(
+        await rig.connect(interceptors=[Busy()]), workspace=rig.workspace, role="operations", task_queue=queue
+    )
+    async with busy, await rig.worker(policy=policy, **sessions):
         if tighter == "ask":
             (call_id,) = await held(rig)
             assert not (rig.workspace / "made").exists()
