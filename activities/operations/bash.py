@@ -4,12 +4,11 @@ import asyncio
 import math
 import os
 import shutil
-from pathlib import Path
 from typing import IO
 
 from ...session.errors import DawamError
 from ...session.operations import BASH, Assignment, FinalState, Operation, Outcome
-from ...session.text import clean, one_line
+from ...session.text import one_line
 from ...store.disk import read_if_present, write_atomically
 from ...translators.bash import Bash, Printed
 from ..credentials import Credentials
@@ -18,7 +17,7 @@ from ..sandbox.sandbox import OUTPUT_FOLDER
 from ..sandbox.sandboxes import Sandboxes
 from .base import ToolContext
 from .claim import LOST, NEVER_STARTED, Claim, ClaimedContext
-from .printout import SHOWN_BYTES, Printout
+from .printout import Printout
 from .supervisor.request import Request
 from .supervisor.starting import start_supervisor
 
@@ -58,7 +57,7 @@ class BashExecutor:
             return Outcome(state="cancelled", error=NEVER_STARTED)
         with start_supervisor(request, call.command.encode(), claim.descriptor) as pipe:
             complaint = await _read_to_end(pipe)
-        outcome = self.recover(context.claim)
+        outcome = await asyncio.to_thread(self.recover, claim)
         if complaint and outcome.state == "lost":
             return outcome.model_copy(update={"error": f"{LOST} Cause: {one_line(complaint.splitlines()[-1], 500)}"})
         return outcome
@@ -96,9 +95,9 @@ class BashExecutor:
         elif not await printout.shows(call.until, UNTIL_SECONDS):
             state = f"the `until` text has not come in {UNTIL_SECONDS:g} s; {state}"
         await printout.pauses(FIRST_SECONDS / 4)
-        if printout.has_ended:
+        if (text := await printout.look()) is None:
             return None
-        outcome = Outcome(output=Printed(text=printout.look(), state=state).model_dump(exclude_none=True), runs_on=True)
+        outcome = Outcome(output=Printed(text=text, state=state).model_dump(exclude_none=True), runs_on=True)
         write_atomically(claim.path("early"), outcome.to_json())
         return outcome
 
@@ -135,44 +134,16 @@ class BashExecutor:
     def _outcome(
         self, claim: Claim, state: FinalState, error: str | None, total: int = 0, exit_code: int | None = None
     ) -> Outcome:
+        printout = Printout(claim.folder, claim.operation_id)
+        shown_path = OUTPUT_FOLDER / claim.output.name if claim.path("sandboxed").exists() else claim.output
         is_in_background = claim.path("early").exists()
-        text = Printout(claim.folder, claim.operation_id).unseen()[1] if is_in_background else self._all(claim, total)
+        text = printout.unseen()[1] if is_in_background else printout.whole(total, shown_path)
         way_out, _, workspace = (read_if_present(claim.path("sandboxed")) or b"").decode().partition("\n")
         home = str(self._sandboxes.paths.home)
         if way_out and (advice := explain(text, failed=exit_code != 0, home=home, workspace=workspace)):
             text = f"{text.rstrip()}\n[{advice}. {way_out}]"
         output = Printed(text=text, exit_code=exit_code)
         return Outcome(state=state, error=error, output=output.model_dump(exclude_none=True))
-
-    def _all(self, claim: Claim, total: int) -> str:
-        path = claim.output
-        shown_path = OUTPUT_FOLDER / path.name if claim.path("sandboxed").exists() else path
-        try:
-            with path.open("rb") as file:
-                text = _excerpt(file, total, SHOWN_BYTES, shown_path)
-                if len(text.encode()) > SHOWN_BYTES * 1.1:  # An invalid byte takes three once it is replaced.
-                    text = _excerpt(file, total, SHOWN_BYTES // 3, shown_path)
-        except FileNotFoundError:
-            return f"[{total} bytes of output were deleted]" if total else ""
-        return text
-
-
-def _excerpt(file: IO[bytes], total: int, limit: int, path: Path) -> str:
-    """All of the file if it is within the limit, or else its head and tail."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    if size <= limit:
-        return clean(file.read().decode(errors="replace"))
-    head = file.read(limit // 2)
-    file.seek(size - limit // 2)
-    tail = file.read(limit // 2)
-    # Whole lines where they are short: half of a credential would escape redaction.
-    head = head[: head.rfind(b"\n", -1000) + 1 or None]
-    tail = tail[tail.find(b"\n", 0, 1000) + 1 :]
-    total = total or size
-    kept = "All of it is" if total == size else "More of its start and end is"
-    note = f"[{total - len(head) - len(tail)} of {total} bytes omitted. {kept} in {path}]"
-    return clean("\n".join([head.decode(errors="replace").removesuffix("\n"), note, tail.decode(errors="replace")]))
 
 
 async def _read_to_end(pipe: IO[bytes]) -> str:

@@ -163,7 +163,8 @@ class LocalManager:
         operation = assignment.operation
         detached = self._detached.get(operation.type)
         if claim.started:
-            outcome = detached.recover(claim) if detached else Outcome(state="lost", error=LOST)
+            lost = Outcome(state="lost", error=LOST)
+            outcome = await asyncio.to_thread(detached.recover, claim) if detached else lost
             if outcome.state != "lost" or not operation.retry_safe or claim.cancel_marker.exists():
                 return outcome
         if claim.spent:

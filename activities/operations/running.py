@@ -20,7 +20,7 @@ class BashOutputExecutor:
     versions = (1,)
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
-        return _look(Printout(*_subject(context)))
+        return await _look(Printout(*_subject(context)))
 
 
 class BashInputExecutor:
@@ -43,7 +43,7 @@ class BashInputExecutor:
         _type(folder / f"{command}.keys", str(operation.input))
         printout = Printout(folder, command)
         await printout.pauses(_REPLY_SECONDS)
-        return _look(printout)
+        return await _look(printout)
 
 
 def _subject(context: ToolContext) -> tuple[Path, str]:
@@ -60,15 +60,14 @@ def _type(keys: Path, text: str) -> None:
     except OSError as error:  # A named pipe that nobody reads cannot be opened.
         raise ToolError(f"Not typed: the command has ended, or has yet to start ({error.strerror}).") from None
     try:
-        os.write(pipe, text.encode())
+        # The Enter key sends CR. A terminal turns that into LF, unless the program reads the keys itself.
+        os.write(pipe, text.replace("\r\n", "\r").replace("\n", "\r").encode())
     finally:
         os.close(pipe)
 
 
-def _look(printout: Printout) -> Outcome:
-    # The last output belongs with the exit code, which the command's own watcher brings.
-    if printout.has_ended:
+async def _look(printout: Printout) -> Outcome:
+    if (text := await printout.look()) is None:
         return Outcome(output="[It has ended. Its last output follows]")
-    text = printout.look()
     gap = "" if text.endswith("\n") else "\n"
     return Outcome(output=f"{text}{gap}[still running]" if text else "[still running, with no new output]")

@@ -134,3 +134,37 @@ async def test_commands_go_on_when_the_fork_server_is_killed(bench):
     await bench.until(lambda: server.status() == psutil.STATUS_ZOMBIE)
     assert not (await bench.bash("touch go")).is_error
     assert (await running).text == "done\n[exit code 0]"
+
+
+@pytest.mark.parametrize("tty", [False, True])
+async def test_warning_among_progress_frames_reaches_the_result(bench, tty):
+    frames = r"printf '\r\033[K\033[32mdownloading a rather large file, part %d\033[0m' {1..3000}"
+    result = await bench.bash(rf"{frames}; printf '\nwarning\n'; {frames}", tty=tty)
+    last = "downloading a rather large file, part 3000"
+    assert result.text == f"{last}\nwarning\n{last}\n[exit code 0]"
+
+
+async def test_until_and_looks_and_live_lines_read_what_a_terminal_shows(bench):
+    first = r"printf '\033]0;Ready on 80\a'; sleep 0.9; printf 'Ready on \033[1m80\033[0m\na 0%%\nb 0%%'"
+    frames = r"printf '\nwarning\n'; printf 'a rather long frame %d\r' {1..3000}"
+    command = rf"{first}; {gate('a')}; printf '\b\b9%%'; {gate('b')}; {frames}; {gate('c')}; printf '\033[Kend'"
+    server = Running(bench, command, until="Ready on 80")
+    printout = bench.manager().printout(server.assignment)
+    assert await server.result() == "Ready on 80\na 0%\nb 0%\n[still running in the background as call00001]"
+    (bench.workspace / "a").touch()
+    await bench.until(lambda: printout.latest_lines() == "Ready on 80\na 0%\nb 9%")
+    assert await server.look() == "b 9%\n[still running]"
+    (bench.workspace / "b").touch()
+    await bench.until(lambda: printout.latest_lines().endswith("b 9%\nwarning\na rather long frame 3000"))
+    assert await server.look() == "\nwarning\na rather long frame 3000\n[still running]"
+    (bench.workspace / "c").touch()
+    assert await server.end() == "end\n[exit code 0]"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+async def test_newline_is_the_enter_key_for_a_program_that_reads_single_keys(bench, newline):
+    program = "import os, tty; tty.setraw(0); print('Ready'); print(os.read(0, 99)); os.read(0, 1)"
+    prompt = Running(bench, f'{sys.executable} -c "{program}"', until="Ready", tty=True)
+    await prompt.result()
+    await prompt.type(f"a{newline}b{newline}")
+    await prompt.shows(r"b'a\rb\r'")
