@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -29,6 +30,24 @@ from ..workflows.payloads import SIGNAL, WATCH, WORKFLOW, Activity, Batch, Updat
 def literal(text: str) -> str:
     """Text as a value in a visibility query."""
     return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
+async def listed_runs(temporal: Client, session: str, condition: str) -> AsyncIterator[ListedRun]:
+    """The runs of one session that meet a condition of a visibility query.
+
+    Each of Temporal's databases reads quotes and backslashes in its own way, and SQLite finds nothing for `"` or `\\`
+    however they are escaped. So the query has only the part of the id before them, and the rest is compared here.
+    """
+    plain = re.split(r"""['"\\]""", session)[0]
+    if plain == session:
+        condition += f" AND WorkflowId = '{session}'"
+    else:
+        condition += f" AND WorkflowType = '{WORKFLOW}'"
+        if plain:
+            condition += f" AND WorkflowId STARTS_WITH '{plain}'"
+    async for run in temporal.list_workflows(condition):
+        if run.id == session:
+            yield run
 
 
 @dataclass
@@ -87,8 +106,8 @@ class History:
     async def runs(self, session: str, since: float = 0) -> dict[str, float]:
         """When each run began, leaving out those from well before `since`. Temporal's index may lag a moment behind."""
         earliest = datetime.fromtimestamp(max(int(since) - 1, 0), UTC).isoformat()
-        listing = self._temporal.list_workflows(f"WorkflowId = {literal(session)} AND StartTime >= '{earliest}'")
-        return {run.run_id: run.start_time.timestamp() async for run in listing if run.id == session}
+        listing = listed_runs(self._temporal, session, f"StartTime >= '{earliest}'")
+        return {run.run_id: run.start_time.timestamp() async for run in listing}
 
     async def pages(self, session: str, run: str) -> AsyncIterator[Sequence[HistoryEvent]]:
         """A run's events by long polls, as many at a time as there are, until it ends."""

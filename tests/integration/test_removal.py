@@ -54,6 +54,36 @@ class Remote:
         assert PERSONAL in bytes_under(self.home)
 
 
+@pytest.mark.parametrize("form", ['{}"x', "{}\\x", "{}'x", '"{}\\'])
+async def test_every_run_goes_whatever_the_id_holds_and_a_like_id_keeps_its_own(rig, form, monkeypatch):
+    session = form.format(rig.session)
+    rig.provider.script = echo
+
+    async def runs(of):
+        return [run async for run in rig.temporal.list_workflows() if run.id == of]
+
+    async def is_listed():
+        return (len(await runs(session)), len(await runs(f"{session}2"))) == (2, 1)
+
+    async with await rig.worker():
+        for one in (session, session, f"{session}2"):
+            await rig.client.ask(one, "Hello")
+            await rig.client.stop(one)
+    await until(is_listed)
+
+    # Temporal takes up to a minute to delete a run, so this looks at what it is asked to delete.
+    service, deleted = rig.temporal.workflow_service, set()
+    delete, expected = service.delete_workflow_execution, {run.run_id for run in await runs(session)}
+
+    async def noting(request, **options):
+        deleted.add(request.workflow_execution.run_id)
+        return await delete(request, **options)
+
+    monkeypatch.setattr(service, "delete_workflow_execution", noting)
+    await rig.client.remove(session)
+    assert deleted == expected
+
+
 async def test_claims_are_swept_while_a_session_lives_and_go_with_it(rig, monkeypatch):
     monkeypatch.setattr(janitor, "SWEEP_AT", 5)
     folder = rig.home / "operations" / session_key(rig.session)
