@@ -15,7 +15,8 @@ class Aws:
         import botocore.session
 
         self._errors = botocore.exceptions
-        self._session = botocore.session.Session()
+        self._new_session = botocore.session.Session
+        self._session = self._new_session()
         self._lock = threading.Lock()
         try:
             profile, region = self._session.get_scoped_config(), self._session.get_config_variable("region")
@@ -34,6 +35,21 @@ class Aws:
         config = self._place if self._is_unsigned else self._place | self._credentials()
         return {name: value for name, value in config.items() if value}
 
+    def forget_credentials(self) -> None:
+        """AWS may call credentials expired before the time that came with them."""
+        self._session = self._new_session()
+
+    def would_retry(self, status: int, code: str | None, service: str = "s3", operation: str = "GetObject") -> bool:
+        """Whether an answer asks for another try: by botocore's standard rules, or by its status alone."""
+        from botocore.awsrequest import AWSResponse
+        from botocore.retries.standard import RetryContext, StandardRetryConditions
+
+        if status >= 500 or status in (408, 429):
+            return True
+        model = self._session.get_service_model(service).operation_model(operation)
+        answer = RetryContext(1, model, {"Error": {"Code": code}}, AWSResponse("", status, {}, None))
+        return bool(StandardRetryConditions().is_retryable(answer))
+
     def _credentials(self) -> dict[str, str | None]:
         try:
             with self._lock:
@@ -50,5 +66,7 @@ class Aws:
 
     def _may_pass(self, error: Exception) -> bool:
         if isinstance(error, self._errors.ClientError):
-            return int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)) >= 500
+            status = int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+            # SSO may have answered too. STS has one rule of its own, and the rest are those of every service.
+            return self.would_retry(status, error.response.get("Error", {}).get("Code"), "sts", "AssumeRole")
         return isinstance(error, self._errors.ConnectionError | self._errors.HTTPClientError)

@@ -1,7 +1,9 @@
 """A blob store in an S3 bucket, set up as AWS's own tools are."""
 
 import asyncio
+import random
 import re
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -18,10 +20,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CONFLICTS = 10
+_RETRIES = 5
 _SILENCE = timedelta(seconds=20)
 _RETRY_FOR = timedelta(seconds=10)
 # obstore has one exception class for an outage and for a bad request, so only its message tells them apart.
 _STATUS_OR_NETWORK = re.compile(r"status code: (\d{3})|HTTP error: ")
+_CODE = re.compile(r"<Code>(\w+)</Code>|\(code: (\w+)\)")
 
 
 class S3Store:
@@ -47,7 +51,7 @@ class S3Store:
             match[1],
             prefix=(match[2] or "").strip("/") or None,
             client_options={"allow_http": self._aws.endpoint.startswith("http://"), "read_timeout": _SILENCE},
-            retry_config={"max_retries": 5, "retry_timeout": _RETRY_FOR},
+            retry_config={"max_retries": _RETRIES, "retry_timeout": _RETRY_FOR},
         )
         try:
             self._opened: tuple[object, Bucket] = None, self._open(skip_signature=True)
@@ -115,27 +119,47 @@ class S3Store:
 
     async def _do(self, what: str, request: Callable[["Bucket"], T]) -> T:
         # obstore's own async methods call back from native threads, which can abort an interpreter that is exiting.
-        try:
-            return await asyncio.to_thread(lambda: request(self._bucket()))
-        except self._errors as error:
-            failure = StoreUnavailableError if _may_pass(error) else BlobError
-            raise failure(f"cannot {what} {self._url}: {_cause(error)}. {_advice(error)}") from None
+        deadline, retries = time.monotonic() + _RETRY_FOR.total_seconds(), 0
+        while True:
+            try:
+                return await asyncio.to_thread(lambda: request(self._bucket()))
+            except self._errors as error:
+                may_pass = await asyncio.to_thread(self._may_pass, error)
+                # obstore retries by the status alone, but S3 also asks for a retry with codes such as RequestTimeout.
+                if not may_pass or retries == _RETRIES or time.monotonic() > deadline or _was_retried(error):
+                    failure = StoreUnavailableError if may_pass else BlobError
+                    raise failure(f"cannot {what} {self._url}: {_cause(error)}. {_advice(error, may_pass)}") from None
+                if _code(error).startswith("ExpiredToken"):
+                    self._aws.forget_credentials()
+            await asyncio.sleep(random.uniform(0, 0.1 * 2**retries))
+            retries += 1
+
+    def _may_pass(self, error: Exception) -> bool:
+        """Whether the store gave no whole answer, or one that asks to try again."""
+        match, code = _STATUS_OR_NETWORK.search(str(error)), _code(error)
+        if match:
+            return match[1] is None or self._aws.would_retry(int(match[1]), code)
+        # A delete or the end of a large write may fail in the body of an answer whose status is 200.
+        return code in ("InternalError", "ServiceUnavailable") or self._aws.would_retry(200, code)
 
 
-def _advice(error: Exception) -> str:
+def _was_retried(error: Exception) -> bool:
+    return re.search(r"after \d+ retries", str(error)) is not None
+
+
+def _code(error: Exception) -> str:
+    match = _CODE.search(str(error))
+    return (match[1] or match[2]) if match else ""
+
+
+def _advice(error: Exception, may_pass: bool) -> str:
     if "<Code>AccessDenied</Code>" in str(error):
         return (
             "Grant s3:GetObject, s3:PutObject, s3:DeleteObject and s3:ListBucket. "
             "Without the last, S3 denies even the read of a key that does not exist yet"
         )
-    check = "store is up" if _may_pass(error) else "bucket exists"
+    check = "store is up" if may_pass else "bucket exists"
     return f"Check that the {check}, and AWS_ENDPOINT_URL, AWS_REGION and the AWS_ credentials"
-
-
-def _may_pass(error: Exception) -> bool:
-    """Whether the store gave no whole answer, or one that asks to try again."""
-    match = _STATUS_OR_NETWORK.search(str(error))
-    return match is not None and (match[1] is None or match[1] in ("408", "429") or match[1].startswith("5"))
 
 
 def _cause(error: Exception) -> str:

@@ -217,6 +217,65 @@ async def test_status_alone_decides_whether_an_error_may_pass(monkeypatch, impat
             assert "s3://dawam: Odd" in error
 
 
+def failure(status, code):
+    return f"HTTP/1.0 {status} No\r\n\r\n<Error><Code>{code}</Code><Message>Not now</Message></Error>"
+
+
+RETRIED = [
+    (400, "RequestTimeout"),
+    (400, "RequestTimeoutException"),
+    (409, "PriorRequestNotComplete"),
+    (400, "ThrottlingException"),
+    (403, "SlowDown"),
+    (400, "ExpiredToken"),
+]
+
+
+@pytest.mark.parametrize(("status", "code"), RETRIED)
+async def test_error_that_botocore_retries_is_retried_and_is_an_outage_if_it_lasts(monkeypatch, status, code):
+    replies = [failure(status, code), 'HTTP/1.0 200 OK\r\nETag: "1"\r\n\r\n']
+    with answering(lambda _: replies.pop(0) if replies else failure(status, code)) as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        store = S3Store("s3://dawam")
+        await store.put("a/b", b"x")
+        monkeypatch.setattr(s3, "_RETRIES", 1)
+        await errors_of(store, kind=StoreUnavailableError)
+
+
+@pytest.mark.parametrize(("code", "kind"), [("InternalError", StoreUnavailableError), ("AccessDenied", BlobError)])
+async def test_delete_that_fails_in_the_body_of_its_answer_is_judged_by_its_code(monkeypatch, impatient, code, kind):
+    body = f"<DeleteResult><Error><Key>a/b</Key><Code>{code}</Code><Message>No</Message></Error></DeleteResult>"
+    with answering(f"HTTP/1.0 200 OK\r\n\r\n{body}") as address:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        await errors_of(S3Store("s3://dawam"), "delete", kind=kind)
+
+
+async def test_credentials_that_s3_calls_expired_are_read_again(profile):
+    def reply(request):
+        if "Credential=new/" in request.headers["authorization"]:
+            return 'HTTP/1.0 200 OK\r\nETag: "1"\r\n\r\n'
+        profile(endpoint_url=address, aws_access_key_id="new", aws_secret_access_key="made-up")
+        return failure(400, "ExpiredToken")
+
+    with answering(reply) as address:
+        profile(endpoint_url=address, aws_access_key_id="old", aws_secret_access_key="made-up")
+        await S3Store("s3://dawam").put("a/b", b"x")
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [("Throttling", StoreUnavailableError), ("IDPCommunicationError", StoreUnavailableError), ("Denied", BlobError)],
+)
+async def test_refusal_of_a_role_is_judged_by_the_same_rules(monkeypatch, profile, tmp_path, code, kind):
+    (tmp_path / "token").write_text("made-up")
+    body = f"<ErrorResponse><Error><Code>{code}</Code><Message>No</Message></Error></ErrorResponse>"
+    with answering(f"HTTP/1.0 400 No\r\n\r\n{body}") as address:
+        role = {"role_arn": "arn:aws:iam::123456789012:role/made-up", "web_identity_token_file": tmp_path / "token"}
+        profile(region="us-east-1", max_attempts=1, **role)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", address)
+        assert code in (await errors_of(S3Store("s3://dawam"), "get", kind=kind))[0]
+
+
 async def test_large_write_to_a_failing_store_is_unavailable(monkeypatch, impatient):
     with answering("HTTP/1.0 502 Bad Gateway\r\n\r\n<html>A proxy's page</html>") as address:
         monkeypatch.setenv("AWS_ENDPOINT_URL", address)
