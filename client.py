@@ -73,21 +73,26 @@ def _explained(
 class Client:
     """Every method raises DawamError for what a person must mend. Give `input_id` to make a retry harmless."""
 
-    def __init__(self, connection: Connection, task_queue: str = DEFAULT_TASK_QUEUE) -> None:
+    def __init__(self, connection: Connection, task_queue: str | None = None) -> None:
         self._connection = connection
         self._logs = connection.logs
-        self._task_queue = task_queue
+        self._named_queue = task_queue
+        self._task_queue = task_queue or DEFAULT_TASK_QUEUE
 
     @classmethod
     async def connect(
         cls,
         config: Config | None = None,
         *,
-        task_queue: str = DEFAULT_TASK_QUEUE,
+        task_queue: str | None = None,
         store: BlobStore | None = None,
         interceptors: Sequence[Interceptor] = (),
     ) -> Self:
-        """Connect to TEMPORAL_ADDRESS, or else to the embedded server. New sessions go on `task_queue`."""
+        """Connect to TEMPORAL_ADDRESS, or else to the embedded server.
+
+        New sessions, forks and imports go on `task_queue`. Without it, a new session goes on `dawam`, and a fork on
+        its parent's queue.
+        """
         return cls(await connect(config or Config.load(), store, interceptors), task_queue)
 
     @classmethod
@@ -96,7 +101,7 @@ class Client:
         temporal_client: TemporalClient,
         config: Config | None = None,
         *,
-        task_queue: str = DEFAULT_TASK_QUEUE,
+        task_queue: str | None = None,
         store: BlobStore | None = None,
         interceptors: Sequence[Interceptor] = (),
     ) -> Self:
@@ -330,16 +335,30 @@ class Client:
         await self._control(session, result, input_id=input_id)
 
     @_explained
-    async def fork(self, session: str, at: int, *, new: str | None = None, settings: Settings | None = None) -> None:
-        """Keep the items through `at` and go on: in place, or as the session `new`, which needs no worker."""
+    async def fork(
+        self,
+        session: str,
+        at: int,
+        *,
+        new: str | None = None,
+        settings: Settings | None = None,
+        task_queue: str | None = None,
+    ) -> None:
+        """Keep the items through `at` and go on: in place, or as the session `new`, which needs no worker.
+
+        `new` goes on `task_queue`, or else on the queue that this client was given, or else on its parent's.
+        """
         patch = sending.patch(settings)
         if new is None:
+            if task_queue is not None:
+                raise UsageError("task_queue: a fork in place stays on its queue. Fork as a new session instead")
             await self._control(session, sending.checked(inbox.ForkAt, at=at, settings=patch or None))
             return
         check_session_id(new)
         tail = await self._tail(session)
-        queue = tail.state.task_queue or self._task_queue
-        queue = sending.own_queue(new) if queue == sending.own_queue(session) else queue
+        if (queue := self._queue_for_copy(task_queue)) is None:
+            queue = tail.state.task_queue or (await sending.locate(self._connection, session)).queue
+            queue = sending.own_queue(new) if queue == sending.own_queue(session) else queue
         sandbox = await unlogged_sandbox(self._connection, session, tail.state)
         await catalog.fork(self._logs, session, tail, at, new, sandbox | patch, queue)
 
@@ -486,11 +505,17 @@ class Client:
         await archive.export(self._logs, session, Path(path), partial(unlogged_sandbox, self._connection))
 
     @_explained
-    async def restore(self, path: str | os.PathLike[str], *, session: str | None = None) -> str:
-        """Import an export, under its own id or another, and return the id. Descendants get ids under that one."""
+    async def restore(
+        self, path: str | os.PathLike[str], *, session: str | None = None, task_queue: str | None = None
+    ) -> str:
+        """Import an export, under its own id or another, and return the id. Descendants get ids under that one.
+
+        All go on `task_queue`, or else on the queue that this client was given, or else on that of their first input.
+        """
         if session is not None:
             check_session_id(session)
-        return await archive.restore(self._logs, Path(path), session, partial(unlogged_sandbox, self._connection))
+        queue, sandbox = self._queue_for_copy(task_queue), partial(unlogged_sandbox, self._connection)
+        return await archive.restore(self._logs, Path(path), session, queue, sandbox)
 
     @_explained
     async def remove(self, session: str) -> list[str]:
@@ -508,6 +533,12 @@ class Client:
                 await Janitor(self._logs, host_id(config), claims).clear(member)
         behind = await asyncio.gather(*(notices.ring(self._connection.store, hosts[one], one) for one in members))
         return sorted(set[str]().union(*behind))
+
+    def _queue_for_copy(self, given: str | None) -> str | None:
+        """The queue that the caller has named for a fork or an import, if any."""
+        if given is None:
+            return self._named_queue
+        return sending.checked(inbox.Move, task_queue=given).task_queue
 
     async def _tail(self, session: str, *, mail: bool = False) -> Tail:
         check_session_id(session)

@@ -14,6 +14,7 @@ from ..server.presence import is_polled
 from ..session import inbox
 from ..session.content import Parts
 from ..session.errors import UnknownSessionError, UsageError
+from ..session.settings import Settings
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .connecting import connected
 from .deciding import require_a_person
@@ -61,14 +62,21 @@ async def stop(session: str, when_idle: bool) -> None:
         note(f"The next firing of its schedule resumes it. To end that: {command('schedule', 'rm', session)}")
 
 
-async def fork(session: str, at: int, new: str | None, flags: Flags) -> None:
+async def fork(session: str, at: int, new: str | None, task_queue: str | None, flags: Flags) -> None:
+    if task_queue is not None and flags.worker_settings():
+        raise UsageError("with --task-queue that queue's workers serve the fork, so give a worker's flags to them")
     if new is None:
         require_a_person("take a session back to earlier settings")
     patch = flags.settings()
     if flags.workspace:
         patch["workspace"] = str(flags.workspace.expanduser().resolve())
         check_name(patch["workspace"], "the workspace")
-    await local.fork(await connected(), session, at, new=new, settings=patch, worker_settings=flags.worker_settings())
+    connection = await connected()
+    if task_queue is None:
+        await local.fork(connection, session, at, new=new, settings=patch, worker_settings=flags.worker_settings())
+    else:
+        settings = sending.checked(Settings, **patch)
+        await Client(connection).fork(session, at, new=new, settings=settings, task_queue=task_queue)
     note(f"Forked at {at}. Files in the workspace are not rewound. To go on: {resuming(new or session)}")
 
 
@@ -79,8 +87,8 @@ async def export(session: str, file: Path | None) -> None:
     out(str(file))
 
 
-async def restore(file: Path, new: str | None) -> None:
-    out(await Client(await connected()).restore(file, session=new))
+async def restore(file: Path, new: str | None, task_queue: str | None) -> None:
+    out(await Client(await connected()).restore(file, session=new, task_queue=task_queue))
 
 
 async def remove(sessions: Sequence[str], *, force: bool) -> None:

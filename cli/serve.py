@@ -12,7 +12,6 @@ from ..server.connection import connect
 from ..session.errors import UsageError
 from ..web import require_extra
 from ..worker import Worker
-from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .deciding import require_a_person
 from .flags import Flags
 from .service import until_signal
@@ -46,7 +45,7 @@ async def serve(
         except UsageError as error:
             note(f"Sessions must name their own model, since {error}")
     with listener.socket, telemetry(config, metrics=True) as interceptors:
-        client = Client(await connect(config, interceptors=interceptors), task_queue or DEFAULT_TASK_QUEUE)
+        client = Client(await connect(config, interceptors=interceptors), task_queue)
         ending = until_signal()
         async with AsyncExitStack() as stack:
             if not task_queue:

@@ -93,7 +93,9 @@ async def export(logs: Logs, session: str, path: Path, unlogged_sandbox: Unlogge
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
-async def restore(logs: Logs, path: Path, session: str | None, unlogged_sandbox: UnloggedSandbox) -> str:
+async def restore(
+    logs: Logs, path: Path, session: str | None, queue: str | None, unlogged_sandbox: UnloggedSandbox
+) -> str:
     """Make sessions of an export, and return the root's id. Nothing is written unless the whole file is sound."""
     try:
         copies, images = _read(path, session)
@@ -104,7 +106,8 @@ async def restore(logs: Logs, path: Path, session: str | None, unlogged_sandbox:
         raise UsageError(f"{path} is not a sound export of a session: {cause}") from None
     for copy in copies:
         await catalog.require_unused(logs, copy.session)
-        _settle_in(copy.draft, copy.original.sandbox or await unlogged_sandbox(copy.original.session, copy.draft.state))
+        sandbox = copy.original.sandbox or await unlogged_sandbox(copy.original.session, copy.draft.state)
+        _settle_in(copy.draft, sandbox, queue)
     made: list[str] = []
     try:
         # The root goes first. If this process is killed, removing the root then removes all that it has written.
@@ -122,14 +125,14 @@ async def restore(logs: Logs, path: Path, session: str | None, unlogged_sandbox:
     return copies[0].session
 
 
-def _settle_in(draft: Draft, sandbox: SettingsPatch) -> None:
+def _settle_in(draft: Draft, sandbox: SettingsPatch, queue: str | None) -> None:
     if sandbox:
         closed = draft.state.closed
         draft.add(Opened(task_queue=draft.state.task_queue or "", settings=sandbox))
         if closed:
             draft.add(Closed(reason=closed))
     # The queue and host that it had may mean nothing here.
-    draft.state.task_queue = draft.state.host = None
+    draft.state.task_queue, draft.state.host = queue, None
 
 
 def _read(path: Path, session: str | None) -> tuple[list[_Copy], dict[str, bytes]]:

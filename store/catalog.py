@@ -52,13 +52,23 @@ async def create(
     await logs.segments.write_head(await logs.fresh_head(session, checkpoint), require_no_head if is_new else None)
 
 
-async def fork(logs: Logs, parent: str, tail: Tail, at: int, child: str, settings: SettingsPatch, queue: str) -> None:
-    """The child shares the parent's sealed segments, and gets a copy only of what is not sealed yet."""
+async def fork(
+    logs: Logs, parent: str, tail: Tail, at: int, child: str, settings: SettingsPatch, queue: str | None
+) -> None:
+    """The child shares the parent's sealed segments, and gets a copy only of what is not sealed yet.
+
+    With no queue, the child goes on that of its first input.
+    """
     if not 0 < at <= tail.state.seq:
         raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {tail.state.seq}")
     await require_unused(logs, child)
     state = State.of(item for item in await logs.read(tail) if item.seq <= at)
-    draft = fork_beside(state, parent, with_sandbox(tail.state, settings), queue, time.time(), tail.state)
+    draft = fork_beside(state, parent, with_sandbox(tail.state, settings), queue or "", time.time(), tail.state)
+    draft.state.task_queue = queue
+    has_remote_host = state.configuration and state.configuration.settings.operations_queue
+    if (queue is None or queue != tail.state.task_queue) and not has_remote_host:
+        # The parent's host may not serve this queue, and the fork would wait for it until `host_timeout`.
+        draft.state.host = None
     shared = None
     async for key, segment, _ in logs.segments.chain(tail.segment):
         if segment.first <= at:

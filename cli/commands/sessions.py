@@ -68,14 +68,20 @@ def fork(
     new: Annotated[str | None, Option("--as", metavar="NEW", help="Make a second session.")] = None,
     files: Annotated[bool, Option("--files", help="Rewind the workspace's files too. Needs checkpoints.")] = False,
     force: o.Overwrite = False,
+    task_queue: Annotated[
+        str | None, Option(metavar="Q", help="The queue of the second session. [default: its parent's]")
+    ] = None,
 ) -> None:
     """Go on from an earlier point, in place or as a new session. Files are rewound only with --files."""
+    from ...session.errors import UsageError
     from .. import checkpoints, control
     from ..flags import Flags
 
+    if task_queue is not None and new is None:
+        raise UsageError("a fork in place stays on its queue, so --task-queue needs --as")
     if files:
         finish(checkpoints.fork(session, at, new, Flags(context.obj), force=force))
-    finish(control.fork(session, at, new, Flags(context.obj)))
+    finish(control.fork(session, at, new, task_queue, Flags(context.obj)))
 
 
 @app.command()
@@ -93,11 +99,12 @@ def export(
 def restore(
     file: Annotated[Path, Argument(metavar="FILE")],
     new: Annotated[str | None, Option("--as", metavar="NEW", help="Give it another id.")] = None,
+    task_queue: Annotated[str | None, Option(metavar="Q", help="Its queue. [default: that of its first input]")] = None,
 ) -> None:
     """Make a session of an exported file."""
     from .. import control
 
-    finish(control.restore(file, new))
+    finish(control.restore(file, new, task_queue))
 
 
 @app.command()
