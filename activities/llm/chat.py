@@ -11,6 +11,7 @@ from .wire import Json, call_name, data_url, definition, present
 
 _CALL_ID = r"[A-Za-z0-9_.:-]{1,128}"
 """Wider than OpenAI's own rule, since a server takes back what it gave, such as Kimi's `functions.Bash:0`."""
+_OTHER_LIMIT_FIELD = {"max_completion_tokens": "max_tokens", "max_tokens": "max_completion_tokens"}
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,29 @@ class Chat:
     """The `extra_content` that it wants on a first call that it did not sign."""
     counts_reasoning_apart: bool = False
     """Reasoning is in `total_tokens` only."""
+    refused: frozenset[str] = frozenset()
+    """Fields that it does not know. They are left out, except that the output limit takes its other name."""
 
     def reader(self) -> ChatReader:
         return ChatReader(self.counts_reasoning_apart)
 
     def body(self, request: Request) -> Json:
         effort = request.effort
-        return present(
+        limit_field = _OTHER_LIMIT_FIELD[self.limit_field] if self.limit_field in self.refused else self.limit_field
+        body = present(
             model=request.model,
             stream=True,
             stream_options={"include_usage": True},
-            **{self.limit_field: request.max_output_tokens},
+            **{limit_field: request.max_output_tokens},
             **({"reasoning": present(effort=effort)} if self.nested_effort else {"reasoning_effort": effort}),
             cache_control=request.model.startswith(self.marks_cache_for) and {"type": "ephemeral"},
             tools=[{"type": "function", "function": definition(tool)} for tool in request.tools],
             messages=self._messages(request),
         )
+        for name in self.refused - {limit_field}:
+            for part in _parts(body):
+                part.pop(name, None)
+        return body
 
     def _messages(self, request: Request) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": request.system}] if request.system.strip() else []
@@ -95,6 +103,16 @@ class Chat:
             if extra:
                 call["extra_content"] = extra
         return wire | present(reasoning=replay.get("reasoning"), reasoning_details=details, tool_calls=calls)
+
+
+def fields_of(body: Json) -> set[str]:
+    return {name for part in _parts(body) for name in part}
+
+
+def _parts(body: Json) -> list[Json]:
+    """The request, its messages and their calls."""
+    messages = body.get("messages", [])
+    return [body, *messages, *(call for message in messages for call in message.get("tool_calls", ()))]
 
 
 def _for_model(values: Mapping[str, Any], model: str) -> Any:

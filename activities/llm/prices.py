@@ -3,6 +3,7 @@
 The first look-up of a listed provider imports those tables, which takes most of a second.
 """
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -22,6 +23,10 @@ _LISTED_AS = {
     "gemini": "google",
     "fireworks": "fireworks",
 }
+# From GPT-5 on, OpenAI keeps 128,000 tokens of a window for output, and refuses a prompt that reaches into them. The
+# tables give the whole window, and give the chat models that of their family.
+_SINCE_GPT_5 = re.compile(r"(openai:|openrouter:~?openai/)(ft:)?gpt-(?![34]|oss)")
+_CHAT_INPUT, _SMALL_INPUT, _LARGE_INPUT = 128_000, 272_000, 922_000
 
 
 def cost(model: str, usage: Usage, own: Mapping[str, Price] = {}) -> float | None:
@@ -56,8 +61,14 @@ def is_priced(model: str, own: Mapping[str, Price] = {}) -> bool:
 
 
 def context_window(model: str) -> int | None:
+    """The most tokens that a prompt may have."""
     listing = _listing(model)
-    return listing.model.context_window if listing else None
+    window = listing.model.context_window if listing else None
+    if not (window and _SINCE_GPT_5.match(model)):
+        return window
+    if "-chat" in model:
+        return min(window, _CHAT_INPUT)
+    return _LARGE_INPUT if window > _LARGE_INPUT else min(window, _SMALL_INPUT)
 
 
 @lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,6 +17,7 @@ from .chat import Chat
 from .http import Endpoint, HttpAdapter
 from .pool import Pool
 from .proxies import proxy_for
+from .refused_fields import ChatAdapter
 from .responses import Responses
 from .wire import Wire
 
@@ -37,8 +39,8 @@ _CLAUDE = (
     Models(r"claude-3", 4096, thinks_on_budget=True),
     Models(r"claude-opus-4(-[01])?([-@]\d{8}|$)", 32_000, thinks_on_budget=True),
     Models(r"claude-[a-z]+-4(-[05])?([-@]\d{8}|$)", 64_000, thinks_on_budget=True),
+    Models(r"claude-[a-z]+-(4-[6-9]|[5-9])|claude-mythos", 128_000),
     Models(r"claude-haiku", 64_000),
-    Models(r"claude-[a-z]+-(4-[6-9]|[5-9])", 128_000),
     Models(r"", 32_000),
 )
 _UNSIGNED = "skip_thought_signature_validator"
@@ -124,6 +126,7 @@ class Providers:
         self._pool = Pool(stall_timeout)
         # Finding the proxy means reading the whole environment, which is too slow to repeat for each request.
         self._endpoint = lru_cache(_endpoint)
+        self._refused_fields = defaultdict[tuple[str | None, str], set[str]](set)
 
     def resolve(self, model: str) -> tuple[Adapter, str]:
         """The adapter for `PROVIDER:NAME`, and NAME. Sends nothing."""
@@ -136,7 +139,10 @@ class Providers:
         provider = PROVIDERS[prefix]
         address = os.environ.get(provider.base_variable, "").strip() or provider.base
         key = os.environ.get(provider.key_variable, "").strip()
-        return HttpAdapter(provider.wire, self._endpoint(prefix, address, key, self._where), self._pool), name
+        adapter = HttpAdapter(provider.wire, self._endpoint(prefix, address, key, self._where), self._pool)
+        if isinstance(provider.wire, Chat):
+            return ChatAdapter(provider.wire, adapter, self._refused_fields[address, model]), name
+        return adapter, name
 
     async def aclose(self) -> None:
         """Close the connections. An application closes its own adapters."""

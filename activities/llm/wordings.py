@@ -149,6 +149,31 @@ ROOM_FOR_OUTPUT = (
 )
 """The prompt and the output limit are too much together."""
 
+UNKNOWN_FIELD = Wording(
+    "permanent",
+    "doubtful",
+    (
+        r"extra_forbidden|extra (input|field|param|key|arg)|additional ?propert|unknown|unrecogni[sz]ed|unexpected",
+        r"unsupported|(not|n't) (\w+ )?(support|permit|allow|accept|recogni[sz]e|expect)|forbidden|disallowed",
+        r"invalid (request )?(field|param|argument|key|propert)|not a valid (field|param|argument)|no such|cannot find",
+    ),
+    unless=r"(unsupported|invalid|unknown)[ _](value|variant)|(supported|valid) values|one of|too large|signature",
+)
+"""The server does not know a field, as opposed to refusing its value."""
+
+OPTIONAL_FIELDS = {
+    "max_completion_tokens": r"max_completion_tokens",
+    "max_tokens": r"\bmax_tokens",
+    "stream_options": r"stream_options|include_usage",
+    "reasoning_effort": r"reasoning_effort",
+    "cache_control": r"cache_control",
+    "reasoning_content": r"reasoning_content",
+    "reasoning_details": r"reasoning_details",
+    "reasoning": r"""(['"`.]|: )reasoning\b""",
+    "extra_content": r"extra_content",
+}
+"""The fields of Chat Completions that a request can go without or rename, and how an error names each."""
+
 MOST_OUTPUT = re.compile(r"max_tokens(?:: \d+ >| is \[1,|\W* must be (?:<=|less than or equal to)) \W?(\d{1,9})")
 """The output limit is more than the model can write."""
 

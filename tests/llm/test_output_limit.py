@@ -28,6 +28,8 @@ async def test_default_is_the_most_that_the_model_can_write(server, ask):
         "claude-opus-4-5-20251101": 64_000,
         "us.anthropic.claude-sonnet-4-5-20250929-v1:0": 64_000,
         "claude-haiku-4-5": 64_000,
+        "claude-haiku-5-5": 128_000,
+        "claude-mythos-preview": 128_000,
         "claude-sonnet-4-6": 128_000,
         "claude-opus-5-6": 128_000,
         "unheard-of": 32_000,

@@ -73,6 +73,18 @@ def test_cost_prices_cached_tokens_apart():
     assert context_window("openai:gpt-4o") == 128_000
 
 
+def test_window_is_what_a_prompt_may_fill():
+    expected = {
+        **dict.fromkeys(["openai:gpt-5", "openai:gpt-5-mini-2025-08-07", "openai:gpt-5.3-codex"], 272_000),
+        **dict.fromkeys(["openrouter:openai/gpt-5.2", "openrouter:~openai/gpt-mini-latest"], 272_000),
+        **dict.fromkeys(["openai:gpt-5.5", "openai:gpt-6-sol", "openrouter:openai/gpt-5.4"], 922_000),
+        **dict.fromkeys(["openai:gpt-5-chat-latest", "openai:gpt-5.2-chat-latest"], 128_000),
+        **dict.fromkeys(["openai:gpt-4.1", "anthropic:claude-haiku-5-5"], 1_000_000),
+        "openai:o3": 200_000,
+    }
+    assert {model: context_window(model) for model in expected} == expected
+
+
 @pytest.mark.parametrize("model", ["openai:gpt-4o", "gemini:gemini-2.5-pro", "deepseek:deepseek-chat"])
 def test_impossible_cache_counts_still_have_a_cost(model):
     assert is_priced(model)
