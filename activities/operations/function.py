@@ -12,7 +12,6 @@ from datetime import timedelta
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import to_jsonable_python
 
 from ...session.errors import DawamError
 from ...session.operations import LONGEST_WAIT, Operation, Outcome, Result, Wait, Work
@@ -24,10 +23,7 @@ from ..blocking import timed
 from ..pictures import Image, keep
 from .base import ToolContext
 from .parameters import Parameters
-
-
-class UnusableResultError(Exception):
-    """Its message is for the model. Its cause may quote the application's code, and is for the logger alone."""
+from .returned import as_json
 
 
 @dataclass(frozen=True)
@@ -88,9 +84,10 @@ class FunctionExecutor:
 
     async def _call(self, keywords: dict[str, Any]) -> object:
         if inspect.iscoroutinefunction(self.function):
-            return await timed(self.name, self.function(**keywords))
-        value = await _in_own_thread(lambda: self.function(**keywords))
-        return await value if inspect.isawaitable(value) else value  # An async function behind a plain decorator.
+            return _read(await timed(self.name, self.function(**keywords)))
+        # A generator or a database's cursor is read in the thread that made it.
+        value = await _in_own_thread(lambda: _read(self.function(**keywords)))
+        return _read(await value) if inspect.isawaitable(value) else value  # An async function behind a decorator.
 
     async def _with_images(self, parts: Sequence[object], session: str) -> Outcome:
         assert self.store
@@ -103,6 +100,15 @@ class FunctionExecutor:
             return outcome.model_copy(update={"state": "failed", "error": f"It ran, but an image is left out: {error}"})
         output = outcome.output or ", ".join(image.name for image in images)
         return outcome.model_copy(update={"images": images, "output": output})
+
+
+def _read(value: object) -> object:
+    """JSON, but for the values that mean something to Dawam."""
+    if isinstance(value, Outcome | Deferred | Result | Image) or inspect.isawaitable(value):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(part, Image) for part in value):
+        return [part if isinstance(part, Image) else as_json(part) for part in value]
+    return as_json(value)
 
 
 def _outcome_of(value: object) -> Outcome:
@@ -118,11 +124,7 @@ def _outcome_of(value: object) -> Outcome:
             return Outcome(state="failed", error=value.text or "The tool reported an error.", images=value.images)
         case Result():
             return Outcome(output=value.text, images=value.images)
-    try:
-        return Outcome(output=value if isinstance(value, str) else to_jsonable_python(value, fallback=str))
-    except Exception as error:
-        # The work is done, and the model must not be led to repeat it.
-        raise UnusableResultError("It ran, but its result is neither text nor JSON.") from error
+    return Outcome(output=value)
 
 
 def _in_own_thread(call: Callable[[], Any]) -> "asyncio.Future[Any]":

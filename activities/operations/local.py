@@ -25,8 +25,9 @@ from ..spans import Spans
 from .base import ErrorHook, Executor, ToolContext, ToolError
 from .bugs import log_bug
 from .claim import LOST, NEVER_STARTED, Claim, ClaimedContext, DetachedExecutor, SubjectContext
-from .function import FunctionExecutor, UnusableResultError
+from .function import FunctionExecutor
 from .printout import Printout
+from .returned import UnusableResultError
 
 MAX_OUTPUT_BYTES = 8_000_000
 MAX_ERROR_CHARACTERS = 1_000_000
@@ -195,7 +196,8 @@ class LocalManager:
                 return _failure(cause)
             log_bug(self._credentials, operation.type, error, context.session)
             if self._on_error and (told := await self._tell_hook(self._on_error, cause, context)):
-                return Outcome(state="failed", error=told)
+                has_run = isinstance(cause, UnusableResultError)  # The hook's words must not hide that.
+                return Outcome(state="failed", error=f"{cause} {told}" if has_run else told)
             is_ours = isinstance(cause, DawamError) and _is_built_in(executor)
             speaks = is_ours or isinstance(cause, UnusableResultError)
             return Outcome(state="failed", error=str(cause) if speaks else type(cause).__name__)
