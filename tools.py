@@ -48,7 +48,7 @@ class Agent:
     """Names or globs. It gets those of its parent's tools that match."""
     model: str | None = None
     output: type[BaseModel] | None = None
-    """Its answer is JSON that meets this model's schema."""
+    """Its answer is JSON that this model accepts."""
     max_turns: int | None = None
 
 

@@ -138,6 +138,7 @@ class Worker:
         delegates = any(isinstance(one, AgentTranslator) for one in exposed)
         self._has_idle_agents = bool(agents) and not delegates
         self._agents = define_agents(agents, self._known if self._knows_every_tool else None) if delegates else None
+        self._outputs = [agent.output for agent in agents if agent.output] if delegates else []
         offered = [tool for tool in self._tools if tool.translator in exposed]
         self._sandboxes = Sandboxes(config, self._root, personal_skills=self._reads_home)
         self._no_sandbox = self._check_sandbox(exposed, policy)
@@ -328,7 +329,7 @@ class Worker:
             needs_skills=isinstance(self._known[SkillUseTranslator.name], SkillUseTranslator),
             given_rules=registry.given_rules,
         )
-        checker = Checker()
+        checker = Checker(self._outputs)
         stack.push_async_callback(checker.aclose)
         configurator = Configurator(resolver, providers, host, connection.logs, checker, registry)
         keeping: list[Callable[..., Any]] = [

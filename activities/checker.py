@@ -8,12 +8,16 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
 from temporalio import activity
 
 from ..session.events import Check, Verdict
+from ..session.record import explain
+from ..session.text import clean
 from ..workflows.payloads import Activity
 from .checker_process import SECONDS
 from .heartbeat import heartbeating
@@ -24,14 +28,19 @@ _TOO_SLOW = f"checking it took more than {SECONDS} s. Look for a costly `pattern
 
 
 class Checker:
-    def __init__(self) -> None:
+    def __init__(self, outputs: Iterable[type[BaseModel]] = ()) -> None:
+        """`outputs` are the classes of the worker's agents. Each is applied in place of its schema."""
+        self._outputs = [(json.loads(json.dumps(output.model_json_schema())), output) for output in outputs]
         self._idle: list[asyncio.subprocess.Process] = []
         self._slots = asyncio.Semaphore(_PROCESSES)
 
     @activity.defn(name=Activity.CHECK)
     async def check(self, check: Check) -> Verdict:
+        outputs = [output for schema, output in self._outputs if schema == check.output_schema]
         with heartbeating():
-            answer, problem = await self._ask(check.output_schema, check.reply)
+            answer, problem = await self._ask({} if outputs else check.output_schema, check.reply)
+            if outputs and not problem:
+                problem = await asyncio.to_thread(_problem_with, answer, outputs)
         return Verdict(answer=answer, problem=problem)
 
     async def schema_problem(self, schema: dict[str, Any]) -> str | None:
@@ -59,6 +68,21 @@ class Checker:
             if await process.wait() == -signal.SIGPROF:
                 return "", _TOO_SLOW
             raise RuntimeError(f"the process that checks schemas ended with code {process.returncode}")
+
+
+def _problem_with(answer: str, outputs: Sequence[type[BaseModel]]) -> str | None:
+    """Several classes may have one schema, and then any of them may accept the answer."""
+    problem = None
+    for output in outputs:
+        try:
+            output.model_validate_json(answer)
+        except ValidationError as error:
+            problem = clean(explain(error))
+        except Exception as error:  # Its message may quote a secret, as that of a tool's bug may.
+            problem = f"a validator of {output.__name__} raised {type(error).__name__}"
+        else:
+            return None
+    return problem
 
 
 async def _start() -> asyncio.subprocess.Process:

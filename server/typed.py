@@ -1,23 +1,21 @@
 """Answers in the shape of a pydantic model.
 
-A worker has only the model's schema, and has the answer corrected until it meets that. The class's own validators can
-run only here, so this sends their corrections as further inputs. Their ids follow from the first input's, so a retry
-finds them in the log and sends none anew.
+Only the class knows what it accepts, and a worker does not have it. So the worker shows the model the schema and has
+the answer corrected until it is JSON. The class is applied here, and its corrections are sent as further inputs. Their
+ids follow from the first input's, so a retry finds them in the log and sends none anew.
 """
 
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
-from pydantic_core.core_schema import StringSchema
 
 from ..session import inbox
 from ..session.coordinator import CORRECTION, MAX_CORRECTIONS
 from ..session.errors import UsageError
 from ..session.parts import Answer
 from ..session.record import explain
+from ..session.structured import CHECKED_BY_SENDER
 from ..session.text import clean, digest
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -28,22 +26,11 @@ class TypedAnswer(Answer, Generic[ModelT]):
     """None unless the state is `answered`."""
 
 
-class _ForWorkers(GenerateJsonSchema):
-    def str_schema(self, schema: StringSchema) -> JsonSchemaValue:
-        """Pydantic takes patterns that a worker's `re` cannot read. The class alone then checks those."""
-        described = super().str_schema(schema)
-        try:
-            re.compile(described.get("pattern", ""))
-        except re.error:
-            del described["pattern"]
-        return described
-
-
 def schema_of(output: type[BaseModel]) -> dict[str, Any]:
     if not (isinstance(output, type) and issubclass(output, BaseModel)):
         raise UsageError(f"output must be a pydantic model class, not {output!r}")
     try:
-        return output.model_json_schema(schema_generator=_ForWorkers)
+        return output.model_json_schema() | {CHECKED_BY_SENDER: True}
     except PydanticUserError as error:
         raise UsageError(f"output: {output.__name__} has no JSON Schema: {error.message}") from None
 
