@@ -34,6 +34,8 @@ class Chat:
     """The `extra_content` that it wants on a first call that it did not sign."""
     counts_reasoning_apart: bool = False
     """Reasoning is in `total_tokens` only."""
+    cuts_prompts: bool = False
+    """It answers a prompt that is too long from a part of it, with no error."""
     refused: frozenset[str] = frozenset()
     """Fields that it does not know. They are left out, except that the output limit takes its other name."""
 

@@ -14,10 +14,10 @@ from ...session.price import Price
 from .anthropic import Messages, Models
 from .base import Adapter
 from .chat import Chat
+from .chat_adapter import ChatAdapter
 from .http import Endpoint, HttpAdapter
 from .pool import Pool
 from .proxies import proxy_for
-from .refused_fields import ChatAdapter
 from .responses import Responses
 from .wire import Wire
 
@@ -74,7 +74,7 @@ PROVIDERS = {
         default_model="anthropic/claude-sonnet-4.6",
     ),
     "ollama": Provider(
-        Chat(limit_field="max_tokens"),
+        Chat(limit_field="max_tokens", cuts_prompts=True),
         "http://localhost:11434/v1",
         "DAWAM_OLLAMA_BASE_URL",
         "OLLAMA_API_KEY",

@@ -1,4 +1,4 @@
-"""Chat Completions servers that refuse the fields that they do not know."""
+"""Chat Completions servers that refuse the fields that they do not know, or cut a prompt in silence."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 from dawam.activities.llm.base import ProviderError
 from dawam.session.messages import AssistantMessage, ToolCall, ToolMessage, UserMessage
-from support.provider import Fail, Raw, Say
+from support.provider import Fail, Raw, Say, sse
 
 
 def as_mistral(names):
@@ -78,3 +78,12 @@ async def test_field_goes_back_in_once_the_server_demands_it(server, ask):
         await ask("chat:kimi-k3", *CONVERSATION)
     await ask("chat:kimi-k3", *CONVERSATION)
     assert "reasoning_content" in server.requests[-1].body["messages"][2]
+
+
+async def test_prompt_that_ollama_has_cut_is_an_overflow_and_not_an_answer(server, ask):
+    event = {"choices": [{"delta": {"content": "ok"}, "finish_reason": "stop"}], "usage": {"prompt_tokens": 2050}}
+    server.script = lambda _: Raw(sse(event))
+    assert (await ask("ollama:m", UserMessage("word " * 2000))).text == "ok"
+    with pytest.raises(ProviderError, match="2050 tokens") as caught:
+        await ask("ollama:m", UserMessage("word " * 5000))
+    assert caught.value.kind == "overflow"

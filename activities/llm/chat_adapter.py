@@ -1,4 +1,4 @@
-"""Going without the fields of a Chat Completions request that a strict server refuses.
+"""An attempt over Chat Completions, which copes with servers that refuse a field or cut a prompt.
 
 Servers differ in which fields they know, and `chat:` can be any of them. So the only way to learn is from a refusal
 that names the field. The request is then sent again at once, and the worker remembers what passed.
@@ -14,6 +14,10 @@ from .base import ProviderError
 from .chat import Chat, fields_of
 from .http import HttpAdapter
 from .wordings import OPTIONAL_FIELDS, UNKNOWN_FIELD
+
+_WORD = re.compile(r"[^\W_]+(?:'\w+)?")
+_FEWEST_KEPT_TOKENS = 1000
+"""Ollama keeps at least half of its context. A smaller count says nothing about a cut."""
 
 logger = logging.getLogger("dawam")
 
@@ -42,4 +46,17 @@ class ChatAdapter:
         if "reasoning_effort" in refused - self.refused:
             logger.warning("the server of %s takes no reasoning effort, so the model's default holds", request.model)
         self.refused.update(refused)
+        if self.wire.cuts_prompts and reply.usage:
+            _check_not_cut(request, reply.usage.input_tokens)
         return reply
+
+
+def _check_not_cut(request: Request, read: int) -> None:
+    """A word takes at least one token, so a server that has read fewer has answered without part of the prompt."""
+    words = sum(len(_WORD.findall(text)) for text in (request.system, *(one.text for one in request.messages)))
+    if _FEWEST_KEPT_TOKENS <= read < words:
+        raise ProviderError(
+            f"the server read only {read} tokens of a prompt of {words} words. Raise its context length, and give the "
+            "same number to --context-window",
+            "overflow",
+        )
