@@ -29,6 +29,7 @@ from .session.items import (
     Rejected,
     Replied,
     ReplyOwed,
+    Reserved,
     Responded,
     Resulted,
     Spawned,
@@ -42,5 +43,5 @@ __all__ = [
     "Aborted", "Accepted", "Answered", "Arrived", "Backgrounded", "Bound", "Cancelling", "Checking", "Closed",
     "Compacted", "Configured", "Controlled", "Crashed", "Deployed", "Dequeued", "Exited", "Forked", "Granted", "Heard",
     "Note", "Opened", "OperationChanged", "Previewed", "Received", "Recovery", "Rejected", "Replied", "ReplyOwed",
-    "Responded", "Resulted", "Spawned", "Translated", "Trial", "Turn", "Waiting",
+    "Reserved", "Responded", "Resulted", "Spawned", "Translated", "Trial", "Turn", "Waiting",
 ]  # fmt: skip

@@ -27,11 +27,28 @@ class Attempt:
         self.count = 1 + (earlier.sent if earlier else info.attempt > 1)
         """Of this attempt and those before it. Temporal's own number also counts handovers."""
         self._failing_since = earlier.failing_since if earlier else None
+        self.error = earlier.error if earlier else None
+        """Why the last one failed."""
+        self._broken = (earlier and earlier.broken) or 0
+        self._pieces: list[str] = []
         self._text, self._offset = "", 0
 
     @property
     def lost(self) -> int:
         return self.count - 1 - self._failures
+
+    @property
+    def cut_off(self) -> int:
+        """How many attempts have ended after they may have begun to cost money."""
+        return self.lost + self._broken
+
+    @property
+    def text(self) -> str:
+        """All that the model has written in this attempt."""
+        return clean("".join(self._pieces))
+
+    def broke_off(self) -> None:
+        self._broken += 1
 
     def was_not_sent(self) -> None:
         """The server or the store is away, which is waited out however long it takes."""
@@ -39,6 +56,7 @@ class Attempt:
         activity.heartbeat(self.progress())
 
     def add_text(self, piece: str) -> None:
+        self._pieces.append(piece)
         self._text += piece
         if len(self._text) > _LIVE_TEXT:
             self._offset += len(self._text) - _LIVE_TEXT // 2
@@ -53,6 +71,7 @@ class Attempt:
             sent=self.count,
             failures=self._failures,
             failing_since=self._failing_since,
+            broken=self._broken or None,
         )
 
     def retry(self, message: str, retry_after: float | None, retry_for: float) -> None:
@@ -67,5 +86,6 @@ class Attempt:
         delay = max(backoff if retry_after is None else retry_after, 0.1)
         if elapsed + delay <= retry_for:
             self._failures, self._text, self._offset = self._failures + 1, "", 0
+            self._pieces.clear()
             activity.heartbeat(self.progress().model_copy(update={"error": message, "retry_at": now + delay}))
             raise ApplicationError(message, type="ProviderError", next_retry_delay=timedelta(seconds=delay)) from None

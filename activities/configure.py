@@ -10,6 +10,7 @@ from ..session.budget import DEFAULT_CONTEXT_WINDOW
 from ..session.configuration import Site
 from ..session.errors import UsageError
 from ..session.events import Failure, Resolution
+from ..session.messages import Usage
 from ..session.price import Price
 from ..session.prompt import DEFAULT_PROMPT
 from ..session.resolving import Configuring, Resolver
@@ -68,7 +69,8 @@ class Configurator:
                     request, of_agent = self._resolver.as_agent(request, site)
                     choice = self._resolver.choose(request)
                     model = self._usable_model(choice.settings)
-                resolution = self._resolver.resolve(request, choice, site, prices.context_window(model))
+                price = _price_of(model, self._providers.prices)
+                resolution = self._resolver.resolve(request, choice, site, prices.context_window(model), price)
                 unlisted = _unlisted(choice.settings, request.current, self._providers.prices)
                 warnings = (*resolution.warnings, *of_agent, *unlisted)
                 return resolution.model_copy(update={"warnings": warnings})
@@ -103,13 +105,12 @@ class Configurator:
     async def _survey(self, request: Configuring, settings: Settings) -> Site | Survey | Failure:
         moved = request.current is None or request.current.operations_queue != settings.operations_queue
         host = None if moved and not request.inherits else request.host
-        held = restrictions.of(settings)
         survey = Survey(
             queue=settings.operations_queue,
             host=host,
             workspace=settings.workspace,
-            confined=None if self._tools.has_shell(held | {"host_rules": request.host_rules}) else True,
-            sandbox=restrictions.isolation(held),
+            confined=None if self._tools.has_shell(restrictions.on_calls(settings, request.host_rules)) else True,
+            sandbox=restrictions.isolation(restrictions.of(settings)),
         )
         if self._resolver.agents is not None:
             survey = survey.model_copy(update={"agents": True})
@@ -120,6 +121,12 @@ class Configurator:
         if self._host is None:
             raise UsageError("this worker runs no operations. Name a queue for them with --operations-queue")
         return await self._host.look(survey) if host in (None, self._host.id) else survey
+
+
+def _price_of(model: str, own: Mapping[str, Price]) -> Price | None:
+    """A sample of a thousand tokens stays below any higher rate for long requests."""
+    read, written = (prices.cost(model, one, own) for one in (Usage(input_tokens=1000), Usage(output_tokens=1000)))
+    return None if read is None or written is None else Price(input=read * 1000, output=written * 1000)
 
 
 def _unlisted(settings: Settings, before: Settings | None, own: Mapping[str, Price]) -> list[str]:

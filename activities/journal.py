@@ -35,6 +35,7 @@ from ..workflows.payloads import (
 from . import pictures
 from .bell import CANCEL_SECONDS, Bell
 from .heartbeat import heartbeating
+from .partial_replies import PartialReplies
 from .probe import Probe
 
 _CACHE_BYTES = 64 * 2**20
@@ -61,6 +62,7 @@ class Journal:
         self._logs = logs
         self._segments = logs.segments
         self._limits = limits
+        self.partial_replies = PartialReplies(logs.history)
         self._windows: Lru[_Window] = Lru(_CACHE_BYTES)
 
     @activity.defn(name=Activity.OPEN)
@@ -89,10 +91,12 @@ class Journal:
 
     @activity.defn(name=Activity.RECORD)
     async def record(self, batch: Batch) -> Batch:
-        """Return the step, so that history holds it as a marker. The cache gets it on the way."""
+        """Return the step, so that history holds it as a marker. On the way it gains any reply that it cuts off."""
         session, _ = _this_run()
         if any(isinstance(item, Aborted) and item.cause == "interrupt" for item in batch.items):
             self._bell.ring(session, CANCEL_SECONDS)
+            batch = batch.model_copy(update={"items": await self.partial_replies.kept_in(batch.items)})
+        self.partial_replies.forget(batch.items)
         if window := self._windows.get(session):
             self._extend(session, window, batch)
         attributes = batch.publish and await self._probe.allows()

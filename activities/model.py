@@ -18,6 +18,8 @@ from ..session.events import Failure
 from ..session.items import Compacted, Item, Responded, Turn
 from ..session.messages import AssistantMessage, Reply, Request, ToolCall, Usage
 from ..session.remedies import request_for
+from ..session.spending import RESERVED_ATTEMPTS
+from ..session.spent import Estimate
 from ..session.text import clean, clean_json, shorten
 from ..store.blobs import BlobStore, get_blob, session_key
 from ..workflows.payloads import Activity, Question
@@ -70,7 +72,12 @@ class Model:
         attempt = Attempt(is_hasty=bool(question.hasty))
         if attempt.lost >= MOST_LOST:
             message = f"the worker died or stalled during each of {attempt.lost} attempts, so no further one is sent"
-            return Failure(message=message, attempts=attempt.count - 1)
+            return Failure(message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off)
+        if question.budgeted and attempt.cut_off >= RESERVED_ATTEMPTS:
+            message = attempt.error or "the worker died or stalled during the request"
+            return Failure(
+                message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off, down=True, may_retry=True
+            )
         session = activity.info().workflow_id or ""
         is_watched.set(partial(self._bell.is_ringing, session))
         try:
@@ -83,7 +90,7 @@ class Model:
                 result = await self._ask(question, attempt)
         finally:
             self._fast.discard(attempt)
-        return result.model_copy(update={"attempts": attempt.count}) if attempt.count > 1 else result
+        return _with_attempts(result, attempt)
 
     async def _ask(self, question: Question, attempt: Attempt) -> Responded | Compacted | Failure:
         try:
@@ -92,6 +99,7 @@ class Model:
             while not isinstance(turn := items[-1], Turn):
                 items.pop()
             attempt.turn = turn.number
+            self._journal.partial_replies.add(attempt)
             configuration = configuration_of(items)
             asked = _Asked(asked_model(items, configuration), configuration, attempt)
             if question.compacting:
@@ -174,6 +182,8 @@ class Model:
             return await self._spans.chat(session, attempt.turn, asked.model.partition(":")[0], request, send)
         except ProviderError as error:
             message = self._describe(error)
+            if error.was_cut_off or attempt.text:
+                attempt.broke_off()
             if error.kind != "transient" or (attempt.is_hasty and error.cause):
                 return failure_of(message, error.kind, error.cause)
             attempt.retry(message, error.retry_after, configuration.retry_for)
@@ -184,6 +194,20 @@ class Model:
     def _describe(self, error: Exception) -> str:
         message = str(error) if isinstance(error, DawamError) else f"{type(error).__name__}: {error}"
         return shorten(clean(self._credentials.redact(message)), 4000)
+
+
+def _with_attempts(result: Responded | Compacted | Failure, attempt: Attempt) -> Responded | Compacted | Failure:
+    """An attempt that was cut off is taken to have cost what the whole one did."""
+    found: dict[str, object] = {"attempts": attempt.count if attempt.count > 1 else None}
+    match result:
+        case Failure():
+            found |= {"cut_off": attempt.cut_off or None, "text": attempt.text or None}
+        case Responded() if attempt.cut_off:
+            found["cut_off"] = Estimate(tokens=result.tokens, cost=result.cost or 0) * attempt.cut_off
+        case Compacted(usage=usage) if attempt.cut_off:
+            tokens = usage.input_tokens + usage.output_tokens if usage else result.estimated_tokens
+            found["cut_off"] = Estimate(tokens=tokens or 0, cost=result.cost or 0) * attempt.cut_off
+    return result.model_copy(update=found)
 
 
 def _usage(context: Context, reply: Reply) -> tuple[Usage | None, Usage]:

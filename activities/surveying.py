@@ -1,9 +1,11 @@
 """What a host finds in a session's workspace: instructions, skills, agents, rules, and whether it has a sandbox."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 from ..session.configuration import Site
+from ..session.prompt import date_at
 from ..session.text import clean
 from ..workflows.payloads import Survey
 from .operations.agents import discover_agents
@@ -38,7 +40,8 @@ def survey_workspace(survey: Survey, host: str, workspace: Path, sandboxes: Sand
         found["agents"], agent_warnings = discover_agents(workspace, sandbox, confined=confined, personal=personal)
     if survey.surroundings:
         launch = sandboxes.launch_once(sandbox) if sandbox and repository and not (confined or no_sandbox) else None
-        found["surroundings"] = surroundings(workspace, repository, launch, confined=confined)
+        found["date"] = date_at(time.time())
+        found["surroundings"] = surroundings(workspace, repository, launch, found["date"], confined=confined)
     if sandbox and (sandboxes.setting or not confined):
         found |= {"sandbox": sandbox.isolation, "sandbox_level": sandboxes.level}
     if sandbox and not (confined or no_sandbox):

@@ -320,12 +320,9 @@ class _Chat:
         self._control(inbox.ChangeSettings(settings=self._settings or patch))
 
     def _clear(self) -> None:
-        """A fork at the very start. It would take up the settings of that time, so it is given the present ones."""
-        if configuration := self._follower.state.configuration:
-            settings = configuration.session_settings.model_dump(mode="json")
-            if configuration.default_prompt:
-                settings["system_prompt"] = None
-            self._control(inbox.ForkAt(at=1, settings=settings))
+        """A fork at the very start."""
+        if self._follower.state.seq:
+            self._control(inbox.ForkAt(at=1, keep_settings=True))
 
     def _show_call(self, call_id: str | None = None) -> None:
         async def show() -> None:

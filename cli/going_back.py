@@ -81,8 +81,8 @@ async def _points(target: Target) -> list[Line]:
 async def _fork_in_place(target: Target, seq: int, input_id: str) -> None:
     """The point may lie before the prompt that brought a restriction, such as --ask. That must stay."""
     with target.connection.explaining():
-        holding = (await target.connection.logs.tail(target.session)).state.restrictions({})
-    await target.send(sending.control(sending.checked(inbox.ForkAt, at=seq, settings=holding or None), input_id))
+        holding = (await target.connection.logs.tail(target.session)).state.settings.restrictions({})
+    await target.send(sending.control(sending.checked(inbox.ForkAt, at=seq, settings=dict(holding) or None), input_id))
 
 
 async def _fork_beside(target: Target, seq: int, new: str) -> list[Line]:

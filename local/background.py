@@ -132,7 +132,7 @@ async def _taken_up(follower: Follower, input_id: str) -> Answer:
     state = follower.state
     # The input that opens a session joins it before the settings are resolved.
     async with aclosing(follower.batches()) as batches:
-        while state.busy and state.requested is not None:
+        while state.busy and state.settings.requested is not None:
             if await anext(batches, None) is None:
                 break
     return await follower.answer(input_id)

@@ -11,8 +11,6 @@ from ..server.connection import Connection
 from ..session.configuration import RuleLists
 from ..session.errors import UsageError
 from ..session.record import Versioned, explain
-from ..session.settings import SettingsPatch
-from ..session.state import State
 from ..store.blobs import session_key
 from ..store.disk import write_atomically
 from .family import parents
@@ -77,13 +75,6 @@ class Hosting(Versioned):
 
     def save(self, config: Config) -> None:
         write_atomically(local_file(config, self.session, "json"), self.to_json())
-
-
-def settings_of(state: State) -> SettingsPatch:
-    """The session's settings, with those that no worker has accepted yet."""
-    return (state.configuration.session_settings.model_dump(mode="json") if state.configuration else {}) | (
-        state.requested or {}
-    )
 
 
 def local_file(config: Config, session: str, suffix: LocalFile) -> Path:

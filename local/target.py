@@ -14,7 +14,7 @@ from ..config import Config
 from ..server import schedules, sending
 from ..server.connection import Connection
 from ..server.presence import is_polled
-from ..session import inbox
+from ..session import inbox, restrictions
 from ..session.configuration import RuleLists
 from ..session.errors import UsageError
 from ..session.settings import Policy, SettingsPatch
@@ -22,7 +22,7 @@ from ..session.state import State
 from ..session.tree import check_session_id
 from ..store.logs import Tail
 from .family import parents
-from .hosting import Hosting, leave_trace, local_file, settings_of, used_in
+from .hosting import Hosting, leave_trace, local_file, used_in
 from .models import check_model, default_model
 from .serving import is_served, taking_care
 from .snapshots.taking import Snapshots
@@ -103,7 +103,7 @@ class Target:
     @property
     def model(self) -> str | None:
         """The one that the next input is for."""
-        return self.settings.get("model") or settings_of(self.tail.state).get("model") or self.connection.config.model
+        return self.tail.state.settings.after_inputs(self.settings).model or self.connection.config.model
 
     async def is_served(self) -> bool:
         return await is_served(self.connection, self.session, self.queue)
@@ -162,13 +162,14 @@ class Target:
 
     def _check_worker(self, hosting: Hosting, *, can_ask: bool) -> None:
         worker = SessionWorker(self.connection, hosting, self.queue)
-        is_remote = (settings_of(self.tail.state) | self.settings).get("operations_queue")
+        kept = self.tail.state.settings
+        settings = kept.after_inputs(self.settings)
+        is_remote = settings.operations_queue
         # The tools of MCP servers are known only later, when the worker checks the rules again.
         if not (is_remote or self.connection.config.mcp_config or hosting.mcp_servers):
             worker.check_rules([rule for rules in self.choices.rules.values() for rule in rules])
         if not (is_remote or can_ask):
-            state = self.tail.state
-            worker.require_sandbox(settings_of(state) | self.settings | {"host_rules": state.host_rules})
+            worker.require_sandbox(restrictions.on_calls(settings, kept.host_rules))
 
     async def _unmet_worker_settings(self) -> list[str]:
         earlier = await Hosting.recall(self.connection, self.session) if self.hosting else None
@@ -276,13 +277,13 @@ def _worker_settings(choices: Choices, earlier: Hosting | None, config: Config) 
 
 
 def _settings_to_send(choices: Choices, state: State, defaults: SettingsPatch) -> SettingsPatch:
-    present, settings = settings_of(state), dict(choices.settings)
+    present, settings = state.settings.after_inputs(), dict(choices.settings)
     # This process's defaults only start a session. They never change one that has a configuration.
     if not state.configuration:
-        settings = {name: value for name, value in defaults.items() if name not in present} | settings
-    settings |= choices.rule_settings(present.get("approvals") or {})
+        settings = {name: value for name, value in defaults.items() if name not in present.model_fields_set} | settings
+    settings |= choices.rule_settings(present.approvals or {})
     # A session keeps the sandbox that it has had, so a flag that loosens its worker's must lift the session's too.
-    kept = state.restrictions({})
+    kept = state.settings.restrictions({})
     if kept.get("sandbox") and choices.worker_settings.get("sandbox") is False:
         settings["sandbox"] = False
     if kept.get("sandbox_network") is False and choices.worker_settings.get("sandbox_network"):
@@ -291,18 +292,18 @@ def _settings_to_send(choices: Choices, state: State, defaults: SettingsPatch) -
         is_here = not _is_remote(settings, state) and (not choices.task_queue or workspace.exists())
         settings["workspace"] = str(workspace.expanduser().resolve() if is_here else workspace)
         check_name(settings["workspace"], "the workspace")
-    elif settings.get("operations_queue") not in (None, present.get("operations_queue")):
+    elif settings.get("operations_queue") not in (None, present.operations_queue):
         settings["workspace"] = None  # The old folder means nothing on the new host.
     return settings
 
 
 def _is_remote(settings: SettingsPatch, state: State) -> bool:
-    return bool(settings.get("operations_queue") or settings_of(state).get("operations_queue"))
+    return bool(state.settings.after_inputs(settings).operations_queue)
 
 
 def _local_workspace(settings: SettingsPatch, state: State, earlier: Hosting | None) -> str:
     if _is_remote(settings, state):
         return str(Path.cwd())
     # Any sender can ask for a workspace, so only one that some worker has accepted is trusted.
-    accepted = earlier.workspace if earlier else state.configuration and state.configuration.session_settings.workspace
+    accepted = earlier.workspace if earlier else state.settings.now.workspace
     return settings.get("workspace") or accepted or str(Path.cwd())

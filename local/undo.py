@@ -83,7 +83,7 @@ async def undo(
         await in_thread(past.record, work, made)
         prompt = next((text for before, text in points.prompts(past.branch) if before >= point), None)
         restored = await in_thread(_put_back, work, made, prompt, force)
-        chosen = _present_settings(past.state) if settings is None else settings
+        chosen = past.state.settings.to_keep if settings is None else settings
         await control.fork(connection, session, point, settings=chosen, worker_settings=worker_settings)
     return restored
 
@@ -104,7 +104,7 @@ async def redo(connection: Connection, session: str, *, force: bool = False) -> 
         undone = [one for one in current_branch(past.items[: last.seq]) if one.seq not in shared]
         prompt = next((one.text for one in undone if isinstance(one, Received)), None)
         restored = await in_thread(_put_back, work, made, prompt, force)
-        await control.fork(connection, session, last.seq, settings=_present_settings(past.state))
+        await control.fork(connection, session, last.seq, settings=past.state.settings.to_keep)
         keeper.update(undone=tuple(earlier))
     return restored
 
@@ -234,12 +234,3 @@ def _put_back(work: _Work, made: Plan, prompt: str | None, force: bool) -> Resto
         kept=sorted({*made.kept, *made.others, *ignored}),
         failures=failures,
     )
-
-
-def _present_settings(state: State) -> dict[str, Any]:
-    """A fork has the settings of its point, but an undo must not bring back an old model or lift a restriction."""
-    if not (configuration := state.configuration):
-        return state.restrictions({})
-    # The default prompt is in the settings as its text, and would stay on as if someone had chosen it.
-    unchosen = {"system_prompt": None} if configuration.default_prompt else {}
-    return configuration.session_settings.model_dump(mode="json") | unchosen | state.restrictions({})

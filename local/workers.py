@@ -9,7 +9,7 @@ from ..server.connection import Connection
 from ..session.approval_rules import misspelt_rules
 from ..session.configuration import RuleLists
 from ..session.errors import NoSandboxError, UsageError
-from ..session.settings import SettingsPatch
+from ..session.restrictions import CallRules
 from ..worker import Worker
 from .family import Family
 from .hosting import Hosting
@@ -35,7 +35,7 @@ class SessionWorker(Worker):
         if problem := misspelt_rules(rules, self._known):
             raise UsageError(problem)
 
-    def require_sandbox(self, rules: SettingsPatch) -> None:
+    def require_sandbox(self, rules: CallRules) -> None:
         """Where nobody is there to approve, refuse a session whose commands would run if they had a sandbox."""
         if self._no_sandbox and self._registry.runs_commands_unasked(rules):
             raise NoSandboxError(self._no_sandbox)

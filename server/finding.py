@@ -17,7 +17,6 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from ..session import inbox
 from ..session.errors import BlobError, UnknownSessionError, UsageError, VersionError
-from ..session.labels import labels_of
 from ..session.record import Record
 from ..session.settings import Settings
 from ..session.status import Phase
@@ -126,7 +125,7 @@ async def labels(connection: Connection, session: str) -> dict[str, str]:
     # Between a run's registration and its first step, only the head has what it was started with.
     opening = tail.head.checkpoint.opening if tail.head and not tail.state.seq else None
     unread = (inbox.settings_of(inbox.read(text)) for text in tail.mail)
-    return labels_of(tail.state, [opening.settings if opening else {}, tail.settings, *unread])
+    return tail.state.settings.labels([opening.settings if opening else {}, tail.settings, *unread])
 
 
 async def _list(

@@ -48,6 +48,6 @@ def _input(firing: Firing, state: State) -> inbox.ExternalInput:
     if not state.configuration:
         return sending.external(prompt, firing.id, "queue", settings=settings)
     # This one cannot be overridden. Where the session has another, it rejects the firing and logs the reason.
-    if settings.get("operations_queue") == state.configuration.session_settings.operations_queue:
+    if settings.get("operations_queue") == state.settings.after_inputs().operations_queue:
         settings.pop("operations_queue", None)
     return sending.external(prompt, firing.id, "queue", overrides=settings)

@@ -28,7 +28,7 @@ def _record(config: Config, session: str) -> Path:
 async def unlogged_sandbox(connection: Connection, session: str, state: State) -> SettingsPatch:
     """The settings for the sandbox in the record of the session, or else of the nearest one that it was forked from."""
     is_remote = state.configuration and state.configuration.settings.operations_queue
-    if is_remote or state.restrictions({}).get("sandbox") is not None:
+    if is_remote or state.settings.restrictions({}).get("sandbox") is not None:
         return {}
     seen = {session}
     while not (path := _record(connection.config, session)).exists():

@@ -56,7 +56,7 @@ async def ask_typed(
                 interim=message.interim,
             )
         )
-    return TypedAnswer(state=answer.state, text=answer.text)
+    return TypedAnswer(**dict(answer))
 
 
 def _with_own_context(message: inbox.ExternalInput) -> dict[str, Any]:

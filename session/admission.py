@@ -13,9 +13,10 @@ from .draft import Draft
 from .events import Configure, Failure, Resolution
 from .inbox import Input
 from .operations import FUNCTION
-from .parts import Queued
+from .parts import Decision, Queued
 from .settings import Settings, SettingsPatch
 from .state import State
+from .status import calls_of
 
 _INTERRUPTED = "The user interrupted you here, which cancelled your open calls. Go on with that work only if asked."
 
@@ -37,7 +38,7 @@ class Admission:
             case inbox.ControlInput(payload=control) if not isinstance(control, inbox.Continue):
                 self._control(mail.id, control)
             case inbox.ExternalInput() | inbox.ControlInput() if problem := self._context_problem(mail):
-                self._log.add(log.Rejected(id=mail.id, reason=problem))
+                self._log.add(log.Rejected(id=mail.id, reason=problem, cause="context"))
             case inbox.ExternalInput(delivery="queue", settings=None, overrides=None, interim=None, images=None):
                 self._log.add(log.Received(id=mail.id, text=mail.text, delivery="queue"))
             case _:
@@ -95,15 +96,8 @@ class Admission:
     def _context_problem(self, one: inbox.ExternalInput | inbox.ControlInput) -> str | None:
         """Judged by the context that the input will have once all settings before it are in effect."""
         state = self._state
-        patches = [
-            {"context": state.configuration and state.configuration.session_settings.context},
-            state.requested or {},
-            *state.changes.values(),
-            *(inbox.settings_of(entry.input) for entry in state.queued.values()),
-            inbox.settings_of(one),
-            queue.overrides_of(state, one),
-        ]
-        return self._tools.context_problem([patch["context"] for patch in patches if "context" in patch][-1])
+        settings = state.settings.after_inputs(inbox.settings_of(one), queue.overrides_of(state, one))
+        return self._tools.context_problem(settings.context)
 
     def _checked(self, entry: Queued, result: Resolution | Failure) -> None:
         state, input_id = self._state, entry.input.id
@@ -111,7 +105,7 @@ class Admission:
             if entry.checked:
                 self._log.answer([input_id], "failed", f"{result.message}\nThis input was not run. Send it again")
             else:
-                self._log.add(log.Rejected(id=input_id, reason=result.message))
+                self._log.add(log.Rejected(id=input_id, reason=result.message, cause="settings"))
             return
         after_answers = queue.must_follow_answers(state.configuration, result.configuration)
         if queue.next_to_join(state) is entry and not (after_answers and state.unanswered):
@@ -158,8 +152,11 @@ class Admission:
         takes_time = is_passed_down or isinstance(control, inbox.Compact | inbox.CancelCall | inbox.Interrupt)
         under_way = takes_time and not refusal
         allow = None if refusal or not isinstance(control, inbox.Approve) else self._calls.allow_after(control)
+        cause = self._cause_of_refusal(control) if refusal else None
         self._log.add(
-            log.Controlled(id=input_id, control=control, refusal=refusal, under_way=under_way or None, allow=allow)
+            log.Controlled(
+                id=input_id, control=control, refusal=refusal, cause=cause, under_way=under_way or None, allow=allow
+            )
         )
         if refusal or is_passed_down:
             return
@@ -192,9 +189,18 @@ class Admission:
             left = f" These commands still run in the background: {', '.join(state.background)}."
             self._log.add(log.Note(cause="interrupt", text=_INTERRUPTED + (left if state.background else "")))
 
+    def _cause_of_refusal(self, control: inbox.Control) -> log.RefusalCause | None:
+        if isinstance(control, inbox.Approve | inbox.Deny) and (
+            decision := earlier_decision(self._state, control.call_id)
+        ):
+            return decision.verdict
+        return "context" if isinstance(control, inbox.ChangeSettings) else None
+
     def refusal(self, control: inbox.Control) -> str | None:
         state = self._state
         match control:
+            case inbox.Approve() | inbox.Deny() if decision := earlier_decision(state, control.call_id):
+                return already_decided(control.call_id, decision, names_approver=not state.answers_to_parent)
             case inbox.Approve(always=True) if why_not := self._calls.why_not_always(control):
                 return why_not
             case _ if isinstance(control, inbox.CallControl) and "/" in control.call_id:
@@ -218,6 +224,18 @@ class Admission:
             case inbox.Continue() | inbox.Compact() if not (state.tokens or state.news or state.busy):
                 return "the session has no conversation yet"
         return None
+
+
+def earlier_decision(state: State, call_id: str) -> Decision | None:
+    """A call that a tighter rule has held again is open to a new one."""
+    is_held = any(call.call_id == call_id and call.waits_for == "approval" for call in calls_of(state))
+    return None if is_held else state.decisions.get(call_id)
+
+
+def already_decided(call_id: str, decision: Decision, *, names_approver: bool = True) -> str:
+    """A subagent leaves the name out, since its refusal reaches the root as plain text that anyone may be shown."""
+    by = f" by {decision.by}" if decision.by and names_approver else ""
+    return f"no call {call_id[:80]!r} awaits approval: it was already {decision.verdict}{by}"
 
 
 def agent_has_ended(path: str) -> str:

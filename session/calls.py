@@ -12,10 +12,10 @@ from . import items as log
 from .draft import Draft
 from .events import Failure, HostAway
 from .messages import ToolCall, ToolDefinition
-from .operations import AGENT, CANCEL, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work
+from .operations import AGENT, CANCEL, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work, cause_of
 from .parts import Job, OpenCall
-from .restrictions import within
-from .settings import MOST_ALLOWED, Policy, SettingsPatch
+from .restrictions import CallRules
+from .settings import MOST_ALLOWED, Policy
 from .text import clean, parse_arguments
 from .tree import Diff
 from .watch import MAX_TRIES
@@ -28,6 +28,7 @@ _LOST = (
     "Outcome unknown: the host that was running this stayed away. It may or may not have taken effect, and it was not "
     "run again. Later calls go to another host."
 )
+_NOT_STARTED = Outcome(state="cancelled", cause="not-run")
 _CANCELLED_WAIT = Outcome(state="cancelled", error="Cancelled while it waited. No result will come.")
 
 
@@ -64,26 +65,26 @@ class Tools(Protocol):
     @property
     def definitions(self) -> Sequence[ToolDefinition]: ...
 
-    def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> Policy:
+    def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
         """The stricter of what the worker's rules and the session's say of a call with this work."""
 
-    def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> tuple[str, ...]:
+    def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> tuple[str, ...]:
         """The rules that would let this call run if they were in the session's `allow`, if there are any."""
 
-    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> bool:
+    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> bool:
         """Whether the session has a sandbox, and a call with this work would run outside it."""
 
-    def judged_path(self, tool: str, work: Work, restrictions: SettingsPatch) -> str | None:
+    def judged_path(self, tool: str, work: Work, restrictions: CallRules) -> str | None:
         """The work's path, if a rule goes by its spelling."""
 
-    def has_shell(self, restrictions: SettingsPatch) -> bool:
+    def has_shell(self, restrictions: CallRules) -> bool:
         """Whether a session under these restrictions can run commands."""
 
     def offers(self, tool: str, work: Work) -> bool:
         """Whether the worker still exposes the tool that planned this work."""
 
     def translate(
-        self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: SettingsPatch, workspace: str
+        self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: CallRules, workspace: str
     ) -> Plan | str:
         """The call's work, or the error that the model is to be told. `shown` has the tools of its request."""
 
@@ -115,14 +116,14 @@ class Calls:
         state = self._state
         assert state.configuration
         shown = state.configuration.tools if state.shown is None else state.shown
-        rules, workspace = state.rules_on_calls(state.overrides), state.configuration.workspace
+        rules, workspace = state.settings.rules_on_calls(state.overrides), state.configuration.workspace
         for call in calls:
             plan = _NOT_RUN[response.stop] if response.stop else self._tools.translate(call, shown, rules, workspace)
             if isinstance(plan, Plan):
                 plan = background.missing_subject(state, plan.work) or plan
             if isinstance(plan, str):
                 self._log.add(log.Translated(call_id=call.id, tool=call.name, error=clean(plan)))
-                self._finish(call.id, Result(text=plan, is_error=True))
+                self._finish(call.id, Result(text=plan, is_error=True), [_NOT_STARTED])
                 self.notice_deploy()
             elif self._is_held_by_tool(call):
                 self._plan(call.id, plan.work, held=True)
@@ -138,23 +139,26 @@ class Calls:
     def notice_deploy(self) -> None:
         """Have the session take up the worker's tools and default prompt, if it has others."""
         state = self._state
-        is_resolved = state.requested is None and not state.outdated
+        is_resolved = state.settings.requested is None and not state.outdated
         if is_resolved and state.configuration and state.configuration.deploy != self._tools.deploy:
             self._log.add(log.Deployed())
 
     def amend(self, approval: inbox.Approve) -> Amendment | str | None:
         """What an approver's changes make of a held call, or why it cannot have them."""
-        if not approval.arguments:
+        if not approval.changes_arguments:
             return None
         call, configuration = self._state.calls[approval.call_id], self._state.configuration
         assert configuration
         if call.arguments is None:
             return "this call's arguments were not kept, so they cannot be changed. Deny it, and say what to change"
-        arguments = json.dumps(parse_arguments(call.arguments) | approval.arguments, ensure_ascii=False)
+        kept = {} if approval.replace else parse_arguments(call.arguments)
+        arguments = json.dumps(kept | (approval.arguments or {}), ensure_ascii=False)
         # The call may be of an input with other overrides, whose tools are not those in effect.
         known = (*self._tools.definitions, *configuration.tools)
         changed = ToolCall(name=call.tool, arguments=arguments)
-        plan = self._tools.translate(changed, known, self._state.rules_on_calls(call.overrides), call.jobs[0].workspace)
+        plan = self._tools.translate(
+            changed, known, self._state.settings.rules_on_calls(call.overrides), call.jobs[0].workspace
+        )
         return f"the call is still held. {clean(plan)}" if isinstance(plan, str) else Amendment(arguments, plan.work)
 
     def why_not_outside(self, approval: inbox.Approve, amendment: Amendment | None) -> str | None:
@@ -181,13 +185,13 @@ class Calls:
 
     def why_not_always(self, approval: inbox.Approve) -> str | None:
         call = self._state.calls.get(approval.call_id)
-        if "/" in approval.call_id or self._state.bounds:
+        if "/" in approval.call_id or self._state.settings.bounds:
             why = "a subagent cannot be given a right that it did not inherit"
         elif call is None or not call.held:
             return None  # Any approval of it is refused.
-        elif approval.arguments:
+        elif approval.changes_arguments:
             why = "it cannot go with changed arguments"
-        elif not call.always or self._policy(call, {"allow": self.allow_after(approval)}) != "allow":
+        elif not call.always or self._policy(call, {"allow": list(self.allow_after(approval) or ())}) != "allow":
             why = "the host or the tool holds this call, or no rule of the session's could safely allow it"
         elif len(self.allow_after(approval) or ()) > MOST_ALLOWED:
             why = f"the session's allow is full, at {MOST_ALLOWED} rules"
@@ -200,9 +204,7 @@ class Calls:
         state = self._state
         if not (approval.always and state.configuration):
             return None
-        patches = [{"allow": state.configuration.session_settings.allow}, state.requested or {}]
-        named = [within(patch) for patch in (*patches, *state.changes.values())]
-        present = [patch["allow"] for patch in named if "allow" in patch][-1]
+        present = state.settings.upcoming.allow
         return tuple(dict.fromkeys([*(present or ()), *(state.calls[approval.call_id].always or ())]))
 
     def deny(self, call_id: str, reason: str | None) -> None:
@@ -277,7 +279,7 @@ class Calls:
             work = [job.operation for job in call.jobs]
             self._plan(call_id, work, held=True, always=self._always(call, work, call.jobs[0].workspace))
         elif ends_now:
-            self._finish(call_id, self._tools.format(call.tool, outcomes))
+            self._finish(call_id, self._tools.format(call.tool, outcomes), outcomes)
 
     def settle(self) -> None:
         """Decide held calls that are now denied or allowed, and give the results kept from other inputs' turns."""
@@ -291,7 +293,7 @@ class Calls:
                 outcomes = [job.outcome for job in call.jobs if job.outcome]
                 was_withdrawn = call.jobs[0].host is None
                 refusal = Result(text=outcomes[0].error or "", is_error=True)
-                self._finish(call_id, refusal if was_withdrawn else self._tools.format(call.tool, outcomes))
+                self._finish(call_id, refusal if was_withdrawn else self._tools.format(call.tool, outcomes), outcomes)
 
     def reassign(self, call_id: str, operation_id: str, away: HostAway) -> None:
         if call_id in self._state.background:
@@ -328,7 +330,9 @@ class Calls:
     def _leaves_sandbox(self, call: OpenCall, work: Sequence[Work]) -> bool:
         assert self._state.configuration
         workspace = call.jobs[0].workspace if call.jobs else self._state.configuration.workspace
-        return self._tools.leaves_sandbox(call.tool, work, workspace, self._state.rules_on_calls(call.overrides))
+        return self._tools.leaves_sandbox(
+            call.tool, work, workspace, self._state.settings.rules_on_calls(call.overrides)
+        )
 
     def _is_held_by_tool(self, call: ToolCall) -> bool:
         configuration, input_id = self._state.configuration, self._state.calls[call.id].input_id
@@ -336,16 +340,20 @@ class Calls:
         around = configuration.workspace, configuration.settings.context
         return self._tools.holds(call, Circumstances(self._session, *around, call.id, input_id or ""))
 
-    def _policy(self, call: OpenCall, supposing: SettingsPatch | None = None, *, accepted_only: bool = False) -> Policy:
-        restrictions = self._state.rules_on_calls(call.overrides, accepted_only=accepted_only) | (supposing or {})
+    def _policy(self, call: OpenCall, supposing: CallRules | None = None, *, accepted_only: bool = False) -> Policy:
+        restrictions = self._state.settings.rules_on_calls(call.overrides, accepted_only=accepted_only) | (
+            supposing or {}
+        )
         work = [job.operation for job in call.jobs]
         return self._tools.policy(call.tool, work, call.jobs[0].workspace, restrictions)
 
     def _always(self, call: OpenCall, work: Sequence[Work], workspace: str) -> tuple[str, ...] | None:
         """A child's bounds, or overrides with an `allow` of their own, would keep a new rule from holding."""
-        if self._state.bounds or "allow" in call.overrides:
+        if self._state.settings.bounds or "allow" in call.overrides:
             return None
-        return self._tools.always(call.tool, work, workspace, self._state.rules_on_calls(call.overrides)) or None
+        return (
+            self._tools.always(call.tool, work, workspace, self._state.settings.rules_on_calls(call.overrides)) or None
+        )
 
     def _is_now_allowed(self, call: OpenCall) -> bool:
         """Only an `allow` releases a call. One that was offered no rule may be held by its tool."""
@@ -383,13 +391,13 @@ class Calls:
 
     def _withdraw(self, call_id: str, text: str) -> None:
         ends_now = self._may_be_seen(self._state.calls[call_id])
-        kept = None if ends_now else Outcome(state="cancelled", error=text)
+        kept = None if ends_now else Outcome(state="cancelled", error=text, cause="not-run")
         for job in self._unfinished(call_id):
             self._log.add(log.OperationChanged(call_id=call_id, id=job.operation.id, state="cancelled", outcome=kept))
         if ends_now:
-            self._finish(call_id, Result(text=text, is_error=True))
+            self._finish(call_id, Result(text=text, is_error=True), [_NOT_STARTED])
 
-    def _finish(self, call_id: str, result: Result) -> None:
+    def _finish(self, call_id: str, result: Result, outcomes: Sequence[Outcome]) -> None:
         call, text = self._state.calls[call_id], clean(result.text) if result.text.strip() else "(no output)"
         self._log.add(
             log.Resulted(
@@ -398,6 +406,8 @@ class Calls:
                 text=f"{call.amendment}\n{text}" if call.amendment else text,
                 is_error=result.is_error or None,
                 images=result.images,
+                cause=cause_of(outcomes) if result.is_error else None,
+                file=next((one.file for one in outcomes if one.file), None),
             )
         )
 

@@ -5,12 +5,13 @@
 2. Once the call is granted, `Spawn` starts the child, and the call is open until the child has closed. So a session
    that has closed has no descendant left, and a cancel that has ended has reached them all.
 3. A control that names a descendant's call is passed down, and is answered with that descendant's verdict.
-4. What a child spends is added to its parent's sum. When a budget is spent, the children are stopped.
+4. What a child spends is added to its parent's sum. `spending.py` says how they share a budget. When it is spent, the
+   children are stopped.
 5. A child closes once its task is settled, or once it finds its parent gone.
 6. A tighter rule goes down in the step in which it arrives, and so ahead of any approval that was sent after it.
 """
 
-from . import inbox, limits, restrictions
+from . import inbox, limits, restrictions, spending
 from . import items as log
 from .admission import Admission
 from .calls import Calls
@@ -59,11 +60,16 @@ class Children:
                 continue
             if not call.child.granted and (obstacle := _obstacle(state, call)):
                 self._refuse(call_id, obstacle)
-            elif spent := limits.budget_spent(state, call.overrides):
+            elif spent := spending.budget_spent(state, call.overrides):
                 self._calls.cancel(call_id, spent)
         if not state.answers_to_parent:
             for path in self._wanting_slots():
                 self._grant(path, limits.too_many(state, state.calls[path.partition("/")[0]]))
+
+    def reserve_requests(self) -> None:
+        if not spending.shares_budget(self._state):
+            for call_id, requests in spending.to_reserve(self._state).items():
+                self._log.add(log.Reserved(call_id=call_id, requests=requests))
 
     def _wanting_slots(self) -> list[str]:
         def is_undecided(path: str) -> bool:
@@ -81,7 +87,7 @@ class Children:
             self._refuse(path, refusal)
 
     def _refuse(self, call_id: str, why: str) -> None:
-        self._calls.end_wait(call_id, Outcome(state="failed", error=f"Not started: {why}."))
+        self._calls.end_wait(call_id, Outcome(state="failed", error=f"Not started: {why}.", cause="not-run"))
 
     # As a child
 
@@ -93,12 +99,14 @@ class Children:
         state = self._state
         if not (state.parent and state.answers_to_parent and state.parent.operation == terms.operation):
             return
-        bounds = state.bounds | restrictions.both(state.bounds, terms.bounds)
-        if (bounds, terms.tentative or {}) != (state.bounds, state.tentative_bounds):
+        bounds = state.settings.bounds | restrictions.both(state.settings.bounds, terms.bounds)
+        if (bounds, terms.tentative or {}) != (state.settings.bounds, state.settings.tentative_bounds):
             self._log.add(log.Bound(bounds=bounds, tentative=terms.tentative))
         for path in self._wanting_slots():
             if path in terms.grants:
                 self._grant(path, terms.grants[path] or None)
+        if terms.reserved and terms.reserved != state.reserved:
+            self._log.add(log.Reserved(requests=terms.reserved))
         if terms.task_queue != state.task_queue:
             self._control(inbox.Move(task_queue=terms.task_queue))
 
@@ -121,7 +129,7 @@ def _obstacle(state: State, call: OpenCall) -> str | None:
     names = [agent.name for agent in (state.configuration and state.configuration.agents) or ()]
     if (name := call.errand[1]) not in (None, *names):
         return f"there is no agent {str(name)[:80]!r}. Leave the name out, or pick from: {', '.join(names) or 'none'}"
-    return limits.too_deep(state, call.overrides) or limits.budget_spent(state, call.overrides)
+    return limits.too_deep(state, call.overrides) or spending.budget_spent(state, call.overrides)
 
 
 def _as_seen_by(call: OpenCall, outcome: Outcome) -> Outcome:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import FiniteFloat, PositiveInt
 
 from .messages import ToolDefinition
+from .price import Price
 from .record import Record
 from .settings import Policy, SandboxLevel, Settings, SettingsPatch
 
@@ -67,6 +68,8 @@ class Site(Record):
     """Those of AGENTS.md and its like."""
     surroundings: str | None = None
     """The date, the system and the repository's state, if the survey asked for them."""
+    date: str | None = None
+    """The date that they name."""
     skills: tuple[Skill, ...] = ()
     tools: tuple[ToolDefinition, ...] = ()
     """Those of MCP servers."""
@@ -109,6 +112,10 @@ class Configuration(Record):
     agents: tuple[AgentSummary, ...] | None = None
     surroundings: str | None = None
     """What the default prompt says of the host. It is found once, so that the provider's cache lasts."""
+    date: str | None = None
+    """The date that it names. The model hears of a later one in a note."""
+    price: Price | None = None
+    """The model's, to estimate requests by."""
     host_rules: RuleLists | None = None
     """Those of the workers that have served the session. They hold under any other, until its flags replace them."""
     workspace_rules: RuleLists | None = None

@@ -127,6 +127,8 @@ class _Reader:
                 self._later.append(Entry(item.seq, UserMessage(item.text, log.images_of(item)), is_input=True))
             case log.Crashed():
                 self._later.append(Entry(item.seq, UserMessage(f"[The host reports a crash]\n{item.reason}")))
+            case log.Note(cause="date"):
+                self._later.insert(0, Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))
             case log.Note():
                 self._later.append(Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))
             case log.Answered(state="answered") if item.text:

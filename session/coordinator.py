@@ -7,8 +7,9 @@ replay does not depend on anything in this file.
 The rules:
 
 1. A turn starts when an input awaits its answer, the model has something new to see, no request is in flight, and no
-   settings are being resolved.
-2. After a response, the next turn waits until that response's calls are all done or GRACE has passed.
+   settings are being resolved. Under a budget it also waits for room in it, as `spending.py` says.
+2. After a response, the next turn waits until that response's calls are all done or GRACE has passed. Of more than
+   MANY_CALLS, the results are gathered until they stop coming for a while, since a turn for each would repeat them all.
 3. With nothing new and calls running, the session sleeps. After REMINDER of quiet it tells the model what runs,
    and then ever more seldom, since each such turn is paid for in full. Only a running operation causes one.
 4. Inputs are answered by the last reply once none of their calls is open and the model has seen every result.
@@ -23,7 +24,7 @@ The rules:
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
-from . import background, inbox, repeats, restrictions
+from . import background, inbox, repeats, restrictions, spending
 from . import items as log
 from .admission import Admission
 from .calls import Calls, Tools
@@ -63,6 +64,8 @@ from .tree import Brief, Bulletin, Diff, Terms
 from .turns import MAX_NUDGES, Turns
 
 GRACE = 1.0
+MANY_CALLS = 8
+LONGEST_GATHERING = 60.0
 REMINDER = 600.0
 REMINDER_GROWTH = 6
 LONGEST_SLEEP = 6 * 3600.0
@@ -130,9 +133,10 @@ class Coordinator:
                 mail[new[0]] = first.model_copy(update={"settings": None})
             elif inbox.are_valid(own):
                 # The input may be rejected for another fault, and must then leave nothing behind but restrictions.
-                own = restrictions.tightening(state.restrictions({}), own)
+                own = restrictions.tightening(state.settings.restrictions({}), own)
             settings = settings | own
-        self._log.add(log.Opened(task_queue=task_queue, settings=settings))
+        cut_off = spending.estimate(state) if state.turn else None
+        self._log.add(log.Opened(task_queue=task_queue, settings=settings, cut_off=cut_off))
         if opening.gap:
             self._log.add(log.Note(cause="gap", text=_GAP))
         return mail
@@ -217,8 +221,10 @@ class Coordinator:
             case Spawn(call_id=call_id) | Attend(call_id=call_id), Failure(message=message):
                 self._calls.end_wait(call_id, Outcome(state="failed", error=message))
             case Rewind(), Rewound() as rewound if state.forking:
-                assert isinstance(state.forking.control, inbox.ForkAt)
-                record_fork(self._log, rewound, with_sandbox(state, state.forking.control.settings or {}))
+                fork = state.forking.control
+                assert isinstance(fork, inbox.ForkAt)
+                kept = state.settings.to_keep if fork.keep_settings else {}
+                record_fork(self._log, rewound, with_sandbox(state, kept | (fork.settings or {})))
                 self._log.answer([state.forking.id], "answered", "")
             case Rewind(), Failure(message=message) if state.forking:
                 self._log.answer([state.forking.id], "rejected", message)
@@ -241,6 +247,7 @@ class Coordinator:
         self._calls.settle()
         if state.takes_mail and not state.closed:
             self._work()
+        self._children.reserve_requests()
         self._children.close_if_done(is_orphan=self._is_orphan)
         self._admission.answer_controls()
         if state.stopping == "now" and not state.is_ending_calls:
@@ -316,11 +323,18 @@ def _is_answered(state: State) -> bool:
 def _is_held_up(state: State) -> bool:
     """Whether the next turn or limit must wait. Whoever hears of a spent budget may take the tree's worker away."""
     is_stopping_agents = any(call.child and call.why_cancelled and not call.ended for call in state.calls.values())
-    return bool(state.turn or pending_change(state) or is_stopping_agents)
+    return bool(state.turn or pending_change(state) or is_stopping_agents or spending.awaits_room(state))
 
 
 def _grace_ends(state: State) -> float:
-    return max((call.started + GRACE for call in state.own_calls if call.turn == state.turns), default=0)
+    calls = state.own_calls
+    ends = max((call.started + GRACE for call in calls if call.turn == state.turns), default=0)
+    starts = [call.started for call in calls if call.running]
+    if state.most_calls <= MANY_CALLS or state.waiting or not starts:
+        return ends
+    # The longer the calls have taken so far, the further apart their results may lie.
+    pause = min(max((state.last_result_at - max(starts)) / 2, GRACE), LONGEST_GATHERING)
+    return max(ends, state.last_result_at + pause)
 
 
 def _reminder_due(state: State) -> float | None:
@@ -335,5 +349,5 @@ def _reminder_due(state: State) -> float | None:
 def _time_budget_ends(state: State) -> float | None:
     if not state.busy or pending_change(state):
         return None
-    seconds: float | None = state.restrictions(state.overrides).get("max_seconds")
+    seconds = state.settings.restrictions(state.overrides).get("max_seconds")
     return seconds and state.task_started + seconds

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from . import inbox, queue
+from . import inbox, queue, spending
 from . import items as log
 from .items import AnswerState, Item
 from .state import State
@@ -24,8 +24,8 @@ class Draft:
             self.add(log.Answered(inputs=tuple(inputs), state=state, text=text))
 
     def abort_turn(self) -> None:
-        if self.state.turn:
-            self.add(log.Aborted(cause="interrupt"))
+        if turn := self.state.turn:
+            self.add(log.Aborted(cause="interrupt", turn=turn.number, cut_off=spending.estimate(self.state)))
 
     def join_text(self, text: inbox.ExternalInput) -> None:
         """Add an external input to the conversation, whether or not it was queued."""

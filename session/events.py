@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from . import queue
 from .configuration import Configuration
-from .inbox import ForkAt, settings_of
+from .inbox import ForkAt
 from .items import Compacted, CompactionCause, ForkPoint, Remedy, Responded
 from .operations import Outcome
 from .parts import Job
@@ -99,6 +99,12 @@ class Failure(Record):
     omission: Compacted | None = None
     """For a summary that was refused: the compaction as it would be without one."""
     attempts: int | None = None
+    cut_off: int | None = None
+    """How many of the attempts broke off, and so were paid for."""
+    text: str | None = None
+    """What the last of them had written."""
+    may_retry: Literal[True] | None = None
+    """Only the budget kept the turn from another attempt."""
 
 
 class Verdict(Record):
@@ -203,17 +209,16 @@ def pending_change(state: State) -> Configure | None:
     """
     if state.closed or not state.takes_mail:
         return None
-    # A change waits for a worker on its operations queue. If that was mistyped, only a later change can mend it.
-    mend = {name: patch[name] for patch in state.changes.values() for name in patch.keys() & {"operations_queue"}}
-    for input_id, patch in state.changes.items():
-        return Configure(input_id, state.requested_with(patch | mend), state.overrides)
-    if state.requested is not None and (state.busy or state.compaction):
-        return Configure(None, state.requested, state.overrides)
+    settings = state.settings
+    if change := settings.first_change():
+        return Configure(*change, state.overrides)
+    if settings.requested is not None and (state.busy or state.compaction):
+        return Configure(None, settings.requested, state.overrides)
     if entry := queue.to_resolve(state):
-        patch = state.requested_with(settings_of(entry.input))
+        patch = settings.to_resolve(settings.sent_with(entry.input))
         return Configure(entry.input.id, patch, queue.overrides_of(state, entry.input))
     if (overrides := queue.to_unpark(state)) is not None:
-        return Configure(None, state.requested or {}, overrides)
+        return Configure(None, settings.requested or {}, overrides)
     if state.outdated and state.busy:
         return Configure(None, {}, state.overrides)
     return None

@@ -21,10 +21,11 @@ def rewind(state: State) -> Rewound:
     point = log.ForkPoint(
         seq=state.seq,
         configuration=state.configuration,
-        requested=state.requested or {},
+        requested=state.settings.requested or {},
         unfinished=bool(state.news or state.waiting or (state.turn and not state.turn.compaction)),
         reply=state.reply,
         tokens=state.tokens + state.unsent_tokens,
+        files=state.files,
     )
     open_calls = {call_id: call.tool for call_id, call in state.calls.items()}
     return Rewound(point=point, open_calls=open_calls, background=tuple(state.background) or None)
@@ -32,7 +33,7 @@ def rewind(state: State) -> Rewound:
 
 def with_sandbox(state: State, settings: SettingsPatch) -> SettingsPatch:
     """A fork's settings, with the sandbox that its session has now. The fork point may lie before it got one."""
-    holding = state.restrictions({})
+    holding = state.settings.restrictions({})
     sandbox = {name: holding.get(name) for name in ("sandbox", "sandbox_network")}
     return sandbox | settings if holding.get("sandbox") else settings
 
@@ -41,7 +42,7 @@ def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent:
     point = rewound.point.model_copy(update={"requested": rewound.point.requested | settings})
     draft.add(log.Forked(point=point, parent=parent, open_calls=rewound.open_calls or None))
     for call_id, tool in rewound.open_calls.items():
-        draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True))
+        draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True, cause="lost"))
     gone = [call_id for call_id in rewound.background or () if call_id not in draft.state.background]
     background.disown(
         draft, gone, "it stayed with the session that this one was forked from" if parent else "it has ended"
@@ -58,8 +59,8 @@ def fork_beside(
     draft = Draft(state, now)
     record_fork(draft, rewind(state), settings, parent)
     draft.add(log.Opened(task_queue=task_queue, settings={}))
-    if present.bounds or present.host_rules:
-        draft.add(log.Bound(bounds=present.bounds, host_rules=present.host_rules))
+    if present.settings.bounds or present.settings.host_rules:
+        draft.add(log.Bound(bounds=present.settings.bounds, host_rules=present.settings.host_rules))
     why = "the session was forked before this was answered"
     draft.abandon_inputs(why)
     controls = [input_id for input_id, answer in draft.state.answers.items() if answer.state == "pending"]

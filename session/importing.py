@@ -52,15 +52,15 @@ def cut_loose(draft: Draft, mail: Sequence[str], operation: str | None) -> list[
     for text in mail:
         letter = inbox.read(text)
         if isinstance(letter, Terms):
-            bounds = state.bounds | restrictions.both(state.bounds, letter.bounds)
-            if letter.operation == operation and bounds != state.bounds:
+            bounds = state.settings.bounds | restrictions.both(state.settings.bounds, letter.bounds)
+            if letter.operation == operation and bounds != state.settings.bounds:
                 draft.add(log.Bound(bounds=bounds))
         elif not (isinstance(letter, inbox.Malformed) or (operation and letter.id.startswith(FROM_PARENT))):
             kept.append(letter.model_copy(update={"reply_to": None}).to_json().decode() if letter.reply_to else text)
     # The request is made again once the settings are resolved here.
     draft.abort_turn()
     for call_id, call in list(state.calls.items()):
-        draft.add(log.Resulted(call_id=call_id, tool=call.tool, text=_result_of(call), is_error=True))
+        draft.add(log.Resulted(call_id=call_id, tool=call.tool, text=_result_of(call), is_error=True, cause="lost"))
     background.disown(draft, state.background, "it stayed with the session that was exported")
     for owed in state.replies:
         draft.add(log.Replied(id=owed.id, to=owed.to, owed=True, failure="an imported copy sends no reply"))
@@ -73,7 +73,7 @@ def cut_loose(draft: Draft, mail: Sequence[str], operation: str | None) -> list[
 
 def _back_in_the_sandbox(state: State) -> list[str]:
     """Whoever let a command leave the sandbox did so for another machine."""
-    allow = state.restrictions({}).get("allow") or ()
+    allow = state.settings.restrictions({}).get("allow") or ()
     inside = [rule for rule in allow if restrictions.parse_rule(rule)[0] != restrictions.UNSANDBOXED]
     if len(inside) == len(allow):
         return []

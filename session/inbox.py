@@ -22,6 +22,10 @@ MAX_ID_LENGTH = 256
 Delivery = Literal["next-turn", "interrupt", "queue"]
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 class Stop(Record):
     """Cancel the request and the operations, and close the session."""
 
@@ -65,6 +69,9 @@ class Approve(Record):
     action: Literal["approve"] = "approve"
     call_id: str
     arguments: dict[str, JsonValue] | None = Field(None, description="They replace the call's own of the same names")
+    replace: Literal[True] | None = Field(
+        None, exclude_if=_is_none, description="`arguments` are all that the call is to have: any other is dropped"
+    )
     reason: str | None = None
     by: _By = None
     always: bool | None = Field(
@@ -72,9 +79,13 @@ class Approve(Record):
     )
     sandboxed_only: Literal[True] | None = Field(
         None,
-        exclude_if=lambda value: value is None,
+        exclude_if=_is_none,
         description="Refuse this if the call would run outside the sandbox",
     )
+
+    @property
+    def changes_arguments(self) -> bool:
+        return self.arguments is not None if self.replace else bool(self.arguments)
 
 
 class Deny(Record):
@@ -111,6 +122,9 @@ class ForkAt(Record):
     action: Literal["fork"] = "fork"
     at: int = Field(gt=0, strict=True)
     settings: SettingsPatch | None = None
+    keep_settings: Literal[True] | None = Field(
+        None, exclude_if=_is_none, description="Go on with the present settings, in place of those at `at`"
+    )
 
 
 class Move(Record):
@@ -133,13 +147,7 @@ class ReplyTo(Record):
     # Temporal fails a workflow task for ever if a command has a name of over 1,000 bytes.
     workflow_id: str = Field(min_length=1, max_length=250)
     signal: str = Field(min_length=1, max_length=250)
-    empty: bool | None = Field(
-        None, exclude_if=lambda empty: empty is None, description="Send the signal with no argument"
-    )
-
-
-def _is_none(value: object) -> bool:
-    return value is None
+    empty: bool | None = Field(None, exclude_if=_is_none, description="Send the signal with no argument")
 
 
 class _Input(Record):

@@ -18,7 +18,7 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
     call, configuration = state.calls[call_id], state.configuration
     assert configuration
     job, (task, agent) = call.jobs[0], call.errand
-    bounds = state.restrictions(call.overrides)
+    bounds: SettingsPatch = dict(state.settings.restrictions(call.overrides))
     # A budget that is spent keeps a call from being granted, and has a granted one stopped.
     for name, used, least in (("max_tokens", state.spent.tokens, 1), ("max_cost", state.spent.known_cost, 1e-9)):
         if bounds.get(name):
@@ -38,7 +38,9 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
     )
     # A client's tools act on what its user sees, so they are for the agent that the user talks to.
     settings = {name: value for name, value in (own | overrides).items() if name != "client_tools"}
-    return settings | bounds, Brief(parent=parent, bounds=bounds, host=job.host, host_rules=state.host_rules, task=task)
+    return settings | bounds, Brief(
+        parent=parent, bounds=bounds, host=job.host, host_rules=state.settings.host_rules, task=task
+    )
 
 
 def within(bounds: SettingsPatch, settings: SettingsPatch) -> SettingsPatch:

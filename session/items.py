@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue
 
 from .configuration import Configuration, RuleLists
+from .files_read import FilesRead, FileUse
 from .inbox import Control, Delivery, ExternalInput, Input, ReplyTo
 from .messages import Image, ToolCall, Usage
-from .operations import Operation, OperationState, Outcome, Wait
+from .operations import Operation, OperationState, Outcome, ResultCause, Wait
 from .record import Record, check_version
 from .settings import SettingsPatch
+from .spent import Estimate
 from .tree import Bulletin, Diff, Parent
 
 ITEM_VERSION = 1
@@ -23,6 +25,8 @@ Remedy = Literal[
 ]  # fmt: skip
 """In the order in which they are tried, unless there is a hint. docs/recovery.md says what each does."""
 StopReason = Literal["stop", "stop-when-idle"]
+RefusalCause = Literal["settings", "context", "approved", "denied"]
+"""A worker refused the settings, the host's own check refused the `context`, or the call had been decided already."""
 
 
 class _Item(Record):
@@ -39,6 +43,8 @@ class Opened(_Item):
     kind: Literal["opened"] = "opened"
     task_queue: str
     settings: SettingsPatch
+    cut_off: Estimate | None = None
+    """For the request that was in flight when the last run was terminated. It is sent again."""
 
 
 class Configured(_Item):
@@ -97,6 +103,7 @@ class Controlled(_Item):
     control: Control
     refusal: str | None = None
     """Why it had no effect."""
+    cause: RefusalCause | None = None
     under_way: Literal[True] | None = None
     """Its effect takes time, and an `answer` item will tell of it."""
     allow: tuple[str, ...] | None = None
@@ -119,14 +126,16 @@ class Rejected(_Item):
     reason: str
     digest: str | None = None
     """Of a malformed signal."""
+    cause: RefusalCause | None = None
 
 
 class Note(_Item):
     """The coordinator's own word to the model."""
 
     kind: Literal["note"] = "note"
-    cause: Literal["heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt"]
+    cause: Literal["heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date"]
     text: str
+    date: str | None = None
 
 
 class Checking(_Item):
@@ -189,6 +198,8 @@ class Responded(_Item):
     report: Report | None = None
     attempts: int | None = None
     """How often the request was sent, if more than once."""
+    cut_off: Estimate | None = None
+    """For those of the attempts that broke off, which a provider bills too."""
 
 
 class Instruction(Record):
@@ -221,6 +232,7 @@ class Compacted(_Item):
     tokens: int
     """The estimated size of what is left."""
     attempts: int | None = None
+    cut_off: Estimate | None = None
 
 
 class Trial(_Item):
@@ -254,6 +266,10 @@ class Aborted(_Item):
     cause: Literal["error", "overflow", "interrupt"]
     message: str | None = None
     attempts: int | None = None
+    turn: int | None = None
+    text: str | None = None
+    """What the model had written of its reply. It stays for people to read, and the model does not see it again."""
+    cut_off: Estimate | None = None
 
 
 class Translated(_Item):
@@ -321,6 +337,15 @@ class Granted(_Item):
     refusal: str | None = None
 
 
+class Reserved(_Item):
+    """The requests that the tree's budget has room for, named as in a bulletin. See `spending.py`."""
+
+    kind: Literal["reserved"] = "reserved"
+    call_id: str | None = None
+    """At the top of a tree, the call whose descendants these are. Without it, they are all that the parent allows."""
+    requests: tuple[str, ...]
+
+
 class Spawned(_Item):
     """A call has started its child."""
 
@@ -377,6 +402,9 @@ class Resulted(_Item):
     text: str
     is_error: Literal[True] | None = None
     images: tuple[Image, ...] | None = None
+    cause: ResultCause | None = None
+    """What kind of error it is."""
+    file: FileUse | None = None
 
 
 class Backgrounded(_Item):
@@ -411,6 +439,7 @@ class ForkPoint(Record):
     unfinished: bool
     reply: str
     tokens: int
+    files: FilesRead | None = None
 
 
 class Forked(_Item):
@@ -429,9 +458,14 @@ class Closed(_Item):
     reason: StopReason
 
 
-def _check_version(data: Any) -> Any:
-    if isinstance(data, dict):
-        check_version(data.get("v", ITEM_VERSION), [ITEM_VERSION], "a log item")
+def _as_stored(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return data
+    check_version(data.get("v", ITEM_VERSION), [ITEM_VERSION], "a log item")
+    # Releases through c5df38a marked this refusal only by its first word.
+    if data.get("kind") in ("rejected", "control") and "cause" not in data:
+        is_about_context = str(data.get("refusal") or data.get("reason")).startswith("context:")
+        return data | {"cause": "context"} if is_about_context else data
     return data
 
 
@@ -460,6 +494,7 @@ Item = Annotated[
     | Cancelling
     | Waiting
     | Granted
+    | Reserved
     | Spawned
     | Heard
     | Bound
@@ -472,7 +507,7 @@ Item = Annotated[
     | Forked
     | Closed,
     Field(discriminator="kind"),
-    BeforeValidator(_check_version),
+    BeforeValidator(_as_stored),
 ]
 
 

@@ -1,35 +1,27 @@
-"""The limits on a session's turns, and on what its whole tree may spend and start."""
+"""The limits on a session's turns, and on the agents that its whole tree may start. `spending.py` has the budgets."""
 
 from .parts import OpenCall
 from .settings import DEFAULT_MAX_AGENTS, DEFAULT_MAX_DEPTH, SettingsPatch
+from .spending import budget_spent
 from .state import State
 
 
 def limit_reached(state: State) -> str | None:
     """Why the next turn may not start."""
-    most = state.restrictions(state.overrides)["max_turns"]
+    most = state.settings.restrictions(state.overrides)["max_turns"]
     if state.task_turns >= most and not state.is_retrying:
         return f"the limit of {most} turns for one input (max_turns) is reached"
     return budget_spent(state, state.overrides)
 
 
-def budget_spent(state: State, overrides: SettingsPatch) -> str | None:
-    limits, spent = state.restrictions(overrides), state.spent
-    if (most := limits.get("max_tokens")) and spent.tokens >= most:
-        return f"the session has used {spent.tokens} tokens of its {most}: raise max_tokens to go on"
-    if (most := limits.get("max_cost")) and spent.known_cost >= most:
-        return f"the session has cost ${spent.known_cost:.4f} of its ${most:g}: raise max_cost to go on"
-    return None
-
-
 def too_deep(state: State, overrides: SettingsPatch) -> str | None:
-    most = state.restrictions(overrides).get("max_depth", DEFAULT_MAX_DEPTH)
+    most = state.settings.restrictions(overrides).get("max_depth", DEFAULT_MAX_DEPTH)
     is_reached = (state.parent.depth if state.parent else 0) >= most
     return f"agents may be nested only {most} deep (max_depth). Do the task yourself" if is_reached else None
 
 
 def too_many(state: State, call: OpenCall) -> str | None:
     """Why one of the root's own calls may lead to no further agent."""
-    most = state.restrictions(call.overrides).get("max_agents", DEFAULT_MAX_AGENTS)
+    most = state.settings.restrictions(call.overrides).get("max_agents", DEFAULT_MAX_AGENTS)
     is_reached = state.agents_by_input.get(call.input_id or "", 0) >= most
     return f"all {most} agents for this input (max_agents) are used. Do the task yourself" if is_reached else None

@@ -1,15 +1,19 @@
 """Operations: serializable, versioned descriptions of work, and what comes of them."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field, JsonValue
 
 from .configuration import Isolation
+from .files_read import FilesRead, FileUse
 from .messages import Image
 from .record import Record
 
 FinalState = Literal["completed", "failed", "cancelled", "lost"]
 OperationState = Literal["pending", "running"] | FinalState
+ResultCause = Literal["not-run", "cancelled", "lost", "limit", "failed"]
+"""Why a call's result is an error. With `limit`, its agent reached one."""
 
 CANCEL = "cancel"
 WAIT = "dawam/wait"
@@ -71,10 +75,23 @@ class Outcome(Record):
     """The host's part is over, and the real outcome is still to come."""
     runs_on: Literal[True] | None = None
     """This is the call's result, but its command goes on in the background."""
+    cause: Literal["not-run", "limit"] | None = None
+    """Says more than `state` does."""
+    file: FileUse | None = None
 
 
 WITHHELD = Outcome(state="cancelled", error="Not run: the rules for this tool were tightened before it started.")
 """The outcome of an operation that was sent to its host, but that the host was then told not to start."""
+
+
+def cause_of(outcomes: Sequence[Outcome]) -> ResultCause:
+    """For a result that is an error."""
+    for outcome in outcomes:
+        if outcome.cause:
+            return outcome.cause
+        if outcome.state == "cancelled" or outcome.state == "lost":
+            return "not-run" if outcome == WITHHELD else outcome.state
+    return "failed"
 
 
 class Result(Record):
@@ -110,6 +127,8 @@ class Assignment(Record):
     """The operation of the call that this one is `about`."""
     root: str | None = None
     """For a subagent: the session at the top of its tree, whose sandbox it shares."""
+    files: FilesRead | None = None
+    """For a change to a file: what the model had read when it made the call."""
     confinement: Confinement | None = None
     """The host fills this in."""
 

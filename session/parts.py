@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from . import inbox
-from .items import AnswerState
+from .items import AnswerState, RefusalCause
 from .operations import Operation, Outcome, Wait
 from .record import Record
 from .settings import SettingsPatch
@@ -17,6 +17,7 @@ class Answer(Record):
 
     state: AnswerState
     text: str = ""
+    cause: RefusalCause | None = Field(None, exclude_if=lambda cause: cause is None)
 
 
 PENDING = Answer(state="pending")
@@ -75,7 +76,7 @@ class OpenCall(Record):
     arguments: str | None = None
     """None if they are too long to keep."""
     amendment: str | None = None
-    """Tells the model how an approver changed them."""
+    """Tells the model how an approver changed them, and what the approver said."""
     child: Child | None = None
     early: Outcome | None = None
     """A `result` that came before the call began to wait."""
@@ -156,6 +157,14 @@ class Queued(Record):
 class Rejection(Record):
     reason: str
     digest: str | None = None
+    cause: RefusalCause | None = None
+
+
+class Decision(Record):
+    """What became of a held call. Whoever comes too late to decide it is told."""
+
+    verdict: Literal["approved", "denied"]
+    by: str | None = None
 
 
 class Lineage(Record):

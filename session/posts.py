@@ -11,7 +11,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from . import inbox, restrictions
+from . import inbox, restrictions, spending
 from .interim import is_at_rest
 from .items import AnswerState
 from .operations import Outcome
@@ -25,7 +25,6 @@ from .tree import FROM_PARENT, Bulletin, Terms
 
 MAX_REPLY_BYTES = 256 * 1024
 STOP = inbox.ControlInput(id=f"{FROM_PARENT}stop", payload=inbox.Stop())
-NO_ANSWER = "The agent gave no answer"
 _MOST_LISTED = 200
 
 
@@ -78,21 +77,22 @@ def relayed_id(input_id: str) -> str:
 
 
 def to_children(state: State) -> list[TreePost]:
-    posts = []
+    posts, reserved = [], spending.by_call(state.reserved)
     for call_id, call in state.calls.items():
         child, job = call.child, call.waiting_job
         if not (child and child.session and child.granted and job and state.task_queue):
             continue
         messages: list[inbox.ControlInput | Terms] = []
-        if child.grants or state.changed_at > child.granted:
-            bounds = _handed_down(state.restrictions(call.overrides, accepted_only=True))
-            holding = _handed_down(state.restrictions(call.overrides))
+        if child.grants or call_id in reserved or state.changed_at > child.granted:
+            bounds = _handed_down(state.settings.restrictions(call.overrides, accepted_only=True))
+            holding = _handed_down(state.settings.restrictions(call.overrides))
             terms = Terms(
                 operation=job.operation.id,
                 bounds=bounds,
                 tentative=None if holding == bounds else holding,
                 task_queue=state.task_queue,
                 grants=child.grants,
+                reserved=tuple(name.partition("/")[2] for name in reserved.get(call_id, ())) or None,
             )
             messages.append(terms)
         for input_id, one in state.under_way.items():
@@ -105,14 +105,16 @@ def to_children(state: State) -> list[TreePost]:
     return posts
 
 
-def _handed_down(holding: SettingsPatch) -> SettingsPatch:
-    return {name: value for name, value in holding.items() if name in (*restrictions.RIGHTS, "max_depth")}
+def _handed_down(holding: restrictions.Restrictions) -> SettingsPatch:
+    return {
+        name: value for name, value in holding.items() if name in (*restrictions.RIGHTS, "max_depth", *spending.BUDGETS)
+    }
 
 
 def to_parent(state: State) -> list[TreePost]:
     assert state.parent
     bulletin = bulletin_of(state)
-    has_news = bulletin.turns or bulletin.verdicts or bulletin.outcome
+    has_news = bulletin.turns or bulletin.requests or bulletin.verdicts or bulletin.outcome
     return [TreePost(session=state.parent.session, message=bulletin)] if has_news else []
 
 
@@ -137,6 +139,7 @@ def bulletin_of(state: State) -> Bulletin:
         doing=state.doing,
         calls=tuple(calls[:_MOST_LISTED]) or None,
         rests=is_at_rest(state) or None,
+        requests=spending.for_parent(state) or None,
         verdicts=dict(verdicts[-_MOST_LISTED:]) or None,
         outcome=_outcome(state.task_answer) if state.has_returned else None,
     )
@@ -146,4 +149,5 @@ def _outcome(answer: Answer | None) -> Outcome:
     if answer and answer.state == "answered":
         return Outcome(output=answer.text)
     why = f" ({answer.state}): {answer.text}" if answer else "."
-    return Outcome(state="failed", error=f"{NO_ANSWER}{why}\nIts work so far may have taken effect.")
+    error = f"The agent gave no answer{why}\nIts work so far may have taken effect."
+    return Outcome(state="failed", error=error, cause="limit" if answer and answer.state == "limit" else None)

@@ -1,6 +1,7 @@
 """The system prompt."""
 
 import json
+import time
 from collections.abc import Sequence
 
 from .configuration import AgentSummary, Site
@@ -79,6 +80,11 @@ def system_prompt(
         schema = json.dumps(settings.output_schema, ensure_ascii=False)
         parts.append(f"Your final answer must be only JSON that meets this JSON Schema:\n{schema}")
     return "\n\n".join(part for part in parts if part)
+
+
+def date_at(seconds: float) -> str:
+    """The date as the model is told it, in the worker's time zone."""
+    return time.strftime("%Y-%m-%d, a %A", time.localtime(seconds))
 
 
 def _sandbox(settings: Settings, site: Site) -> str:

@@ -39,11 +39,8 @@ def needs_worker(state: State, one: Input) -> bool:
     """Whether the input needs settings other than those in effect, which only a worker can resolve."""
     if overrides_of(state, one) != state.overrides:
         return True
-    if not (settings := inbox.settings_of(one)):
-        return False
-    if not state.configuration or state.requested is not None or state.changes:
-        return True
-    return state.configuration.session_settings.model_dump(mode="json", include=set(settings)) != settings
+    patch = state.settings.sent_with(one)
+    return bool(patch) and not state.settings.has_in_effect(patch)
 
 
 def joins_at_once(state: State, one: Input) -> bool:

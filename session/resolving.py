@@ -15,6 +15,7 @@ from .errors import UsageError
 from .events import Configure, Resolution
 from .messages import ToolDefinition
 from .operations import WITH_BASH
+from .price import Price
 from .prompt import system_prompt
 from .record import Record, explain
 from .settings import Settings, SettingsPatch
@@ -39,6 +40,7 @@ class Configuring(Record):
     """The agent that a new child is to be."""
     surroundings: dict[str, str] | None = None
     """What the prompt has said of the host so far, by the workspace."""
+    date: str | None = None
     host_rules: RuleLists | None = None
 
     @property
@@ -49,16 +51,17 @@ class Configuring(Record):
     @classmethod
     def of(cls, command: Configure, state: State) -> Self:
         configuration = state.configuration
-        is_unasked = configuration and not command.patch and state.requested is None
+        is_unasked = configuration and not command.patch and state.settings.requested is None
         return cls(
             current=configuration.session_settings if configuration else None,
             patch=command.patch,
             overrides=command.overrides or None,
             default_prompt=configuration.default_prompt if configuration else True,
             keep=True if is_unasked else None,
+            date=configuration.date if configuration else None,
             host=state.host,
-            host_rules=state.host_rules,
-            bounds=state.bounds or None,
+            host_rules=state.settings.host_rules,
+            bounds=state.settings.bounds or None,
             agent=state.parent.agent if state.parent and not configuration else None,
             surroundings={configuration.workspace: told}
             if configuration and (told := configuration.surroundings)
@@ -132,8 +135,10 @@ class Resolver:
         warnings = [f"overrides cannot loosen {name}, so the session's own value holds too" for name in loosened]
         return Choice(base, settings, "system_prompt" not in own, warnings)
 
-    def resolve(self, request: Configuring, choice: Choice, site: Site, context_window: int | None) -> Resolution:
-        """`context_window` is the model's, if that is known. Raises UsageError."""
+    def resolve(
+        self, request: Configuring, choice: Choice, site: Site, context_window: int | None, price: Price | None = None
+    ) -> Resolution:
+        """`context_window` and `price` are the model's, if they are known. Raises UsageError."""
         found = _sandbox_at(site, choice.settings)
         if site.no_sandbox and found.get("sandbox") is True:
             raise UsageError(
@@ -162,7 +167,8 @@ class Resolver:
         )
         if self.needs_skills and not site.skills:
             exposed.pop("SkillUse", None)
-        surroundings = (request.surroundings or {}).get(site.workspace) or site.surroundings
+        told = (request.surroundings or {}).get(site.workspace)
+        surroundings, date = (told, request.date) if told else (site.surroundings, site.date)
         tools = tuple(tool for name, tool in exposed.items() if settings.tools is None or name in settings.tools)
         delegates = self.agents is not None and any(tool.name == AGENT_TOOL for tool in tools)
         listed = [AgentSummary(name=one.name, description=one.description) for one in agents.values() if delegates]
@@ -181,6 +187,8 @@ class Resolver:
             deploy=self.deploy,
             agents=tuple(listed) or None,
             surroundings=surroundings,
+            date=date,
+            price=price,
             host_rules=self.given_rules.replacing(request.host_rules),
             workspace_rules=site.rules,
             no_sandbox=site.no_sandbox,

@@ -9,12 +9,12 @@ so None is its strictest value.
 import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from pydantic import ValidationError
 
-from .configuration import Isolation
-from .settings import Policy, Settings, SettingsPatch
+from .configuration import Isolation, RuleLists
+from .settings import Policy, SandboxLevel, Settings, SettingsPatch
 
 _STRICTNESS: tuple[Policy, ...] = ("allow", "ask", "deny")
 BASH = "Bash"
@@ -23,6 +23,28 @@ UNSANDBOXED = "Unsandboxed"
 ON_PATHS = ("Read", "Edit", "Write")
 LIKE_BASH = (*ON_PATHS, "BashInput")
 """The built-in tools that do what a command could, and so fall under the rules for Bash."""
+
+
+class Restrictions(TypedDict, total=False):
+    approvals: dict[str, Policy] | None
+    allow: list[str] | None
+    tools: list[str] | None
+    sandbox: SandboxLevel | None
+    sandbox_network: bool | None
+    max_turns: int
+    max_seconds: float | None
+    max_tokens: int | None
+    max_cost: float | None
+    max_agents: int
+    max_depth: int
+
+
+class CallRules(Restrictions, total=False):
+    """The restrictions, and what else a call is judged by, which no sender can set."""
+
+    host_rules: RuleLists | None
+    workspace_rules: RuleLists | None
+    no_sandbox: str | None
 
 
 def strictest(*policies: Policy) -> Policy:
@@ -104,6 +126,10 @@ def of(settings: Settings) -> SettingsPatch:
     return {"allow": None} | settings.model_dump(mode="json", include=set(NAMES), exclude_none=True)
 
 
+def on_calls(settings: Settings, host_rules: RuleLists | None) -> CallRules:
+    return cast("CallRules", of(settings) | {"host_rules": host_rules})
+
+
 def within(patch: SettingsPatch) -> SettingsPatch:
     """The restrictions that a patch names. A wrong value is left out: resolving the patch will report it."""
     found: SettingsPatch = {}
@@ -115,7 +141,7 @@ def within(patch: SettingsPatch) -> SettingsPatch:
     return found
 
 
-def both(old: SettingsPatch, new: SettingsPatch) -> SettingsPatch:
+def both(old: Mapping[str, Any], new: SettingsPatch) -> SettingsPatch:
     """For each restriction that `new` names, the value that keeps the old one too."""
     return {name: _meet(name, old.get(name), value) for name, value in within(new).items()}
 
@@ -130,7 +156,7 @@ def loosened(old: SettingsPatch, new: SettingsPatch) -> list[str]:
     return sorted(name for name, value in both(old, new).items() if value != new[name])
 
 
-def tightening(old: SettingsPatch, new: SettingsPatch) -> SettingsPatch:
+def tightening(old: Mapping[str, Any], new: SettingsPatch) -> SettingsPatch:
     """What a change of settings does at once, before it is resolved."""
     tighter = both(old, new)
     if "tools" in tighter and tighter["tools"] != new["tools"]:
@@ -139,7 +165,7 @@ def tightening(old: SettingsPatch, new: SettingsPatch) -> SettingsPatch:
     return {name: value for name, value in tighter.items() if value != old.get(name)}
 
 
-def isolation(restrictions: SettingsPatch) -> Isolation | None:
+def isolation(restrictions: Mapping[str, Any]) -> Isolation | None:
     """The loosest sandbox in which commands may run, if they need one."""
     if not restrictions.get("sandbox"):
         return None

@@ -4,13 +4,30 @@ from .messages import Usage
 from .record import Record
 
 
+class Estimate(Record):
+    """What requests cost whose usage is not known: they are still to be made, or were cut off."""
+
+    tokens: int = 0
+    cost: float = 0
+    """In US dollars. It is 0 if the price is unknown."""
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(tokens=self.tokens + other.tokens, cost=self.cost + other.cost)
+
+    def __mul__(self, count: int) -> "Estimate":
+        return Estimate(tokens=self.tokens * count, cost=self.cost * count)
+
+    def or_more(self, other: "Estimate | None") -> "Estimate":
+        return Estimate(tokens=max(self.tokens, other.tokens), cost=max(self.cost, other.cost)) if other else self
+
+
 class Spent(Record):
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     estimated_tokens: int = 0
-    """Of turns for which the provider reported no usage."""
+    """Of requests for which the provider reported no usage, as it does not for one that is cut off."""
     known_cost: float = 0
     unpriced_turns: int = 0
 
@@ -25,6 +42,11 @@ class Spent(Record):
             known_cost=self.known_cost + (cost or 0),
             unpriced_turns=self.unpriced_turns + (cost is None),
         )
+
+    def add_cut_off(self, estimate: Estimate | None) -> "Spent":
+        if estimate is None:
+            return self
+        return self.moved(Spent(), Spent(estimated_tokens=estimate.tokens, known_cost=estimate.cost))
 
     def moved(self, before: "Spent", after: "Spent") -> "Spent":
         """This sum, once a part of it has gone from one figure to another."""

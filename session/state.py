@@ -9,11 +9,7 @@ An input that wants an answer moves through these fields, and is in just one of 
                                                   ▲   │ other overrides take effect while its calls are held
                                                   └─ parked
 
-Everything in `waiting` and `working` runs under the overrides of `configuration`, and so shares turns and an answer.
-
-Settings that are not in `configuration` yet wait in three places, which `events.pending_change` takes in this order:
-`changes` has those of controls, `requested` those of an opening or a fork, and `queued` those of inputs. Whatever any
-of them tightens holds meanwhile, which `restrictions` works out.
+Everything in `waiting` and `working` runs under the same overrides, and so shares turns and an answer.
 
 Calls are open from their response until their result. A call's jobs are held while they have no host, under way until
 they have an outcome, and the call has ended once all have one. Its result follows as soon as the model may see it. A
@@ -29,24 +25,27 @@ from typing import Any, Literal, Self, assert_never
 
 from pydantic import ConfigDict
 
-from . import budget, inbox, restrictions
+from . import budget, inbox
 from . import items as log
-from .configuration import Configuration, RuleLists
+from .configuration import Configuration
+from .files_read import FilesRead
 from .items import CompactionCause, Item, StopReason
 from .ladder import Ladder
 from .messages import ToolDefinition
 from .operations import BASH, Operation, Outcome
-from .parts import PENDING, Answer, Child, Job, Lineage, OpenCall, Queued, Rejection
+from .parts import PENDING, Answer, Child, Decision, Job, Lineage, OpenCall, Queued, Rejection
 from .record import Versioned
 from .repeats import Repeats
-from .settings import Settings, SettingsPatch
-from .spent import Spent
+from .session_settings import SessionSettings
+from .settings import SettingsPatch
+from .spent import Estimate, Spent
 from .text import digest, one_line, preview
 from .tree import TASK, Bulletin, Diff, Parent
 
 REMEMBERED_INPUTS = 200
 REMEMBERED_BYTES = 100_000
 """How many settled inputs a rollover carries, and how much of their text. Other ids are looked up in the store."""
+REMEMBERED_DECISIONS = 50
 KEPT_ARGUMENTS = 20_000
 """The characters of an open call's arguments that an approver can be shown in the status, and can change."""
 
@@ -56,6 +55,19 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
         "queued": {input_id: Queued.plain(input_id, text) for input_id, text in state.get("queued", {}).items()},
         "malformed": {input_id: {"reason": reason} for input_id, reason in state.get("malformed", {}).items()},
     }
+
+
+def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 had the fields of `SessionSettings` among its own."""
+    moved = state.keys() & SessionSettings.model_fields.keys()
+    queued = {input_id: Queued.model_validate(entry) for input_id, entry in state.get("queued", {}).items()}
+    of_inputs = {
+        input_id: {"patch": patch, "accepted": entry.checked}
+        for input_id, entry in queued.items()
+        if (patch := inbox.settings_of(entry.input))
+    }
+    settings = {name: state[name] for name in moved} | {"of_inputs": of_inputs}
+    return {name: value for name, value in state.items() if name not in moved} | {"settings": settings}
 
 
 def _models(configuration: Configuration) -> object:
@@ -85,9 +97,9 @@ class State(Versioned):
     """Small however long the log is. Heads and checkpoints store it."""
 
     model_config = ConfigDict(frozen=False)
-    migrations = {1: _from_version_1}
+    migrations = {1: _from_version_1, 2: _from_version_2}
 
-    v: int = 2
+    v: int = 3
     seq: int = 0
     at: float = 0
     task_queue: str | None = None
@@ -96,14 +108,8 @@ class State(Versioned):
     closed_before: StopReason | None = None
     """Why it was closed, while nothing has come of the mail that reopened it."""
 
-    configuration: Configuration | None = None
+    settings: SessionSettings = SessionSettings()
     host: str | None = None
-    host_rules: RuleLists | None = None
-    """As in the latest configuration. A fork does not take them back, and a child starts with its parent's."""
-    requested: SettingsPatch | None = None
-    """Settings to resolve before the next turn. If that fails they stay, since they may be restrictions."""
-    changes: dict[str, SettingsPatch] = {}
-    """Settings controls not yet resolved, by input id."""
     outdated: bool = False
     """Whether a deploy is still to be taken up."""
     shown: tuple[ToolDefinition, ...] | None = None
@@ -144,6 +150,12 @@ class State(Versioned):
     quiet_since: float = 0
     calls: dict[str, OpenCall] = {}
     calls_made: int = 0
+    most_calls: int = 0
+    """The most that have been open at once, since a response last found none open."""
+    last_result_at: float = 0
+    decisions: dict[str, Decision] = {}
+    """Of the latest calls that were approved or denied."""
+    files: FilesRead = FilesRead()
     background: dict[str, OpenCall] = {}
 
     task_turns: int = 0
@@ -152,7 +164,18 @@ class State(Versioned):
     nudges: int = 0
     """How often in a row the model was asked to mend a reply."""
     repeats: Repeats = Repeats()
+    date: str | None = None
+    """The latest that a note has told the model, if its context still holds that note."""
+
     spent: Spent = Spent()
+    last_request: Estimate | None = None
+    """What the latest request to the present model came to."""
+    first_request_of_agent: Estimate | None = None
+    """The most that a subagent's first request has come to."""
+    reserved: tuple[str, ...] = ()
+    """The requests of this session and its descendants that the tree's budget has room for."""
+    cut_off_turns: int = 0
+    """How many turns in a row have ended because their attempts broke off."""
 
     tokens: int = 0
     """The size of the last request and its response."""
@@ -175,8 +198,6 @@ class State(Versioned):
     forking: log.Controlled | None = None
 
     parent: Parent | None = None
-    bounds: SettingsPatch = {}
-    tentative_bounds: SettingsPatch = {}
     task_answer: Answer | None = None
     """The answer to the parent's task."""
     has_returned: bool = False
@@ -200,7 +221,7 @@ class State(Versioned):
 
     def draft(self) -> Self:
         """A copy that can change on its own."""
-        containers = ("changes", "answers", "malformed", "queued", "waiting", "working", "parked", "calls", "under_way")
+        containers = ("answers", "malformed", "queued", "waiting", "working", "parked", "calls", "under_way")
         return self.model_copy(update={name: getattr(self, name).copy() for name in containers})
 
     def trimmed(self) -> Self:
@@ -239,13 +260,16 @@ class State(Versioned):
 
     @property
     def idle(self) -> bool:
-        has_inputs = self.busy or self.parked or self.queued or self.changes
+        has_inputs = self.busy or self.parked or self.queued or self.settings.changes
         return not (has_inputs or self.turn or self.calls or self.compaction or self.forking)
 
     @property
+    def configuration(self) -> Configuration | None:
+        return self.settings.configuration
+
+    @property
     def overrides(self) -> SettingsPatch:
-        """Those in effect. They outlast their input, until another needs different ones."""
-        return (self.configuration and self.configuration.overrides) or {}
+        return self.settings.overrides
 
     @property
     def next_model(self) -> str:
@@ -276,32 +300,6 @@ class State(Versioned):
             if job.operation.type == BASH and job.host and not job.outcome
         }
 
-    def restrictions(
-        self, overrides: SettingsPatch, unread: Iterable[SettingsPatch] = (), *, accepted_only: bool = False
-    ) -> SettingsPatch:
-        """What holds under these overrides. Settings that are still on their way count as far as they tighten.
-
-        With `accepted_only`, those that a worker may yet reject are left out.
-        """
-        holding = restrictions.of(self.configuration.session_settings) if self.configuration else {}
-        patches = [inbox.settings_of(one.input) for one in self.queued.values() if one.checked or not accepted_only]
-        if not accepted_only:
-            patches += [self.requested or {}, *self.changes.values(), *unread]
-        tightenings = [restrictions.tightening(holding, patch) for patch in patches if patch]
-        for patch in (*tightenings, overrides, self.bounds, {} if accepted_only else self.tentative_bounds):
-            holding |= restrictions.both(holding, patch)
-        return holding
-
-    def rules_on_calls(
-        self, overrides: SettingsPatch, unread: Iterable[SettingsPatch] = (), *, accepted_only: bool = False
-    ) -> SettingsPatch:
-        """The restrictions, and what else a call is judged by, which no sender can set."""
-        return self.restrictions(overrides, unread, accepted_only=accepted_only) | {
-            "host_rules": self.host_rules,
-            "workspace_rules": self.configuration and self.configuration.workspace_rules,
-            "no_sandbox": self.configuration and self.configuration.no_sandbox,
-        }
-
     @property
     def root(self) -> str | None:
         """For a subagent: the session at the top of its tree."""
@@ -312,33 +310,29 @@ class State(Versioned):
         """Inputs behind a stop or fork wait until it is complete."""
         return self.stopping != "now" and self.forking is None
 
-    def requested_with(self, patch: SettingsPatch) -> SettingsPatch:
-        """New settings replace those with a wrong name, which no later value could mend."""
-        earlier = (self.requested or {}).items()
-        return {name: value for name, value in earlier if not patch or name in Settings.model_fields} | patch
-
     def has_seen(self, input_id: str) -> bool:
         return input_id in self.answers
 
     def answer(self, input_id: str) -> Answer:
         if input_id in self.malformed and input_id not in self.answers:
-            return Answer(state="rejected", text=self.malformed[input_id].reason)
+            rejection = self.malformed[input_id]
+            return Answer(state="rejected", text=rejection.reason, cause=rejection.cause)
         return self.answers.get(input_id, Answer(state="unknown"))
 
     def apply(self, item: Item) -> None:
         self.seq, self.at, self.ladder = item.seq, item.at, self.ladder.after(item)
         ending = item.compaction if isinstance(item, log.Trial) else item
-        if isinstance(ending, log.Responded | log.Compacted | log.Aborted) and ending.attempts:
-            self.retries += ending.attempts - 1
+        if isinstance(ending, log.Responded | log.Compacted | log.Aborted):
+            self.retries += (ending.attempts or 1) - 1
+            self.spent = self.spent.add_cut_off(ending.cut_off)
         match item:
             case log.Opened():
                 self.task_queue, self.closed_before, self.closed = item.task_queue, self.closed, None
-                self.requested, self.changed_at = self.requested_with(item.settings), item.seq
-                self.changes = {input_id: patch | item.settings for input_id, patch in self.changes.items()}
+                self.settings, self.changed_at = self.settings.opened(item.settings), item.seq
+                self.spent, self.files = self.spent.add_cut_off(item.cut_off), self.files.opened(item.at)
             case log.Configured():
-                self._configure(item.configuration or self.configuration)
-                self.host, self.requested, self.outdated = item.host, None, False
-                self.host_rules = self.configuration.host_rules if self.configuration else None
+                self._configure(item.configuration)
+                self.host, self.outdated = item.host, False
                 self.closed_before, self.changed_at = None, item.seq
             case log.Deployed():
                 self.outdated = True
@@ -347,7 +341,7 @@ class State(Versioned):
             case log.Accepted():
                 accepted = {"checked": True, "after_answers": bool(item.after_answers)}
                 self.queued[item.id] = self.queued[item.id].model_copy(update=accepted)
-                self.changed_at = item.seq
+                self.settings, self.changed_at = self.settings.accepted(item.id), item.seq
             case log.Received(delivery="queue"):
                 self._remember(item.id, PENDING)
                 self.queued[item.id] = Queued.plain(item.id, item.text)
@@ -371,7 +365,7 @@ class State(Versioned):
             case log.Responded():
                 self._respond(item)
             case log.Compacted():
-                self.turn, self.tokens, self.just_compacted = None, item.tokens, True
+                self.turn, self.tokens, self.just_compacted, self.date = None, item.tokens, True, None
                 self._pay_for(item)
             case log.Trial():
                 self.turn = None
@@ -398,25 +392,26 @@ class State(Versioned):
                 self._wait(item)
             case log.Granted():
                 self._grant(item)
+            case log.Reserved():
+                self._reserve(item)
             case log.Spawned():
                 self._update_child(item.call_id, session=item.session)
             case log.Heard():
                 self._hear(item.bulletin)
             case log.Bound():
-                self.bounds, self.tentative_bounds, self.changed_at = item.bounds, item.tentative or {}, item.seq
-                self.parent, self.host = item.parent or self.parent, item.host or self.host
-                self.host_rules = item.host_rules or self.host_rules
+                self.settings = self.settings.changed(
+                    bounds=item.bounds,
+                    tentative_bounds=item.tentative or {},
+                    host_rules=item.host_rules or self.settings.host_rules,
+                )
+                self.parent, self.host, self.changed_at = item.parent or self.parent, item.host or self.host, item.seq
             case log.ReplyOwed():
                 self.replies += (item,)
             case log.Replied():
                 paid = (item.id, item.to) if item.owed else None
                 self.replies = tuple(one for one in self.replies if (one.id, one.to) != paid)
             case log.Resulted():
-                if call := self.calls.pop(item.call_id, None):
-                    took = item.at - call.started
-                    self.repeats = self.repeats.after(item, call.digest, call.turn, took, is_valid=bool(call.jobs))
-                self.news = True
-                self._grow(item.text, len(item.images or ()))
+                self._end_call(item)
             case log.Backgrounded():
                 call = self.calls[item.call_id]
                 jobs = tuple(job.model_copy(update={"since": item.seq}) for job in call.jobs)
@@ -430,7 +425,7 @@ class State(Versioned):
             case log.Closed():
                 self.closed, self.has_returned = item.reason, self.parent is not None
                 self.stopping = self.compaction = self.closed_before = None
-                self.tentative_bounds = {}
+                self.settings = self.settings.changed(tentative_bounds={})
             case _:
                 assert_never(item)
 
@@ -440,11 +435,11 @@ class State(Versioned):
 
     def _configure(self, configuration: Configuration | None) -> None:
         before, earlier_overrides = self.configuration, self.overrides
-        self.configuration = configuration
+        self.settings = self.settings.configured(configuration)
         if self.turn and before and configuration and self.shown is None and before.tools != configuration.tools:
             self.shown = before.tools
         if before and configuration and _models(before) != _models(configuration):
-            self.fallback = None
+            self.fallback = self.last_request = None
         if self.overrides != earlier_overrides:
             parked = self.parked | dict.fromkeys(self.working, earlier_overrides)
             replies = self.parked_replies | dict.fromkeys(self.working, self.reply)
@@ -459,36 +454,36 @@ class State(Versioned):
         self.queued[arrived.id] = Queued(input=arrived, checked=not has_settings)
         if has_settings:
             self.changed_at = self.seq
-        if "operations_queue" in (settings := inbox.settings_of(arrived)):
-            # Settings that name a mistyped queue wait for its worker for ever, and only later ones can mend them.
-            def mended(patch: SettingsPatch) -> SettingsPatch:
-                return {name: settings[name] if name == "operations_queue" else patch[name] for name in patch}
-
-            self.requested = self.requested and mended(self.requested)
-            self.changes = {input_id: mended(patch) for input_id, patch in self.changes.items()}
+        self.settings = self.settings.with_input(arrived.id, inbox.settings_of(arrived))
 
     def _reject(self, item: log.Rejected) -> None:
         if item.id is None:
             return
-        self.malformed[item.id] = Rejection(reason=item.reason, digest=item.digest)
+        self.malformed[item.id] = Rejection(reason=item.reason, digest=item.digest, cause=item.cause)
         # A malformed signal may bear the id of a sound input, which it must not take with it.
         is_workers_refusal = item.digest is None
         if is_workers_refusal and item.id in self.queued and not self.queued[item.id].checked:
             del self.queued[item.id], self.answers[item.id]
+            self.settings = self.settings.without_input(item.id)
 
     def _admit(self, input_id: str, into: list[str]) -> None:
-        self.queued.pop(input_id, None)
+        self._dequeue(input_id)
         self._remember(input_id, PENDING)
         into.append(input_id)
         self._start_task()
 
+    def _dequeue(self, input_id: str) -> None:
+        self.queued.pop(input_id, None)
+        self.settings = self.settings.without_input(input_id)
+
     def _start_task(self) -> None:
-        self.task_turns = self.corrections = self.nudges = 0
+        self.task_turns = self.corrections = self.nudges = self.cut_off_turns = 0
         self.task_started, self.repeats = self.at, Repeats()
 
     def _note(self, item: log.Note) -> None:
         self._grow(item.text)
-        if item.cause == "gap":
+        self.date = item.date or self.date
+        if item.cause in ("gap", "date"):
             return
         self.news, self.checking = True, None
         self.corrections += item.cause == "correction"
@@ -504,6 +499,7 @@ class State(Versioned):
     def _abort(self, item: log.Aborted) -> None:
         self.news = self.news or not (self.turn and self.turn.compaction)
         self.turn = None
+        self.cut_off_turns += bool(item.cut_off) and item.cause == "error"
         if item.cause == "overflow":
             self.compaction = "overflow"
         elif self.compact_controls:
@@ -517,18 +513,25 @@ class State(Versioned):
         self.is_retrying = item.action in ("try", "fallback") and (self.is_retrying or self.news)
         self.just_compacted = self.just_compacted or item.action == "skip"
 
+    @property
+    def _message_limit(self) -> int:
+        return budget.message_limit(
+            self.configuration.context_window if self.configuration else budget.DEFAULT_CONTEXT_WINDOW
+        )
+
     def _grow(self, text: str, images: int = 0) -> None:
-        window = self.configuration.context_window if self.configuration else budget.DEFAULT_CONTEXT_WINDOW
-        self.unsent_tokens += budget.tokens(text[: budget.message_limit(window)], images)
+        self.unsent_tokens += budget.tokens(text[: self._message_limit], images)
 
     def _control(self, item: log.Controlled) -> None:
         if item.refusal:
-            self.queued.pop(item.id, None)
-            self._remember(item.id, Answer(state="rejected", text=item.refusal))
+            self._dequeue(item.id)
+            self._remember(item.id, Answer(state="rejected", text=item.refusal, cause=item.cause))
             return
         answer = Answer(state="answered")
         if item.under_way:
             self.under_way[item.id], answer = item, PENDING
+        else:
+            self._decide(item.control)
         match item.control:
             case inbox.Stop():
                 self.stopping = "now"
@@ -540,17 +543,26 @@ class State(Versioned):
             case inbox.Compact():
                 self.compaction = self.compaction or "control"
             case inbox.ChangeSettings(settings=settings):
-                self.changes[item.id], answer, self.changed_at = settings, PENDING, item.seq
+                self.settings, answer, self.changed_at = self.settings.with_change(item.id, settings), PENDING, item.seq
             case inbox.Approve() if item.allow:
-                self.changes[item.id], answer = {"allow": list(item.allow)}, PENDING
+                self.settings, answer = self.settings.with_change(item.id, {"allow": list(item.allow)}), PENDING
             case inbox.ForkAt():
                 self.forking, answer = item, PENDING
             case inbox.Move(task_queue=task_queue):
-                self.task_queue, self.requested = task_queue, self.requested or {}
-                self.changed_at = item.seq
+                self.task_queue, self.changed_at = task_queue, item.seq
+                self.settings = self.settings.opened({})
             case inbox.Complete(call_id=call_id) if call_id in self.calls and not self.calls[call_id].waiting_job:
                 self._update_call(call_id, early=item.control.outcome)
         self._remember(item.id, answer)
+
+    def _decide(self, control: inbox.Control) -> None:
+        """Remember an approval or a denial that has taken effect."""
+        if not isinstance(control, inbox.Approve | inbox.Deny):
+            return
+        decision = Decision(verdict="approved" if isinstance(control, inbox.Approve) else "denied", by=control.by)
+        self.decisions = dict([*self.decisions.items(), (control.call_id, decision)][-REMEMBERED_DECISIONS:])
+        if isinstance(control, inbox.Approve) and control.reason and control.call_id in self.calls:
+            self._update_call(control.call_id, amendment=f"[The approver allowed this, and said: {control.reason}]")
 
     def _start_turn(self, item: log.Turn) -> None:
         self.turn, self.turns, self.shown = item, item.number, None
@@ -573,6 +585,7 @@ class State(Versioned):
             self.is_retrying = False
 
     def _respond(self, item: log.Responded) -> None:
+        self.most_calls = max(self.most_calls if self.calls else 0, len(self.calls) + len(item.calls or ()))
         for call in item.calls or ():
             self.calls[call.id] = OpenCall(
                 tool=call.name,
@@ -593,6 +606,24 @@ class State(Versioned):
         self.nudges = 0 if item.calls else self.nudges
         self.tokens = item.tokens
         self.spent = self.spent.add(item.usage, item.cost, item.tokens)
+        self.last_request, self.cut_off_turns = Estimate(tokens=item.tokens, cost=item.cost or 0), 0
+
+    def _end_call(self, item: log.Resulted) -> None:
+        self.news, self.last_result_at = True, item.at
+        self._grow(item.text, len(item.images or ()))
+        if (call := self.calls.pop(item.call_id, None)) is None:
+            return
+        self.repeats = self.repeats.after(
+            item, call.digest, call.turn, item.at - call.started, is_valid=bool(call.jobs)
+        )
+        if item.file:
+            is_cut = len(item.text) > self._message_limit
+            self.files = self.files.after(item.file, made_in=call.turn, shown_in=self.turns + 1, is_cut=is_cut)
+        # A child that was terminated never tells what its last requests came to.
+        if call.child and call.child.bulletin:
+            for name, request in (call.child.bulletin.requests or {}).items():
+                if request.started or f"{item.call_id}/{name}" in self.reserved:
+                    self.spent = self.spent.add_cut_off(request.estimate)
 
     def _job(self, operation: Operation, earlier: Job | None, *, held: bool = False) -> Job:
         assert self.configuration
@@ -642,10 +673,17 @@ class State(Versioned):
             input_id = self.calls[call_id].input_id or ""
             self.agents, self.agents_by_input = self.agents + 1, counts | {input_id: counts.get(input_id, 0) + 1}
 
+    def _reserve(self, item: log.Reserved) -> None:
+        other_calls = self.calls.keys() - {item.call_id} if item.call_id else ()
+        self.reserved = (*(one for one in self.reserved if one.partition("/")[0] in other_calls), *item.requests)
+
     def _hear(self, bulletin: Bulletin) -> None:
         child = self._child(bulletin.call_id)
         before = child.bulletin
         self.spent = self.spent.moved(before.spent if before else Spent(), bulletin.spent)
+        if bulletin.spent.tokens and not (before and before.spent.tokens):
+            first = Estimate(tokens=bulletin.spent.tokens, cost=bulletin.spent.known_cost)
+            self.first_request_of_agent = first.or_more(self.first_request_of_agent)
         self.descendants_turns += bulletin.turns - (before.turns if before else 0)
         asking = {one.call_id for one in bulletin.calls or () if one.waits_for == "slot"}
         grants = {path: refusal for path, refusal in child.grants.items() if path in asking}
@@ -682,12 +720,11 @@ class State(Versioned):
         self.waiting = [input_id for input_id in self.waiting if input_id not in settled]
         self.working = [input_id for input_id in self.working if input_id not in settled]
         for input_id in item.inputs:
-            if (change := self.changes.pop(input_id, None)) and item.state == "answered":
-                self._restrict_queued(change)
+            self.settings = self.settings.settled(input_id, took_effect=item.state == "answered")
             self.parked.pop(input_id, None)
-            self.under_way.pop(input_id, None)
-            if entry := self.queued.pop(input_id, None):
-                self._keep_tightening(inbox.settings_of(entry.input))
+            if (passed_down := self.under_way.pop(input_id, None)) and item.state == "answered":
+                self._decide(passed_down.control)
+            self.queued.pop(input_id, None)
             self._remember(input_id, answer)
         if had_compact_controls and not self.compact_controls:
             self.compaction = None
@@ -698,26 +735,12 @@ class State(Versioned):
         if self.forking and self.forking.id in settled:
             self.forking = None
 
-    def _restrict_queued(self, change: SettingsPatch) -> None:
-        """A `settings` control passes queued inputs, whose older settings must not undo its restrictions."""
-        for input_id, entry in self.queued.items():
-            if settings := inbox.settings_of(entry.input):
-                kept = restrictions.keeping(change, settings)
-                self.queued[input_id] = entry.model_copy(
-                    update={"input": entry.input.model_copy(update={"settings": kept})}
-                )
-
-    def _keep_tightening(self, patch: SettingsPatch) -> None:
-        """What a queued input tightened has held since it arrived, so a stop or a failure does not undo it."""
-        holding = restrictions.of(self.configuration.session_settings) if self.configuration else {}
-        if tighter := restrictions.tightening(holding | restrictions.within(self.requested or {}), patch):
-            self.requested = (self.requested or {}) | tighter
-
     def _fork(self, item: log.Forked) -> None:
         point = item.point
-        self.configuration, self.requested = point.configuration, point.requested
+        self.settings = self.settings.changed(configuration=point.configuration, requested=point.requested)
         self.news, self.reply, self.tokens = point.unfinished, point.reply, point.tokens
-        self.turn = self.compaction = self.closed = None
+        self.turn = self.compaction = self.closed = self.date = None
+        self.files = point.files or FilesRead(since=self.files.since)
         self.just_compacted, self.unsent_tokens, self.ladder = False, 0, Ladder()
         self.calls = {
             call_id: OpenCall(tool=tool, preview="", started=item.at, turn=0)

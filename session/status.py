@@ -3,7 +3,6 @@
 from typing import Literal, Self
 
 from .items import AnswerState, StopReason
-from .labels import labels_of
 from .parts import Lineage, OpenCall
 from .record import Record
 from .state import State
@@ -54,11 +53,12 @@ class Status(Record):
     def of(cls, state: State, waiting_for: str | None = None) -> Self:
         calls = calls_of(state)
         spent, configuration = state.spent, state.configuration
-        settings = configuration and (configuration.settings if state.busy else configuration.session_settings)
+        settings = configuration and (configuration.settings if state.busy else state.settings.now)
+        upcoming = settings if state.busy else state.settings.upcoming
         return cls(
             state=phase_of(state),
             seq=state.seq,
-            model=settings.model if settings else None,
+            model=upcoming.model if settings and upcoming else None,
             workspace=settings.workspace if settings else None,
             task_queue=state.task_queue,
             turn=state.turn.number if state.turn else None,
@@ -77,7 +77,7 @@ class Status(Record):
             waiting_for=waiting_for,
             parent=state.parent.session if state.parent else None,
             agents=state.agents,
-            labels=labels_of(state),
+            labels=state.settings.labels(),
         )
 
 
@@ -95,6 +95,7 @@ def calls_of(state: State) -> list[CallStatus]:
                 started=call.started,
                 waits_for=_waits_for(call),
                 detail=_progress(call) if child else (job and job.wait and job.wait.what) or None,
+                doing=bulletin.doing if bulletin else None,
                 until=job.until if job else None,
                 child=child.session if child else None,
                 arguments=parse_arguments(call.arguments) if call.held and call.arguments is not None else None,

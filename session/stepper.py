@@ -30,8 +30,8 @@ from .items import Item
 from .mailbox import Letter, Mailbox, Screened, Screening, screening_for, with_fetched
 from .posts import Post, TreePost
 from .record import Record, check_version
+from .restrictions import CallRules
 from .rules_1 import Rules1
-from .settings import SettingsPatch
 from .state import State
 from .summary import gist
 from .tree import Bulletin, Terms
@@ -210,7 +210,7 @@ class Stepper:
     def has_strict_sandbox(self, command: Operate | Preview) -> bool:
         return self._restrictions(command).get("sandbox") is True
 
-    def _restrictions(self, command: Operate | Preview) -> SettingsPatch:
+    def _restrictions(self, command: Operate | Preview) -> CallRules:
         """Unread mail counts too: a worker that comes back learns of it and of a broken watch in the same moment."""
         call, unread = self.state.calls.get(command.call_id), []
         for letter in self.mailbox.letters:
@@ -223,4 +223,4 @@ class Stepper:
                     unread.append(inbox.settings_of(letter.mail))
                 case Terms(bounds=bounds, tentative=tentative):
                     unread.append(tentative or bounds)
-        return self.state.rules_on_calls(call.overrides if call else {}, unread)
+        return self.state.settings.rules_on_calls(call.overrides if call else {}, unread)

@@ -1,8 +1,9 @@
 """What `find` tells of a session. A run keeps it in its memo, so it can only gain fields: see docs/versions.md."""
 
+import math
 from typing import Self
 
-from .labels import labels_of
+from .interim import is_at_rest
 from .record import Record
 from .state import State
 from .status import Phase, Status, UsageStatus, calls_of, phase_of
@@ -14,7 +15,7 @@ _QUESTION_CHARACTERS = 300
 
 
 class Summary(Record):
-    """A session as it stood when its labels, state or held calls last changed."""
+    """A session as it stood when its labels, state or held calls last changed, or its cost last doubled."""
 
     public = True
 
@@ -50,7 +51,15 @@ class Summary(Record):
 
 def gist(state: State) -> object:
     """The part of a summary whose change is worth a write to Temporal's visibility."""
-    return labels_of(state), phase_of(state), [(call.call_id, call.waits_for) for call in _held(state)]
+    held = [(call.call_id, call.waits_for) for call in _held(state)]
+    return state.settings.labels(), phase_of(state), held, _usage(state)
+
+
+def _usage(state: State) -> object:
+    """The exact figures of a session at rest. While it works, only their doubling counts as a change."""
+    if state.idle or is_at_rest(state):
+        return state.spent
+    return math.frexp(state.spent.known_cost or state.spent.tokens)[1], bool(state.spent.tokens)
 
 
 def _held(state: State) -> list[CallStatus]:

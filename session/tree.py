@@ -8,14 +8,14 @@ all its descendants, and names their calls by a path such as `call00001/call0000
 import re
 from typing import ClassVar, Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from .configuration import RuleLists
 from .errors import UsageError
 from .operations import Outcome
 from .record import Record
 from .settings import SettingsPatch
-from .spent import Spent
+from .spent import Estimate, Spent
 from .text import digest
 
 MAX_SESSION_ID = 200
@@ -34,6 +34,8 @@ class Diff(Record):
     state: Literal["pending", "whole", "partial"]
     """With `partial`, the text says why, and the call's arguments must be shown too."""
     text: str = ""
+    truncated: Literal[True] | None = Field(None, exclude_if=lambda truncated: truncated is None)
+    """The text is the start of a diff. Any other that is `partial` only gives a cause."""
 
 
 class CallStatus(Record):
@@ -47,6 +49,8 @@ class CallStatus(Record):
     """None while it runs. With `slot`, the root has yet to allow its agent."""
     detail: str | None = None
     """The question, what the result is to be, or what the agent did last."""
+    doing: str | None = None
+    """The latest call of its agent."""
     until: float | None = None
     """When the wait runs out."""
     session: str | None = None
@@ -90,6 +94,16 @@ class Brief(Record):
     task: str
 
 
+class PlannedRequest(Record):
+    """A model request that a subagent under a budget wants to make, or is making. See `spending.py`."""
+
+    estimate: Estimate
+    at_most: Estimate | None = None
+    """Given for a session's first request, whose estimate rests on no earlier one."""
+    started: Literal[True] | None = None
+    """It began before there was a budget to reserve it in."""
+
+
 class Bulletin(Record):
     """How a child and its descendants stand. It is no mail, since a stop holds mail up and yet waits for this."""
 
@@ -106,6 +120,8 @@ class Bulletin(Record):
     """Those that are held or wait."""
     rests: Literal[True] | None = None
     """Nothing will happen until one of those calls ends."""
+    requests: dict[str, PlannedRequest] | None = None
+    """By the number of the turn, which for a descendant's follows the path of its call."""
     verdicts: dict[str, str] | None = None
     """Why each of the parent's controls was refused. Empty text says that it took effect."""
     outcome: Outcome | None = None
@@ -129,6 +145,8 @@ class Terms(Record):
     task_queue: str
     grants: dict[str, str]
     """For each call that waits for a slot, why the root refused it. Empty text lets it start."""
+    reserved: tuple[str, ...] | None = None
+    """Those of the bulletin's requests that the budget has room for."""
 
 
 def check_session_id(session: str) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from . import budget
+from . import budget, spending
 from . import items as log
 from .calls import Calls
 from .compaction import SHARES
@@ -10,10 +10,13 @@ from .draft import Draft
 from .events import Failure
 from .items import Remedy
 from .ladder import SHRINKS, family
+from .prompt import date_at
 from .text import one_line
 
 MAX_NUDGES = 3
 """How often in a row the model is asked to mend a reply that is cut off, empty or unreadable."""
+MAX_CUT_OFF_TURNS = 3
+"""How often in a row a turn under a budget is started again, because its attempts broke off."""
 
 _HOW: dict[str, str] = {
     "resend": "once more as it is",
@@ -42,9 +45,18 @@ class Turns:
             compaction = "overflow" if ladder.needs_trial else None
         else:
             compaction = state.compaction or ("usage" if self._is_nearly_full() else None)
+        if not (compaction or ladder.tries):
+            self._tell_date()
         waits = {call_id: call.awaits for call_id, call in state.calls.items() if call.awaits != call.told}
         turn = log.Turn(number=state.turns + 1, compaction=compaction, model=state.fallback, remedies=ladder.remedies)
         self._log.add(turn if compaction else turn.model_copy(update={"waits": waits or None}))
+
+    def _tell_date(self) -> None:
+        """A change of the system prompt would break the provider's cache, so a later date comes in a note."""
+        state, today = self._state, date_at(self._log.now)
+        configuration = state.configuration
+        if configuration and configuration.surroundings and today != (state.date or configuration.date):
+            self._log.add(log.Note(cause="date", text=f"Today is {today}.", date=today))
 
     def end(self, result: log.Responded | log.Compacted | Failure) -> None:
         match result:
@@ -102,7 +114,7 @@ class Turns:
             return
         self._log.add(log.Recovery(action="keep", remedy=last.remedy, text=f"{passed}, and the session goes on so"))
         if last.remedy in SHRINKS and ladder.trial:
-            paid_already = dict.fromkeys(("usage", "cost", "estimated_tokens", "attempts"))
+            paid_already = dict.fromkeys(("usage", "cost", "estimated_tokens", "attempts", "cut_off"))
             self._adopt(ladder.trial.compaction.model_copy(update=paid_already))
 
     def _responded(self, response: log.Responded) -> None:
@@ -135,7 +147,9 @@ class Turns:
         is_unusable = failure.down or ladder.is_hasty or (state.turn.model and not is_refusal)
         # A server error may lie in the content. Once a fallback has not got round that, remedies go first.
         remedies_go_first = left and (state.stuck or ladder.tries or ladder.helped)
-        if is_refusal and failure.omission and ladder.needs_trial and SHARES.keys().isdisjoint(left):
+        if failure.may_retry and state.cut_off_turns < MAX_CUT_OFF_TURNS:
+            self._abort(failure)
+        elif is_refusal and failure.omission and ladder.needs_trial and SHARES.keys().isdisjoint(left):
             self._log.add(log.Trial(compaction=failure.omission))
         elif is_unusable and failure.cause != "call" and not remedies_go_first and (fallback := self._next_fallback()):
             why = f"{ladder.model} is not available: {_gist(failure)}"
@@ -201,7 +215,17 @@ class Turns:
     def _abort(self, failure: Failure, *, is_last: bool = False) -> None:
         """The cause `overflow` says that something will be done about one."""
         cause: Literal["overflow", "error"] = "overflow" if failure.overflow and not is_last else "error"
-        self._log.add(log.Aborted(cause=cause, message=failure.message, attempts=failure.attempts))
+        assert self._state.turn
+        self._log.add(
+            log.Aborted(
+                cause=cause,
+                message=failure.message,
+                attempts=failure.attempts,
+                turn=self._state.turn.number,
+                text=failure.text,
+                cut_off=spending.estimate(self._state) * failure.cut_off if failure.cut_off else None,
+            )
+        )
 
     def _explain(self, failure: Failure) -> str:
         state, lines = self._state, [failure.message]

@@ -120,16 +120,23 @@ async def _look(follower: Follower, history: History, last: Live, watch: _Watch)
     requests = _pending(described, Activity.ASK) if turn else []
     watch.keep_up(requests + (_pending(described, Activity.OPERATE) if follower.state.running_commands else []))
     live = Live(waiting_for=waiting_for)
-    for pending in requests:
-        if turn and pending.heartbeat_details.payloads:
-            progress: Progress = await history.decode(pending.heartbeat_details.payloads, Progress)
-            if progress.turn == turn.number:
-                live = _extend(last, progress, waiting_for)
+    if turn and (progress := await progress_of(described, history, turn.number)):
+        live = _extend(last, progress, waiting_for)
     return live.model_copy(update={"output": await latest_lines(described, history, follower.state) or None})
 
 
 def _pending(described: DescribeWorkflowExecutionResponse, name: str) -> list[PendingActivityInfo]:
     return [one for one in described.pending_activities if one.activity_type.name == name]
+
+
+async def progress_of(described: DescribeWorkflowExecutionResponse, history: History, turn: int) -> Progress | None:
+    """How a turn's request stood at its last heartbeat."""
+    for pending in _pending(described, Activity.ASK):
+        if pending.heartbeat_details.payloads:
+            progress: Progress = await history.decode(pending.heartbeat_details.payloads, Progress)
+            if progress.turn == turn:
+                return progress
+    return None
 
 
 async def latest_lines(described: DescribeWorkflowExecutionResponse, history: History, state: State) -> dict[str, str]:

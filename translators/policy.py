@@ -22,8 +22,8 @@ from ..session import restrictions
 from ..session.approval_rules import impossible_rules
 from ..session.configuration import RuleLists
 from ..session.operations import Work
-from ..session.restrictions import BASH, LIKE_BASH, ON_PATHS, parse_rule, policy_of, strictest
-from ..session.settings import Policy, SettingsPatch
+from ..session.restrictions import BASH, LIKE_BASH, ON_PATHS, CallRules, parse_rule, policy_of, strictest
+from ..session.settings import Policy
 from . import leaving
 from .patterns import VIEW_IMAGE, Subject, subject_text, subjects
 
@@ -53,7 +53,7 @@ class Source:
     allow: Collection[str] = ()
 
     @classmethod
-    def of(cls, session: SettingsPatch) -> "Source":
+    def of(cls, session: CallRules) -> "Source":
         return cls(session.get("approvals") or {}, session.get("allow") or ())
 
     def on_every_call(self, use: Use) -> Policy:
@@ -118,8 +118,7 @@ class Judge:
     """All the sources together."""
 
     host: Source
-    session: SettingsPatch
-    """As `State.rules_on_calls` gives it."""
+    session: CallRules
     given: RuleLists = field(default_factory=RuleLists)
     """What this host puts in place of the rules of earlier ones."""
 

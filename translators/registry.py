@@ -13,7 +13,8 @@ from ..session.errors import UsageError
 from ..session.messages import ToolCall, ToolDefinition
 from ..session.operations import Outcome, Result, Work
 from ..session.record import explain
-from ..session.settings import Policy, SettingsPatch
+from ..session.restrictions import CallRules
+from ..session.settings import Policy
 from ..session.text import digest, one_line, parse_json, written_arguments
 from .base import InvalidCallError, ToolError, Translator, plain_result
 from .bash import BashTranslator
@@ -72,33 +73,33 @@ class Registry:
         offered = [one.to_json().decode() for one in (*self.definitions, *agents)]
         self.deploy = digest(json.dumps([default_prompt, *offered, self.given_rules.model_dump(), sandbox]))
 
-    def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> Policy:
+    def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
         with no_io():
             return self._judge(restrictions).verdict(self._use(tool, work, workspace))
 
-    def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> tuple[str, ...]:
+    def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> tuple[str, ...]:
         with no_io():
             return self._judge(restrictions).suggestions(self._use(tool, work, workspace))
 
-    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: SettingsPatch) -> bool:
+    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> bool:
         return self._judge(restrictions).leaves_sandbox(self._use(tool, work, workspace))
 
-    def runs_commands_unasked(self, restrictions: SettingsPatch) -> bool:
+    def runs_commands_unasked(self, restrictions: CallRules) -> bool:
         return self._judge(restrictions).on_every_call(self._use(BashTranslator.name)) == "allow"
 
-    def judged_path(self, tool: str, work: Work, restrictions: SettingsPatch) -> str | None:
+    def judged_path(self, tool: str, work: Work, restrictions: CallRules) -> str | None:
         return self._judge(restrictions).judged_path(self._use(tool, [work]))
 
-    def _judge(self, restrictions: SettingsPatch) -> Judge:
+    def _judge(self, restrictions: CallRules) -> Judge:
         return Judge(self._rules, restrictions, self.given_rules)
 
     def _use(self, tool: str, work: Sequence[Work] = (), workspace: str = "/") -> Use:
         return Use(tool, tool not in self._own, work, workspace)
 
-    def _is_denied_outright(self, tool: str, restrictions: SettingsPatch) -> bool:
+    def _is_denied_outright(self, tool: str, restrictions: CallRules) -> bool:
         return self._judge(restrictions).on_every_call(self._use(tool)) == "deny"
 
-    def has_shell(self, restrictions: SettingsPatch) -> bool:
+    def has_shell(self, restrictions: CallRules) -> bool:
         return BashTranslator.name in self._translators and not self._is_denied_outright(
             BashTranslator.name, restrictions
         )
@@ -107,7 +108,7 @@ class Registry:
         return tool in self._translators or work.type == MCP
 
     def translate(
-        self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: SettingsPatch, workspace: str = "/"
+        self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: CallRules, workspace: str = "/"
     ) -> Plan | str:
         definition = next((tool for tool in shown if tool.name == call.name), None)
         if definition is None or not self._has(definition):

@@ -13,29 +13,30 @@ from typing import Any
 from ..session import inbox
 from ..session import items as log
 from ..session.parts import Answer
-from ..session.posts import NO_ANSWER
 from ..session.status import Status
 from ..session.summary import Summary
-from ..session.tree import CallStatus, Diff
+from ..session.tree import AGENT_TOOL, CallStatus, Diff
 from ..store.live import Live
 from .access import Access
 
 _IMAGES = "images.*.name images.*.media_type images.*.size"
 FIELDS = {
+    "opened": "cut_off",
     "settings": "configuration.model configuration.context_window",
     "arrived": f"input.id input.type input.delivery {_IMAGES.replace('images', 'input.images')}",
     "accepted": "id after_answers",
     "input": f"id text delivery interim {_IMAGES}",
     "dequeued": "id text",
-    "control": "id refusal under_way control.action control.call_id control.arguments control.reason control.at",
+    "control": "id refusal cause under_way control.action control.call_id control.arguments control.replace "
+    "control.reason control.at",
     "crash": "id",
-    "rejected": "id reason",
+    "rejected": "id reason cause",
     "note": "cause text",
     "turn": "number compaction model",
-    "response": "model text calls stop usage cost tokens attempts",
-    "compaction": "keep_from usage cost tokens",
+    "response": "model text calls stop usage cost tokens attempts cut_off",
+    "compaction": "keep_from usage cost tokens cut_off",
     "recovery": "action remedy model",
-    "aborted": "cause attempts",
+    "aborted": "cause attempts turn text cut_off",
     "call": "call_id tool error held arguments reason always unsandboxed wants_diff",
     "diff": "call_id diff",
     "operation": "call_id id state",
@@ -47,7 +48,7 @@ FIELDS = {
         f"bulletin.{name}" for name in ("call_id", "session", "spent", "turns", "doing", "calls", "rests")
     ),
     "bounds": "parent.session parent.call_id parent.agent parent.depth",
-    "result": f"call_id tool text is_error {_IMAGES}",
+    "result": f"call_id tool text is_error cause {_IMAGES}",
     "background": "call_id",
     "exit": "call_id text is_error",
     "answer": "inputs state text",
@@ -76,6 +77,12 @@ _STATUS = {
     "agents",
 }
 _WITHHELD = "The agent could not answer. The session's log has the cause"
+_UNREADABLE_CALL = "The provider could not read the model's tool call, so nothing ran"
+_REFUSALS: dict[log.RefusalCause | None, str] = {
+    "context": "context: the host's tools refused it",
+    "approved": "the call was already approved",
+    "denied": "the call was already denied",
+}
 _WORKER = "the server"
 _NO_DIFF = Diff(state="partial", text="[No diff could be made]")
 
@@ -100,12 +107,14 @@ _INCLUDED = {
 
 
 def reworded(raw: log.Item, *, details: bool) -> log.Item:
-    """Only with `details` is a caller told why a subagent failed, or why the host could make no diff."""
+    """Only with `details` is a caller told why a subagent failed, what a provider said, or why there is no diff."""
     if details:
         return raw
     match raw:
-        case log.Resulted() if raw.text.startswith(f"{NO_ANSWER} (failed)"):
+        case log.Resulted(is_error=True, cause=None | "failed") if raw.tool == AGENT_TOOL:
             return raw.model_copy(update={"text": _WITHHELD})
+        case log.Note(cause="call"):
+            return raw.model_copy(update={"text": _UNREADABLE_CALL})
         case log.Previewed():
             return raw.model_copy(update={"diff": _diff(raw.diff)})
         case log.Heard(bulletin=bulletin) if bulletin.calls:
@@ -119,7 +128,7 @@ def _calls(calls: Sequence[CallStatus]) -> tuple[CallStatus, ...]:
 
 def _diff(diff: Diff) -> Diff:
     """Text that is no diff says why there is none, and may name a path of the host's."""
-    return _NO_DIFF if diff.state == "partial" and not diff.text.startswith("--- ") else diff
+    return _NO_DIFF if diff.state == "partial" and not diff.truncated else diff
 
 
 def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
@@ -131,15 +140,15 @@ def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
         case log.Answered():
             shown["text"] = answer(Answer(state=raw.state, text=raw.text), details=details).text
         case log.Rejected():
-            shown["reason"] = _refusal(raw.reason, details)
+            shown["reason"] = _refusal(raw.reason, raw.cause, details)
         case log.Controlled(refusal=str(refusal)):
-            shown["refusal"] = _refusal(refusal, details)
+            shown["refusal"] = _refusal(refusal, raw.cause, details)
     return shown
 
 
 def answer(raw: Answer, *, details: bool) -> Answer:
     if raw.state == "rejected":
-        return Answer(state=raw.state, text=_refusal(raw.text, details))
+        return Answer(state=raw.state, text=_refusal(raw.text, raw.cause, details), cause=raw.cause)
     return Answer(state=raw.state, text=_WITHHELD) if raw.state == "failed" and not details else raw
 
 
@@ -171,6 +180,5 @@ def labels(raw: Mapping[str, str], access: Access) -> dict[str, str]:
     return {key: value for key, value in raw.items() if sees_all or key in access.labels}
 
 
-def _refusal(reason: str, details: bool) -> str:
-    """A host's own validator words this one, and may quote the value."""
-    return "context: the host's tools refused it" if reason.startswith("context:") and not details else reason
+def _refusal(reason: str, cause: log.RefusalCause | None, details: bool) -> str:
+    return reason if details else _REFUSALS.get(cause, reason)

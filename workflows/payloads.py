@@ -140,6 +140,8 @@ class Question(Position):
     compacting: Compacting | None = None
     hasty: bool | None = None
     """An error that content may cause is not retried, since the one before it was, in vain."""
+    budgeted: Literal[True] | None = None
+    """The turn has room in a budget for only so many attempts that are cut off."""
 
 
 class LatestLines(Record):
@@ -164,6 +166,8 @@ class Progress(Record):
     """How many attempts may have reached the provider."""
     failures: int = 0
     failing_since: float | None = None
+    broken: int | None = None
+    """How many of the failures came after the response had begun."""
 
 
 class Survey(Record):

@@ -27,6 +27,7 @@ from ..session.events import (
 from ..session.items import Compacted, Responded
 from ..session.operations import BASH, without_restart
 from ..session.resolving import Configuring
+from ..session.spending import has_budget
 from ..session.stepper import Stepper
 from ..session.watch import Try
 from .hosts import Hosts, assignment_of
@@ -70,7 +71,12 @@ class Runner:
                 result = await self._configure(Configuring.of(command, state))
             case Ask(turn=turn, compaction=cause):
                 compacting = Compacting.of(cause, state) if cause else None
-                question = Question(**dict(position), compacting=compacting, hasty=state.ladder.is_hasty or None)
+                question = Question(
+                    **dict(position),
+                    compacting=compacting,
+                    hasty=state.ladder.is_hasty or None,
+                    budgeted=has_budget(state) or None,
+                )
                 summary = f"turn {turn}: compaction" if cause else f"turn {turn}"
                 result = await run_activity(Activity.ASK, question, Responded | Compacted | Failure, summary)
             case Check():
@@ -131,8 +137,11 @@ class Runner:
         stepper = self._stepper
         # The activity knows its session, so history need not hold the id again for every call.
         known = {"session": "", "root": stepper.state.root, "confined": None if stepper.has_shell(command) else True}
+        call, files = stepper.state.calls.get(command.call_id), None
+        if call and command.job.operation.file:
+            files = stepper.state.files.for_change(command.job.operation.file, call.turn)
         return Order(
-            assignment=assignment_of(command).model_copy(update=known),
+            assignment=assignment_of(command).model_copy(update=known | {"files": files}),
             host=host,
             sandbox=stepper.isolation(command),
             strict=stepper.has_strict_sandbox(command) or None,

@@ -20,12 +20,15 @@ class ProviderError(DawamError):
         retry_after: float | None = None,
         *,
         cause: Cause | None = None,
+        was_cut_off: bool = False,
     ) -> None:
         """With no `cause`, a permanent error may lie in the content, and a transient one is an outage."""
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
         self.cause = cause
+        self.was_cut_off = was_cut_off
+        """Whether the response had begun, so that the provider may bill it."""
 
 
 class Adapter(Protocol):

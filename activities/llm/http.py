@@ -73,8 +73,9 @@ class HttpAdapter:
 
     async def _send(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         check = f"Check {self.endpoint.base_variable} and the network"
+        reader = self.wire.reader()
         try:
-            return await self._exchange(request, on_text)
+            return await self._exchange(request, reader, on_text)
         except ProviderError as error:
             failure = error
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
@@ -92,9 +93,11 @@ class HttpAdapter:
         if self.endpoint.proxy and may_be_the_proxys:
             message += f"\nThe request was sent by way of the proxy in {self.endpoint.proxy.variable}"
         # Raised out here so that no chained exception carries the address or key into history.
-        raise ProviderError(message, failure.kind, failure.retry_after, cause=failure.cause)
+        raise ProviderError(
+            message, failure.kind, failure.retry_after, cause=failure.cause, was_cut_off=bool(reader.model)
+        )
 
-    async def _exchange(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+    async def _exchange(self, request: Request, reader: Reader, on_text: Callable[[str], None]) -> Reply:
         url, key = self.endpoint.url(self.wire.path), self.endpoint.key
         headers = {**self.wire.headers, **({"authorization": f"Bearer {key}"} if key else {})}
         content = to_json(self.wire.body(request), inf_nan_mode="null")
@@ -109,7 +112,7 @@ class HttpAdapter:
                 raise self._refusal(response, await body.text())
             deadline.reschedule(None)
             async with aclosing(body.events(self.pool.turnstile)) as events:
-                reply = await _read(events, self.wire.reader(), on_text, patience)
+                reply = await _read(events, reader, on_text, patience)
                 body.may_rest = False
                 await _drain(events)
                 return reply

@@ -37,7 +37,7 @@ def preview(operation: Operation, workspace: Path, bounds: Bounds) -> Diff:
         rows.append("\\ The line ends change from CRLF to LF")
     if len(text := clean("\n".join(rows))) > MAX_CHARACTERS:
         shown = text[:MAX_CHARACTERS].rpartition("\n")[0]
-        return Diff(state="partial", text=f"{shown}\n[The rest of the diff is too long to show]")
+        return Diff(state="partial", text=f"{shown}\n[The rest of the diff is too long to show]", truncated=True)
     return Diff(state="whole", text=text)
 
 

@@ -4,7 +4,6 @@ import os
 import platform
 import signal
 import subprocess
-import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -32,9 +31,9 @@ git log --max-count=3 --no-show-signature --format='Commit %h %s' 2>/dev/null ||
 """
 
 
-def surroundings(workspace: Path, repository: Path | None, sandbox: Launch | None, *, confined: bool) -> str:
+def surroundings(workspace: Path, repository: Path | None, sandbox: Launch | None, date: str, *, confined: bool) -> str:
     """A session with no shell is told only the date."""
-    lines = [f"This session began on {time.strftime('%Y-%m-%d, a %A')}."]
+    lines = [f"This session began on {date}."]
     if not confined:
         lines.append(f"Commands run on {platform.system()} {platform.machine()}.")
         if repository and (state := _git_state(workspace, repository, sandbox)):

@@ -142,8 +142,7 @@ def _news(bulletin: Bulletin) -> list[Line]:
     for call in bulletin.calls or ():
         path = f"{bulletin.call_id}/{call.call_id}"
         if call.waits_for == "agent":
-            # The count of turns is left out, or each turn would repeat the line.
-            rows.append((path, (call.detail or "").partition(", last ")[2]))
+            rows.append((path, call.doing))
         elif call.waits_for in ("result", "client", "timer"):
             rows.append((path, _waiting(call.waits_for, call.detail, call.until)))
     return [Line(f"{_indent(path)}↳ {path} {text}", "dim", clipped=True) for path, text in rows if text]

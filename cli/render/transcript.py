@@ -64,7 +64,9 @@ def _body(item: Item) -> str:
             head = _join(f"keeps from {item.keep_from}", _usage(item.usage), cost(item.cost) if item.usage else None)
             return "\n".join(filter(None, [head, item.failure and f"omitted, since {item.failure}", item.summary]))
         case log.Aborted():
-            return _join(item.cause, _attempts(item.attempts), item.message)
+            estimate = f"counted as {item.cut_off.tokens:,} tokens" if item.cut_off else None
+            head = _join(item.cause, _attempts(item.attempts), estimate, item.message)
+            return f"{head}\n{item.text} [cut off]" if item.text else head
         case log.Translated():
             operations = [f"{one.type} v{one.version} {one.id}" for one in item.operations or ()]
             if item.arguments is not None:
@@ -80,6 +82,8 @@ def _body(item: Item) -> str:
             return _join(f"{item.call_id} {item.wait.on}", item.wait.what, limit)
         case log.Granted():
             return _join(item.call_id, item.refusal and f"refused: {item.refusal}")
+        case log.Reserved():
+            return f"the budget has room for the requests {', '.join(item.requests)}"
         case log.Spawned():
             return _join(item.call_id, item.session)
         case log.Heard():

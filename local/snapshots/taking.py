@@ -25,7 +25,7 @@ from ...session.items import Answered, Rejected, Resulted
 from ...session.state import State
 from ...store.follower import Follower
 from ...store.logs import Tail
-from ..hosting import Hosting, settings_of
+from ..hosting import Hosting
 from .files import Snapshot
 from .git import Git, SnapshotError, UnfitError
 from .points import ended_at
@@ -98,7 +98,9 @@ class Snapshots:
             raise SnapshotError(f"the workspace {root} is no longer a folder of its own")
         sandboxes = Sandboxes(config, root)
         guarded = set(sandboxes.paths.state)
-        if sandbox := sandboxes.open(root, "", sandboxes.confinement(restrictions.isolation(state.restrictions({})))):
+        if sandbox := sandboxes.open(
+            root, "", sandboxes.confinement(restrictions.isolation(state.settings.restrictions({})))
+        ):
             guarded |= {path for path, mount in sandbox.view.mounts.items() if mount.access != "write"}
         inside = {str(path.relative_to(root)) for path in guarded if root in path.parents}
         return Scope(root, inside, earlier or Snapshot())
@@ -128,14 +130,14 @@ class Snapshots:
 
     async def _begin(self, message: inbox.Input) -> None:
         keeper, tail = self.keeper, await self.tail()
-        settings = settings_of(tail.state) | inbox.settings_of(message)
-        if not self._hosting or settings.get("operations_queue"):
+        settings = tail.state.settings.after_inputs(inbox.settings_of(message))
+        if not self._hosting or settings.operations_queue:
             raise UnfitError("this session's commands are left to the workers of a queue")
         with self._connection.explaining():
             answer = await Follower(self._connection.logs, self._session, tail).answer(message.id)
         root = Path(self._hosting.workspace).resolve()
         # Another sender may have confined the session to a part of the worker's workspace.
-        part = (root / (settings.get("workspace") or "")).resolve()
+        part = (root / (settings.workspace or "")).resolve()
         workspace = str(part if part.is_relative_to(root) else root)
 
         def begin() -> None:

@@ -1,6 +1,7 @@
 """Live text and retries as a follower sees them, and ending a request in flight."""
 
 import asyncio
+import signal
 import time
 from contextlib import asynccontextmanager
 
@@ -82,3 +83,31 @@ async def test_stop_and_interrupts_close_the_request_and_the_next_turn_works(rig
             await until(request.closed.is_set, 2)
         assert (await client.wait(session, sent)).text == "Hello"
     assert [item.text for item in await rig.items("response")] == ["Hello"]
+
+
+@pytest.mark.parametrize("how", ["interrupt", "stop", "urgent input"])
+async def test_reply_that_is_cut_off_stays_in_the_log_whole_and_is_not_sent_to_the_model(rig, how):
+    pieces = [f"{number:04} " * 20 for number in range(200)]
+    rig.provider.script = [Say(pieces=pieces, stall=True), Say("Next")]
+    async with await rig.worker():
+        await rig.client.send(rig.session, "Hi")
+        async with following(rig) as updates:
+            await until(lambda: updates and updates[-1].text.endswith(pieces[-1]))
+        if how != "urgent input":
+            await getattr(rig.client, how)(rig.session)
+        await rig.client.wait(rig.session, await rig.client.send(rig.session, "Go on", delivery="interrupt"))
+    assert [item.text for item in await rig.items("aborted")] == ["".join(pieces)]
+    assert "0199" not in rig.provider.requests[-1].text
+
+
+@pytest.mark.slow
+async def test_reply_that_another_worker_was_writing_stays_too(rig):
+    rig.provider.script = [Say("Half a sen", stall=True)]
+    first = rig.spawn("worker", "--task-queue", rig.queue)
+    await rig.client.send(rig.session, "Hi")
+    async with following(rig) as updates:
+        await until(lambda: updates and updates[-1].text)
+    first.signal(signal.SIGSTOP)
+    async with await rig.worker():
+        await rig.client.interrupt(rig.session)
+    assert [item.text for item in await rig.items("aborted")] == ["Half a sen"]

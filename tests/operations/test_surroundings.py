@@ -1,7 +1,6 @@
 """What the default prompt says of the host, and which instruction files are read."""
 
 import subprocess
-import time
 
 import pytest
 
@@ -25,7 +24,7 @@ def repository(bench):
 
 
 def told(workspace, confined=False):
-    return surroundings(workspace, repository_of(workspace), None, confined=confined)
+    return surroundings(workspace, repository_of(workspace), None, "2031-02-03", confined=confined)
 
 
 async def test_state_is_told_and_no_program_that_the_repository_names_is_run(repository, bench):
@@ -36,9 +35,7 @@ async def test_state_is_told_and_no_program_that_the_repository_names_is_run(rep
     (repository / "a.txt").write_text("2")
     index = (repository / ".git/index").read_bytes()
     text = told(repository)
-    assert [
-        part for part in (time.strftime("%Y-"), "## trunk\n M a.txt\n?? .gitattr", " Begin") if part not in text
-    ] == []
+    assert [part for part in ("2031-02-03", "## trunk\n M a.txt\n?? .gitattr", " Begin") if part not in text] == []
     assert (ran.exists(), (repository / ".git/index").read_bytes()) == (False, index)
     git(repository, "status", "--short")
     assert ran.exists()

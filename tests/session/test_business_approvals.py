@@ -4,6 +4,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from dawam import ToolContext, UsageError, tool
+from dawam.session.operations import Outcome
 from dawam.session.state import KEPT_ARGUMENTS
 from dawam.tools import context_types
 from dawam.translators.registry import Registry
@@ -122,3 +123,48 @@ def test_host_that_declares_a_context_rejects_an_input_without_it_and_the_model_
     session.model_says("Done")
     assert session.answer(session.send("Without"))[0] == ("rejected" if how == "overrides" else "pending")
     assert session.answer(session.control("settings", settings={"context": 7}))[0] == "rejected"
+
+
+def held_refund(**arguments):
+    session = serving(tool(refund), context={"limit": 100}, approvals={"refund": "ask"})
+    session.send("Refund")
+    return session, *session.model_calls(call("refund", order=7, amount=500, **arguments))
+
+
+def test_reason_of_an_approval_that_changes_nothing_reaches_the_model():
+    session, held = held_refund()
+    session.control("approve", call_id=held, reason="Tell her that it takes three days")
+    session.end(held, Outcome(output="paid"))
+    assert session.last_request.results[held].endswith("said: Tell her that it takes three days]\npaid")
+
+
+def test_arguments_that_replace_the_models_drop_what_they_leave_out():
+    session, held = held_refund(note="copy to the boss")
+    session.control("approve", call_id=held, arguments={"order": 7, "amount": 500}, replace=True)
+    assert "boss" not in session.items("call")[-1].to_json().decode()
+    assert session.running == [held]
+
+
+def test_empty_replacement_does_not_run_the_models_arguments():
+    session, held = held_refund()
+    sent = session.control("approve", call_id=held, arguments={}, replace=True)
+    assert (session.answer(sent)[0], session.running) == ("rejected", [])
+
+
+@pytest.mark.parametrize(("first", "verdict"), [("approve", "approved"), ("deny", "denied")])
+@pytest.mark.parametrize("second", ["approve", "deny"])
+def test_whoever_decides_too_late_is_told_the_verdict_and_who_gave_it(first, verdict, second):
+    session, held = held_refund()
+    session.control(first, call_id=held, by="ann")
+    answer = session.state.answer(session.control(second, call_id=held, by="bob"))
+    assert (answer.state, answer.cause) == ("rejected", verdict)
+    assert answer.text.endswith(f"it was already {verdict} by ann")
+
+
+def test_late_decision_of_a_descendants_call_is_told_too():
+    tree = Tree(approvals={"Bash": "ask"})
+    tree.root.model_calls(agent())
+    tree["call00001"].model_calls("rm x")
+    tree.settle().control("approve", call_id="call00001/call00001", by="ann")
+    sent = tree.settle().control("deny", call_id="call00001/call00001")
+    assert tree.settle().answer(sent)[1].endswith("it was already approved by ann")

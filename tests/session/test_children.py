@@ -173,13 +173,14 @@ def test_call_past_the_depth_or_for_an_unknown_agent_gets_a_clear_error():
 
 def test_root_sums_its_tree_and_stops_it_when_the_budget_is_spent():
     tree, spend = Tree(max_tokens=1000), {"usage": Usage(input_tokens=300), "cost": 0.25}
-    tree.root.model_calls(agent(), agent(), **spend)
+    tree.root.model_calls(agent(), **spend)
     assert tree[ONE].last_request.settings.max_tokens == 700
     tree[ONE].model_calls(agent(), **spend)
-    tree[GRANDCHILD].model_calls(call("Sleep", seconds=9), **spend)
+    (listing,) = tree[GRANDCHILD].model_calls("ls", **spend)
     usage = tree.settle().status.usage
     assert (usage.input_tokens, usage.cost, usage.turns) == (900, 0.75, 3)
-    tree[TWO].model_calls(call("Sleep", seconds=9), **spend)
+    tree[GRANDCHILD].finish(listing)
+    tree[GRANDCHILD].model_calls(call("Sleep", seconds=9), **spend)
     assert (tree.open, tree.root.answer("task")[0]) == (["root"], "limit")
     assert "used 1200 tokens of its 1000" in results(tree.root)[ONE]
 

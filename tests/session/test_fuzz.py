@@ -72,7 +72,7 @@ def sample_lines():
     session.end(server, Outcome(runs_on=True))
     session.control("stop")
     session.confirm_cancels()
-    tree = Tree()
+    tree = Tree(max_cost=1)
     tree.root.send("Tell me", reply_to={"workflow_id": "order", "signal": "answer"})
     tree.root.model_calls(agent())
     tree["call00001"].model_says("Done")

@@ -21,5 +21,8 @@ def test_child_takes_on_its_parents_unread_terms_but_not_its_controls():
     draft = Draft(state, state.at)
     kept = cut_loose(draft, [letter.to_json().decode() for letter in mail], operation)
     assert list(map(inbox.read, kept)) == mail[-1:]
-    assert (draft.state.bounds["approvals"], draft.state.bounds.get("tools")) == ({"Bash": "deny"}, None)
+    assert (draft.state.settings.bounds["approvals"], draft.state.settings.bounds.get("tools")) == (
+        {"Bash": "deny"},
+        None,
+    )
     assert not draft.state.answers_to_parent

@@ -203,7 +203,7 @@ def check_log(session):
     answered = Counter(one for item in session.items("answer") for one in item.inputs)
     assert set(answered.values()) <= {1}, "an input was answered twice"
     pending = {one for one, answer in session.state.answers.items() if answer.state == "pending"}
-    assert pending <= session.state.changes.keys(), "an input was never answered"
+    assert pending <= session.state.settings.changes.keys(), "an input was never answered"
 
     branch = current_branch(session.log)
     calls = Counter(one.id for item in branch if item.kind == "response" for one in item.calls or ())

@@ -56,8 +56,9 @@ def test_labels_past_their_limits_are_refused(wrong):
 
 
 def test_ordinary_turns_and_calls_leave_the_gist_as_it_was(session):
+    session.finish(*session.model_calls("pwd", cost=0.3))
     before = gist(session.state)
-    (listing,) = session.model_calls("ls")
+    (listing,) = session.model_calls("ls", cost=0.1)
     assert gist(session.state) == before
     session.finish(listing)
     assert gist(session.state) == before

@@ -59,7 +59,7 @@ def test_rule_that_a_worker_no_longer_has_lets_nothing_out():
     session.offer = {"given_rules": RuleLists(allow=("Unsandboxed",))}
     session.site = SITE.model_copy(update={"sandbox": "offline", "sandbox_level": "default"})
     session.send("Do the task")
-    assert session.state.host_rules.allow == ("Unsandboxed",)
+    assert session.state.settings.host_rules.allow == ("Unsandboxed",)
     assert fate(session, outside("git push")) == "held"
 
 

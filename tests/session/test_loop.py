@@ -1,5 +1,7 @@
 """The asynchronous loop: when a turn starts, and what it shows."""
 
+import pytest
+
 from dawam.session.events import MAX_RUNNING_OPERATIONS, HostAway
 from support.simulation import Simulation, call, working
 from support.simulation_rules import RUNNING
@@ -214,3 +216,30 @@ def test_rollover_keeps_the_calls_the_timers_and_the_request(session):
     session.roll_over()
     assert session.last_request.results == {slow: RUNNING, fast: DONE}
     assert (session.asking, session.running, len(session.requests)) == (True, [slow], 2)
+
+
+@pytest.mark.parametrize("count", [20, 200])
+def test_many_results_that_trickle_in_take_one_turn(session, count):
+    for call_id in session.model_calls(*["sleep 5"] * count):
+        assert not session.asking
+        session.advance(seconds=0.9)
+        session.finish(call_id)
+    assert len(session.requests) == 2
+
+
+def test_slow_call_among_many_holds_the_other_results_back_only_for_a_while(session):
+    slow, *quick = session.model_calls("sleep 600", *["make"] * 10)
+    session.advance(seconds=10)
+    for call_id in quick:
+        session.finish(call_id)
+    session.advance(seconds=5.1)
+    assert [call_id for call_id, text in session.last_request.results.items() if "done" not in text] == [slow]
+
+
+def test_input_does_not_wait_for_many_results(session):
+    first, *_ = session.model_calls(*["make"] * 10)
+    session.advance(seconds=100)
+    session.finish(first)
+    assert not session.asking
+    session.send("How is it going?")
+    assert session.asking

@@ -27,15 +27,23 @@ def test_item_of_another_version_is_refused_with_both_versions(kind, version):
 
 
 def test_state_of_another_version_is_refused_with_both_versions():
-    with pytest.raises(VersionError, match="state has version 3; supported: 1, 2"):
-        State.model_validate_json('{"v": 3, "seq": "counted another way"}')
+    with pytest.raises(VersionError, match="state has version 4; supported: 1, 2, 3"):
+        State.model_validate_json('{"v": 4, "seq": "counted another way"}')
 
 
 def test_each_format_has_a_version_of_its_own_and_an_old_state_is_migrated():
     old = {"v": 1, "answers": {"a": {"state": "pending"}}, "queued": {"a": "Later"}, "malformed": {"b": "why"}}
     checkpoint = Checkpoint.model_validate_json(json.dumps({"v": 1, "state": old}))
-    assert (checkpoint.v, checkpoint.state.v) == (1, 2)
+    assert (checkpoint.v, checkpoint.state.v) == (1, 3)
     assert (checkpoint.state.queued["a"].input.payload, checkpoint.state.answer("b").text) == ("Later", "why")
+
+
+def test_settings_that_were_on_their_way_in_a_state_of_version_2_still_hold():
+    queued = {"id": "a", "type": "external-input", "payload": "Go", "settings": {"approvals": {"Bash": "deny"}}}
+    old = {"requested": {"max_turns": 3}, "changes": {"c": {"model": "test:new"}}, "bounds": {"max_cost": 2}}
+    settings = State.model_validate({"v": 2, "queued": {"a": {"input": queued, "checked": False}}} | old).settings
+    assert settings.restrictions({}) == {"approvals": {"Bash": "deny"}, "max_turns": 3, "max_cost": 2}
+    assert (settings.upcoming.model, settings.restrictions({}, accepted_only=True)) == ("test:new", {"max_cost": 2})
 
 
 def test_step_under_later_rules_is_refused():

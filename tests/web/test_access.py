@@ -13,10 +13,12 @@ from dawam.session.spent import Spent
 from dawam.session.state import State
 from dawam.session.status import Status
 from dawam.session.tree import Bulletin, CallStatus, Diff
+from dawam.store.segments import parse_items
 from dawam.web import shown
 from dawam.web.access import GRANTS, RefusalError
 from dawam.web.events import changes
 from dawam.web.serving import HOLDER
+from support.tree import Tree, agent
 
 CUSTOMER = {"labels": {"user": "ann"}, "write": True}
 
@@ -117,26 +119,49 @@ def test_a_kind_that_is_not_listed_shows_only_its_place():
 
 
 def test_the_words_of_providers_and_of_a_context_validator_are_details():
-    quoting = "context: it quotes SECRET"
+    quoting = "it quotes SECRET"
     items = [
         log.Aborted(cause="error", message=quoting),
         log.Recovery(action="try", text=quoting),
         log.Answered(inputs=("a",), state="failed", text=quoting),
-        log.Rejected(reason=quoting),
-        log.Controlled(id="a", control=inbox.Stop(), refusal=quoting),
+        log.Note(cause="call", text=quoting),
+        log.Rejected(reason=quoting, cause="context"),
+        *parse_items(json.dumps({"v": 1, "kind": "rejected", "reason": f"context: {quoting}"}).encode()),
+        log.Controlled(id="a", control=inbox.Stop(), refusal=quoting, cause="context"),
+        log.Controlled(id="a", control=inbox.Stop(), refusal=quoting, cause="approved"),
     ]
     for details in (False, True):
         seen = [shown.item(item, details=details) for item in items]
-        seen += [shown.answer(Answer(state=state, text=quoting), details=details) for state in ("failed", "rejected")]
+        answers = [Answer(state="failed", text=quoting), Answer(state="rejected", text=quoting, cause="context")]
+        seen += [shown.answer(answer, details=details) for answer in answers]
         seen += [shown.live(Live(**{name: quoting}), details=details) for name in ("error", "waiting_for")]
         assert {"SECRET" in str(one) for one in seen} == {details}
+
+
+@pytest.mark.parametrize("approval", [{}, {"arguments": {"task": "Other"}}, {"reason": "Go ahead"}])
+def test_why_an_agent_failed_is_a_detail_however_its_call_was_approved(approval):
+    tree = Tree(approvals={"Agent": "ask"})
+    (held,) = tree.root.model_calls(agent())
+    tree.root.control("approve", call_id=held, **approval)
+    tree[held].model_fails("it quotes SECRET")
+    for details in (False, True):
+        assert ("SECRET" in str([shown.item(item, details=details) for item in tree.settle().log])) == details
+
+
+def test_why_an_agent_was_not_started_is_for_all():
+    tree = Tree(max_agents=0)
+    tree.root.model_calls(agent())
+    assert "max_agents" in shown.item(tree.settle().items("result")[0], details=False)["text"]
 
 
 @pytest.mark.parametrize(
     ("diff", "is_for_all"),
     [
         (Diff(state="whole", text="--- a\n+++ a\n@@ -1 +0,0 @@\n-MARK"), True),
-        (Diff(state="partial", text="--- a\n+++ a\n@@ -1 +0,0 @@\n-MARK\n[The rest is too long to show]"), True),
+        (
+            Diff(state="partial", text="--- a\n+++ a\n@@ -1 +0,0 @@\n-MARK\n[The rest is too long]", truncated=True),
+            True,
+        ),
         (Diff(state="partial", text="[No diff: the workspace /MARK is not a folder]"), False),
     ],
 )
