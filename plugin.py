@@ -14,10 +14,12 @@ from temporalio import activity
 from temporalio import worker as temporal
 from temporalio.client import Interceptor, WorkflowHistory
 from temporalio.converter import DataConverter
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from . import workflow as workflow  # Importing it in a workflow task could take longer than Temporal allows.
 from .client import Client
 from .config import Config
+from .server import plugged, sending
 from .server.delivery import Deliverer, telling_the_caller
 from .session.errors import DawamError, UsageError
 from .session.parts import Answer
@@ -59,6 +61,8 @@ class Plugin(temporal.Plugin):
 
     async def run_worker(self, worker: temporal.Worker, next: Callable[[temporal.Worker], Awaitable[None]]) -> None:
         """When either side ends, so does the other. The application's goes first, since its work may need sessions."""
+        place = worker.client.namespace, worker.task_queue
+        plugged.QUEUES.append(place)
         ours, theirs = asyncio.create_task(self._serve(worker)), asyncio.ensure_future(next(worker))
         try:
             await asyncio.wait([ours, theirs], return_when=asyncio.FIRST_COMPLETED)
@@ -67,6 +71,7 @@ class Plugin(temporal.Plugin):
             try:
                 await theirs
             finally:
+                plugged.QUEUES.remove(place)
                 stopping.cancel()
                 ours.cancel()
                 (outcome,) = await asyncio.gather(ours, return_exceptions=True)
@@ -97,7 +102,7 @@ class _Courier:
 
     @activity.defn(name=Activity.PLUGIN_DELIVER)
     async def deliver(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Deliver an input, or fetch a piece of the answer to one that is settled."""
+        """Deliver an input, or fetch a piece of the answer to one."""
         if "answer_to" in request:
             return (await self._piece(**request)).model_dump()
         if not self._reads_plain_json:
@@ -107,6 +112,15 @@ class _Courier:
         return (await deliverer.deliver(request | {"task_queue": self._client._task_queue})).model_dump()
 
     async def _piece(self, session: str, answer_to: str, after: int) -> Reply:
+        """Fails while the session works on the input, so that Temporal tries again later."""
         with telling_the_caller():
-            answer = await self._client.wait(session, answer_to)
+            # In this order, or a session that answers and closes in between would seem to have left the input.
+            is_open = (await sending.locate(self._client._connection, session)).is_open
+            answer = await self._client.answer(session, answer_to)
+            if answer.state == "unknown":
+                raise DawamError("it no longer has the input, as after a removal. Ask again")
+            if answer.state == "pending" and not is_open:
+                raise DawamError("its workflow was terminated or has failed. Any input resumes it")
+        if answer.state == "pending":
+            raise ApplicationError("no answer yet", type="Pending", category=ApplicationErrorCategory.BENIGN)
         return Reply.of(answer_to, Answer(state=answer.state, text=answer.text[after:]))

@@ -1,24 +1,33 @@
 """Asking a session from an application's own workflow code, on a worker that has `dawam.Plugin`.
 
-Users' histories replay through this file, so the commands that it makes, and their order, must never change.
+Users' histories replay through this file, so the commands that it makes, and their order, may change only behind
+`workflow.patched`.
 
 The plugin's activity delivers the input, and a signal says that it is settled. Whatever of the answer that signal
 lacks, the same activity then fetches, a piece at a time.
+
+A session that is terminated or deleted sends no signal. So if none has come after a few seconds, the workflow also
+starts to fetch the answer. That activity fails at once while the session works, and Temporal retries it. Retries add
+nothing to the workflow's history and hold no worker, so the wait may last for months.
 """
 
+import asyncio
 import json
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypedDict, Unpack, overload
 
 from temporalio import workflow
+from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 with workflow.unsafe.imports_passed_through():
     from pydantic import ValidationError
 
+    from .server import plugged
     from .server.typed import ModelT, TypedAnswer, ask_typed, schema_of
     from .session import inbox
-    from .session.errors import UsageError
+    from .session.errors import DawamError, UsageError
     from .session.parts import Answer
     from .session.record import explain
     from .session.settings import Settings
@@ -30,6 +39,11 @@ __all__ = ["ask"]
 _ATTEMPT = timedelta(seconds=30)
 _MAX_REQUEST_BYTES = 1_500_000
 """Temporal takes no payload of over 2 MiB, and a codec may add to it."""
+_PLUGIN_SECONDS = 20
+_SIGNAL_SECONDS = 10
+_RETRY = RetryPolicy(maximum_interval=timedelta(seconds=30))
+_ENDING_WAITS = "dawam-ask-ends"
+"""The patch that added the timers, and the activity that looks for the answer."""
 
 
 class _Asking(TypedDict, total=False):
@@ -46,6 +60,11 @@ class _RejectedError(ApplicationError, UsageError):
         super().__init__(f"the input for session {session!r} was rejected: {why}", type="Rejected", non_retryable=True)
 
 
+class _UnansweredError(ApplicationError, DawamError):
+    def __init__(self, session: str, why: str) -> None:
+        super().__init__(f"session {session!r} gave no answer: {why}", type="Unanswered", non_retryable=True)
+
+
 @overload
 async def ask(session: str, text: str, *, output: None = None, **options: Unpack[_Asking]) -> Answer: ...
 @overload
@@ -60,7 +79,10 @@ async def ask(
     overrides: Settings | None = None,
     output: type[ModelT] | None = None,
 ) -> Answer:
-    """`Client.ask` for workflow code. It holds no activity while it waits, and a rejected input raises UsageError."""
+    """`Client.ask` for workflow code. It holds no worker while it waits.
+
+    A rejected input raises UsageError, and a session that was terminated or removed raises DawamError.
+    """
     if not workflow.in_workflow():
         raise UsageError("dawam.workflow.ask is for workflow code. Elsewhere, use ask of a dawam.Client")
     if not isinstance(text, str):
@@ -100,24 +122,83 @@ async def _ask(session: str, message: inbox.ExternalInput) -> Answer:
     request = {"session": session, "input": message.model_dump(mode="json", exclude_none=True) | {"reply_to": reply_to}}
     if len(json.dumps(request)) > _MAX_REQUEST_BYTES:
         raise _RejectedError(session, "a workflow can send 1.5 MB of JSON at most. Send more by a dawam.Client")
-    await _run(request, "ask a session")
-    await workflow.wait_condition(lambda: bool(replies))
+    await _deliver(session, request)
+    if workflow.patched(_ENDING_WAITS):
+        piece = await _signalled_or_fetched(session, message.id, replies)
+    else:
+        await workflow.wait_condition(lambda: bool(replies))
+        piece = replies[0]
 
-    piece, text = replies[0], replies[0]["text"]
+    text = piece["text"]
     while piece["truncated"]:
-        piece = await _run({"session": session, "answer_to": message.id, "after": len(text)}, "fetch the answer")
+        piece = await _fetch(session, message.id, len(text))
         text += piece["text"]
     if piece["state"] == "rejected":
         raise _RejectedError(session, text)
     return Answer(state=piece["state"], text=text)
 
 
-async def _run(request: dict[str, Any], summary: str) -> Any:
+async def _deliver(session: str, request: dict[str, Any]) -> None:
+    delivery = _start(request, "ask a session")
     try:
-        return await workflow.execute_activity(
-            Activity.PLUGIN_DELIVER, request, start_to_close_timeout=_ATTEMPT, summary=summary
-        )
+        if workflow.patched(_ENDING_WAITS):
+            with suppress(TimeoutError):
+                await workflow.wait_condition(delivery.done, timeout=_PLUGIN_SECONDS)
+            # Where the plugin runs, a late delivery means only that the workers are busy or that the store is down.
+            if not delivery.done() and _lacks_plugin():
+                why = f"no worker of the queue {workflow.info().task_queue!r} took it. Give them dawam.Plugin"
+                raise _RejectedError(session, why)
+        await delivery
     except ActivityError as error:
-        if "input" in request and isinstance(error.cause, ApplicationError) and error.cause.non_retryable:
-            raise _RejectedError(request["session"], error.cause.message) from None
+        if why_not := _lasting_cause(error):
+            raise _RejectedError(session, why_not) from None
         raise
+    finally:
+        _drop(delivery)
+
+
+def _lacks_plugin() -> bool:
+    """Whether this worker runs without the plugin. A patch records a yes, so any worker replays the same answer."""
+    info, patch = workflow.info(), f"dawam-no-plugin-{workflow.uuid4().hex}"
+    may_lack = workflow.unsafe.is_replaying() or (info.namespace, info.task_queue) not in plugged.QUEUES
+    return may_lack and workflow.patched(patch)
+
+
+async def _signalled_or_fetched(session: str, input_id: str, replies: list[dict[str, Any]]) -> dict[str, Any]:
+    with suppress(TimeoutError):
+        await workflow.wait_condition(lambda: bool(replies), timeout=_SIGNAL_SECONDS)
+    if replies:
+        return replies[0]
+    fetching = asyncio.create_task(_fetch(session, input_id, 0))
+    try:
+        await workflow.wait_condition(lambda: bool(replies) or fetching.done())
+        return replies[0] if replies else fetching.result()
+    finally:
+        _drop(fetching)
+
+
+async def _fetch(session: str, input_id: str, after: int) -> dict[str, Any]:
+    try:
+        return await _start({"session": session, "answer_to": input_id, "after": after}, "fetch the answer")
+    except ActivityError as error:
+        if why := _lasting_cause(error):
+            raise _UnansweredError(session, why) from None
+        raise
+
+
+def _start(request: dict[str, Any], summary: str) -> workflow.ActivityHandle[dict[str, Any]]:
+    return workflow.start_activity(
+        Activity.PLUGIN_DELIVER, request, start_to_close_timeout=_ATTEMPT, retry_policy=_RETRY, summary=summary
+    )
+
+
+def _lasting_cause(error: ActivityError) -> str | None:
+    if isinstance(error.cause, ApplicationError) and error.cause.non_retryable:
+        return error.cause.message
+    return None
+
+
+def _drop(task: asyncio.Task[Any]) -> None:
+    """Cancel a task if it still runs. A cancelled activity raises an error, which asyncio would log as unread."""
+    task.cancel()
+    task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
