@@ -23,6 +23,7 @@ from ..workflows.payloads import INLINE_BYTES, RELAY, ScheduledInput, schedule_i
 from ..workflows.scheduling import task_timeout
 from . import sending
 from .connection import Connection
+from .cron import spec_of
 
 _SECOND = timedelta(seconds=1)
 _LONGEST = timedelta(days=3650)
@@ -168,10 +169,7 @@ async def move(connection: Connection, session: str, queue: str) -> None:
 
 def _spec(cron: str | None, every: timedelta | None, time_zone: str | None) -> temporal.ScheduleSpec:
     if cron is not None and every is None:
-        _check_cron(cron)
-        if time_zone is not None and not (time_zone and time_zone.isprintable()):
-            raise UsageError(f"a time zone is a name such as Europe/Berlin, not {time_zone!r}")
-        return temporal.ScheduleSpec(cron_expressions=[cron], time_zone_name=time_zone or "UTC")
+        return spec_of(cron, "UTC" if time_zone is None else time_zone)
     if every is None or cron is not None:
         raise UsageError("a schedule needs either a cron expression or an interval, and not both")
     if time_zone is not None:
@@ -180,20 +178,6 @@ def _spec(cron: str | None, every: timedelta | None, time_zone: str | None) -> t
         raise UsageError(f"an interval is a duration of whole seconds, from 1 s to {_LONGEST.days} days")
     # Temporal counts intervals from 1970. The offset makes them count from now.
     return temporal.ScheduleSpec(intervals=[temporal.ScheduleIntervalSpec(every, int(time.time()) * _SECOND % every)])
-
-
-def _check_cron(cron: str) -> None:
-    """Refuse the forms that Temporal would take for something that the person did not mean. It checks the rest."""
-    fields = cron.split()
-    if "TZ=" in cron:
-        raise UsageError("give the time zone apart from the cron expression")
-    # Many schedulers read the first of six fields as seconds, while Temporal reads the last as the year.
-    is_whole = len(fields) == 1 if cron.lstrip().startswith("@") else len(fields) in (5, 7)
-    if not is_whole or not "".join(fields).isprintable():
-        raise UsageError(
-            f"{cron!r} is no cron expression. One has five fields, as in '30 9 * * MON-FRI': the minute, the hour, "
-            "the day of the month, the month and the day of the week"
-        )
 
 
 async def _listed(connection: Connection) -> set[str]:
@@ -231,7 +215,7 @@ async def _read(connection: Connection, description: temporal.ScheduleDescriptio
         settings=Settings.model_validate(scheduled.settings),
         cron=scheduled.cron,
         time_zone=spec.time_zone_name,
-        every=spec.intervals[0].every if spec.intervals else None,
+        every=spec.intervals[0].every if spec.intervals and not scheduled.cron else None,
         task_queue=action.task_queue,
         next_at=None if description.schedule.state.paused else next(iter(info.next_action_times), None),
         skipped=info.num_actions_skipped_overlap,

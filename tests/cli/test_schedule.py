@@ -49,7 +49,7 @@ async def test_mistakes_are_usage_errors(rig, inline):
         (["--every", "soon"], "--every: 'soon' is not a duration"),
         (["--every", "0"], "from 1 s"),
         (["--every", "9" * 20], "too long"),
-        (["--cron", "61 * * * *"], "Minute"),
+        (["--cron", "61 * * * *"], "Bad minute"),
         (["--cron", YEARLY, "--task-queue", "elsewhere"], f"is on the queue {rig.queue}"),
         (["--cron", YEARLY, "--max-turns", "0"], "--max-turns"),
         (["--cron", YEARLY, "--sandbox"], "No such option"),
