@@ -40,9 +40,7 @@ def discover_agents(
 
 def _scan(shelves: Shelves) -> dict[str, tuple[Path, AgentFile]]:
     found = {}
-    for path, bounds in shelves:
-        if path.suffix.lower() != ".md":
-            continue
+    for path, bounds in shelves.files(lambda path: path.suffix.lower() == ".md"):
         name, described = clean(path.stem), False
         try:
             header, body = split(shelves.read(path, bounds))

@@ -1,6 +1,8 @@
 """The folders that hold skills or agent files, and the rules and limits that both kinds are read under."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ...session.text import clean
@@ -11,6 +13,7 @@ from .files import Bounds, UnusableFileError, locate, read_text
 MAX_LISTED = 200
 MAX_FILE_CHARACTERS = 256_000
 MAX_DESCRIPTION_CHARACTERS = 2048
+MAX_NESTED_FOLDERS = 2000
 _CLIENTS = (".agents", ".claude")
 
 
@@ -29,15 +32,31 @@ class Shelves:
         self._owners: dict[str, tuple[Path, object]] = {}
         self.warnings: list[str] = []
 
-    def __iter__(self) -> Iterator[tuple[Path, Bounds]]:
-        """What the folders hold, in the order of precedence, each with the bounds to read it within."""
+    def files(self, is_wanted: Callable[[Path], bool]) -> Iterator[tuple[Path, Bounds]]:
+        """The wanted files at any depth, in the order of precedence, each with the bounds to read it within."""
         for folder, bounds in self._folders.items():
-            yield from ((path, bounds) for path in self.entries(folder, bounds))
+            yield from ((path, bounds) for path in self._walk(folder, bounds, is_wanted))
 
-    def entries(self, folder: Path, bounds: Bounds) -> list[Path]:
+    def _walk(self, top: Path, bounds: Bounds, is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
+        """Files nearer the top come first. Links are followed, unless they lead back to a folder on the way there."""
+        unread, nested = deque[tuple[Path, tuple[Path, ...]]]([(top, ())]), 0
+        while unread:
+            folder, above = unread.popleft()
+            nested += len(above) > 1
+            if nested > MAX_NESTED_FOLDERS:
+                self.warn(f"only {MAX_NESTED_FOLDERS} of the nested folders in {top} were searched. Remove some")
+                return
+            for entry in self._entries(folder, bounds, above):
+                if is_wanted(path := folder / entry.name):
+                    yield path
+                elif entry.name != "node_modules" and os.path.isdir(entry):  # noqa: PTH112
+                    unread.append((path, (*above, entry.parent)))
+
+    def _entries(self, folder: Path, bounds: Bounds, above: Sequence[Path]) -> list[Path]:
+        """What a folder holds, under the folder's real path."""
         try:
-            entries = locate(folder, self._workspace, bounds).iterdir()
-            return sorted(folder / path.name for path in entries if not path.name.startswith("."))
+            if (real := locate(folder, self._workspace, bounds)) not in above:
+                return sorted(path for path in real.iterdir() if not path.name.startswith("."))
         except (FileNotFoundError, NotADirectoryError):
             pass
         except UnusableFileError as error:

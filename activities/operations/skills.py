@@ -64,10 +64,7 @@ def _shelves(workspace: Path, bounds: Bounds) -> Shelves:
 def _scan(shelves: Shelves) -> dict[str, _Found]:
     """Each skill that the model may use, by its name. The first to have a name keeps it, even if it is not one."""
     found = {}
-    files = [(path, bounds) for folder, bounds in shelves for path in shelves.entries(folder, bounds)]
-    for path, bounds in files:
-        if path.name.lower() != "skill.md":
-            continue
+    for path, bounds in shelves.files(lambda path: path.name.lower() == "skill.md"):
         try:
             file = parse_skill(shelves.read(path, bounds))
             file = replace(file, name=checked_name(file.name, path.parent.name))

@@ -39,6 +39,26 @@ def tools_of(found):
     return matching(["*"] if found.tools is None else found.tools) - matching(found.without or ())
 
 
+async def test_files_in_subfolders_are_offered_and_the_shallower_keeps_a_name(bench):
+    write(bench.workspace, agent(), "review/x.md", ".claude")
+    write(bench.home, agent(), "team/deep/mine.md", ".claude")
+    write(bench.workspace, agent(description="Top"), "z.md")
+    hidden = write(bench.workspace, agent(description="Nested"), "a/z.md")
+    (hidden.parent / "loop").symlink_to("..")
+    for ignored in (".git/y.md", "node_modules/y.md"):
+        write(bench.workspace, agent(), ignored)
+    agents, (warning,) = discover_agents(bench.workspace, None)
+    assert {one.name: one.description for one in agents} == {"x": "Reviews", "mine": "Reviews", "z": "Top"}
+    assert warning.startswith(f"{hidden} was left out")
+
+
+async def test_subfolder_that_links_outside_a_confined_workspace_is_left_out(bench):
+    outside = write(bench.home, agent(), client="private").parent
+    write(bench.workspace, agent(), "team/x.md").with_name("more").symlink_to(outside)
+    agents, (warning,) = discover_agents(bench.workspace, None, confined=True)
+    assert ([one.name for one in agents], "team/more was left out" in warning) == (["x"], True)
+
+
 @pytest.mark.parametrize(
     "save", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n"), lambda text: "\n" + text.replace("\n", "\r")]
 )

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from dawam.activities.operations import shelves
 from dawam.activities.operations.instructions import MAX_CHARACTERS, read_instructions
 from dawam.activities.operations.shelves import MAX_DESCRIPTION_CHARACTERS, MAX_LISTED
 from dawam.activities.operations.skills import discover
@@ -28,6 +29,23 @@ async def test_skills_of_every_folder_are_listed_by_name(bench):
     write(bench.workspace, "No skill", "notes", file="README.md")
     skills, warnings = discover(bench.workspace, None)
     assert [one.name + one.description for one in skills] == ["a5", "b4", "c3", "d2", "e1"] and not warnings
+
+
+async def test_nested_skills_are_listed_and_loaded(bench):
+    write(bench.workspace, skill("1"), "docs")
+    path = write(bench.workspace, skill("2"), "docs/formats/pdf")
+    write(bench.home, skill("3"), "team/notes", ".claude")
+    skills, warnings = discover(bench.workspace, None)
+    assert [one.name + one.description for one in skills] == ["docs1", "notes3", "pdf2"] and not warnings
+    assert f"relative to {path.parent}\n" in (await bench.call("SkillUse", name="pdf")).text
+
+
+async def test_search_of_too_many_nested_folders_ends_with_a_warning(bench, monkeypatch):
+    monkeypatch.setattr(shelves, "MAX_NESTED_FOLDERS", 1)
+    for name in ("a/1", "a/2", "b", "c"):
+        write(bench.workspace, skill("Does"), name)
+    skills, (warning,) = discover(bench.workspace, None)
+    assert ([one.name for one in skills], "nested folders" in warning) == (["1", "b", "c"], True)
 
 
 async def test_use_gives_the_folder_and_the_whole_body(bench):
