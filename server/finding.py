@@ -8,7 +8,7 @@ import asyncio
 import base64
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import get_args
 
@@ -21,7 +21,7 @@ from ..session.record import Record
 from ..session.settings import Settings
 from ..session.status import Phase
 from ..session.summary import Summary
-from ..store.history import literal
+from ..store.history import listed_runs
 from ..workflows.payloads import WORKFLOW
 from ..workflows.visibility import HELD, LABELS, PARENT, STATE, SUMMARY, term
 from . import attributes, sending
@@ -166,8 +166,8 @@ class _Standing:
             latest: WorkflowExecution | None = await self._connection.logs.history.describe(session)
             # No worker has taken up the latest run yet, so the one before still stands for the session.
             if latest and not latest.typed_search_attributes.get(STATE):
-                rows, _ = await _list(self._connection, f"WorkflowId = {literal(session)} AND {_LISTED}", 1)
-                latest = rows[0] if rows else None
+                async with aclosing(listed_runs(self._connection.temporal, session, _LISTED)) as rows:
+                    latest = await anext(rows, None)
             self._runs[session] = latest.run_id if latest and not await self._is_removed(session) else None
 
     async def _is_removed(self, session: str) -> bool:

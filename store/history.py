@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -27,12 +27,7 @@ from ..session.settings import SettingsPatch
 from ..workflows.payloads import SIGNAL, WATCH, WORKFLOW, Activity, Batch, Update, signal_text
 
 
-def literal(text: str) -> str:
-    """Text as a value in a visibility query."""
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
-
-
-async def listed_runs(temporal: Client, session: str, condition: str) -> AsyncIterator[ListedRun]:
+async def listed_runs(temporal: Client, session: str, condition: str) -> AsyncGenerator[ListedRun, None]:
     """The runs of one session that meet a condition of a visibility query.
 
     Each of Temporal's databases reads quotes and backslashes in its own way, and SQLite finds nothing for `"` or `\\`

@@ -73,6 +73,16 @@ async def test_session_is_found_once_by_its_latest_labels_and_state_through_resu
         await rig.client.labels(f"{session}-c")
 
 
+async def test_session_with_a_quote_in_its_id_is_found_while_its_resume_awaits_a_worker(rig):
+    rig.provider.script = echo
+    session, labels = f'{rig.session}"x', {"of": rig.session}
+    async with await rig.worker():
+        await rig.client.ask(session, "One", settings=Settings(labels=labels))
+        await rig.client.stop(session)
+    await rig.client.send(session, "Two")
+    await finds(rig, [session], labels=labels)
+
+
 async def test_removed_session_is_not_found_while_temporal_has_yet_to_delete_it(rig, monkeypatch):
     labels = {"test": rig.session}
     async with await rig.worker():
