@@ -213,8 +213,7 @@ class Sandbox:
         """Their scripts must run. A personal skill is often a link into a repository of dotfiles."""
         for client in _CLIENTS:
             if self.host.personal_skills and (personal := self.host.home / client / "skills").is_dir():
-                linked = [path for path in personal.iterdir() if path.is_symlink() and path.is_dir()]
-                yield from ((path, path.resolve()) for path in (personal, *linked))
+                yield from ((path, path.resolve()) for path in (personal, *_linked_skills(personal)))
             shared = (worker_folder_of(self.workspace) or self.workspace) / client / "skills"
             if shared.is_dir() and shared == shared.resolve():
                 yield shared, shared
@@ -256,3 +255,13 @@ class Sandbox:
 @lru_cache(maxsize=1024)
 def _git_outside(workspace: Path, _path: str | None) -> str | None:
     return shutil.which("git", path=path_outside(workspace))
+
+
+def _linked_skills(top: Path) -> Iterable[Path]:
+    """The links to folders, also in folders that group skills. A link inside a skill does not widen the sandbox."""
+    for folder, subfolders, files in os.walk(top):
+        is_skill = Path(folder) != top and "skill.md" in map(str.lower, files)
+        subfolders[:] = [
+            name for name in subfolders if not (is_skill or name.startswith(".") or name == "node_modules")
+        ]
+        yield from (path for name in subfolders if (path := Path(folder, name)).is_symlink())

@@ -324,6 +324,22 @@ async def test_view_image_keeps_to_the_bounds(bench, path):
     assert (await bench.call("ViewImage", path="/tmp/plot.png")).images
 
 
+async def test_nested_personal_skill_that_is_a_link_runs_but_a_link_inside_a_skill_shows_nothing(bench):
+    group, linked, own = bench.home / ".claude/skills/team", bench.home / "dotfiles/linked", bench.home / "private"
+    for folder in (group / "plain", linked, own):
+        folder.mkdir(parents=True)
+        (folder / "run.sh").write_text("echo ran")
+    for folder in (group / "plain", linked):
+        (folder / "SKILL.md").write_text(SKILL)
+    (group / "linked").symlink_to(linked)
+    (group / "plain/data").symlink_to(own)
+
+    bench.isolate()
+    folder = re.search(r"relative to (.*)", (await bench.call("SkillUse", name="linked")).text)[1]
+    assert (await bench.bash(f"sh {folder}/run.sh")).text == "ran\n[exit code 0]"
+    assert "No such file" in (await bench.bash(f"cat {own}/run.sh")).text
+
+
 async def test_personal_skills_load_and_run_but_a_workspace_cannot_link_into_home(bench):
     shelf, personal = bench.workspace / ".agents/skills", bench.home / ".claude/skills"
     for folder in (shelf / "own", personal / "personal", bench.home / "dotfiles/linked", bench.home / "secret"):
