@@ -8,6 +8,7 @@ from typing import Generic, Protocol
 from pydantic import JsonValue
 from typing_extensions import TypeVar
 
+from ...session.files_read import FilesRead
 from ...session.operations import Assignment, Confinement, Operation, Outcome
 from ...translators.base import ToolError as ToolError
 
@@ -36,6 +37,8 @@ class ToolContext(Generic[ContextT]):
     root: str | None = field(default=None, kw_only=True, compare=False)
     confinement: Confinement | None = field(default=None, kw_only=True, compare=False)
     """These two tell the built-in tools which sandbox to keep to. See `Assignment`."""
+    files: FilesRead | None = field(default=None, kw_only=True, compare=False)
+    """For the built-in tools that change a file: what the model had read when it made the call."""
 
 
 ErrorHook = Callable[[BaseException, ToolContext], Awaitable[str | None] | str | None]

@@ -16,9 +16,9 @@ def builtin_executors(store: BlobStore, credentials: Credentials, sandboxes: San
         BashExecutor(credentials, sandboxes),
         BashOutputExecutor(),
         BashInputExecutor(sandboxes),
-        ReadExecutor(sandboxes),
-        EditExecutor(sandboxes),
-        WriteExecutor(sandboxes),
+        ReadExecutor(credentials, sandboxes),
+        EditExecutor(credentials, sandboxes),
+        WriteExecutor(credentials, sandboxes),
         ViewImageExecutor(store, sandboxes),
         SkillUseExecutor(sandboxes),
     ]

@@ -179,7 +179,7 @@ class LocalManager:
         if detached:
             return await detached.run(operation, ClaimedContext(*facts, claim=claim, **sandbox))
         call = assignment.call_id or "", assignment.input_id or ""
-        context = ToolContext(*facts, *call, confined=bool(assignment.confined), **sandbox)
+        context = ToolContext(*facts, *call, confined=bool(assignment.confined), files=assignment.files, **sandbox)
         if assignment.subject:
             context = SubjectContext(*facts, *call, folder=claim.folder, subject=assignment.subject, **sandbox)
         return await _run_here(self._execute(executor, operation, context), claim, woken)

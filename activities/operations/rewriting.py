@@ -1,16 +1,21 @@
 """Replacing a file that a model names: whole or not at all, and only within the session's bounds."""
 
+import errno
 import os
 import secrets
 import stat
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from .files import Bounds, UnusableFileError, locate, whole_text
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
+_CANNOT_RENAME_OVER = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.EBUSY, errno.EROFS)
+"""The owner or an attribute cannot be copied, the folder takes no new file, or the file is a mount point."""
 _one_at_a_time = threading.Lock()
 """A session's own edits come in order, but its subagents may edit the same file."""
 
@@ -24,9 +29,9 @@ def rewrite(
         bounds.sandbox.note_use()
     try:
         with _one_at_a_time, _folder_of(real_path, create=create) as folder:
-            before, old = _read(folder, real_path.name or ".", may_be_missing=create)
+            before, _ = _read(folder, real_path.name or ".", may_be_missing=create)
             after = change(before)
-            _replace(folder, real_path.name, after, old)
+            replace_file(folder, real_path.name, after)
     except OSError as error:
         raise UnusableFileError(error.strerror) from None
     return before, after
@@ -62,19 +67,93 @@ def _read(folder: int, name: str, *, may_be_missing: bool) -> tuple[bytes | None
         return whole_text(file), old
 
 
-def _replace(folder: int, name: str, data: bytes, old: os.stat_result | None) -> None:
+def replace_file(folder: int, name: str, data: bytes, *, mode: int | None = None) -> None:
+    """Give a file new content, and keep its owner, hard links, attributes and, unless one is given, its mode.
+
+    A new file is renamed over the old one, which is atomic. Where that would lose any of those, the old file is
+    written in place. A missing file is made, and a symlink is replaced and not followed.
+    """
+    try:
+        old = os.stat(name, dir_fd=folder, follow_symlinks=False)
+    except FileNotFoundError:
+        old = None
+    if old is None or not stat.S_ISREG(old.st_mode):
+        _rename_over(folder, name, data, mode, like=None)
+        return
+    mode = stat.S_IMODE(old.st_mode) if mode is None else mode
+    # Python can copy extended attributes only on Linux.
+    if old.st_nlink == 1 and sys.platform == "linux":
+        try:
+            with _opened(folder, name, os.O_RDONLY) as file:
+                _rename_over(folder, name, data, mode, like=file.fileno())
+                return
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME_OVER:
+                raise
+    with _opened(folder, name, os.O_RDWR) as file:
+        _write_in_place(file, data, mode)
+
+
+def _opened(folder: int, name: str, access: int) -> BinaryIO:
+    return os.fdopen(os.open(name, access | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb")
+
+
+def _rename_over(folder: int, name: str, data: bytes, mode: int | None, *, like: int | None) -> None:
     staged = f".dawam-{secrets.token_hex(8)}"
-    descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666, dir_fd=folder)
+    descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600, dir_fd=folder)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data)
             file.flush()
-            if old:
-                with suppress(PermissionError):  # Only root can give a file away.
-                    os.fchown(descriptor, old.st_uid, old.st_gid)
-                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+            if like is not None:
+                _copy_owner_and_attributes(like, descriptor)
+            if mode is not None:  # Last, since a write and a change of owner both clear the setuid bit.
+                os.fchmod(descriptor, mode)
             os.fsync(descriptor)
         os.replace(staged, name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(staged, dir_fd=folder)
+
+
+def _copy_owner_and_attributes(source: int, target: int) -> None:
+    old = os.fstat(source)
+    os.fchown(target, old.st_uid, old.st_gid)
+    wanted, present = _attributes(source), _attributes(target)
+    for name in present.keys() - wanted.keys():  # Such as an ACL that the folder gives to new files.
+        os.removexattr(target, name)
+    for name, value in wanted.items() - present.items():
+        os.setxattr(target, name, value)
+
+
+def _attributes(descriptor: int) -> dict[str, bytes]:
+    """The extended attributes, among which are the ACLs."""
+    try:
+        return {name: os.getxattr(descriptor, name) for name in os.listxattr(descriptor)}
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
+
+
+def _write_in_place(file: BinaryIO, data: bytes, mode: int) -> None:
+    descriptor, before = file.fileno(), file.read()
+    try:
+        # The file grows first, so that a full disk is met before any old byte is overwritten.
+        _write_at(descriptor, data[len(before) :], len(before))
+        _write_at(descriptor, data[: len(before)], 0)
+    except OSError:
+        os.ftruncate(descriptor, len(before))
+        _write_at(descriptor, before, 0)
+        raise
+    os.ftruncate(descriptor, len(data))
+    if stat.S_IMODE(os.fstat(descriptor).st_mode) != mode:
+        with suppress(PermissionError):  # Only the owner may set again a setuid bit that the write cleared.
+            os.fchmod(descriptor, mode)
+    os.fsync(descriptor)
+
+
+def _write_at(descriptor: int, data: bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:], offset + done)
