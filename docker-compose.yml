@@ -234,6 +234,8 @@ configs:
     content: |
       history.transferProcessorMaxPollRPS: [{ value: 1000 }]
       system.enableActivityEagerExecution: [{ value: true }]
+      history.maximumBufferedEventsBatch: [{ value: 10000 }]
+      history.cacheNonUserContextLockTimeout: [{ value: 20s }]
       frontend.enableServerVersionCheck: [{ value: false }]
 
 networks:

@@ -32,6 +32,9 @@ _FLAGS = (
     "--sqlite-pragma=fullfsync=ON",  # On macOS, a plain fsync stops at the drive's cache.
     "--dynamic-config-value=history.transferProcessorMaxPollRPS=1000",
     "--dynamic-config-value=system.enableActivityEagerExecution=true",
+    # Without these two, signals that overlap stall a session. docs/deployment.md says why.
+    "--dynamic-config-value=history.maximumBufferedEventsBatch=10000",
+    '--dynamic-config-value=history.cacheNonUserContextLockTimeout="20s"',
     '--dynamic-config-value=history.workflowIdReuseMinimalInterval="0s"',
     "--dynamic-config-value=frontend.enableServerVersionCheck=false",
 )

@@ -7,7 +7,6 @@ import pytest
 from temporalio.client import Client, WorkflowUpdateStage
 from temporalio.service import RPCError
 
-from dawam.server import embedded
 from support.durable import echo, replay, said, signal
 from support.rig import until
 
@@ -52,12 +51,10 @@ async def flood(rig, deliver):
     return sum(map(len, accepted))
 
 
-async def test_signals_hold_a_rollover_back_no_longer_than_until_the_run_is_full(rig, monkeypatch):
-    most = 300
-    limit = f"--dynamic-config-value=history.maximumSignalsPerExecution={most}"
-    monkeypatch.setattr(embedded, "_FLAGS", (*embedded._FLAGS, limit))
-    async with rig.own_server():
-        assert await flood(rig, lambda handle, message: handle.signal("input", message))
+async def test_signals_hold_back_neither_turns_nor_rollovers(rig):
+    # A run takes 10,000 signals, so no limit of Temporal's has made the senders pause.
+    assert 0 < await flood(rig, lambda handle, message: handle.signal("input", message)) < 10_000
+    assert len(rig.provider.requests) > 3
 
 
 async def test_updates_do_not_hold_a_rollover_back(rig):
