@@ -36,11 +36,15 @@ class Live(Record):
     attempt: int | None = None
     text: str = ""
     """All the text of this attempt so far."""
+    has_gap: Literal[True] | None = None
+    """Dots stand in the text for a part that this follower missed."""
     error: str | None = None
     """Why the provider failed the last attempt."""
     retry_at: float | None = None
     waiting_for: str | None = None
     """What the session cannot go on without."""
+    unserved_queue: str | None = None
+    """The session's queue, if what it waits for is any worker on that."""
     output: dict[str, str] | None = None
     """The latest lines of each running command, by its call's id."""
 
@@ -116,12 +120,11 @@ async def _look(follower: Follower, history: History, last: Live, watch: _Watch)
     if latest is None or latest.close_time:
         return Live()
     described, turn = latest.raw_description, follower.state.turn
-    waiting_for = await awaited(described, history, follower.trouble)
+    live = await _waiting(described, history, follower.trouble)
     requests = _pending(described, Activity.ASK) if turn else []
     watch.keep_up(requests + (_pending(described, Activity.OPERATE) if follower.state.running_commands else []))
-    live = Live(waiting_for=waiting_for)
     if turn and (progress := await progress_of(described, history, turn.number)):
-        live = _extend(last, progress, waiting_for)
+        live = _extend(last, progress, live)
     return live.model_copy(update={"output": await latest_lines(described, history, follower.state) or None})
 
 
@@ -162,38 +165,46 @@ async def fresh_lines(history: History, session: str, state: State) -> dict[str,
     return await latest_lines(latest.raw_description, history, state) if latest else {}
 
 
-def _extend(last: Live, progress: Progress, waiting_for: str | None) -> Live:
+def _extend(last: Live, progress: Progress, waiting: Live) -> Live:
     """A heartbeat holds only the end of a long text. A follower that came late has dots for what it missed."""
     known = last.text if (last.turn, last.attempt) == (progress.turn, progress.attempt) else ""
+    keeps_gap = bool(known and progress.offset and last.has_gap)
     return Live(
         turn=progress.turn,
         attempt=progress.attempt,
         text=known[: progress.offset].ljust(progress.offset, "·") + progress.text,
+        has_gap=keeps_gap or len(known) < progress.offset or None,
         error=progress.error,
         retry_at=progress.retry_at,
-        waiting_for=waiting_for,
+        waiting_for=waiting.waiting_for,
+        unserved_queue=waiting.unserved_queue,
     )
 
 
 async def awaited(described: DescribeWorkflowExecutionResponse, history: History, trouble: str | None) -> str | None:
     """What an open workflow has been waiting for, if it is more than its own work."""
+    return (await _waiting(described, history, trouble)).waiting_for
+
+
+async def _waiting(described: DescribeWorkflowExecutionResponse, history: History, trouble: str | None) -> Live:
     queue, task = described.execution_config.task_queue.name, described.pending_workflow_task
     long_ago = time.time() - _PATIENCE
+    unserved = Live(waiting_for=f"a worker on the queue {queue}", unserved_queue=queue)
     if task.attempt > 1 and trouble:
-        return f"a worker on the queue {queue} that can run it. The last one said: {trouble}"
+        return Live(waiting_for=f"a worker on the queue {queue} that can run it. The last one said: {trouble}")
     if task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED and (
         task.scheduled_time.ToSeconds() < long_ago
     ):
-        return f"a worker on the queue {queue}"
+        return unserved
     for pending in described.pending_activities:
         name, failure = pending.activity_type.name, pending.last_failure
         if failure.application_failure_info.type not in ("", HANDOVER, WORKER_DIED, "ProviderError"):
-            return f"{name} to succeed. It failed with: {await history.message(failure)}"
+            return Live(waiting_for=f"{name} to succeed. It failed with: {await history.message(failure)}")
         due = max(pending.scheduled_time.ToSeconds(), pending.next_attempt_schedule_time.ToSeconds())
         if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED and due < long_ago:
             shared, at, host = (pending.activity_options.task_queue.name or queue).rpartition("@")
             if at and name in (Activity.OPERATE, Activity.SURVEY):
-                return f"the worker of the host {host} on the queue {shared}"
+                return Live(waiting_for=f"the worker of the host {host} on the queue {shared}")
             target = shared + at + host
-            return f"{'a' if target == queue else 'an operations'} worker on the queue {target}"
-    return None
+            return unserved if target == queue else Live(waiting_for=f"an operations worker on the queue {target}")
+    return Live()
