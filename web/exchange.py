@@ -48,28 +48,30 @@ class Exchange:
         given = self.request.query_params
         return checked(kind, {name: given.getlist(name) if name == "label" else given[name] for name in given})
 
-    async def text(self) -> str:
+    async def chunks(self, limit: int) -> AsyncIterator[bytes]:
         """The body. One that is too long is refused by its length, or else as soon as its chunks pass the limit."""
-        headers, body = self.request.headers, bytearray()
-        too_long = RefusalError(413, f"a request's body may have {self.max_bytes} bytes at most")
-        if (length := headers.get("content-length", "")).isdecimal() and int(length) > self.max_bytes:
+        headers, size = self.request.headers, 0
+        too_long = RefusalError(413, f"a request's body may have {limit} bytes at most")
+        if (length := headers.get("content-length", "")).isdecimal() and int(length) > limit:
             raise too_long
         if headers.get("content-type", "application/json").partition(";")[0].strip().lower() != "application/json":
             raise RefusalError(415, "the body must be JSON, with Content-Type: application/json")
         async for chunk in self.request.stream():
-            if len(body) + len(chunk) > self.max_bytes:
+            if (size := size + len(chunk)) > limit:
                 raise too_long
-            body += chunk
-        try:
-            return body.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise UsageError("the body is not UTF-8 text") from None
+            yield chunk
+
+    async def text(self) -> str:
+        return _decoded(await self._bytes())
 
     async def body(self, kind: type[ModelT]) -> ModelT:
-        try:
-            return checked(kind, parse_json(await self.text()))
-        except ValueError as error:
-            raise UsageError(f"the body must be one JSON object: {error}") from None
+        return checked(kind, json_object(await self._bytes()))
+
+    async def _bytes(self) -> bytes:
+        body = bytearray()
+        async for chunk in self.chunks(self.max_bytes):
+            body += chunk
+        return bytes(body)
 
     async def feed(self, session: str, changed: asyncio.Event) -> Feed:
         feed = self.stack.enter_context(self.feeds.reading(session, changed))
@@ -93,6 +95,21 @@ class Exchange:
                 return RefusalError(400, str(error))
         logger.warning("a request failed: %s", error)
         return RefusalError(503, str(error) if self.caller.access.details else "the sessions cannot be reached now")
+
+
+def json_object(body: bytes) -> Any:
+    text = _decoded(body)
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        raise UsageError(f"the body must be one JSON object: {error}") from None
+
+
+def _decoded(body: bytes) -> str:
+    try:
+        return body.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError("the body is not UTF-8 text") from None
 
 
 def checked(kind: type[ModelT], given: Mapping[str, Any]) -> ModelT:

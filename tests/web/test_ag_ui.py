@@ -72,6 +72,7 @@ async def test_a_run_streams_text_and_calls_and_when_sent_again_repeats_nothing(
             ("tool", "once"),
             ("assistant", "Done"),
         ]
+        assert first.events[0]["protocolVersion"] == "1.0"
         assert (first.last["outcome"], first.last["result"]) == ({"type": "success"}, "Done")
         again = await run(**request)
         assert (again.messages, again.last) == (first.messages, first.last)
@@ -166,7 +167,7 @@ async def test_the_browser_runs_its_own_tools_and_cannot_take_a_hosts_name(rig, 
 
 
 @pytest.mark.slow
-async def test_text_that_is_retried_cut_off_or_abandoned_does_not_stay(rig, browser):
+async def test_text_that_is_retried_or_abandoned_does_not_stay(rig, browser):
     slowly = {"pieces": list("abcdefgh"), "delay": 0.25}
     retried = [Say(pieces=list("wrong..."), delay=0.25, cut=True), Say("Right")]
     rig.provider.script = [*retried, Say(**slowly), Say("Half", stall=True), Fail(401, "No key")]
@@ -189,6 +190,38 @@ async def test_text_that_is_retried_cut_off_or_abandoned_does_not_stay(rig, brow
 
 
 @pytest.mark.slow
+async def test_a_reply_that_is_interrupted_stays_marked_as_cut_off(rig, browser, caller):
+    run, expected = await browser(), [("user", "stall Half"), ("assistant", "Half\n\n[Cut off]")]
+    async with await rig.worker(), caller(sessions=True).following(rig.session) as stream:
+        running = asyncio.create_task(run("stall Half"))
+        await until(lambda: any(event.get("text") == "Half" for event in stream.events))
+        await rig.client.interrupt(rig.session)
+        stopped = await running
+        assert (stopped.said, stopped.last["outcome"]) == (expected, {"type": "cancelled"})
+        later = await run("say More")
+    assert (later.said[:2], "MESSAGES_SNAPSHOT" in later.types) == (expected, False)
+    reloaded = await run(messages=[])
+    assert reloaded.said == later.said
+    assert reloaded.messages[1]["metadata"] == stopped.messages[1]["metadata"] == {"cutOff": True}
+
+
+@pytest.mark.slow
+async def test_whoever_decides_too_late_is_told_and_can_go_on(rig, browser):
+    run = await browser()
+    async with await rig.worker(policy={"Bash": "ask"}):
+        for number, (payload, end) in enumerate([(False, "."), (True, ", with other arguments.")], 1):
+            call_id = f"call0000{number}"
+            await run("bash echo asked")
+            await rig.client.approve(rig.session, call_id, by="ann", arguments={"command": "echo changed"})
+            late = await run(resume=[resolved(call_id, {"approved": payload})])
+            assert (
+                "assistant",
+                f"Your answer changed nothing: {call_id} was already approved by ann{end}",
+            ) in late.said
+        assert (await run("say Hello")).last["result"] == "Hello"
+
+
+@pytest.mark.slow
 async def test_a_terminated_session_ends_its_run_and_tells_its_streams_until_a_new_message(rig, browser, caller):
     rig.provider.script = [Say("Half", stall=True), Say("Back"), Say("Back")]
     run, request = await browser(), {"messages": [user("Go")]}
@@ -205,11 +238,10 @@ async def test_a_terminated_session_ends_its_run_and_tells_its_streams_until_a_n
 
 async def test_a_bad_run_gets_a_4xx_and_delivers_nothing(rig, caller):
     http = caller(labels={"test": rig.session}, write=True)
-    linked = {"type": "image", "source": {"type": "url", "value": "https://images.example/a.png"}}
     for fields, status, cause in [
         ({"runId": None}, 400, "runId"),
         ({"messages": [user("Hi"), user(" ")]}, 400, "empty"),
-        ({"messages": [user([linked])]}, 400, "No URL is fetched"),
+        ({"messages": [user([{"type": "image"}])]}, 400, "source"),
         ({"resume": [resolved("call00001", True)]}, 400, "no interrupt"),
         ({"tools": [PAINT | {"name": "a b"}]}, 400, "client_tools"),
         ({"tools": [PAINT]}, 403, "client_tools"),

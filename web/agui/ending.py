@@ -12,7 +12,7 @@ from ...session.status import calls_of
 from ...session.tree import CallStatus
 from .. import shown
 from ..caller import Caller
-from .inputs import Verdict
+from .resuming import Verdict
 
 Ending = ag.RunFinishedEvent | ag.RunErrorEvent
 

@@ -2,31 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
 from ag_ui import core as ag
-from pydantic import Field, JsonValue
 
 from ...session import inbox
 from ...session.errors import UsageError
-from ...session.record import Record
 from ...session.state import State
 from ...session.status import calls_of
 from ...session.text import digest
 from ...session.tree import CallStatus
-from ..exchange import checked
-
-
-class Verdict(Record):
-    """The payload that resolves a held call's interrupt."""
-
-    approved: bool = Field(strict=True)
-    edited_args: dict[str, JsonValue] | None = Field(
-        None, alias="editedArgs", description="They replace the call's own arguments of the same names"
-    )
-    reason: str | None = None
+from .parts import tool_text, user_content
+from .resuming import ResumeError, decision, reply
 
 
 def latest_messages(run: ag.RunAgentInput, state: State) -> list[ag.UserMessage]:
@@ -34,42 +23,63 @@ def latest_messages(run: ag.RunAgentInput, state: State) -> list[ag.UserMessage]
     own = [message for message in run.messages if message.subagent_run_id is None]
     since = list(takewhile(lambda message: not isinstance(message, ag.AssistantMessage), reversed(own)))[::-1]
     latest = [message for message in since if isinstance(message, ag.UserMessage)]
-    # A client keeps a message that was rejected, and it must not fail every later run.
-    return [one for one in latest if one is latest[-1] or state.answer(one.id).state != "rejected"]
+    # A client keeps a message that was refused, and it must not fail every later run.
+    return [
+        one for one in latest if one is latest[-1] or not (_is_blank(one) or state.answer(one.id).state == "rejected")
+    ]
 
 
-def inputs_of(run: ag.RunAgentInput, state: State) -> list[inbox.Input]:
+def _is_blank(message: ag.UserMessage) -> bool:
+    if isinstance(message.content, str):
+        return not message.content.strip()
+    return all(isinstance(part, ag.TextPart) and not part.text.strip() for part in message.content)
+
+
+async def inputs_of(run: ag.RunAgentInput, state: State, warnings: list[str]) -> list[inbox.Input]:
     """Controls for the calls that are still open, and then the messages that the session has not seen."""
+    controls = [control.model_dump(mode="json") for control in _controls(run, state, warnings)]
     signals: list[dict[str, Any]] = [
         {"id": f"ag-ui-{digest(json.dumps([run.run_id, control]))}", "type": "control", "payload": control}
-        for control in _controls(run, state)
+        for control in controls
     ]
     tools = [
         tool.model_dump(include={"name", "description", "parameters"}, exclude_none=True) for tool in run.tools or ()
     ]
-    overrides = {"client_tools": [{key: value for key, value in tool.items() if value} for tool in tools]}
+    client_tools = [{key: value for key, value in tool.items() if value} for tool in tools]
+    overrides = {"client_tools": client_tools} if tools else None
     signals += [
-        {"id": one.id, "type": "external-input", "payload": _payload(one), "overrides": overrides if tools else None}
+        {"id": one.id, "type": "external-input", "payload": await user_content(one, warnings), "overrides": overrides}
         for one in latest_messages(run, state)
         if not state.has_seen(one.id)
     ]
     return [inbox.read_input(json.dumps(signal)) for signal in signals]
 
 
-def _controls(run: ag.RunAgentInput, state: State) -> Iterator[dict[str, Any]]:
+def _controls(run: ag.RunAgentInput, state: State, warnings: list[str]) -> Iterator[inbox.CallControl]:
     calls = {call.call_id: call for call in calls_of(state)}
+    entries: dict[str, ag.ResumeEntry] = {}
     for entry in run.resume or ():
         if not _was_made(entry.interrupt_id, state):
             raise UsageError(f"resume: this thread has had no interrupt {entry.interrupt_id[:80]!r}")
-        call = calls.get(entry.interrupt_id)
-        if call and call.waits_for == "approval":
-            yield {"call_id": call.call_id, **_decision(entry)}
-        elif call and call.waits_for == "question":
-            yield {"action": "result", "call_id": call.call_id, **_reply(entry)}
+        if entries.setdefault(entry.interrupt_id, entry).model_dump_json() != entry.model_dump_json():
+            raise ResumeError(f"resume: {entry.interrupt_id[:80]!r} has two answers that differ")
+    for call_id, entry in entries.items():
+        waits_for = calls[call_id].waits_for if call_id in calls else None
+        if waits_for == "approval":
+            yield decision(entry)
+        elif waits_for == "question":
+            yield reply(entry)
     for message in run.messages:
         if isinstance(message, ag.ToolMessage) and is_clients(calls.get(message.tool_call_id)):
-            outcome = {"error": message.error} if message.error else {"text": _text(message.id, message.content)}
-            yield {"action": "result", "call_id": message.tool_call_id, **outcome}
+            yield _result(message, tool_text(message, warnings))
+
+
+def _result(message: ag.ToolMessage, text: str) -> inbox.Complete:
+    """A tool that failed may still have given part of its result."""
+    if not message.error:
+        return inbox.Complete(call_id=message.tool_call_id, text=text)
+    said = dict.fromkeys(filter(None, [message.error, text]))
+    return inbox.Complete(call_id=message.tool_call_id, error="\n".join(said))
 
 
 def is_clients(call: CallStatus | None) -> bool:
@@ -79,48 +89,3 @@ def is_clients(call: CallStatus | None) -> bool:
 def _was_made(path: str, state: State) -> bool:
     number = re.fullmatch(r"call([0-9]{5,12})(/.+)?", path)
     return number is not None and 0 < int(number[1]) <= state.calls_made
-
-
-def _decision(entry: ag.ResumeEntry) -> dict[str, Any]:
-    if entry.status == "cancelled":
-        return {"action": "deny"}
-    given = (
-        {"approved": entry.payload is not False} if entry.payload is None or isinstance(entry.payload, bool) else None
-    )
-    try:
-        verdict = checked(Verdict, given or entry.payload or {})
-    except UsageError as error:
-        raise UsageError(f"resume: the payload for {entry.interrupt_id}: {error}") from None
-    if verdict.approved:
-        return {"action": "approve", "arguments": verdict.edited_args, "reason": verdict.reason}
-    return {"action": "deny", "reason": verdict.reason}
-
-
-def _reply(entry: ag.ResumeEntry) -> dict[str, str]:
-    if entry.status == "cancelled":
-        return {"error": "The user chose not to answer."}
-    if entry.payload is None:
-        raise UsageError(f"resume: the payload for {entry.interrupt_id} must be the answer to its question")
-    return {"text": entry.payload if isinstance(entry.payload, str) else json.dumps(entry.payload, ensure_ascii=False)}
-
-
-def _payload(message: ag.UserMessage) -> str | list[dict[str, str]]:
-    if isinstance(message.content, str):
-        return message.content
-    return [
-        {"type": "image", "data": part.source.value}
-        if isinstance(part, ag.ImagePart) and isinstance(part.source, ag.DataSource)
-        else {"type": "text", "text": _text(message.id, [part])}
-        for part in message.content
-    ]
-
-
-def _text(message_id: str, content: str | Sequence[object]) -> str:
-    if isinstance(content, str):
-        return content
-    texts = [part.text for part in content if isinstance(part, ag.TextPart)]
-    if len(texts) < len(content):
-        raise UsageError(
-            f"message {message_id[:80]!r}: a part must be text, or a user's image as data. No URL is fetched"
-        )
-    return "\n".join(texts)

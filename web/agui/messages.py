@@ -2,10 +2,12 @@
 
 A message's id follows from the log, so it is the same in every run and on every server. `Mirror` has the messages as
 the client holds them, and an event goes out only for what the client lacks. No event can take text back, so a message
-that has proved wrong, as when a request is retried, is removed by a snapshot of all the others.
+that has proved wrong, as when a request is retried, is removed by a snapshot of all the others. A reply that
+was cut off stays, and says so.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 from ag_ui import core as ag
@@ -18,6 +20,7 @@ from ...store.live import Live
 Events = Iterator[ag.BaseEvent]
 
 _OURS = "dawam-"
+_CUT_OFF = "\n\n[Cut off]"
 
 
 class Mirror:
@@ -63,8 +66,12 @@ class Thread:
     def path_of(self, name: object) -> str:
         return f"{self.path}/{name}" if self.path else str(name)
 
-    def catch_up(self, items: Sequence[log.Item], unsent: Collection[str]) -> Events:
-        """A snapshot, unless the client lacks only the latest replies. `take` then gives those as if they were new."""
+    def catch_up(self, items: Sequence[log.Item], unsent: Collection[str], *, from_the_start: bool) -> Events:
+        """A snapshot, unless the client lacks only the latest replies. `take` then gives those as if they were new.
+
+        Many clients send only their latest messages. So what precedes those is taken to be there, unless the run
+        asks for all `from_the_start`.
+        """
         theirs, reader = self.mirror.messages, Thread(self.mirror)
         made = {item.seq: message for item in items if (message := reader.read(item))}
         wanted = {made[item.seq].id: made[item.seq] for item in current_branch(items) if item.seq in made}
@@ -72,6 +79,8 @@ class Thread:
         wrong = abandoned.intersection(theirs) | {
             key for key, one in theirs.items() if _is_ours(one) and not one.subagent_run_id and key not in wanted
         }
+        if not from_the_start:
+            theirs = self.mirror.messages = dict(takewhile(lambda pair: pair[0] not in theirs, wanted.items())) | theirs
         missing = [key for key in wanted if key not in theirs]
         are_latest = missing == list(wanted)[len(wanted) - len(missing) :] and not unsent
         are_replies = not any(isinstance(wanted[key], ag.UserMessage) for key in missing)
@@ -80,21 +89,27 @@ class Thread:
 
     def take(self, item: log.Item) -> Events:
         message = self.read(item)
-        if isinstance(item, log.Aborted) and self._open:
-            yield from self._take_back(self._open)
-        elif isinstance(message, ag.AssistantMessage):
+        if isinstance(message, ag.AssistantMessage):
             yield from self._reply(message)
-        elif message and message.id not in self.mirror.messages:
-            self.mirror.messages[message.id] = message
-            yield from self._whole(message)
+        elif isinstance(item, log.Aborted) and self._open:
+            yield from self._take_back(self._open)
+        elif message:
+            yield from self.add([message])
+
+    def add(self, messages: Iterable[ag.Message]) -> Events:
+        """Each of these that the client lacks, whole."""
+        for message in messages:
+            if message.id not in self.mirror.messages:
+                self.mirror.messages[message.id] = message
+                yield from self._whole(message)
 
     def live(self, live: Live) -> Events:
-        if self._turn and self._turn.number == live.turn and (live.text or self._open):
+        if self._turn and self._turn.number == live.turn and (live.text or self._open) and not live.has_gap:
             yield from self._text(self._id(self._turn), live.text)
 
-    def close(self) -> Events:
+    def close(self, metadata: dict[str, Any] | None = None) -> Events:
         if self._open:
-            yield ag.TextMessageEndEvent(message_id=self._open, subagent_run_id=self.path)
+            yield ag.TextMessageEndEvent(message_id=self._open, subagent_run_id=self.path, metadata=metadata)
             self._open = None
 
     def _id(self, item: log.Item) -> str:
@@ -106,7 +121,8 @@ class Thread:
             case log.Turn():
                 self._turn = item
             case log.Aborted():
-                self._turn = None
+                reply_id, self._turn = self._id(self._turn or item), None
+                return self._cut_off(reply_id, item)
             case log.Translated(operations=(operation,)) if operation.type == AGENT:
                 self.errands[item.call_id] = operation.input
             case log.Waiting() if item.wait.on == "client":
@@ -138,12 +154,26 @@ class Thread:
                     )
         return None
 
+    def _cut_off(self, reply_id: str, item: log.Aborted) -> ag.Message | None:
+        held, text = self.mirror.messages.get(reply_id), item.text or ""
+        if held and (held.metadata or {}).get("cutOff"):
+            return held
+        # The stream may have been ahead of the text that was recorded.
+        if held and self._open and (text or item.cause == "interrupt") and str(held.content).startswith(text):
+            text = str(held.content)
+        if not text:
+            return None
+        return ag.AssistantMessage(
+            id=reply_id, content=text + _CUT_OFF, metadata={"cutOff": True}, subagent_run_id=self.path
+        )
+
     def _whole(self, message: ag.Message) -> Events:
         if isinstance(message, ag.ToolMessage):
             fields = message.model_dump(include={"tool_call_id", "content", "metadata", "subagent_run_id"})
             yield ag.ToolCallResultEvent(message_id=message.id, role="tool", **fields)
         else:
-            yield ag.TextMessageStartEvent(message_id=message.id, role="user")
+            role: ag.TextMessageRole = "user" if isinstance(message, ag.UserMessage) else "assistant"
+            yield ag.TextMessageStartEvent(message_id=message.id, role=role)
             yield ag.TextMessageContentEvent(message_id=message.id, delta=str(message.content))
             yield ag.TextMessageEndEvent(message_id=message.id)
 
@@ -152,7 +182,7 @@ class Thread:
         if not self._open and isinstance(held, ag.AssistantMessage) and _gist(held) == _gist(message):
             return
         yield from self._text(message.id, message.content or "")
-        yield from self.close()
+        yield from self.close(message.metadata)
         for call in message.tool_calls or ():
             ids: dict[str, Any] = {"tool_call_id": call.id, "subagent_run_id": self.path}
             yield ag.ToolCallStartEvent(tool_call_name=call.function.name, parent_message_id=message.id, **ids)

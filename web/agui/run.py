@@ -21,27 +21,37 @@ from ..access import RefusalError
 from ..exchange import Exchange, stream
 from ..feeds import Feed
 from ..routes import Route
+from .body import read_run
 from .ending import ending
 from .inputs import inputs_of, latest_messages
 from .messages import Mirror, Thread
+from .resuming import LateDecisions, ResumeError
 
 Events = AsyncIterator[ag.BaseEvent]
 
 
 async def ag_ui(exchange: Exchange) -> Response:
     """One run of AG-UI, whose threadId is the session. A run that is sent again repeats nothing."""
-    run, caller = await exchange.body(ag.RunAgentInput), exchange.caller
+    run, caller = await read_run(exchange), exchange.caller
     session = run.thread_id
     await caller.require_written(session, may_be_absent=True)
     # Not from the feed, which may lag behind what the client has had from another server.
     items = await _whole_log(exchange, session)
     state = State.of(items)
-    sent = inputs_of(run, state)
+    warnings: list[str] = []
+    try:
+        sent = await inputs_of(run, state, warnings)
+    except ResumeError as error:
+        return stream(_encoded(exchange, run, _failing(error)))
     for signal in [await caller.admit(session, one) for one in sent]:
         if signal:
             await caller.deliver(session, signal)
     closing = anyio.Event()
-    return stream(_encoded(exchange, _events(exchange, run, items, state, sent, closing)), closing)
+    return stream(_encoded(exchange, run, _events(exchange, run, items, state, sent, warnings, closing)), closing)
+
+
+async def _failing(error: ResumeError) -> Events:
+    yield ag.RunErrorEvent(message=str(error), code="400")
 
 
 async def _whole_log(exchange: Exchange, session: str) -> list[log.Item]:
@@ -52,8 +62,10 @@ async def _whole_log(exchange: Exchange, session: str) -> list[log.Item]:
     return []
 
 
-async def _encoded(exchange: Exchange, events: Events) -> AsyncIterator[bytes]:
+async def _encoded(exchange: Exchange, run: ag.RunAgentInput, events: Events) -> AsyncIterator[bytes]:
     encoder = EventEncoder()
+    started = ag.RunStartedEvent(thread_id=run.thread_id, run_id=run.run_id, protocol_version=ag.PROTOCOL_VERSION)
+    yield encoder.encode(started).encode()
     try:
         async for event in events:
             yield encoder.encode(event).encode()
@@ -68,6 +80,7 @@ async def _events(
     items: list[log.Item],
     state: State,
     sent: Sequence[inbox.Input],
+    warnings: Sequence[str],
     closing: anyio.Event,
 ) -> Events:
     changed, awaited = asyncio.Event(), _awaited(run, state, sent)
@@ -79,10 +92,16 @@ async def _events(
     # An id that was rejected before still has that verdict, until the session has read it again.
     unread = {one.id for one in sent if not state.has_seen(one.id)}
     root = _Member(exchange, changed, run.thread_id, Thread(Mirror(run.messages)))
-    yield ag.RunStartedEvent(thread_id=run.thread_id, run_id=run.run_id)
-    for event in root.thread.catch_up(items, unread & {message.id for message in run.messages}):
+    late = LateDecisions(run, names_approver=exchange.caller.access.details)
+    for warning in warnings:
+        yield ag.CustomEvent(name="warning", value=warning)
+    unsent = unread & {message.id for message in run.messages}
+    only_catches_up = not (sent or run.resume or latest_messages(run, state))
+    for event in root.thread.catch_up(items, unsent, from_the_start=only_catches_up):
         yield event
     async for event in root.take(current_branch(items)):
+        yield event
+    for event in root.thread.add(late.notices(items, state)):
         yield event
     items.clear()
 
@@ -97,6 +116,8 @@ async def _events(
         rejected = {item.id for item in news if isinstance(item, log.Rejected)}
         unread = {input_id for input_id in unread - rejected if not state.has_seen(input_id)}
         async for event in root.take(news):
+            yield event
+        for event in root.thread.add(late.notices(news, state)):
             yield event
         if not news:
             if not unread and root.is_halted:
