@@ -13,10 +13,10 @@ from ..local.serving import is_served
 from ..server import sending
 from ..server.connection import Connection
 from ..session import inbox
-from ..session.admission import agent_has_ended, why_no_result
+from ..session.admission import agent_has_ended, already_decided, earlier_decision, why_no_result
 from ..session.errors import UsageError
 from ..session.items import Controlled, used_ids
-from ..session.parts import Answer
+from ..session.parts import Answer, Decision
 from ..session.text import parse_arguments
 from ..store.logs import Tail
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
@@ -100,6 +100,9 @@ async def _answer(
         with suppress(TimeoutError):
             _tell(await asyncio.wait_for(Client(connection).wait(session, message.id), _PATIENCE), success)
             return
+    if not isinstance(control, inbox.Complete):
+        # Another's decision may have slipped in since the check.
+        await _check_unread(connection, control, await _way_to(connection, session, control.call_id))
     say_it_waits(session, queue)
 
 
@@ -160,21 +163,31 @@ async def _check_decision(
     call_id = decision.call_id
     held = {call.call_id: call for call in (await Client(connection).status(session)).pending_approvals}
     if call_id not in held:
+        # A session above the call's own knows only of the decisions that were sent through it.
+        if earlier := next(filter(None, (earlier_decision(tail.state, path) for path, tail in way)), None):
+            raise UsageError(already_decided(call_id, earlier))
         raise UsageError(f"no call {call_id!r} awaits approval. Those that do: {', '.join(held) or 'none'}")
     if isinstance(decision, inbox.Approve) and decision.always and not held[call_id].always:
         raise UsageError(f"no rule of this session's can always allow {call_id!r}. Approve it without --always")
+    if await _check_unread(connection, decision, way):
+        note("An approval with changed arguments came first. This counts only if those arguments are refused.")
+
+
+async def _check_unread(connection: Connection, decision: inbox.Approve | inbox.Deny, way: _Way) -> bool:
+    """Refuse a decision that an unread one precedes. Returns whether one precedes it that a worker may yet refuse."""
+    follows_changes = False
     for earlier in await _sent_to_call(connection, way):
         if not isinstance(earlier, inbox.Approve | inbox.Deny):
             continue
-        is_repeat = earlier.model_copy(update={"call_id": call_id}) == decision
-        if is_repeat:
-            return
-        if isinstance(earlier, inbox.Approve) and earlier.arguments:
-            # Only a worker has the tool that can check them.
-            note("An approval with changed arguments came first. This counts only if those arguments are refused.")
-        else:
-            verdict = "an approval" if isinstance(earlier, inbox.Approve) else "a denial"
-            raise UsageError(f"the call {call_id!r} has {verdict} already, so this changes nothing")
+        if earlier.model_copy(update={"call_id": decision.call_id}) == decision:
+            break
+        # Only a worker has the tool that can check changed arguments.
+        if isinstance(earlier, inbox.Approve) and earlier.changes_arguments:
+            follows_changes = True
+            continue
+        first = Decision(verdict="approved" if isinstance(earlier, inbox.Approve) else "denied", by=earlier.by)
+        raise UsageError(already_decided(decision.call_id, first))
+    return follows_changes
 
 
 async def _sent_to_call(connection: Connection, way: _Way) -> list[inbox.CallControl]:

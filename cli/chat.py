@@ -202,7 +202,7 @@ class _Chat:
         lines = self._messages.rows()
         if self._own.command:
             lines.append(Line(f"! {one_line(self._own.command, 60)} runs. Esc ends it", "magenta"))
-        if self._target.hosting and live.waiting_for == f"a worker on the queue {self._target.queue}":
+        if self._target.hosting and live.unserved_queue == self._target.queue:
             lines.append(Line("Starting a background worker…", "dim"))
         elif notice := live_notice(live):
             lines.append(notice)
@@ -272,7 +272,7 @@ class _Chat:
 
     def _reply(self, held: Request, text: str) -> None:
         if held not in self._requests.open:
-            raise UsageError(f"{held.call_id} no longer awaits approval, or its diff has just come\nNot sent: {text}")
+            raise UsageError(f"{self._requests.why_closed(held.call_id)}\nNot sent: {text}")
         self._control(held.decision(text))
         self._requests.answered.add(held)
 
@@ -282,6 +282,8 @@ class _Chat:
             call_id = _call_id(words.pop(0))
         elif addressee and not addressee.is_question:
             call_id = addressee.call_id
+        elif held and approve and not addressee:
+            raise UsageError(f"{held[0]} came up after you began to type. Read it, and answer again")
         elif held:
             call_id = held[0]
         else:

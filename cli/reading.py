@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from ..client import Client
-from ..local.approval_card import UNSANDBOXED
+from ..local.approval_card import UNSANDBOXED, always_rules
 from ..session.errors import DawamError, UsageError
 from ..session.forks import current_branch
 from ..session.items import Item
@@ -100,7 +100,7 @@ def _call(call: CallStatus, session: str) -> str:
         lines.append(f"for {call.detail}" if call.waits_for in ("result", "client") else call.detail)
     lines += [f"│ {line}" for line in call.output.split("\n")] if call.output else []
     if call.always:
-        lines.append(f"--always would allow {', '.join(call.always)}")
+        lines.append(f"--always would allow {always_rules(call)}")
     if call.until:
         left = f"in {narration.duration(call.until - now, 0)}" if call.until > now else "overdue"
         lines.append(f"until {time.strftime('%Y-%m-%d %H:%M:%S %Z', time.localtime(call.until))} ({left})")
@@ -189,7 +189,7 @@ def _tree(statuses: dict[str, Status]) -> Iterator[tuple[str, str]]:
 
 def _row(name: str, found: Status, updated: float) -> tuple[str, ...]:
     age = f"{narration.duration(time.time() - updated, 0)} ago" if updated else ""
-    cost = narration.cost(found.usage.cost).removeprefix("cost ")
+    cost = "unknown" if found.usage.cost is None else narration.cost(found.usage.cost)
     return name, _state(found), age, str(found.usage.turns), cost, found.model or "", _lineage(found) or ""
 
 

@@ -19,7 +19,12 @@ UNSANDBOXED_MARK = "(unsandboxed)"
 """Goes before the command where calls are listed."""
 DIFF_SECONDS = 10
 _NO_DIFF_YET = "[No diff: no worker has given one yet]"
-_NOT_PLAIN = re.compile(r"(?!\r\n)[^\n\t -~]")
+_NOT_PLAIN = re.compile(r"[^\n\t -~]")
+_UNSEEN_CATEGORIES = ("Cc", "Cf", "Co", "Cs", "Zl", "Zp", "Zs")
+_UNSEEN = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2065\u2800\u3164\ufe00-\ufe0f\uffa0\ufff0-\ufff8\U000e0000-\U000e0fff]"
+)
+"""Letters, marks and symbols that are drawn as nothing, or as a blank."""
 
 
 class DiffWait:
@@ -59,9 +64,20 @@ def argument_rows(call: CallStatus, arguments: Mapping[str, object] | None, wher
     if arguments is None:
         return [visible(f"{call.preview} (whole in: {where})")]
     return [
-        visible(f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
+        _argument(f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
         for name, value in arguments.items()
     ]
+
+
+def _argument(row: str) -> str:
+    """Long blanks would push the rest out of sight. Further lines are indented, or one could pass for an argument."""
+    row = re.sub(r"[ \t]{80,}", lambda blanks: f" [{len(blanks[0])} blanks] ", visible(row))
+    row = re.sub(r"\n((?:[ \t]*\n){5,})", lambda lines: f"\n[{len(lines[1].splitlines())} blank lines]\n", row)
+    return re.sub(r"\n(?=.)", "\n  ", row)
+
+
+def always_rules(call: CallStatus) -> str:
+    return visible(", ".join(call.always or ())).replace("\n", "\\n")
 
 
 def diff_rows(call: CallStatus) -> list[str]:
@@ -72,7 +88,7 @@ def visible(text: str) -> str:
     """Spells out the characters that hide or reorder text, so that what is approved is what was read."""
 
     def spelt(match: re.Match[str]) -> str:
-        is_hidden = unicodedata.category(match[0]) in ("Cc", "Cf", "Zl", "Zp")
+        is_hidden = unicodedata.category(match[0]) in _UNSEEN_CATEGORIES or _UNSEEN.match(match[0])
         return json.dumps(match[0])[1:-1] if is_hidden else match[0]
 
     return _NOT_PLAIN.sub(spelt, text)

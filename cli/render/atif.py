@@ -25,7 +25,10 @@ from ...session.tree import child_id
 
 Json = dict[str, Any]
 
-_TOTALS = "Totals are all that the session spent, so they include subagents, compactions and abandoned branches."
+_TOTALS = (
+    "Totals are all that the session spent, so they include subagents, compactions and abandoned branches. The cost "
+    "includes an estimate for each request that was cut off."
+)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The terminal of `dawam chat`: lines that scroll, then what is live, then a prompt that is always usable."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
@@ -13,14 +14,17 @@ from rich.console import Console
 
 from .display import current, drawn
 from .line import Line
-from .requests import Request
+from .requests import READING_SECONDS, Request
 
 _ESCAPE_SECONDS = 0.1
 """How long Esc waits to see whether it begins another key."""
 
 
 class Screen:
-    """A line can answer only the request that was on show when the line was begun. That is its addressee."""
+    """A line can answer only the request whose prompt was on show when the line was begun. That is its addressee.
+
+    A request gets its prompt a moment after its turn has come, so keys that are typed ahead or doubled answer nothing.
+    """
 
     def __init__(
         self,
@@ -33,6 +37,9 @@ class Screen:
         self.addressee: Request | None = None
         self.is_urgent = False
         """Whether the last line was sent with the key that interrupts the request."""
+        self._first: Request | None = None
+        self._first_since = 0.0
+        self._behind: list[Request] = []
         self._now = now
         self._requests = requests
         self._interrupt = interrupt
@@ -64,7 +71,7 @@ class Screen:
     async def read(self) -> str | None:
         """The next line typed, or None to leave. Ctrl-C clears a line, and on an empty one interrupts the work."""
         # A line that was typed ahead is read before the prompt is drawn again.
-        self.addressee = next(iter(self._requests()), None)
+        self.addressee = self._next_to_answer()
         self.is_urgent = False
         try:
             return (await self._prompt.prompt_async(handle_sigint=False)).strip()
@@ -88,8 +95,19 @@ class Screen:
         self.is_urgent = True
         event.current_buffer.validate_and_handle()
 
+    def _next_to_answer(self) -> Request | None:
+        requests = self._requests()
+        first = next(iter(requests), None)
+        if first != self._first:
+            self._first, self._first_since = first, time.monotonic()
+            # Of several cards, the one that is asked about must be the nearest to the prompt.
+            if first and (requests[1:] or first in self._behind):
+                self.print(*first.lines)
+        self._behind = requests[1:]
+        return first if time.monotonic() - self._first_since >= READING_SECONDS else None
+
     def _message(self) -> ANSI:
-        (streamed, lines), first = self._now(), next(iter(self._requests()), None)
+        (streamed, lines), first = self._now(), self._next_to_answer()
         if not self._prompt.default_buffer.text:
             self.addressee = first
         request = self.addressee

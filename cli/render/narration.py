@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from ...local.approval_card import UNSANDBOXED_MARK
+from ...local.approval_card import UNSANDBOXED_MARK, visible
 from ...session import inbox
 from ...session import items as log
 from ...session.items import Item
@@ -64,8 +64,11 @@ class Narrator:
                 for call in item.calls or ():
                     self._calls[call.id] = gist(call), item.at
                 return [Line(item.text, "markdown")] if item.text else []
+            case log.Aborted(text=str(text)) if text.strip():
+                return [Line(text, "markdown"), Line("· The reply was cut off here", "dim")]
             case log.Translated(arguments=None):
-                return [Line(f"→ {item.call_id} {item.tool}: {self._calls[item.call_id][0]}", "cyan", clipped=True)]
+                what = visible(self._calls[item.call_id][0])
+                return [Line(f"→ {item.call_id} {item.tool}: {what}", "cyan", clipped=True)]
             case log.Waiting(wait=wait) if wait.on in ("result", "client", "timer"):
                 until = None if wait.seconds is None else item.at + wait.seconds
                 return [Line(f"· {item.call_id} {_waiting(wait.on, wait.what, until)}", "dim")]
@@ -86,7 +89,7 @@ class Narrator:
                 return [Line(f"· Compaction {outcome}", "dim")]
             case log.Recovery():
                 return [Line(f"! {item.text}", "yellow")]
-            case log.Note() if item.cause not in ("heartbeat", "interrupt"):
+            case log.Note() if item.cause not in ("heartbeat", "interrupt", "date"):
                 return [Line(f"! {_NUDGES.get(item.cause) or one_line(item.text, 300)}", "yellow")]
             case log.Answered(state="failed" | "limit" | "rejected") if own_input not in item.inputs:
                 return [Line(f"! {item.text}", "red")]
@@ -131,8 +134,9 @@ def decision(control: inbox.Approve | inbox.Deny) -> str:
         words += " always"
     if control.by:
         words += f" by {one_line(control.by)}"
-    if isinstance(control, inbox.Approve) and control.arguments:
-        words += f" with {one_line(json.dumps(control.arguments, ensure_ascii=False), 200)}"
+    if isinstance(control, inbox.Approve) and control.changes_arguments:
+        arguments = one_line(json.dumps(control.arguments, ensure_ascii=False), 200)
+        words += f" with only {arguments}" if control.replace else f" with {arguments}"
     return f"{words}: {one_line(control.reason, 200)}" if control.reason else words
 
 
@@ -176,7 +180,7 @@ def _call_row(call: CallStatus, state: State) -> Line:
     if own and own.cancelling:
         doing = "cancelling"
     style = "yellow" if call.waits_for in ("approval", "question") else "cyan"
-    return Line(f"{_indent(call.call_id)}{call.call_id} {doing} · {what}", style)
+    return Line(f"{_indent(call.call_id)}{call.call_id} {doing} · {visible(what)}", style)
 
 
 def activity(state: State, output: Mapping[str, str] | None = None) -> list[Line]:

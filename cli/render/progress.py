@@ -18,7 +18,7 @@ from ...store.live import Live
 from ..text import command, note, out
 from .line import Line
 from .narration import Narrator, activity, live_notice, usage_line
-from .requests import Request, Requests
+from .requests import READING_SECONDS, Request, Requests
 
 if TYPE_CHECKING:
     from .display import Display
@@ -41,6 +41,7 @@ class Progress:
         self.can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and not is_model_command()
         self._refuses_to_leave = not self.can_ask
         self._asking: Request | None = None
+        self._reading: asyncio.TimerHandle | None = None
         self._told: set[Request] = set()
         self._sending: set[asyncio.Task[None]] = set()
 
@@ -131,6 +132,9 @@ class Progress:
             self._end_question()
         if self._asking:
             return
+        if self.can_ask and requests:
+            self._ask(requests[0])
+            return
         new = [request for request in requests if request not in self._told]
         self._told.update(new)
         for request in new:
@@ -138,13 +142,8 @@ class Progress:
                 self._print(line)
             if self._refuses_to_leave and self._asks_to_leave(request):
                 self._refuse(request)
-            elif not self.can_ask:
+            else:
                 self.say(_how_to_answer(self._target.session, request))
-        if self.can_ask and new:
-            # What was typed before a request was shown is no answer to it.
-            termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        if self.can_ask and requests:
-            self._ask(requests[0])
 
     def _asks_to_leave(self, request: Request) -> bool:
         """Where there is no sandbox at all, this command runs only because its rules ask for approvals."""
@@ -159,9 +158,17 @@ class Progress:
         self._sending.add(asyncio.create_task(self._send(request, denial, "the refusal")))
 
     def _ask(self, request: Request) -> None:
+        """One at a time, so that the card above the prompt is the one that it asks about."""
         self._asking = request
         if self._display:
             self._display.stop()
+        for line in request.lines:
+            self._print(line)
+        self._reading = asyncio.get_running_loop().call_later(READING_SECONDS, self._prompt, request)
+
+    def _prompt(self, request: Request) -> None:
+        # What was typed before the request could be read is no answer to it.
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
         how = f"Type your answer to {request.call_id}" if request.is_question else request.prompt
         self.say(f"{how}, then Enter.", "bold yellow")
         asyncio.get_running_loop().add_reader(sys.stdin, self._read_reply, request)
@@ -171,7 +178,6 @@ class Progress:
         reply = typed.decode(errors="replace").strip()
         if not typed:
             self.can_ask = False
-            self._told.clear()
         elif not reply:
             return
         else:
@@ -195,6 +201,8 @@ class Progress:
             self._put_requests()
 
     def _end_question(self) -> None:
+        if self._reading:
+            self._reading.cancel()
         if self._asking:
             self._asking = None
             asyncio.get_running_loop().remove_reader(sys.stdin)

@@ -1,14 +1,19 @@
 """What a session and its descendants want of a person: approvals, and answers to questions."""
 
+import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
+from rich.cells import cell_len
+
 from ...local import approval_card
 from ...server.connection import Connection
 from ...session import inbox
+from ...session.admission import already_decided, earlier_decision
 from ...session.errors import DawamError, UsageError
 from ...session.items import Controlled, Item, Responded
 from ...session.status import calls_of
@@ -20,6 +25,9 @@ from .line import Line
 from .results import diff_style
 
 DECISIONS = ("y", "yes", "n", "no", "a", "always")
+READING_SECONDS = 1.0
+"""How long a request is on show before it takes an answer. Keys that come sooner were meant for something else."""
+_ROWS_BELOW_A_CARD = 8
 _REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")
 """Some terminals obey these, and would show a question in another order than the one in which it was written."""
 
@@ -88,6 +96,12 @@ class Requests:
         refused = {control.call_id for control in controls if isinstance(control, inbox.Approve)}
         self.answered = {request for request in self.answered if request.call_id not in refused}
 
+    def why_closed(self, call_id: str) -> str:
+        """For a person who answers a card that is no longer open."""
+        if decision := earlier_decision(self._follower.state, call_id):
+            return already_decided(call_id, decision)
+        return f"{call_id} no longer awaits approval, or its diff has just come"
+
     def _wanted(self) -> dict[tuple[str, bool], CallStatus]:
         calls = (call for call in calls_of(self._follower.state) if call.waits_for in ("approval", "question"))
         return {(call.call_id, call.waits_for == "question"): call for call in calls}
@@ -97,18 +111,22 @@ class Requests:
         if call.session or (arguments is None and call.waits_for == "approval"):
             with suppress(DawamError), self._connection.explaining():
                 written, agent = await self._look_up(session, call.call_id.rpartition("/")[2])
-                arguments = arguments if written is None else parse_arguments(written)
+                arguments = parse_arguments(written) if written and arguments is None else arguments
         whose = f" ({f'the agent {agent}' if agent else 'a subagent'}, session {session})" if call.session else ""
         if call.waits_for == "question":
             question = _REORDERING.sub(lambda match: f"\\u{ord(match[0]):04x}", call.detail or "")
-            return Line(f"? {call.call_id} asks{whose}", "yellow"), _indented(Line(question, "yellow"))
+            return Line(f"? {call.call_id} asks{whose}", "yellow"), _indented(
+                Line(question.replace("\n", "\n  "), "yellow")
+            )
         head = f"? {call.call_id} awaits approval" + (f" for {call.tool}{whose}" if call.session else "")
         lines = [Line(head, "yellow"), *map(_indented, card_lines(call, arguments, session))]
         # Last, since a long command would push it off the screen.
         if call.unsandboxed:
             lines.append(Line(f"  {approval_card.UNSANDBOXED}", "bold red"))
         if call.always:
-            lines.append(Line(f"  Always would allow {', '.join(call.always)}", "yellow"))
+            lines.append(Line(f"  Always would allow {approval_card.always_rules(call)}", "yellow"))
+        if _is_taller_than_the_screen(lines):
+            lines.append(Line(f"  The start of {call.call_id} is above the screen. Scroll up to read it", "bold red"))
         return tuple(lines)
 
     async def _look_up(self, session: str, call_id: str) -> tuple[str | None, str | None]:
@@ -126,6 +144,14 @@ def card_lines(call: CallStatus, arguments: Mapping[str, object] | None, session
     return [Line(row, "yellow") for row in rows] + [Line(row, diff_style(row)) for row in approval_card.diff_rows(call)]
 
 
+def _is_taller_than_the_screen(lines: Sequence[Line]) -> bool:
+    if not sys.stderr.isatty():
+        return False
+    width, height = os.get_terminal_size(sys.stderr.fileno())
+    rows = [row.expandtabs() for line in lines for row in line.text.split("\n")]
+    return width > 0 and sum(cell_len(row) // width + 1 for row in rows) + _ROWS_BELOW_A_CARD > height
+
+
 def _indented(line: Line) -> Line:
     """Every row is indented, so that none can pass for a line of ours."""
-    return Line(f"    {line.text}".replace("\n", "\n      "), line.style)
+    return Line(f"    {line.text}".replace("\n", "\n    "), line.style)

@@ -1,6 +1,5 @@
 """How much of a call's result a person is shown as it comes: the end of its output, or the diff of an edit."""
 
-import re
 from collections.abc import Callable
 
 from ...session.text import one_line
@@ -13,14 +12,12 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 def result_lines(head: Line, tool: str, text: str, is_error: bool, where: str | None) -> list[Line]:
     """`head` gets the gist. `where` says how to see what is left out."""
-    rows = text.rstrip().split("\n")
-    # A diff must show all that was written.
-    rows = rows if tool in ("Edit", "Write") else list(map(_as_on_a_terminal, rows))
+    rows = text.replace("\r\n", "\n").rstrip().split("\n")
     gist, style, most = "", _dim, _LAST_LINES
     if tool in ("Edit", "Write") and not is_error:
         gist, style, most = rows.pop(0), diff_style, _DIFF_LINES
     elif tool in ("Read", "SkillUse") and not is_error and len(rows) > 1:
-        gist, rows = rows[-1] if rows[-1].startswith("[Lines") else f"{len(rows)} lines", []
+        gist, rows = f"{len(rows)} lines", []
     elif len(rows) == 1 or (len(rows) == 2 and tool == "Bash" and len(rows[0]) < 40):
         gist, rows = " ".join(rows), []
     elif tool == "Bash":
@@ -39,7 +36,7 @@ def whole_result(tool: str, text: str) -> list[Line]:
 
 def output_lines(text: str) -> list[Line]:
     """The latest lines of a running command."""
-    return _indented([_as_on_a_terminal(row) for row in text.rstrip().split("\n")], _dim)
+    return _indented(text.rstrip().split("\n"), _dim)
 
 
 def diff_style(row: str) -> str:
@@ -53,8 +50,3 @@ def _dim(row: str) -> str:
 def _indented(rows: list[str], style: Callable[[str], str]) -> list[Line]:
     """Every row is indented, so that none can pass for a line of ours."""
     return [Line(f"    {row[:300]}", style(row), clipped=True) for row in rows]
-
-
-def _as_on_a_terminal(row: str) -> str:
-    """A progress bar draws itself anew after each carriage return. Colours, spelt out, would bury the text."""
-    return re.sub(r"\x1b\[[\d;]*[mK]", "", row).rstrip("\r").rpartition("\r")[2]

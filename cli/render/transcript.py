@@ -7,6 +7,7 @@ from typing import assert_never
 from ...session import items as log
 from ...session.items import Item
 from ...session.messages import Usage
+from ...session.spent import Estimate
 from .narration import cost
 
 _INDENT = " " * 27
@@ -23,7 +24,8 @@ def _body(item: Item) -> str:
     match item:
         case log.Opened():
             day = time.strftime("%Y-%m-%d", time.localtime(item.at))
-            return _join(f"{day} on the queue {item.task_queue}", _json(item.settings) if item.settings else None)
+            settings = _json(item.settings) if item.settings else None
+            return _join(f"{day} on the queue {item.task_queue}", settings, _cut_off(item.cut_off))
         case log.Configured():
             summary = "unchanged"
             if chosen := item.configuration:
@@ -57,15 +59,15 @@ def _body(item: Item) -> str:
             return _body(item.compaction)
         case log.Responded():
             head = _join(item.model, _usage(item.usage), cost(item.cost), item.stop and f"stopped by {item.stop}")
-            head = _join(head, _attempts(item.attempts))
+            head = _join(head, _attempts(item.attempts), _cut_off(item.cut_off))
             calls = [f"{call.id} {call.name} {call.arguments}" for call in item.calls or ()]
             return "\n".join(filter(None, [head, _report(item.report), item.text, *calls]))
         case log.Compacted():
-            head = _join(f"keeps from {item.keep_from}", _usage(item.usage), cost(item.cost) if item.usage else None)
+            head = _join(f"keeps from {item.keep_from}", _usage(item.usage), cost(item.cost) if item.cost else None)
+            head = _join(head, _cut_off(item.cut_off))
             return "\n".join(filter(None, [head, item.failure and f"omitted, since {item.failure}", item.summary]))
         case log.Aborted():
-            estimate = f"counted as {item.cut_off.tokens:,} tokens" if item.cut_off else None
-            head = _join(item.cause, _attempts(item.attempts), estimate, item.message)
+            head = _join(item.cause, _attempts(item.attempts), _cut_off(item.cut_off), item.message)
             return f"{head}\n{item.text} [cut off]" if item.text else head
         case log.Translated():
             operations = [f"{one.type} v{one.version} {one.id}" for one in item.operations or ()]
@@ -134,6 +136,13 @@ def _image_count(item: Item) -> str | None:
 
 def _attempts(count: int | None) -> str | None:
     return f"{count} attempts" if count else None
+
+
+def _cut_off(estimate: Estimate | None) -> str | None:
+    if estimate is None:
+        return None
+    price = f" and {cost(estimate.cost)}" if estimate.cost else ""
+    return f"what was cut off is counted as {estimate.tokens:,} tokens{price}"
 
 
 def _usage(usage: Usage | None) -> str | None:

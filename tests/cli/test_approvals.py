@@ -39,6 +39,9 @@ async def test_changed_arguments_are_checked_and_shown_with_who_and_why(rig, inl
     assert (await inline(*approve, '{"amount": 120}', "--id", "form")).err == f"{call} is approved.\n"
     assert (await inline(*approve, '{"amount": 130}', "--id", "form")).code == 2
 
+    late = await inline("deny", rig.session, call)
+    assert (late.code, "it was already approved by u-1" in late.err) == (2, True)
+
     chart = (await inline("log", rig.session, "--timeline")).out
     assert f'\n    {call} approved by u-1\\u001b[2J with {{"amount": 120}}: Over the limit\n' in chart
     assert "lots" not in chart
@@ -58,7 +61,7 @@ async def test_with_no_worker_a_decision_says_whether_an_earlier_one_stands_in_i
         denied = await inline(*deny)
         assert (denied.code, "only if those arguments are refused" in denied.err) == (0, True)
     late = await inline(*approve, "--arguments", '{"amount": 1}')
-    assert (late.code, "has a denial already" in late.err) == (2, True)
+    assert (late.code, "it was already denied by u-2" in late.err) == (2, True)
     async with await desk(rig):
         assert "Reason: No" in (await rig.client.wait(rig.session, sent)).text
     assert f"{ONE} denied by u-2: No" in (await inline("log", rig.session, "--timeline")).out

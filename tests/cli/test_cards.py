@@ -9,7 +9,7 @@ from dawam.cli.render.requests import Requests, card_lines
 from dawam.local import approval_card
 from dawam.session.state import State
 from dawam.session.tree import CallStatus, Diff
-from support.provider import Call, Say
+from support.provider import Call, Say, bash
 from support.rig import until
 from support.sandbox import needs_sandbox
 
@@ -44,6 +44,51 @@ def making(rig, *calls):
 def test_the_arguments_are_shown_unless_the_diff_says_all(diff, rows):
     call = CallStatus(call_id="call00001", tool="Write", preview="a", started=0, diff=diff)
     assert [line.text for line in card_lines(call, {"content": "\u200b"}, "s")] == rows
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        ("a\u202eb\u3164\xa0\ufe0f\U000e0041 é你", "a\\u202eb\\u3164\\u00a0\\ufe0f\\udb40\\udc41 é你"),
+        ("echo \\\r\nrm x", "echo \\\\r\n  rm x"),
+        ("ann\nbcc: nobody", "ann\n  bcc: nobody"),
+        ("rm x" + "\n " * 201 + "ls", "rm x\n  [200 blank lines]\n   ls"),
+        ("ls" + " " * 500 + "; rm x", "ls [500 blanks] ; rm x"),
+    ],
+)
+def test_no_argument_can_hide_a_part_of_itself_or_pass_for_another(value, shown):
+    call = CallStatus(call_id="call00001", tool="mail", preview="a", started=0)
+    assert [line.text for line in card_lines(call, {"to": value}, "s")] == [f"to: {shown}"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["run", "chat"])
+async def test_keys_that_are_doubled_approve_only_the_card_that_was_read(rig, terminal, command):
+    making(rig, bash("touch first"), bash("touch second\n" + "true\n" * 60))
+    screen = terminal(120)
+    screen.dawam(command, "Go", "--ask", "Bash")
+    shown = await screen.shows("Run call00001?")
+    assert shown.rpartition("command: ")[2].startswith("touch first")
+    screen.type("y\ry\r/approve\ry\r")
+    assert "The start of call00002 is above the screen" in await screen.shows("Run call00002?")
+    screen.enter("n")
+    await until(lambda: len(rig.provider.requests) > 1 and "denied" in rig.provider.requests[-1].text)
+    await until((rig.workspace / "first").exists)
+    assert not (rig.workspace / "second").exists()
+
+
+@pytest.mark.slow
+async def test_whoever_answers_a_card_too_late_is_told_what_was_decided_and_by_whom(rig, terminal):
+    making(rig, bash("true"))
+    screen = terminal(120)
+    screen.dawam("chat", "Go", "--ask", "Bash", "--session", rig.session)
+    await screen.shows("Run call00001?")
+    screen.type("not this")
+    await screen.shows("> not this")
+    await rig.client.approve(rig.session, "call00001", by="ann")
+    await screen.shows("Done")
+    screen.press("Enter")
+    await screen.shows("it was already approved by ann")
 
 
 @pytest.mark.slow

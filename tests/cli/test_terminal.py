@@ -5,6 +5,7 @@ import re
 import pytest
 
 from support.obedient import WAIT
+from support.provider import Say
 from support.rig import until
 
 ODD = "\x1b]2;owned\x07 [red]markup[/red] مرحبا 你好"
@@ -75,6 +76,20 @@ async def test_two_terminals_share_approvals_interrupts_and_commands(rig, termin
         await one.shows(shown)
     two.enter("say Still served")
     await until(lambda: two.screen().count("Still served") == 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "key"), [("run", "C-c"), ("chat", "Escape")])
+async def test_a_reply_that_is_interrupted_stays_marked_as_cut_off(rig, terminal, command, key):
+    rig.provider.script = [Say("Half a reply", stall=True)]
+    first, second = terminal(), terminal()
+    first.dawam(command, "Go", "--session", rig.session)
+    await first.shows("Half a reply")
+    first.press(key)
+    await first.shows("cut off")
+    second.dawam("chat", "--session", rig.session)
+    for screen in (first, second):
+        assert re.search(r"Half a reply *\n· The reply was cut off here", await screen.shows("cut off"))
 
 
 async def test_run_asks_in_place_and_shows_live_progress_without_colour(rig, terminal):
