@@ -2,9 +2,11 @@
 
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import islice
 
 from . import items as log
 from .configuration import Configuration
@@ -20,9 +22,10 @@ WAITING = (
     "No result yet: {call_id} {awaits}. That may take long, and its result will come in a later message. Do not poll "
     "or repeat the call: do other work, or reply without calls to tell the user where things stand."
 )
-_UNSENT = (log.Translated, log.OperationChanged, log.Heard)
-"""Skipped by type, which is several times as fast as a `match`. Every request reads the whole window."""
 _CACHED_CHARACTERS = 500
+_MOST_READERS = 16
+_readers: dict[int, tuple[list[Item], "_Reader"]] = {}
+"""By the turn at which each stopped, with the items that it has read. So a request need not read the window anew."""
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -54,16 +57,32 @@ class Conversation:
 
 def read_conversation(items: Sequence[Item]) -> Conversation:
     """Read a branch of the log that ends with a turn. It may begin where its last compaction keeps from."""
-    compaction = next((item for item in reversed(items) if type(item) is log.Compacted), None)
     configuration = configuration_of(items)
-    reader = _Reader(
-        Conversation(configuration, compaction), asked_model(items, configuration), _remedies_of(items[-1])
-    )
-    for item in items:
-        if type(item) not in _UNSENT and (not compaction or item.seq >= compaction.keep_from):
-            reader.read(item)
+    model, remedies = asked_model(items, configuration), _remedies_of(items[-1])
+    reader = None if remedies else _reader_of_last_turn(items, model)
+    if reader is None:
+        compaction = next((item for item in reversed(items) if type(item) is log.Compacted), None)
+        reader = _Reader(Conversation(configuration, compaction), model, remedies)
+    for item in items[bisect_right(items, reader.through, key=lambda item: item.seq) :]:
+        reader.read(item)
     reader.flush(items[-1].seq)
-    return reader.conversation
+    conversation = replace(reader.conversation, configuration=configuration, entries=[*reader.conversation.entries])
+    if isinstance(turn := items[-1], log.Turn) and not (remedies or turn.compaction):
+        reader.through, _readers[id(turn)] = turn.seq, (list(items), reader)
+        for key in list(_readers)[:-_MOST_READERS]:
+            _readers.pop(key, None)
+    return conversation
+
+
+def _reader_of_last_turn(items: Sequence[Item], model: str) -> "_Reader | None":
+    """The reader that stopped at the turn before this one, unless a compaction or another model changes the past."""
+    for item in islice(reversed(items), 1, None):
+        if isinstance(item, log.Compacted):
+            break
+        if isinstance(item, log.Turn):
+            read, reader = _readers.pop(id(item), ([], None))
+            return reader if reader and reader.model == model and list(items[: len(read)]) == read else None
+    return None
 
 
 def configuration_of(items: Sequence[Item]) -> Configuration:
@@ -89,7 +108,9 @@ class _Reader:
 
     def __init__(self, conversation: Conversation, model: str, remedies: log.Remedies | None) -> None:
         self.conversation = conversation
-        self._model = model
+        self.model = model
+        self.through = conversation.compaction.keep_from - 1 if conversation.compaction else 0
+        """The seq after which it reads on."""
         self._remedies = remedies
         self._had_other_remedies = False
         self._entries = conversation.entries
@@ -99,51 +120,51 @@ class _Reader:
         self._prefix: object = None
 
     def read(self, item: Item) -> None:
-        match item:
-            case log.Turn(compaction=None):
+        match item.kind:
+            case "turn" if not item.compaction:
                 for call_id, awaits in (item.waits or {}).items():
                     self._tell_wait(item.seq, call_id, awaits)
                 self.flush(item.seq)
                 self._turn, self._had_other_remedies = item.seq, item.remedies != self._remedies
-            case log.Responded() if item.calls or (item.text or "").strip():
+            case "response" if item.calls or (item.text or "").strip():
                 calls = [_sendable(call) for call in item.calls or ()]
-                replay = item.replay if item.model == self._model else None
+                replay = item.replay if item.model == self.model else None
                 reply = AssistantMessage(item.text or "", calls, replay, rebased=self._had_other_remedies)
                 self._entries.append(Entry(item.seq, reply, turn=self._turn))
                 self._results = dict.fromkeys(call.id for call in calls)
-            case log.Resulted() if item.call_id in self._results:
+            case "result" if item.call_id in self._results:
                 message = ToolMessage(item.call_id, item.text, item.images or (), bool(item.is_error))
                 self._results[item.call_id] = Entry(item.seq, message, skill=_skill(item))
-            case log.Resulted():
+            case "result":
                 heading = f"[{'Error from' if item.is_error else 'Result of'} {item.tool} call {item.call_id}]"
                 late = UserMessage(f"{heading}\n{item.text}", item.images or ())
                 self._later.append(Entry(item.seq, late, skill=_skill(item)))
-            case log.Exited():
+            case "exit":
                 heading = f"[The background command {item.call_id} has ended]"
                 self._later.append(Entry(item.seq, UserMessage(f"{heading}\n{item.text}")))
-            case log.Received(delivery="queue"):
+            case "input" if item.delivery == "queue":
                 pass
-            case log.Received() | log.Dequeued():
+            case "input" | "dequeued":
                 self._later.append(Entry(item.seq, UserMessage(item.text, log.images_of(item)), is_input=True))
-            case log.Crashed():
+            case "crash":
                 self._later.append(Entry(item.seq, UserMessage(f"[The host reports a crash]\n{item.reason}")))
-            case log.Note(cause="date"):
+            case "note" if item.cause == "date":
                 self._later.insert(0, Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))
-            case log.Note():
+            case "note":
                 self._later.append(Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))
-            case log.Answered(state="answered") if item.text:
+            case "answer" if item.state == "answered" and item.text:
                 self.conversation.answered_through = self.conversation.settled_through = self._turn
-            case log.Answered(state="failed" | "limit" | "stopped"):
+            case "answer" if item.state in ("failed", "limit", "stopped"):
                 self.conversation.settled_through = self._turn
-            case log.Forked():
+            case "fork":
                 self.conversation.settled_through = item.seq
-            case log.Compacted():
+            case "compaction":
                 self.conversation.rebased_at = item.seq
                 self._prefix = _prefix(item.configuration)
-            case log.Configured(configuration=configuration) if configuration:
-                if self._prefix != _prefix(configuration):
+            case "settings" if item.configuration:
+                if self._prefix != _prefix(item.configuration):
                     self.conversation.rebased_at = item.seq
-                self._prefix = _prefix(configuration)
+                self._prefix = _prefix(item.configuration)
 
     def _tell_wait(self, seq: int, call_id: str, awaits: str) -> None:
         if call_id in self._results:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dawam.session.context import build_context
 from dawam.session.events import MAX_RUNNING_OPERATIONS, HostAway
 from support.simulation import Simulation, call, working
 from support.simulation_rules import RUNNING
@@ -243,3 +244,16 @@ def test_input_does_not_wait_for_many_results(session):
     assert not session.asking
     session.send("How is it going?")
     assert session.asking
+
+
+def test_request_is_made_from_the_items_that_it_is_given_whatever_was_read_before(session):
+    session.model_says("First")
+    session.send("Second")
+    session.model_says("Noted")
+    with session.at_once():
+        session.send("Third")
+    whole, previous = list(session.log), session.items("turn")[-2].seq
+    build_context(whole[:previous])
+    without_task = [item for item in whole if getattr(item, "id", None) != "task"]
+    assert [one.text for one in build_context(without_task).messages] == ["First", "Second", "Noted", "Third"]
+    assert build_context(whole) == session.last_request.context
