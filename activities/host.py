@@ -137,7 +137,7 @@ class Host:
                 self._workspace(assignment.workspace)
             except UsageError as error:
                 return Diff(state="partial", text=clean(f"[No diff: {error}]"))
-            diff = await asyncio.to_thread(preview, assignment.operation, workspace, bounds)
+            diff = await asyncio.to_thread(preview, assignment, bounds, self._credentials)
             return diff.model_copy(update={"text": self._credentials.redact(diff.text)})
 
     @activity.defn(name=Activity.OPERATE)

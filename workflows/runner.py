@@ -140,6 +140,9 @@ class Runner:
         call, files = stepper.state.calls.get(command.call_id), None
         if call and command.job.operation.file:
             files = stepper.state.files.for_change(command.job.operation.file, call.turn)
+            tools = stepper.state.configuration.tools if stepper.state.configuration else ()
+            if all(tool.name != "Read" for tool in tools):
+                files = files.model_copy(update={"lacks_read": True})
         return Order(
             assignment=assignment_of(command).model_copy(update=known | {"files": files}),
             host=host,

@@ -1,5 +1,6 @@
 """Reading the files that a model or a workspace names, within the session's bounds and without ever blocking."""
 
+import errno
 import io
 import os
 import stat
@@ -16,6 +17,20 @@ MAX_TEXT_FILE_BYTES = 16 * 1024 * 1024
 
 class UnusableFileError(DawamError):
     """Says why, and leaves it to the caller to name the file."""
+
+    def __init__(self, cause: str | None, advice: str = "") -> None:
+        super().__init__(f"{cause}. {advice}" if advice else cause)
+        self.cause = str(cause)
+
+
+class MissingFileError(UnusableFileError):
+    def __init__(self) -> None:
+        super().__init__(os.strerror(errno.ENOENT))
+
+
+class OutsideWorkspaceError(UnusableFileError):
+    def __init__(self) -> None:
+        super().__init__("it is outside the session's workspace", "Keep the file itself there")
 
 
 @dataclass(frozen=True)
@@ -44,18 +59,18 @@ def locate(path: Path, workspace: Path, bounds: Bounds, *, to_write: bool = Fals
     except OSError as error:
         raise UnusableFileError(error.strerror) from None
     if bounds.confined and not seen.is_relative_to((bounds.top or workspace).resolve()):
-        raise UnusableFileError("it is outside the session's workspace. Keep the file itself there")
+        raise OutsideWorkspaceError
     if sandbox is None:
         return seen
     access, source, is_own = sandbox.view.at(seen)
     # The session's own home stands where the user's does, and a model that means the user's must hear of that.
     if source is None or (is_own and not to_write and not source.exists() and seen.is_relative_to(sandbox.home)):
-        raise UnusableFileError(f"it is outside the sandbox, which hides the user's own files. {sandbox.way_out}")
+        raise UnusableFileError("it is outside the sandbox, which hides the user's own files", sandbox.way_out)
     if to_write and access != "write":
-        raise UnusableFileError(f"the sandbox makes it read-only. {sandbox.way_out}")
+        raise UnusableFileError("the sandbox makes it read-only", sandbox.way_out)
     if to_write and not is_own and sandbox.guards(source):
         raise UnusableFileError(
-            f"the sandbox makes hooks, git's own files and Claude Code's settings read-only. {sandbox.way_out}"
+            "the sandbox makes hooks, git's own files and Claude Code's settings read-only", sandbox.way_out
         )
     return source
 
@@ -74,22 +89,24 @@ def open_file(path: Path, workspace: Path, bounds: Bounds) -> BinaryIO:
             raise UnusableFileError("it is not a regular file")
         # A running command may swap the path after those checks, for a FIFO or for a link that leads outside.
         descriptor = os.open(real_path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except FileNotFoundError:
+        raise MissingFileError from None
     except OSError as error:
         raise UnusableFileError(error.strerror) from None
     opened = os.readlink(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else os.path.realpath(real_path)  # noqa: PTH115
     # An editor may have replaced the file since it was opened.
     if (bounds.sandbox or bounds.confined) and opened not in (str(real_path), f"{real_path} (deleted)"):
         os.close(descriptor)
-        raise UnusableFileError("it was moved while it was being opened. Try again")
+        raise UnusableFileError("it was moved while it was being opened", "Try again")
     return os.fdopen(descriptor, "rb")
 
 
 def whole_text(file: BinaryIO) -> bytes:
     data = file.read(MAX_TEXT_FILE_BYTES + 1) or b""
     if len(data) > MAX_TEXT_FILE_BYTES:
-        raise UnusableFileError(f"it is larger than {MAX_TEXT_FILE_BYTES} bytes. Use Bash")
+        raise UnusableFileError(f"it is larger than {MAX_TEXT_FILE_BYTES} bytes", "Use Bash")
     if b"\0" in data:
-        raise UnusableFileError("it has NUL bytes, so it is binary or UTF-16. Use Bash, or ViewImage for an image")
+        raise UnusableFileError("it has NUL bytes, so it is binary or UTF-16", "Use Bash, or ViewImage for an image")
     return data
 
 

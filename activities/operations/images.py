@@ -2,10 +2,11 @@
 
 import io
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import BinaryIO, cast
 
-from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
 
 from .files import UnusableFileError
 
@@ -56,7 +57,7 @@ def _prepare(image: Image.Image) -> Prepared:
     if image.size != stored_size:
         width, height = height, width
 
-    image = _eight_bit(image)
+    image = _eight_bit(_in_srgb(image))
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     image.thumbnail((MAX_SIDE, MAX_SIDE), Image.Resampling.LANCZOS)
     if image.size != (width, height):
@@ -69,6 +70,17 @@ def _prepare(image: Image.Image) -> Prepared:
 
     data, media_type = _encode(image, lossless=kind != "JPEG")
     return Prepared(data, media_type, ", ".join([f"{kind}, {width}x{height}", *notes]))
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """Providers ignore a colour profile, so it is applied here. A damaged one is ignored, as viewers do."""
+    if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        source = image if image.mode in (mode, "CMYK") else image.convert(mode)
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(source, io.BytesIO(profile), srgb, outputMode=mode) or image
+    return image
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -1,41 +1,42 @@
 """What a held Edit or Write would do to its file, for the person who is to approve it. Nothing is changed."""
 
-import os
 from pathlib import Path
 
-from ...session.operations import Operation
+from ...session.operations import Assignment
 from ...session.text import clean
 from ...session.tree import Diff
 from ...translators.files import EDIT, WRITE, Edit, Write
-from .editing import replaced, whole_difference
-from .files import Bounds, UnusableFileError, locate, named_path, open_file, whole_text
+from ..credentials import Credentials
+from .file_text import shown_lines, whole_difference
+from .files import Bounds, OutsideWorkspaceError, UnusableFileError, locate, named_path
+from .line_ends import line_end_changes
+from .rewriting import find_file
+from .text_files import changed
 
 MAX_CHARACTERS = 50_000
 
 
-def preview(operation: Operation, workspace: Path, bounds: Bounds) -> Diff:
+def preview(assignment: Assignment, bounds: Bounds, credentials: Credentials) -> Diff:
+    operation, workspace = assignment.operation, Path(assignment.workspace)
     if operation.type not in (EDIT, WRITE):
         return _partial("this tool does not say what it would write")
     call = Edit.model_validate(operation.input) if operation.type == EDIT else Write.model_validate(operation.input)
-    path = named_path(call.path, workspace)
     try:
-        before = None
-        if isinstance(call, Edit) or os.path.lexists(locate(path, workspace, bounds, to_write=True)):
-            with open_file(path, workspace, bounds) as file:
-                before = whole_text(file)
-        if isinstance(call, Edit):
-            after = replaced(before or b"", call.old, call.new, every=bool(call.all))[0]
-        else:
-            after = call.content.encode()
+        file = find_file(locate(named_path(call.path, workspace), workspace, bounds, to_write=True))
+        after, _ = changed(file, call, workspace, bounds, assignment.files, credentials)
     except UnusableFileError as error:
-        return _partial(str(error).partition(". ")[0])
-    if (hunks := whole_difference(before or b"", after)) is None:
+        # A shared worker keeps a preview to the workspace, though the call itself may reach further.
+        if isinstance(error, OutsideWorkspaceError) and not assignment.confined:
+            return _partial(error.cause)
+        return _partial(f"{error.cause}. As the file is now, the call would be refused")
+    before = file.data or b""
+    if (hunks := whole_difference(shown_lines(before, credentials), shown_lines(after, credentials))) is None:
         return _partial("the changes span too many lines")
     name = call.path.replace("\n", "\\n")
-    rows = [f"--- {'/dev/null' if before is None else name}", f"+++ {name}", *hunks]
-    if before and b"\r\n" in before and b"\r\n" not in after:
-        rows.append("\\ The line ends change from CRLF to LF")
-    if len(text := clean("\n".join(rows))) > MAX_CHARACTERS:
+    rows = [f"--- {'/dev/null' if file.data is None else name}", f"+++ {name}", *hunks]
+    if file.status and file.status.st_nlink > 1:
+        rows.append(f"\\ The file has {file.status.st_nlink} hard links, and all of them change")
+    if len(text := clean("\n".join(rows + line_end_changes(before, after)))) > MAX_CHARACTERS:
         shown = text[:MAX_CHARACTERS].rpartition("\n")[0]
         return Diff(state="partial", text=f"{shown}\n[The rest of the diff is too long to show]", truncated=True)
     return Diff(state="whole", text=text)

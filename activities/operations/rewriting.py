@@ -1,4 +1,4 @@
-"""Replacing a file that a model names: whole or not at all, and only within the session's bounds."""
+"""The one way in which a file is written, for Edit, Write and undo."""
 
 import errno
 import os
@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,21 +21,54 @@ _one_at_a_time = threading.Lock()
 """A session's own edits come in order, but its subagents may edit the same file."""
 
 
+@dataclass(frozen=True)
+class FoundFile:
+    """A file as it is before a change. One that does not exist has no data and no status."""
+
+    path: Path
+    data: bytes | None = None
+    status: os.stat_result | None = None
+
+
+def find_file(real_path: Path) -> FoundFile:
+    name = real_path.name or "."
+    try:
+        with _folder_of(real_path, create=False) as folder:
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            if not stat.S_ISREG(status.st_mode):
+                raise UnusableFileError("it is not a regular file")
+            # A rename alone would replace a file that is read-only.
+            if not os.access(name, os.W_OK, dir_fd=folder):
+                raise UnusableFileError("it is read-only")
+            with _opened(folder, name, os.O_RDONLY) as file:
+                return FoundFile(real_path, whole_text(file), status)
+    except FileNotFoundError:
+        return FoundFile(real_path)
+    except OSError as error:
+        raise UnusableFileError(error.strerror) from None
+
+
 def rewrite(
-    path: Path, workspace: Path, bounds: Bounds, change: Callable[[bytes | None], bytes], *, create: bool
-) -> tuple[bytes | None, bytes]:
-    """Give `change` the content, or None for a new file, and write what it returns. Returns both."""
+    path: Path, workspace: Path, bounds: Bounds, change: Callable[[FoundFile], tuple[bytes, int]]
+) -> tuple[FoundFile, bytes, int]:
+    """`change` gives the file's new content and the number of places that differ. Returns those after the old file."""
     real_path = locate(path, workspace, bounds, to_write=True)
     if bounds.sandbox and real_path.is_relative_to(bounds.sandbox.folder):
         bounds.sandbox.note_use()
-    try:
-        with _one_at_a_time, _folder_of(real_path, create=create) as folder:
-            before, _ = _read(folder, real_path.name or ".", may_be_missing=create)
-            after = change(before)
-            replace_file(folder, real_path.name, after)
-    except OSError as error:
-        raise UnusableFileError(error.strerror) from None
-    return before, after
+    with _one_at_a_time:
+        file = find_file(real_path)
+        after, places = change(file)
+
+        def refuse_if_saved_meanwhile() -> None:
+            if find_file(real_path).data != file.data:
+                raise UnusableFileError("something else changed it at the same moment", "Read it again")
+
+        try:
+            with _folder_of(real_path, create=file.data is None) as folder:
+                replace_file(folder, real_path.name, after, last_check=refuse_if_saved_meanwhile)
+        except OSError as error:
+            raise UnusableFileError(error.strerror) from None
+    return file, after, places
 
 
 @contextmanager
@@ -53,44 +87,34 @@ def _folder_of(real_path: Path, *, create: bool) -> Iterator[int]:
         os.close(folder)
 
 
-def _read(folder: int, name: str, *, may_be_missing: bool) -> tuple[bytes | None, os.stat_result | None]:
-    try:
-        old = os.stat(name, dir_fd=folder, follow_symlinks=False)
-    except FileNotFoundError:
-        if may_be_missing:
-            return None, None
-        raise
-    if not stat.S_ISREG(old.st_mode):
-        raise UnusableFileError("it is not a regular file")
-    # Opened for writing too, since a rename alone would replace a file that is read-only.
-    with os.fdopen(os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
-        return whole_text(file), old
-
-
-def replace_file(folder: int, name: str, data: bytes, *, mode: int | None = None) -> None:
+def replace_file(
+    folder: int, name: str, data: bytes, *, mode: int | None = None, last_check: Callable[[], None] = lambda: None
+) -> None:
     """Give a file new content, and keep its owner, hard links, attributes and, unless one is given, its mode.
 
     A new file is renamed over the old one, which is atomic. Where that would lose any of those, the old file is
-    written in place. A missing file is made, and a symlink is replaced and not followed.
+    written in place. A missing file is made, and a symlink is replaced and not followed. `last_check` is called
+    just before the file changes, and may raise.
     """
     try:
         old = os.stat(name, dir_fd=folder, follow_symlinks=False)
     except FileNotFoundError:
         old = None
     if old is None or not stat.S_ISREG(old.st_mode):
-        _rename_over(folder, name, data, mode, like=None)
+        _rename_over(folder, name, data, mode, last_check, like=None)
         return
     mode = stat.S_IMODE(old.st_mode) if mode is None else mode
     # Python can copy extended attributes only on Linux.
     if old.st_nlink == 1 and sys.platform == "linux":
         try:
             with _opened(folder, name, os.O_RDONLY) as file:
-                _rename_over(folder, name, data, mode, like=file.fileno())
+                _rename_over(folder, name, data, mode, last_check, like=file.fileno())
                 return
         except OSError as error:
             if error.errno not in _CANNOT_RENAME_OVER:
                 raise
     with _opened(folder, name, os.O_RDWR) as file:
+        last_check()
         _write_in_place(file, data, mode)
 
 
@@ -98,7 +122,9 @@ def _opened(folder: int, name: str, access: int) -> BinaryIO:
     return os.fdopen(os.open(name, access | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb")
 
 
-def _rename_over(folder: int, name: str, data: bytes, mode: int | None, *, like: int | None) -> None:
+def _rename_over(
+    folder: int, name: str, data: bytes, mode: int | None, last_check: Callable[[], None], *, like: int | None
+) -> None:
     staged = f".dawam-{secrets.token_hex(8)}"
     descriptor = os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600, dir_fd=folder)
     try:
@@ -110,6 +136,7 @@ def _rename_over(folder: int, name: str, data: bytes, mode: int | None, *, like:
             if mode is not None:  # Last, since a write and a change of owner both clear the setuid bit.
                 os.fchmod(descriptor, mode)
             os.fsync(descriptor)
+        last_check()
         os.replace(staged, name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:
         with suppress(FileNotFoundError):

@@ -10,7 +10,8 @@ from ...store.blobs import BlobStore, blob_folder, put_blob
 from ...translators.view_image import VIEW_IMAGE, ViewImage
 from ..sandbox.sandboxes import Sandboxes
 from .base import ToolContext
-from .files import Bounds, UnusableFileError, named_path, open_file
+from .files import Bounds, UnusableFileError, named_path
+from .look_alikes import open_named_file
 
 if TYPE_CHECKING:
     from .images import Prepared
@@ -41,5 +42,5 @@ class ViewImageExecutor:
         from .images import prepare_image
 
         path = named_path(name, context.workspace)
-        with open_file(path, context.workspace, Bounds(self._sandboxes.of(context), context.confined)) as file:
+        with open_named_file(path, context.workspace, Bounds(self._sandboxes.of(context), context.confined)) as file:
             return prepare_image(file)

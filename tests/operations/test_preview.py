@@ -2,16 +2,18 @@
 
 import pytest
 
+from dawam.activities.credentials import Credentials
 from dawam.activities.operations.files import Bounds
 from dawam.activities.operations.preview import MAX_CHARACTERS, preview
-from dawam.session.operations import Operation
+from dawam.session.files_read import FilesRead
 from dawam.translators.builtin import Toolbox
 from support.sandbox import needs_sandbox
 
 
-def previewed(bench, tool, bounds=None, **arguments):
+def previewed(bench, tool, bounds=None, files=None, **arguments):
     (work,) = Toolbox([]).known[tool].translate(arguments)
-    return preview(Operation(id="1", **work.model_dump()), bench.workspace, bounds or Bounds())
+    assignment = bench.assign(**work.model_dump()).model_copy(update={"files": files})
+    return preview(assignment, bounds or Bounds(), Credentials())
 
 
 def changes(diff):
@@ -43,6 +45,34 @@ def test_diff_that_is_cut_or_cannot_be_made_is_not_called_whole(bench):
     unmatched = previewed(bench, "Edit", path="a", old="two", new="2")
     long = previewed(bench, "Write", path="a", content=("x" * 99 + "\n") * 1000)
     assert (unmatched.state, long.state, len(long.text) < MAX_CHARACTERS + 100) == ("partial", "partial", True)
+
+
+def test_diff_is_of_what_would_be_written_and_not_of_what_was_given(bench):
+    (bench.workspace / "a").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
+    assert previewed(bench, "Write", path="a", content="one\n2\n").text.splitlines()[3:] == [" one", "-two", "+2"]
+
+
+def test_diff_notes_what_its_lines_do_not_show(bench):
+    (bench.workspace / "a").write_bytes(b"one\r\ntwo")
+    (bench.workspace / "b").hardlink_to(bench.workspace / "a")
+    assert "2 hard links" in previewed(bench, "Edit", path="a", old="one", new="1").text
+    assert "from CRLF to LF" in previewed(bench, "Edit", path="a", old="\r\n", new="\n").text
+    assert "final newline is added" in previewed(bench, "Edit", path="a", old="two", new="two\n").text
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [("a b", "has not been read"), ("a\u00a0b", "looks the same"), ("latin", "not UTF-8")]
+)
+def test_call_that_would_be_refused_is_shown_as_such(bench, path, cause):
+    (bench.workspace / "a b").write_text("one\n")
+    (bench.workspace / "latin").write_bytes(b"caf\xe9\n")
+    diff = previewed(bench, "Write", files=FilesRead(since=1), path=path, content="two\n")
+    assert (diff.state, cause in diff.text, "would be refused" in diff.text) == ("partial", True, True)
+
+
+def test_file_that_only_the_preview_may_not_reach_is_not_called_refused(bench):
+    diff = previewed(bench, "Write", Bounds(confined=True), path="../a", content="two\n")
+    assert diff.text == "[No diff: it is outside the session's workspace]"
 
 
 @needs_sandbox

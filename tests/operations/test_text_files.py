@@ -1,6 +1,7 @@
 """Read, Edit and Write, on real files."""
 
 import asyncio
+import json
 import os
 
 import pytest
@@ -26,6 +27,12 @@ def file(bench):
         (b"a\r\nb", "b", "x\ny", b"a\r\nx\r\ny"),
         (b"a\r\nb\nc\r\n", "b", "x\ny", b"a\r\nx\ny\nc\r\n"),
         (b"a\nb\r\nc\n", "b", "x\ny", b"a\nx\r\ny\r\nc\n"),
+        (b"a\r\nb\nc\r\n", "a\nb\nc", "a\nB\nc", b"a\r\nB\nc\r\n"),
+        (b"a\rb\rc\r", "a\nb", "x\ny\nz", b"x\ry\rz\rc\r"),
+        (b"a\r\r\nb\r\r\nc\r\r\n", "b\nc", "x\ny\nz", b"a\r\r\nx\r\r\ny\r\r\nz\r\r\n"),
+        (b"a\rb\nc\n", "b", "x\ny", b"a\rx\ny\nc\n"),
+        (b"a\r\nb\r\n", "a\r\nb\r\n", "a\nb\n", b"a\nb\n"),
+        ("表 a\\b".encode("shift_jis"), "a\\", "a/", "表 a/b".encode("shift_jis")),
         (BOM + "é = 1".encode(), "é", "ü", BOM + "ü = 1".encode()),
         ("# café\nx = 1\n".encode("latin-1"), "x = 1", "x = 2", "# café\nx = 2\n".encode("latin-1")),
         (b"a.*b \\1\n", ".*b \\1", "\\g<0>$&", b"a\\g<0>$&\n"),
@@ -85,8 +92,8 @@ async def test_failed_write_leaves_the_old_file_whole(bench, file, monkeypatch):
 async def test_write_makes_folders_and_goes_through_a_link(bench, file):
     assert (await bench.call("Write", path="d/e/f", content="1\r\n2\r\n")).text == "Created d/e/f with 2 lines"
     file.symlink_to("d/e/f")
-    assert "were CRLF" in (await bench.call("Write", path="a.txt", content="3\n")).text
-    assert (file.is_symlink(), (bench.workspace / "d/e/f").read_bytes()) == (True, b"3\n")
+    await bench.call("Write", path="a.txt", content="3\n")
+    assert (file.is_symlink(), (bench.workspace / "d/e/f").read_bytes()) == (True, b"3\r\n")
 
 
 @pytest.mark.parametrize(
@@ -150,3 +157,117 @@ async def test_what_a_read_hid_is_not_lost_by_writing_its_text_back(bench, file,
     edited = await bench.call("Edit", path="a.txt", old=line, new=f"{line}\nDEBUG=1")
     assert (written.is_error, told in written.text, edited.is_error, file.read_bytes()) == (True, True, True, before)
     assert not (await bench.call("Write", path="new.txt", content=line)).is_error
+
+
+@pytest.mark.parametrize(
+    ("before", "content", "after"),
+    [
+        (BOM + b"a\r\nb\r\n", "a\nB\nc\n", BOM + b"a\r\nB\r\nc\r\n"),
+        (BOM + b"a\n", "\ufeffb\n", BOM + b"b\n"),
+        (b"a\r\nb\nc\r\nd\n", "a\nB\nc\nd\n", b"a\r\nB\nc\r\nd\n"),
+        (b"a\r\nb\nc\r\nd\n", "0\na\nb\nd\ne\n", b"0\r\na\r\nb\nd\ne\n"),
+        (b"a\rb\r", "a\nB\n", b"a\rB\r"),
+        (b"a\rb\r\nc\r\n", "a\rb\nC\n", b"a\rb\r\nC\r\n"),
+        (b"a\rb\nc\n", "a\nb\nC\n", b"a\rb\nC\n"),
+        (b"a\r\r\nb\r\r\n", "a\nB\n", b"a\r\r\nB\r\r\n"),
+        (b"a\r\nb", "a\nB\n", b"a\r\nB"),
+        (b"a\r\nb\r\n", "a\nB", b"a\r\nB\r\n"),
+        (b"a\n", "a\r\n", b"a\r\n"),
+        (b"a\n", "", b""),
+    ],
+)
+async def test_write_keeps_what_a_read_does_not_show(bench, file, before, content, after):
+    file.write_bytes(before)
+    result = await bench.call("Write", path="a.txt", content=content)
+    assert (result.is_error, file.read_bytes()) == (False, after)
+
+
+@pytest.mark.parametrize(
+    ("before", "tool", "arguments"),
+    [
+        ("café\n".encode("latin-1"), "Write", {"content": "café\n"}),
+        (b"KEY=sesame-open-up-1234\n", "Write", {"content": "KEY=\n"}),
+        (b"KEY=sesame-open-up-1234 # [redacted]\n", "Write", {"content": "KEY=[redacted] # [redacted]\n"}),
+        (b"KEY=sesame-open-up-1234\nopen\n", "Edit", {"old": "open", "new": "shut", "all": True}),
+    ],
+)
+async def test_change_that_drops_or_damages_what_a_read_hid_is_refused(
+    bench, file, monkeypatch, before, tool, arguments
+):
+    monkeypatch.setenv("A_TOKEN", "sesame-open-up-1234")
+    file.write_bytes(before)
+    result = await bench.call(tool, path="a.txt", **arguments)
+    assert (result.is_error, file.read_bytes()) == (True, before)
+
+
+async def test_credential_is_hidden_though_a_line_is_cut_in_it_or_it_has_several(bench, file, monkeypatch):
+    monkeypatch.setenv("A_TOKEN", "sesame-open-up-1234")
+    monkeypatch.setenv("A_KEY", "sesame-first\nsesame-second")
+    rows = [
+        "x" * 1990 + "sesame-open-up-1234",
+        "x" * 290 + "sesame-open-up-1234",
+        "old",
+        "sesame-first",
+        "sesame-second",
+    ]
+    file.write_text("\r\n".join(rows))
+    read, edited = await bench.call("Read", path="a.txt"), await bench.call("Edit", path="a.txt", old="old", new="new")
+    assert ("old" in read.text, "+new" in edited.text, "sesame" in read.text + edited.text) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text", "old"),
+    [
+        ("shift_jis", "表 C:\\a", "\\"),
+        ("shift_jis", "ポ a|b", "|"),
+        ("shift_jis", "ア A", "A"),
+        ("gbk", "乗 C:\\a", "\\"),
+        ("gb18030", "\x80 10", "0"),
+        ("big5", "功 C:\\a", "\\"),
+        ("cp949", "갂 A", "A"),
+        ("iso2022_jp", "あ $1", "$"),
+    ],
+)
+async def test_edit_never_replaces_half_of_a_character(bench, file, encoding, text, old):
+    file.write_bytes(before := text.encode(encoding))
+    result = await bench.call("Edit", path="a.txt", old=old, new="/", all=True)
+    assert (result.is_error, "of a character" in result.text, file.read_bytes()) == (True, True, before)
+
+
+LOOK_ALIKES = [
+    ("9.41\u202fAM", "9.41 AM", "U+202F NARROW NO-BREAK SPACE where the call has U+0020 SPACE"),
+    ("a b", "a\u00a0b", "U+0020 SPACE where the call has U+00A0"),
+    ("cafe\u0301", "caf\u00e9", "U+0301 COMBINING ACUTE ACCENT"),
+    ("\ud55c", "\u1112\u1161\u11ab", "U+D55C"),
+    ("Jo\u2019s \u201cplan\u201d", 'Jo\'s "plan"', "U+2019"),
+    ("1\u20132", "1-2", "U+2013 EN DASH"),
+    ("a\u200bb", "ab", "U+200B"),
+]
+
+
+@pytest.mark.parametrize(("real", "typed", "told"), LOOK_ALIKES)
+@pytest.mark.parametrize("path", ["{}.txt", "{0}/{0}.txt"])
+async def test_path_that_only_looks_the_same_is_named_and_not_followed(bench, path, real, typed, told):
+    (file := bench.workspace / path.format(real)).parent.mkdir(exist_ok=True)
+    file.write_text("private")
+    calls = {"Read": {}, "ViewImage": {}, "Edit": {"old": "p", "new": "b"}, "Write": {"content": "b"}}
+    for tool, more in calls.items():
+        result = await bench.call(tool, path=path.format(typed), **more)
+        assert (result.is_error, told in result.text, "private" in result.text) == (True, True, False)
+        assert json.loads(result.text.partition("in JSON ")[2]) == path.format(real)
+    assert (file.read_text(), len(list(bench.workspace.iterdir()))) == ("private", 1)
+
+
+async def test_look_alike_that_the_session_may_not_reach_is_not_named(bench):
+    (bench.home / "a").write_text("private")
+    (bench.workspace / "a\u00a0b").symlink_to(bench.home / "a")
+    assert "No such file" in (await bench.call("Read", confined=True, path="a b")).text
+
+
+@pytest.mark.parametrize(("real", "typed", "told"), LOOK_ALIKES)
+async def test_old_that_only_looks_the_same_is_named_with_the_text_to_copy(bench, file, real, typed, told):
+    file.write_text(f"one\ne\u0301 = {real}\r\nend {real} here\n")
+    result = await bench.call("Edit", path="a.txt", old=f"= {typed}\nend {typed}", new="!")
+    assert (result.is_error, "line 2" in result.text, told in result.text) == (True, True, True)
+    await bench.call("Edit", path="a.txt", old=json.loads(result.text.partition("In JSON it is ")[2]), new="!")
+    assert file.read_text() == "one\ne\u0301 ! here\n"
