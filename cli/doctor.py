@@ -13,10 +13,11 @@ from ..activities.llm.providers import Providers
 from ..activities.sandbox.sandboxes import Sandboxes
 from ..config import Config, config_file
 from ..server import embedded
-from ..server.connection import open_store
+from ..server.connection import home_of, open_store
 from ..server.presence import is_polled
 from ..session.budget import DEFAULT_CONTEXT_WINDOW
 from ..session.errors import DawamError
+from ..store.room import has_room
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .connecting import connected
 from .text import Code, command, out
@@ -27,6 +28,7 @@ _SHORT_RETENTION_DAYS = 7
 async def doctor(task_queue: str | None) -> int:
     async def settings() -> str:
         config = Config.load()
+        _require_room(home_of(config))
         return f"state in {config.folder()}; {config_file()}{'' if config_file().is_file() else ' (absent)'}"
 
     async def worker() -> str:
@@ -55,6 +57,12 @@ async def _check(part: str, check: Callable[[], Awaitable[str]]) -> bool:
     return passed
 
 
+def _require_room(path: Path) -> None:
+    """Other commands wait for room. This one is to report."""
+    if not has_room(path.expanduser().absolute()):
+        raise DawamError(f"the disk that holds {path} is full. Make room on it")
+
+
 async def _server() -> str:
     connection = await connected()
     namespace = connection.temporal.namespace
@@ -75,6 +83,8 @@ async def _store() -> str:
     config = Config.load()
     store, keyring = open_store(config)
     where, key, data = config.store or config.folder("store"), f"doctor/{secrets.token_hex(8)}", secrets.token_bytes(16)
+    if "://" not in (path := str(where).removeprefix("file://")):
+        _require_room(Path(path))
     try:
         await store.put(key, data)
         returned = await store.get(key)

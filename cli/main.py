@@ -10,6 +10,7 @@ from typer import Exit, Option, Typer
 
 from ..session.errors import DawamError, UnknownSessionError, UsageError
 from .commands import calls, checkpoints, schedules, serving, sessions, talking
+from .streams import patient_streams
 from .text import Code, note, out
 
 app = Typer(
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _check_folder()
         arguments = _renamed(sys.argv[1:] if arguments is None else arguments)
         _check_arguments(arguments)
-        app(arguments, prog_name="dawam")
+        with patient_streams():
+            app(arguments, prog_name="dawam")
     except DawamError as error:
         note(f"dawam: {error}")
         sys.exit(Code.USAGE if isinstance(error, UsageError | UnknownSessionError) else Code.FAILED)

@@ -8,8 +8,9 @@ import structlog
 
 from ..client import Client
 from ..config import flag
-from ..server.connection import connect
+from ..server.connection import connect, home_of
 from ..session.errors import UsageError
+from ..store.room import wait_for_room
 from ..web import require_extra
 from ..worker import Worker
 from .deciding import require_a_person
@@ -38,6 +39,7 @@ async def serve(
     if task_queue and (idle := [*flags.given, *(["workspace"] if workspace else [])]):
         raise UsageError(f"with --task-queue no worker runs here, so give {flag(idle[0])} to that queue's workers")
     config, defaults = flags.config(), flags.worker_defaults()
+    await wait_for_room(home_of(config))
     listener = Listener(config, host, port, names)
     if not (task_queue or config.model):
         try:

@@ -11,8 +11,9 @@ from ..client import Client
 from ..config import Config
 from ..local.background import serve_until_idle
 from ..local.hosting import Hosting
-from ..server.connection import connect
+from ..server.connection import connect, home_of
 from ..session.errors import UnknownSessionError
+from ..store.room import wait_for_room
 from ..worker import Role, Worker
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .deciding import require_a_person
@@ -28,6 +29,7 @@ async def serve_queue(task_queue: str | None, workspace: Path, role: Role, flags
     config, defaults = flags.config(), flags.worker_defaults()
     queue = task_queue or (f"{DEFAULT_TASK_QUEUE}-operations" if role == "operations" else DEFAULT_TASK_QUEUE)
     with telemetry(config, metrics=True) as interceptors:
+        await wait_for_room(home_of(config))
         connection = await connect(config, interceptors=interceptors)
         worker = Worker(Client(connection, queue), workspace=workspace, role=role, defaults=defaults)
         ending = until_signal()

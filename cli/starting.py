@@ -9,8 +9,10 @@ from ..config import Config, flag
 from ..local.models import check_model, default_model
 from ..local.target import Choices, ServedElsewhereError, Target, find_target, latest_session
 from ..server import sending
+from ..server.connection import home_of
 from ..session.errors import UsageError
-from .connecting import connected
+from ..store.room import wait_for_room
+from .connecting import connected, quieten
 from .deciding import require_a_person
 from .flags import Flags
 from .text import command, note, resuming
@@ -48,6 +50,8 @@ async def target_of(chosen: Choices, latest: bool) -> Target:
         if not (chosen.settings.get("model") or config.model):
             chosen = _with_default_model(chosen)
         check_model(chosen.settings.get("model") or config.model or "", needs_key=True)
+    quieten()
+    await wait_for_room(home_of(config))
     connection = await connected(config)
     if latest:
         chosen = replace(chosen, session=await latest_session(connection, chosen.workspace or Path()))

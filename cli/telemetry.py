@@ -11,10 +11,12 @@ import structlog
 from temporalio.client import Interceptor
 from temporalio.exceptions import ApplicationError
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, PrometheusConfig, Runtime, TelemetryConfig
+from temporalio.service import RPCError
 
 from ..activities.credentials import Credentials, mask_passwords
 from ..config import Config
 from ..session.errors import DawamError, UsageError
+from ..store.room import is_full, is_waiting
 from .text import safe
 
 
@@ -49,10 +51,15 @@ def _tracing() -> AbstractContextManager[Interceptor]:
 def _shorten_expected(_: Any, __: str, record: Any) -> Any:
     """An error raised on purpose, such as a provider's 503, needs no traceback."""
     match record.get("exc_info"):
-        case (_, ApplicationError() | DawamError() as error, _):
+        case (_, error, _) if isinstance(error, ApplicationError | DawamError | RPCError) or is_full(error):
             del record["exc_info"]
             record["error"] = str(error)
     return record
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Once the person has been told of a full disk, the SDK's many complaints of the server would only bury that."""
+    return not (is_waiting() and record.name.startswith("temporalio"))
 
 
 def _configure_logs(credentials: Credentials) -> None:
@@ -74,6 +81,7 @@ def _configure_logs(credentials: Credentials) -> None:
         structlog.dev.ConsoleRenderer(colors=False) if sys.stderr.isatty() else structlog.processors.JSONRenderer()
     )
     handler = logging.StreamHandler()
+    handler.addFilter(_is_news)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[*common, structlog.stdlib.ExtraAdder(["temporal_activity", "temporal_workflow"])],

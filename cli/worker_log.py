@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from ..local.hosting import local_file
 from ..local.target import Target
 from ..session.text import one_line
+from ..store.room import outages
+from .connecting import OUTAGE_NOTES
 
 
 class _Handler(logging.FileHandler):
@@ -18,9 +20,17 @@ class _Handler(logging.FileHandler):
         self._say = say
 
     def emit(self, record: logging.LogRecord) -> None:
-        super().emit(record)
+        with suppress(OSError):  # The disk may be full, and the person is told in any case.
+            super().emit(record)
         first, _, rest = record.getMessage().partition("\n")
         self._say(f"! {one_line(first, 400)}" + (f" (more in {self.baseFilename})" if rest else ""))
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """What could not be written stays in the file's buffer, and goes out with the next record."""
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 @contextmanager
@@ -29,7 +39,9 @@ def worker_log(target: Target, say: Callable[[str], None]) -> Iterator[None]:
     logger = logging.getLogger("dawam")
     with closing(_Handler(target, say)) as handler:
         logger.addHandler(handler)
+        outages.removeHandler(OUTAGE_NOTES)
         try:
             yield
         finally:
             logger.removeHandler(handler)
+            outages.addHandler(OUTAGE_NOTES)

@@ -15,12 +15,13 @@ from typing import NoReturn
 
 from ..client import Client
 from ..server import sending
-from ..server.connection import Connection, ServerError
+from ..server.connection import Connection, ServerError, home_of
 from ..server.presence import holding, is_held
 from ..session import inbox
 from ..session.errors import DawamError
 from ..session.parts import Answer
 from ..store.follower import Follower
+from ..store.room import has_room, wait_for_room
 from .hosting import Hosting, local_file
 from .serving import WATCH_INTERVAL, standing_in
 from .snapshots.taking import Snapshots
@@ -60,13 +61,15 @@ async def keep_served(target: Target) -> NoReturn:
     This runs until it is cancelled, which leaves the worker running, or until it raises BackgroundWorkerError.
     """
     log = local_file(target.connection.config, target.session, "log")
+    home = home_of(target.connection.config)
     while True:
         with suppress(ServerError):
             if target.hosting and not await target.is_served():
+                await wait_for_room(home)
                 worker = _start(target)
                 while (code := worker.poll()) is None:  # noqa: ASYNC110
                     await asyncio.sleep(WATCH_INTERVAL)
-                if code:
+                if code and has_room(home):
                     raise BackgroundWorkerError(log.read_text(errors="replace")[-500:].strip(), killed=code < 0)
         await asyncio.sleep(WATCH_INTERVAL)
 

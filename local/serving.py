@@ -11,8 +11,9 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from ..server import sending
-from ..server.connection import Connection, ServerError
+from ..server.connection import Connection, ServerError, home_of
 from ..server.presence import holding, is_held, is_polled
+from ..store.room import with_room
 from ..worker import Worker
 from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .family import parents
@@ -46,7 +47,7 @@ async def standing_in(
     async def stand_by() -> None:
         while True:
             with suppress(ServerError):
-                await serve_if_free()
+                await with_room(home_of(connection.config), serve_if_free)
             tried.set()
             await asyncio.sleep(WATCH_INTERVAL)
 

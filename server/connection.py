@@ -21,7 +21,9 @@ from ..store.blobs import BlobStore, FolderStore
 from ..store.codec import data_converter
 from ..store.encryption import EncryptedStore, Keyring
 from ..store.logs import Logs
+from ..store.room import wait_for_room
 from . import embedded
+from .watchdog import start_with_room, watch_over
 
 _CONNECT_SECONDS = 10
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
@@ -88,6 +90,11 @@ def temporal_settings() -> ClientConnectConfig:
         raise UsageError(f"wrong TEMPORAL_ variable or temporal.toml: {error}") from None
 
 
+def home_of(config: Config) -> Path:
+    """Unlike `Config.folder`, this makes nothing, and so works on a full disk."""
+    return config.home.expanduser().absolute()
+
+
 def open_store(config: Config, store: BlobStore | None = None) -> tuple[BlobStore, Keyring | None]:
     keyring = Keyring.parse(config.encryption_keys.get_secret_value()) if config.encryption_keys else None
     return EncryptedStore(store or _named_store(config), keyring), keyring
@@ -107,12 +114,14 @@ async def connect(
     config: Config, store: BlobStore | None = None, interceptors: Sequence[Interceptor] = ()
 ) -> Connection:
     """Connect to the server that `temporalio.envconfig` names, or else to the embedded one, started if need be."""
-    store, keyring = open_store(config, store)
     settings = temporal_settings()
     named, server = settings.get("target_host"), None
+    if not named:
+        await wait_for_room(home_of(config))
+    store, keyring = open_store(config, store)
     # Also when it is named and runs, since it may be an earlier release's, or lack the search attributes.
     if not named or embedded.is_at(config.folder() / "server", named):
-        server = await asyncio.to_thread(embedded.start, config.folder("server"))
+        server = await start_with_room(config.folder("server"))
         if not named:
             settings = ClientConnectConfig(target_host=server.address)
     address = settings["target_host"]
@@ -131,6 +140,8 @@ async def connect(
         if server and embedded.is_private(folder := config.folder("server")):
             advice = f"It admits only its owner, and no sandboxed command. See {folder / 'server.log'}"
         raise ServerError(f"cannot reach the Temporal server at {address}: {causes[-1]}\n{advice}") from None
+    if server:
+        watch_over(config.folder("server"), server, temporal.service_client)
     ui = config.ui_url or (server.ui if server else None)
     return Connection(config, temporal, store, Logs(temporal, store), ui)
 

@@ -5,6 +5,8 @@ a kill, a reboot or a reused pid leaves behind misleads nobody. Starting and sto
 
 It holds one more lock in the same way: `private.lock` if it runs behind a gate that admits only its owner (gate.py), or
 `open.lock`, which says why the system allows no gate. A server with neither was started by an earlier release.
+
+The file `wanted` is there from a start until a stop. It tells a server that has died from one that was stopped.
 """
 
 import errno
@@ -22,6 +24,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..session.errors import DawamError
+from ..store.disk import write_atomically
+from ..store.room import is_full, outages
 from .temporal_cli import temporal_binary
 
 _HOST = "127.0.0.1"
@@ -42,6 +46,7 @@ _NO_USER_SETTINGS = ("--env-file", os.devnull)
 """Two arguments, since `temporal` ignores this flag when it is written with `=`."""
 _REGISTERED = "registered"
 """A file which says that the server has the search attributes. One that an earlier release started has none."""
+_WANTED = "wanted"
 _PRIVATE = "private.lock"
 _OPEN = "open.lock"
 _TCP_LISTEN = "0A"
@@ -70,10 +75,19 @@ def running(folder: Path) -> Server | None:
     return None
 
 
+def address(folder: Path) -> str | None:
+    """Where the folder's server listens, or last did."""
+    return next((f"{_HOST}:{port}" for port in _numbers(folder / "ports")), None)
+
+
+def is_wanted(folder: Path) -> bool:
+    return (folder / _WANTED).exists()
+
+
 def is_at(folder: Path, address: str) -> bool:
-    """Whether the address is that of the folder's server, which runs or is being restarted."""
+    """Whether the address is that of the folder's server, which runs, is being restarted or has died."""
     names = [f"{host}:{port}" for port in _numbers(folder / "ports")[:1] for host in _HOST_NAMES]
-    return address.lower() in names and (_alive(folder) or _is_held(folder / "change.lock"))
+    return address.lower() in names and (_alive(folder) or _is_held(folder / "change.lock") or _has_died(folder))
 
 
 def is_private(folder: Path) -> bool:
@@ -95,9 +109,13 @@ def warning(folder: Path) -> str | None:
 
 
 def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Server:
-    """The folder's server, started if need be. `ports` are those preferred for gRPC and the UI."""
+    """The folder's server, started if need be. `ports` are those preferred for gRPC and the UI.
+
+    A full disk's OSError is passed on, so that the caller can wait for room.
+    """
     try:
-        if (server := running(folder)) and (folder / _REGISTERED).exists() and not _is_outdated(folder):
+        is_set_up = (folder / _REGISTERED).exists() and is_wanted(folder)
+        if is_set_up and (server := running(folder)) and not _is_outdated(folder):
             return server
         binary = temporal_binary()
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -106,10 +124,33 @@ def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Serv
                 _tell("Restarting the embedded Temporal server, which an earlier release left open to other users...")
                 _end(folder)
             server = running(folder) or _start(binary, folder.absolute(), ports or ())
+            (folder / _WANTED).touch(0o600)
             _register_attributes(binary, folder, server.address)
             return server
     except OSError as error:
+        if is_full(error):
+            raise
         raise DawamError(f"cannot start the embedded Temporal server in {folder}: {error}") from None
+
+
+def restart(folder: Path, *, stuck: Server | None) -> None:
+    """Bring back a server that has died or is `stuck`, unless another process has done so or has stopped it.
+
+    It keeps its ports, since those who wait for it know no others.
+    """
+    with _locked(folder / "change.lock"):
+        if not is_wanted(folder) or running(folder) not in (None, stuck):
+            return
+        if stuck and _alive(folder):
+            (folder / "ready.json").unlink(missing_ok=True)
+            with suppress(ProcessLookupError):  # With its gate, which may be the part that is stuck.
+                os.killpg(os.getpgid(stuck.pid), signal.SIGKILL)
+            _end(folder)
+        if not (_alive(folder) or _wait_until_free(_numbers(folder / "ports"))):
+            raise DawamError(f"another program holds its ports, which are listed in {folder / 'ports'}")
+        binary = temporal_binary()
+        _register_attributes(binary, folder, _start(binary, folder.absolute(), ()).address)
+    outages.warning("Restarted the embedded Temporal server in %s, which had %s.", folder, "hung" if stuck else "ended")
 
 
 def stop(folder: Path) -> bool:
@@ -118,8 +159,15 @@ def stop(folder: Path) -> bool:
         return False
     with _locked(folder / "change.lock"):
         was_alive = _alive(folder)
+        (folder / _WANTED).unlink(missing_ok=True)
         _end(folder)
     return was_alive
+
+
+def _has_died(folder: Path) -> bool:
+    """If its ports are taken, the address may be another server's by now."""
+    ports = _numbers(folder / "ports")
+    return is_wanted(folder) and tuple(_free_ports(ports)) == ports
 
 
 def _is_outdated(folder: Path) -> bool:
@@ -162,7 +210,7 @@ def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
     command = [str(binary), "server", "start-dev", *_NO_USER_SETTINGS, "--db-filename=temporal.db"]
     command += [f"--ip={_HOST}", f"--port={port}", f"--ui-port={ui_port}", *_FLAGS]
     # One shell records the server's pid even if this process is killed meanwhile, and another orphans it.
-    command = ["/bin/sh", "-c", 'echo $$ >pid; exec "$@"', "sh", *command]
+    command = ["/bin/sh", "-c", 'echo $$ >pid && exec "$@"', "sh", *command]
     obstacle = gate.find_obstacle([binary, folder / "ports"])
     if obstacle:
         _write(folder / _OPEN, obstacle)
@@ -243,11 +291,14 @@ def _environment() -> dict[str, str]:
     return {**kept, "TEMPORAL_CONFIG_FILE": os.devnull}
 
 
-def _wait_until_free(ports: tuple[int, ...]) -> None:
+def _wait_until_free(ports: tuple[int, ...]) -> bool:
     """A dying server can let go of its lock before its ports, and one that moves strands its workers and clients."""
     deadline = time.monotonic() + _PORT_SECONDS
-    while len(ports) == 2 and tuple(_free_ports(ports)) != ports and time.monotonic() < deadline:
+    while len(ports) == 2 and tuple(_free_ports(ports)) != ports:
+        if time.monotonic() > deadline:
+            return False
         time.sleep(_POLL_SECONDS)
+    return True
 
 
 def _free_ports(*wishes: tuple[int, ...]) -> list[int]:
@@ -328,8 +379,7 @@ def _locked(path: Path) -> Iterator[int]:
 
 
 def _write(path: Path, text: str) -> None:
-    path.touch(0o600)
-    path.write_text(text)
+    write_atomically(path, text.encode())
 
 
 def _numbers(path: Path) -> tuple[int, ...]:

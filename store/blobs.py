@@ -4,11 +4,13 @@ import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from ..session.errors import BlobError
 from .disk import read_if_present, write_atomically, write_if_unchanged
+from .room import with_room
 
 Change = Callable[[bytes | None], Awaitable[bytes]]
 
@@ -37,6 +39,8 @@ class _Conditional(Protocol):
 
 
 class FolderStore:
+    """While its disk is full, a put waits."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -44,12 +48,13 @@ class FolderStore:
         return await asyncio.to_thread(read_if_present, self._root / key)
 
     async def put(self, key: str, data: bytes) -> None:
-        await asyncio.to_thread(write_atomically, self._root / key, data)
+        await with_room(self._root, partial(asyncio.to_thread, write_atomically, self._root / key, data))
 
     async def put_conditionally(self, key: str, change: Change) -> None:
         while True:
             old = await self.get(key)
-            if await asyncio.to_thread(write_if_unchanged, self._root / key, await change(old), old):
+            write = partial(asyncio.to_thread, write_if_unchanged, self._root / key, await change(old), old)
+            if await with_room(self._root, write):
                 return
 
     async def delete(self, key: str) -> None:

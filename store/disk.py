@@ -57,6 +57,9 @@ def _staged(path: Path, data: bytes) -> Iterator[Path]:
             file.write(data)
         sync(staged)
         yield staged
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A write that fails names no file.
+        raise
     finally:
         staged.unlink(missing_ok=True)
 

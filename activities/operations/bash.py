@@ -4,12 +4,14 @@ import asyncio
 import math
 import os
 import shutil
+from functools import partial
 from typing import IO
 
 from ...session.errors import DawamError
 from ...session.operations import BASH, Assignment, FinalState, Operation, Outcome
 from ...session.text import one_line
 from ...store.disk import read_if_present, write_atomically
+from ...store.room import with_room
 from ...translators.bash import Bash, Printed
 from ..credentials import Credentials
 from ..sandbox.refusals import explain
@@ -48,19 +50,26 @@ class BashExecutor:
             raise DawamError("Bash needs a claim on disk. Have your operation manager pass it to a LocalManager")
         call, claim = Bash.model_validate(operation.input), context.claim
         try:
-            async with self._starts:
-                request = await asyncio.to_thread(self._request, call, context)
+            pipe = await with_room(claim.folder, partial(self._start, call, context))
         except asyncio.CancelledError:
             claim.unmark_started()
             raise
-        if claim.cancel_marker.exists():
+        if pipe is None:
             return Outcome(state="cancelled", error=NEVER_STARTED)
-        with start_supervisor(request, call.command.encode(), claim.descriptor) as pipe:
+        with pipe:
             complaint = await _read_to_end(pipe)
         outcome = await asyncio.to_thread(self.recover, claim)
         if complaint and outcome.state == "lost":
             return outcome.model_copy(update={"error": f"{LOST} Cause: {one_line(complaint.splitlines()[-1], 500)}"})
         return outcome
+
+    async def _start(self, call: Bash, context: ClaimedContext) -> IO[bytes] | None:
+        """The supervisor's pipe, or None if the call was cancelled. If this raises, nothing has run."""
+        async with self._starts:
+            request = await asyncio.to_thread(self._request, call, context)
+        if context.claim.cancel_marker.exists():
+            return None
+        return start_supervisor(request, call.command.encode(), context.claim.descriptor)
 
     def recover(self, claim: Claim) -> Outcome:
         report = claim.path("report")
@@ -98,7 +107,11 @@ class BashExecutor:
         if (text := await printout.look()) is None:
             return None
         outcome = Outcome(output=Printed(text=text, state=state).model_dump(exclude_none=True), runs_on=True)
-        write_atomically(claim.path("early"), outcome.to_json())
+
+        async def keep() -> None:
+            write_atomically(claim.path("early"), outcome.to_json())
+
+        await with_room(claim.folder, keep)
         return outcome
 
     def _request(self, call: Bash, context: ClaimedContext) -> Request:

@@ -10,7 +10,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from ...session.errors import DawamError, VersionError
 from ...session.operations import Assignment, Operation, Outcome
 from ...session.text import clean_json, one_line, shorten
 from ...store.blobs import session_key
+from ...store.room import is_full, wait_for_room, with_room
 from ..credentials import Credentials, mask_passwords
 from ..spans import Spans
 from .base import ErrorHook, Executor, ToolContext, ToolError
@@ -33,6 +34,7 @@ MAX_OUTPUT_BYTES = 8_000_000
 MAX_ERROR_CHARACTERS = 1_000_000
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0
+_ROOM_SECONDS = 2.0
 _SPENT = "Outcome unknown: this call has ended, and its host no longer keeps the result. It was not run again."
 _FILE_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
@@ -105,7 +107,10 @@ class LocalManager:
                     job.woken.set_result(None)
             elif not assignment.in_background and (early := await self._early_outcome(assignment, job)):
                 return early
-            await asyncio.wait([job.task])
+            while not job.task.done():
+                await asyncio.wait([job.task], timeout=_ROOM_SECONDS)
+                if not job.task.done():
+                    await wait_for_room(self._folder)  # A supervisor that waits for room can tell nobody.
             if not job.task.cancelled():
                 self._on_outcome(assignment.session)
                 return job.task.result()
@@ -156,9 +161,14 @@ class LocalManager:
             outcome = _failure(error)
         keeping = asyncio.get_running_loop().run_in_executor(None, self._keep, outcome, claim)
         try:
-            return await asyncio.shield(keeping)
+            outcome, is_full_disk = await asyncio.shield(keeping)
         except asyncio.CancelledError:
-            return await keeping  # Shutting down must not drop an outcome that is already here.
+            return (await keeping)[0]  # Shutting down must not drop an outcome that is already here.
+        if is_full_disk:
+            # The server may share the disk, and then this process alone knows the outcome.
+            with suppress(asyncio.CancelledError, OSError):
+                await with_room(self._folder, partial(asyncio.to_thread, claim.store, outcome))
+        return outcome
 
     async def _decide(self, assignment: Assignment, claim: Claim, woken: asyncio.Future[None]) -> Outcome:
         operation = assignment.operation
@@ -171,7 +181,8 @@ class LocalManager:
         if claim.spent:
             return Outcome(state="lost", error=_SPENT)
         executor = self._executor(operation)
-        await claim.mark_started()
+        await wait_for_room(self._folder)
+        await with_room(self._folder, claim.mark_started)
         if claim.cancel_marker.exists():
             return Outcome(state="cancelled", error=NEVER_STARTED)
         facts = operation.id, assignment.session, Path(assignment.workspace), assignment.context
@@ -223,7 +234,8 @@ class LocalManager:
             raise VersionError(f"operation {operation.type!r}", operation.version, executor.versions)
         return executor
 
-    def _keep(self, outcome: Outcome, claim: Claim) -> Outcome:
+    def _keep(self, outcome: Outcome, claim: Claim) -> tuple[Outcome, bool]:
+        """The outcome as history gets it, and whether a full disk kept it from being stored."""
         try:
             outcome = fit_for_history(outcome, self._credentials)
         except Exception as error:
@@ -231,9 +243,11 @@ class LocalManager:
         try:
             claim.store(outcome)
         except OSError as error:
-            # On a full disk, the model is better served by the outcome than by hearing that it is lost.
+            if is_full(error):
+                return outcome, True
+            # The model is better served by the outcome than by hearing that it is lost.
             logger.warning("cannot store the outcome of operation %s: %s", claim.operation_id, error)
-        return outcome
+        return outcome, False
 
 
 async def _run_here(work: Coroutine[Any, Any, Outcome], claim: Claim, woken: asyncio.Future[None]) -> Outcome:

@@ -111,14 +111,14 @@ async def test_closing_while_the_claim_is_written_leaves_the_operation_for_the_n
 
 
 async def test_nothing_starts_without_its_claim_on_disk(bench, monkeypatch):
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def broken(_):
+        raise OSError(errno.EIO, "Input/output error")
 
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, "fsync", broken)
     tool = Tool()
     outcome = await bench.manager(tool).watch(bench.assign("tool"))
     assert (outcome.state, tool.starts) == ("failed", 0)
-    assert "No space left" in outcome.error
+    assert "Input/output error" in outcome.error
 
 
 async def test_cancel_ends_running_work(bench):

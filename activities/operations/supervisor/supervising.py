@@ -10,7 +10,7 @@ from contextlib import suppress
 from ...sandbox import marks
 from ...sandbox.running import Running, approved
 from .command import ENDING_SIGNALS, Command
-from .output import Output
+from .output import Output, once_there_is_room
 from .request import Request
 
 _POLL_SECONDS = 0.1
@@ -40,7 +40,8 @@ def supervise(request: Request, lock: int) -> None:
         sandbox.check()
         output.add(sandbox.take_notes())
     output.close()
-    request.report.write_text(f"{ending} {command.exit_code} {output.total} {request.timeout}\n")
+    report = f"{ending} {command.exit_code} {output.total} {request.timeout}\n"
+    once_there_is_room(lambda: request.report.write_text(report))
     # This tells whoever waits that the report is there.
     for descriptor in (lock, 0, 1, 2):
         with open(os.devnull) as nothing:  # noqa: PTH123
