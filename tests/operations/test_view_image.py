@@ -4,7 +4,7 @@ import os
 import random
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from dawam.store.blobs import get_blob
 
@@ -32,6 +32,14 @@ async def test_format_is_known_by_content(bench, format):
     text, seen = await view(bench, Image.new("RGB", (30, 20), "red"), format)
     assert text == f"picture.dat: {format}, 30x20"
     assert seen.getpixel((5, 5)) == near(255, 0, 0)
+
+
+async def test_colour_profile_is_applied_unless_it_is_damaged(bench):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"swap").replace(b"bXYZ", b"rXYZ").replace(b"swap", b"bXYZ")
+    for profile, colour in ((swapped, (0, 0, 255)), (b"damaged", (255, 0, 0))):
+        _, seen = await view(bench, Image.new("RGB", (30, 20), "red"), icc_profile=profile)
+        assert seen.getpixel((5, 5)) == near(*colour)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
