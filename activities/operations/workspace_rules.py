@@ -15,7 +15,7 @@ from ...session.errors import UsageError
 from ...session.record import explain
 from ...session.restrictions import BASH, ON_PATHS, parse_rule
 from ...session.text import clean
-from ..sandbox.sandbox import RULE_FILES
+from ..sandbox.rule_files import RULE_FILES
 from .files import Bounds, UnusableFileError, down_to, open_file
 from .jsonc import plain_json
 

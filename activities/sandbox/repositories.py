@@ -20,6 +20,7 @@ from typing import Literal
 
 from .git_config import Setting, as_file, is_harmless, read_settings
 from .links import open_without_links
+from .rule_files import may_loosen
 from .scanning import Listing, is_git_folder, scan
 
 Kind = Literal["hooks", "hook", "config", "pointer"]
@@ -49,6 +50,8 @@ class Guard:
     """What each file of configuration held before the command."""
     before: dict[Path, tuple[Kind, _Stamp | None]] = field(default_factory=dict)
     """The files to guard, each with its stamp if it existed before the command."""
+    rule_files: dict[Path, str | None] = field(default_factory=dict)
+    """Claude Code's settings files are checked along with git's. Each has its real path from before the command."""
 
     def note_present(self) -> None:
         """Take what the listing has for the user's own."""
@@ -75,7 +78,12 @@ class Guard:
             try:
                 notes += self._disable(path, kind, existed=before is not None)
             except OSError as error:
-                notes.append(f"The sandbox could not disable {path}: {error.strerror}. Tell the user to check it")
+                notes.append(_failure(path, error))
+        for path, real_before in self.rule_files.items():
+            try:
+                notes += self._disable_rule_file(path, real_before, approved_until)
+            except OSError as error:
+                notes.append(_failure(path, error))
         return notes
 
     def _files(self) -> Iterator[tuple[Path, Kind]]:
@@ -145,6 +153,16 @@ class Guard:
             return []  # It was mounted, so the change is the user's.
         return [_set_aside(hook) for hook in (_hooks_in(path) if kind == "hooks" else [path])]
 
+    def _disable_rule_file(self, path: Path, real_before: str | None, approved_until: float) -> list[str]:
+        if not may_loosen(path, real_before):
+            return []
+        if max(path.lstat().st_ctime_ns, path.parent.lstat().st_ctime_ns) <= approved_until:
+            self.rule_files[path] = str(_real(path))
+            return []
+        # If `.claude` is a link to where a command cannot write, then the link is what is new.
+        file = _real(path.parent) / path.name
+        return [_set_aside(file if self._is_writable(file) else path.parent, runner="Claude Code")]
+
     def _disable_settings(self, config: Path) -> list[str]:
         if (settings := self._read(config)) is None:
             return [_set_aside(config)]
@@ -196,14 +214,18 @@ def pointed_at(pointer: Path) -> Path | None:
     return None
 
 
-def _set_aside(path: Path, what: str | None = None) -> str:
+def _failure(path: Path, error: OSError) -> str:
+    return f"The sandbox could not disable {path}: {error.strerror}. Tell the user to check it"
+
+
+def _set_aside(path: Path, what: str | None = None, runner: str = "git") -> str:
     names = (f"{path.name}{f'.{number}' if number else ''}.disabled" for number in count())
     name = next(name for name in names if not os.path.lexists(path.with_name(name)))
     with _folder_of(path) as folder:
         os.rename(path.name, name, src_dir_fd=folder, dst_dir_fd=folder)
     return (
-        f"The sandbox disabled {what or path}, since the user's git could run a program by it, outside the sandbox. "
-        f"The file is kept as {name}. Tell the user"
+        f"The sandbox disabled {what or path}, since the user's {runner} could run a program by it, outside the "
+        f"sandbox. The file is kept as {name}. Tell the user"
     )
 
 

@@ -15,6 +15,7 @@ from ..programs import path_outside
 from ..workspaces import worker_folder_of
 from .git_setup import git_folder_of, personal_config, repository_of, users_hooks_path
 from .repositories import Guard, hook_folders
+from .rule_files import RULE_FILES, real_paths
 from .running import SUPERVISORS, made_in
 from .scanning import is_git_folder, list_folder, scan
 from .toolchains import toolchains
@@ -27,7 +28,6 @@ RESOLVER = Path("/etc/resolv.conf")
 """It is often a link into /run."""
 _SPARE_HOME = Path("/run/dawam/home")
 _CLIENTS = (".agents", ".claude")
-RULE_FILES = (".claude/settings.json", ".claude/settings.local.json")
 _UNREACHABLE = {"SSH_AUTH_SOCK", "DBUS_SESSION_BUS_ADDRESS", "XDG_RUNTIME_DIR", "GIT_CONFIG_GLOBAL", "TMP", "TEMP"}
 _MOVABLE = {"XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"}
 
@@ -131,6 +131,7 @@ class Sandbox:
         guard = self._new_guard()
         guard.listing = scan(guard.tops, guard.skipped, earlier.listing if earlier else {})
         guard.settings, guard.made = dict(earlier.settings) if earlier else {}, made_in(self.folder)
+        guard.rule_files = real_paths(self.workspace)
         guard.note_present()
         return guard
 

@@ -156,6 +156,32 @@ async def test_what_the_worker_runs_or_obeys_is_read_only(bench, monkeypatch, na
     assert (await bench.call("Write", path=name, content="y")).is_error
 
 
+HOOKS = """'{"hooks": {"Stop": []}}'"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"mkdir .claude; echo {HOOKS} > .claude/settings.json",
+        """mkdir .claude; echo '{"permissions": {"allow": ["Bash"]}}' > .claude/settings.local.json""",
+        f"mkdir mine; echo {HOOKS} > mine/settings.json; ln -s mine .claude",
+        f"mkdir .claude; echo {HOOKS} > mine; ln -s ../mine .claude/settings.json",
+        "mkdir .claude; mkfifo .claude/settings.json",
+    ],
+)
+async def test_new_settings_that_could_loosen_claude_code_are_disabled(bench, command):
+    bench.isolate()
+    assert "Claude Code could run a program" in (await bench.bash(command)).text
+    [kept] = (bench.workspace / ".claude").iterdir()
+    assert kept.suffix == ".disabled"
+
+
+async def test_new_settings_that_only_tighten_stay(bench):
+    bench.isolate()
+    await bench.bash("""mkdir .claude; echo '{"permissions": {"deny": ["Bash(rm *)"]}}' > .claude/settings.json""")
+    assert (bench.workspace / ".claude/settings.json").exists()
+
+
 async def test_programs_that_a_command_leaves_on_path_are_not_run_outside(bench, monkeypatch):
     (planted := bench.workspace / "bin").mkdir()
     for name in ("git", "bwrap"):
