@@ -1,6 +1,7 @@
 """The model activity: one turn, from a position in the log to the item that records its response."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,6 +33,7 @@ from .llm import prices
 from .llm.base import ProviderError
 from .llm.events import is_watched
 from .llm.providers import Providers
+from .operations.bugs import log_bug
 from .spans import Spans
 
 _HEARTBEATS_A_SECOND = 60
@@ -122,7 +124,8 @@ class Model:
         return min(max(self._stream_interval, shared), slow_interval())
 
     async def _respond(self, items: Sequence[Item], asked: _Asked) -> Responded | Failure:
-        model, context = asked.model, request_for(items, self._build_context)
+        with self._hiding_bugs("the context builder"):
+            model, context = asked.model, request_for(items, self._build_context)
         reply = await self._complete(context, asked, summary=False)
         if isinstance(reply, Failure):
             return with_remedies(reply, items, context)
@@ -179,7 +182,8 @@ class Model:
         )
         send = partial(adapter.complete, request, (lambda _: None) if summary else attempt.add_text)
         try:
-            return await self._spans.chat(session, attempt.turn, asked.model.partition(":")[0], request, send)
+            with self._hiding_bugs("the adapter"):
+                return await self._spans.chat(session, attempt.turn, asked.model.partition(":")[0], request, send)
         except ProviderError as error:
             message = self._describe(error)
             if error.was_cut_off or attempt.text:
@@ -190,6 +194,17 @@ class Model:
             wish = f"The provider asks for a wait of {error.retry_after:.0f} s. " if error.retry_after else ""
             advice = f"{wish}Another try would pass the {configuration.retry_for:g} s that --retry-for allows"
             return failure_of(f"{message}\n{advice}", error.kind, error.cause, was_retried=True)
+
+    @contextmanager
+    def _hiding_bugs(self, place: str) -> Iterator[None]:
+        """An exception's message may hold a secret, so only its type goes into the session's log."""
+        try:
+            yield
+        except DawamError:
+            raise
+        except Exception as error:
+            log_bug(self._credentials, place, error, activity.info().workflow_id)
+            raise DawamError(f"{place} raised {type(error).__name__}. The worker's log has the rest") from None
 
     def _describe(self, error: Exception) -> str:
         message = str(error) if isinstance(error, DawamError) else f"{type(error).__name__}: {error}"

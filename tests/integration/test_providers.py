@@ -244,4 +244,4 @@ async def test_hosts_own_adapter_gets_retries_tools_and_its_replay(rig):
     assert times[1] - times[0] >= 0.2
     assert requests[2].messages[1].replay == {"mine": 1}
     assert (await results(rig))[0].text == "hi\n[exit code 0]"
-    assert (broken.state, broken.text) == ("failed", "KeyError: 'oops'")
+    assert (broken.state, broken.text) == ("failed", "the adapter raised KeyError. The worker's log has the rest")

@@ -9,7 +9,7 @@ from support.hosts import bytes_under, calling, history_bytes, run_calls
 from support.provider import Call, Say, bash
 
 
-async def test_own_context_builder_shapes_requests_and_its_fault_fails_one_input(rig):
+async def test_own_context_builder_shapes_requests_and_its_fault_fails_one_input(rig, caplog):
     def builder(items):
         context = build_context(items)
         if context.messages[-1].text == "Break":
@@ -19,7 +19,9 @@ async def test_own_context_builder_shapes_requests_and_its_fault_fails_one_input
     rig.provider.script = lambda _: Say("Yes")
     async with await rig.worker(context_builder=builder):
         answers = [await rig.client.ask(rig.session, text) for text in ("One", "Break", "Two")]
-    assert [answer.text for answer in answers] == ["Yes", "ValueError: cannot build", "Yes"]
+    failure = "the context builder raised ValueError. The worker's log has the rest"
+    assert [answer.text for answer in answers] == ["Yes", failure, "Yes"]
+    assert "ValueError: cannot build" in caplog.text
     assert [(seen.system, seen.text) for seen in rig.provider.requests] == [("Be brief.", "One"), ("Be brief.", "Two")]
 
 
