@@ -172,7 +172,7 @@ class Config(_SessionDefaults):
     prices: Annotated[dict[str, Price], NoDecode, BeforeValidator(read_prices)] = Field(
         default_factory=dict, description="[The prices of your own models](providers.md#tokens-and-prices)"
     )
-    expose: Annotated[Names | None, Flag("TOOL,...", EVERY_COMMAND)] = Field(
+    expose: Annotated[Names | None, Flag("TOOL,...", EVERY_COMMAND, repeated=True)] = Field(
         None, description="The tools offered to the model; `''` for none. By default your own, or else those built in"
     )
     ask: Annotated[Rules, Flag("RULE,...", SERVING_COMMANDS, repeated=True)] = Field(

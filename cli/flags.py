@@ -76,6 +76,10 @@ class Flags:
 
     given: Mapping[str, Any]
 
+    def __post_init__(self) -> None:
+        if "expose" in self.given:  # A hosting record keeps it as one text.
+            object.__setattr__(self, "given", {**self.given, "expose": ",".join(self.given["expose"])})
+
     @property
     def workspace(self) -> Path | None:
         return Path(self.given["workspace"]) if "workspace" in self.given else None
