@@ -28,6 +28,7 @@ LIKE_BASH = (*ON_PATHS, "BashInput")
 class Restrictions(TypedDict, total=False):
     approvals: dict[str, Policy] | None
     allow: list[str] | None
+    sandboxed_only: bool | None
     tools: list[str] | None
     sandbox: SandboxLevel | None
     sandbox_network: bool | None
@@ -100,6 +101,7 @@ def _meet_approvals(old: dict[str, Policy], new: dict[str, Policy]) -> dict[str,
 _MEET: dict[str, Callable[[Any, Any], Any]] = {
     "approvals": _meet_approvals,
     "allow": lambda old, new: new and [rule for rule in new if rule in (old or ())],
+    "sandboxed_only": max,
     "tools": lambda old, new: [name for name in new if name in old],
     "sandbox": lambda old, new: max(old, new, key=(False, "default", True).index),
     "sandbox_network": min,
@@ -111,7 +113,7 @@ _MEET: dict[str, Callable[[Any, Any], Any]] = {
     "max_depth": min,
 }
 NAMES = frozenset(_MEET)
-RIGHTS = frozenset({"approvals", "allow", "tools", "sandbox", "sandbox_network"})
+RIGHTS = frozenset({"approvals", "allow", "sandboxed_only", "tools", "sandbox", "sandbox_network"})
 """The restrictions on what the model may do. The others limit how much of it."""
 
 

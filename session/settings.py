@@ -151,6 +151,9 @@ class Settings(Record):
         max_length=MOST_ALLOWED,
         description="[Rules](rules.md) for calls that run in spite of an `ask` in `approvals`",
     )
+    sandboxed_only: bool | None = Field(
+        None, description="With `true`, the patterns in `allow` let nothing run where there is no sandbox"
+    )
     workspace: Annotated[str | None, Flag("DIR", "run chat fork")] = Field(
         None,
         description="Where commands run: the worker's folder or one under it. For `run` and `chat`, here by default",

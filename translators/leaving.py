@@ -5,6 +5,7 @@
 2. A call that leaves is held, or refused if the sandbox is strict. The rules on its tool hold as well.
 3. Only an `allow` named `Unsandboxed` lifts that, of the host or the session. No glob does. A call that has not asked
    to leave is also let through by a pattern for its own tool, since the person knows that there is no sandbox.
+   The setting `sandboxed_only` says that whoever gave the session's patterns had no right to decide that.
 """
 
 import posixpath

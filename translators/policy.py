@@ -139,6 +139,9 @@ class Judge:
             return "deny"
         allows = [leaving.as_allow_for(use.tool, source.allow, use.work) for source in self._sources]
         rules = [leaving.as_rules_for_bash(source.rules, use.work) for source in self._sources]
+        if self.session.get("sandboxed_only"):
+            named = [rule for rule in self._sources[-1].allow if parse_rule(rule)[0] == restrictions.UNSANDBOXED]
+            allows[-1] = leaving.as_allow_for(use.tool, named, use.work)
         # Not the `allow` of an earlier host, or taking a rule away from a worker would not revoke it.
         by_default = Source({use.tool: "ask"}, [*allows[0], *allows[-1]])
         return strictest(*(source.verdict(use) for source in (by_default, *map(Source, rules, allows))))

@@ -90,6 +90,9 @@ class Access:
         """A caller's settings. New labels keep the caller's own, or it could pass a session to another tenant."""
         patch = _checked(patch)
         self._require_for(patch)
+        # Where a worker has no sandbox, a pattern would let its calls run without one.
+        if "unsandboxed" not in self.grants and any(parse_rule(rule)[1] for rule in patch.get("allow") or ()):
+            patch |= {"sandboxed_only": True}
         if "labels" in patch and self.labels:
             return patch | _checked({"labels": (patch["labels"] or {}) | dict(self.labels)})
         return patch

@@ -140,6 +140,19 @@ def test_where_no_sandbox_can_be_had_whatever_needs_one_is_asked_about(tool_call
     assert fate(session, tool_call) == expected
 
 
+@pytest.mark.parametrize(
+    ("site", "rule", "expected"),
+    [
+        ({"no_sandbox": "it needs Linux"}, "Bash(*)", "held"),
+        ({"no_sandbox": "it needs Linux"}, "Unsandboxed(pytest *)", "runs"),
+        ({}, "Bash(*)", "runs"),
+    ],
+)
+def test_patterns_that_are_for_the_sandbox_only_let_nothing_run_without_one(site, rule, expected):
+    approvals = {} if site else {"Bash": "ask"}
+    assert fate(hosted(site=site, approvals=approvals, allow=[rule], sandboxed_only=True), "pytest -q") == expected
+
+
 def test_strict_session_does_not_run_where_no_sandbox_can_be_had():
     session = hosted(site={"no_sandbox": "it needs Linux"}, sandbox=True)
     assert not session.asking

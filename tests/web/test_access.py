@@ -65,6 +65,14 @@ def test_each_control_and_setting_needs_its_own_grant(signal, names):
             admit(signal, grants=GRANTS - {name})
 
 
+@pytest.mark.parametrize("rule", ["Bash(*)", "Read(/etc/*)"])
+def test_patterns_of_a_caller_without_the_grant_unsandboxed_hold_only_in_a_sandbox(rule):
+    patch = {"allow": [rule]}
+    limited, trusted = Access(**CUSTOMER, grants={"allow"}), Access(**CUSTOMER, grants={"allow", "unsandboxed"})
+    assert admit(text(settings=patch), limited)["settings"] == patch | {"sandboxed_only": True}
+    assert admit(text(settings=patch), trusted)["settings"] == patch
+
+
 @pytest.mark.parametrize(("signal", "names"), NEEDS)
 def test_the_token_has_all_but_context_reply_to_and_queues(signal, names):
     if names & {"context", "reply_to", "move", "operations_queue"}:
