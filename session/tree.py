@@ -36,6 +36,8 @@ class Diff(Record):
     text: str = ""
     truncated: Literal[True] | None = Field(None, exclude_if=lambda truncated: truncated is None)
     """The text is the start of a diff. Any other that is `partial` only gives a cause."""
+    refused: Literal[True] | None = Field(None, exclude_if=lambda refused: refused is None)
+    """As the file is now, the call would fail and change nothing."""
 
 
 class CallStatus(Record):

@@ -28,7 +28,8 @@ def preview(assignment: Assignment, bounds: Bounds, credentials: Credentials) ->
         # A shared worker keeps a preview to the workspace, though the call itself may reach further.
         if isinstance(error, OutsideWorkspaceError) and not assignment.confined:
             return _partial(error.cause)
-        return _partial(f"{error.cause}. As the file is now, the call would be refused")
+        refusal = _partial(f"{error.cause}. As the file is now, the call would be refused")
+        return refusal.model_copy(update={"refused": True})
     before = file.data or b""
     if (hunks := whole_difference(shown_lines(before, credentials), shown_lines(after, credentials))) is None:
         return _partial("the changes span too many lines")

@@ -67,7 +67,7 @@ def test_call_that_would_be_refused_is_shown_as_such(bench, path, cause):
     (bench.workspace / "a b").write_text("one\n")
     (bench.workspace / "latin").write_bytes(b"caf\xe9\n")
     diff = previewed(bench, "Write", files=FilesRead(since=1), path=path, content="two\n")
-    assert (diff.state, cause in diff.text, "would be refused" in diff.text) == ("partial", True, True)
+    assert (diff.refused, cause in diff.text, "would be refused" in diff.text) == (True, True, True)
 
 
 def test_file_that_only_the_preview_may_not_reach_is_not_called_refused(bench):
