@@ -1,7 +1,7 @@
 """Keeps the embedded server up for as long as a process is connected to it.
 
 Nobody operates that server, and it dies of a full disk among other things. So each connection looks every second
-whether it lives, and now and then whether it can still write. It restarts one that cannot, as soon as the disk has
+whether it lives, and now and then whether it still works. It restarts one that cannot, as soon as the disk has
 room. Any number of processes may do so at once: see `embedded.restart`. Meanwhile the connection's requests wait.
 
 A server that `dawam down` has stopped is left so, and requests then fail as they do with any other server.
@@ -15,8 +15,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.namespace.v1 import UpdateNamespaceInfo
-from temporalio.api.workflowservice.v1 import UpdateNamespaceRequest
+from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionRequest, UpdateNamespaceRequest
 from temporalio.service import RPCError, RPCStatusCode, ServiceClient
 
 from ..session.errors import DawamError
@@ -30,8 +31,10 @@ _FAILED_PROBES = 3
 """How many in a row make a server stuck. They are counted and not timed, since this process may have been asleep."""
 _START_BYTES = 8 * 2**20
 """A start that fails with less room than this is put down to the disk."""
-_PROBE = UpdateNamespaceRequest(namespace="default", update_info=UpdateNamespaceInfo(data={"dawam": "embedded"}))
+_WRITE = UpdateNamespaceRequest(namespace="default", update_info=UpdateNamespaceInfo(data={"dawam": "embedded"}))
 """A write that changes nothing, since a server whose database is stuck may still answer a health check."""
+_READ = DescribeWorkflowExecutionRequest(namespace="default", execution=WorkflowExecution(workflow_id="dawam-watchdog"))
+"""After a failed write, the part that holds workflows can be down alone. It is up if it says that there is no such."""
 
 
 async def start_with_room(folder: Path) -> embedded.Server:
@@ -98,7 +101,9 @@ class _Watchdog:
         if embedded.address(folder) != self._server.address:
             self._tell(f"The embedded Temporal server has moved to {embedded.address(folder)}. Restart this process.")
             return
-        await wait_for_room(folder)
+        if not has_room(folder):
+            await wait_for_room(folder)
+            self._troubled_at = time.monotonic()
         server = embedded.running(folder)
         if server and server != self._server:
             self._server, self._failed_probes, self._troubled_at = server, 0, time.monotonic()
@@ -121,12 +126,14 @@ class _Watchdog:
     async def _is_stuck(self) -> bool:
         if time.monotonic() - self._probed_at >= _PROBE_SECONDS:
             self._probed_at = time.monotonic()
-            self._failed_probes = 0 if await self._can_write() else self._failed_probes + 1
+            self._failed_probes = 0 if await self._works() else self._failed_probes + 1
         return self._failed_probes >= _FAILED_PROBES
 
-    async def _can_write(self) -> bool:
+    async def _works(self) -> bool:
+        timeout = timedelta(seconds=_PROBE_SECONDS)
         try:
-            await self._service.update_namespace(_PROBE, timeout=timedelta(seconds=_PROBE_SECONDS))
+            await self._service.update_namespace(_WRITE, timeout=timeout)
+            await self._service.describe_workflow_execution(_READ, timeout=timeout)
         except RPCError as error:
             if error.status in OUTAGE and error.status != RPCStatusCode.RESOURCE_EXHAUSTED:
                 self._troubled_at = time.monotonic()
@@ -137,7 +144,7 @@ class _Watchdog:
         """Whether a request failed for want of a server that will come back."""
         if not embedded.is_wanted(self._folder) or embedded.address(self._folder) != self._server.address:
             return False
-        return self._troubled_at > moment or not await self._can_write()
+        return self._troubled_at > moment or not (has_room(self._folder) and await self._works())
 
     def _tell(self, text: str, *details: object) -> None:
         if text not in self._told:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -56,7 +57,7 @@ def told_once(rig, text):
     assert str(rig.home) in line
 
 
-async def test_run_on_a_disk_without_inodes_waits_for_room_and_doctor_does_not(rig, disk, folder):
+async def test_first_run_waits_for_room_and_doctor_does_not(rig, disk, folder):
     await start(folder)
     embedded.stop(folder)
     for file in folder.glob("temporal.db*"):  # As before the first start, but for the choice of ports.
@@ -153,6 +154,35 @@ async def test_worker_starts_a_command_once_its_claim_can_be_written_and_keeps_i
     worker.signal(signal.SIGTERM)
     assert (await worker.ended()).code == 0
     told_once(rig, log.read_text())
+    assert (rig.workspace / "count").read_text() == "ran\n"
+
+
+async def test_inputs_that_take_the_servers_last_room_are_all_answered(rig, disk, folder, caplog):
+    await start(folder)
+    rig.provider.script = lambda _: Say("Yes")
+    async with await rig.worker():
+        client = await rig.connect()
+        disk.fill(leaving=1_100_000)
+        asking = asyncio.gather(*(client.ask(f"{rig.session}-{n}", "x" * 200_000) for n in range(6)))
+        await until(lambda: FULL in caplog.text)
+        disk.free()
+        assert [answer.text for answer in await asking] == ["Yes"] * 6
+
+
+async def test_what_is_typed_into_a_chat_on_a_full_disk_is_answered_later(rig, disk, folder, terminal):
+    server = await start(folder)
+    screen = terminal(columns=300)
+    screen.dawam("chat", "--session", rig.session)
+    await screen.shows("Ctrl-D leaves")
+    disk.fill()
+    with suppress(ProcessLookupError):
+        os.kill(server.pid, signal.SIGKILL)
+    await screen.shows(FULL)
+    screen.enter(f"bash {ONCE}")
+    (rig.workspace / "go").touch()
+    await screen.shows("echo ran")
+    disk.free()
+    told_once(rig, await screen.shows("Heard: built-42"))
     assert (rig.workspace / "count").read_text() == "ran\n"
 
 
