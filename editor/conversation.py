@@ -18,6 +18,7 @@ from ..session.status import calls_of
 from ..store.follower import UNSETTLED, Follower
 from ..store.live import Live, with_live
 from .permissions import Permissions
+from .refusals import point_before
 from .updates import Update, Updates, saying, usage
 
 _CANCEL_SECONDS = 10
@@ -25,10 +26,8 @@ _RESTART_SECONDS = 10
 _STOP_REASONS: dict[str, schema.StopReason] = {
     "limit": "max_turn_requests",
     "stopped": "cancelled",
-    "length": "max_tokens",
-    "refusal": "refusal",
 }
-"""By the answer's state, or for a failed one by how the model's last reply stopped."""
+"""By the answer's state."""
 
 
 class Conversation:
@@ -65,7 +64,7 @@ class Conversation:
     async def aclose(self) -> None:
         self._failure = DawamError("the session was loaded again. Its work goes on")
         await self._wake()
-        self._permissions.keep_up([])
+        self._permissions.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -82,7 +81,7 @@ class Conversation:
             for message in messages:
                 await self._send(message)
         self._start()
-        self._permissions.ask_again(calls_of(self._shown))
+        self._permissions.ask_again(self._shown)
 
         def has_settled(ids: Iterable[str]) -> bool:
             return all(self._shown.answer(one).state not in UNSETTLED for one in ids)
@@ -110,9 +109,23 @@ class Conversation:
             self._settings = {}
         if answer.state != "failed":
             return _STOP_REASONS.get(answer.state, "end_turn")
-        if self._updates.stop:
-            return _STOP_REASONS[self._updates.stop]
+        if self._updates.stop == "refusal":
+            return "refusal" if await self._drop(messages[0].id) else "end_turn"
+        if self._updates.stop == "length":
+            return "max_tokens"
         raise DawamError(answer.text)
+
+    async def _drop(self, input_id: str) -> bool:
+        """Go back to before a prompt, if nothing else is lost by that, and say whether the session did."""
+        async with self._sending:
+            at = point_before(await self._target.client.log(self._target.session, abandoned=True), input_id)
+            if at is None:
+                return False
+            fork = sending.control(inbox.ForkAt(at=at, keep_settings=True))
+            await self._send(fork)
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._failure or self._shown.answer(fork.id).state not in UNSETTLED)
+        return self._shown.answer(fork.id).state == "answered"
 
     def _inputs(self, parts: str | Parts) -> list[inbox.Input]:
         """A question's result can hold no image, so a prompt that has one is sent as an input too."""
@@ -161,14 +174,14 @@ class Conversation:
 
     async def _catch_up(self) -> None:
         state = self._follower.state.draft()
-        if state.tokens != self._shown.tokens:
+        if (state.tokens, state.spent) != (self._shown.tokens, self._shown.spent):
             await self._tell(usage(state))
         calls = calls_of(state)
         questions = {call.call_id: call.detail for call in calls if call.waits_for == "question"}
         if questions and list(questions)[:1] != self._questions[:1]:
             await self._tell([saying(f"\n\n{next(iter(questions.values()))}\n\n")])
         self._shown, self._questions = state, list(questions)
-        self._permissions.keep_up(calls)
+        self._permissions.keep_up(state)
         await self._wake()
 
     async def _keep_served(self) -> None:

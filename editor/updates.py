@@ -8,9 +8,10 @@ from typing import Any, Literal
 from acp import schema
 
 from ..local import approval_card
-from ..local.approval_card import UNSANDBOXED_MARK
+from ..local.approval_card import UNSANDBOXED_MARK, visible
 from ..session import inbox
 from ..session import items as log
+from ..session.files_read import FileUse
 from ..session.state import State
 from ..session.status import Status
 from ..session.text import one_line, parse_arguments, preview, shorten
@@ -33,6 +34,7 @@ _KINDS: dict[str, _Kind] = {
     "Agent": "think",
 }
 _SHOWN_CHARACTERS = 30_000
+_CUT_OFF = "\n\n[Cut off]\n\n"
 
 
 class Updates:
@@ -48,7 +50,9 @@ class Updates:
         self._streamed = ""
         self._gap = ""
         """An editor joins all the text between two calls or prompts, so a reply that follows another needs this."""
-        self._has_diff: set[str] = set()
+        self._passed_down: set[str] = set()
+        """The editor's controls for calls of subagents, whose refusal comes later."""
+        self._drops_prompt = False
 
     def of_item(self, item: log.Item) -> Iterator[Update]:
         match item:
@@ -61,6 +65,12 @@ class Updates:
                     yield schema.UserMessageChunk(content=_text(text), message_id=item.id)
             case log.Controlled(refusal=str(refusal)) if item.id in self.own:
                 yield notice(refusal)
+            case log.Controlled(control=inbox.ForkAt(), refusal=None):
+                self._drops_prompt = item.id in self.own
+            case log.Controlled(under_way=True) if item.id in self.own:
+                self._passed_down.add(item.id)
+            case log.Answered(state="rejected") if self._passed_down.intersection(item.inputs):
+                yield notice(item.text)
             case log.Controlled(control=inbox.Approve(call_id=call_id), refusal=None) if call_id in self.arguments:
                 yield schema.ToolCallProgress(tool_call_id=call_id, status="in_progress")
             case log.Turn():
@@ -69,6 +79,9 @@ class Updates:
                 self.arguments |= {call.id: call.arguments for call in item.calls or ()}
                 yield from self._say(item.text or "")
                 self._gap, self.stop = "" if item.calls or item.stop else "\n\n", item.stop
+            case log.Aborted() if item.text or self._streamed:
+                yield from self._say(item.text or "")
+                yield saying(_CUT_OFF)
             case log.Translated():
                 self.arguments[item.call_id] = item.arguments or self.arguments[item.call_id]
                 facts = self.describe(item.call_id, item.tool, self.arguments[item.call_id])
@@ -77,17 +90,17 @@ class Updates:
             case log.Heard(bulletin=bulletin) if bulletin.doing and bulletin.call_id in self.arguments:
                 yield _showing(bulletin.call_id, bulletin.doing)
             case log.Resulted():
-                self.arguments.pop(item.call_id, None)
                 update = _showing(item.call_id, item.text, "failed" if item.is_error else "completed")
-                keeps_diff = item.call_id in self._has_diff and not item.is_error
-                self._has_diff.discard(item.call_id)
-                yield update.model_copy(update={"content": None}) if keeps_diff else update
+                diff = self._diff(item.tool, _parsed(self.arguments.pop(item.call_id, "")), item.file)
+                yield update.model_copy(update={"content": [diff]}) if diff and not item.is_error else update
             case log.Exited():
                 yield _showing(item.call_id, item.text)
             case log.Recovery() | log.Answered(state="limit"):
                 yield notice(item.text)
             case log.Answered(state="failed") if self.stop or self.own.isdisjoint(item.inputs):
                 yield notice(item.text)
+            case log.Forked() if self._drops_prompt:
+                yield notice("This prompt is dropped. The model will not see it again.")
             case log.Forked():
                 yield notice(f"The session went back to item {item.point.seq}. The model has forgotten what followed.")
 
@@ -95,40 +108,55 @@ class Updates:
         last, self._live = self._live, live
         if live.error and live.retry_at != last.retry_at:
             yield notice(f"{live.error}. Trying again.")
-        # Dots stand for a beginning that was missed, which the response will bring.
-        if live.text and not live.text.startswith("·"):
+        # The response will bring the text that was missed.
+        if live.text and not live.has_gap:
             yield from self._say(live.text)
         for call_id, text in (live.output or {}).items():
             if text != (last.output or {}).get(call_id):
                 yield _showing(call_id, text)
 
-    def describe(self, call_id: str, tool: str, written: str) -> dict[str, Any]:
+    def describe(self, call_id: str, tool: str, written: str, *, unsandboxed: bool = False) -> dict[str, Any]:
         """The fields that every form of a tool call has."""
-        try:
-            arguments = parse_arguments(written)
-        except ValueError:
-            arguments = {}
+        arguments, what = _parsed(written), preview(written)
         facts: dict[str, Any] = {"tool_call_id": call_id, "kind": _KINDS.get(tool, "other"), "raw_input": arguments}
-        facts["title"] = f"{tool}: {preview(written)}"
         match tool, arguments:
             case "Bash", {"unsandboxed": True}:
-                facts["title"] = f"{tool}: {UNSANDBOXED_MARK} {preview(written)}"
+                unsandboxed = True
             case (("Read" | "ViewImage" | "Edit" | "Write"), {"path": str(name)}):
-                path = str(PurePath(self._workspace, name))
-                facts |= {"title": f"{tool}: {one_line(name, 200)}", "locations": [schema.ToolCallLocation(path=path)]}
-                old, new = arguments.get("old"), arguments.get("new", arguments.get("content"))
-                if isinstance(old, str | None) and isinstance(new, str):
-                    facts["content"] = [schema.FileEditToolCallContent(path=path, old_text=old, new_text=new)]
-                    self._has_diff.add(call_id)
-        return facts
+                what, facts["locations"] = one_line(name, 200), [schema.ToolCallLocation(path=self._path(name))]
+        if diff := self._diff(tool, arguments, None):
+            facts["content"] = [diff]
+        return facts | {"title": visible(f"{tool}: {UNSANDBOXED_MARK} {what}" if unsandboxed else f"{tool}: {what}")}
+
+    def _diff(
+        self, tool: str, arguments: Mapping[str, Any], file: FileUse | None
+    ) -> schema.FileEditToolCallContent | None:
+        """A diff with no old text tells an editor that the file is new, which only a `Write`'s result can know."""
+        match tool, arguments:
+            case "Edit", {"path": str(name), "old": str(old), "new": str(new)}:
+                return schema.FileEditToolCallContent(path=self._path(name), old_text=old, new_text=new)
+            case "Write", {"path": str(name), "content": str(new)} if file and file.changed:
+                if file.before is None or file.replaced is not None:
+                    return schema.FileEditToolCallContent(path=self._path(name), old_text=file.replaced, new_text=new)
+        return None
+
+    def _path(self, name: str) -> str:
+        return str(PurePath(self._workspace, name))
 
     def _say(self, text: str) -> Iterator[Update]:
         """An editor cannot take text back, so a reply that begins anew after a failure follows what it has."""
         if self._streamed.startswith(text):
             return
-        more = text.removeprefix(self._streamed) if text.startswith(self._streamed) else f"\n\n{text}"
+        more = text.removeprefix(self._streamed) if text.startswith(self._streamed) else _CUT_OFF + text
         more, self._streamed, self._gap = self._gap + more, text, ""
         yield saying(more)
+
+
+def _parsed(written: str) -> dict[str, Any]:
+    try:
+        return parse_arguments(written)
+    except ValueError:
+        return {}
 
 
 def saying(text: str) -> schema.AgentMessageChunk:
@@ -149,17 +177,15 @@ def usage(state: State) -> Iterator[Update]:
 def card(call: CallStatus, facts: Mapping[str, Any]) -> dict[str, Any]:
     """A held call's fields, from those that `describe` gave. A person must see all that they approve."""
     content: list[schema.ContentToolCallContent | schema.FileEditToolCallContent] = []
-    title, diff = facts["title"], approval_card.diff_rows(call)
+    diff, path = approval_card.diff_rows(call), facts["locations"][0].path if "locations" in facts else None
     if call.unsandboxed:
         content.append(schema.ContentToolCallContent(content=_text(approval_card.UNSANDBOXED)))
-        mark = f"{call.tool}: {UNSANDBOXED_MARK} "
-        title = mark + title.removeprefix(mark).removeprefix(f"{call.tool}: ")
-    # An editor's own view of a diff has no place for a note, such as that the line ends change.
-    if approval_card.diff_says_all(call) and "locations" in facts and not diff[-1].startswith("\\"):
-        content += _hunks(facts["locations"][0].path, "\n".join(diff))
+    # An editor's own view of a diff has no place for a note, such as that the line ends change, or a spelt-out path.
+    if approval_card.diff_says_all(call) and path and path == visible(path) and not diff[-1].startswith("\\"):
+        content += _hunks(path, "\n".join(diff))
     elif rows := [*approval_card.argument_rows(call, facts["raw_input"], "its input"), *diff]:
         content.append(schema.ContentToolCallContent(content=_text(_fenced("\n".join(rows)))))
-    return {**facts, "title": approval_card.visible(title), "content": content}
+    return {**facts, "content": content}
 
 
 def _hunks(path: str, diff: str) -> Iterator[schema.FileEditToolCallContent]:

@@ -14,7 +14,10 @@ import PIL.Image
 import pytest
 from acp import schema
 
+from dawam.editor.updates import Updates
 from dawam.local.approval_card import UNSANDBOXED
+from dawam.store.live import Live, _extend
+from dawam.workflows.payloads import Progress
 from support.obedient import WAIT, obedient
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
@@ -147,7 +150,10 @@ async def test_text_streams_cancel_ends_the_prompt_and_errors_name_their_cause(r
             await until(has_begun)
             await agent.cancel(session_id=rig.session)
             assert await asking == "cancelled"
-        assert editor.statuses("call00001")[-1] == "failed"
+        assert (editor.said(), editor.statuses("call00001")[-1]) == ("Half\n\n[Cut off]\n\n", "failed")
+        editor.updates.clear()
+        await agent.load_session(cwd=str(rig.workspace), session_id=rig.session, mcp_servers=[])
+        assert editor.said() == "Half\n\n[Cut off]\n\n"
         with pytest.raises(acp.RequestError, match="cannot use image 1"):
             await prompt(rig, agent, schema.ImageContentBlock(data="AAAA", mime_type="image/png"))
         for finish, reason, cause in [("refusal", "refusal", "refused"), ("length", "max_tokens", "max_output_tokens")]:
@@ -162,6 +168,52 @@ async def test_text_streams_cancel_ends_the_prompt_and_errors_name_their_cause(r
         await agent.load_session(cwd=str(rig.workspace), session_id=rig.session, mcp_servers=[])
         with pytest.raises(acp.RequestError, match="loaded again"):
             await asking
+
+
+async def test_a_write_is_shown_as_a_new_file_only_if_it_made_one(rig):
+    old = {"a.txt": "old\n", "empty.txt": "", "long.txt": "line\n" * 100_000}
+    for name, text in old.items():
+        (rig.workspace / name).write_text(text)
+    reads = [Call("Read", {"path": name, "limit": 1}) for name in old]
+    writes = [Call("Write", {"path": name, "content": "new\n"}) for name in (*old, "new.txt")]
+    rig.provider.script = lambda seen: Say(calls=[reads, writes][seen.turn]) if seen.turn < 2 else Say("Done")
+    async with opened(editor := Editor()) as agent:
+        await new(rig, agent)
+        await prompt(rig, agent, "Go")
+        await agent.load_session(cwd=str(rig.workspace), session_id=rig.session, mcp_servers=[])
+    shown = [one for row in editor.of("tool_call") + editor.of("tool_call_update") for one in row.content or ()]
+    diffs = sorted((Path(one.path).name, one.old_text) for one in shown if one.type == "diff")
+    assert diffs == [("a.txt", "old\n")] * 2 + [("empty.txt", "")] * 2 + [("new.txt", None)] * 2
+
+
+async def test_a_refused_prompt_is_dropped_unless_the_model_would_forget_what_it_did(rig):
+    refusal, read = Say("No", finish="refusal"), Say(calls=[Call("Read", {"path": "absent"})])
+    turns = [
+        ("Bad first", [refusal], "refusal"),
+        ("Fine", [Say("Yes")], "end_turn"),
+        ("Bad to read", [read, refusal], "refusal"),
+        ("Acted on", [Say(calls=[Call("Write", {"path": "made", "content": ""})]), refusal], "end_turn"),
+        ("Last", [Say("Yes")], "end_turn"),
+    ]
+    async with opened(Editor(), "--deny", "BashInput", "--max-turns", "7") as agent:
+        await new(rig, agent)
+        for text, rig.provider.script, reason in turns:
+            assert await prompt(rig, agent, text) == reason
+    assert rig.provider.requests[-1].user_texts == ["Fine", "Acted on", "Last"]
+    assert [one.configuration for one in await rig.items("settings") if one.configuration][-1].settings.max_turns == 7
+
+
+async def test_whoever_answers_a_request_too_late_is_told_what_was_decided_and_by_whom(rig):
+    class Late(Editor):
+        async def request_permission(self, **request):
+            await rig.client.approve(rig.session, "call00001", by="ann")
+            await until(lambda: "completed" in self.statuses("call00001"))
+            return await super().request_permission(**request)
+
+    async with opened(editor := Late("reject_once"), "--ask", "Bash") as agent:
+        await new(rig, agent)
+        await prompt(rig, agent, "bash true")
+        await until(lambda: "it was already approved by ann" in editor.said())
 
 
 async def test_replies_stay_apart_and_an_image_answers_a_question(rig):
@@ -217,3 +269,15 @@ async def test_stdout_holds_only_the_protocol(rig):
         assert "result" in json.loads(await agent.stdout.readline())
     agent.stdin.close()
     assert (await agent.communicate(), agent.returncode) == ((b"", b"Loading\n"), 0)
+
+
+def test_live_text_is_held_back_by_its_gap_and_not_by_what_it_begins_with():
+    def said(*heartbeats):
+        updates, live, texts = Updates("/"), Live(), []
+        for offset, text in heartbeats:
+            live = _extend(live, Progress(turn=1, attempt=1, offset=offset, text=text), Live())
+            texts += [update.content.text for update in updates.of_live(live)]
+        return texts
+
+    assert said((0, "· one"), (2, "one, two")) == ["· one", ", two"]
+    assert said((0, "one"), (9, "late"), (11, "ter")) == ["one"]
