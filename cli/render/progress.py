@@ -84,6 +84,10 @@ class Progress:
             if not (final and isinstance(item, Responded)) and not (self._asking and isinstance(item, Heard)):
                 for line in lines:
                     self._print(line)
+        request = self._asking if self._asking in self._requests.open else None
+        if request and any(isinstance(item, Responded) and item.text for item in items):
+            # The model's text may have pushed the card away, or may look like a card.
+            self._show_card(request)
 
     async def attend(self) -> None:
         """Put the held calls and the questions to the person, or else say how to answer them."""
@@ -162,16 +166,25 @@ class Progress:
         self._asking = request
         if self._display:
             self._display.stop()
+        self._reading = asyncio.get_running_loop().call_later(READING_SECONDS, self._listen, request)
+        self._show_card(request)
+
+    def _show_card(self, request: Request) -> None:
         for line in request.lines:
             self._print(line)
-        self._reading = asyncio.get_running_loop().call_later(READING_SECONDS, self._prompt, request)
+        if not self._reading:
+            self._prompt(request)
 
-    def _prompt(self, request: Request) -> None:
+    def _listen(self, request: Request) -> None:
+        self._reading = None
         # What was typed before the request could be read is no answer to it.
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        self._prompt(request)
+        asyncio.get_running_loop().add_reader(sys.stdin, self._read_reply, request)
+
+    def _prompt(self, request: Request) -> None:
         how = f"Type your answer to {request.call_id}" if request.is_question else request.prompt
         self.say(f"{how}, then Enter.", "bold yellow")
-        asyncio.get_running_loop().add_reader(sys.stdin, self._read_reply, request)
 
     def _read_reply(self, request: Request) -> None:
         typed = os.read(sys.stdin.fileno(), 65536)

@@ -28,24 +28,24 @@ async def results(rig):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("front", ["run", "chat"])
-async def test_prompt_takes_quick_answers_always_and_a_reason(rig, terminal, front):
+async def test_prompt_takes_a_yes_always_and_a_reason(rig, terminal, front):
     screen, prompt = terminal(), "each touch a,touch b,touch c,touch d,touch e,echo 1,echo 2,touch f > g\u202e,touch h"
     flags = "--session", rig.session, "--ask", "Bash", "--allow", "Bash(touch a)", "--allow", "Bash(touch h)"
     screen.dawam(front, *flags, *[prompt] * (front == "run"))
     if front == "chat":
         await screen.shows("Ctrl-D leaves")
         screen.enter(prompt)
-    await screen.shows("echo 1\n  Always would allow Bash(echo ...)")
-    await screen.shows("command: touch f > g\\u202e")
-    await screen.shows("Run call00002?")
-    screen.enter("y\ry\ry")
+    # The reply comes while a card is open.
+    await screen.shows("Heard: ")
+    for number in (2, 3, 4):
+        await screen.shows(f"Run call0000{number}?")
+        screen.enter("y")
     await screen.shows("Run call00005?")
     screen.enter("Use another name")
-    await screen.shows("Run call00006? Type y, a (always), n")
+    shown = await screen.shows("Run call00006? Type y, a (always), n")
+    assert "echo 1\n  Always would allow Bash(echo ...)" in shown
     screen.enter("a")
-    if front == "run":
-        await screen.shows("Run call00007?")
-    await screen.shows("Run call00008? Type y, n")
+    assert "command: touch f > g\\u202e" in await screen.shows("Run call00008? Type y, n")
     screen.enter("a")
     await screen.shows("Type y to run it once")
     screen.enter("n")

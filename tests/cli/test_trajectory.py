@@ -11,6 +11,7 @@ import pytest
 
 from dawam import Image, Settings
 from support.families import family_worker
+from support.rig import until
 from support.trajectories import CASES, SECRET, images, nested_agents, translated
 
 HARBOR_PATH = os.environ.get("HARBOR_PATH")
@@ -35,6 +36,20 @@ async def test_trajectory_holds_the_whole_tree_and_its_images_are_saved_on_reque
     _, image = json.loads(whole.out)["steps"][-2]["message"]
     with PIL.Image.open(rig.workspace / image["source"]["path"]) as saved:
         assert (saved.size, whole.err) == ((4, 4), "")
+
+
+async def test_a_request_that_was_cut_off_costs_the_same_wherever_it_is_shown(rig, inline):
+    rig.setenv(DAWAM_PRICES=json.dumps({"chat:scripted": {"input": 900, "output": 900}}))
+    async with await rig.worker():
+        await rig.client.send(rig.session, "stall Half")
+        await until(lambda: rig.provider.requests)
+        await rig.client.interrupt(rig.session)
+        await rig.client.ask(rig.session, "say Whole")
+    (aborted,), (response,) = await rig.items("aborted"), await rig.items("response")
+    total = json.loads((await inline("log", rig.session, "--atif")).out)["final_metrics"]["total_cost_usd"]
+    assert total == pytest.approx(aborted.cut_off.cost + response.cost) and total > response.cost
+    assert f"${total:.4f}" in (await inline("status", rig.session)).out
+    assert f"${aborted.cut_off.cost:.4f}" in (await inline("log", rig.session)).out
 
 
 async def test_mistakes_are_named(rig, inline):

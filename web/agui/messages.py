@@ -8,7 +8,7 @@ was cut off stays, and says so.
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal
 
 from ag_ui import core as ag
 
@@ -172,7 +172,7 @@ class Thread:
             fields = message.model_dump(include={"tool_call_id", "content", "metadata", "subagent_run_id"})
             yield ag.ToolCallResultEvent(message_id=message.id, role="tool", **fields)
         else:
-            role: ag.TextMessageRole = "user" if isinstance(message, ag.UserMessage) else "assistant"
+            role: Literal["user", "assistant"] = "user" if isinstance(message, ag.UserMessage) else "assistant"
             yield ag.TextMessageStartEvent(message_id=message.id, role=role)
             yield ag.TextMessageContentEvent(message_id=message.id, delta=str(message.content))
             yield ag.TextMessageEndEvent(message_id=message.id)
