@@ -212,9 +212,12 @@ class Client:
         await _input(signal)
 
     @_explained
-    async def create(self, session: str, settings: Settings) -> None:
-        """Start a session with these settings and no input. One that exists is left as it is, even in a race."""
-        await sending.create(self._connection, session, sending.patch(settings), self._task_queue)
+    async def create(self, session: str, settings: Settings, *, input_id: str | None = None) -> bool:
+        """Start a session with these settings and no input. One that exists is left as it is, even in a race.
+
+        It says whether this call started the session, or an earlier one with the same `input_id` did.
+        """
+        return await sending.create(self._connection, session, sending.patch(settings), self._task_queue, input_id)
 
     async def extract(
         self, text: str, output: type[ModelT], *, session: str | None = None, settings: Settings | None = None

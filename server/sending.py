@@ -24,6 +24,7 @@ from ..workflows.scheduling import task_timeout
 from .connection import Connection
 
 _SIGNAL_BYTES = 2**20
+_CREATED_FOR = "dawam_created_for"
 
 InputT = TypeVar("InputT", bound=inbox.ExternalInput | inbox.ControlInput)
 RecordT = TypeVar("RecordT", bound=Record)
@@ -138,19 +139,27 @@ async def deliver(connection: Connection, session: str, message: inbox.Input, de
     return queue
 
 
-async def create(connection: Connection, session: str, settings: SettingsPatch, queue: str) -> None:
-    """Start a session unless it exists. Of several who try at once, Temporal takes the settings of only one."""
-    if (await locate(connection, session)).exists:
-        return
-    with suppress(WorkflowAlreadyStartedError):
-        await connection.temporal.start_workflow(
-            WORKFLOW,
-            settings,
-            id=session,
-            task_queue=queue,
-            task_timeout=task_timeout(queue),
-            id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-        )
+async def create(
+    connection: Connection, session: str, settings: SettingsPatch, queue: str, input_id: str | None = None
+) -> bool:
+    """Start a session unless it exists. Of several who try at once, Temporal takes the settings of only one.
+
+    That one gets True, and so does its retry with the same `input_id`, which the run's memo keeps.
+    """
+    if not (await locate(connection, session)).exists:
+        with suppress(WorkflowAlreadyStartedError):
+            await connection.temporal.start_workflow(
+                WORKFLOW,
+                settings,
+                id=session,
+                task_queue=queue,
+                task_timeout=task_timeout(queue),
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                memo={_CREATED_FOR: input_id} if input_id else None,
+            )
+            return True
+    latest = await latest_run(connection, session) if input_id else None
+    return latest is not None and await latest.memo_value(_CREATED_FOR, None) == input_id
 
 
 def _too_large() -> UsageError:

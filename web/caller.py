@@ -47,12 +47,9 @@ class Caller:
         match message.payload:
             case inbox.ForkAt(settings=settings):
                 signal["payload"]["settings"] = await self._keeping_labels(session, settings or {}) or None
-            case inbox.Approve(call_id=path, arguments=changes) if "unsandboxed" not in self.access.grants:
+            case inbox.Approve(call_id=path) as approval if "unsandboxed" not in self.access.grants:
                 held = (await self.client.status(session)).pending_approvals
-                call = next((one for one in held if one.call_id == path), None)
-                if call and call.tool.startswith(BASH) and (changes or {}).get("unsandboxed"):
-                    self.access.require("unsandboxed")
-                if call and call.unsandboxed and "unsandboxed" not in (changes or {}):
+                if any(call.call_id == path and _leaves_sandbox(call, approval) for call in held):
                     self.access.require("unsandboxed")
             case inbox.Complete(call_id=path) if "result" not in self.access.grants:
                 if not self.may_answer(await self._call(session, path)):
@@ -62,12 +59,14 @@ class Caller:
                     raise RefusalError(403, f"{path[:80]!r} is no open question, and this caller may not use result")
         return signal
 
-    async def deliver(self, session: str, signal: dict[str, Any]) -> None:
-        """Send what `admit` gave."""
-        if signal["type"] == "external-input" and (opening := self._opening()):
+    async def deliver(self, session: str, signal: dict[str, Any], *, is_new: bool = False) -> None:
+        """Send what `admit` gave. With `is_new`, it must be the input that starts the session, or a retry of that."""
+        if signal["type"] == "external-input" and ((opening := self._opening()) or is_new):
             # Two callers may both have found the id free. Only one's labels start it, and the other is refused here.
-            await self.client.create(session, Settings.model_validate(opening))
+            is_own = await self.client.create(session, Settings.model_validate(opening), input_id=signal["id"])
             await self.require_seen(session)
+            if is_new and not is_own and (await self.client.answer(session, signal["id"])).state == "unknown":
+                raise RefusalError(409, "that name is taken")
         await self.client.deliver(session, signal)
 
     async def fork(self, session: str, at: int, new: str, settings: SettingsPatch) -> None:
@@ -152,6 +151,15 @@ class Caller:
                 break
             session = status.parent
         return session
+
+
+def _leaves_sandbox(call: CallStatus, approval: inbox.Approve) -> bool:
+    """As far as the status tells. The session checks it again, on the call that would really run."""
+    changes = approval.arguments or {}
+    if call.tool.startswith(BASH) and changes.get("unsandboxed"):
+        return True
+    replaces_all = approval.replace and approval.changes_arguments
+    return bool(call.unsandboxed) and not replaces_all and "unsandboxed" not in changes
 
 
 async def _chosen(choice: Choice, session: str) -> bool:

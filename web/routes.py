@@ -40,11 +40,18 @@ class Accepted(Record):
     id: str
 
 
+class SendQuery(Record):
+    new: bool = Field(False, description="Start the session with this text, and give 409 if the id is taken")
+
+
 async def send(exchange: Exchange) -> Response:
     """Deliver an input. Text starts a session that does not exist. The session's verdict is the input's answer."""
     session, message = exchange.part("session"), inbox.read_input(await exchange.text())
+    is_new = exchange.query(SendQuery).new
+    if is_new and not isinstance(message, inbox.ExternalInput):
+        raise UsageError("new: only text starts a session")
     if signal := await exchange.caller.admit(session, message):
-        await exchange.caller.deliver(session, signal)
+        await exchange.caller.deliver(session, signal, is_new=is_new)
     return JSONResponse({"id": message.id}, 202)
 
 
@@ -170,7 +177,7 @@ ROUTES = [
     Route("GET", "/access", allowed, Allowed),
     Route("GET", "/sessions", find, Page, query=ListQuery),
     Route("GET", "/sessions/{session}", status, LinkedStatus, query=StatusQuery),
-    Route("POST", "/sessions/{session}/inputs", send, Accepted, 202, body=inbox.Input),
+    Route("POST", "/sessions/{session}/inputs", send, Accepted, 202, query=SendQuery, body=inbox.Input),
     Route("GET", "/sessions/{session}/answers/{input_id}", answer, Answer, query=AnswerQuery),
     Route("GET", "/sessions/{session}/events", follow, "text/event-stream", query=EventsQuery),
     Route("GET", "/sessions/{session}/images/{seq}/{index}", image, "image/*"),

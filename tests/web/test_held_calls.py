@@ -86,6 +86,21 @@ async def test_changed_arguments_can_keep_a_command_in_the_sandbox_but_not_take_
 
 @needs_sandbox
 @pytest.mark.slow
+async def test_replaced_arguments_are_judged_without_the_calls_own(rig, granted):
+    clerk = granted(CLERK)
+    async with await rig.worker():
+        sent = await clerk.say(rig.session, leaving(rig))
+        whole = (await held(rig, clerk))["arguments"]
+        for fields in ({}, {"arguments": whole}):
+            assert (await clerk.control(rig.session, "approve", call_id=ONE, replace=True, **fields)).status_code == 403
+        empty = await clerk.control(rig.session, "approve", call_id=ONE, replace=True, arguments={})
+        assert "still held" in (await clerk.settled(rig.session, empty))["text"]
+        await clerk.control(rig.session, "approve", call_id=ONE, replace=True, arguments={"command": whole["command"]})
+        assert ((await clerk.settled(rig.session, sent))["state"], has_left(rig)) == ("answered", False)
+
+
+@needs_sandbox
+@pytest.mark.slow
 async def test_an_interrupt_says_that_it_leaves_and_resuming_takes_the_grant(rig, granted):
     clerk, resume = granted(CLERK), [{"interruptId": ONE, "status": "resolved", "payload": {"approved": True}}]
     async with await rig.worker():

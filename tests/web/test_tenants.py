@@ -121,6 +121,45 @@ async def test_of_those_who_start_one_id_at_once_only_one_gets_in(rig, user):
     assert len(await rig.items("input")) == 1
 
 
+async def start(http, session, input_id):
+    signal = {"id": input_id, "type": "external-input", "payload": f"say {input_id}"}
+    return (await http.post(at(session, "inputs"), params={"new": True}, json=signal)).status_code
+
+
+@pytest.mark.parametrize("grants", [(), {"workspace"}])
+async def test_of_those_who_want_one_name_for_a_new_session_one_gets_it_and_may_retry(rig, caller, user, grants):
+    anyone = caller(sessions=True, write=True, grants=grants)
+    codes = await asyncio.gather(*(start(anyone, rig.session, str(number)) for number in range(6)))
+    assert sorted(codes) == [202] + [409] * 5
+    winner = str(codes.index(202))
+    assert await start(anyone, rig.session, winner) == 202
+    assert await start(user("bob"), rig.session, "b") == 404
+    async with await rig.worker():
+        await rig.client.wait(rig.session, winner)
+        await rig.client.stop(rig.session)
+    assert [await start(anyone, rig.session, one) for one in (winner, "late")] == [202, 409]
+    assert [one.id for one in await rig.items("input")] == [winner]
+
+
+async def test_a_start_that_broke_off_before_its_text_can_be_sent_again(rig, anyone):
+    await rig.client.create(rig.session, Settings(), input_id="mine")
+    assert [await start(anyone, rig.session, one) for one in ("other", "mine")] == [409, 202]
+
+
+async def test_a_fork_that_keeps_the_settings_changes_none_without_its_grant(rig, user):
+    ann = user("ann", grants={"fork"})
+    async with await rig.worker():
+        await ann.ask(rig.session, "say One")
+        await rig.client.configure(rig.session, Settings(approvals={"Bash": "deny"}))
+        before = await rig.client.status(rig.session)
+        looser = await ann.control(rig.session, "fork", at=1, keep_settings=True, settings={"approvals": {}})
+        assert looser.status_code == 403
+        await ann.settled(rig.session, await ann.control(rig.session, "fork", at=1, keep_settings=True))
+        assert "policy denies" in (await ann.ask(rig.session, "bash true"))["text"]
+        after = await rig.client.status(rig.session)
+    assert (after.workspace, after.labels) == (before.workspace, before.labels)
+
+
 async def test_a_stream_ends_with_no_item_once_the_session_is_anothers(rig, user):
     ann, bob = user("ann"), user("bob")
     async with await rig.worker(), bob.following(rig.session) as early, ann.following(rig.session) as own:
