@@ -19,7 +19,7 @@ async def test_log_status_ls_export_import_and_rm(rig, inline):
         return await run_id(rig) != before
 
     async with await rig.worker():
-        await rig.client.ask(session, r"bash printf '\033[2J 你好'")
+        await rig.client.ask(session, "bash printf '\033[2J 你好'")
         await rig.client.ask(session, "say Abandoned")
         at = (await rig.items("answer"))[0].seq
         before = await run_id(rig)
@@ -63,7 +63,7 @@ def test_markdown_keeps_lines_and_decodes_nothing_into_an_escape():
     assert rows[-1].endswith("[red]r[/red] <b>b</b>")
 
 
-def test_output_is_shown_without_colours_or_redrawn_text_and_a_diff_with_all_that_was_written():
+def test_a_result_is_shown_as_the_model_got_it():
     row = "+10%\r\x1b[1;31m1 failed\x1b[0m\x1b[K"
     shown = {tool: result_lines(Line("head"), tool, f"first\n{row}\nlast", False, None) for tool in ("Bash", "Edit")}
-    assert (shown["Bash"][-1].text, shown["Edit"][1].text) == ("    1 failed", f"    {row}")
+    assert (shown["Bash"][-1].text, shown["Edit"][1].text) == (f"    {row}", f"    {row}")
