@@ -298,6 +298,7 @@ class Client:
         call_id: str,
         *,
         arguments: Mapping[str, JsonValue] | None = None,
+        replace: bool = False,
         reason: str | None = None,
         by: str | None = None,
         always: bool = False,
@@ -305,10 +306,17 @@ class Client:
     ) -> None:
         """Let a held call run. `arguments` replace its own of the same names, and the model is told.
 
-        With `always`, the rules in the call's status are added to the session's `allow`.
+        With `replace`, they are all that the call is to have, and any other is dropped. With `always`, the rules in the
+        call's status are added to the session's `allow`.
         """
         approval = sending.checked(
-            inbox.Approve, call_id=call_id, arguments=arguments, reason=reason, by=by, always=always or None
+            inbox.Approve,
+            call_id=call_id,
+            arguments=arguments,
+            replace=replace or None,
+            reason=reason,
+            by=by,
+            always=always or None,
         )
         await self._control(session, approval, input_id=input_id)
 

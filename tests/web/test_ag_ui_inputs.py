@@ -85,6 +85,13 @@ async def test_edited_arguments_replace_all_of_the_calls_own(rig, run, mail, edi
     assert f"sent to {sent}" in events[-1]["result"]
 
 
+async def test_the_python_client_can_replace_them_too(rig, run, mail):
+    async with await rig.worker(tools=[mail]):
+        await run(message := user(MAIL))
+        await rig.client.approve(rig.session, "call00001", arguments={"to": "bob"}, replace=True)
+        assert "sent to bob and nobody" in (await rig.client.wait(rig.session, message["id"])).text
+
+
 async def test_only_an_explicit_yes_approves(rig, run, mail):
     odd = [None, "", "yes", "true", 1, 0, [], [True], {}, {"editedArgs": {}}, {"approved": True, "edited": {}}]
     odd += [{"approved": value} for value in ("true", 1, None)] + [{"approved": True, "editedArgs": "to=bob"}]
