@@ -120,7 +120,8 @@ async def test_a_users_part_that_cannot_be_used_is_left_out_and_the_model_is_tol
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("words", "error", "result"), [([], None, "(no output)"), (["Half"], None, "Half"), (["Half"], "Broke", "Broke\nHalf")]
+    ("words", "error", "result"),
+    [([], None, "(no output)"), (["Half"], None, "Half"), (["Half"], "Broke", "Broke\nHalf")],
 )
 async def test_a_tools_result_keeps_its_text_and_its_error_whatever_else_it_has(rig, run, words, error, result):
     parts = [*unusable(), media("image", png())]
