@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import operator
 import re
+from collections.abc import Sequence
 from itertools import islice, takewhile
 
 from ...session.files_read import Lines, few_ranges
@@ -16,6 +17,8 @@ MAX_READ_CHARACTERS = 50_000
 MAX_LINE_CHARACTERS = 2000
 COMPARED_LINES = 2000
 _DIFF_LINES = 80
+_DIFF_CHARACTERS = 300
+_CHARACTERS_BEFORE_CHANGE = 60
 _CONTEXT = 2
 _REDACTED = "[redacted]"
 _STAND_INS = {"\ufffd": "a byte that is not UTF-8", _REDACTED: "a credential"}
@@ -84,15 +87,15 @@ def difference(old: list[str], new: list[str]) -> list[str]:
     """The hunks of a unified diff, kept short."""
     if (hunks := whole_difference(old, new)) is None:
         return [f"[The changes span over {COMPARED_LINES} lines, and are not shown]"]
-    rows = [row if len(row) <= 300 else f"{row[:300]}…" for row in hunks[:_DIFF_LINES]]
+    rows = [_shortened(hunks, index) for index in range(min(len(hunks), _DIFF_LINES))]
     return rows + [f"[{len(hunks) - _DIFF_LINES} more lines]"] * (len(hunks) > _DIFF_LINES)
 
 
 def whole_difference(old: list[str], new: list[str]) -> list[str] | None:
     """None if the changes span too many lines to compare quickly."""
-    skipped = max(_equal_lines(old, new) - _CONTEXT, 0)
+    skipped = max(_common_start(old, new) - _CONTEXT, 0)
     old, new = old[skipped:], new[skipped:]
-    same_end = max(_equal_lines(old[::-1], new[::-1]) - _CONTEXT, 0)
+    same_end = max(_common_start(old[::-1], new[::-1]) - _CONTEXT, 0)
     old, new = old[: len(old) - same_end], new[: len(new) - same_end]
     if max(len(old), len(new)) > COMPARED_LINES:
         return None
@@ -104,8 +107,19 @@ def whole_difference(old: list[str], new: list[str]) -> list[str] | None:
     return rows
 
 
-def _equal_lines(old: list[str], new: list[str]) -> int:
-    """How many the two begin with."""
+def _shortened(hunks: list[str], index: int) -> str:
+    """A long line that changes loses its start if need be, so that the place of the change is shown."""
+    row, room = hunks[index], _DIFF_CHARACTERS - _CHARACTERS_BEFORE_CHANGE
+    if row[0] in "+-" and len(row) > room:
+        sides = (reversed(hunks[:index]), hunks[index:])
+        others = [one for side in sides for one in takewhile(lambda one: one[0] in "+-", side) if one[0] != row[0]]
+        if (same := max((_common_start(row[1:], other[1:]) for other in others), default=0)) > room:
+            row = f"{row[0]}…{row[1 + same - _CHARACTERS_BEFORE_CHANGE :]}"
+    return row if len(row) <= _DIFF_CHARACTERS else f"{row[:_DIFF_CHARACTERS]}…"
+
+
+def _common_start(old: Sequence[str], new: Sequence[str]) -> int:
+    """How many lines or characters the two both begin with."""
     return sum(takewhile(bool, map(operator.eq, old, new)))
 
 

@@ -73,6 +73,13 @@ async def test_edit_of_every_match_gives_a_diff_with_the_files_own_line_numbers(
     ]  # fmt: skip
 
 
+@pytest.mark.parametrize(("head", "tail"), [(0, 400), (250, 400), (296, 0), (400, 0), (5000, 5000)])
+async def test_diff_of_a_long_line_shows_where_it_changes(bench, file, head, tail):
+    file.write_text(f"{'x' * head}<old>{'y' * tail}\n")
+    gone, come = (await bench.call("Edit", path="a.txt", old="<old>", new="<new>")).text.split("\n")[-2:]
+    assert "<old>" in gone and "<new>" in come and len(come) <= 301
+
+
 async def test_edits_of_one_file_from_many_sessions_all_land(bench, file):
     file.write_text("".join(f"<{number}>" for number in range(12)))
     await asyncio.gather(*(bench.call("Edit", f"s{n}", path="a.txt", old=f"<{n}>", new="!") for n in range(12)))
