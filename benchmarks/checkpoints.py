@@ -14,6 +14,7 @@ from dawam.config import Config
 from dawam.local import undo
 from dawam.local.hosting import Hosting
 from dawam.local.snapshots.taking import Snapshots
+from dawam.local.snapshots.timeline import Mark
 from dawam.server import sending
 from dawam.server.connection import connect
 
@@ -37,12 +38,17 @@ async def checkpoints(lab, options):
         times.append((before, await timed(snapshots.after())))
     undoing = await timed(undo.undo(connection, SESSION))
     assert not any(f"edit {INPUTS}\n" in path.read_text() for path in paths)
+    await snapshots.before(sending.external("An input that is never sent"))
+    commands = [await timed(call(snapshots, f"bash-{number}", paths, None)) for number in range(INPUTS)]
+    edits = [await timed(call(snapshots, f"edit-{number}", paths, paths[0].resolve())) for number in range(INPUTS)]
 
     first, *later = (tuple(map(sum, zip(*pair, strict=True))) for pair in times)
     rows = {
         "The first input": [first],
         "Each later input": later,
         "Of that, before it is sent": [before for before, _ in times[1:]],
+        "Each command": commands,
+        "Each Edit or Write": edits,
         "An undo, with its fork": [undoing],
     }
     table(("Seconds", "median", "worst", "CPU, median"), *((name, *figures(tries)) for name, tries in rows.items()))
@@ -50,6 +56,12 @@ async def checkpoints(lab, options):
     verdict("Both snapshots of an input", median(wall for wall, _ in later), 0.3)
     added = [run(lab, "--checkpoints", n, paths) - run(lab, "--no-checkpoints", n, paths) for n in range(INPUTS + 1)]
     verdict("What they add to a whole `dawam run`", median(added[1:]), 0.3)
+
+
+async def call(snapshots, operation, paths, file):
+    await snapshots.mark(Mark(snapshot="", started=operation), None, file)
+    edit(paths, operation)
+    await snapshots.mark(Mark(snapshot="", ended=operation), None, file)
 
 
 def run(lab, flag, number, paths):

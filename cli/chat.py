@@ -103,6 +103,9 @@ class _Chat:
         """Each input carries these until one has joined the conversation, so that none can run without them."""
         self._outbox: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()
         self._unlogged: dict[str, str] = {}
+        self._answer_to_undo: asyncio.Future[str | None] | None = None
+        """While `/undo` waits for the next line."""
+        self._is_leaving = False
 
     async def run(self, prompt: str | None) -> None:
         target = self._target
@@ -131,6 +134,8 @@ class _Chat:
                 self._take(text or "")
             except DawamError as error:
                 self._screen.print(Line(f"! {error}", "red"))
+        self._is_leaving = True
+        self._answer_undo(None)
         try:
             await asyncio.wait_for(self._outbox.join(), _DELIVERY_SECONDS)
         except TimeoutError:
@@ -213,6 +218,8 @@ class _Chat:
         return live.text if state.turn and state.turn.number == live.turn else "", lines
 
     def _take(self, text: str) -> None:
+        if text and self._answer_undo(text):
+            return
         addressee, words = self._screen.addressee, text.split()
         question = addressee if addressee and addressee.is_question else None
         if not addressee and self._held() and text.lower() in DECISIONS:
@@ -252,7 +259,7 @@ class _Chat:
             case ["/compact"]:
                 self._control(inbox.Compact())
             case [name, *_] if name in going_back.COMMANDS:
-                self._outbox.put_nowait(going_back.action(self._target, words, self._screen.print))
+                self._outbox.put_nowait(going_back.action(self._target, words, self._screen.print, self._read_answer))
             case ["/help"]:
                 rows = {f"{name} {arguments}": does for name, (arguments, does) in COMMANDS.items()} | _KEYS
                 self._screen.print(Line("\n".join(f"{usage:<24}{does}" for usage, does in rows.items()), "dim"))
@@ -266,6 +273,19 @@ class _Chat:
                 self._reply(addressee, text)
             case _:
                 self._say(text)
+
+    async def _read_answer(self) -> str | None:
+        if self._is_leaving:
+            return None
+        self._answer_to_undo = asyncio.get_running_loop().create_future()
+        return await self._answer_to_undo
+
+    def _answer_undo(self, text: str | None) -> bool:
+        """Returns whether `/undo` was waiting for an answer. None cancels it."""
+        waiting, self._answer_to_undo = self._answer_to_undo, None
+        if waiting:
+            waiting.set_result(text)
+        return waiting is not None
 
     def _held(self) -> list[str]:
         return [request.call_id for request in self._requests.open if not request.is_question]
@@ -337,6 +357,8 @@ class _Chat:
             self._outbox.put_nowait(show)
 
     def _interrupt(self) -> None:
+        if self._answer_undo(None):
+            return
         if not self._own.stop() and (not self._follower.state.idle or self._unlogged):
             self._control(inbox.Interrupt())
 

@@ -11,14 +11,14 @@ from ..server.connection import ServerError
 from ..session import inbox
 from ..session.errors import DawamError, UnknownSessionError, UsageError
 from ..session.text import one_line
-from .checkpoints import UNCHANGED, reported
+from .checkpoints import UNCHANGED, Read, Show, choose, reported
 from .render.changes import diff_lines
 from .render.line import Line
 from .text import command
 
 COMMANDS = {
-    "/diff": ("", "show what the last input changed in the files"),
-    "/undo": ("[--force]", "take the last input back, files and conversation"),
+    "/diff": ("", "show what the last task changed in the files"),
+    "/undo": ("[--force]", "take the last task back, files and conversation"),
     "/redo": ("[--force]", "take the last undo back"),
     "/fork": ("[SEQ [NEW|--files]]", "go back: in place, as a new session, or with the files"),
 }
@@ -26,25 +26,24 @@ _DIFF_LINES = 1000
 _POINTS = 20
 
 
-def action(target: Target, words: Sequence[str], show: Callable[..., None]) -> Callable[[], Awaitable[None]]:
-    """What one of COMMANDS does. It gives its lines to `show`."""
+def action(target: Target, words: Sequence[str], show: Show, read: Read) -> Callable[[], Awaitable[None]]:
+    """What one of COMMANDS does. It gives its lines to `show`, and gets the answer to a question from `read`."""
     connection, session, force = target.connection, target.session, words[-1] == "--force"
+    undoing = partial(undo.undo, connection, session, force=force, choose=partial(choose, show, read))
     work: Callable[[], Awaitable[list[Line]]]
     match words:
         case ["/diff"]:
             work = partial(_diff, target)
         case ["/undo"] | ["/undo", "--force"]:
-            work = partial(reported, partial(undo.undo, connection, session, force=force), "Took back", "/redo")
+            work = partial(reported, undoing, "Took back", "/redo")
         case ["/redo"] | ["/redo", "--force"]:
             work = partial(reported, partial(undo.redo, connection, session, force=force), "Brought back")
         case ["/fork"]:
             work = partial(_points, target)
         case ["/fork", seq] if seq.isdecimal():
-            return partial(_fork_in_place, target, int(seq), f"fork-{sending.new_id()}")
+            return partial(target.send, sending.control(sending.checked(inbox.ForkAt, at=int(seq), keep_settings=True)))
         case ["/fork", seq, "--files"] | ["/fork", seq, "--files", "--force"] if seq.isdecimal():
-            work = partial(
-                reported, partial(undo.undo, connection, session, at=int(seq), force=force), "Took back", "/redo"
-            )
+            work = partial(reported, partial(undoing, at=int(seq)), "Took back", "/redo")
         case ["/fork", seq, new] if seq.isdecimal() and not new.startswith("-"):
             work = partial(_fork_beside, target, int(seq), new)
         case _:
@@ -78,13 +77,6 @@ async def _points(target: Target) -> list[Line]:
     return [Line("\n".join([*rows, hint]), "dim")]
 
 
-async def _fork_in_place(target: Target, seq: int, input_id: str) -> None:
-    """The point may lie before the prompt that brought a restriction, such as --ask. That must stay."""
-    with target.connection.explaining():
-        holding = (await target.connection.logs.tail(target.session)).state.settings.restrictions({})
-    await target.send(sending.control(sending.checked(inbox.ForkAt, at=seq, settings=dict(holding) or None), input_id))
-
-
 async def _fork_beside(target: Target, seq: int, new: str) -> list[Line]:
-    await control.fork(target.connection, target.session, seq, new=new)
+    await control.fork(target.connection, target.session, seq, new=new, keep_settings=True)
     return [Line(f"· Forked at {seq}. To open it: {command('chat', '--session', new)}", "dim")]

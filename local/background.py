@@ -24,6 +24,7 @@ from ..store.follower import Follower
 from ..store.room import has_room, wait_for_room
 from .hosting import Hosting, local_file
 from .serving import WATCH_INTERVAL, standing_in
+from .snapshots.recording import Recorder
 from .snapshots.taking import Snapshots
 from .target import Target
 from .workers import SessionWorker
@@ -97,10 +98,9 @@ async def detach(
 async def serve_until_idle(connection: Connection, hosting: Hosting, queue: str, ending: asyncio.Event) -> None:
     """The background worker's own work. It returns early if another worker serves the session, or `ending` is set."""
     session, has_asked_to_close = hosting.session, False
-    async with (
-        Snapshots(connection, session, hosting).watching(),
-        standing_in(connection, session, queue, partial(SessionWorker, connection, hosting, queue)) as serving,
-    ):
+    snapshots = Snapshots(connection, session, hosting)
+    make_worker = partial(SessionWorker, connection, hosting, queue, Recorder(snapshots))
+    async with snapshots.watching(), standing_in(connection, session, queue, make_worker) as serving:
         if not serving.is_set():
             # Another process may have held the lock only for a moment, to see whether it was free.
             await asyncio.sleep(WATCH_INTERVAL * 2)

@@ -9,9 +9,12 @@ from typing import Any
 from ..client import Client
 from ..server import removing, schedules, sending
 from ..server.connection import Connection
+from ..server.waiting import Wait
+from ..session import inbox
 from ..session.errors import UsageError
 from ..session.settings import Settings
 from ..session.tree import check_session_id
+from ..workflows.payloads import DEFAULT_TASK_QUEUE
 from .hosting import Hosting, forget
 from .serving import taking_care
 from .snapshots.timeline import Keeper
@@ -32,16 +35,24 @@ async def fork(
     new: str | None = None,
     settings: Mapping[str, Any] = {},
     worker_settings: Mapping[str, Any] = {},
+    keep_settings: bool = False,
 ) -> None:
-    """As `Client.fork`. The fork is hosted as the session was, but for `worker_settings` and any new workspace."""
+    """As `Client.fork`. The fork is hosted as the session was, but for `worker_settings` and any new workspace.
+
+    With `keep_settings`, it goes on with the present settings in place of those of its point.
+    """
     check_session_id(session)
     hosting, workspace = await Hosting.recall(connection, session), settings.get("workspace")
     if hosting and workspace and not Path(workspace).is_dir():
         raise UsageError(f"the workspace {workspace} is not a folder")
     chosen = sending.checked(Settings, **settings)
     if new is None:
-        await _fork_in_place(connection, session, at, chosen)
+        await _fork_in_place(connection, session, at, chosen, keep_settings)
     else:
+        if keep_settings:
+            with connection.explaining():
+                kept = (await connection.logs.tail(session)).state.settings.to_keep
+            chosen = sending.checked(Settings, **kept | dict(settings))
         await Client(connection).fork(session, at, new=new, settings=chosen)
     if hosting:
         changes = {
@@ -71,12 +82,18 @@ async def remove(connection: Connection, session: str) -> list[str]:
     return behind
 
 
-async def _fork_in_place(connection: Connection, session: str, at: int, settings: Settings) -> None:
+async def _fork_in_place(
+    connection: Connection, session: str, at: int, settings: Settings, keep_settings: bool
+) -> None:
     client = Client(connection)
     if not 0 < at <= (last := (await client.status(session)).seq):
         raise UsageError(f"there is no item {at}: the log of {session!r} runs from 1 to {last}")
+    patch = sending.patch(settings) or None
+    message = sending.control(sending.checked(inbox.ForkAt, at=at, settings=patch, keep_settings=keep_settings or None))
     async with taking_care(connection, session) as serving:
-        await client.fork(session, at, settings=settings)
+        await sending.deliver(connection, session, message, DEFAULT_TASK_QUEUE)
+        if (answer := await Wait(connection, session, message.id).answer()).state == "rejected":
+            raise UsageError(answer.text)
         # The caretaker is about to leave, and the session should not stay open without a worker.
         if serving.is_set():
             with suppress(TimeoutError):

@@ -11,6 +11,7 @@ from ..session.items import Item, Rejected
 from ..store.follower import Follower
 from ..store.live import Live, with_live
 from .serving import standing_in
+from .snapshots.recording import Recorder
 from .snapshots.taking import Snapshots
 from .target import Target
 from .workers import SessionWorker
@@ -31,9 +32,10 @@ class Foreground:
         if not target.hosting:
             yield
             return
-        make_worker = partial(SessionWorker, target.connection, target.hosting, target.queue)
+        snapshots = Snapshots(target.connection, target.session, target.hosting)
+        make_worker = partial(SessionWorker, target.connection, target.hosting, target.queue, Recorder(snapshots))
         async with (
-            Snapshots(target.connection, target.session, target.hosting).watching(),
+            snapshots.watching(),
             standing_in(target.connection, target.session, target.queue, make_worker) as self._serving,
         ):
             yield

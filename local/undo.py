@@ -1,14 +1,20 @@
-"""Showing what the last input changed, taking it back, and taking that back in turn.
+"""Showing what the last task changed, taking it back, and taking that back in turn.
 
 An undo first records what it is about to replace, then writes the files, and last forks the conversation in place. If
-it is cut off, the input is still the last one, so running it again completes it, and `redo` reverses it.
+it is cut off, the task is still the last one, so running it again completes it, and `redo` reverses it.
+
+A worker needs the snapshots' lock when a command ends. So the lock is not held while commands are ended or a person is
+asked, and the plan is made anew after each of those.
 """
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count, zip_longest
+from os.path import lexists
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..client import Client
 from ..server import sending
@@ -22,25 +28,37 @@ from ..store.follower import Follower
 from . import control
 from .hosting import Hosting
 from .serving import taking_care
-from .snapshots import points
+from .snapshots import attribution, points
 from .snapshots.files import Snapshot, is_folder
 from .snapshots.git import Git
-from .snapshots.restore import Change, Plan, changed_by, plan, restore
-from .snapshots.taking import Snapshots
-from .snapshots.timeline import Stretch, Undone, in_thread
+from .snapshots.restore import Plan, plan, restore, steps_of
+from .snapshots.taking import Snapshots, isolation_of
+from .snapshots.task import Task, task_after
+from .snapshots.timeline import Undone, in_thread
+
+Choose = Callable[[Sequence[str]], Awaitable[Collection[str]]]
+"""Is given the paths that changed while a command ran, and returns those that are to stay as they are."""
 
 
 @dataclass(frozen=True)
 class Restored:
-    prompt: str | None
-    """The first of the inputs that were taken back, or brought back."""
     written: list[str]
     deleted: list[str]
     overwritten: list[str]
     """Those of both that had later changes."""
     kept: list[str]
-    """Files that still differ from the snapshot, since they are ignored or the input was not the one to change them."""
+    """Files that still differ from the snapshot, since they are ignored or the task was not the one to change them."""
     failures: Mapping[str, str]
+    prompt: str | None = None
+    """The first of the inputs that were taken back, or brought back."""
+    uncertain: Sequence[str] = ()
+    """What was taken back unasked, though it is known only to have changed while a command ran."""
+    moves: Sequence[str] = ()
+    """What has changed in git since the task began."""
+    left_sandbox: bool = False
+    files_only: bool = False
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """For a file that had two versions to keep, the path of the second."""
 
 
 class ConflictError(UsageError):
@@ -51,13 +69,21 @@ class ConflictError(UsageError):
         self.paths = paths
 
 
+class MovedError(UsageError):
+    """The files that are to be put back belong to another branch or commit. Nothing was touched."""
+
+
 async def diff(connection: Connection, session: str) -> bytes:
-    """A patch of what the last input changed, or has changed so far."""
-    async with _past(connection, session) as past:
-        work = await past.work_after(None)
-        steps = changed_by(work.changes)
-        old, new = {path: one[0][0] for path, one in steps.items()}, {path: one[-1][1] for path, one in steps.items()}
-        return await in_thread(work.git.diff, old, new)
+    """A patch of what the last task has changed. A file that others changed in between appears more than once."""
+    past = await _Past.of(connection, session)
+    async with past.locked():
+        task = await past.task_after(points.last_point(past.branch))
+        patches = []
+        for layer in zip_longest(*task.steps.values()):
+            steps = {path: step for path, step in zip(task.steps, layer, strict=True) if step}
+            old, new = {path: one.old for path, one in steps.items()}, {path: one.new for path, one in steps.items()}
+            patches.append(await in_thread(task.git.diff, old, new))
+        return b"".join(patches)
 
 
 async def undo(
@@ -66,56 +92,80 @@ async def undo(
     *,
     at: int | None = None,
     force: bool = False,
+    choose: Choose | None = None,
     settings: Mapping[str, Any] | None = None,
     worker_settings: Mapping[str, Any] = {},
 ) -> Restored:
-    """Take back the last input, or all after `at`. Unless `settings` are given for the fork, the present ones stay."""
-    async with _past(connection, session) as past:
+    """Take back the last task, or all after `at`. Unless `settings` are given for the fork, the present ones stay."""
+    past = await _Past.of(connection, session)
+    async with past.locked():
         # What cannot be done is refused before any work is ended for it.
         if at is not None or not past.state.unanswered:
-            past.stretches_after(at)
-        await past.interrupt()
-        point = points.last_point(past.branch) if at is None else at
-        work = await past.work_after(point)
-        made = await past.plan(work, force=force)
-        if await past.end_background(point):
-            made = await past.plan(work, force=force, since=made.now)
-        await in_thread(past.record, work, made)
-        prompt = next((text for before, text in points.prompts(past.branch) if before >= point), None)
-        restored = await in_thread(_put_back, work, made, prompt, force)
-        chosen = past.state.settings.to_keep if settings is None else settings
-        await control.fork(connection, session, point, settings=chosen, worker_settings=worker_settings)
-    return restored
+            point = points.last_point(past.branch) if at is None else at
+            points.stretches_after(point, past.branch, past.keeper.timeline.stretches)
+    await past.interrupt()
+    kept: Collection[str] = ()
+    inputs, has_ended_commands, may_ask = None, False, choose is not None
+    while True:
+        async with past.locked():
+            if inputs not in (None, inputs := past.inputs):
+                raise UsageError("the conversation has changed meanwhile, so no file was touched")
+            point = points.last_point(past.branch) if at is None else at
+            task = await past.task_after(point)
+            made = task.plan(kept)
+            uncertain = attribution.to_ask_about(task.steps, made.wanted)
+            moves = await in_thread(task.moves, made)
+            if not force:
+                if forbidding := [move.text for move in moves if move.forbids_undo]:
+                    raise MovedError(", and ".join(forbidding))
+                if conflicts := sorted(set(made.conflicts) - set(uncertain if may_ask else ())):
+                    raise ConflictError(conflicts)
+            lasting = set() if has_ended_commands else past.in_background(point)
+            if not (lasting or (may_ask and uncertain)):
+                await in_thread(past.record, task, made)
+                restored = await in_thread(_put_back, task.git, task.workspace, made, force)
+                fork = partial(control.fork, connection, session, point, worker_settings=worker_settings)
+                await fork(settings=settings or {}, keep_settings=settings is None)
+                break
+        if lasting:
+            await past.end_background(lasting)
+            has_ended_commands = True
+        elif choose:
+            kept, may_ask = await choose(uncertain), False
+    return replace(
+        restored,
+        prompt=next((text for before, text in points.prompts(past.branch) if before >= point), None),
+        kept=task.staying(made),
+        uncertain=() if choose else uncertain,
+        moves=[move.text for move in moves],
+        left_sandbox=task.left_sandbox,
+    )
 
 
 async def redo(connection: Connection, session: str, *, force: bool = False) -> Restored:
-    """Take back the last undo. That can be done until the next input."""
-    async with _past(connection, session) as past:
+    """Take back the last undo. If inputs have come since, the conversation stays and only the files come back."""
+    past = await _Past.of(connection, session)
+    async with past.locked():
         keeper = past.keeper
-        *earlier, last = keeper.timeline.undone or [None]
-        if last is None or any(isinstance(item, Received) and item.seq > last.seq for item in past.branch):
-            raise UsageError("there is nothing to redo: no undo has been made since the last input")
-        git = keeper.git(Path(last.workspace))
-        work = _Work(git, last.workspace, await in_thread(keeper.changes, git, last.changes))
-        made = await past.plan(work, force=force)
-        # These snapshots hold only what the undo wrote, so they tell nothing of other files.
-        made.others = []
-        shared = {item.seq for item in past.branch}
-        undone = [one for one in current_branch(past.items[: last.seq]) if one.seq not in shared]
-        prompt = next((one.text for one in undone if isinstance(one, Received)), None)
-        restored = await in_thread(_put_back, work, made, prompt, force)
-        await control.fork(connection, session, last.seq, settings=past.state.settings.to_keep)
-        keeper.update(undone=tuple(earlier))
-    return restored
-
-
-@dataclass(frozen=True)
-class _Work:
-    """What is to be shown or reversed."""
-
-    git: Git
-    workspace: str
-    changes: Sequence[Change]
+        undone = [one for one in keeper.timeline.undone if one.changes or not past.has_input_after(one.seq)]
+        if not undone:
+            raise UsageError("there is nothing to redo")
+        if past.state.unanswered or past.state.calls:
+            raise UsageError("the session is at work. Let it finish or interrupt it, and then redo")
+        last = undone.pop()
+        git, files_only = keeper.git(workspace := Path(last.workspace)), past.has_input_after(last.seq)
+        made = await in_thread(past.plan_redo, git, last)
+        if made.conflicts and not (force or files_only):
+            raise ConflictError(made.conflicts)
+        copies = _keep_both(workspace, made, overwrite=force)
+        restored = await in_thread(_put_back, git, workspace, made, force)
+        if not files_only:
+            await control.fork(connection, session, last.seq, keep_settings=True)
+        keeper.update(undone=tuple(undone))
+    shared = {item.seq for item in past.branch}
+    back = [one for one in current_branch(past.items[: last.seq]) if one.seq not in shared]
+    prompt = next((one.text for one in back if isinstance(one, Received)), None)
+    return replace(restored, prompt=prompt, files_only=files_only, copies=copies)
 
 
 class _Past:
@@ -130,27 +180,51 @@ class _Past:
         self._session = session
         self._snapshots = snapshots
 
-    async def read(self) -> None:
-        tail = await self._snapshots.tail()
-        await self._snapshots.finish(tail)
-        with self._connection.explaining():
-            self.items = await self._connection.logs.read(tail)
-        self.state, self.branch = tail.state, current_branch(self.items)
+    @classmethod
+    async def of(cls, connection: Connection, session: str) -> Self:
+        await sending.require_session(connection, session)
+        snapshots = Snapshots(connection, session, await Hosting.recall(connection, session))
+        if not snapshots.keeper.timeline.stretches:
+            raise UsageError(
+                f"this machine has no checkpoints of the session {session}. They are taken by chat, and by run "
+                "--checkpoints"
+            )
+        return cls(connection, session, snapshots)
+
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        """Hold the snapshots' lock, and read the log as it is now."""
+        async with self.keeper.locked():
+            tail = await self._snapshots.tail()
+            await self._snapshots.finish(tail)
+            with self._connection.explaining():
+                self.items = await self._connection.logs.read(tail)
+            self.state, self.branch = tail.state, current_branch(self.items)
+            yield
+
+    @property
+    def inputs(self) -> list[str]:
+        return [item.id for item in self.branch if isinstance(item, Received)]
+
+    def has_input_after(self, seq: int) -> bool:
+        return any(isinstance(item, Received) and item.seq > seq for item in self.items)
 
     async def interrupt(self) -> None:
         """End the work, so that no command writes behind the undo. An input that still waited gets into the log."""
         connection, session = self._connection, self._session
-        if (self.keeper.timeline.open or self.state.unanswered) and (await sending.locate(connection, session)).is_open:
+        is_at_work = self.keeper.timeline.open or self.state.unanswered or self.state.calls
+        if is_at_work and (await sending.locate(connection, session)).is_open:
             async with taking_care(connection, session):
                 await Client(connection).interrupt(session)
-            await self.read()
 
-    async def end_background(self, point: int) -> bool:
-        """End the background commands that a fork at this point would end too late. Returns whether there were any."""
+    def in_background(self, point: int) -> set[str]:
+        """The commands that a fork at this point would end too late."""
+        return {call_id for call_id, call in self.state.background.items() if call.jobs[0].since > point}
+
+    async def end_background(self, lasting: set[str]) -> None:
         connection, session = self._connection, self._session
-        lasting = {call_id for call_id, call in self.state.background.items() if call.jobs[0].since > point}
-        if not (lasting and (found := await sending.locate(connection, session)).is_open):
-            return False
+        if not (found := await sending.locate(connection, session)).is_open:
+            return
         follower = Follower(connection.logs, session, await self._snapshots.tail())
         async with taking_care(connection, session), aclosing(follower.batches()) as batches:
             for call_id in lasting:
@@ -158,61 +232,56 @@ class _Past:
                 await sending.deliver(connection, session, cancel, str(found.queue))
             while lasting & follower.state.background.keys() and await anext(batches, None) is not None:
                 pass
-        await self.read()
-        return True
 
-    def stretches_after(self, point: int | None) -> list[Stretch]:
-        """None stands for the point before the last input."""
-        point = points.last_point(self.branch) if point is None else point
-        return points.stretches_after(point, self.branch, self.keeper.timeline.stretches)
+    async def task_after(self, point: int) -> Task:
+        with self._connection.explaining():
+            return await task_after(
+                point, self._session, self.branch, self.state, self._snapshots, self._connection.logs
+            )
 
-    async def work_after(self, point: int | None) -> _Work:
-        stretches = self.stretches_after(point)
-        git = self.keeper.git(Path(workspace := stretches[0].workspace))
-        pairs = ((one.before, self._snapshots.so_far(git, one, self.state)) for one in stretches)
-        return _Work(git, workspace, await in_thread(self.keeper.changes, git, pairs))
-
-    async def plan(self, work: _Work, *, force: bool, since: Snapshot | None = None) -> Plan:
-        """What has changed `since` counts as part of the work."""
-        saved = {path: entry for before, _ in work.changes for path, entry in before.entries.items()}
-        left = {path: mark for path, mark in work.changes[0][0].left.items() if path not in saved}
-        scope = await in_thread(self._snapshots.scope, work.workspace, self.state, Snapshot(saved, left))
-        now = self.keeper.load(work.git, await in_thread(self.keeper.take, work.git, scope))
-        made = plan([*work.changes, (since, now)] if since else work.changes, now)
-        if made.conflicts and not force:
-            raise ConflictError(made.conflicts)
-        return made
-
-    def record(self, work: _Work, made: Plan) -> None:
+    def record(self, task: Task, made: Plan) -> None:
         """Keep what `redo` needs."""
-        replaced = Snapshot({path: entry for path in made.wanted if (entry := made.now.entries.get(path))})
+        replaced = Snapshot({path: entry for path in made.wanted if (entry := made.present.get(path))})
         written = Snapshot({path: entry for path, entry in made.wanted.items() if entry})
-        before, after = self.keeper.save(work.git, replaced, written)
         undone = list(self.keeper.timeline.undone)
-        was_cut_off = undone and any(item.seq == undone[-1].seq for item in self.branch)
-        changes = (*(undone.pop().changes if was_cut_off else ()), (before, after))
-        self.keeper.update(undone=(*undone, Undone(seq=self.state.seq, workspace=work.workspace, changes=changes)))
+        is_on_branch = undone and any(item.seq == undone[-1].seq for item in self.branch)
+        was_cut_off = is_on_branch and not self.has_input_after(undone[-1].seq)
+        changes = list(undone.pop().changes if was_cut_off else ())
+        with task.git.whole_or_not_at_all():
+            if made.wanted:
+                before, after = self.keeper.save(task.git, replaced, written)
+                changes.append((before, after))
+            last = Undone(seq=self.state.seq, workspace=str(task.workspace), changes=tuple(changes))
+            self.keeper.update(undone=(*undone, last))
+
+    def plan_redo(self, git: Git, undone: Undone) -> Plan:
+        load = partial(self.keeper.load, git)
+        steps = steps_of([(load(before), load(after)) for before, after in undone.changes])
+        scope = self._snapshots.scope(undone.workspace, isolation_of(self.state))
+        return plan(steps, load(self.keeper.take_only(git, scope, steps.keys())), Snapshot())
 
 
-@asynccontextmanager
-async def _past(connection: Connection, session: str) -> AsyncIterator[_Past]:
-    """It holds the snapshots' lock."""
-    await sending.require_session(connection, session)
-    snapshots = Snapshots(connection, session, await Hosting.recall(connection, session))
-    if not snapshots.keeper.timeline.stretches:
-        raise UsageError(
-            f"this machine has no checkpoints of the session {session}. They are taken by chat, and by run "
-            "--checkpoints"
-        )
-    async with snapshots.keeper.locked():
-        past = _Past(connection, session, snapshots)
-        await past.read()
-        yield past
+def _keep_both(workspace: Path, made: Plan, *, overwrite: bool) -> dict[str, str]:
+    """Change a redo's plan so that a file that has changed since the undo loses neither of its versions."""
+    copies = {}
+    for path in made.conflicts:
+        other = made.present.get(path) if overwrite else made.wanted.pop(path)
+        if not overwrite and other and path not in made.present:
+            made.wanted[path] = other
+        elif other and not is_folder(other):
+            names = (f"{path}.{'later' if overwrite else 'undone'}{number or ''}" for number in count())
+            copies[path] = next(name for name in names if not lexists(workspace / name) and name not in made.wanted)
+            made.wanted[copies[path]] = other
+        elif not overwrite:
+            made.kept.append(path)
+    if not overwrite:
+        made.conflicts = []
+    return copies
 
 
-def _put_back(work: _Work, made: Plan, prompt: str | None, force: bool) -> Restored:
-    with work.git.reading() as read:
-        failures = restore(Path(work.workspace), made, read)
+def _put_back(git: Git, workspace: Path, made: Plan, force: bool) -> Restored:
+    with git.reading() as read:
+        failures = restore(workspace, made, read)
     if failures and not force:
         causes = "".join(f"\n  {path}: {why}" for path, why in list(failures.items())[:20])
         raise DawamError(
@@ -220,17 +289,10 @@ def _put_back(work: _Work, made: Plan, prompt: str | None, force: bool) -> Resto
             f"--force to go on without them:{causes}"
         )
     done = {path: entry for path, entry in made.wanted.items() if path not in failures}
-    ignored = {
-        path
-        for before, after in work.changes
-        for path, mark in before.left.items()
-        if after.left.get(path) != mark and not Path(work.workspace, path).is_dir()
-    }
     return Restored(
-        prompt,
         written=[path for path, entry in done.items() if entry and not is_folder(entry)],
-        deleted=[path for path, entry in done.items() if not entry and not is_folder(made.now.entries[path])],
+        deleted=[path for path, entry in done.items() if not entry and not is_folder(made.present[path])],
         overwritten=made.conflicts,
-        kept=sorted({*made.kept, *made.others, *ignored}),
+        kept=made.kept,
         failures=failures,
     )

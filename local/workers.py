@@ -4,6 +4,8 @@ import sys
 from collections.abc import Collection
 from dataclasses import replace
 
+from temporalio.worker import Interceptor
+
 from ..client import Client
 from ..server.connection import Connection
 from ..session.approval_rules import misspelt_rules
@@ -20,7 +22,7 @@ class SessionWorker(Worker):
 
     _without_sandbox = "ask"
 
-    def __init__(self, connection: Connection, hosting: Hosting, queue: str) -> None:
+    def __init__(self, connection: Connection, hosting: Hosting, queue: str, *interceptors: Interceptor) -> None:
         if hosting.settings.get("tools") and hosting.folder not in sys.path:
             sys.path.append(hosting.folder)
         hosted = replace(connection, config=connection.config.changed(**hosting.settings))
@@ -28,7 +30,7 @@ class SessionWorker(Worker):
         self._mcp_servers = hosting.mcp_servers or {}
         self._given_rules = hosting.replaced_rules or RuleLists()
         super().__init__(Client(hosted, queue), workspace=hosting.workspace)
-        self._filters.append(Family(connection, hosting.session, paused=False))
+        self._filters += [Family(connection, hosting.session, paused=False), *interceptors]
 
     def check_rules(self, rules: Collection[str]) -> None:
         """Refuse an approval rule that names none of this worker's tools."""

@@ -10,7 +10,7 @@ app = Typer()
 
 @app.command()
 def diff(session: o.SessionId) -> None:
-    """Show what the last input changed in the workspace. Needs checkpoints."""
+    """Show what the last task changed in the workspace. Needs checkpoints."""
     from .. import checkpoints
 
     finish(checkpoints.diff(session))
@@ -18,7 +18,7 @@ def diff(session: o.SessionId) -> None:
 
 @app.command()
 def undo(session: o.SessionId, force: o.Overwrite = False) -> None:
-    """Take the last input back, files and conversation. Repeat it to go further back."""
+    """Take the last task back, files and conversation. Repeat it to go further back."""
     from .. import checkpoints
 
     finish(checkpoints.undo(session, force=force))
@@ -26,7 +26,7 @@ def undo(session: o.SessionId, force: o.Overwrite = False) -> None:
 
 @app.command()
 def redo(session: o.SessionId, force: o.Overwrite = False) -> None:
-    """Take the last undo back. That can be done until the next input."""
+    """Take the last undo back. After later inputs, only its files come back."""
     from .. import checkpoints
 
     finish(checkpoints.redo(session, force=force))

@@ -1,4 +1,4 @@
-"""What an input changed in a workspace, and what an undo put back."""
+"""What a task changed in a workspace, and what an undo put back."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from ...session.text import one_line
 from ..text import safe
 from .line import Line
 
+ANSWERS = "Type y for all, n for none, the numbers of those to keep, or c to cancel."
 _NAMED = 20
 _STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
@@ -19,17 +20,31 @@ def diff_lines(patch: bytes) -> list[Line]:
     return lines
 
 
+def question_lines(paths: Sequence[str]) -> list[Line]:
+    rows = [Line(f"{number:>4}  {_name(path)}") for number, path in enumerate(paths, 1)]
+    heading = Line("These changed while a command ran, so some may be your own work:", "yellow")
+    return [heading, *rows, Line(f"Take them back too? {ANSWERS}", "bold yellow")]
+
+
 def restored_lines(restored: Restored, did: str) -> list[Line]:
     lines = [Line(f"{did}: {one_line(restored.prompt, 60)}" if restored.prompt else f"{did}.")]
+    if restored.files_only:
+        lines = [Line(f"{did} only the files of the last undo, since the conversation has gone on.")]
+    copies = [f"{path} (as {copy.rpartition('/')[2]})" for path, copy in restored.copies.items()]
     for label, paths, style in (
         ("Restored", restored.written, "dim"),
         ("Deleted", restored.deleted, "dim"),
+        ("Changed while a command ran, and so taken for the agent's work", restored.uncertain, "yellow"),
         ("Later changes were overwritten in", restored.overwritten, "yellow"),
-        ("Left as they are, since they changed at another time or are ignored", restored.kept, "yellow"),
+        ("Changed since the undo, so the other version lies beside", copies, "yellow"),
+        ("Left as they are, since they are not the agent's work or are ignored", restored.kept, "yellow"),
+        ("This stays as it is in git", restored.moves, "yellow"),
         ("Could not put back", [f"{path} ({why})" for path, why in restored.failures.items()], "red"),
     ):
         if paths:
             lines.append(Line(f"{label}: {names(paths)}", style))
+    if restored.left_sandbox:
+        lines.append(Line("Commands or tools ran outside the sandbox. What they did elsewhere may stay.", "yellow"))
     return lines
 
 

@@ -4,6 +4,6 @@ A snapshot lists each file, link and folder with its mode and the id of its cont
 never asked to add or check out a file: it would convert line ends, lose modes and empty folders, and stop at nested
 repositories. So `scan.py` reads the files and `restore.py` writes them, and neither ever follows a link.
 
-`taking.py` takes one snapshot just before an input is sent, and one when it is answered. Only what differs between the
-two is the input's to take back.
+`taking.py` takes one just before an input is sent, and `recording.py` asks for one on each side of every call that may
+write. `attribution.py` holds them against the log, and says which changes are the task's to take back.
 """

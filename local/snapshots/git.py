@@ -4,6 +4,7 @@ It has no index, refs or configuration, so a process that is killed leaves no lo
 environment made here, and is never pointed at a workspace's `.git`, whose configuration could name programs to run.
 """
 
+import errno
 import hashlib
 import os
 import shutil
@@ -21,6 +22,8 @@ from ...store.disk import write_atomically
 from .files import Entry, blob_of, mode_of
 
 _PATIENCE_SECONDS = 60
+_SPARE_BYTES = 200 * 10**6
+"""What is left free for the server and the logs, which share the disk. On a small disk it is a tenth."""
 _SETTINGS = ("core.fsmonitor=false", "core.quotePath=false", "core.protectNTFS=false", "core.compression=1")
 
 
@@ -70,9 +73,7 @@ class Git:
             for needed in (self._packs, folder / "refs", folder / "info"):
                 needed.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / "HEAD", b"ref: refs/heads/main\n")
-        for pattern in ("objects/pack/tmp_*", "objects/pack/*.keep", "fast_import_crash_*"):
-            for abandoned in folder.glob(pattern):
-                abandoned.unlink(missing_ok=True)
+        self._delete_abandoned()
 
     def run(self, *arguments: str, feed: bytes = b"", cwd: Path | None = None, **variables: str) -> bytes:
         try:
@@ -88,20 +89,40 @@ class Git:
             raise SnapshotError(f"git {arguments[0]} took more than {_PATIENCE_SECONDS} s") from None
         # A command that only looks something up says "none" with the code 1 and no words.
         if done.returncode not in (0, 1) or (done.returncode and done.stderr and arguments[0] != "check-ignore"):
-            raise _failed(arguments[0], done.stderr)
+            raise self._failed(done.stderr)
         return done.stdout
 
     @contextmanager
     def writing(self) -> Iterator[Callable[[bytes], str]]:
         """A function that stores content and gives its id. All of it is on disk, as one pack, once the block ends."""
-        with self._talking("-c", "fastimport.unpackLimit=0", "fast-import", "--quiet", "--done", "--depth=0") as pipes:
+        disk = shutil.disk_usage(self.folder)
+        room = disk.free - min(_SPARE_BYTES, disk.total // 10)
+        arguments = ("-c", "fastimport.unpackLimit=0", "fast-import", "--quiet", "--done", "--depth=0")
+        with self.whole_or_not_at_all(), self._talking(*arguments) as pipes:
 
             def write(data: bytes) -> str:
+                nonlocal room
+                if (room := room - len(data)) < 0:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 pipes[0].writelines([b"blob\ndata %d\n" % len(data), data])
                 return blob_id(data)
 
             yield write
             pipes[0].write(b"done\n")
+
+    @contextmanager
+    def whole_or_not_at_all(self) -> Iterator[None]:
+        """If the block fails, delete the packs that it wrote. Git keeps even one that it could not finish."""
+        earlier = set(self._packs.glob("*"))
+        try:
+            yield
+        except BaseException as error:
+            for path in set(self._packs.glob("*")) - earlier:
+                path.unlink(missing_ok=True)
+            self._delete_abandoned()
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise SnapshotError(f"the disk of {self.folder} is too full. Free some space") from None
+            raise
 
     @contextmanager
     def reading(self) -> Iterator[Callable[[str], bytes]]:
@@ -134,12 +155,24 @@ class Git:
     def keep_only(self, blobs: Iterable[str]) -> None:
         """Put these in one pack, and then delete all else."""
         listed = "".join(f"{blob}\n" for blob in blobs).encode()
-        pack = self.run("pack-objects", "-q", "--window=0", str(self._packs / "pack"), feed=listed).decode().strip()
+        with self.whole_or_not_at_all():
+            pack = self.run("pack-objects", "-q", "--window=0", str(self._packs / "pack"), feed=listed).decode().strip()
         for path in self._packs.iterdir():
             if path.stem != f"pack-{pack}":
                 path.unlink()
         for loose in self._packs.parent.glob("??"):
             shutil.rmtree(loose)
+
+    def pack_count(self) -> int:
+        return len(list(self._packs.glob("*.pack")))
+
+    def _delete_abandoned(self) -> None:
+        for pattern in ("objects/pack/tmp_*", "objects/pack/*.keep", "fast_import_crash_*"):
+            for abandoned in self.folder.glob(pattern):
+                abandoned.unlink(missing_ok=True)
+
+    def _failed(self, words: bytes) -> SnapshotError:
+        return SnapshotError(f"git failed in {self.folder}: {one_line(words.decode(errors='replace'), 300)}")
 
     @contextmanager
     def _talking(self, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
@@ -158,8 +191,4 @@ class Git:
                 yield process.stdin, process.stdout
             if process.wait():
                 errors.seek(0)
-                raise _failed("", errors.read())
-
-
-def _failed(command: str, words: bytes) -> SnapshotError:
-    return SnapshotError(one_line(f"git {command} failed: {words.decode(errors='replace')}", 300))
+                raise self._failed(errors.read())

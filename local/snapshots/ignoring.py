@@ -50,8 +50,7 @@ class Ignoring:
         return workspace
 
     def _read(self, root: Path, top: Path) -> None:
-        folder, prefix = _pointed_to(root / ".git"), _prefix(root, top)
-        shared = _pointed_to(folder / "commondir") if os.path.lexists(folder / "commondir") else folder
+        (folder, shared), prefix = git_folders(root), _prefix(root, top)
         self._patterns += [_under(prefix, line) for line in _lines(shared / "info" / "exclude")]
         # An index that only its own repository can read, such as a split one, leaves the patterns to decide alone.
         with suppress(SnapshotError, OSError):
@@ -72,6 +71,12 @@ class Ignoring:
         arguments = ("check-ignore", "--no-index", "--stdin", "-z")
         found = self._git.run(*arguments, feed=joined(asked), cwd=self._workspace, GIT_WORK_TREE=str(top))
         return {path.removeprefix("./") for path in split(found)}
+
+
+def git_folders(root: Path) -> tuple[Path, Path]:
+    """The folder of a working tree's own files, such as HEAD, and the one that it shares with other worktrees."""
+    folder = _pointed_to(root / ".git")
+    return folder, _pointed_to(folder / "commondir") if os.path.lexists(folder / "commondir") else folder
 
 
 def _prefix(folder: Path, top: Path) -> str:

@@ -1,20 +1,57 @@
 """Where in a log the files can go back to, and which stretches of work lie after such a point. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise, takewhile
 
 from ...session.errors import UsageError
-from ...session.items import Answered, Arrived, Item, Received, Rejected, Resulted, input_id
+from ...session.inbox import Continue
+from ...session.items import (
+    Answered,
+    Arrived,
+    Controlled,
+    Crashed,
+    Dequeued,
+    Forked,
+    Item,
+    Received,
+    Rejected,
+    Responded,
+    Resulted,
+    input_id,
+)
 from ...session.text import one_line
 from .timeline import Stretch
 
 
 def prompts(branch: Sequence[Item]) -> list[tuple[int, str]]:
-    """Each prompt of a branch, with the item before it arrived."""
+    """The first prompt of each task on a branch, with the item before it."""
+    return [(point, item.text) for point, item in _tasks(branch)]
+
+
+def _tasks(branch: Sequence[Item]) -> Iterator[tuple[int, Received | Dequeued]]:
+    """An input that joins while another awaits its answer steers that task, and begins none.
+
+    One that was queued begins a task when it joins, so its point lies after the work that went on while it waited.
+    """
+    unanswered, last_work = set[str](), 0
     before: dict[str | None, int] = {}
     for earlier, item in pairwise(branch):
-        before.setdefault(_input_of(item), earlier.seq)
-    return [(before[item.id], item.text) for item in branch if isinstance(item, Received)]
+        arrived = before.setdefault(_input_of(item), earlier.seq)
+        match item:
+            case Received(delivery="queue"):
+                pass
+            case Received() | Dequeued():
+                if not unanswered:
+                    yield arrived if arrived >= last_work else earlier.seq, item
+                unanswered.add(item.id)
+            case Controlled(control=Continue(), refusal=None) | Crashed():
+                unanswered.add(item.id)
+            case Answered() if not unanswered.isdisjoint(item.inputs):
+                unanswered, last_work = unanswered - set(item.inputs), item.seq
+            case Responded() | Resulted():
+                last_work = item.seq
+            case Forked():
+                unanswered = set()
 
 
 def last_point(branch: Sequence[Item]) -> int:
@@ -31,8 +68,8 @@ def stretches_after(point: int, branch: Sequence[Item], kept: Sequence[Stretch])
     ids = set(map(_input_of, later))
     stretches = [one for one in kept if one.input_id in ids]
     covered = {one.input_id for one in stretches}
-    for item in later:
-        if isinstance(item, Received) and item.id not in covered:
+    for _, item in _tasks(branch):
+        if item.seq > point and item.id not in covered:
             raise UsageError(
                 f"there is no checkpoint from before the input {one_line(item.text, 60)!r}. To take back only the "
                 f"conversation, fork at {point}"
@@ -48,7 +85,7 @@ def stretches_after(point: int, branch: Sequence[Item], kept: Sequence[Stretch])
 
 
 def ended_at(stretch: Stretch, items: Sequence[Item]) -> float | None:
-    """When its input was answered, and any calls that were cancelled with it had ended. None until it is answered."""
+    """When its input was answered, and any calls that outlasted it had ended. None until it is answered."""
     for index, item in enumerate(items):
         is_rejection = isinstance(item, Rejected) and item.id == stretch.input_id
         if is_rejection or (isinstance(item, Answered) and stretch.input_id in item.inputs):
@@ -58,4 +95,6 @@ def ended_at(stretch: Stretch, items: Sequence[Item]) -> float | None:
 
 
 def _input_of(item: Item) -> str | None:
+    if isinstance(item, Dequeued):
+        return item.id
     return item.input.id if isinstance(item, Arrived) else input_id(item)

@@ -4,67 +4,78 @@ import errno
 import os
 import secrets
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from .files import Entry, Snapshot, blob_of, folder_of, is_folder, mode_of, new_entry, same
-
-Change = tuple[Snapshot, Snapshot]
-"""The workspace before some work, and after it."""
+from ...activities.operations.rewriting import replace_file
+from .files import Entry, Snapshot, blob_of, folder_of, folders_above, identity_of, is_folder, mode_of, new_entry, same
 
 _PLAIN_FOLDER = new_entry(stat.S_IFDIR | 0o755)
 
 
+class Step(NamedTuple):
+    """One change to a path. None stands for no file."""
+
+    old: Entry | None
+    new: Entry | None
+    is_certain: bool = True
+    """Otherwise it is known only to have happened while a command ran."""
+
+
+Steps = Mapping[str, Sequence[Step]]
+"""The changes to reverse, for each path and with the oldest first."""
+
+
 @dataclass
 class Plan:
-    now: Snapshot
+    present: dict[str, Entry]
     wanted: dict[str, Entry | None] = field(default_factory=dict)
     """What each path is to become. None deletes it."""
     conflicts: list[str] = field(default_factory=list)
-    """Those of the wanted paths that something else has changed since."""
+    """Those of the wanted paths that something else has changed between their steps, or since."""
     kept: list[str] = field(default_factory=list)
     """Paths that cannot be put back, since they are now left out."""
-    others: list[str] = field(default_factory=list)
-    """Files that stay different from the first snapshot, since something else changed them."""
 
 
-def changed_by(changes: Sequence[Change]) -> dict[str, list[tuple[Entry | None, Entry | None]]]:
-    """For each path, what it was and became in each of the changes that touched it, the oldest first."""
-    steps: dict[str, list[tuple[Entry | None, Entry | None]]] = {}
-    for before, after in changes:
+def steps_of(pairs: Sequence[tuple[Snapshot, Snapshot]]) -> Steps:
+    """All that differs within each pair of snapshots."""
+    steps: dict[str, list[Step]] = {}
+    for before, after in pairs:
         for path in before.differing(after):
             if not (before.leaves_out(path) or after.leaves_out(path)):
-                steps.setdefault(path, []).append((before.entries.get(path), after.entries.get(path)))
-    return dict(sorted(steps.items()))
+                steps.setdefault(path, []).append(Step(before.entries.get(path), after.entries.get(path)))
+    return steps
 
 
-def plan(changes: Sequence[Change], now: Snapshot) -> Plan:
-    made, steps = Plan(now), changed_by(changes)
-    for path, history in steps.items():
-        present, original = now.entries.get(path), history[0][0]
-        if now.leaves_out(path):
+def plan(steps: Steps, now: Snapshot, first: Snapshot, ignored: Snapshot | None = None) -> Plan:
+    """`ignored` has some of the paths that `now` leaves out. `first` has the folders that may have to be made again."""
+    made = Plan(now.entries | ignored.entries if ignored else now.entries)
+    for path, history in sorted(steps.items()):
+        present, original = made.present.get(path), history[0].old
+        next_seen = [*(step.old for step in history[1:]), present]
+        is_unbroken = all(same(step.new, seen) for step, seen in zip(history, next_seen, strict=True))
+        # Nobody can tell who else has changed an ignored file, so that is no reason to refuse the whole undo.
+        if now.leaves_out(path) and not (ignored and not ignored.leaves_out(path) and is_unbroken):
             made.kept.append(path)
         elif not same(present, original):
             made.wanted[path] = original
-            next_seen = [*(old for old, _ in history[1:]), present]
-            if not all(same(new, seen) for (_, new), seen in zip(history, next_seen, strict=True)):
+            if not is_unbroken:
                 made.conflicts.append(path)
     # Someone may have deleted the folder round a file that is to come back.
     for path in [path for path, entry in made.wanted.items() if entry]:
-        while (path := path.rpartition("/")[0]) and path not in now.entries and path not in made.wanted:
-            made.wanted[path] = next((one.entries[path] for one, _ in changes if path in one.entries), _PLAIN_FOLDER)
-    first = changes[0][0]
-    for path in first.differing(now):
-        if path not in made.wanted and not is_folder(now.entries.get(path, first.entries.get(path))):
-            made.others.append(path)
+        for folder in folders_above(path):
+            if folder not in made.present and folder not in made.wanted:
+                entry = first.entries.get(folder)
+                made.wanted[folder] = entry if is_folder(entry) else _PLAIN_FOLDER
     return made
 
 
 def restore(workspace: Path, made: Plan, read: Callable[[str], bytes]) -> dict[str, str]:
-    """Returns why each path that could not be put back was not. A file is replaced whole, or not at all."""
-    wanted, now = made.wanted, made.now
+    """Returns why each path that could not be put back was not."""
+    wanted = made.wanted
     failures: dict[str, str] = {}
 
     def attempt(path: str, action: Callable[..., None], *arguments: object) -> None:
@@ -75,7 +86,7 @@ def restore(workspace: Path, made: Plan, read: Callable[[str], bytes]) -> dict[s
             failures.setdefault(path, error.strerror or str(error))
 
     for path in sorted(wanted, reverse=True):
-        present, entry = now.entries.get(path), wanted[path]
+        present, entry = made.present.get(path), wanted[path]
         if present and (entry is None or is_folder(entry) != is_folder(present)):
             attempt(path, _remove, present)
     for path in sorted(wanted):
@@ -113,23 +124,50 @@ def _remove(folder: int, name: str, present: Entry) -> None:
 
 def _make(folder: int, name: str, entry: Entry, data: bytes) -> None:
     if is_folder(entry):
-        with suppress(FileExistsError):
+        try:
             os.mkdir(name, 0o700, dir_fd=folder)
-        return
+        except FileExistsError:
+            return
+    elif stat.S_ISLNK(mode_of(entry)):
+        _make_link(folder, name, data)
+    else:
+        _leave_new_hard_link(folder, name, entry)
+        replace_file(folder, name, data, mode=stat.S_IMODE(mode_of(entry)))
+    _give_back(folder, name, entry)
+
+
+def _make_link(folder: int, name: str, target: bytes) -> None:
     staged = f".dawam-{secrets.token_hex(8)}"
     try:
-        if stat.S_ISLNK(mode_of(entry)):
-            os.symlink(data, staged, dir_fd=folder)
-        else:
-            with os.fdopen(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fchmod(file.fileno(), stat.S_IMODE(mode_of(entry)))
+        os.symlink(target, staged, dir_fd=folder)
         os.rename(staged, name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(staged, dir_fd=folder)
 
 
-def _set_mode(folder: int, _: str, entry: Entry) -> None:
-    os.fchmod(folder, stat.S_IMODE(mode_of(entry)))
+def _leave_new_hard_link(folder: int, name: str, entry: Entry) -> None:
+    """The name may have become a hard link to some other file, even outside the workspace. That must not be written."""
+    with suppress(FileNotFoundError):
+        status, saved = os.stat(name, dir_fd=folder, follow_symlinks=False), identity_of(entry)
+        if status.st_nlink > 1 and not (saved and saved.inode == status.st_ino):
+            os.unlink(name, dir_fd=folder)
+
+
+def _give_back(folder: int, name: str, entry: Entry) -> None:
+    """What we have made anew, now or in a command, belongs to us. It gets its owner back, as far as we may do that."""
+    status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+    # Where the snapshot names no owner, that of the folder is the best guess.
+    uid, gid, _ = identity_of(entry) or (os.fstat(folder).st_uid, os.fstat(folder).st_gid, 0)
+    if status.st_uid != os.geteuid() or (status.st_uid, status.st_gid) == (uid, gid):
+        return
+    with suppress(PermissionError):
+        os.chown(name, uid, gid, dir_fd=folder, follow_symlinks=False)
+    if stat.S_ISREG(status.st_mode) and status.st_mode & (stat.S_ISUID | stat.S_ISGID):
+        # A change of owner clears these bits.
+        with os.fdopen(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
+            _set_mode(file.fileno(), name, entry)
+
+
+def _set_mode(descriptor: int, _: str, entry: Entry) -> None:
+    os.fchmod(descriptor, stat.S_IMODE(mode_of(entry)))

@@ -1,5 +1,6 @@
 """Reading a workspace into a snapshot."""
 
+import errno
 import os
 import stat
 import sys
@@ -9,7 +10,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from .files import Snapshot, folder_of, new_entry
+from . import heads
+from .files import Snapshot, folder_of, folders_above, new_entry
 from .git import Git, UnfitError
 from .ignoring import Ignoring
 
@@ -18,8 +20,8 @@ MAX_BYTES = 500 * 10**6
 _KINDS = (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
 _SECOND = 10**9
 
-_Status = tuple[int, int, int, int]
-"""A path's mode, the time of its last change of any kind, its mark and its size. A mark outlasts a rename."""
+_Status = tuple[int, int, int, os.stat_result]
+"""A path's mode, the time of its last change of any kind, its mark and all the rest. A mark outlasts a rename."""
 
 
 @dataclass(frozen=True)
@@ -39,23 +41,49 @@ def scan(git: Git, scope: Scope, known: Snapshot, store: Callable[[bytes], str])
     """Only files that have changed since `known` are read. Nothing is, if the workspace is too large."""
     began, until = time.time_ns(), int(scope.until * _SECOND) if scope.until else sys.maxsize
     found, left = _walk(git, scope)
-    snapshot = Snapshot(left=left)
-    for path, (mode, changed, mark, _) in found.items():
+    snapshot = Snapshot(left=left, heads=heads.read(scope.workspace, left))
+    for path, (mode, changed, mark, status) in found.items():
         entry = known.entries.get(path)
         if changed > until:
             if not (entry := scope.earlier.entries.get(path)):
                 continue
         elif stat.S_ISDIR(mode):
-            entry = new_entry(mode)
-        elif not (entry and entry.endswith(f" {changed}:{mark}")):
+            entry = new_entry(mode, "", _stamp(status))
+        elif not (entry and entry.endswith(f"@{changed}:{mark}")):
             if (data := _read(scope.workspace, path, mode)) is None:
                 left[path] = mark
                 continue
             # Within one tick of the file system's clock, a second write would leave the times as they are.
             tick = _SECOND // 20 if changed % _SECOND else 2 * _SECOND
-            entry = new_entry(mode, store(data), f"{changed}:{mark}" if changed < began - tick else "")
+            entry = new_entry(mode, store(data), _stamp(status, f"{changed}:{mark}" if changed < began - tick else ""))
         snapshot.entries[path] = entry
     return snapshot
+
+
+def look(scope: Scope, paths: Collection[str], store: Callable[[bytes], str], most_bytes: int = MAX_BYTES) -> Snapshot:
+    """A snapshot of only these paths and the folders above them, whether or not they are ignored."""
+    entries, seen = {}, set()
+    for path in {*paths, *(folder for one in paths for folder in folders_above(one))}:
+        if ".git" in path.split("/") or any(one in scope.guarded for one in (path, *folders_above(path))):
+            continue
+        try:
+            with folder_of(scope.workspace, path) as (folder, name):
+                status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                seen.add(path)
+            continue
+        mode = status.st_mode
+        can_be_saved = stat.S_IFMT(mode) in _KINDS and status.st_size <= most_bytes
+        if stat.S_ISDIR(mode):
+            entries[path] = new_entry(mode, "", _stamp(status))
+        elif can_be_saved and (data := _read(scope.workspace, path, mode)) is not None:
+            entries[path] = new_entry(mode, store(data), _stamp(status))
+    return Snapshot(entries, only=frozenset(seen | entries.keys()))
+
+
+def _stamp(status: os.stat_result, version: str = "") -> str:
+    return f"{status.st_uid}:{status.st_gid}:{status.st_ino}@{version}"
 
 
 def _walk(git: Git, scope: Scope) -> tuple[dict[str, _Status], dict[str, int]]:
@@ -97,7 +125,7 @@ def _walk(git: Git, scope: Scope) -> tuple[dict[str, _Status], dict[str, int]]:
             if kind == stat.S_IFDIR:
                 folders.append(path)
             else:
-                size += status[3]
+                size += status[3].st_size
         _check_size(workspace, len(found), size)
     return found, left
 
@@ -111,7 +139,7 @@ def _listing(workspace: Path, folder: str) -> dict[str, _Status]:
             except FileNotFoundError:
                 continue
             mark = hash((status.st_ino, status.st_size, status.st_mtime_ns))
-            listing[prefix + entry.name] = status.st_mode, status.st_ctime_ns, mark, status.st_size
+            listing[prefix + entry.name] = status.st_mode, status.st_ctime_ns, mark, status
     return listing
 
 

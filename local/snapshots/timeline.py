@@ -4,11 +4,11 @@ import asyncio
 import os
 import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import Literal, TypeVar, TypeVarTuple
 
 from pydantic import ValidationError
 
@@ -17,24 +17,37 @@ from ...server.presence import holding
 from ...session.record import Record, Versioned
 from ...store.blobs import session_key
 from ...store.disk import read_if_present, write_atomically
-from .files import Snapshot, blob_of
+from .files import Snapshot, named_in
 from .git import Git, SnapshotError
-from .restore import Change
-from .scan import Scope, scan
+from .scan import MAX_BYTES, Scope, look, scan
 
 KEPT = 50
 """At twice as many stretches, the oldest go."""
 SESSION_BYTES = 10**9
 TOTAL_BYTES = 5 * 10**9
 KEPT_DAYS = 30
+_MOST_PACKS = 500
 _LOCK_POLL_SECONDS = 0.02
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
+class Mark(Record):
+    """A snapshot, and what happened at that moment."""
+
+    snapshot: str
+    is_partial: Literal[True] | None = None
+    """It has only the file of an `Edit` or `Write`."""
+    started: str | None = None
+    """An operation, of the session or of the subagent in `session`."""
+    session: str | None = None
+    ended: str | None = None
+    answered: Literal[True] | None = None
+
+
 class Stretch(Record):
-    """The work from one input, or one `continue`, to its answer or to the next. Snapshots are named by their blobs."""
+    """The time from one input, or one `continue`, to the next. Snapshots are named by their blobs."""
 
     input_id: str
     seq: int
@@ -42,6 +55,19 @@ class Stretch(Record):
     workspace: str
     before: str
     after: str | None = None
+    """The last whole snapshot when the work was done. Until then the stretch is open."""
+    marks: tuple[Mark, ...] | None = None
+    """Releases through c5df38a made none."""
+
+    @property
+    def all_marks(self) -> tuple[Mark, ...]:
+        if self.marks is None and self.after:
+            return (Mark(snapshot=self.after, answered=True),)
+        return self.marks or ()
+
+    @property
+    def last_whole(self) -> str:
+        return next((mark.snapshot for mark in reversed(self.all_marks) if not mark.is_partial), self.before)
 
 
 class Undone(Record):
@@ -64,6 +90,18 @@ class Timeline(Versioned):
     def open(self) -> Stretch | None:
         return self.stretches[-1] if self.stretches and not self.stretches[-1].after else None
 
+    @property
+    def started(self) -> set[str]:
+        """The operations that had a snapshot before they started."""
+        return {mark.started for one in self.stretches for mark in one.all_marks if mark.started}
+
+    @property
+    def running(self) -> dict[str, Mark]:
+        """Those that have had none after their end, each with the mark of its start."""
+        marks = [mark for one in self.stretches for mark in one.all_marks]
+        ended = {mark.ended for mark in marks}
+        return {mark.started: mark for mark in marks if mark.started and mark.started not in ended}
+
 
 class Keeper:
     """One session's snapshots. Only `timeline` may be read without the lock, and the other methods block."""
@@ -72,16 +110,29 @@ class Keeper:
         self._folder = config.folder() / "snapshots" / session_key(session)
         self._config = config
         self._loaded: dict[str, Snapshot] = {}
+        self._parsed = b"{}", Timeline()
 
     @property
     def timeline(self) -> Timeline:
+        data, parsed = read_if_present(self._folder / "timeline.json") or b"{}", self._parsed
         try:
-            return Timeline.model_validate_json(read_if_present(self._folder / "timeline.json") or b"{}")
+            if data != parsed[0]:
+                self._parsed = parsed = data, Timeline.model_validate_json(data)
+            return parsed[1]
         except ValidationError:
             raise SnapshotError(f"the checkpoints in {self._folder} are damaged. Delete that folder") from None
 
     def update(self, **changes: object) -> None:
-        write_atomically(self._folder / "timeline.json", self.timeline.model_copy(update=changes).to_json())
+        data = self.timeline.model_copy(update=changes).to_json()
+        try:
+            write_atomically(self._folder / "timeline.json", data)
+        except OSError as error:
+            raise SnapshotError(f"could not write in {self._folder}: {error.strerror}") from None
+
+    def update_last(self, *marks: Mark, **changes: object) -> None:
+        """Add to the last stretch."""
+        *earlier, last = self.timeline.stretches
+        self.update(stretches=(*earlier, last.model_copy(update={"marks": (*last.all_marks, *marks), **changes})))
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
@@ -102,14 +153,22 @@ class Keeper:
     def take(self, git: Git, scope: Scope) -> str:
         latest = self.timeline.latest
         known = self.load(git, latest) if latest else Snapshot()
+        with git.whole_or_not_at_all():
+            with git.writing() as write:
+                snapshot = scan(git, scope, known, write)
+                snapshot.base = known.base or latest
+                if latest and snapshot == known:
+                    return latest
+                blob = write(snapshot.to_json(partial(self.load, git)))
+            self.update(latest=blob)
+        self._loaded[blob] = snapshot
+        return blob
+
+    def take_only(self, git: Git, scope: Scope, paths: Collection[str], most_bytes: int = MAX_BYTES) -> str:
         with git.writing() as write:
-            snapshot = scan(git, scope, known, write)
-            snapshot.base = known.base or latest
-            if latest and snapshot == known:
-                return latest
+            snapshot = look(scope, paths, write, most_bytes)
             blob = write(snapshot.to_json(partial(self.load, git)))
         self._loaded[blob] = snapshot
-        self.update(latest=blob)
         return blob
 
     def save(self, git: Git, *snapshots: Snapshot) -> list[str]:
@@ -121,14 +180,13 @@ class Keeper:
             self._loaded[blob] = self._read(git, blob)
         return self._loaded[blob]
 
-    def changes(self, git: Git, pairs: Iterable[tuple[str, str]]) -> list[Change]:
-        return [(self.load(git, before), self.load(git, after)) for before, after in pairs]
-
     def trim(self, git: Git) -> None:
         """Drop the oldest stretches, and the content that only they had, until the session is within its bounds."""
         stretches = self.timeline.stretches
         if len(stretches) >= 2 * KEPT:
             self._keep(git, stretches := stretches[-KEPT:])
+        elif git.pack_count() > _MOST_PACKS:
+            self._keep(git, stretches)
         while len(stretches) > 1 and _size(self._folder) > SESSION_BYTES:
             self._keep(git, stretches := stretches[len(stretches) // 2 :])
 
@@ -153,15 +211,20 @@ class Keeper:
                 await in_thread(_delete, self._folder)
 
     def _keep(self, git: Git, stretches: tuple[Stretch, ...]) -> None:
-        self.update(stretches=stretches)
-        timeline = self.timeline
-        named = [timeline.latest, *(blob for one in stretches for blob in (one.before, one.after))]
-        named += [blob for one in timeline.undone for pair in one.changes for blob in pair]
-        blobs = set(filter(None, named))
-        for blob in list(blobs):
-            snapshot = self._read(git, blob)
-            blobs.update([snapshot.base or ""], (blob_of(entry) for entry in snapshot.entries.values()))
-        git.keep_only(blobs - {""})
+        undone = tuple(one for one in self.timeline.undone if one.seq >= stretches[0].seq)
+        self.update(stretches=stretches, undone=undone)
+        unread = {self.timeline.latest, *(blob for one in stretches for blob in (one.before, one.after))}
+        unread |= {mark.snapshot for one in stretches for mark in one.all_marks}
+        unread |= {blob for one in undone for pair in one.changes for blob in pair}
+        snapshots, contents = set(), set()
+        with git.reading() as read:
+            while unread:
+                if (blob := unread.pop()) and blob not in snapshots:
+                    snapshots.add(blob)
+                    base, needed = named_in(read(blob))
+                    unread.add(base)
+                    contents |= needed
+        git.keep_only(snapshots | contents)
 
     def _read(self, git: Git, blob: str) -> Snapshot:
         with git.reading() as read:

@@ -61,7 +61,10 @@ async def test_undo_takes_back_files_and_conversation_and_redo_brings_them_back(
     assert ("three" in str(request.body), request.body["model"]) == (False, "other")
     assert "ViewImage" not in [tool["function"]["name"] for tool in request.body["tools"]]
     assert [item.configuration for item in await rig.items("settings") if item.configuration][-1].default_prompt
+    assert "only the files" in (await inline("redo", rig.session)).err
+    assert (await prompts(rig), notes.read_text()) == ([first, "say Again"], "three\n")
     assert "nothing to redo" in (await inline("redo", rig.session)).err
+    notes.write_text("two\n")
 
     start = (await rig.items("input"))[0].seq - 1
     assert "middle of an input's work" in (await inline("fork", rig.session, "--at", start + 1, "--files")).err
@@ -147,20 +150,25 @@ async def test_chat_shows_takes_back_and_forks_with_files(rig, terminal, notes):
 
     pid = rig.shell().pid
     chat.enter("/undo")
+    await chat.shows("1  notes")
+    chat.enter("y")
     await chat.shows("Took back: serve")
     assert (psutil.pid_exists(pid), notes.read_text()) == (False, "three\n")
     start = (await rig.items("input"))[0].seq - 1
     for typed, shown, text in [
         ("/diff", "-two\n+three", "three\n"),
         ("/undo now", "write /undo [--force]", "three\n"),
-        ("/undo", "Took back: bash echo three", "two\n"),
+        ("/undo", "Type y for all", "three\n"),
+        ("y", "Took back: bash echo three", "two\n"),
         ("/redo", "Brought back: bash echo three", "three\n"),
         ("/fork", f"/fork {start}  before: bash echo two", "three\n"),
-        (f"/fork {start} --files", "Took back: bash echo two", "one\n"),
+        (f"/fork {start} --files", "Type y for all", "three\n"),
+        ("y", "Took back: bash echo two", "one\n"),
         ("bash echo four > notes; echo did-$((2*2))", "Heard: did-4", "four\n"),
     ]:
+        earlier = chat.screen().count(shown)
         chat.enter(typed)
-        await chat.shows(shown)
+        await until(lambda shown=shown, earlier=earlier: chat.screen().count(shown) > earlier)
         assert notes.read_text() == text
 
 

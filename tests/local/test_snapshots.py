@@ -7,16 +7,19 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from dawam.config import Config
-from dawam.local.snapshots import scan, timeline
+from dawam.local.snapshots import heads, scan, timeline
+from dawam.local.snapshots.files import Snapshot
 from dawam.local.snapshots.git import SnapshotError, UnfitError
-from dawam.local.snapshots.restore import plan, restore
+from dawam.local.snapshots.restore import plan, restore, steps_of
 from dawam.local.snapshots.scan import Scope
-from dawam.local.snapshots.timeline import Keeper, Stretch
+from dawam.local.snapshots.timeline import Keeper, Mark, Stretch, Undone
+from support.disk import NoMountError, small_disk
 
 
 class Bench:
@@ -43,7 +46,7 @@ class Bench:
         return before, self.take(before)
 
     def plan(self, change):
-        return plan([change], self.take(change[0]))
+        return plan(steps_of([change]), self.take(change[0]), change[0])
 
     def undo(self, change):
         made = self.plan(change)
@@ -130,7 +133,7 @@ def test_files_that_were_never_committed_or_saved_are_not_deleted(bench):
     bench.sh("echo draft > untracked; echo dirty > a; echo key > .env; mkfifo pipe")
     change = bench.work("mkdir -p new/build; echo x > new/f; echo kept > new/build/out; echo x > untracked")
     bench.sh("echo mine > later")
-    assert bench.undo(change).others == ["later"]
+    bench.undo(change)
     texts = [bench.read(path) for path in ("untracked", "a", ".env", "later", "new/build/out")]
     assert texts == ["draft\n", "dirty\n", "key\n", "mine\n", "kept\n"]
     assert (bench.workspace / "pipe").is_fifo()
@@ -168,7 +171,7 @@ def test_restore_can_be_reversed_with_the_later_edits_that_it_overwrote(bench):
     bench.sh("echo mine >> b")
     whole, made = tree(bench.workspace), bench.undo(change)
     assert not (bench.workspace / "b").exists()
-    bench.undo((made.now, bench.take()))
+    bench.undo((Snapshot(made.present), bench.take()))
     assert tree(bench.workspace) == whole
 
 
@@ -215,7 +218,7 @@ def test_abandoned_packs_and_the_content_of_old_snapshots_are_deleted(bench, mon
         keeper.trim(git)
         assert sum(path.stat().st_size for path in packs.iterdir()) <= 500_000
     again = Bench(bench.workspace)
-    again.undo(*again.keeper.changes(git, [(before, after)]))
+    again.undo((again.keeper.load(git, before), again.keeper.load(git, after)))
     assert (bench.workspace / "a").read_bytes() == contents[-2]
 
 
@@ -294,3 +297,95 @@ def test_lost_content_is_an_error_that_says_what_to_do(bench):
     shutil.rmtree(bench.git.folder / "objects/pack")
     with pytest.raises(SnapshotError, match=r"damaged\. Delete that folder"):
         Bench(bench.workspace).take()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_owners_come_back_with_files_links_and_folders(bench):
+    bench.sh("mkdir d; echo x > d/f; ln -s f d/l; echo x > b; chown -Rh 1234:4321 a b d; chmod 4755 d/f")
+    whole = tree(bench.workspace)
+    bench.undo(bench.work("rm -r d b; echo two > a; echo y > b"))
+    statuses = [(bench.workspace / path).lstat() for path in ("a", "b", "d", "d/f", "d/l")]
+    assert ({(one.st_uid, one.st_gid) for one in statuses}, tree(bench.workspace)) == ({(1234, 4321)}, whole)
+
+
+def test_hard_link_is_not_split(bench):
+    bench.sh("ln a ../twin")
+    bench.undo(bench.work("echo two > a"))
+    assert (bench.read("../twin"), (bench.workspace / "a").stat().st_nlink) == ("one\n", 2)
+
+
+@pytest.mark.parametrize(
+    ("script", "named", "is_refused"),
+    [
+        ("git switch -q topic", "from the branch main to the branch topic", True),
+        ("git switch -q --detach topic", "from the branch main to the commit", True),
+        ("git reset -q --hard topic", "the branch main moved from", True),
+        ("git merge -q topic", "the branch main moved from", True),
+        ("git commit -q --allow-empty -m more; git rebase -q topic", "the branch main moved from", True),
+        ("git merge -q --no-ff --no-commit topic", "a merge has begun", True),
+        ("git stash pop -q", "was popped or dropped", True),
+        ("echo x > a; git stash -q; echo y > a", "the stash has the new entry", False),
+        ("echo x > a; git commit -qam x; git commit -q --amend -m y; git pack-refs --all", "the new commit", False),
+        ("git -C inner switch -qc other; echo x > inner/f", "in inner, HEAD moved", True),
+        ("git -C inner switch -qc other; echo x > a", "in inner, HEAD moved", False),
+        ("git -C tree reset -q --hard topic", "in tree, the branch tree moved", True),
+    ],
+)
+def test_move_in_git_is_named_and_forbids_an_undo_that_would_mix_two_commits(bench, script, named, is_refused):
+    bench.sh("""git branch -M main; git switch -qc topic; echo two > a; git commit -qam two; git switch -q main
+        git init -q inner; git worktree add -q tree; echo stashed > a; git stash -q""")
+    before, after = bench.work(script)
+    # A worktree shares the stash, so that is named for it too.
+    move, *_ = heads.moves(bench.workspace, before.heads, after.heads, bench.plan((before, after)).wanted, 0)
+    assert (named in move.text, move.forbids_undo) == (True, is_refused), move
+
+
+def test_move_since_a_snapshot_of_the_last_release_is_found_in_the_reflog(bench):
+    began = time.time() - 1
+    bench.sh("git switch -qc topic; echo two > a; git commit -qam two")
+    assert heads.moves(bench.workspace, None, bench.take().heads, ["a"], began) == []
+    bench.sh("git switch -q -")
+    (move,) = heads.moves(bench.workspace, None, bench.take().heads, ["a"], began)
+    assert ("from topic" in move.text, move.forbids_undo) == (True, True)
+
+
+def test_what_an_undo_replaced_and_the_snapshots_of_calls_last_as_long_as_their_stretch(bench, monkeypatch):
+    monkeypatch.setattr(timeline, "KEPT", 1)
+    keeper, git, blobs = bench.keeper, bench.git, []
+    for number in range(3):
+        bench.sh(f"echo {number} > .env")
+        blobs.append(keeper.take_only(git, Scope(bench.workspace), [".env"]))
+    whole = keeper.take(git, Scope(bench.workspace))
+    old, new = (Stretch(input_id="", seq=seq, workspace="", before=whole, after=whole) for seq in (1, 5))
+    undone = [Undone(seq=seq, workspace="", changes=((blob, blob),)) for seq, blob in ((4, blobs[0]), (9, blobs[1]))]
+    keeper.update(stretches=(old, new), undone=tuple(undone))
+    keeper.update_last(Mark(snapshot=blobs[2]))
+    keeper.trim(git)
+    again = Bench(bench.workspace).keeper
+    assert again.timeline.undone == (undone[1],)
+    for number in (1, 2):
+        assert f"+{number}\n".encode() in git.diff({}, again.load(git, blobs[number]).entries)
+    with pytest.raises(SnapshotError):
+        again.load(git, blobs[0])
+
+
+@pytest.mark.parametrize("filled", ["before", "meanwhile"])
+def test_full_disk_is_named_and_the_snapshot_leaves_nothing_on_it(bench, tmp_path, monkeypatch, filled):
+    for number in range(6):
+        (bench.workspace / str(number)).write_bytes(random.randbytes(2**20))
+    with ExitStack() as stack:
+        try:
+            disk = stack.enter_context(small_disk(tmp_path / "state", 16))
+        except NoMountError as error:
+            pytest.skip(str(error))
+        bench, read = Bench(bench.workspace), scan._read
+        if filled == "before":
+            disk.fill(leaving=6 * 2**20 + 2**19)
+        else:
+            monkeypatch.setattr(scan, "_read", lambda *args: (args[1] == "0" and disk.fill(2**19), read(*args))[1])
+        with pytest.raises(SnapshotError, match=str(bench.git.folder)):
+            bench.take()
+        assert list(bench.git.folder.glob("objects/pack/*")) == []
+        monkeypatch.setattr(scan, "_read", read)
+        disk.free()
+        assert "5" in bench.take().entries

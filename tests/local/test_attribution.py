@@ -1,0 +1,85 @@
+"""Whose a change is, and where a task begins, as rules over snapshots and logs."""
+
+from pathlib import Path
+
+from dawam.local.snapshots import attribution, logged, points
+from dawam.local.snapshots.files import Snapshot, new_entry
+from dawam.local.snapshots.logged import Call
+from dawam.local.snapshots.timeline import Mark, Stretch
+from dawam.session import inbox
+from dawam.session import items as log
+from dawam.session.files_read import FileUse
+from dawam.session.operations import Operation
+
+
+def load(text):
+    """`a1 b2` is a workspace whose file a has the content 1, and b the content 2."""
+    return Snapshot({word[0]: new_entry(0o100644, word[1]) for word in text.split()})
+
+
+def stretch(seq, before, *marks, after=None):
+    return Stretch(input_id=str(seq), seq=seq, workspace="/w", before=before, after=after, marks=marks or None)
+
+
+def judged(stretches, calls, now, *, earlier=(), ours=(), theirs=()):
+    """For each of the task's paths, whether it is certain."""
+    periods = attribution.periods(earlier, stretches, calls, load, load(now))
+    steps = attribution.own_steps(periods, Path("/w"), ours, theirs)
+    return {path: all(step.is_certain for step in history) for path, history in steps.items()}
+
+
+def use(path, before, digest):
+    return FileUse(path=f"/w/{path}", before=before, digest=digest, changed=True)
+
+
+def numbered(*items):
+    return [item.model_copy(update={"seq": seq}) for seq, item in enumerate(items, 1)]
+
+
+def answered(*inputs):
+    return log.Answered(inputs=inputs, state="answered", text="")
+
+
+def test_background_command_counts_after_the_answer_but_only_for_the_task_that_started_it():
+    first = stretch(1, "a1", Mark(snapshot="a1", started="server"), after="a1")
+    second = stretch(9, "a2", Mark(snapshot="a2 b1", ended="server"), after="a2 b1")
+    assert judged([first, second], {"server": Call(3, 4)}, "a2 b1 c1") == {"a": False, "b": False}
+    assert judged([second], {}, "a2 b1 c1", earlier=[first]) == {}
+
+
+def test_command_that_was_still_ending_when_the_task_began_counts_only_until_its_end():
+    first, second = stretch(1, "", Mark(snapshot="", started="slow")), stretch(9, "", Mark(snapshot="a1", ended="slow"))
+    assert judged([second], {"slow": Call(3, 11)}, "a1 b1", earlier=[first]) == {"a": False}
+
+
+def test_calls_of_the_last_release_count_until_the_answer_and_a_file_tool_only_for_its_own_file():
+    old = [stretch(1, "a1 b1", after="a2 b2")]
+    assert judged(old, {"bash": Call(3, 4)}, "a2 b2 c1") == {"a": False, "b": False}
+    assert judged(old, {"write": Call(3, 4, file="a")}, "a2 b2 c1") == {"a": False}
+
+
+def test_logs_decide_during_a_command_even_if_it_changed_another_sessions_work_again():
+    work = [stretch(1, "a1 b1 c1", Mark(snapshot="a1 b1 c1", started="bash"))]
+    ours, theirs = [use("a", "1", "2"), use("a", "2", "3")], [use("b", "1", "2"), use("c", "1", "2")]
+    assert judged(work, {"bash": Call(3)}, "a3 b2 c3 d1", ours=ours, theirs=theirs) == {"a": True, "d": False}
+
+
+def test_calls_that_may_write_are_those_that_ran_and_are_not_known_to_only_read():
+    def call(type, **fields):
+        return log.Translated(call_id=type, tool="", operations=(Operation(id=type, type=type),), **fields)
+
+    work = logged.work_in(numbered(call("dawam/read"), call("bash", held=True), call("mcp")), 0)
+    assert (list(work.calls), work.left_sandbox) == (["mcp"], True)
+
+
+def test_message_during_a_continue_steers_and_needs_no_checkpoint_of_its_own():
+    branch = numbered(
+        log.Opened(task_queue="q", settings={}),
+        log.Received(id="1", text="Task"),
+        answered("1"),
+        log.Controlled(id="go", control=inbox.Continue()),
+        log.Received(id="from-a-client", text="Steer"),
+        answered("go", "from-a-client"),
+    )
+    assert points.prompts(branch) == [(1, "Task")]
+    assert points.stretches_after(1, branch, [stretch(1, "")]) == [stretch(1, "")]
