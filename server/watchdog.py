@@ -61,7 +61,11 @@ def _look_later(reference: "weakref.ref[_Watchdog]") -> None:
     def look() -> None:
         if watchdog := reference():
             watchdog.looking = asyncio.create_task(watchdog.look())
-            watchdog.looking.add_done_callback(lambda task: task.cancelled() or _look_later(reference))
+            watchdog.looking.add_done_callback(again)
+
+    def again(task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            _look_later(reference)
 
     asyncio.get_running_loop().call_later(_LOOK_SECONDS, look)
 
