@@ -1,8 +1,8 @@
 """The system prompt."""
 
 import json
-import time
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from .configuration import AgentSummary, Site
 from .messages import ToolDefinition
@@ -84,7 +84,7 @@ def system_prompt(
 
 def date_at(seconds: float) -> str:
     """The date as the model is told it, in the worker's time zone."""
-    return time.strftime("%Y-%m-%d, a %A", time.localtime(seconds))
+    return datetime.fromtimestamp(seconds, UTC).astimezone().strftime("%Y-%m-%d, a %A")
 
 
 def _sandbox(settings: Settings, site: Site) -> str:

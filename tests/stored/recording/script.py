@@ -1,6 +1,7 @@
 """The scripted model of the scenes, and of the tests that go on with them. An input tells it which tools to call."""
 
 import json
+from dataclasses import replace
 
 from support.durable import echo
 from support.provider import Call, Say
@@ -17,6 +18,8 @@ def agent(task, **arguments):
 
 def obey(seen):
     """Make the calls that the last input names, and otherwise echo."""
+    # A stored session goes on at a later date, which the model is told.
+    seen = replace(seen, messages=[one for one in seen.messages if "\nToday is " not in one.text])
     last = seen.new[-1]
     if seen.tools and last.role == "user" and last.text.startswith("@"):
         return Say(calls=[Call(*line[1:].split(" ", 1)) for line in last.text.splitlines()])
