@@ -5,86 +5,22 @@ import json
 import re
 import signal
 import socket
-from contextlib import AsyncExitStack
 from urllib.parse import quote
 
 import pytest
 from PIL import Image
 from playwright.async_api import expect
-from starlette.applications import Starlette
 
 import dawam
 from dawam.local.approval_card import UNSANDBOXED
-from dawam.web.serving import HOLDER
-from support.browser import CHROMIUM, chromium
 from support.obedient import WAIT
+from support.page import IN_BROWSER, PHONE, button, say, send
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
 from support.sandbox import needs_sandbox
-from support.web import listening
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
-expect.set_options(timeout=30_000)
-PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
+pytestmark = IN_BROWSER
 TOKEN = "made-up-for-this-test"
-
-
-@dawam.tool(needs_approval=True)
-def refund(order: int, amount: float, call: dawam.ToolContext[int | None], note: str = "") -> str:
-    """Pay money back."""
-    return f"paid {amount} on {order}"
-
-
-@pytest.fixture
-async def tab():
-    """Opens a page. A script's error, or a breach of the page's policy, fails the test."""
-    faults = []
-
-    async def tab(**options):
-        page = await browser.new_page(**{"viewport": {"width": 1400, "height": 900}, **options})
-        page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", lambda line: re.search("Security Policy|Trusted", line.text) and faults.append(line.text))
-        return page
-
-    async with chromium() as browser:
-        yield tab
-    assert faults == []
-
-
-@pytest.fixture
-async def visit(rig, tab):
-    """Opens the page of an app that is mounted under /agent, and knows its caller by a cookie."""
-    app, accesses = Starlette(), {}
-    app.mount("/agent", dawam.asgi(rig.client, authorize=lambda request: accesses.get(request.cookies.get("login"))))
-
-    async def visit(place=f"sessions/{rig.session}", grants=HOLDER.grants, context=None, **options):
-        accesses[login := str(len(accesses))] = dawam.Access(
-            labels={"test": rig.session}, write=True, grants=grants, context=context, by="u-1"
-        )
-        page = await tab(**options)
-        await page.context.add_cookies([{"name": "login", "value": login, "url": url}])
-        await page.goto(f"{url}/agent#/{place}")
-        return page
-
-    async with AsyncExitStack() as stack:
-        expose = ["Bash", "Edit", "Write", "Agent", "AskUser", "refund"]
-        await stack.enter_async_context(await rig.worker(tools=[refund], expose=expose))
-        url = await stack.enter_async_context(listening(app))
-        yield visit
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
-
-
-async def say(page, text):
-    await page.get_by_label("Message").fill(text)
-    await button(page, "Send").click()
-    await expect(page.get_by_label("Message")).to_have_value("")
-
-
-async def send(rig, text, session=None):
-    await rig.client.send(session or rig.session, text, settings=dawam.Settings(labels={"test": rig.session}))
 
 
 async def test_a_session_is_started_by_keyboard_streams_markdown_and_outlasts_a_reload(rig, visit):
@@ -104,7 +40,10 @@ async def test_a_session_is_started_by_keyboard_streams_markdown_and_outlasts_a_
     await button(page, "Interrupt").press("Enter")
     await expect(page.locator(".notice")).to_have_text(["Stopped"])
     await page.get_by_label("Message").press("Enter")
-    await expect(page.locator(".input, .reply")).to_have_text(["stall **Half** a reply", "say Unsent", "Unsent"])
+    said = ["stall **Half** a reply", re.compile("^Half a reply.*cut off", re.S), "say Unsent", "Unsent"]
+    await expect(page.locator(".input, .reply")).to_have_text(said)
+    await page.reload()
+    await expect(page.locator(".input, .reply")).to_have_text(said)
 
 
 async def test_a_clock_may_tick_between_the_end_of_a_turn_and_the_next_frame(rig, visit):

@@ -51,14 +51,19 @@ export async function post(path, body) {
   server.dispatchEvent(new Event("changed"));
 }
 
-/** Sends a control, and throws the reason if the session rejects it. Says whether a worker has taken it yet. */
+/** Sends a control, and throws the reason if the session soon rejects it. `decisions.js` sends those on calls. */
 export async function control(session, payload) {
   const id = randomId();
   await post(at(session, "inputs"), { id, type: "control", payload });
   const answer = await get(`${at(session, "answers", id)}?wait=${VERDICT_SECONDS}`);
   if (answer.state === "rejected") throw new Refusal(400, answer.text);
   server.dispatchEvent(new Event("changed"));
-  return !["unknown", "pending"].includes(answer.state);
+}
+
+/** For a request that makes a session. A name that the caller may not see gives 404. */
+export function explainName(error) {
+  if (error.status === 409) throw Error("That name is taken. Choose another.");
+  throw error.status === 404 ? Error("That name is taken, or is not one that you may use. Choose another.") : error;
 }
 
 /** The first pages of summaries, and whether there are more. */

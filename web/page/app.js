@@ -4,6 +4,7 @@ import { render } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { get, list, server, token } from "./api.js";
 import { Start } from "./composer.js";
+import { Outcomes } from "./decisions.js";
 import { useEvent, usePoll } from "./hooks.js";
 import { Inbox } from "./inbox.js";
 import { Session } from "./session.js";
@@ -103,6 +104,7 @@ function Shell({ address: { view, session }, access, enter }) {
         ${shown === "sessions" && html`<${Session} key=${session} session=${session} />`}
         ${shown === "inbox" && html`<${Inbox} roots=${roots} error=${held.error} hasMore=${held.value?.hasMore} />`}
         ${shown === "new" && html`<${Start} />`}
+        <${Outcomes} isInInbox=${shown === "inbox"} />
       </main>
     </div>
   `;

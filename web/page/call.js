@@ -2,7 +2,8 @@
 
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { at, request } from "./api.js";
-import { asText, count, duration, gist, nameOf, printedLines, visible } from "./format.js";
+import { Diff, withEndBlanks } from "./diff.js";
+import { asText, duration, gist, nameOf, printedLines, visible } from "./format.js";
 import { useNow } from "./hooks.js";
 import { Icon, html } from "./ui.js";
 
@@ -45,7 +46,7 @@ export function Call({ call, log, children }) {
         <span class="took">${words ?? (spans.length > 0 && duration((result?.at ?? now) - spans.at(-1).start))}</span>
         <${Icon} name="chevron" />
       </button>
-      ${decision && html`<p class="decision">${decisionInWords(decision)}</p>`}
+      ${decision && html`<p class="decision">${visible(decisionInWords(call))}</p>`}
       ${isOpen && children}
       ${isOpen && !children && html`<${Arguments} given=${call.arguments} />`}
       ${hasOutput && html`<${Output} call=${call} lines=${lines} isWhole=${isOpen} />`}
@@ -54,46 +55,31 @@ export function Call({ call, log, children }) {
   `;
 }
 
-function decisionInWords({ action, by, arguments: changed, reason }) {
+function decisionInWords({ decision: { action, by, reason }, arguments: now, original = now }) {
+  const changed = Object.keys(now).filter((name) => JSON.stringify(now[name]) !== JSON.stringify(original[name]));
+  const removed = Object.keys(original).filter((name) => !Object.hasOwn(now, name));
   const words = [
     action === "deny" ? "Denied" : "Approved",
     by && `by ${by}`,
-    changed && `with a change to ${Object.keys(changed).join(", ")}`,
+    changed.length > 0 && `with a change to ${changed.join(", ")}`,
+    removed.length > 0 && `${changed.length ? "and " : ""}without ${removed.join(", ")}`,
   ];
   return words.filter(Boolean).join(" ") + (reason ? `: ${reason}` : "");
 }
 
 function Output({ call, lines, isWhole }) {
-  const hunk =
-    ["Edit", "Write"].includes(call.tool) && call.state === "done"
-      ? lines.findIndex((line) => line.startsWith("@@"))
-      : -1;
-  if (hunk >= 0) return html`<${Diff} lines=${lines.slice(hunk)} most=${isWhole ? Infinity : GLIMPSED_DIFF_LINES} />`;
+  // A diff is no terminal's output: an escape or a carriage return in it is part of the file.
+  const rows = ["Edit", "Write"].includes(call.tool) && call.state === "done" ? call.result.text.split("\n") : [];
+  const hunk = rows.findIndex((row) => row.startsWith("@@"));
+  if (hunk >= 0) return html`<${Diff} lines=${rows.slice(hunk)} most=${isWhole ? Infinity : GLIMPSED_DIFF_LINES} />`;
   if (isWhole) return html`<pre class="output" tabindex="0">${lines.join("\n")}</pre>`;
   const isPlain = call.state === "done" && ["Read", "SkillUse", "Agent"].includes(call.tool);
   if (isPlain || ["denied", "cancelled"].includes(call.state)) return null;
-  const glimpse = lines.filter((line) => line && line !== "[exit code 0]").slice(-GLIMPSED_LINES);
+  const glimpse = lines.filter(Boolean).slice(-GLIMPSED_LINES);
   return (
     glimpse.length > 0 &&
     html`<pre class="output glimpse">${glimpse.map((line) => html`<div>${line.slice(0, 300)}</div>`)}</pre>`
   );
-}
-
-export function Diff({ lines, most }) {
-  let before, after;
-  const rows = lines.slice(0, most).map(visible).map((line, index) => {
-    const hunk = line.match(/^@@ -(\d+)\S* \+(\d+)/);
-    if (hunk) [before, after] = [Number(hunk[1]), Number(hunk[2])];
-    if (hunk) return index > 0 && html`<div class="gap"><i /><i /><span>⋯</span></div>`;
-    if (line[0] === "+") return html`<ins><i /><i>${after++}</i><span>${line}</span></ins>`;
-    if (line[0] === "-") return html`<del><i>${before++}</i><i /><span>${line}</span></del>`;
-    if (line[0] === "[" || line[0] === "\\") return html`<div class="gap"><i /><i /><span>${line}</span></div>`;
-    return html`<div><i>${before++}</i><i>${after++}</i><span>${line}</span></div>`;
-  });
-  const rest =
-    lines.length > most &&
-    html`<div class="gap"><i /><i /><span>${count(lines.length - most, "more line")}</span></div>`;
-  return html`<div class="diff">${rows}${rest}</div>`;
 }
 
 /** All of them, and each one whole. */
@@ -102,7 +88,7 @@ export const Arguments = ({ given }) => html`
     ${Object.entries(given).map(([name, value]) => html`
       <div>
         <dt>${visible(name)}</dt>
-        <dd>${visible(asText(value))}</dd>
+        <dd>${withEndBlanks(asText(value))}</dd>
       </div>
     `)}
   </dl>

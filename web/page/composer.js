@@ -1,7 +1,7 @@
 // Writing a message, with images, to a session or to start one.
 
 import { useEffect, useRef, useState } from "preact/hooks";
-import { at, post, randomId } from "./api.js";
+import { at, explainName, post, randomId } from "./api.js";
 import { linkTo } from "./format.js";
 import { useAction, useKept } from "./hooks.js";
 import { logOf } from "./log.js";
@@ -35,7 +35,7 @@ export function Start() {
 const slug = (text) =>
   (text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? ["session"]).slice(0, 4).join("-").slice(0, 32).toWellFormed();
 
-/** It writes to `log`, or else to the one that `logFor` picks for the message. */
+/** It writes to `log`, or else starts the session that `logFor` names for the message. */
 export function Composer({ log, logFor = () => log, sent, interrupt }) {
   // A draft keeps its id until it is edited, so sending it again after a lost reply delivers it once.
   const [draft, setDraft] = useKept(`draft ${log?.session ?? ""}`, { text: "", id: randomId() });
@@ -80,7 +80,9 @@ export function Composer({ log, logFor = () => log, sent, interrupt }) {
       target = logFor(text, id);
     action.run(async () => {
       const parts = [...(text.trim() ? [{ type: "text", text }] : []), ...(await Promise.all(images.map(asPart)))];
-      await post(at(target.session, "inputs"), { id, type: "external-input", payload: images.length ? parts : text });
+      const input = { id, type: "external-input", payload: images.length ? parts : text },
+        path = at(target.session, "inputs");
+      await (log ? post(path, input) : post(`${path}?new=true`, input).catch(explainName));
       edit("", []);
       target.expect(id, { text, images });
       sent(target);

@@ -10,7 +10,7 @@ import { Icon, IconButton, Notice, Problem, html } from "./ui.js";
 const NESTED_ENTRIES = 12;
 
 /** Draws the entries from the index `from`. `fork`, if given, is called with the last seq to keep. */
-export function Conversation({ log, from, fork }) {
+export function Conversation({ log, from, fork, cards }) {
   // Live text comes many times a second, and changes none of these.
   const entries = useMemo(
     () => log.entries.slice(from).map((entry) => html`<${Entry} key=${entry.key} ...${{ entry, log, fork }} />`),
@@ -22,6 +22,8 @@ export function Conversation({ log, from, fork }) {
     ${entries}
     ${isWriting && html`<div class="reply" aria-busy="true"><${Markdown} text=${log.draft} /></div>`}
     ${log.turn && !isWriting && html`<${Thinking} turn=${log.turn} live=${log.live} />`}
+    ${cards}
+    ${[...log.waiting.values()].map((entry) => html`<${Input} key=${entry.key} ...${{ entry, log }} waits />`)}
     ${unseen.map(([id, { text }]) => html`
       <div key=${id} class="input is-waiting"><p dir="auto">${text}</p><span class="small">Sent</span></div>
     `)}
@@ -31,18 +33,13 @@ export function Conversation({ log, from, fork }) {
 function Entry({ entry, log, fork }) {
   switch (entry.kind) {
     case "input":
-      return html`
-        <div class="input ${entry.waits ? "is-waiting" : ""}">
-          <${Images} session=${log.session} seq=${entry.holder} images=${entry.images} />
-          <p dir="auto" title=${moment(entry.at)}>${withoutImageNames(entry)}</p>
-          ${entry.waits && html`<span class="small">Waits for its turn</span>`}
-        </div>
-      `;
+      return html`<${Input} entry=${entry} log=${log} />`;
     case "reply":
       return html`
         <div class="reply ${entry.through > entry.seq ? "is-answer" : ""}">
           <${Markdown} text=${entry.text} />
-          ${fork && html`
+          ${entry.isCutOff && html`<p class="small cut-off">This reply was cut off.</p>`}
+          ${fork && !entry.isCutOff && html`
             <${IconButton} class="quiet fork" icon="fork" label="Fork from here" onClick=${() => fork(entry.through)} />
           `}
         </div>
@@ -65,8 +62,14 @@ function Entry({ entry, log, fork }) {
   }
 }
 
-const withoutImageNames = ({ text, images = [] }) =>
-  images.reduce((rest, { name }) => rest.replace(`[Image: ${name}]`, ""), text).trim();
+const Input = ({ entry, log, waits }) => html`
+  <div class="input ${waits ? "is-waiting" : ""}">
+    <${Images} session=${log.session} seq=${entry.holder} images=${entry.images} />
+    <p dir="auto" title=${moment(entry.at)}>${entry.text}</p>
+    ${waits && html`<span class="small">Waiting for its turn</span>`}
+    ${!waits && !entry.hasJoined && html`<span class="small">The agent did not see this</span>`}
+  </div>
+`;
 
 /** Its clock may draw it once more after the log has ended the turn, so it is given the turn itself. */
 function Thinking({ turn, live }) {

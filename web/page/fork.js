@@ -1,7 +1,7 @@
 // The dialog that forks a session, as a new one or in place.
 
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { at, control, post, randomId } from "./api.js";
+import { at, control, explainName, post, randomId } from "./api.js";
 import { linkTo } from "./format.js";
 import { useAction } from "./hooks.js";
 import { Problem, html } from "./ui.js";
@@ -14,7 +14,7 @@ export function Fork({ session, seq, isAtEnd, close }) {
   function asNew(event) {
     event.preventDefault();
     action.run(async () => {
-      await post(at(session, "forks"), { at: seq, new: name.trim() });
+      await post(at(session, "forks"), { at: seq, new: name.trim() }).catch(explainName);
       location.hash = linkTo(name.trim());
     });
   }

@@ -28,12 +28,17 @@ export function ago(at) {
 
 export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 
-/** Spells out the characters that hide or reorder text, so that what is approved is what was read. */
-export const visible = (text) =>
-  text.replace(
-    /(?![\n\t]|\r\n)[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu,
-    (one) => `⟨U+${one.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`,
-  );
+/** Characters that reorder text, draw nothing, or pass for a space. */
+const HIDDEN = /(?![\n\t ])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800\ufffc]/gu;
+const SPELT = /⟨U\+((?:10|[0-9A-F])?[0-9A-F]{4})⟩/g;
+const spell = (one) => `⟨U+${one.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`;
+
+export const spellHidden = (text) => text.replace(HIDDEN, spell);
+
+/** So that what is approved is what was read. Text that only looks spelled out has its own bracket spelled out. */
+export const visible = (text) => spellHidden(text.replace(SPELT, (found) => spell(found) + found.slice(1)));
+
+export const fromVisible = (text) => text.replace(SPELT, (_, code) => String.fromCodePoint(parseInt(code, 16)));
 
 /** A command's output without its colours. A progress bar draws itself anew after each carriage return. */
 export const printedLines = (text) =>
@@ -48,16 +53,12 @@ export function gist({ tool, arguments: given }) {
   const main = given.command ?? given.path ?? given.task ?? given.question;
   const pairs = () => Object.entries(given).map(([name, value]) => `${name}: ${asText(value)}`);
   const mark = tool === "Bash" && given.unsandboxed ? "(unsandboxed) " : "";
-  return mark + visible(
-    asText(main ?? pairs().join(", "))
-      .slice(0, 200)
-      .replace(/\s+/g, " "),
-  );
+  return mark + visible(asText(main ?? pairs().join(", ")).slice(0, 200)).replace(/\s+/g, " ");
 }
 
 /** A subagent goes by its own name, if it has one. */
-export const nameOf = ({ tool, arguments: { agent } }) => (tool === "Agent" && agent ? asText(agent) : tool);
+export const nameOf = ({ tool, arguments: { agent } }) => visible(tool === "Agent" && agent ? asText(agent) : tool);
 
-export const labelsOf = (summary) => Object.entries(summary.labels).map(([key, value]) => `${key}=${value}`);
+export const labelsOf = (summary) => Object.entries(summary.labels).map(([key, value]) => visible(`${key}=${value}`));
 
 export const linkTo = (session) => `#/sessions/${encodeURIComponent(session)}`;

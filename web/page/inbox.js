@@ -1,7 +1,7 @@
 // Every held call and question, of all sessions.
 
 import { at, get } from "./api.js";
-import { count, labelsOf, linkTo } from "./format.js";
+import { count, labelsOf, linkTo, visible } from "./format.js";
 import { usePoll } from "./hooks.js";
 import { Requests, awaitsDiff } from "./requests.js";
 import { Bar, Empty, Icon, Labels, Problem, html } from "./ui.js";
@@ -21,7 +21,7 @@ export function Inbox({ roots, error, hasMore }) {
             <p>When an agent wants an approval or has a question, it shows up here.</p>
           <//>
         `}
-        ${ordered.map((summary, place) => html`<${Group} key=${summary.session} summary=${summary} place=${place} />`)}
+        ${ordered.map((summary) => html`<${Group} key=${summary.session} summary=${summary} />`)}
         ${hasMore && html`<p class="notice">More will be listed once these are answered.</p>`}
       </div>
     </div>
@@ -29,7 +29,7 @@ export function Inbox({ roots, error, hasMore }) {
 }
 
 /** A summary has its calls only in short, and a person must see all that they approve. */
-function Group({ summary, place }) {
+function Group({ summary }) {
   const { session, updated } = summary;
   // A diff's arrival does not change the summary.
   const gap = (found) => (found?.pending_approvals.some(awaitsDiff) ? 1000 : 60_000);
@@ -37,11 +37,11 @@ function Group({ summary, place }) {
   return html`
     <section class="group">
       <header>
-        <h2><a href=${linkTo(session)}>${session}<${Icon} name="chevron" /></a></h2>
+        <h2><a href=${linkTo(session)}>${visible(session)}<${Icon} name="chevron" /></a></h2>
         <${Labels} labels=${labelsOf(summary)} />
       </header>
       <${Problem} error=${error?.status !== 0 && error} />
-      ${status && html`<${Requests} session=${session} status=${status} place=${place} />`}
+      ${status && html`<${Requests} session=${session} status=${status} isInInbox />`}
     </section>
   `;
 }

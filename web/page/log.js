@@ -2,6 +2,7 @@
 //
 // `entries` are the rows of the conversation: inputs, replies, calls, notices and recoveries. `turns` and each call's
 // `spans` are the bars of the timeline. Both belong to a `task`, which lasts until no input is left unanswered.
+// An input that the model cannot see yet is in `waiting`, and becomes an entry where the model sees it.
 
 import { parse } from "./api.js";
 
@@ -83,6 +84,7 @@ export class Log {
     Object.assign(this, { entries: [], turns: [], turn: null, draft: "", task: null, canContinue: false });
     this.calls = new Map();
     this.unanswered = new Map();
+    this.waiting = new Map();
   }
 
   #append(item) {
@@ -98,18 +100,20 @@ export class Log {
     const call = this.calls.get(item.call_id);
     switch (item.kind) {
       case "arrived":
-        return item.input.type === "external-input" && this.#input(item, item.input, true);
+        return item.input.type === "external-input" && this.#input(item, item.input, false);
       case "input":
-        return this.#input(item, item, item.delivery === "queue");
+        return this.#input(item, item, item.delivery !== "queue");
       case "dequeued":
-        return this.#input(item, { ...this.unanswered.get(item.id), ...item }, false);
+        return this.#input(item, { ...this.unanswered.get(item.id), ...item }, true);
       case "rejected":
         this.returned = this.outbox.get(item.id) ?? this.returned;
         this.outbox.delete(item.id);
-        this.#withdraw(item.id);
+        this.unanswered.delete(item.id);
+        this.waiting.delete(item.id);
         return this.#notice(item, "error", `A message was refused: ${item.reason}`);
       case "turn":
         this.canContinue = false;
+        for (const input of this.waiting.values()) if (input.hasJoined && !item.compaction) this.#place(input);
         this.task ??= { key: item.seq, title: "Continued" };
         this.turn = {
           start: item.at,
@@ -123,7 +127,7 @@ export class Log {
         this.#endTurn(item);
         if (item.text) this.#add(item, { kind: "reply", text: item.text, through: item.seq });
         for (const { id, name, arguments: written } of item.calls ?? []) {
-          const entry = { kind: "call", key: id, id, tool: name, written, arguments: readArguments(written) };
+          const entry = { kind: "call", key: id, id, tool: name, arguments: readArguments(written) };
           this.calls.set(id, this.#add(item, { ...entry, state: "running", spans: [] }));
         }
         return;
@@ -134,8 +138,10 @@ export class Log {
           "plain",
           `Earlier turns were ${item.failure ? "left out" : "summarized"} to save room.`,
         );
-      case "trial":
       case "aborted":
+        if (item.text && !this.turn?.compacts) this.#add(item, { kind: "reply", text: item.text, isCutOff: true });
+        return this.#endTurn(item);
+      case "trial":
         return this.#endTurn(item);
       case "recovery":
         return this.#recovery(item);
@@ -155,6 +161,7 @@ export class Log {
         this.#endTurn(item);
         this.canContinue = true;
         this.task = null;
+        for (const input of this.waiting.values()) if (!input.hasJoined) this.waiting.delete(input.id);
         for (const id of this.unanswered.keys()) this.#settle(id);
         return this.#notice(
           item,
@@ -169,7 +176,7 @@ export class Log {
   #applyToCall(call, item) {
     switch (item.kind) {
       case "call":
-        if (item.arguments) call.arguments = readArguments((call.written = item.arguments));
+        if (item.arguments) Object.assign(call, { original: call.arguments, arguments: readArguments(item.arguments) });
         return pass(call, item.held ? "held" : "running", item.at);
       case "operation":
         return item.state === "running" && pass(call, "running", item.at);
@@ -188,7 +195,7 @@ export class Log {
         call.result = item;
         if (call.spans.length) call.spans.at(-1).end = item.at;
         call.state = item.is_error ? "failed" : "done";
-        if (item.is_error && call.isCancelled) call.state = "cancelled";
+        if (item.cause === "cancelled" || (item.is_error && call.isCancelled)) call.state = "cancelled";
         if (call.decision?.action === "deny") call.state = "denied";
     }
   }
@@ -203,21 +210,26 @@ export class Log {
     this.#add(item, { kind: "notice", tone, text });
   }
 
-  /** An input that had to wait moves to where the model saw it. */
-  #input(item, { id, text, images, holder = item.seq }, waits) {
-    this.#withdraw(id);
+  /** An input that joins the conversation during a turn is no part of that turn's request, so it waits too. */
+  #input(item, { id, text, images, holder = item.seq }, hasJoined) {
+    const { seq, at } = item,
+      input = { kind: "input", key: `input ${seq}`, seq, at, id, text, images, holder, hasJoined };
     if (item.kind !== "arrived") this.outbox.delete(id);
-    if (!waits) this.task ??= { key: item.seq, title: text };
-    this.unanswered.set(id, this.#add(item, { kind: "input", id, text, images, holder, waits }));
+    if (hasJoined) this.task ??= { key: item.seq, title: text };
+    this.unanswered.set(id, input);
+    this.waiting.delete(id);
+    const isBehind = this.turn || [...this.waiting.values()].some((other) => other.hasJoined);
+    if (hasJoined && !isBehind) this.#place(input);
+    else this.waiting.set(id, input);
   }
 
-  #withdraw(id) {
-    if (this.unanswered.has(id)) this.entries.splice(this.entries.lastIndexOf(this.unanswered.get(id)), 1);
-    this.unanswered.delete(id);
+  #place(input) {
+    this.waiting.delete(input.id);
+    this.#add(input, input);
   }
 
   #settle(id) {
-    if (this.unanswered.has(id)) this.unanswered.get(id).waits = false;
+    if (this.waiting.has(id)) this.#place(this.waiting.get(id));
     this.unanswered.delete(id);
     this.outbox.delete(id);
   }
@@ -245,7 +257,7 @@ export class Log {
     // A fork at a reply keeps its answer too, so that the new session is at rest.
     if (last?.kind === "reply" && item.state === "answered" && last.through === last.seq) last.through = item.seq;
     item.inputs.forEach((id) => this.#settle(id));
-    if (![...this.unanswered.values()].some((input) => !input.waits)) this.task = null;
+    if (![...this.unanswered.values()].some((input) => input.hasJoined)) this.task = null;
     if (!ENDINGS[item.state]) return;
     this.canContinue = true;
     this.#notice(item, ENDINGS[item.state], item.state === "stopped" ? "Stopped" : item.text);
@@ -261,13 +273,15 @@ function pass(call, state, at) {
   call.spans.push({ start: at, kind: state });
 }
 
-/** A fork abandons the items between its point and itself. */
+/** A fork abandons the items between its point and itself, and the inputs that its reply had not seen. */
 function currentBranch(items) {
-  const branch = [];
+  const branch = [],
+    unseen = new Set();
   let through = Infinity;
   for (const item of items.toReversed()) {
     if (item.seq > through) continue;
-    branch.push(item);
+    if (!unseen.has(item.seq)) branch.push(item);
+    item.point?.unseen?.forEach((seq) => unseen.add(seq));
     through = item.kind === "fork" ? item.point.seq : item.seq - 1;
   }
   return branch.reverse();

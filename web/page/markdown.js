@@ -4,6 +4,7 @@
 import DOMPurify from "dompurify";
 import MarkdownIt from "markdown-it";
 import { useLayoutEffect, useRef } from "preact/hooks";
+import { visible } from "./format.js";
 import { html } from "./ui.js";
 
 const parser = new MarkdownIt({ html: false, breaks: true });
@@ -32,13 +33,16 @@ const ALLOWED = {
   RETURN_DOM_FRAGMENT: true,
 };
 
-export function Markdown({ text }) {
+/** With `spellsOut`, hidden characters are shown. That comes last, since Markdown can write one as an entity. */
+export function Markdown({ text, spellsOut }) {
   const box = useRef();
   useLayoutEffect(() => {
     const clean = DOMPurify.sanitize(parser.render(text), ALLOWED);
     for (const link of clean.querySelectorAll("a[href]")) {
       Object.assign(link, { target: "_blank", rel: "noopener noreferrer", title: link.href });
     }
+    const texts = document.createTreeWalker(clean, NodeFilter.SHOW_TEXT);
+    while (spellsOut && texts.nextNode()) texts.currentNode.data = visible(texts.currentNode.data);
     box.current.replaceChildren(clean);
   }, [text]);
   return html`<div class="markdown" dir="auto" ref=${box} />`;

@@ -1,17 +1,19 @@
 // What a session and its subagents want of a person: approvals, and answers to questions.
 
 import { useEffect, useLayoutEffect, useState } from "preact/hooks";
-import { control, parse } from "./api.js";
-import { Arguments, Diff } from "./call.js";
+import { Arguments } from "./call.js";
 import { submitOnEnter } from "./composer.js";
-import { ago, asText, linkTo, moment, visible } from "./format.js";
-import { useAction, useKept, usePoll } from "./hooks.js";
+import { inWords, useDecision } from "./decisions.js";
+import { Diff } from "./diff.js";
+import { Fields, changesIn } from "./fields.js";
+import { ago, linkTo, moment, visible } from "./format.js";
+import { DecidingButton, SETTLING_MS } from "./guard.js";
+import { useKept, usePoll } from "./hooks.js";
 import { Log } from "./log.js";
 import { Markdown } from "./markdown.js";
 import { read } from "./stream.js";
 import { Icon, Notice, Problem, html, useMay } from "./ui.js";
 
-const SETTLING_MS = 600;
 const DIFF_MS = 10_000;
 const NO_DIFF_YET = "[No diff: no worker has given one yet]";
 const UNSANDBOXED =
@@ -25,13 +27,11 @@ export const requestsOf = (status) =>
     (one, other) => one.started - other.started,
   );
 
-export function Requests({ session, status, place = 0 }) {
-  const calls = requestsOf(status);
-  return calls.map((call, index) => {
+export const Requests = ({ session, status, isInInbox }) =>
+  requestsOf(status).map((call) => {
     const Card = call.waits_for === "question" ? Question : Approval;
-    return html`<${Card} key=${call.call_id} ...${{ session, call }} place="${place} ${index} ${calls.length}" />`;
+    return html`<${Card} key=${call.call_id} ...${{ session, call, isInInbox }} seq=${status.seq} />`;
   });
-}
 
 const Heading = ({ icon, call, children }) => html`
   <header>
@@ -44,38 +44,42 @@ const Heading = ({ icon, call, children }) => html`
   </header>
 `;
 
-const Unread = ({ action }) =>
-  action.value === false && html`<p class="small" role="status">Sent. It takes effect when a worker reads it.</p>`;
+const isLocked = (decision) => decision.isPending || decision.state === "taken" || Boolean(decision.outcome);
 
-function Question({ session, call }) {
+const Progress = ({ decision }) =>
+  decision.isPending && decision.state !== "sending" && html`<p class="small" role="status">${inWords(decision)}</p>`;
+
+function Question(request) {
+  const { session, call } = request;
   const [text, setText] = useKept(`answer ${session} ${call.call_id}`, "");
-  const action = useAction(),
+  const decision = useDecision(request, text !== ""),
     may = useMay();
   function submit(event) {
     event.preventDefault();
-    action.run(() => control(session, { action: "result", call_id: call.call_id, text }));
+    decision.send({ action: "result", call_id: call.call_id, text });
   }
   return html`
     <form class="request is-question" aria-label="Question" onSubmit=${submit}>
       <${Heading} icon="question" call=${call}>A question for you<//>
-      <${Markdown} text=${call.detail ?? ""} />
-      <${Problem} error=${action.error} />
+      <${Markdown} text=${call.detail ?? ""} spellsOut />
+      <${Problem} error=${!decision.outcome && decision.error} />
       ${may() && html`
-        <fieldset class="choices" disabled=${action.state === "busy" || action.state === "done"}>
+        <fieldset class="choices" disabled=${isLocked(decision)}>
           <textarea rows="1" required aria-label="Your answer" placeholder="Your answer" value=${text}
             onInput=${(event) => setText(event.target.value)} onKeyDown=${submitOnEnter} />
           <button class="primary">Answer</button>
         </fieldset>
       `}
-      <${Unread} action=${action} />
+      <${Progress} decision=${decision} />
     </form>
   `;
 }
 
-function Approval({ session, call, place }) {
+function Approval(request) {
+  const { session, call } = request;
   const [mode, setMode] = useState("read");
   const [whole, setWhole] = useState(null);
-  const action = useAction(),
+  const decision = useDecision(request, mode !== "read"),
     may = useMay(),
     given = call.arguments ?? whole;
 
@@ -89,74 +93,82 @@ function Approval({ session, call, place }) {
   const diffSaysAll = call.diff?.state === "whole" && call.diff.text.includes("\n@@");
   const showsArguments = !isTooSoon && !diffSaysAll;
 
-  // A card that has just come, moved or changed may lie under a click that was meant for another.
+  // What has only just been drawn cannot have been read. `guard.js` sees to a card that moves.
   const [isSettled, setSettled] = useState(false);
   useLayoutEffect(() => {
     setSettled(false);
     const timer = setTimeout(() => setSettled(true), SETTLING_MS);
     return () => clearTimeout(timer);
-  }, [place, isTooSoon, call.diff?.state]);
+  }, [isTooSoon, Boolean(given), call.diff?.text, call.unsandboxed, call.always?.join()]);
 
   function submit(event) {
     event.preventDefault();
-    const form = new FormData(event.target);
-    action.run(async () => {
-      const decision = { action: mode === "deny" ? "deny" : "approve", call_id: call.call_id };
-      if (form.get("reason")) decision.reason = form.get("reason");
-      if (mode === "change") decision.arguments = changes(given, event.target);
-      if (event.submitter?.name === "always") decision.always = true;
-      return control(session, decision);
-    });
+    const control = { action: mode === "deny" ? "deny" : "approve", call_id: call.call_id },
+      reason = new FormData(event.target).get("reason");
+    if (reason) control.reason = reason;
+    if (event.submitter?.name === "always") control.always = true;
+    try {
+      decision.send({ ...control, ...(mode === "change" && changesIn(event.target, given)) });
+    } catch (error) {
+      decision.set({ error });
+    }
   }
+  /** The focus goes to the form's first field, or back to the button that opened the form. */
   function turnTo(next, { currentTarget: { form } }) {
     setMode(next);
-    requestAnimationFrame(() => form.querySelector("textarea, input, button")?.focus());
+    if (!decision.outcome) decision.set({ state: null, error: null });
+    requestAnimationFrame(() => form.querySelector(next === "read" ? `[name=${mode}]` : "textarea, input")?.focus());
   }
   const isReady = isSettled && (diffSaysAll || (showsArguments && given));
   const mayApprove = may("approve") && (!call.unsandboxed || may("unsandboxed"));
   const canChange = Object.keys(call.arguments ?? {}).length > 0;
-  const button = (label, next, kind) =>
-    html`<button key=${label} type="button" class=${kind} onClick=${(event) => turnTo(next, event)}>${label}</button>`;
-  const approve = (label) =>
-    html`<button key=${label} class="primary" disabled=${!isReady}><${Icon} name="check" />${label}</button>`;
+  const button = (label, next, kind) => html`
+    <button key=${label} type="button" name=${next} class=${kind} onClick=${(event) => turnTo(next, event)}>
+      ${label}
+    </button>
+  `;
+  const approve = (label) => html`
+    <${DecidingButton} key=${label} class="primary" disabled=${!isReady}><${Icon} name="check" />${label}<//>
+  `;
 
   return html`
     <form class="request" aria-label="Approval of ${call.tool}" onSubmit=${submit}>
-      <${Heading} icon="held" call=${call}>Approve <code>${call.tool}</code>?<//>
+      <${Heading} icon="held" call=${call}>Approve <code>${visible(call.tool)}</code>?<//>
       ${showsArguments && !given && html`
         <${FromLog} session=${call.session ?? session} call=${call} found=${setWhole} />
       `}
-      ${mode === "change" && html`<${Fields} given=${given} />`}
+      ${mode === "change" && html`<${Fields} given=${given} disabled=${isLocked(decision)} />`}
       ${mode !== "change" && showsArguments && given && html`<${Arguments} given=${given} />`}
       ${mode !== "change" && call.diff && html`<${Change} diff=${call.diff} isTooSoon=${isTooSoon} />`}
       ${call.unsandboxed && html`<${Notice} tone="error">${UNSANDBOXED}<//>`}
       ${mode !== "read" && html`
-        <input name="reason" aria-label="Reason" placeholder="Tell the agent why (optional)" autocomplete="off" />
+        <input name="reason" aria-label="Reason" placeholder="Tell the agent why (optional)" autocomplete="off"
+          disabled=${isLocked(decision)} />
       `}
-      <${Problem} error=${action.error} />
-      <fieldset class="choices" disabled=${action.state === "busy" || action.state === "done"}>
+      <${Problem} error=${!decision.outcome && decision.error} />
+      <fieldset class="choices" disabled=${isLocked(decision)}>
         ${mode === "read" && mayApprove && approve("Approve")}
         ${mode === "read" && mayApprove && canChange && button("Change…", "change")}
         ${mode === "read" && may("deny") && button("Deny…", "deny")}
         ${mode === "read" && mayApprove && may("allow") && call.always && html`
-          <button name="always" class="quiet always" disabled=${!isReady}>
+          <${DecidingButton} key="always" name="always" class="quiet always" disabled=${!isReady}>
             Always allow <code>${visible(call.always.join(", "))}</code>
-          </button>
+          <//>
         `}
         ${mode === "change" && approve("Approve with changes")}
-        ${mode === "deny" && html`<button class="danger">Deny</button>`}
+        ${mode === "deny" && html`<${DecidingButton} key="deny" class="danger">Deny<//>`}
         ${mode !== "read" && button("Back", "read", "quiet")}
         ${!mayApprove && mode === "read" && html`<p class="small">This waits for someone who may approve it.</p>`}
       </fieldset>
-      <${Unread} action=${action} />
+      <${Progress} decision=${decision} />
     </form>
   `;
 }
 
 /** The whole diff under its file's name, or else why there is none. */
-function Change({ diff: { text }, isTooSoon }) {
+function Change({ diff: { state, truncated, text }, isTooSoon }) {
   if (isTooSoon) return html`<p class="small">Loading its diff…</p>`;
-  if (!text.startsWith("--- ")) return html`<p class="small">${visible(text || NO_DIFF_YET)}</p>`;
+  if (state !== "whole" && !truncated) return html`<p class="small">${visible(text || NO_DIFF_YET)}</p>`;
   const [before, after, ...lines] = text.split("\n");
   return html`
     <figure>
@@ -174,30 +186,4 @@ function FromLog({ session, call, found }) {
     found(log.calls.get(call.call_id.split("/").at(-1)).arguments);
   }, 60_000);
   return error ? html`<${Problem} error=${error} />` : html`<p class="small">Loading its arguments…</p>`;
-}
-
-const Fields = ({ given }) => html`
-  <div class="arguments">
-    ${Object.entries(given).map(([name, value]) => html`
-      <label>
-        <span>${visible(name)}</span>
-        <textarea rows="1" spellcheck=${false} data-name=${name} defaultValue=${asText(value)} />
-      </label>
-    `)}
-  </div>
-`;
-
-/** Only what the person has changed. Text stays text, and any other value is read as JSON. */
-function changes(given, form) {
-  const edited = [...form.querySelectorAll("[data-name]")].filter(
-    (field) => field.value !== asText(given[field.dataset.name]).replace(/\r\n?/g, "\n"),
-  );
-  const entries = edited.map(({ dataset: { name }, value }) => {
-    try {
-      return [name, typeof given[name] === "string" ? value : parse(value)];
-    } catch {
-      throw Error(`${name} must be ${typeof given[name] === "number" ? "a number, such as 12.5" : "written as JSON"}.`);
-    }
-  });
-  return entries.length ? Object.fromEntries(entries) : undefined;
 }

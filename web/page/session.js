@@ -72,8 +72,8 @@ export function Session({ session }) {
             `}
             ${view.isLoaded && html`
               <${Earlier} left=${view.from} show=${showEarlier} />
-              <${Conversation} log=${log} from=${view.from} fork=${fork} />
-              ${status && isOwn && html`<${Requests} session=${session} status=${status} />`}
+              <${Conversation} log=${log} from=${view.from} fork=${fork}
+                cards=${status && isOwn && html`<${Requests} session=${session} status=${status} />`} />
               ${offersContinue && html`<button class="earlier" onClick=${() => send("continue")}>Continue</button>`}
             `}
             ${waitingFor && html`<${Notice}>Waiting for ${waitingFor}<//>`}
