@@ -32,7 +32,9 @@ from dawam.activities.operations.guard import GuardedManager
 from dawam.activities.operations.local import LocalManager
 from dawam.activities.operations.mcp import McpServers
 from dawam.activities.operations.supervisor.supervising import raise_file_limit
+from dawam.activities.orphans import RUNNING, Orphans
 from dawam.activities.probe import Probe
+from dawam.activities.restores import Restores
 from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.client import Client
 from dawam.config import Config
@@ -191,7 +193,9 @@ class Worker:
                 Equip(self._registry, self._config.worker_timeout, bell.ring),
             ]
             make = partial(self._temporal_worker, identity, interceptors)
-            host = None if self._role == "sessions" else await self._host(stack, bell)
+            orphans = Orphans(self._connection.temporal, self._connection.logs, self._config.folder(RUNNING))
+            host = None if self._role == "sessions" else await self._host(stack, bell, orphans)
+            await stack.enter_async_context(orphans.working())
             held: list[Callable[..., Any]] = (
                 [host.locate, host.survey, host.preview, host.operate] if host else [no_host]
             )
@@ -199,7 +203,8 @@ class Worker:
             if self._role == "operations":
                 workers.append(make(self._queue, held))
             else:
-                workers.append(make(self._queue, held + self._session_activities(stack, host, bell), _WORKFLOWS))
+                of_sessions = self._session_activities(stack, host, bell, orphans)
+                workers.append(make(self._queue, held + of_sessions, _WORKFLOWS))
             await stack.enter_async_context(_running(workers))
             stack.callback(bell.ring_all, self._config.shutdown_timeout)
             self._stack = stack.pop_all()
@@ -275,7 +280,7 @@ class Worker:
             raise UsageError(f"a policy is allow, ask or deny, not {wrong[0]!r}")
         return dict(sorted(rules, key=lambda rule: order.index(rule[1])))
 
-    async def _host(self, stack: AsyncExitStack, bell: Bell) -> Host:
+    async def _host(self, stack: AsyncExitStack, bell: Bell, orphans: Orphans) -> Host:
         config, store, folder = self._config, self._connection.store, self._config.folder("operations")
         executors = builtin_executors(store, self._credentials, self._sandboxes)
         executors += executors_of(self._tools, store)
@@ -290,10 +295,11 @@ class Worker:
         await stack.enter_async_context(janitor.working())
         local = LocalManager(folder, executors, self._credentials, janitor.note_activity, self._on_tool_error)
         stack.push_async_callback(local.aclose)
+        manager = GuardedManager(self._wrap_manager(local), self._credentials) if self._wrap_manager else local
         return Host(
             host_id(config),
             self._root,
-            GuardedManager(self._wrap_manager(local), self._credentials) if self._wrap_manager else local,
+            orphans.recording(manager),
             local,
             self._sandboxes,
             servers,
@@ -303,7 +309,9 @@ class Worker:
             is_shared=not self._filters,
         )
 
-    def _session_activities(self, stack: AsyncExitStack, host: Host | None, bell: Bell) -> list[Callable[..., Any]]:
+    def _session_activities(
+        self, stack: AsyncExitStack, host: Host | None, bell: Bell, orphans: Orphans
+    ) -> list[Callable[..., Any]]:
         config, connection = self._config, self._connection
         providers = Providers(
             self._adapters, prices=self._prices, stall_timeout=config.stall_timeout, is_local=bool(self._filters)
@@ -311,7 +319,10 @@ class Worker:
         stack.push_async_callback(providers.aclose)
         limits = Limits(rollover_events=config.rollover_events, host_timeout=config.host_timeout, rules=RULES)
         probe = Probe(partial(attributes.problem, connection.temporal))
-        journal = Journal(connection.logs, limits, bell, probe)
+        restores = Restores(connection.temporal, connection.logs)
+        restores.payloads.listeners.append(restores.payload_is_missing)
+        stack.callback(restores.payloads.listeners.remove, restores.payload_is_missing)
+        journal = Journal(connection.logs, limits, bell, probe, restores)
         model = Model(
             journal, connection.store, providers, self._context_builder, self._credentials, bell, config.stream_interval
         )
@@ -340,7 +351,7 @@ class Worker:
             journal.seal,
             journal.rewind,
             probe.allows,
-            Finder(connection.logs).find,
+            Finder(connection.logs, orphans).find,
         ]
         sending: list[Callable[..., Any]] = [Deliverer(connection).deliver, Firer(connection).fire]
         return [*keeping, *sending, model.ask, checker.check, configurator.configure]

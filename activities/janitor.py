@@ -14,8 +14,9 @@ from pathlib import Path
 
 from ..store import notices
 from ..store.blobs import session_key
-from ..store.logs import Logs, Tail
+from ..store.logs import Logs
 from .operations.claims import Claims
+from .orphans import RUNNING, forget_operations
 from .sandbox import folders
 
 SWEEP_AT = 100
@@ -68,7 +69,9 @@ class Janitor:
         """Delete what this disk holds of a removed session. The notice stays if some of it cannot go yet."""
         claims = await self._claims(session)
         tail = await self._logs.tail(session)
-        if await asyncio.to_thread(claims.clear, _open_ids(tail) if tail.exists else None):
+        if not tail.exists:
+            forget_operations(self._folder.parent / RUNNING, session)
+        if await asyncio.to_thread(claims.clear, tail.state.open_operations if tail.exists else None):
             await notices.take_down(self._store, self._host, session)
 
     async def _try(self, chore: Awaitable[object]) -> None:
@@ -100,11 +103,7 @@ class Janitor:
         if claims.ended >= SWEEP_AT:
             tail = await self._logs.tail(session)
             if tail.exists and not tail.gap:
-                await asyncio.to_thread(claims.sweep, _open_ids(tail))
+                await asyncio.to_thread(claims.sweep, tail.state.open_operations)
 
     async def _claims(self, session: str) -> Claims:
         return await asyncio.to_thread(Claims, self._folder / session_key(session))
-
-
-def _open_ids(tail: Tail) -> set[str]:
-    return {job.operation.id for call in (tail.state.calls | tail.state.background).values() for job in call.jobs}

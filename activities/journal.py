@@ -1,6 +1,7 @@
 """The activities that keep the log: opening, recording, sealing and rewinding it."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from ..session.coordinator import Opening
 from ..session.errors import BlobError, DawamError, StoreUnavailableError, UsageError
 from ..session.events import Failure, Rewound
 from ..session.forks import rewind
+from ..session.gaps import Loss, last_settings, recap_after
 from ..session.items import Aborted, Compacted, Forked, Item, Opened
 from ..session.mailbox import Screened, Screening
 from ..session.state import State
@@ -22,11 +24,12 @@ from ..store.blobs import blob_folder, get_blob
 from ..store.codec import payload_folder
 from ..store.logs import Logs, Tail
 from ..store.lru import Lru
-from ..store.segments import Head
+from ..store.segments import Head, child_key
 from ..workflows.payloads import (
     Activity,
     Batch,
     Checkpoint,
+    ForkPosition,
     Limits,
     Position,
     Registration,
@@ -37,6 +40,8 @@ from .bell import CANCEL_SECONDS, Bell
 from .heartbeat import heartbeating
 from .partial_replies import PartialReplies
 from .probe import Probe
+from .resending import resend
+from .restores import Restores
 
 _CACHE_BYTES = 64 * 2**20
 _ITEM_OVERHEAD = 1000
@@ -56,7 +61,8 @@ class _Window:
 
 
 class Journal:
-    def __init__(self, logs: Logs, limits: Limits, bell: Bell, probe: Probe) -> None:
+    def __init__(self, logs: Logs, limits: Limits, bell: Bell, probe: Probe, restores: Restores) -> None:
+        self._restores = restores
         self._probe = probe
         self._bell = bell
         self._logs = logs
@@ -70,22 +76,37 @@ class Journal:
         """Seal what earlier runs left unsealed, and register this one."""
         session, run = _this_run()
         with heartbeating(), permanent_errors():
-            tail = await self._logs.tail(session, before=run, mail=True)
+            tail = await self._logs.tail(session, before=run, after=opening.after, mail=True)
             self._end_request_of_ended_run(tail.state)
             # What the next turn would fail on is named now, before anything has changed.
             await self._logs.window(tail.segment, tail.items)
             checkpoint = Checkpoint(
                 state=tail.state.trimmed(),
                 segment=await self._segments.append(tail.segment, tail.items, blob_folder(session)),
-                mail=tuple(tail.mail),
+                mail=(*await self._forks_for_resets(tail), *tail.mail),
                 opening=_with_unrecorded(opening, tail),
             )
+            for reply in tail.replies:
+                await resend(activity.client(), session, reply)
             await self._write_head(checkpoint, sealed=False)
             return Resumption(checkpoint=checkpoint, limits=self._limits, task_queue=activity.info().task_queue)
+
+    async def _forks_for_resets(self, tail: Tail) -> list[str]:
+        """The controls that record Temporal's resets. They go before all other mail, so nothing starts meanwhile."""
+        controls: list[tuple[str, inbox.Control]] = []
+        for reset in tail.resets if tail.state.seq else ():
+            seq = reset.seq or sum(item.at < reset.began for item in await self._logs.read(tail))
+            # The present settings stay, since those of the point may lack a restriction.
+            fork = inbox.ForkAt(at=min(max(seq, 1), tail.state.seq), keep_settings=True, recap=True)
+            controls.append((f"reset-{reset.run}", fork))
+            if tail.state.has_returned and tail.state.closed:
+                controls.append((f"stop-after-reset-{reset.run}", inbox.StopWhenIdle()))
+        return [inbox.ControlInput(id=name, payload=control).to_json().decode() for name, control in controls]
 
     @activity.defn(name=Activity.REGISTER)
     async def register(self, checkpoint: Checkpoint) -> Registration:
         with permanent_errors():
+            await self._restores.require_segment(checkpoint.segment)
             await self._write_head(checkpoint, sealed=False)
             return Registration(limits=self._limits, task_queue=activity.info().task_queue)
 
@@ -93,6 +114,8 @@ class Journal:
     async def record(self, batch: Batch) -> Batch:
         """Return the step, so that history holds it as a marker. On the way it gains any reply that it cuts off."""
         session, _ = _this_run()
+        if batch.taken:
+            await self._restores.check(batch.segment)
         if any(isinstance(item, Aborted) and item.cause == "interrupt" for item in batch.items):
             self._bell.ring(session, CANCEL_SECONDS)
             batch = batch.model_copy(update={"items": await self.partial_replies.kept_in(batch.items)})
@@ -100,11 +123,12 @@ class Journal:
         if window := self._windows.get(session):
             self._extend(session, window, batch)
         attributes = batch.publish and await self._probe.allows()
-        return batch.model_copy(update={"parent": None, "attributes": attributes or None})
+        return batch.model_copy(update={"parent": None, "segment": None, "attributes": attributes or None})
 
     @activity.defn(name=Activity.SCREEN)
     async def screen(self, screening: Screening) -> Screened:
         with permanent_errors():
+            await self._restores.require_segment(screening.segment)
             seqs = await self._segments.find_inputs(screening.segment, screening.ids) if screening.ids else {}
             answers = {
                 input_id: await self._logs.sealed_answer(screening.segment, input_id, seqs[input_id])
@@ -141,25 +165,31 @@ class Journal:
         """Temporal drops closed runs after retention, so a run's items go to the store before it closes."""
         with heartbeating(), permanent_errors():
             self._end_request_of_ended_run(checkpoint.state)
-            items = await self._recorded(checkpoint.state.seq)
+            items = await self._recorded(checkpoint.segment, checkpoint.state.seq)
             segment = await self._segments.append(checkpoint.segment, items, blob_folder(_this_run()[0]))
             await self._write_head(checkpoint.model_copy(update={"segment": segment}), sealed=True)
             if checkpoint.state.closed:
                 self._windows.discard(_this_run()[0])
+            if checkpoint.state.closed and checkpoint.state.parent:
+                await self._segments.store.delete(child_key(_this_run()[0]))
             return segment
 
     @activity.defn(name=Activity.REWIND)
-    async def rewind(self, position: Position) -> Rewound | Failure:
+    async def rewind(self, position: ForkPosition) -> Rewound | Failure:
         with heartbeating(), permanent_errors():
-            items = await self._segments.read(position.segment) + await self._recorded(position.seq)
-            return rewind(await asyncio.to_thread(State.of, (item for item in items if item.seq <= position.seq)))
+            recorded = await self._recorded(position.segment)
+            items = await self._segments.read(position.segment) + recorded
+            kept = [item for item in items if item.seq <= position.seq]
+            rewound = rewind(await asyncio.to_thread(State.of, kept), kept)
+            recap = recap_after(items, position.seq, rewound.open_calls) if position.recap else None
+            return rewound.model_copy(update={"recap": recap})
 
     async def window(self, position: Position) -> list[Item]:
         """The current branch up to a position, from where its last compaction keeps."""
         session, _ = _this_run()
         window = self._windows.get(session)
         if not window or position.digest not in window.digests:
-            items = await self._logs.window(position.segment, await self._recorded(position.seq))
+            items = await self._logs.window(position.segment, await self._recorded(position.segment, position.seq))
             window = _Window.of(items, deque([position.digest], maxlen=100))
             self._windows.put(session, window, window.weight)
         return [item for item in window.items if item.seq <= position.seq]
@@ -179,10 +209,14 @@ class Journal:
         if state.turn:
             self._bell.ring(_this_run()[0], CANCEL_SECONDS)
 
-    async def _recorded(self, through: int) -> list[Item]:
+    async def _recorded(self, segment: str | None, through: float = math.inf) -> list[Item]:
+        """This run's items, which carry on from that segment."""
+        await self._restores.require_segment(segment)
         run = await self._logs.history.read(*_this_run())
         if run is None:
             raise ApplicationError("this run's history is gone")
+        if run.damage:
+            raise await self._restores.replace_this_run()
         return [item for item in run.items if item.seq <= through]
 
     async def _write_head(self, checkpoint: Checkpoint, *, sealed: bool) -> None:
@@ -193,6 +227,8 @@ class Journal:
             # The activity of a terminated run must not undo its successor's head.
             if latest is None or latest.run_id != run:
                 raise ApplicationError("a later run has taken the session over", non_retryable=True)
+            if not sealed and latest.raw_description.workflow_extended_info.HasField("last_reset_time"):
+                raise ApplicationError("this run was reset", non_retryable=True)
             return latest.start_time.timestamp()
 
         async def check(replaced: Head | None) -> None:
@@ -201,12 +237,14 @@ class Journal:
                 await require_latest()
             is_sealed = replaced and replaced.run == run and replaced.sealed
             is_removed = replaced and replaced.run is None and replaced.started == started
-            if (sealed and is_removed) or (is_sealed and not sealed):
+            is_further = replaced and replaced.checkpoint.state.seq > checkpoint.state.seq
+            if (sealed and (is_removed or is_further)) or (is_sealed and not sealed):
                 raise ApplicationError("this run has ended", non_retryable=True)
 
         started = await require_latest()
         head = Head(session=session, checkpoint=checkpoint, run=run, started=started, sealed=sealed)
         await self._segments.write_head(head, check)
+        self._restores.payloads.forget(session)
 
 
 def _weight(items: Sequence[Item]) -> int:
@@ -215,14 +253,16 @@ def _weight(items: Sequence[Item]) -> int:
 
 def _with_unrecorded(opening: Opening, tail: Tail) -> Opening:
     """Add what earlier runs were opened with, if they ended before it was in the log."""
-    head, settings, gap = tail.head, tail.settings | opening.settings, tail.gap
-    brief = opening.brief
+    head, settings, gap = tail.head, tail.settings | last_settings(tail.stranded) | opening.settings, tail.gap
+    doubtful = [mail.id for mail in map(inbox.read, tail.doubtful) if mail.id]
+    brief, loss = opening.brief, Loss.of(tail.stranded, doubtful) if gap else None
     if head and head.checkpoint.opening and not any(isinstance(item, Opened) for item in tail.items):
         gap, brief = gap or head.checkpoint.opening.gap, brief or head.checkpoint.opening.brief
+        loss = head.checkpoint.opening.loss or loss
         # A closed session that only had a redelivery drops the settings that came with it.
         if not (head.sealed and tail.state.closed and not head.checkpoint.mail):
             settings = head.checkpoint.opening.settings | settings
-    return Opening(settings=settings, gap=gap, brief=brief)
+    return Opening(settings=settings, gap=gap, brief=brief, loss=loss)
 
 
 def _this_run() -> tuple[str, str]:

@@ -17,12 +17,12 @@ from ..session.conversation import asked_model, configuration_of
 from ..session.errors import DawamError, StoreUnavailableError
 from ..session.events import Failure
 from ..session.items import Compacted, Item, Responded, Turn
-from ..session.messages import AssistantMessage, Reply, Request, ToolCall, Usage
+from ..session.messages import Reply, Request, ToolCall, Usage
 from ..session.remedies import request_for
 from ..session.spending import RESERVED_ATTEMPTS
 from ..session.spent import Estimate
 from ..session.text import clean, clean_json, shorten
-from ..store.blobs import BlobStore, get_blob, session_key
+from ..store.blobs import BlobStore, session_key
 from ..workflows.payloads import Activity, Question
 from .attempt import MOST_LOST, Attempt
 from .bell import Bell
@@ -34,6 +34,7 @@ from .llm.base import ProviderError
 from .llm.events import is_watched
 from .llm.providers import Providers
 from .operations.bugs import log_bug
+from .restores import load_images
 from .spans import Spans
 
 _HEARTBEATS_A_SECOND = 60
@@ -163,22 +164,17 @@ class Model:
         configuration, attempt = asked.configuration, asked.attempt
         adapter, model = self._providers.resolve(asked.model)
         settings, session = configuration.settings, activity.info().workflow_id or ""
-        blobs = {
-            image.blob
-            for message in context.messages
-            if not isinstance(message, AssistantMessage)
-            for image in message.images
-        }
+        messages, images = await load_images(self._store, context)
         request = Request(
             model=model,
             system=context.system,
-            messages=context.messages,
+            messages=messages,
             tools=context.tools,
             effort=settings.effort,
             max_output_tokens=settings.max_output_tokens,
             output_schema=None if summary else settings.output_schema,
             cache_key=session_key(session),
-            images={blob: await get_blob(self._store, blob) for blob in blobs},
+            images=images,
         )
         send = partial(adapter.complete, request, (lambda _: None) if summary else attempt.add_text)
         try:

@@ -50,6 +50,7 @@ from .events import (
     pending_check,
 )
 from .forks import record_fork, with_sandbox
+from .gaps import Loss, record_gap
 from .inbox import Mail
 from .limits import limit_reached
 from .mailbox import awaits_images, is_new
@@ -72,10 +73,6 @@ LONGEST_SLEEP = 6 * 3600.0
 MAX_CORRECTIONS = 2
 
 CORRECTION = "That is not a valid answer: {}\nReply again, with only JSON that meets the schema."
-_GAP = (
-    "Part of this session is missing: it was terminated, and Temporal deleted that run's history before it was sealed. "
-    "Inputs and work from that time are not shown, though the work may have taken effect."
-)
 _EMPTY = "Your reply was empty. Go on with the task, or give your answer as text."
 _REPEATING = (
     "You are repeating yourself: the same call has failed in the same way {} times, and will again. Read its error, "
@@ -89,6 +86,10 @@ class Opening(Record):
     settings: SettingsPatch
     gap: bool = False
     brief: Brief | None = None
+    loss: Loss | None = None
+    """What is known of the gap."""
+    after: str | None = None
+    """The run that was reset, and has continued as this one. Temporal's index may not have it yet."""
 
 
 class Coordinator:
@@ -114,11 +115,13 @@ class Coordinator:
         The settings of the input that opens a session become those of the opening, unless earlier inputs are still to
         be answered. If they are wrong, they then fail every input until they are corrected.
         """
-        state, mail = self._state, list(mail)
+        state, mail, loss = self._state, list(mail), opening.loss or Loss()
         if opening.brief and not state.seq:
             self._log.add(log.Opened(task_queue=task_queue, settings=opening.settings))
             self._children.begin(opening.brief)
             self._has_parent = True
+            if opening.gap:
+                record_gap(self._log, self._calls, loss)
             return mail
         new = [index for index, one in enumerate(mail) if is_new(state, one, seen) and not isinstance(one, Terms)]
         if state.closed:
@@ -135,10 +138,12 @@ class Coordinator:
                 # The input may be rejected for another fault, and must then leave nothing behind but restrictions.
                 own = restrictions.tightening(state.settings.restrictions({}), own)
             settings = settings | own
-        cut_off = spending.estimate(state) if state.turn else None
+        # A request that is aborted counts by that item.
+        is_sent_again = state.turn and not opening.gap and not (new and _is_fork(mail[new[0]]))
+        cut_off = spending.estimate(state) if is_sent_again else loss.spent
         self._log.add(log.Opened(task_queue=task_queue, settings=settings, cut_off=cut_off))
         if opening.gap:
-            self._log.add(log.Note(cause="gap", text=_GAP))
+            record_gap(self._log, self._calls, loss)
         return mail
 
     def hear(self, bulletin: Bulletin) -> None:
@@ -225,6 +230,8 @@ class Coordinator:
                 assert isinstance(fork, inbox.ForkAt)
                 kept = state.settings.to_keep if fork.keep_settings else {}
                 record_fork(self._log, rewound, with_sandbox(state, kept | (fork.settings or {})))
+                if rewound.recap:
+                    self._log.add(log.Note(cause="reset", text=rewound.recap))
                 self._log.answer([state.forking.id], "answered", "")
             case Rewind(), Failure(message=message) if state.forking:
                 self._log.answer([state.forking.id], "rejected", message)
@@ -313,6 +320,10 @@ class Coordinator:
 
     def _reach_limit(self, text: str) -> None:
         self._log.answer(self._state.working + self._state.waiting, "limit", text)
+
+
+def _is_fork(mail: Mail) -> bool:
+    return isinstance(mail, inbox.ControlInput) and isinstance(mail.payload, inbox.ForkAt)
 
 
 def _is_answered(state: State) -> bool:

@@ -120,6 +120,8 @@ class Rewound(Record):
     """The tool of each call that had no result yet."""
     background: tuple[str, ...] | None = None
     """The calls whose commands ran in the background."""
+    recap: str | None = None
+    """What the model is to be told of the items after the point."""
 
 
 @dataclass(frozen=True)

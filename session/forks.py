@@ -1,6 +1,7 @@
 """Forks, and reading a log that has them."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from . import background
 from . import items as log
@@ -16,8 +17,8 @@ _OPEN_AT_FORK = (
 )
 
 
-def rewind(state: State) -> Rewound:
-    """What a fork needs of the state that a session had at the fork point."""
+def rewind(state: State, items: Sequence[Item]) -> Rewound:
+    """What a fork needs of a session's state and items, both as of the fork point."""
     point = log.ForkPoint(
         seq=state.seq,
         configuration=state.configuration,
@@ -26,9 +27,22 @@ def rewind(state: State) -> Rewound:
         reply=state.reply,
         tokens=state.tokens + state.unsent_tokens,
         files=state.files,
+        unseen=_unseen_inputs(items) or None,
     )
     open_calls = {call_id: call.tool for call_id, call in state.calls.items()}
     return Rewound(point=point, open_calls=open_calls, background=tuple(state.background) or None)
+
+
+def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
+    """The log has these before the reply that it ends with, but the conversation has them after it."""
+    match items[-1]:
+        case log.Responded() | log.Answered(state="answered"):
+            since_turn = list(takewhile(lambda item: not isinstance(item, log.Turn), reversed(items)))[::-1]
+        case _:
+            return ()
+    if not any(isinstance(item, log.Responded) for item in since_turn):
+        return ()
+    return tuple(item.seq for item in since_turn if isinstance(item, log.Received | log.Dequeued))
 
 
 def with_sandbox(state: State, settings: SettingsPatch) -> SettingsPatch:
@@ -50,14 +64,15 @@ def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent:
 
 
 def fork_beside(
-    state: State, parent: str, settings: SettingsPatch, task_queue: str, now: float, present: State
+    items: Sequence[Item], parent: str, settings: SettingsPatch, task_queue: str, now: float, present: State
 ) -> Draft:
-    """The first items of a session that leaves its parent, which had this state at the fork point.
+    """The first items of a session that leaves its parent, whose log had these items at the fork point.
 
     `present` is the parent's state now. The fork point may lie before it got its bounds, or its host's rules.
     """
+    state = State.of(items)
     draft = Draft(state, now)
-    record_fork(draft, rewind(state), settings, parent)
+    record_fork(draft, rewind(state, items), settings, parent)
     draft.add(log.Opened(task_queue=task_queue, settings={}))
     if present.settings.bounds or present.settings.host_rules:
         draft.add(log.Bound(bounds=present.settings.bounds, host_rules=present.settings.host_rules))
@@ -80,13 +95,18 @@ class Branch:
     def __init__(self) -> None:
         self.through: float = float("inf")
         """No earlier item above this seq is on the branch."""
+        self._unseen: set[int] = set()
 
     def backwards(self, items: Sequence[Item]) -> Iterable[Item]:
         """The branch's share of the next older stretch of the log, newest first."""
         for item in reversed(items):
             if item.seq <= self.through:
-                self.through = item.point.seq if isinstance(item, log.Forked) else item.seq - 1
-                yield item
+                self.through = item.seq - 1
+                if isinstance(item, log.Forked):
+                    self.through = item.point.seq
+                    self._unseen.update(item.point.unseen or ())
+                if item.seq not in self._unseen:
+                    yield item
 
 
 def current_branch(items: Sequence[Item]) -> list[Item]:

@@ -125,6 +125,9 @@ class ForkAt(Record):
     keep_settings: Literal[True] | None = Field(
         None, exclude_if=_is_none, description="Go on with the present settings, in place of those at `at`"
     )
+    recap: Literal[True] | None = Field(
+        None, exclude_if=_is_none, description="Tell the model what was said and run after `at`"
+    )
 
 
 class Move(Record):

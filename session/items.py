@@ -133,9 +133,11 @@ class Note(_Item):
     """The coordinator's own word to the model."""
 
     kind: Literal["note"] = "note"
-    cause: Literal["heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date"]
+    cause: Literal["heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date", "reset"]
     text: str
     date: str | None = None
+    calls_made: int | None = None
+    """After a gap: the number from which calls are counted on."""
 
 
 class Checking(_Item):
@@ -440,6 +442,8 @@ class ForkPoint(Record):
     reply: str
     tokens: int
     files: FilesRead | None = None
+    unseen: tuple[int, ...] | None = None
+    """For a reply or its answer: the seqs of the inputs that came while it was written. The fork leaves them out."""
 
 
 class Forked(_Item):

@@ -301,6 +301,10 @@ class State(Versioned):
         }
 
     @property
+    def open_operations(self) -> set[str]:
+        return {job.operation.id for call in (self.calls | self.background).values() for job in call.jobs}
+
+    @property
     def root(self) -> str | None:
         """For a subagent: the session at the top of its tree."""
         return self.parent.root or self.parent.session if self.parent else None
@@ -483,7 +487,8 @@ class State(Versioned):
     def _note(self, item: log.Note) -> None:
         self._grow(item.text)
         self.date = item.date or self.date
-        if item.cause in ("gap", "date"):
+        self.calls_made = item.calls_made or self.calls_made
+        if item.cause in ("gap", "date", "reset"):
             return
         self.news, self.checking = True, None
         self.corrections += item.cause == "correction"

@@ -26,7 +26,7 @@ from ..session.settings import SettingsPatch
 from ..session.state import State
 from ..session.tree import child_id
 from . import catalog, removal
-from .blobs import get_blob
+from .codec import get_if_present
 from .descendants import descendants
 from .disk import write_atomically
 from .logs import Logs
@@ -49,6 +49,8 @@ class Entry(Record):
 class Manifest(Entry, Versioned):
     descendants: tuple[Entry, ...] | None = None
     """Each comes after its parent."""
+    lost_images: tuple[str, ...] | None = None
+    """Those that the logs name, and that the store no longer had."""
 
 
 @dataclass
@@ -83,10 +85,13 @@ async def export(logs: Logs, session: str, path: Path, unlogged_sandbox: Unlogge
             mail = tuple(await logs.unread(tail))
             entries.append(Entry(session=member, seq=tail.state.seq, mail=mail, sandbox=sandbox or None))
             images.update(images_of(items))
-        manifest = Manifest(**dict(entries[0]), descendants=tuple(entries[1:]) or None)
+        found = {key: await get_if_present(logs.segments.store, key) for key in sorted(images)}
+        lost = tuple(key for key, image in found.items() if image is None)
+        manifest = Manifest(**dict(entries[0]), descendants=tuple(entries[1:]) or None, lost_images=lost or None)
         archive.writestr("manifest.json", manifest.to_json())
-        for key in sorted(images):
-            archive.writestr(key, await get_blob(logs.segments.store, key))
+        for key, image in found.items():
+            if image is not None:
+                archive.writestr(key, image)
     try:
         write_atomically(path, buffer.getvalue())
     except OSError as error:
@@ -112,7 +117,7 @@ async def restore(
     try:
         # The root goes first. If this process is killed, removing the root then removes all that it has written.
         for copy in copies:
-            for key in images_of(copy.items):
+            for key in images.keys() & images_of(copy.items):
                 await logs.segments.store.put(key, images[key])
             items = copy.items + copy.draft.items
             await catalog.create(logs, copy.session, None, items, copy.draft.state, copy.mail, is_new=True)
@@ -146,7 +151,8 @@ def _read(path: Path, session: str | None) -> tuple[list[_Copy], dict[str, bytes
             if len(items) != entry.seq or any(item.seq != seq for seq, item in enumerate(items, 1)):
                 raise ValueError(f"{_log_name(number)} does not hold the items 1 to {entry.seq} in order")
             copies[entry.session] = _copy(entry, items, copies, session or manifest.session)
-        images = {key: archive.read(key) for copy in copies.values() for key in images_of(copy.items)}
+        named = {key for copy in copies.values() for key in images_of(copy.items)}
+        images = {key: archive.read(key) for key in sorted(named.difference(manifest.lost_images or ()))}
     for key, image in images.items():
         if not re.fullmatch(f"blobs/([0-9a-f]{{32}}/)?{hashlib.sha256(image).hexdigest()}", key):
             raise ValueError(f"{key} is damaged")

@@ -62,10 +62,11 @@ async def fork(
     if not 0 < at <= tail.state.seq:
         raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {tail.state.seq}")
     await require_unused(logs, child)
-    state = State.of(item for item in await logs.read(tail) if item.seq <= at)
-    draft = fork_beside(state, parent, with_sandbox(tail.state, settings), queue or "", time.time(), tail.state)
+    kept = [item for item in await logs.read(tail) if item.seq <= at]
+    draft = fork_beside(kept, parent, with_sandbox(tail.state, settings), queue or "", time.time(), tail.state)
     draft.state.task_queue = queue
-    has_remote_host = state.configuration and state.configuration.settings.operations_queue
+    configuration = draft.state.configuration
+    has_remote_host = configuration and configuration.settings.operations_queue
     if (queue is None or queue != tail.state.task_queue) and not has_remote_host:
         # The parent's host may not serve this queue, and the fork would wait for it until `host_timeout`.
         draft.state.host = None

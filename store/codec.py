@@ -1,7 +1,7 @@
 """How values cross Temporal: as readable JSON, by reference when large, and encrypted when there are keys."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -10,6 +10,7 @@ import pydantic_core
 from pydantic import TypeAdapter
 from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
+from temporalio.client import Client
 from temporalio.converter import (
     BinaryNullPayloadConverter,
     BinaryPlainPayloadConverter,
@@ -27,11 +28,12 @@ from temporalio.converter import (
 )
 from temporalio.exceptions import ApplicationError
 
-from ..session.errors import BlobError
+from ..session.errors import BlobError, StoreUnavailableError
 from ..session.record import Record
 from ..workflows.payloads import INLINE_BYTES
 from .blobs import BlobStore, get_blob, put_blob, session_key
 from .encryption import Keyring
+from .lru import Lru
 
 PUBLIC_INLINE_BYTES = 1_500_000
 _JSON, _STORED, _ENCRYPTED = b"json/plain", b"json/dawam-stored", b"binary/dawam-encrypted"
@@ -39,12 +41,70 @@ _JSON, _STORED, _ENCRYPTED = b"json/plain", b"json/dawam-stored", b"binary/dawam
 
 def data_converter(store: BlobStore, keyring: Keyring | None) -> DataConverter:
     failures = _EncryptingFailures if keyring else DefaultFailureConverter
-    return _DataConverter(_PayloadConverter, _Codec(store, keyring), failures)
+    return _DataConverter(_PayloadConverter, _Codec(keyring, LargePayloads(store)), failures)
 
 
 def payload_folder(session: str) -> str:
     """Large payloads are kept by session, since only its histories refer to them."""
     return f"payloads/{session_key(session)}"
+
+
+class MissingPayloadError(BlobError):
+    """A history refers to a large payload that the store does not have."""
+
+
+async def get_if_present(store: BlobStore, key: str) -> bytes | None:
+    """As `get_blob`, for what a restored store may lack. Damage is still an error."""
+    try:
+        return await get_blob(store, key)
+    except StoreUnavailableError:
+        raise
+    except BlobError:
+        if await store.get(key) is not None:
+            raise
+        return None
+
+
+class LargePayloads:
+    """Those that this process has written or read, by which a worker can tell that the store has lost some."""
+
+    def __init__(self, store: BlobStore) -> None:
+        self._store = store
+        self._keys: Lru[set[str]] = Lru(10_000)
+        self.listeners: list[Callable[[str], Awaitable[None]]] = []
+        """One for each worker. The first is told the session whose payload is found missing."""
+
+    async def put(self, session: str, data: bytes) -> str:
+        return self._note(session, await put_blob(self._store, data, payload_folder(session)))
+
+    async def get(self, session: str, key: str) -> bytes:
+        if (data := await get_if_present(self._store, self._note(session, key))) is not None:
+            return data
+        if session and self.listeners:
+            await self.listeners[0](session)
+        raise MissingPayloadError(
+            f"blob {key} is missing from the store. Check DAWAM_HOME or DAWAM_STORE, or restore it"
+        )
+
+    async def has_lost_any(self, session: str) -> bool:
+        keys = set(self._keys.get(session) or ())
+        return bool(keys and keys.difference(await self._store.keys(payload_folder(session))))
+
+    def forget(self, session: str) -> None:
+        self._keys.discard(session)
+
+    def _note(self, session: str, key: str) -> str:
+        if key.startswith(payload_folder(session)):
+            keys = self._keys.get(session) or set()
+            keys.add(key)
+            self._keys.put(session, keys, len(keys))
+        return key
+
+
+def large_payloads(temporal: Client) -> LargePayloads:
+    codec = temporal.data_converter.payload_codec
+    assert isinstance(codec, _Codec)
+    return codec.large
 
 
 class ForeignError(ApplicationError):
@@ -114,8 +174,8 @@ def _for_session(codec: "_Codec", failures: type[FailureConverter], session: str
 
 @dataclass(frozen=True)
 class _Codec(PayloadCodec):
-    store: BlobStore
     keyring: Keyring | None
+    large: LargePayloads
     session: str = ""
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
@@ -132,9 +192,7 @@ class _Codec(PayloadCodec):
         if public := "public" in payload.metadata:
             payload = Payload(metadata={"encoding": _JSON}, data=payload.data)
         if len(payload.data) > (PUBLIC_INLINE_BYTES if public else INLINE_BYTES):
-            key = await put_blob(
-                self.store, payload.SerializeToString(deterministic=True), payload_folder(self.session)
-            )
+            key = await self.large.put(self.session, payload.SerializeToString(deterministic=True))
             reference = {"blob": key, "bytes": len(payload.data)}
             payload = Payload(metadata={"encoding": _STORED}, data=json.dumps(reference).encode())
         if self.keyring:
@@ -147,5 +205,5 @@ class _Codec(PayloadCodec):
                 raise BlobError("this session's history is encrypted. Set DAWAM_ENCRYPTION_KEYS")
             payload = Payload.FromString(self.keyring.decrypt(payload.data))
         if payload.metadata.get("encoding") == _STORED:
-            payload = Payload.FromString(await get_blob(self.store, json.loads(payload.data)["blob"]))
+            payload = Payload.FromString(await self.large.get(self.session, json.loads(payload.data)["blob"]))
         return payload

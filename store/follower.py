@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from itertools import takewhile
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.service import RPCError, RPCStatusCode
@@ -86,7 +87,10 @@ class Follower:
                 async for batch in batches:
                     was_rejected = any(isinstance(item, Rejected) and item.id == input_id for item in batch)
                     is_stale = is_stale and not (was_rejected or self.state.has_seen(input_id))
-                    if not is_stale and (now := self.state.answer(input_id)).state != "unknown":
+                    now = self.state.answer(input_id)
+                    if answer.state == "pending" and now.state == "unknown":
+                        raise HaltedError(f"the input {input_id!r} was lost with a part of the session's log")
+                    if not is_stale and now.state != "unknown":
                         answer = now
                     if not is_stale and is_reached(answer):
                         break
@@ -135,7 +139,7 @@ class Follower:
                     async for page in self._logs.history.pages(self.session, run):
                         seq = self.state.seq
                         for event in page:
-                            if event.event_id > known and (batch := self._take(await self._logs.history.items(event))):
+                            if event.event_id > known and (batch := await self._take_event(event)):
                                 yield batch
                             successor = await self._note(event)
                         if self.state.seq > seq and self.state.busy:
@@ -158,14 +162,26 @@ class Follower:
         if not await self._has_later_run():
             return []
         tail = await self._logs.tail(self.session)
-        missed = self._take(await self._logs.read(tail, self.state.seq))
+        missed = await self._take(await self._logs.read(tail, max(self.state.seq - 1, 0)))
         self._tail = tail
         return missed
 
-    def _take(self, items: tuple[Item, ...] | list[Item]) -> list[Item]:
-        new = [item for item in items if item.seq > self.state.seq]
-        for item in new:
-            self.state.apply(item)
+    async def _take_event(self, event: HistoryEvent) -> list[Item]:
+        return await self._take(await self._logs.history.items(event))
+
+    async def _take(self, items: Sequence[Item]) -> list[Item]:
+        """Apply those that carry the log on. After a gap, it goes on from a seq that may have been given out before."""
+        given = (
+            one for one in items if one.seq == self.state.seq or (one.seq < self.state.seq and one.kind == "opened")
+        )
+        if any(item.at > self.state.at for item in given):
+            items = await self._logs.read(await self._logs.tail(self.session))
+            self.state = State.of(takewhile(lambda item: item.at <= self.state.at, items))
+        new = []
+        for item in items:
+            if item.seq == self.state.seq + 1:
+                self.state.apply(item)
+                new.append(item)
         return new
 
     async def _note(self, event: HistoryEvent) -> str | None:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from temporalio.api.common.v1 import Payload, WorkflowExecution
-from temporalio.api.enums.v1 import PendingWorkflowTaskState
+from temporalio.api.enums.v1 import PendingWorkflowTaskState, WorkflowTaskFailedCause
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.update.v1 import Request
@@ -23,8 +23,17 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from ..session.inbox import read_settings
 from ..session.items import Item
+from ..session.posts import ReplyPost
 from ..session.settings import SettingsPatch
 from ..workflows.payloads import SIGNAL, WATCH, WORKFLOW, Activity, Batch, Update, signal_text
+from .codec import MissingPayloadError
+
+_RESET = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
+_SIGNAL_EVENTS = (
+    "signal_external_workflow_execution_initiated_event_attributes",
+    "external_workflow_execution_signaled_event_attributes",
+    "signal_external_workflow_execution_failed_event_attributes",
+)
 
 
 async def listed_runs(temporal: Client, session: str, condition: str) -> AsyncGenerator[ListedRun, None]:
@@ -45,6 +54,26 @@ async def listed_runs(temporal: Client, session: str, condition: str) -> AsyncGe
             yield run
 
 
+@dataclass(frozen=True)
+class Reset:
+    run: str
+    seq: int | None
+    """Of the last item before the workflow task that the reset went back to, if the run had recorded any."""
+    began: float
+    """When the run began of which this one is a copy."""
+
+
+@dataclass
+class UnconfirmedReply:
+    """A reply that a step has recorded, and of which history does not say that it arrived or failed."""
+
+    run: str
+    number: int
+    post: ReplyPost
+    sent_at: int | None = None
+    """In nanoseconds, if the run got as far as sending it."""
+
+
 @dataclass
 class Run:
     id: str
@@ -58,7 +87,27 @@ class Run:
     settings: SettingsPatch = field(default_factory=dict)
     completed: bool = False
     """It closed with every signal in its log."""
+    predecessor: str | None = None
     successor: str | None = None
+    reset: Reset | None = None
+    """A reset made this run. Its signals are then only those that came afterwards."""
+    damage: MissingPayloadError | None = None
+    doubtful: int = 0
+    """How many of the signals came before a step that cannot be read, which may have taken them."""
+    replies: list[UnconfirmedReply] = field(default_factory=list)
+
+
+def _follow_replies(run: Run, event: HistoryEvent) -> None:
+    """A run signals each workflow in the order of its steps, so an event is about the first reply to that one."""
+    kind = event.WhichOneof("attributes")
+    if not run.replies or kind not in _SIGNAL_EVENTS:
+        return
+    target = getattr(event, kind).workflow_execution.workflow_id
+    if reply := next((one for one in run.replies if one.post.to.workflow_id == target), None):
+        if kind == _SIGNAL_EVENTS[0]:
+            reply.sent_at = event.event_time.ToNanoseconds()
+        else:
+            run.replies.remove(reply)
 
 
 class History:
@@ -115,17 +164,28 @@ class History:
         """What a run has recorded so far, or None if Temporal has deleted it."""
         run = Run(run_id)
         reapplied: dict[str, Request] = {}
+        is_copy = False
         try:
             async for event in self._temporal.get_workflow_handle(session, run_id=run_id).fetch_history_events():
-                if batch := await self._batch(event):
-                    run.items += batch.items
-                    run.cursor = run.cursor if batch.cursor is None else batch.cursor
+                await self._read_step(run, event)
+                _follow_replies(run, event)
                 run.events = event.event_id
                 match event.WhichOneof("attributes"):
                     case "workflow_execution_started_event_attributes":
                         run.started = event.event_time.ToMicroseconds() / 1e6
-                        if signals and (given := event.workflow_execution_started_event_attributes.input.payloads):
-                            run.settings = read_settings(await self.decode(given[:1], None))
+                        start = event.workflow_execution_started_event_attributes
+                        run.predecessor = start.continued_execution_run_id or None
+                        if signals and start.input.payloads:
+                            run.settings = await self._settings(start.input.payloads[0])
+                    case "workflow_task_failed_event_attributes":
+                        if event.workflow_task_failed_event_attributes.cause == _RESET:
+                            began = run.reset.began if run.reset else run.started
+                            reset = Reset(run_id, run.items[-1].seq if run.items else None, began)
+                            now = event.event_time.ToMicroseconds() / 1e6
+                            run, is_copy = Run(run_id, now, event.event_id, run.items, reset=reset), True
+                    case "workflow_task_scheduled_event_attributes" if is_copy:
+                        # Signals that the reset has applied again come before this. Their own runs have them too.
+                        run.signals, is_copy = [], False
                     case "workflow_execution_signaled_event_attributes" if signals:
                         signal = event.workflow_execution_signaled_event_attributes
                         if signal.signal_name == SIGNAL:
@@ -151,14 +211,38 @@ class History:
             return None
         return run
 
+    async def _read_step(self, run: Run, event: HistoryEvent) -> None:
+        try:
+            batch = await self._batch(event)
+        except MissingPayloadError as error:
+            run.damage, run.doubtful = error, len(run.signals)
+            return
+        if batch:
+            run.items += batch.items
+            run.cursor = run.cursor if batch.cursor is None else batch.cursor
+            for number, post in enumerate(batch.posts or (), event.event_id << 32):
+                if isinstance(post, ReplyPost):
+                    run.replies.append(UnconfirmedReply(run.id, number, post))
+
+    async def _settings(self, payload: Payload) -> SettingsPatch:
+        try:
+            return read_settings(await self.decode([payload], None))
+        except MissingPayloadError as error:
+            return read_settings(str(error))  # They may have been restrictions, so they count as wrong.
+
     async def _text(self, payloads: Sequence[Payload]) -> str:
         assert self._temporal.data_converter.payload_codec
-        return signal_text(await self._temporal.data_converter.payload_codec.decode(payloads))
+        try:
+            return signal_text(await self._temporal.data_converter.payload_codec.decode(payloads))
+        except MissingPayloadError as error:
+            return json.dumps(str(error))
 
     async def items(self, event: HistoryEvent) -> tuple[Item, ...]:
-        """The items that one event records."""
-        batch = await self._batch(event)
-        return batch.items if batch else ()
+        """The items that one event records, unless the store has lost them."""
+        with suppress(MissingPayloadError):
+            if batch := await self._batch(event):
+                return batch.items
+        return ()
 
     async def _batch(self, event: HistoryEvent) -> Batch | None:
         if not event.HasField("marker_recorded_event_attributes"):

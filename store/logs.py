@@ -10,6 +10,9 @@ that it ends with. So the head is right up to some point, and all that came late
 
 `Logs.tail` reads these in order. Temporal's index of runs lags, so it also follows each run to its successor and asks
 for the latest. Items count only if they carry on from the head's seq, and a hole means that a history has expired.
+
+A head that was restored from a backup is only further behind, so the same reading rebuilds all that came after it.
+There a hole can also be a step that was too large for history, and whose payload the backup lacks.
 """
 
 from dataclasses import dataclass, field
@@ -19,14 +22,15 @@ from temporalio.client import Client
 from ..session import inbox
 from ..session.errors import DawamError
 from ..session.forks import Branch
-from ..session.items import Answered, Compacted, Item
+from ..session.items import Answered, Compacted, Item, Note
 from ..session.mailbox import is_new
 from ..session.parts import Answer
 from ..session.settings import SettingsPatch
 from ..session.state import State
 from ..workflows.payloads import Checkpoint
-from .blobs import BlobStore, get_blob
-from .history import History, Run
+from .blobs import BlobStore
+from .codec import get_if_present
+from .history import History, Reset, Run, UnconfirmedReply
 from .segments import Head, Segments
 
 
@@ -42,7 +46,13 @@ class Tail:
     mail: list[str] = field(default_factory=list)
     """Signals that may not be in the log. The inbox drops those that are."""
     gap: bool = False
-    """An unsealed run has expired."""
+    """An unsealed run has expired, or cannot be read whole."""
+    stranded: list[Item] = field(default_factory=list)
+    """The items beyond the gap."""
+    doubtful: list[str] = field(default_factory=list)
+    """Mail that a step in the gap may have taken."""
+    resets: list[Reset] = field(default_factory=list)
+    replies: list[UnconfirmedReply] = field(default_factory=list)
     exists: bool = False
     run: str | None = None
     """The latest run that was read, and in `events` how much of it."""
@@ -52,14 +62,50 @@ class Tail:
     settings: SettingsPatch = field(default_factory=dict)
     """What runs were started with that never registered. Their mail must not run without it."""
 
+    def add(self, run: Run) -> None:
+        """Take in the next run."""
+        head = self.head
+        self.exists, self.run, self.events = True, run.id, run.events
+        is_heads = head is not None and run.id == head.run
+        is_sealed = head is not None and is_heads and head.sealed
+        if run.reset and not is_sealed:
+            self.resets.append(run.reset)
+        if run.damage and not is_sealed and not run.reset:
+            self.gap = True
+            self.doubtful += [*self.mail, *run.signals[max(run.cursor or 0, 0) : run.doubtful]]
+        if run.cursor is not None and not is_sealed and not run.reset:
+            # An input that was rejected has left its id free, so the inbox would take it for a new one.
+            self.mail = self.mail[run.cursor :] if run.cursor < 0 else []
+        if not run.completed:
+            self.mail += run.signals[max(run.cursor or 0, 0) :]
+        if not is_heads:
+            self.settings |= run.settings
+        self.replies += run.replies
+        for item in run.items:
+            if item.seq == self.state.seq + 1:
+                self._append(item)
+            elif item.seq > self.state.seq and not run.reset:
+                self.gap = True
+                self.stranded.append(item)
+
+    def _append(self, item: Item) -> None:
+        self.state.apply(item)
+        self.items.append(item)
+        if item.kind == "opened":
+            self.settings = {}
+        elif isinstance(item, Note) and item.cause == "gap":
+            self.gap, self.stranded, self.doubtful = False, [], []
+
 
 class Logs:
     def __init__(self, temporal: Client, store: BlobStore) -> None:
         self.segments = Segments(store)
         self.history = History(temporal)
 
-    async def tail(self, session: str, *, before: str | None = None, mail: bool = False) -> Tail:
-        """The session as it stands, or as it stood when the run `before` began."""
+    async def tail(
+        self, session: str, *, before: str | None = None, after: str | None = None, mail: bool = False
+    ) -> Tail:
+        """The session as it stands, or as it stood when the run `before` began. `after` is a run not to be missed."""
         if mail and before is None:
             await self.history.wait_for_buffered_signals(session)
         head = await self.segments.head(session)
@@ -67,24 +113,13 @@ class Logs:
         if head:
             checkpoint = head.checkpoint
             tail.state, tail.segment, tail.mail = checkpoint.state.draft(), checkpoint.segment, list(checkpoint.mail)
-        for run in await self._unsealed_runs(session, tail, before, mail):
-            tail.exists, tail.run, tail.events = True, run.id, run.events
-            if run.cursor is not None and head and run.id == head.run and not head.sealed:
-                # An input that was rejected has left its id free, so the inbox would take it for a new one.
-                tail.mail = tail.mail[run.cursor :] if run.cursor < 0 else []
-            if not run.completed:
-                tail.mail += run.signals[max(run.cursor or 0, 0) :]
-            if not head or run.id != head.run:
-                tail.settings |= run.settings
-            for item in run.items:
-                if item.seq == tail.state.seq + 1:
-                    tail.state.apply(item)
-                    tail.items.append(item)
-                elif item.seq > tail.state.seq:
-                    tail.gap = True
+        for run in await self._unsealed_runs(session, tail, before, after, mail):
+            tail.add(run)
         return tail
 
-    async def _unsealed_runs(self, session: str, tail: Tail, before: str | None, signals: bool) -> list[Run]:
+    async def _unsealed_runs(
+        self, session: str, tail: Tail, before: str | None, after: str | None, signals: bool
+    ) -> list[Run]:
         """The last run to register, and those after it: no worker may ever have seen them."""
         head = tail.head
         if head and head.run and head.run == before:
@@ -95,16 +130,23 @@ class Logs:
             listed[latest.run_id] = latest.start_time.timestamp()
         since, until = head.started if head else 0, listed.get(before or "", float("inf"))
         unread = [run for run, started in listed.items() if since < started < until]
-        unread += [head.run] if head and head.run else []
+        unread += [one for one in (after, head.run if head else None) if one]
         runs: dict[str, Run] = {}
+        # The index may still list a run of a removed session. One that another run names must have been this one's.
+        needed = {head.run} if head and head.run and not head.sealed else set()
+        tried = {before}
         while unread:
-            if (run_id := unread.pop()) in runs or run_id == before:
+            if (run_id := unread.pop()) in tried:
                 continue
+            tried.add(run_id)
             if run := await self.history.read(session, run_id, signals=signals):
                 runs[run_id] = run
-                unread += [run.successor] if run.successor else []
-            elif head and run_id == head.run and not head.sealed:
-                tail.gap = True
+                earlier = None if head and run_id == head.run else run.predecessor
+                linked = [one for one in (run.successor, earlier) if one and not (head and one == head.run)]
+                needed.update(linked)
+                unread += linked
+        if needed - runs.keys() - {before}:
+            tail.gap, tail.doubtful = True, list(tail.mail)
         return sorted(runs.values(), key=lambda run: run.started)
 
     async def fresh_head(self, session: str, checkpoint: Checkpoint) -> Head:
@@ -137,11 +179,12 @@ class Logs:
         """Of a tail that was read with its mail: what the session has yet to take, with large inputs fetched."""
         store, letters = self.segments.store, {text: inbox.read(text) for text in tail.mail}
         seen = await self.segments.find_inputs(tail.segment, [mail.id for mail in letters.values() if mail.id])
-        return [
-            (await get_blob(store, mail.payload)).decode() if isinstance(mail, inbox.StoredInput) else text
+        texts = [
+            await get_if_present(store, mail.payload) if isinstance(mail, inbox.StoredInput) else text.encode()
             for text, mail in letters.items()
             if not isinstance(mail, inbox.Malformed) and is_new(tail.state, mail, seen)
         ]
+        return [text.decode() for text in texts if text is not None]
 
     async def sealed_answer(self, segment: str | None, input_id: str, seq: int) -> Answer:
         """The answer to an input that the state has forgotten, and that the log took in at `seq`."""

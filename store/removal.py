@@ -17,7 +17,7 @@ from . import notices
 from .blobs import blob_folder, owner_of, session_key
 from .codec import payload_folder
 from .logs import Logs
-from .segments import REMOVED_HEADS, Head, images_of
+from .segments import REMOVED_HEADS, Head, child_key, images_of
 
 _HEADS_A_REMOVAL = 10
 
@@ -44,6 +44,7 @@ async def remove(logs: Logs, session: str) -> list[str]:
         # blocking each other.
         spared = blobs
     await _drop_empty_heads(logs)
+    await store.delete(child_key(session))
     await store.delete(_finished_key(session))  # An earlier session of this id may have left one.
     await logs.segments.write_head(await logs.fresh_head(session, Checkpoint(state=State())))
     for host in hosts:

@@ -19,6 +19,8 @@ from .lru import Lru
 
 REMOVED_HEADS = "heads/removed"
 """Has a key for each empty head, so that those can be deleted without reading the others."""
+CHILDREN = "children"
+"""Has a key for each subagent that may be at work: see `activities/orphans.py`."""
 _INDEX_EVERY = 8
 
 
@@ -195,6 +197,10 @@ class Segments:
             if not wanted.isdisjoint(segment.ids):
                 found |= {used: seq for used, seq in segment.ids_before(hidden).items() if used in wanted}
         return found
+
+
+def child_key(child: str) -> str:
+    return f"{CHILDREN}/{session_key(child)}"
 
 
 def _head_key(session: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.worker import (
+    ActivityInboundInterceptor,
     ExecuteWorkflowInput,
     Interceptor,
     StartActivityInput,
@@ -16,12 +17,13 @@ from temporalio.worker import (
 
 from ..session.calls import Tools
 from .payloads import WATCH, WATCH_SECONDS, WORKFLOW
+from .resets import OwnRunOnly, run_header
 
 
 class Equip(Interceptor):
     """Gives a session what belongs to the worker, which Temporal's own way of making a workflow has no room for.
 
-    None of it need be recorded: replay compares no timeouts, and a query leaves no trace.
+    None of it need be recorded: replay compares no timeouts or headers, and a query leaves no trace.
     """
 
     def __init__(
@@ -30,6 +32,7 @@ class Equip(Interceptor):
         class Outbound(WorkflowOutboundInterceptor):
             def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
                 input.heartbeat_timeout = timedelta(seconds=worker_timeout)
+                input.headers = {**input.headers, **run_header(workflow.info().run_id)}
                 return super().start_activity(input)
 
         class Inbound(WorkflowInboundInterceptor):
@@ -43,6 +46,9 @@ class Equip(Interceptor):
                 return await super().execute_workflow(input)
 
         self._inbound = Inbound
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return OwnRunOnly(next)
 
     def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> type[WorkflowInboundInterceptor]:
         return self._inbound

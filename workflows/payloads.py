@@ -21,6 +21,8 @@ WORKFLOW = "Session"
 RELAY = "DawamRelay"
 SIGNAL = "input"
 BULLETIN = "bulletin"
+LOOK = "look"
+"""The signal by which a worker tells a parent to look for a child whose workflow has died."""
 DEFAULT_TASK_QUEUE = "dawam"
 OWN_QUEUE = "session-"
 """How the name of a queue begins on which a command serves the one session that it started."""
@@ -91,6 +93,8 @@ class Batch(Step):
 
     parent: str | None = None
     """The digest of the batch before. Only the Record activity needs it, so the marker leaves it out."""
+    segment: str | None = None
+    """The one that the run began from. The marker leaves it out too."""
     digest: str = Field(validation_alias=_DIGEST)
     """Of `parent` and the items. By it a worker knows that its cached log is this one."""
     attributes: Literal[True] | None = None
@@ -134,6 +138,10 @@ class Position(Record):
     segment: str | None = None
     seq: int
     digest: str = Field(validation_alias=_DIGEST)
+
+
+class ForkPosition(Position):
+    recap: Literal[True] | None = None
 
 
 class Question(Position):

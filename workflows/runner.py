@@ -24,6 +24,7 @@ from ..session.events import (
     Spawn,
     Verdict,
 )
+from ..session.inbox import ForkAt
 from ..session.items import Compacted, Responded
 from ..session.operations import BASH, without_restart
 from ..session.resolving import Configuring
@@ -31,7 +32,7 @@ from ..session.spending import has_budget
 from ..session.stepper import Stepper
 from ..session.watch import Try
 from .hosts import Hosts, assignment_of
-from .payloads import Activity, Order, Position, Question, Survey
+from .payloads import Activity, ForkPosition, Order, Position, Question, Survey
 from .scheduling import cause_of, run_activity
 from .tree import Tree
 
@@ -88,7 +89,8 @@ class Runner:
                 assert state.host
                 result = await self._hosts.preview(self._plain_order(command, state.host), command.job.queue)
             case Rewind(seq=seq):
-                at = position.model_copy(update={"seq": seq})
+                assert state.forking and isinstance(state.forking.control, ForkAt)
+                at = ForkPosition(**dict(position) | {"seq": seq}, recap=state.forking.control.recap)
                 result = await run_activity(Activity.REWIND, at, Rewound | Failure, f"fork at {seq}")
             case Spawn():
                 result = await self._tree.spawn(command)

@@ -9,6 +9,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
 
 from .payloads import OWN_QUEUE
+from .resets import halt_if_reset
 
 UNLIMITED = timedelta(days=3650)
 _RETRY = RetryPolicy(
@@ -26,6 +27,7 @@ def task_timeout(queue: str) -> timedelta:
 
 async def run_activity(name: str, argument: object, result_type: Any, summary: str, **options: Any) -> Any:
     """Run an activity until a worker sees it through. `Equip` adds the worker's heartbeat timeout."""
+    await halt_if_reset()
     options.setdefault("retry_policy", _RETRY)
     try:
         return await workflow.execute_activity(
@@ -44,6 +46,7 @@ async def run_activity(name: str, argument: object, result_type: Any, summary: s
 
 async def run_local(name: str, argument: object, result_type: Any, summary: str) -> Any:
     """Run a local activity: its result is recorded as a marker, in the workflow task that asked for it."""
+    await halt_if_reset()
     return await workflow.execute_local_activity(
         name,
         argument,

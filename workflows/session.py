@@ -7,6 +7,7 @@ may depend on that output before it has come back from `Record`. `session/steppe
 import asyncio
 import hashlib
 import itertools
+import json
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,6 +36,7 @@ with workflow.unsafe.imports_passed_through():
     from .hosts import Hosts
     from .payloads import (
         BULLETIN,
+        LOOK,
         SIGNAL,
         WORKFLOW,
         Activity,
@@ -46,6 +48,7 @@ with workflow.unsafe.imports_passed_through():
         Resumption,
         signal_text,
     )
+    from .resets import until_reset, was_reset
     from .runner import Runner
     from .scheduling import cause_of, run_activity, run_local, task_timeout
     from .tree import Tree
@@ -65,6 +68,7 @@ class Session:
         self.stepper = Stepper(Registry())
         """The worker gives it its own registry."""
         self._mailbox = self.stepper.mailbox
+        self._tree = Tree(self.stepper)
         self._updates = Updates(self.stepper)
         self._loaded = False
         self._segment: str | None = None
@@ -86,6 +90,9 @@ class Session:
             self._mailbox.add(signal_text([argument.payload for argument in arguments]))
         elif name == BULLETIN:
             self.stepper.bulletins.append(signal_text([argument.payload for argument in arguments]))
+        elif name == LOOK:
+            with suppress(ValueError, RecursionError):
+                self._tree.look_for(str(json.loads(signal_text([argument.payload for argument in arguments]))))
 
     @workflow.update(dynamic=True, unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
     async def update(self, name: str, arguments: Sequence[RawValue]) -> Any:
@@ -110,12 +117,12 @@ class Session:
     async def run(self, settings: Any = None, checkpoint: Any = None, brief: Any = None) -> Ending:
         life = asyncio.create_task(self._live(settings, checkpoint, brief))
         try:
-            await asyncio.shield(life)
+            await _unless_reset(life, brief)
         except asyncio.CancelledError:
             # Cancelling the workflow is a stop, so that the log is sealed and can be resumed.
             stop = inbox.ControlInput(id=f"cancel-{workflow.info().run_id}", payload=inbox.Stop())
             self._mailbox.add(stop.to_json().decode(), "workflow")
-            await life
+            await _unless_reset(life, brief)
             self._hand_over()
             raise
         self._hand_over()
@@ -142,7 +149,8 @@ class Session:
             self._load(checkpoint)
             registration = await run_local(Activity.REGISTER, checkpoint, Registration, "register this run")
         else:
-            opening = Opening(settings=inbox.read_settings(settings), brief=_own_brief(brief))
+            after = workflow.info().continued_run_id
+            opening = Opening(settings=inbox.read_settings(settings), brief=_own_brief(brief), after=after)
             resumption: Resumption = await run_activity(Activity.OPEN, opening, Resumption, "open the session")
             self._load(resumption.checkpoint)
             registration = resumption
@@ -165,7 +173,7 @@ class Session:
 
     async def _work(self, limits: Limits) -> None:
         stepper, self._hosts = self.stepper, Hosts(limits.host_timeout)
-        tree = Tree(stepper)
+        tree = self._tree
         runner = Runner(stepper, self._hosts, tree)
         has_worked = False
         while True:
@@ -220,7 +228,9 @@ class Session:
 
     async def _record(self, step: Step) -> Batch:
         digest = hashlib.sha256(b"".join([self._digest.encode(), *(item.to_json() for item in step.items)]))
-        batch = Batch.model_construct(**dict(step), parent=self._digest, digest=digest.hexdigest()[:12])
+        batch = Batch.model_construct(
+            **dict(step), parent=self._digest, segment=self._segment, digest=digest.hexdigest()[:12]
+        )
         recorded: Batch = await run_local(Activity.RECORD, batch, Batch, display.batch_label(step.items))
         self._digest = recorded.digest
         return recorded
@@ -257,6 +267,20 @@ class Session:
                 memo={key: RawValue(value) for key, value in workflow.info().raw_memo.items()},
                 search_attributes=self._next_attributes,
             )
+
+
+async def _unless_reset(life: asyncio.Task[None], brief: Any) -> None:
+    """Wait for the run's work to end. After a reset, hand over at once, with nothing but a child's brief."""
+    reset = asyncio.create_task(until_reset())
+    waiting = asyncio.shield(life)
+    reset.add_done_callback(lambda _: waiting.cancel())
+    try:
+        await waiting
+    except (asyncio.CancelledError, ApplicationError):
+        if not was_reset():
+            raise
+    if was_reset():
+        workflow.continue_as_new(args=[None, None, brief])
 
 
 def _own_brief(given: Any) -> Brief | None:

@@ -17,10 +17,11 @@ from ..session.stepper import Stepper
 from ..session.tree import Bulletin
 from .display import label
 from .payloads import BULLETIN, INLINE_BYTES, SIGNAL, WORKFLOW, Activity, Search, Sighting
+from .resets import halt_if_reset
 from .scheduling import run_activity, task_timeout
 
 _LOOK_SECONDS = 3600
-"""How often a child is looked for, once a rollover has cut the tie by which Temporal would tell of its end."""
+"""A rollover cuts the tie by which Temporal tells of a child's end. Workers make up for it: see `orphans.py`."""
 _SEAL_SECONDS = 5
 """How long a closed session waits for its children's workflows. Someone may have resumed one."""
 _BYTES_A_TASK = 2**20
@@ -43,6 +44,7 @@ class Tree:
         settings, brief = inheritance(self._stepper.state, info.workflow_id, command.call_id)
         child = brief.parent.child
         while (found := await self._look(child, command.operation)).state == "absent":
+            await halt_if_reset()
             try:
                 handle = await workflow.start_child_workflow(
                     WORKFLOW,
@@ -80,6 +82,11 @@ class Tree:
                 )
         return Failure(message=_HALTED.format(child))
 
+    def look_for(self, child: str) -> None:
+        """A worker has found that the child's workflow has died."""
+        self._handles.pop(child, None)
+        self._unreached.add(child)
+
     async def outlast_children(self) -> None:
         """A child seals its log after its last bulletin, and a worker that serves one family leaves with the root."""
         if self._handles:
@@ -92,7 +99,7 @@ class Tree:
         # How the child ended is read from its log. This only keeps asyncio from warning of an unread failure.
         if not ended.cancelled():
             ended.exception()
-        del self._handles[child]
+        self._handles.pop(child, None)
 
     async def send(self, posts: Sequence[Post]) -> None:
         """Posts for different workflows go out together, as far as one workflow task has room for them."""
@@ -110,6 +117,7 @@ class Tree:
             posts = later
 
     async def _send(self, target: str, post: Post) -> None:
+        await halt_if_reset()
         handle = workflow.get_external_workflow_handle(target)
         try:
             if isinstance(post, ReplyPost):

@@ -27,6 +27,20 @@ def test_fork_in_place_appends_and_the_abandoned_branch_stays(session, point):
     assert [item.text for item in current_branch(session.log) if item.kind == "response"] == ["One."]
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("kind", ["response", "answer"])
+def test_fork_at_a_reply_leaves_out_what_was_sent_while_it_was_written(session, kind, in_place):
+    session.send("Sent meanwhile")
+    session.model_says("One.")
+    session.model_says("Two.")
+    at = session.items(kind)[0].seq
+    if in_place:
+        session.control("fork", at=at)
+    fork = session if in_place else session.fork_beside(at)
+    fork.send("Other task")
+    assert texts(fork) == ["Do the task", "One.", "Other task"]
+
+
 def test_abandoned_ids_stay_seen(session, point):
     session.control("fork", at=point)
     session.send("Second task", id="second")

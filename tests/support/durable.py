@@ -1,9 +1,11 @@
 """What tests of signals, runs and stored sessions share."""
 
 import re
+import uuid
 
 from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+from temporalio.api.enums.v1 import ResetReapplyExcludeType
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest, ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError
 from temporalio.worker import Replayer
@@ -110,15 +112,16 @@ async def ended(rig):
     return await until(status)
 
 
-async def expire(rig):
-    """Have Temporal terminate the open run and delete it, as it would after the retention period."""
-    execution = WorkflowExecution(workflow_id=rig.session, run_id=await run_id(rig))
+async def expire(rig, run=None, session=None):
+    """Have Temporal delete a run, by default the open one, as it would after the retention period."""
+    session = session or rig.session
+    execution = WorkflowExecution(workflow_id=session, run_id=run or (await handle(rig, session).describe()).run_id)
     request = DeleteWorkflowExecutionRequest(namespace=rig.temporal.namespace, workflow_execution=execution)
     await rig.temporal.workflow_service.delete_workflow_execution(request)
 
     async def gone():
         try:
-            await rig.temporal.get_workflow_handle(rig.session, run_id=execution.run_id).fetch_history()
+            await rig.temporal.get_workflow_handle(session, run_id=execution.run_id).fetch_history()
         except RPCError:
             return True
 
@@ -139,3 +142,20 @@ def stored(rig):
     """Every file of the blob store, by key."""
     root = rig.home / "store"
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+async def reset(rig, run, task, session=None, *, reapply=True):
+    """Reset a run to one of its workflow tasks, by its index among them, as `temporal workflow reset` does."""
+    execution = WorkflowExecution(workflow_id=session or rig.session, run_id=run)
+    history = await rig.temporal.get_workflow_handle(execution.workflow_id, run_id=run).fetch_history()
+    tasks = [one.event_id for one in history.events if one.HasField("workflow_task_completed_event_attributes")]
+    kinds = ResetReapplyExcludeType
+    excluded = [kinds.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL, kinds.RESET_REAPPLY_EXCLUDE_TYPE_UPDATE]
+    request = ResetWorkflowExecutionRequest(
+        namespace=rig.temporal.namespace,
+        workflow_execution=execution,
+        workflow_task_finish_event_id=tasks[task],
+        request_id=str(uuid.uuid4()),
+        reset_reapply_exclude_types=[] if reapply else excluded,
+    )
+    return (await rig.temporal.workflow_service.reset_workflow_execution(request)).run_id

@@ -182,7 +182,7 @@ class Simulation:
         child.requests, child.starts = [sent for sent in self.requests if sent.turn <= at], Counter()
         child._dispatched, child.posts = set(), []
         settings = with_sandbox(self.state, settings)
-        draft = fork_beside(State.of(child.log), "parent", settings, "dawam", self.now, self.state)
+        draft = fork_beside(child.log, "parent", settings, "dawam", self.now, self.state)
         child.log += draft.items
         child.stepper.state = draft.state
         child.roll_over()
@@ -321,7 +321,8 @@ class Simulation:
             answer, problem = check_answer(command.reply, command.output_schema)
             return Verdict(answer=answer, problem=problem)
         if isinstance(command, Rewind):
-            return rewind(State.of(item for item in self.log if item.seq <= command.seq))
+            kept = [item for item in self.log if item.seq <= command.seq]
+            return rewind(State.of(kept), kept)
         tools, request = self.stepper.tools, Configuring.of(command, self.state)
         known = [one.name for one in tools.definitions]
         resolver = Resolver(self.defaults, tools.definitions, tools.deploy, known=known, **self.offer)

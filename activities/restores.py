@@ -1,0 +1,102 @@
+"""Noticing that the store was restored from a backup that is older than an open run.
+
+Such a run refers to blobs that are gone: the segment that it began from, or large payloads of its own history. It could
+not seal its log, and perhaps not even be replayed. So it is terminated, and a new run takes its place in the same
+request. That opens the session as after any termination, from the restored head and the histories since.
+
+A worker's caches would hide the loss until the run ends, so the store is also asked whenever a step takes an input.
+"""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from ..session.context import Context
+from ..session.errors import DawamError
+from ..session.messages import AssistantMessage, Message
+from ..store.blobs import BlobStore
+from ..store.codec import get_if_present, large_payloads
+from ..store.logs import Logs
+from ..store.lru import Lru
+from ..workflows.payloads import WORKFLOW
+from ..workflows.scheduling import task_timeout
+
+_PATIENCE = 2
+_QUIET_SECONDS = 5
+"""One run may lack many payloads, and their reports must not end the run that has replaced it."""
+
+logger = logging.getLogger(__name__)
+
+
+async def load_images(store: BlobStore, context: Context) -> tuple[list[Message], dict[str, bytes]]:
+    """A request's messages and images. No history holds an image, so one that the store has lost becomes a note."""
+    images: dict[str, bytes] = {}
+    messages: list[Message] = []
+    for message in context.messages:
+        if not isinstance(message, AssistantMessage) and message.images:
+            for key in {image.blob for image in message.images} - images.keys():
+                if (data := await get_if_present(store, key)) is not None:
+                    images[key] = data
+            notes = [f"[The image {one.name} has been lost]" for one in message.images if one.blob not in images]
+            kept = [image for image in message.images if image.blob in images]
+            messages.append(replace(message, text="\n".join([message.text, *notes]), images=kept))
+        else:
+            messages.append(message)
+    return messages, images
+
+
+class Restores:
+    def __init__(self, temporal: Client, logs: Logs) -> None:
+        self._temporal = temporal
+        self._logs = logs
+        self.payloads = large_payloads(temporal)
+        self._replaced_at: Lru[float] = Lru(1000)
+
+    async def require_segment(self, segment: str | None) -> None:
+        """For an activity of the run that began from this segment. One that the head names is only damaged."""
+        segments, session = self._logs.segments, activity.info().workflow_id or ""
+        if segment and await segments.store.get(segment) is None:
+            head = await segments.head(session)
+            if not (head and head.checkpoint.segment == segment):
+                raise await self.replace_this_run()
+
+    async def check(self, segment: str | None) -> None:
+        """As `require_segment`, with the run's large payloads too. A store that is away holds no step up."""
+        with suppress(DawamError, OSError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                await self.require_segment(segment)
+                if await self.payloads.has_lost_any(activity.info().workflow_id or ""):
+                    raise await self.replace_this_run()
+
+    async def replace_this_run(self) -> ApplicationError:
+        """Returns the error with which the activity is to end."""
+        await self._replace(activity.info().workflow_id or "", activity.info().workflow_run_id)
+        return ApplicationError("the store is older than this run", non_retryable=True)
+
+    async def payload_is_missing(self, session: str) -> None:
+        """The worker cannot read a workflow task or an activity's argument, so no activity will notice."""
+        if time.time() - (self._replaced_at.get(session) or 0) > _QUIET_SECONDS:
+            self._replaced_at.put(session, time.time(), 1)
+            with suppress(RPCError):  # Temporal hands the task out again.
+                await self._replace(session)
+
+    async def _replace(self, session: str, run: str | None = None) -> None:
+        latest = await self._logs.history.describe(session)
+        if not latest or latest.close_time or latest.workflow_type != WORKFLOW or run not in (None, latest.run_id):
+            return
+        logger.warning("the store lacks blobs of session %r, which is rebuilt from Temporal's histories", session)
+        await self._temporal.start_workflow(
+            WORKFLOW,
+            id=session,
+            task_queue=latest.task_queue,
+            task_timeout=task_timeout(latest.task_queue),
+            id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
+        )

@@ -1,0 +1,153 @@
+"""What a terminated or deleted workflow leaves behind is ended, and the replies that it owed are sent."""
+
+import asyncio
+import shutil
+
+import pytest
+from temporalio.client import WorkflowExecutionStatus
+
+from dawam.activities import orphans
+from dawam.session.posts import STOP
+from dawam.store.codec import payload_folder
+from dawam.workflows.tree import Tree
+from support.durable import GATED, control, echo, expire, handle, roll_over, said, signal, stored
+from support.families import ONE, calls_that, family_worker
+from support.provider import Call, Say, bash
+from support.rig import until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def quick_rounds(rig, monkeypatch):
+    rig.provider.script = echo
+    rig.setenv(DAWAM_WORKER_TIMEOUT=4)
+    monkeypatch.setattr(orphans, "ROUND_SECONDS", 0.5)
+    monkeypatch.setattr(orphans, "GRACE_SECONDS", 0.5)
+
+
+async def started(rig):
+    await until((rig.workspace / "f").exists)
+    return rig.shell()
+
+
+async def closed(rig, *sessions):
+    async def have_closed():
+        return all([(await rig.client.status(session)).state == "closed" for session in sessions])
+
+    await until(have_closed)
+
+
+async def test_command_of_a_terminated_session_ends_and_the_model_is_told(rig):
+    async with await rig.worker():
+        await rig.client.send(rig.session, f"$ {GATED}")
+        shell = await started(rig)
+        await handle(rig).terminate()
+        await until(lambda: not shell.is_running())
+        assert (await handle(rig).describe()).status == WorkflowExecutionStatus.TERMINATED
+        await rig.client.ask(rig.session, "Two")
+    assert [item.state for item in await rig.items("operation")] == ["cancelled"]
+    assert not list((rig.home / "running").iterdir())
+
+
+async def test_background_command_of_a_deleted_session_ends_though_its_id_is_used_anew(rig):
+    rig.provider.script = [Say(calls=[bash(GATED, background=True)]), Say("Started")]
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        shell = await started(rig)
+    assert shell.is_running()
+    await expire(rig)
+    rig.provider.script = echo
+    sent = await rig.client.send(rig.session, "$ until [ -e go ]; do sleep 0.05; done; echo new")
+    async with await rig.worker():
+        await until(lambda: not shell.is_running())
+        (rig.workspace / "go").touch()
+        assert "new\n[exit code 0]" in (await rig.client.wait(rig.session, sent)).text
+    assert (await rig.items("result"))[0].call_id != ONE
+
+
+async def test_stop_ends_the_command_of_a_deleted_session_that_no_worker_serves(rig):
+    async with await rig.worker():
+        await rig.client.send(rig.session, f"$ {GATED}")
+        shell = await started(rig)
+    await expire(rig)
+    assert (await rig.dawam("stop", rig.session)).code == 0
+    await until(lambda: not shell.is_running())
+
+
+@pytest.mark.parametrize("is_deleted", [False, True], ids=["terminated twice", "deleted"])
+async def test_parent_that_has_rolled_over_hears_of_a_dead_child(rig, is_deleted):
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
+    child = f"{rig.session}/{ONE}"
+    async with await family_worker(rig):
+        sent = await rig.client.send(rig.session, "agent agent call refund")
+        await until(lambda: calls_that(rig, "approval"))
+        await roll_over(rig)
+        await asyncio.sleep(2 * orphans.ROUND_SECONDS)
+        events = (await handle(rig).describe()).history_length
+        await asyncio.sleep(3 * orphans.ROUND_SECONDS)
+        assert (await handle(rig).describe()).history_length == events
+    if is_deleted:
+        await expire(rig, session=child)
+    else:
+        await handle(rig, child).terminate()
+        await orphans.stop_child(rig.temporal, child, rig.queue)
+        await handle(rig, child).terminate()
+    async with await family_worker(rig):
+        assert "gave no answer" in (await rig.client.wait(rig.session, sent)).text
+        await closed(rig, child, f"{child}/{ONE}")
+        await until(lambda: not any(key.startswith("children/") for key in stored(rig)))
+    assert STOP.id in [item.id for item in await rig.items("control", f"{child}/{ONE}")]
+
+
+@pytest.mark.parametrize("end", [lambda rig: handle(rig).terminate(), expire], ids=["terminated", "deleted"])
+async def test_descendants_of_a_dead_parent_are_stopped_even_if_the_store_has_lost_their_keys(rig, end):
+    async with await family_worker(rig):
+        await rig.client.send(rig.session, "agent agent call refund")
+        await until(lambda: calls_that(rig, "approval"))
+        shutil.rmtree(rig.home / "store" / "children")
+        await end(rig)
+        await closed(rig, f"{rig.session}/{ONE}", f"{rig.session}/{ONE}/{ONE}")
+
+
+@pytest.mark.parametrize("was_sent", [False, True])
+async def test_reply_of_a_terminated_run_arrives_once(rig, monkeypatch, was_sent):
+    async def replies():
+        events = (await desk.fetch_history()).events
+        return sum(event.HasField("workflow_execution_signaled_event_attributes") for event in events)
+
+    async def is_recorded():
+        return await rig.items("reply") and await replies() == was_sent
+
+    async def lose(*_):
+        pass
+
+    desk = await rig.temporal.start_workflow("Desk", id=f"{rig.session}-desk", task_queue="nobody")
+    with monkeypatch.context() as patch:
+        if not was_sent:
+            # The moment between a step and its signal is too short to aim a termination at.
+            patch.setattr(Tree, "_send", lose)
+        async with await rig.worker():
+            await signal(rig, said("one") | {"reply_to": {"workflow_id": desk.id, "signal": "answer"}})
+            await until(is_recorded)
+    async with await rig.worker():
+        for text in ("Two", "Three"):
+            await handle(rig).terminate()
+            await rig.client.ask(rig.session, text)
+            assert await replies() == 1
+
+
+async def test_child_that_has_lost_the_beginning_of_its_log_is_stopped(rig):
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
+    child = f"{rig.session}/{ONE}"
+    async with await family_worker(rig):
+        task = {"task": "x" * 70_000}
+        rig.provider.script = [Say(calls=[Call("Agent", task)]), Say(calls=[Call("refund")]), Say("Gave up")]
+        sent = await rig.client.send(rig.session, "Go")
+        await until(lambda: calls_that(rig, "approval"))
+        await roll_over(rig)
+        shutil.rmtree(rig.home / "store" / payload_folder(child))
+        await rig.client._connection.logs.segments.delete_head(child)
+        await handle(rig, child).signal("input", control("nudge", "cancel", call_id="none"))
+        assert (await rig.client.wait(rig.session, sent)).text == "Gave up"
+        await closed(rig, child)

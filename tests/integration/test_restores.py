@@ -1,0 +1,140 @@
+"""A store that is restored from an older backup is rebuilt from the histories, or else the session has a gap."""
+
+import asyncio
+import io
+import random
+import shutil
+
+import pytest
+from PIL import Image as Picture
+
+from dawam import Image, Settings
+from support.durable import echo, ended, expire, roll_over, run_id
+from support.families import ONE, calls_that, family_worker
+from support.rig import until
+
+pytestmark = pytest.mark.slow
+LARGE = random.Random(0).randbytes(40_000).hex()
+
+
+@pytest.fixture(autouse=True)
+def script(rig):
+    rig.provider.script = echo
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
+
+
+def back_up(rig):
+    """Returns the function that restores the store."""
+    store, backup = rig.home / "store", rig.folder / "backup"
+    store.mkdir(parents=True, exist_ok=True)
+    shutil.copytree(store, backup)
+
+    def restore():
+        store.rename(rig.folder / "lost")
+        backup.rename(store)
+
+    return restore
+
+
+@pytest.mark.parametrize(("is_warm", "has_head"), [(True, True), (False, False)])
+async def test_log_is_rebuilt_from_the_histories(rig, is_warm, has_head):
+    async def go_on():
+        restore()
+        await rig.client.export(rig.session, rig.folder / "copy.zip")
+        await rig.client.send(rig.session, "$ echo x >> f", input_id="two")
+        assert (await rig.client.ask(rig.session, "Three")).text == "re: Three"
+        await rig.client.fork(rig.session, at=len(before))
+        await rig.client.stop(rig.session)
+        await ended(rig)
+
+    restore = None if has_head else back_up(rig)
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        restore = restore or back_up(rig)
+        await roll_over(rig)
+        await rig.client.ask(rig.session, "$ echo x >> f", input_id="two")
+        await roll_over(rig)
+        await rig.client.ask(rig.session, "Warm")
+        before = await rig.items()
+        if is_warm:
+            await go_on()
+    if not is_warm:
+        async with await rig.worker():
+            await go_on()
+    rig.client = await rig.connect()
+    assert (await rig.items())[: len(before)] == before
+    assert rig.provider.requests[-1].user_texts == ["One", "$ echo x >> f", "Warm", "Three"]
+    assert (rig.workspace / "f").read_text() == "x\n"
+
+
+async def test_without_the_histories_it_goes_on_after_a_gap(rig):
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        await rig.client.stop(rig.session)
+        await ended(rig)
+        restore = back_up(rig)
+        await rig.client.ask(rig.session, "Lost")
+        lost = await run_id(rig)
+        await roll_over(rig)
+        await rig.client.ask(rig.session, "$ echo x >> f", input_id="kept", settings=Settings(max_turns=7))
+        await expire(rig, lost)
+        restore()
+        assert (await rig.client.ask(rig.session, "Three")).text == "re: Three"
+        assert "exit code 0" in (await rig.client.ask(rig.session, "$ echo x >> f", input_id="kept")).text
+    one, gap, three = rig.provider.requests[-1].user_texts
+    assert (one, "echo x >> f" in gap, three) == ("One", True, "Three")
+    assert [item.configuration for item in await rig.items("settings") if item.configuration][-1].max_turns == 7
+    assert (rig.workspace / "f").read_text() == "x\n"
+
+
+@pytest.mark.parametrize("is_warm", [True, False])
+async def test_lost_large_payload_is_a_gap_and_its_input_does_not_run_again(rig, is_warm):
+    async def follow():
+        async for item in rig.client.follow(rig.session):
+            if item.kind == "answer" and item.text == "re: Three":
+                return
+
+    async def go_on():
+        restore()
+        assert (await rig.client.ask(rig.session, "Three")).text == "re: Three"
+
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=2000)
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        restore, following = back_up(rig), asyncio.create_task(follow())
+        await rig.client.ask(rig.session, f"$ echo x >> f\n{LARGE}")
+        if is_warm:
+            await go_on()
+    if not is_warm:
+        async with await rig.worker():
+            await go_on()
+    await following
+    assert [item.cause for item in await rig.items("note")] == ["gap"]
+    assert "echo x >> f" in rig.provider.requests[-1].text
+    assert (rig.workspace / "f").read_text() == "x\n"
+
+
+async def test_lost_image_becomes_a_note_and_the_session_can_be_exported(rig):
+    Picture.new("RGB", (8, 8)).save(data := io.BytesIO(), "PNG")
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        restore = back_up(rig)
+        await rig.client.ask(rig.session, ["Look", Image(data.getvalue(), name="dot.png")])
+        restore()
+        assert (await rig.client.ask(rig.session, "Three")).text == "re: Three"
+    assert "dot.png has been lost" in rig.provider.requests[-1].text
+    await rig.client.export(rig.session, rig.folder / "copy.zip")
+    assert await rig.client.restore(rig.folder / "copy.zip", session=f"{rig.session}-copy")
+
+
+async def test_tree_goes_on_from_a_backup_made_before_it_began(rig):
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=30)
+    restore = back_up(rig)
+    async with await family_worker(rig):
+        sent = await rig.client.send(rig.session, "agent call refund")
+        await until(lambda: calls_that(rig, "approval"))
+    assert await rig.client._connection.logs.segments.head(f"{rig.session}/{ONE}")
+    restore()
+    async with await family_worker(rig):
+        await rig.client.approve(rig.session, f"{ONE}/{ONE}")
+        assert "paid" in (await rig.client.wait(rig.session, sent)).text
