@@ -81,7 +81,9 @@ async def test_a_double_tap_on_a_button_that_opens_or_closes_a_form_decides_noth
         await expect(page.locator(".request [aria-disabled], .request :disabled")).to_have_count(0)
         at = await hand.press(await spot_of(button(page, first)))
         # Wherever the layout puts the deciding button, the second tap is made to land on it.
-        box = await page.locator(".choices").get_by_role("button", name=second).first.bounding_box()
+        deciding = page.locator(".choices").get_by_role("button", name=second).first
+        await deciding.scroll_into_view_if_needed()
+        box = await deciding.bounding_box()
         await hand.press((box["x"] + 20, box["y"] + 10), at + 300)
         assert await page.evaluate("submitted") == [], first
     await hand.press(await spot_of(button(page, "Approve")))
