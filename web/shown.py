@@ -52,7 +52,7 @@ FIELDS = {
     "background": "call_id",
     "exit": "call_id text is_error",
     "answer": "inputs state text",
-    "fork": "point.seq parent open_calls",
+    "fork": "point.seq point.unseen parent open_calls",
     "closed": "reason",
 }
 DETAILS = {
