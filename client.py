@@ -18,7 +18,8 @@ from temporalio.client import Interceptor
 
 from .activities import pictures
 from .activities.janitor import Janitor
-from .activities.pictures import Image, as_parts
+from .activities.pictures import Image as Image
+from .activities.pictures import as_parts as as_parts
 from .config import Config
 from .server import finding, removing, schedules, sending, watching
 from .server.connection import Connection, borrow, connect

@@ -85,6 +85,7 @@ _REFUSALS: dict[log.RefusalCause | None, str] = {
 }
 _WORKER = "the server"
 _NO_DIFF = Diff(state="partial", text="[No diff could be made]")
+_REFUSED = Diff(state="partial", refused=True, text="[No diff: as the file is now, the call would be refused]")
 
 
 def _included(*lists: str) -> dict[str, Any]:
@@ -128,6 +129,8 @@ def _calls(calls: Sequence[CallStatus]) -> tuple[CallStatus, ...]:
 
 def _diff(diff: Diff) -> Diff:
     """Text that is no diff says why there is none, and may name a path of the host's."""
+    if diff.refused:
+        return _REFUSED
     return _NO_DIFF if diff.state == "partial" and not diff.truncated else diff
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ag_ui import core as ag
 
-from ...activities.pictures import Image, as_parts
+from ...client import Image, as_parts
 from ...session.content import MAX_IMAGES, ImagePart, TextPart
 from ...session.errors import UsageError
 from ...session.inbox import MAX_INPUT_BYTES
