@@ -89,7 +89,8 @@ class Journal:
             for reply in tail.replies:
                 await resend(activity.client(), session, reply)
             await self._write_head(checkpoint, sealed=False)
-            return Resumption(checkpoint=checkpoint, limits=self._limits, task_queue=activity.info().task_queue)
+            queue, store = activity.info().task_queue, await self._restores.store_id()
+            return Resumption(checkpoint=checkpoint, limits=self._limits, task_queue=queue, store=store)
 
     async def _forks_for_resets(self, tail: Tail) -> list[str]:
         """The controls that record Temporal's resets. They go before all other mail, so nothing starts meanwhile."""

@@ -5,30 +5,39 @@ not seal its log, and perhaps not even be replayed. So it is terminated, and a n
 request. That opens the session as after any termination, from the restored head and the histories since.
 
 A worker's caches would hide the loss until the run ends, so the store is also asked whenever a step takes an input.
+
+To a worker that was given the wrong store, every run looks like this. So a store has an id, which its backups keep and
+which each session has in its memo. With another store, a run is replaced only if that would lose nothing.
 """
 
 import asyncio
 import logging
 import time
+import uuid
 from contextlib import suppress
 from dataclasses import replace
 
 from temporalio import activity
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from ..session.context import Context
-from ..session.errors import DawamError
+from ..session.errors import DawamError, StoreUnavailableError
 from ..session.messages import AssistantMessage, Message
-from ..store.blobs import BlobStore
+from ..store.blobs import BlobStore, update_blob
 from ..store.codec import get_if_present, large_payloads
 from ..store.logs import Logs
 from ..store.lru import Lru
-from ..workflows.payloads import WORKFLOW
+from ..workflows.payloads import STORE_MEMO, WORKFLOW
 from ..workflows.scheduling import task_timeout
 
+_ID_KEY = "stamps/store"
+_OTHER_STORE = (
+    "this worker's store is not the one that holds the session. Check its DAWAM_STORE and DAWAM_HOME. If that store is "
+    "lost for good, terminate the workflow, and the next input goes on after a gap"
+)
 _PATIENCE = 2
 _QUIET_SECONDS = 5
 """One run may lack many payloads, and their reports must not end the run that has replaced it."""
@@ -59,6 +68,19 @@ class Restores:
         self._logs = logs
         self.payloads = large_payloads(temporal)
         self._replaced_at: Lru[float] = Lru(1000)
+        self._store_id: str | None = None
+
+    async def store_id(self) -> str:
+        async def kept_or_new(present: bytes | None) -> bytes:
+            return present or uuid.uuid4().hex.encode()
+
+        store = self._logs.segments.store
+        while self._store_id is None:
+            if found := await store.get(_ID_KEY):
+                self._store_id = found.decode()
+            else:
+                await update_blob(store, _ID_KEY, kept_or_new)
+        return self._store_id
 
     async def require_segment(self, segment: str | None) -> None:
         """For an activity of the run that began from this segment. One that the head names is only damaged."""
@@ -85,13 +107,15 @@ class Restores:
         """The worker cannot read a workflow task or an activity's argument, so no activity will notice."""
         if time.time() - (self._replaced_at.get(session) or 0) > _QUIET_SECONDS:
             self._replaced_at.put(session, time.time(), 1)
-            with suppress(RPCError):  # Temporal hands the task out again.
+            with suppress(RPCError, StoreUnavailableError):  # Temporal hands the task out again.
                 await self._replace(session)
 
     async def _replace(self, session: str, run: str | None = None) -> None:
         latest = await self._logs.history.describe(session)
         if not latest or latest.close_time or latest.workflow_type != WORKFLOW or run not in (None, latest.run_id):
             return
+        if await self._is_of_another_store(latest) and (await self._logs.tail(session)).gap:
+            raise StoreUnavailableError(_OTHER_STORE)
         logger.warning("the store lacks blobs of session %r, which is rebuilt from Temporal's histories", session)
         await self._temporal.start_workflow(
             WORKFLOW,
@@ -100,3 +124,6 @@ class Restores:
             task_timeout=task_timeout(latest.task_queue),
             id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
         )
+
+    async def _is_of_another_store(self, run: WorkflowExecutionDescription) -> bool:
+        return await run.memo_value(STORE_MEMO, None, type_hint=str) not in (None, await self.store_id())

@@ -23,6 +23,7 @@ SIGNAL = "input"
 BULLETIN = "bulletin"
 LOOK = "look"
 """The signal by which a worker tells a parent to look for a child whose workflow has died."""
+STORE_MEMO = "store"
 DEFAULT_TASK_QUEUE = "dawam"
 OWN_QUEUE = "session-"
 """How the name of a queue begins on which a command serves the one session that it started."""
@@ -130,6 +131,8 @@ class Registration(Record):
 
 class Resumption(Registration):
     checkpoint: Checkpoint
+    store: str | None = None
+    """The id of the blob store, for the memo."""
 
 
 class Position(Record):

@@ -38,6 +38,7 @@ with workflow.unsafe.imports_passed_through():
         BULLETIN,
         LOOK,
         SIGNAL,
+        STORE_MEMO,
         WORKFLOW,
         Activity,
         Batch,
@@ -154,7 +155,7 @@ class Session:
             resumption: Resumption = await run_activity(Activity.OPEN, opening, Resumption, "open the session")
             self._load(resumption.checkpoint)
             registration = resumption
-            if memo := display.memo(self.status()):
+            if memo := display.memo(self.status()) | ({STORE_MEMO: resumption.store} if resumption.store else {}):
                 workflow.upsert_memo(memo)
         self._queue, self.stepper.rules = registration.task_queue, registration.limits.rules
         return registration.limits

@@ -87,6 +87,26 @@ async def test_without_the_histories_it_goes_on_after_a_gap(rig):
     assert (rig.workspace / "f").read_text() == "x\n"
 
 
+async def test_worker_with_the_wrong_store_makes_no_gap_and_says_why_the_session_waits(rig):
+    async def is_told():
+        return "not the one that holds the session" in ((await rig.client.status(rig.session)).waiting_for or "")
+
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        expired = await run_id(rig)
+        await roll_over(rig)
+        await rig.client.ask(rig.session, "Two")
+    await expire(rig, expired)
+    rig.setenv(DAWAM_STORE=rig.folder / "other")
+    async with await rig.worker():
+        sent = await rig.client.send(rig.session, "Three")
+        await until(is_told)
+    rig.setenv(DAWAM_STORE=None)
+    async with await rig.worker():
+        assert (await rig.client.wait(rig.session, sent)).text == "re: Three"
+    assert rig.provider.requests[-1].user_texts == ["One", "Two", "Three"]
+
+
 @pytest.mark.parametrize("is_warm", [True, False])
 async def test_lost_large_payload_is_a_gap_and_its_input_does_not_run_again(rig, is_warm):
     async def follow():

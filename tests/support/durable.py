@@ -125,7 +125,7 @@ async def expire(rig, run=None, session=None):
         except RPCError:
             return True
 
-    await until(gone)
+    await until(gone, 90)
 
 
 async def held(rig, count=1):
