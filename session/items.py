@@ -32,7 +32,7 @@ RefusalCause = Literal["settings", "context", "approved", "denied"]
 class _Item(Record):
     v: int = ITEM_VERSION
     seq: int = 0
-    """Counts from 1, and is never reused."""
+    """Counts from 1. Only after a gap are the numbers of lost items used again."""
     at: FiniteFloat = 0
     """Seconds since the Unix epoch."""
 

@@ -184,10 +184,10 @@ class Settings(Record):
         None, le=1e9, description="A limit on the seconds for each input"
     )
     max_tokens: Annotated[PositiveInt | None, Flag("N")] = Field(
-        None, description="A budget for the session and its subagents, checked before each turn"
+        None, description="A budget for the session and its subagents together"
     )
     max_cost: Annotated[PositiveFloat | None, Flag("DOLLARS")] = Field(
-        None, le=1e9, description="A budget in US dollars for the session and its subagents, checked before each turn"
+        None, le=1e9, description="A budget in US dollars for the session and its subagents together"
     )
     max_agents: Annotated[int | None, Flag("N", SERVING_COMMANDS), ProcessDefault(DEFAULT_MAX_AGENTS)] = Field(
         None, ge=0, le=1000, description="A limit on the subagents in the whole tree of each input"
