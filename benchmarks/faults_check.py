@@ -2,11 +2,10 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property
 
 from faults_check_tree import check_children, check_replies, check_verdicts, check_waits
 from faults_clerk import SENT
+from faults_model import ENDLESS
 
 from dawam.session.forks import current_branch
 
@@ -16,64 +15,6 @@ WAITING_TOOLS = ("Agent", "AskUser", "Sleep", "hook")
 """`faults_check_tree.py` judges how their calls end."""
 
 
-@dataclass
-class Witness:
-    """What was sent to one session, and what came back. Of a child there is only what is read at the end."""
-
-    sent: list = field(default_factory=list)
-    controls: dict = field(default_factory=dict)
-    wanted_replies: Counter = field(default_factory=Counter)
-    """How often each input was sent with `reply_to`."""
-    replies: list = field(default_factory=list)
-    replies_missed: int = 0
-    terminated: bool = False
-    starts: int = 0
-    """How often Temporal started it as a child."""
-    malformed: int = 0
-    settled_unaided: bool = False
-    """Whether its inputs were settled with no further one to wake it."""
-    followed: list = field(default_factory=list)
-    settled: set = field(default_factory=set)
-    running: dict = field(default_factory=dict)
-    """For each open call, the paths of the calls that are open with it, each with the child that it has started."""
-    log: list = field(default_factory=list)
-    status: object = None
-
-    def see(self, item):
-        self.followed.append(item)
-        if item.kind == "answer":
-            self.settled.update(item.inputs)
-        elif item.kind == "call":
-            self.running[item.call_id] = {item.call_id: None}
-        elif item.kind == "child":
-            self.running[item.call_id] = {item.call_id: item.session}
-        elif item.kind == "bulletin":
-            own, below = item.bulletin.call_id, item.bulletin.calls or ()
-            self.running[own] = {own: item.bulletin.session} | {f"{own}/{one.call_id}": one.child for one in below}
-        elif item.kind == "result":
-            self.running.pop(item.call_id, None)
-
-    @cached_property
-    def own_items(self):
-        """Those that it did not inherit from a parent."""
-        start = max((item.seq for item in self.log if item.kind == "fork" and item.parent), default=0)
-        return self.log[start:]
-
-    @cached_property
-    def calls(self):
-        """The tool and arguments of each of its own calls."""
-        responses = (item for item in self.own_items if item.kind == "response")
-        return {call.id: (call.name, call.arguments) for item in responses for call in item.calls or ()}
-
-    @cached_property
-    def results(self):
-        """The first of each call. A fork to a point at which the call was open gives it another."""
-        return {item.call_id: item for item in reversed(self.own_items) if item.kind == "result"}
-
-    def answers(self, input_id):
-        return [item for item in self.own_items if item.kind == "answer" and input_id in item.inputs]
-
-
 def check(family, effects, provider):
     """Each thing that is lost, doubled or stuck."""
     yield from (f"the provider refused a request: {reason}" for reason in provider.refused)
@@ -81,7 +22,12 @@ def check(family, effects, provider):
     told = {line for seen in provider.requests for text in seen.user_texts for line in text.splitlines()}
     if any("A duplicate" in text for text in told):
         yield "a duplicate input reached the model"
-    recorded = set()
+    yield from (f"the command {nonce} was left running" for nonce in provider.script.commands())
+    for root, beyond in beyond_budgets(family, provider.script).items():
+        if beyond > 2:
+            yield f"{root}: it passed its budget of {family[root].budget} requests by {beyond}"
+    responses = [item for witness in family.values() for item in witness.lost if item.kind == "response"]
+    recorded = {_nonce(call) for item in responses for call in item.calls or ()}
     for session, witness in family.items():
         problems = [*_check_log(witness), *_check_calls(witness, effects, recorded), *check_waits(witness, effects)]
         problems += check_children(session, family, PLANNED)
@@ -92,6 +38,16 @@ def check(family, effects, provider):
     yield from (f"the side effect {nonce} is of no recorded call" for nonce in effects.keys() - recorded)
 
 
+def beyond_budgets(family, model):
+    """For each tree with a budget, by how many requests its provider's bill exceeds that."""
+    return {root: len(model.billed[root]) - witness.budget for root, witness in family.items() if witness.budget}
+
+
+def _nonce(call):
+    found = re.search("[0-9a-f]{32}", call.arguments)
+    return found[0] if found else "from a cut stream"
+
+
 def _check_root(witness):
     if not witness.settled_unaided:
         yield "stuck: its inputs were not settled"
@@ -100,25 +56,32 @@ def _check_root(witness):
 
 
 def _check_log(witness):
-    if witness.status.state != "closed":
+    if witness.status and witness.status.state != "closed":
         yield f"stuck: {witness.status}"
     if [item.seq for item in witness.log] != list(range(1, len(witness.log) + 1)):
         yield "the log has a hole or a repeat"
-    if any(item.kind == "note" and item.cause == "gap" for item in witness.log):
-        yield "the log reports a gap"
+    gaps = sum(item.kind == "note" and item.cause == "gap" for item in witness.own_items)
+    if gaps > len(witness.losses) or (witness.lost and witness.log and not gaps):
+        yield f"the log reports {gaps} gaps, and {len(witness.losses)} histories were lost"
+    forks = Counter(item.id for item in witness.own_items if item.kind == "control" and not item.refusal)
+    for name in (f"reset-{run}" for run in witness.resets):
+        if forks[name] != 1 and name not in witness.lost_ids:
+            yield f"the {name} is recorded {forks[name]} times"
 
 
 def _check_inputs(witness, told):
     items = witness.own_items
-    if (received := [item.id for item in items if item.kind == "input"]) != witness.sent:
-        differences = (Counter(witness.sent) - Counter(received), Counter(received) - Counter(witness.sent))
+    received = [item.id for item in items if item.kind == "input"]
+    if received != (sent := [one for one in witness.sent if one in received or one not in witness.lost_ids]):
+        differences = (Counter(sent) - Counter(received), Counter(received) - Counter(sent))
         yield "inputs differ from those sent: lost {}, extra {}, or out of order".format(*map(list, differences))
     controls = Counter(item.id for item in items if item.kind == "control")
-    yield from (
-        f"the control {one} took effect {controls[one]} times" for one in witness.controls if controls[one] != 1
-    )
-    if (rejected := sum(item.kind == "rejected" for item in items)) < witness.malformed:
-        yield f"{rejected} of {witness.malformed} malformed inputs are recorded"
+    for one in witness.controls:
+        if controls[one] > 1 or not (controls[one] or one in witness.lost_ids):
+            yield f"the control {one} took effect {controls[one]} times"
+    malformed = witness.malformed - sum(one.malformed for one in witness.losses)
+    if (rejected := sum(item.kind == "rejected" for item in items)) < malformed:
+        yield f"{rejected} of {malformed} malformed inputs are recorded"
     answers = [(one, item) for item in items if item.kind == "answer" for one in item.inputs]
     counts = Counter(one for one, _ in answers)
     yield from (f"the input {one} has {counts[one]} answers" for one in received if counts[one] != 1)
@@ -134,22 +97,26 @@ def _check_calls(witness, effects, recorded):
     results = Counter(item.call_id for item in branch if item.kind == "result")
     calls = [call.id for item in branch if item.kind == "response" for call in item.calls or ()]
     yield from (f"{call_id} has {results[call_id]} results" for call_id in calls if results[call_id] != 1)
-    nonces, tools, completed, lost = {}, {}, set(), set()
+    nonces, tools, completed, lost, endless = {}, {}, set(), set(), set()
     for item in witness.log:
         if item.kind == "response":
             for call in item.calls or ():
-                nonce = re.search("[0-9a-f]{32}", call.arguments)
-                nonces[call.id], tools[call.id] = nonce[0] if nonce else "from a cut stream", call.name
+                nonces[call.id], tools[call.id] = _nonce(call), call.name
+                endless.update([call.id] if ENDLESS in call.arguments else [])
         elif item.kind == "operation" and item.state != "lost" and tools[item.call_id] in WAITING_TOOLS:
             continue
         elif item.kind == "operation" and item.state == "completed" and tools[item.call_id] != "ViewImage":
-            completed.add(item.call_id)
+            completed.update({item.call_id} - endless)
         elif item.kind == "operation" and item.state == "failed":
             yield f"{item.call_id} failed"
         elif item.kind == "operation" and item.state == "lost":
             lost.add(item.call_id)
             # A command outlives its worker. It is lost only if the worker dies between claiming and starting it.
-            if tools[item.call_id] == "Bash" and effects[nonces[item.call_id]]:
+            if (
+                tools[item.call_id] == "Bash"
+                and effects[nonces[item.call_id]]
+                and item.call_id not in witness.lost_calls
+            ):
                 yield f"the command {item.call_id} ran, and its outcome was lost"
         elif item.kind == "result" and item.call_id in lost:
             lost.remove(item.call_id)

@@ -7,6 +7,7 @@ from collections import Counter
 from faults_clerk import SENT
 
 from dawam.session.posts import relayed_id
+from dawam.session.state import State
 from dawam.session.tree import TASK
 
 _CALL_ACTIONS = ("approve", "deny", "result")
@@ -16,11 +17,17 @@ def check_children(session, family, planned):
     """`family` has a witness for each root, and for each child that Temporal or its parent knows of."""
     witness = family[session]
     parent, _, call_id = session.rpartition("/")
-    if parent and family[parent].calls.get(call_id, (None,))[0] != "Agent":
-        yield "no call of its parent started it"
+    if parent:
+        items = [*family[parent].own_items, *family[parent].lost]
+        if not any(item.kind == "call" and (item.call_id, item.tool) == (call_id, "Agent") for item in items):
+            yield "no call of its parent started it"
+        if witness.starts != 1:
+            yield f"it was started {witness.starts} times"
+        if not has_closed(witness):
+            yield "it is an orphan: its log was never closed"
     cancelled = {item.call_id for item in witness.own_items if item.kind == "cancelling"}
     for call_id, (tool, arguments) in witness.calls.items():
-        if tool != "Agent" or not (result := witness.results.get(call_id)):
+        if tool != "Agent" or call_id in witness.lost_calls or not (result := witness.results.get(call_id)):
             continue
         if child := family.get(f"{session}/{call_id}"):
             problems = _check_child(child, json.loads(arguments)["task"], result, planned)
@@ -28,14 +35,17 @@ def check_children(session, family, planned):
             was_stopped = any(answer.state == "stopped" for answer in child.answers(TASK))
             if was_stopped and not (call_id in cancelled or witness.terminated or child.terminated):
                 yield f"the child of {call_id} was stopped for no reason"
-        elif not re.search("max_depth|max_agents|Cancelled while it waited", result.text):
+        elif not re.search("max_depth|max_agents|raise max_(tokens|cost)|Cancelled while it waited", result.text):
             yield f"{call_id} started no child, and has the result {result.text[:80]!r}"
 
 
+def has_closed(child):
+    """One that was terminated before its first step has no log to close."""
+    return State.of(child.log).closed if child.log else child.terminated
+
+
 def _check_child(child, task, result, planned):
-    if child.starts != 1:
-        yield f"was started {child.starts} times"
-    if child.terminated and not child.log:
+    if child.terminated and (not child.log or TASK in child.lost_ids):
         return
     if (tasks := [item.text for item in child.log if item.kind == "input"]) != [task]:
         yield f"had the tasks {tasks}"
@@ -58,7 +68,11 @@ def _check_child(child, task, result, planned):
 
 def check_waits(witness, effects):
     """In the session that made a call: one decision and one result count, and the call ends as they say."""
-    taken = [item.control for item in witness.own_items if item.kind == "control" and not item.refusal]
+    taken, lost = (
+        [item.control for item in items if item.kind == "control" and not item.refusal]
+        for items in (witness.own_items, witness.lost)
+    )
+    approved = {one.call_id for one in lost if one.action == "approve"}
     cancelled = {item.call_id for item in witness.own_items if item.kind == "cancelling"}
     for call_id, result in witness.results.items():
         if call_id not in witness.calls:
@@ -71,7 +85,8 @@ def check_waits(witness, effects):
         if len(decisions) > 1 or len(sent) > 1:
             yield f"{call_id} took {len(decisions)} decisions and {len(sent)} results"
         elif tool == "pay" and effects[json.loads(arguments)["nonce"]] and decisions != ["approve"]:
-            yield f"{call_id} ran with no approval"
+            if call_id not in approved:
+                yield f"{call_id} ran with no approval"
         elif result.text.startswith(SENT) and sent != [result.text]:
             yield f"{ended}, though it took {sent}"
         elif sent:
@@ -91,16 +106,16 @@ def check_verdicts(root, family):
     """What the root told the sender of a descendant's control is what became of it down there."""
     witness = family[root]
     refused = {item.id for item in witness.own_items if item.kind == "control" and item.refusal}
+    unjudged = witness.lost_ids | {one for item in witness.lost if item.kind == "answer" for one in item.inputs}
     for input_id, control in witness.controls.items():
-        if control.action not in _CALL_ACTIONS or "/" not in control.call_id:
+        if control.action not in _CALL_ACTIONS or "/" not in control.call_id or input_id in unjudged:
             continue
         session, relayed, was_cut_off = root, input_id, False
         for call_id in control.call_id.split("/")[:-1]:
             session, relayed = f"{session}/{call_id}", relayed_id(relayed)
             was_cut_off = was_cut_off or family[session].terminated
-        took_effect = any(
-            one.kind == "control" and one.id == relayed and not one.refusal for one in family[session].log
-        )
+        items = [*family[session].log, *family[session].lost]
+        took_effect = any(one.kind == "control" and one.id == relayed and not one.refusal for one in items)
         verdicts = ["rejected"] if input_id in refused else [answer.state for answer in witness.answers(input_id)]
         # A terminated child may have obeyed, and never said so.
         if verdicts != ["answered" if took_effect else "rejected"] and not (was_cut_off and verdicts == ["rejected"]):
@@ -109,12 +124,16 @@ def check_verdicts(root, family):
 
 def check_replies(witness):
     counts = Counter(reply["id"] for reply in witness.replies)
+    unowed = witness.lost_ids.union(*(one.wanted_replies for one in witness.losses))
+    # A reply whose record was deleted is owed again.
+    again = witness.replies_in_flight + Counter(item.id for item in witness.lost if item.kind == "reply")
     for input_id in counts.keys() | witness.wanted_replies.keys():
-        if not 1 <= counts[input_id] <= witness.wanted_replies[input_id]:
+        if not (input_id not in unowed) <= counts[input_id] <= witness.wanted_replies[input_id] + again[input_id]:
             yield f"{input_id} has {counts[input_id]} replies for {witness.wanted_replies[input_id]} deliveries"
     for reply in witness.replies:
-        if [(answer.state, answer.text) for answer in witness.answers(reply["id"])] != [
-            (reply["state"], reply["text"])
+        lost = [item for item in witness.lost if item.kind == "answer" and reply["id"] in item.inputs]
+        if (reply["state"], reply["text"]) not in [
+            (one.state, one.text) for one in witness.answers(reply["id"]) + lost
         ]:
             yield f"the reply {reply} is not its input's answer"
 
@@ -126,7 +145,6 @@ def summary(family):
         depth, waiting = session.count("/"), set()
         counts.update({"children": depth == 1, "grandchildren": depth == 2})
         counts.update({"children terminated": bool(depth and witness.terminated), "replies": len(witness.replies)})
-        counts["replies asked for again"] += witness.replies_missed
         for item in witness.own_items:
             if item.kind == "waiting" and item.wait.on != "agent":
                 waiting.add(item.call_id)

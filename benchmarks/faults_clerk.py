@@ -25,8 +25,9 @@ class Clerk:
     async def control(self, session, action, times=1):
         """More than one time is a redelivery, under the same id."""
         message = sending.control(action)
-        for _ in range(times):
-            await patiently(sending.deliver, self.connection, session, message, "dawam")
+        async with self.witnesses[session].sending:
+            for _ in range(times):
+                await patiently(sending.deliver, self.connection, session, message, "dawam")
         self.witnesses[session].controls[message.id] = action
 
     def later(self, session, action, seconds=0):

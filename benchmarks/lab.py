@@ -13,8 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from urllib.request import urlopen
 
+from temporalio.service import RPCError
+
 import dawam
 from dawam.server import embedded
+from dawam.store.follower import OUTAGE
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
@@ -23,12 +26,22 @@ sys.path.append(str(HERE.parent / "tests"))
 class Lab(ExitStack):
     """It sets this process's environment, so that the user's own settings and state play no part."""
 
+    def __init__(self, home_disk=None):
+        """`home_disk` mounts a disk on a folder. The home is then on that, with a server that Dawam looks after."""
+        super().__init__()
+        self.home_disk, self.disk = home_disk, None
+
     def __enter__(self):
         super().__enter__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="dawam-lab-"))).resolve()
         self.home, self.workspace, self.log = self.folder / "home", self.folder / "workspace", self.folder / "log"
         self.workspace.mkdir()
-        self.callback(embedded.stop, self.folder / "server")
+        self.server_folder = self.folder / "server"
+        if self.home_disk and (disk := self.enter_context(self.home_disk(self.folder / "disk"))):
+            self.disk, self.home = disk, disk.folder / "home"
+            self.server_folder = self.home / "server"
+        self.home.mkdir(mode=0o700)
+        self.callback(embedded.stop, self.server_folder)
         for name in [name for name in os.environ if name.startswith(("DAWAM_", "TEMPORAL_", "OTEL_"))]:
             del os.environ[name]
         os.environ.update(DAWAM_HOME=str(self.home), DAWAM_MODEL="chat:scripted", no_proxy="127.0.0.1")
@@ -36,7 +49,7 @@ class Lab(ExitStack):
         return self
 
     def start_server(self):
-        self.server = embedded.start(self.folder / "server", ports=None)
+        self.server = embedded.start(self.server_folder, ports=None)
         if os.environ.setdefault("TEMPORAL_ADDRESS", self.server.address) != self.server.address:
             sys.exit("The server's port was taken while it was down, so its workers cannot reach it")
 
@@ -84,12 +97,24 @@ async def wait_for(condition, seconds):
     return met
 
 
+async def poll(condition, seconds):
+    """As `wait_for`, for a condition that must ask the server."""
+    deadline = time.monotonic() + seconds
+    while not (met := await patiently(condition)) and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.5)
+    return met
+
+
 async def patiently(function, *arguments, **options):
     """Redeliver through an outage, as a sender would."""
     while True:
         try:
             return await function(*arguments, **options)
         except dawam.ServerError:
+            await asyncio.sleep(0.2)
+        except RPCError as error:
+            if error.status not in OUTAGE:
+                raise
             await asyncio.sleep(0.2)
 
 

@@ -1,0 +1,246 @@
+"""The faults that an operator deals, in Temporal, to the store and to the disk. Each says whether it was dealt."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+
+from faults_campaign import SETTLE_SECONDS
+from faults_witness import Deletion
+from lab import patiently, poll
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import ResetReapplyExcludeType
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest, ResetWorkflowExecutionRequest
+from temporalio.service import RPCError
+
+from dawam.session import inbox
+from dawam.session.items import used_ids
+from dawam.store.room import with_room
+from support.disk import NoMountError, small_disk
+
+MEGABYTES = 4096
+"""The disk is in memory, and takes only what it holds."""
+
+
+@contextmanager
+def disk_if_possible(folder):
+    with ExitStack() as stack:
+        try:
+            disk = stack.enter_context(small_disk(folder, MEGABYTES))
+        except NoMountError as error:
+            disk = print(f"The fault full-disk is left out: {error}")
+        yield disk
+
+
+class Operator:
+    def __init__(self, campaign):
+        self.campaign, self.temporal, self.lab = campaign, campaign.temporal, campaign.lab
+        self.logs = campaign.client._connection.logs
+        self.tasks, self.deleting = [], set()
+        self.store, self.backup = self.lab.home / "store", None
+
+    # In Temporal
+
+    async def terminate(self, session):
+        """Returns the run that it ended, if the session had an open one."""
+        latest = await patiently(self.logs.history.describe, session)
+        if not latest or latest.close_time:
+            return None
+        handle = self.temporal.get_workflow_handle(session, run_id=latest.run_id)
+        with suppress(RPCError):  # It has ended by itself.
+            await patiently(handle.terminate)
+            self.campaign.witness(session).terminated = True
+            return await patiently(handle.describe)
+        return None
+
+    async def reset(self, session, chance):
+        """To any workflow task of one of the session's last three runs, open or closed."""
+        runs = await patiently(self.logs.history.runs, session)
+        if not runs or session in self.deleting:
+            return False
+        run, witness = chance.choice(sorted(runs, key=runs.get)[-3:]), self.campaign.witness(session)
+        has_log = (await patiently(self.logs.tail, session)).state.seq
+        try:
+            events = (await patiently(self.temporal.get_workflow_handle(session, run_id=run).fetch_history)).events
+            tasks = [one.event_id for one in events if one.HasField("workflow_task_completed_event_attributes")]
+            if not tasks:
+                return False
+            request = ResetWorkflowExecutionRequest(
+                namespace=self.temporal.namespace,
+                workflow_execution=WorkflowExecution(workflow_id=session, run_id=run),
+                workflow_task_finish_event_id=chance.choice(tasks),
+                request_id=str(uuid.uuid4()),
+                reset_reapply_exclude_types=chance.choice(
+                    [[], [ResetReapplyExcludeType.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL]]
+                ),
+            )
+            copy = (await patiently(self.temporal.workflow_service.reset_workflow_execution, request)).run_id
+        except RPCError:
+            return False
+        witness.copies.append(copy)
+        witness.resets += [copy] if has_log else []
+        for payloads in _replies_in_flight(events[: request.workflow_task_finish_event_id - 1]):
+            witness.replies_in_flight[(await self.logs.history.decode(payloads, None))["id"]] += 1
+        return True
+
+    async def abandon(self, root):
+        """Terminate a root, and send it nothing until its commands and children have been ended."""
+        await self.campaign.witnesses[root].sending.acquire()
+        run = await self.terminate(root)
+        self._keep_away(root, self._await_orphans(root) if run else asyncio.sleep(0))
+        return bool(run)
+
+    async def delete(self, session):
+        """Delete the open run. Temporal terminates it first in any case, and in between its history is noted down."""
+        is_root, witness = session in self.campaign.witnesses, self.campaign.witness(session)
+        if session in self.deleting:
+            return False
+        await witness.sending.acquire()
+        if not (run := await self.terminate(session)):
+            witness.sending.release()
+            return False
+        self.deleting.add(session)
+        deletion = await patiently(self._note_down, run)
+        execution = WorkflowExecution(workflow_id=session, run_id=run.run_id)
+        request = DeleteWorkflowExecutionRequest(namespace=self.temporal.namespace, workflow_execution=execution)
+        await patiently(self.temporal.workflow_service.delete_workflow_execution, request)
+        if is_root:
+            self._keep_away(session, self._await_deletion(session, deletion))
+        else:
+            witness.sending.release()
+            self.tasks.append(asyncio.create_task(self._await_deletion(session, deletion)))
+        return True
+
+    async def _note_down(self, run):
+        history = await self.logs.history.read(run.id, run.run_id, signals=True)
+        tail = await self.logs.tail(run.id, mail=True)
+        # The run of a reset has only copies of earlier items.
+        items = [] if history.reset else history.items
+        earlier = [item for item in await self.logs.read(tail) if not items or item.seq < items[0].seq]
+        signals = [inbox.read(text) for text in history.signals]
+        handed_on = [inbox.read(text) for text in (tail.head.checkpoint.mail if tail.head else ())]
+        ids = {*used_ids(items), *(one.id for one in signals + handed_on), *(f"reset-{one.run}" for one in tail.resets)}
+        malformed = sum(isinstance(one, inbox.Malformed) for one in signals)
+        wanted_replies = {one.id for one in signals if one.reply_to}
+        return Deletion(run, items, ids - used_ids(earlier).keys(), wanted_replies, malformed)
+
+    async def _await_deletion(self, session, deletion):
+        """Temporal takes a while. A child is often resumed meanwhile, which seals the run."""
+
+        async def is_gone():
+            return not await self.logs.history.read(session, deletion.run.run_id)
+
+        if not await poll(is_gone, 2 * SETTLE_SECONDS):
+            raise RuntimeError(f"Temporal has not deleted the run of {session}")
+        log, witness = await self.campaign.log(session), self.campaign.witness(session)
+        deletion.was_sealed = bool(deletion.items) and deletion.items[-1] in log
+        witness.deletions.append(deletion)
+        if deletion.was_sealed:
+            await self.back_up()
+        self.deleting.remove(session)
+        if session in self.campaign.witnesses:
+            await self._await_orphans(session)
+            if deletion.items and not deletion.was_sealed:
+                self.campaign.follow_again(session, deletion.items[0].seq - 1)
+
+    async def _await_orphans(self, root):
+        said = "".join(item.model_dump_json() for item in self.campaign.witnesses[root].followed if item.kind == "call")
+        inherited = self.campaign.witnesses[root].followed[: self.campaign.witnesses[root].inherited]
+        others = "".join(item.model_dump_json() for item in inherited if item.kind == "call")
+
+        async def left():
+            children = await self.campaign.runs(f"ExecutionStatus = 'Running' AND WorkflowId STARTS_WITH '{root}/'")
+            commands = [nonce for nonce in self.campaign.model.commands() if nonce in said and nonce not in others]
+            return [*(run.id for run in children), *commands]
+
+        async def is_nothing_left():
+            return not await left()
+
+        if not await poll(is_nothing_left, SETTLE_SECONDS):
+            self.campaign.problems.append(f"{root}: these outlived its workflow: {await patiently(left)}")
+
+    def _keep_away(self, root, until):
+        """Deal the root no fault meanwhile. Its senders are let in again afterwards."""
+
+        async def wait():
+            try:
+                await until
+            finally:
+                self.campaign.witnesses[root].sending.release()
+                self.campaign.targets.append(root)
+
+        self.campaign.targets.remove(root)
+        self.tasks.append(asyncio.create_task(wait()))
+
+    # To the store and the disk
+
+    async def back_up(self):
+        """The store's files are never changed in place, so links will do. A head is copied before what it names."""
+        backup = self.lab.home / f"store-{uuid.uuid4().hex}"
+        await with_room(self.lab.home, lambda: asyncio.to_thread(_link_files, self.store.resolve(), backup))
+        if self.backup:
+            shutil.rmtree(self.backup)
+        self.backup = backup
+
+    async def restore(self):
+        """While the workers run. The backup is from the last restore, or from when the store last got the only copy
+        of something: a fork's beginning, or a sealed run whose history was deleted.
+        """
+        if self.deleting:
+            return False
+        lost, link = self.store.resolve(), self.lab.home / "restored"
+        link.symlink_to(self.backup)
+        link.replace(self.store)
+        self.backup = None
+        await self.back_up()
+        await asyncio.to_thread(shutil.rmtree, lost, ignore_errors=True)
+        return True
+
+    @contextmanager
+    def full_disk(self, *, of_files):
+        """The server's database, the store and the claims are all on it."""
+        disk = self.lab.disk
+        try:
+            while not _resize(disk, shutil.disk_usage(disk.folder).used // 2**20 + 8):
+                pass
+            disk.fill()
+            if of_files:
+                with suppress(subprocess.CalledProcessError):  # A file was made since they were counted.
+                    disk.fill_inodes()
+            yield
+        finally:
+            _resize(disk, MEGABYTES)
+            disk.free()
+
+
+def make_store(home):
+    """It is a link, so that a backup can take its place in one step."""
+    (home / "store-first").mkdir(mode=0o700)
+    (home / "store").symlink_to(home / "store-first")
+
+
+def _link_files(store, backup):
+    shutil.rmtree(backup, ignore_errors=True)
+    backup.mkdir(mode=0o700)
+    for top in sorted(store.iterdir(), key=lambda path: path.name != "heads"):
+        for folder, _, names in os.walk(top):
+            (copy := backup / os.path.relpath(folder, store)).mkdir()
+            for name in [name for name in names if not name.startswith(".")]:
+                with suppress(FileNotFoundError):
+                    os.link(f"{folder}/{name}", copy / name)
+
+
+def _resize(disk, megabytes):
+    return not subprocess.run(["mount", "-o", f"remount,size={megabytes}m", disk.folder], check=False).returncode
+
+
+def _replies_in_flight(events):
+    """The payloads of the replies that these events send, and do not confirm."""
+    sent = {}
+    for event in events:
+        if (one := event.signal_external_workflow_execution_initiated_event_attributes).signal_name == "answer":
+            sent[event.event_id] = one.input.payloads
+        sent.pop(event.external_workflow_execution_signaled_event_attributes.initiated_event_id, None)
+    return sent.values()

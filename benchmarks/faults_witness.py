@@ -1,0 +1,117 @@
+"""What the fault campaign knows of each session, apart from what the session says of itself."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+
+@dataclass
+class Deletion:
+    """What a run's history held when it was deleted."""
+
+    run: object
+    items: list
+    ids: set
+    """Of the inputs and controls that had reached this run, and were in no earlier part of the log."""
+    wanted_replies: set
+    """The ids of those of its signals that asked for a reply."""
+    malformed: int
+    was_sealed: bool = False
+
+
+@dataclass
+class Witness:
+    """What was sent to one session, and what came back. Of a child there is only what is read at the end."""
+
+    sent: list = field(default_factory=list)
+    controls: dict = field(default_factory=dict)
+    wanted_replies: Counter = field(default_factory=Counter)
+    """How often each input was sent with `reply_to`."""
+    replies: list = field(default_factory=list)
+    replies_in_flight: Counter = field(default_factory=Counter)
+    """How often a reset went back to a point at which each was on its way. Temporal then sends it again."""
+    budget: int | None = None
+    """In requests, for its whole tree."""
+    is_spent: bool = False
+    inherited: int = 0
+    copies: list = field(default_factory=list)
+    """The runs that resets made."""
+    resets: list = field(default_factory=list)
+    """Those of them that were made when the log had begun, so that it must record them."""
+    deletions: list = field(default_factory=list)
+    sending: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Whoever holds this keeps every sender away."""
+    terminated: bool = False
+    starts: int = 0
+    """How often Temporal started it as a child."""
+    malformed: int = 0
+    settled_unaided: bool = False
+    """Whether its inputs were settled with no further one to wake it."""
+    followed: list = field(default_factory=list)
+    settled: set = field(default_factory=set)
+    running: dict = field(default_factory=dict)
+    """For each open call, the paths of the calls that are open with it, each with the child that it has started."""
+    log: list = field(default_factory=list)
+    status: object = None
+
+    def see(self, item):
+        self.followed.append(item)
+        if item.kind == "answer":
+            self.settled.update(item.inputs)
+            self.is_spent |= item.state == "limit" and bool(self.budget)
+        elif item.kind == "call":
+            self.running[item.call_id] = {item.call_id: None}
+        elif item.kind == "child":
+            self.running[item.call_id] = {item.call_id: item.session}
+        elif item.kind == "bulletin":
+            own, below = item.bulletin.call_id, item.bulletin.calls or ()
+            self.running[own] = {own: item.bulletin.session} | {f"{own}/{one.call_id}": one.child for one in below}
+        elif item.kind == "result":
+            self.running.pop(item.call_id, None)
+
+    def forget(self, after):
+        kept = self.followed[:after]
+        self.followed, self.settled, self.running = [], set(), {}
+        for item in kept:
+            self.see(item)
+
+    @cached_property
+    def own_items(self):
+        """Those that it did not inherit from a parent."""
+        start = max((item.seq for item in self.log if item.kind == "fork" and item.parent), default=0)
+        return self.log[start:]
+
+    @cached_property
+    def calls(self):
+        """The tool and arguments of each of its own calls."""
+        responses = (item for item in self.own_items if item.kind == "response")
+        return {call.id: (call.name, call.arguments) for item in responses for call in item.calls or ()}
+
+    @cached_property
+    def results(self):
+        """The first of each call. A fork to a point at which the call was open gives it another."""
+        return {item.call_id: item for item in reversed(self.own_items) if item.kind == "result"}
+
+    @property
+    def losses(self):
+        """The deletions of histories that had not been sealed, so that the log lacks what was in them."""
+        return [one for one in self.deletions if not one.was_sealed]
+
+    @cached_property
+    def lost(self):
+        return [item for one in self.losses for item in one.items]
+
+    @property
+    def lost_ids(self):
+        """Of the inputs and controls that only those histories held."""
+        return {input_id for one in self.losses for input_id in one.ids}
+
+    @cached_property
+    def lost_calls(self):
+        """The calls of which those histories held a part."""
+        named = (item.control if item.kind == "control" else item for item in self.lost)
+        return {getattr(one, "call_id", None) for one in named} - {None}
+
+    def answers(self, input_id):
+        return [item for item in self.own_items if item.kind == "answer" and input_id in item.inputs]
