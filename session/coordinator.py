@@ -142,6 +142,8 @@ class Coordinator:
         is_sent_again = state.turn and not opening.gap and not (new and _is_fork(mail[new[0]]))
         cut_off = spending.estimate(state) if is_sent_again else loss.spent
         self._log.add(log.Opened(task_queue=task_queue, settings=settings, cut_off=cut_off))
+        if state.turn and is_sent_again and (spent := spending.budget_spent(state, state.overrides)):
+            self._log.add(log.Aborted(cause="error", message=spent, turn=state.turn.number))
         if opening.gap:
             record_gap(self._log, self._calls, loss)
         return mail
@@ -296,6 +298,8 @@ class Coordinator:
             self._log.answer(state.working + state.waiting, "failed", why)
         elif state.wants_turn and state.repeats.count >= repeats.TOLD_AT and not state.repeats.told:
             self._log.add(log.Note(cause="repeat", text=_REPEATING.format(state.repeats.count)))
+        elif state.compact_controls and (spent := spending.budget_spent(state, state.overrides)):
+            self._log.answer([control.id for control in state.compact_controls], "failed", spent)
         elif state.compaction or state.wants_turn:
             self._turns.start_next()
         else:

@@ -118,6 +118,23 @@ def test_request_of_a_terminated_run_counts_when_it_is_sent_again():
     assert session.status.usage.cost == pytest.approx(2 * COST)
 
 
+def test_request_of_a_terminated_run_is_sent_again_only_while_the_budget_lasts():
+    session = working(max_cost=0.4)
+    session.finish(*session.model_calls("ls", **paid()))
+    for _ in range(4):
+        assert session.asking
+        session.resume()
+    assert (session.asking, session.answer("task")[0]) == (False, "limit")
+    assert session.status.usage.cost == pytest.approx(5 * COST)
+
+
+def test_no_summary_is_paid_for_once_the_budget_is_spent():
+    session = working(max_cost=COST / 2)
+    session.model_says("Done", **paid())
+    state, text = session.answer(session.control("compact"))
+    assert (state, "raise max_cost" in text, session.asking, session.status.state) == ("failed", True, False, "idle")
+
+
 def test_turn_whose_attempts_break_off_is_tried_again_only_while_the_budget_lasts():
     broken = Failure(message="the stream ended", cut_off=2, down=True, may_retry=True)
     for budget, ending, turns in [(0.4, "limit", 2), (100, "failed", 4)]:
