@@ -88,7 +88,7 @@ class Journal:
             )
             for reply in tail.replies:
                 await resend(activity.client(), session, reply)
-            await self._write_head(checkpoint, sealed=False)
+            await self._write_head(checkpoint, sealed=False, has_appended=bool(tail.items))
             queue, store = activity.info().task_queue, await self._restores.store_id()
             return Resumption(checkpoint=checkpoint, limits=self._limits, task_queue=queue, store=store)
 
@@ -168,7 +168,8 @@ class Journal:
             self._end_request_of_ended_run(checkpoint.state)
             items = await self._recorded(checkpoint.segment, checkpoint.state.seq)
             segment = await self._segments.append(checkpoint.segment, items, blob_folder(_this_run()[0]))
-            await self._write_head(checkpoint.model_copy(update={"segment": segment}), sealed=True)
+            ending = checkpoint.model_copy(update={"segment": segment})
+            await self._write_head(ending, sealed=True, has_appended=bool(items))
             if checkpoint.state.closed:
                 self._windows.discard(_this_run()[0])
             if checkpoint.state.closed and checkpoint.state.parent:
@@ -220,7 +221,7 @@ class Journal:
             raise await self._restores.replace_this_run()
         return [item for item in run.items if item.seq <= through]
 
-    async def _write_head(self, checkpoint: Checkpoint, *, sealed: bool) -> None:
+    async def _write_head(self, checkpoint: Checkpoint, *, sealed: bool, has_appended: bool = False) -> None:
         session, run = _this_run()
 
         async def require_latest() -> float:
@@ -241,6 +242,11 @@ class Journal:
             is_further = replaced and replaced.checkpoint.state.seq > checkpoint.state.seq
             if (sealed and (is_removed or is_further)) or (is_sealed and not sealed):
                 raise ApplicationError("this run has ended", non_retryable=True)
+            # A head must not come to name what a restore has just taken away. The next attempt starts afresh.
+            needed = await self._segments.links(checkpoint.segment) if has_appended else [checkpoint.segment]
+            for key in set(needed) - {replaced.checkpoint.segment if replaced else None}:
+                if key and await self._segments.store.get(key) is None:
+                    raise ApplicationError("the store has lost a blob while the head was being written")
 
         started = await require_latest()
         head = Head(session=session, checkpoint=checkpoint, run=run, started=started, sealed=sealed)
@@ -259,7 +265,8 @@ def _with_unrecorded(opening: Opening, tail: Tail) -> Opening:
     brief, loss = opening.brief, Loss.of(tail.stranded, doubtful) if gap else None
     if head and head.checkpoint.opening and not any(isinstance(item, Opened) for item in tail.items):
         gap, brief = gap or head.checkpoint.opening.gap, brief or head.checkpoint.opening.brief
-        loss = head.checkpoint.opening.loss or loss
+        if earlier := head.checkpoint.opening.loss:
+            loss = earlier.followed_by(loss) if loss else earlier
         # A closed session that only had a redelivery drops the settings that came with it.
         if not (head.sealed and tail.state.closed and not head.checkpoint.mail):
             settings = head.checkpoint.opening.settings | settings

@@ -4,6 +4,7 @@ Either way the model no longer sees work that has taken effect, and would do it 
 nothing runs until a new input, and a note lists what is known to have happened. The lost inputs' ids stay used.
 """
 
+import math
 from collections.abc import Container, Iterable, Sequence
 from typing import Annotated
 
@@ -40,6 +41,8 @@ class Loss(Record):
     recap: str = ""
     spent: Estimate | None = None
     replies: tuple[Annotated[log.ReplyOwed | log.Replied, Field(discriminator="kind")], ...] = ()
+    earlier_gaps: int | None = None
+    """How many runs went on from this very hole, and were lost in their turn."""
 
     @classmethod
     def of(cls, items: Sequence[Item], doubtful: Iterable[str]) -> "Loss":
@@ -51,6 +54,11 @@ class Loss(Record):
         paid = [Estimate(tokens=one.tokens, cost=one.cost or 0) for one in items if isinstance(one, log.Responded)]
         replies = tuple(item for item in items if isinstance(item, log.ReplyOwed | log.Replied))
         return cls(answers=answers, recap=_recap(items), spent=sum(paid, Estimate()) if paid else None, replies=replies)
+
+    def followed_by(self, later: "Loss") -> "Loss":
+        """The run that was to record this loss has been lost too."""
+        more = {"answers": later.answers | self.answers, "earlier_gaps": (self.earlier_gaps or 0) + 1}
+        return self.model_copy(update=more)
 
 
 def last_settings(items: Sequence[Item]) -> SettingsPatch:
@@ -74,7 +82,8 @@ def record_gap(draft: Draft, calls: Calls, loss: Loss) -> None:
     for item in loss.replies:
         draft.add(item)
     text = f"{_MISSING} {_STILL_KNOWN}\n{loss.recap}" if loss.recap else _MISSING
-    draft.add(log.Note(cause="gap", text=text, calls_made=(state.calls_made // _SKIPPED_CALLS + 1) * _SKIPPED_CALLS))
+    thousands = math.ceil(state.calls_made / _SKIPPED_CALLS) + 1 + (loss.earlier_gaps or 0)
+    draft.add(log.Note(cause="gap", text=text, calls_made=thousands * _SKIPPED_CALLS))
 
 
 def recap_after(items: Sequence[Item], seq: int, open_calls: Container[str]) -> str | None:

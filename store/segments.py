@@ -161,6 +161,13 @@ class Segments:
         is_due = segments >= _INDEX_EVERY or len(unindexed) >= PAGE_IDS
         return await self._indexes.add(index, unindexed, folder) if is_due else None
 
+    async def links(self, key: str | None) -> list[str | None]:
+        """A segment's key, with those of its items and of the segment before it, as far as the store tells them."""
+        if not (key and (data := await self.store.get(key))):
+            return [key]
+        segment = Segment.model_validate_json(data)
+        return [key, segment.items, segment.previous]
+
     async def blobs(self, key: str | None) -> set[str]:
         """All that a chain needs."""
         return {blob async for own, segment, _ in self.chain(key) for blob in (own, *segment.blobs)}

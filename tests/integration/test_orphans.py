@@ -151,3 +151,14 @@ async def test_child_that_has_lost_the_beginning_of_its_log_is_stopped(rig):
         await handle(rig, child).signal("input", control("nudge", "cancel", call_id="none"))
         assert (await rig.client.wait(rig.session, sent)).text == "Gave up"
         await closed(rig, child)
+
+
+async def test_no_call_id_is_used_again_though_the_run_after_a_gap_is_deleted_too(rig):
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "$ true")
+        ids = [(await rig.items("result"))[-1].call_id]
+        for _ in range(2):
+            await expire(rig)
+            await rig.client.ask(rig.session, "$ true")
+            ids.append((await rig.items("result"))[-1].call_id)
+    assert len(set(ids)) == 3

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image as Picture
 
 from dawam import Image, Settings
+from dawam.store.blobs import FolderStore
 from support.durable import echo, ended, expire, roll_over, run_id
 from support.families import ONE, calls_that, family_worker
 from support.rig import until
@@ -158,3 +159,23 @@ async def test_tree_goes_on_from_a_backup_made_before_it_began(rig):
     async with await family_worker(rig):
         await rig.client.approve(rig.session, f"{ONE}/{ONE}")
         assert "paid" in (await rig.client.wait(rig.session, sent)).text
+
+
+@pytest.mark.parametrize("puts", [1, 2])
+async def test_restore_in_the_middle_of_a_seal_leaves_no_head_that_names_a_lost_blob(rig, monkeypatch, puts):
+    put, stored = FolderStore.put, []
+
+    async def put_and_restore(self, key, data):
+        await put(self, key, data)
+        stored.extend([key] if key.startswith("blobs/") else [])
+        if len(stored) == puts and key in stored:
+            restore()
+
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        restore = back_up(rig)
+        monkeypatch.setattr(FolderStore, "put", put_and_restore)
+        await rig.client.stop(rig.session)
+        await ended(rig)
+    rig.client = await rig.connect()
+    assert [item.text for item in await rig.items("input")] == ["One"]
