@@ -13,7 +13,6 @@ from ..session.events import Failure
 from ..session.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
 from ..session.text import clean
 from ..session.tree import Diff
-from ..store import own_folders
 from ..store.blobs import BlobStore
 from ..workflows.payloads import Activity, Order, Survey
 from .bell import Bell
@@ -97,7 +96,6 @@ class Host:
 
     async def look(self, survey: Survey) -> Site | Failure:
         try:
-            await self._note_own_folder(self._workspace(survey.workspace or "", must_exist=False))
             workspace = self._workspace(survey.workspace or "", may_lack_own_folder=bool(survey.confined))
             site = await asyncio.to_thread(
                 survey_workspace, survey, self.id, workspace, self._sandboxes, looks_above=not self._is_shared
@@ -126,13 +124,6 @@ class Host:
                 "warnings": tuple(redact(warnings)),
             }
         )
-
-    async def _note_own_folder(self, workspace: Path) -> None:
-        """Before the folder is made, so that no crash leaves one that nothing would delete."""
-        if worker_folder_of(workspace) == self._root:
-            await own_folders.add_user(self._store, workspace, activity.info().workflow_id or "")
-            if not await asyncio.to_thread(os.path.lexists, workspace):
-                await own_folders.note_made(self._store, workspace, self.id)
 
     @activity.defn(name=Activity.PREVIEW)
     async def preview(self, order: Order) -> Diff:

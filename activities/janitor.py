@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from ..store import notices, own_folders
+from ..store import notices
 from ..store.blobs import session_key
 from ..store.logs import Logs
 from .operations.claims import Claims
@@ -72,8 +72,6 @@ class Janitor:
         if not tail.exists:
             forget_operations(self._folder.parent / RUNNING, session)
         if await asyncio.to_thread(claims.clear, tail.state.open_operations if tail.exists else None):
-            async for folder in own_folders.unused(self._store, self._host):
-                await asyncio.to_thread(folders.delete, folder)
             await notices.take_down(self._store, self._host, session)
 
     async def _try(self, chore: Awaitable[object]) -> None:

@@ -9,7 +9,6 @@ from ..session.items import Item
 from ..session.settings import SettingsPatch
 from ..session.state import State
 from ..workflows.payloads import Checkpoint
-from . import own_folders
 from .blobs import blob_folder
 from .logs import Logs, Tail
 from .removal import register_user
@@ -51,7 +50,6 @@ async def create(
 
     checkpoint = Checkpoint(state=state.trimmed(), segment=previous, mail=tuple(mail))
     await logs.segments.write_head(await logs.fresh_head(session, checkpoint), require_no_head if is_new else None)
-    await own_folders.add_user(logs.segments.store, state.settings.after_inputs().workspace, session)
 
 
 async def fork(

@@ -13,7 +13,7 @@ from ..session.errors import BlobError, DawamError, StoreUnavailableError, Unkno
 from ..session.items import Configured, Forked, Item, OperationChanged, Translated
 from ..session.state import State
 from ..workflows.payloads import Checkpoint
-from . import notices, own_folders
+from . import notices
 from .blobs import blob_folder, owner_of, session_key
 from .codec import payload_folder
 from .logs import Logs
@@ -47,7 +47,6 @@ async def remove(logs: Logs, session: str) -> list[str]:
     await store.delete(child_key(session))
     await store.delete(_finished_key(session))  # An earlier session of this id may have left one.
     await logs.segments.write_head(await logs.fresh_head(session, Checkpoint(state=State())))
-    hosts |= await own_folders.release(store, session)
     for host in hosts:
         await notices.leave(store, host, session)
     # Two sessions that are removed at once must not each spare a blob for the other.

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from dawam import Settings
 from support.rig import until
 from support.sandbox import needs_sandbox
 from support.schedules import YEARLY, fire, sweep
@@ -72,33 +71,6 @@ async def test_a_schedule_on_a_callers_session(rig, ann):
     finally:
         await sweep(rig)
     assert "tried-42" in result.text and "SECRET" not in result.text
-
-
-@pytest.mark.slow
-async def test_folder_is_deleted_with_the_last_session_that_uses_it(rig, ann):
-    await ann.ask(rig.session, "bash echo mine > d.csv")
-    folder, fork = await folder_of(rig), f"{rig.session}-fork"
-    await rig.client.stop(rig.session)
-    await rig.client.fork(rig.session, 1, new=fork)
-    await rig.client.remove(rig.session)
-    assert (folder / "d.csv").exists()
-    await rig.client.remove(fork)
-    assert not folder.exists()
-    assert (await folder_of(rig, f"{rig.session}-bob") / "d.csv").exists()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "was_there", "stays"), [("a" * 24, 0, 0), ("a" * 24, 1, 1), ("acme", 0, 1)])
-async def test_only_a_folder_that_was_made_for_a_session_goes_with_it(rig, ann, name, was_there, stays):
-    folder = rig.workspace / "dawam-sessions" / name
-    if was_there:
-        folder.mkdir()
-    await rig.client.ask(rig.session, "say Hi", settings=Settings(workspace=f"dawam-sessions/{name}"))
-    await rig.client.stop(rig.session)
-    rig.setenv(DAWAM_HOME=rig.folder / "elsewhere", DAWAM_STORE=rig.home / "store")
-    await (await rig.connect()).remove(rig.session)
-    await until(lambda: not list(rig.home.glob("store/notices/*/*")))
-    assert folder.exists() == stays
 
 
 async def test_no_control_starts_a_session_without_a_folder(rig, caller):
