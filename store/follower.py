@@ -134,12 +134,13 @@ class Follower:
                 if missed := await self._catch_up():
                     yield missed
                 run, known = self._tail.run, self._tail.events
+                copies = {reset.run for reset in self._tail.resets}
                 while run:
                     successor = None
                     async for page in self._logs.history.pages(self.session, run):
                         seq = self.state.seq
                         for event in page:
-                            if event.event_id > known and (batch := await self._take_event(event)):
+                            if event.event_id > known and run not in copies and (batch := await self._take_event(event)):
                                 yield batch
                             successor = await self._note(event)
                         if self.state.seq > seq and self.state.busy:

@@ -90,7 +90,10 @@ class Run:
     predecessor: str | None = None
     successor: str | None = None
     reset: Reset | None = None
-    """A reset made this run. Its signals are then only those that came afterwards."""
+    """A reset made this run. Its signals are then only those that came afterwards, and its steps those from before.
+
+    It may record one more step before it notices the reset. That rests on an old state, and is never acted on.
+    """
     damage: MissingPayloadError | None = None
     doubtful: int = 0
     """How many of the signals came before a step that cannot be read, which may have taken them."""
@@ -167,7 +170,8 @@ class History:
         is_copy = False
         try:
             async for event in self._temporal.get_workflow_handle(session, run_id=run_id).fetch_history_events():
-                await self._read_step(run, event)
+                if not run.reset:
+                    await self._read_step(run, event)
                 _follow_replies(run, event)
                 run.events = event.event_id
                 match event.WhichOneof("attributes"):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from dawam import Settings
-from support.durable import GATED, echo, ended, handle, replay, reset, roll_over, run_id, said
+from support.durable import GATED, control, echo, ended, handle, replay, reset, roll_over, run_id, said, signal
 from support.families import ONE, calls_that, family_worker
 from support.rig import until
 
@@ -107,3 +107,23 @@ async def test_run_returns_when_its_session_is_reset(rig):
     assert (await rig.items("answer"))[0].state == "stopped"
     assert (rig.workspace / "f").read_text() == "x\n"
     assert (len(await rig.items("fork")), "Traceback" in run.err) == (1, False)
+
+
+@pytest.mark.parametrize("task", [-4, -1])
+async def test_step_that_a_copy_records_before_it_notices_the_reset_counts_for_nothing(rig, task):
+    async def follow():
+        return [item async for item in rig.client.follow(rig.session)]
+
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        await rig.client.ask(rig.session, "Two")
+        await signal(rig, control("nudge", "cancel", call_id="none"))
+        await until(lambda: rig.items("control"))
+    before, following = await rig.items(), asyncio.create_task(follow())
+    await reset(rig, await run_id(rig), task, reapply=False)
+    sent = await rig.client.send(rig.session, "Three")
+    async with await rig.worker():
+        assert (await asyncio.wait_for(rig.client.wait(rig.session, sent), 20)).text == "re: Three"
+        await rig.client.stop(rig.session)
+    after = await rig.items()
+    assert (after[len(before)].kind, await following) == ("opened", after)
