@@ -30,6 +30,7 @@ class Campaign:
     def __init__(self, lab, options, provider, client):
         self.lab, self.options, self.provider, self.client = lab, options, provider, client
         self.model, self.temporal = provider.script, client._connection.temporal
+        self.all_workers = []
         self.workers = [self.start_worker() for _ in range(2)]
         self.witnesses, self.children = {}, {}
         self.targets = []
@@ -40,7 +41,8 @@ class Campaign:
 
     def start_worker(self):
         tools = [*(f"--tools=marking:{name}" for name in ("mark", "pay", "hook")), "--expose", ",".join(ROOT_CALLS)]
-        return self.lab.dawam("worker", *tools, "--context-window", 6000, "--retry-for", 5)
+        self.all_workers.append(self.lab.dawam("worker", *tools, "--context-window", 6000, "--retry-for", 5))
+        return self.all_workers[-1]
 
     def witness(self, session):
         return self.witnesses.get(session) or self.children.setdefault(session, Witness())

@@ -3,9 +3,11 @@
 import asyncio
 import os
 import shutil
+import signal
 import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from faults_campaign import SETTLE_SECONDS
 from faults_witness import Deletion
@@ -38,27 +40,23 @@ class Operator:
     def __init__(self, campaign):
         self.campaign, self.temporal, self.lab = campaign, campaign.temporal, campaign.lab
         self.logs = campaign.client._connection.logs
-        self.tasks, self.deleting = [], set()
+        self.tasks = []
         self.store, self.backup = self.lab.home / "store", None
 
     # In Temporal
 
     async def terminate(self, session):
-        """Returns the run that it ended, if the session had an open one."""
-        latest = await patiently(self.logs.history.describe, session)
-        if not latest or latest.close_time:
-            return None
-        handle = self.temporal.get_workflow_handle(session, run_id=latest.run_id)
-        with suppress(RPCError):  # It has ended by itself.
-            await patiently(handle.terminate)
-            self.campaign.witness(session).terminated = True
-            return await patiently(handle.describe)
-        return None
+        try:
+            await patiently(self.temporal.get_workflow_handle(session).terminate)
+        except RPCError:
+            return False
+        self.campaign.witness(session).terminated = True
+        return True
 
     async def reset(self, session, chance):
         """To any workflow task of one of the session's last three runs, open or closed."""
         runs = await patiently(self.logs.history.runs, session)
-        if not runs or session in self.deleting:
+        if not runs:
             return False
         run, witness = chance.choice(sorted(runs, key=runs.get)[-3:]), self.campaign.witness(session)
         has_log = (await patiently(self.logs.tail, session)).state.seq
@@ -88,30 +86,53 @@ class Operator:
     async def abandon(self, root):
         """Terminate a root, and send it nothing until its commands and children have been ended."""
         await self.campaign.witnesses[root].sending.acquire()
-        run = await self.terminate(root)
-        self._keep_away(root, self._await_orphans(root) if run else asyncio.sleep(0))
-        return bool(run)
+        was_open = await self.terminate(root)
+        self._keep_away(root, self._await_orphans(root))
+        return was_open
 
-    async def delete(self, session):
-        """Delete the open run. Temporal terminates it first in any case, and in between its history is noted down."""
-        is_root, witness = session in self.campaign.witnesses, self.campaign.witness(session)
-        if session in self.deleting:
-            return False
+    async def delete(self, session, *, is_abandoned=False):
+        """Delete the open run. The workers are paused meanwhile, so that it is known what its history held."""
+        witness = self.campaign.witness(session)
         await witness.sending.acquire()
-        if not (run := await self.terminate(session)):
-            witness.sending.release()
-            return False
-        self.deleting.add(session)
-        deletion = await patiently(self._note_down, run)
-        execution = WorkflowExecution(workflow_id=session, run_id=run.run_id)
-        request = DeleteWorkflowExecutionRequest(namespace=self.temporal.namespace, workflow_execution=execution)
-        await patiently(self.temporal.workflow_service.delete_workflow_execution, request)
-        if is_root:
-            self._keep_away(session, self._await_deletion(session, deletion))
+        await patiently(self.logs.history.wait_for_buffered_signals, session)
+        with self._workers_paused():
+            deletion = await self._delete_open_run(session)
+        if deletion:
+            await self._note_what_is_lost(session, deletion)
+        if deletion and is_abandoned:
+            self._keep_away(session, self._await_orphans(session, deletion.items))
         else:
             witness.sending.release()
-            self.tasks.append(asyncio.create_task(self._await_deletion(session, deletion)))
-        return True
+        return bool(deletion)
+
+    @contextmanager
+    def _workers_paused(self):
+        for worker in self.campaign.all_workers:
+            worker.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for worker in self.campaign.all_workers:
+                worker.send_signal(signal.SIGCONT)
+
+    async def _delete_open_run(self, session):
+        deletion = None
+        # What a worker had sent before its pause may still arrive.
+        while (run := await patiently(self.logs.history.describe, session)) and not run.close_time:
+            if deletion and (run.run_id, run.history_length) == (deletion.run.run_id, deletion.run.history_length):
+                execution = WorkflowExecution(workflow_id=session, run_id=run.run_id)
+                request = DeleteWorkflowExecutionRequest(
+                    namespace=self.temporal.namespace, workflow_execution=execution
+                )
+                await patiently(self.temporal.workflow_service.delete_workflow_execution, request)
+                if not await poll(partial(self._is_gone, run), SETTLE_SECONDS):
+                    raise RuntimeError(f"Temporal has not deleted the run of {session}")
+                return deletion
+            deletion = await patiently(self._note_down, run)
+        return None
+
+    async def _is_gone(self, run):
+        return not await self.logs.history.read(run.id, run.run_id)
 
     async def _note_down(self, run):
         history = await self.logs.history.read(run.id, run.run_id, signals=True)
@@ -126,33 +147,24 @@ class Operator:
         wanted_replies = {one.id for one in signals if one.reply_to}
         return Deletion(run, items, ids - used_ids(earlier).keys(), wanted_replies, malformed)
 
-    async def _await_deletion(self, session, deletion):
-        """Temporal takes a while. A child is often resumed meanwhile, which seals the run."""
-
-        async def is_gone():
-            return not await self.logs.history.read(session, deletion.run.run_id)
-
-        if not await poll(is_gone, 2 * SETTLE_SECONDS):
-            raise RuntimeError(f"Temporal has not deleted the run of {session}")
+    async def _note_what_is_lost(self, session, deletion):
         log, witness = await self.campaign.log(session), self.campaign.witness(session)
         deletion.was_sealed = bool(deletion.items) and deletion.items[-1] in log
         witness.deletions.append(deletion)
+        witness.terminated = True
         if deletion.was_sealed:
             await self.back_up()
-        self.deleting.remove(session)
-        if session in self.campaign.witnesses:
-            await self._await_orphans(session)
-            if deletion.items and not deletion.was_sealed:
-                self.campaign.follow_again(session, deletion.items[0].seq - 1)
+        elif deletion.items and session in self.campaign.witnesses:
+            self.campaign.follow_again(session, deletion.items[0].seq - 1)
 
-    async def _await_orphans(self, root):
-        said = "".join(item.model_dump_json() for item in self.campaign.witnesses[root].followed if item.kind == "call")
-        inherited = self.campaign.witnesses[root].followed[: self.campaign.witnesses[root].inherited]
-        others = "".join(item.model_dump_json() for item in inherited if item.kind == "call")
+    async def _await_orphans(self, root, lost=()):
+        witness = self.campaign.witnesses[root]
+        items = [*witness.followed[witness.inherited :], *lost]
+        calls = "".join(item.model_dump_json() for item in items if item.kind == "call")
 
         async def left():
             children = await self.campaign.runs(f"ExecutionStatus = 'Running' AND WorkflowId STARTS_WITH '{root}/'")
-            commands = [nonce for nonce in self.campaign.model.commands() if nonce in said and nonce not in others]
+            commands = [nonce for nonce in self.campaign.model.commands() if nonce in calls]
             return [*(run.id for run in children), *commands]
 
         async def is_nothing_left():
@@ -188,8 +200,6 @@ class Operator:
         """While the workers run. The backup is from the last restore, or from when the store last got the only copy
         of something: a fork's beginning, or a sealed run whose history was deleted.
         """
-        if self.deleting:
-            return False
         lost, link = self.store.resolve(), self.lab.home / "restored"
         link.symlink_to(self.backup)
         link.replace(self.store)
