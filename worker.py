@@ -39,6 +39,7 @@ from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.client import Client
 from dawam.config import Config
 from dawam.server import attributes
+from dawam.server.connection import keyring_of
 from dawam.server.delivery import Deliverer
 from dawam.server.firing import Firer
 from dawam.server.presence import announced, host_id
@@ -193,7 +194,8 @@ class Worker:
                 Equip(self._registry, self._config.worker_timeout, bell.ring),
             ]
             make = partial(self._temporal_worker, identity, interceptors)
-            orphans = Orphans(self._connection.temporal, self._connection.logs, self._config.folder(RUNNING))
+            running, keyring = self._config.folder(RUNNING), keyring_of(self._config)
+            orphans = Orphans(self._connection.temporal, self._connection.logs, running, keyring)
             host = None if self._role == "sessions" else await self._host(stack, bell, orphans)
             await stack.enter_async_context(orphans.working())
             held: list[Callable[..., Any]] = (

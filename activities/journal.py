@@ -19,7 +19,9 @@ from ..session.forks import rewind
 from ..session.gaps import Loss, last_settings, recap_after
 from ..session.items import Aborted, Compacted, Forked, Item, Opened
 from ..session.mailbox import Screened, Screening
+from ..session.settings import SettingsPatch
 from ..session.state import State
+from ..store import kept_settings
 from ..store.blobs import blob_folder, get_blob
 from ..store.codec import payload_folder
 from ..store.logs import Logs, Tail
@@ -80,11 +82,12 @@ class Journal:
             self._end_request_of_ended_run(tail.state)
             # What the next turn would fail on is named now, before anything has changed.
             await self._logs.window(tail.segment, tail.items)
+            kept = await kept_settings.read(self._segments.store, session) if tail.gap else {}
             checkpoint = Checkpoint(
                 state=tail.state.trimmed(),
                 segment=await self._segments.append(tail.segment, tail.items, blob_folder(session)),
                 mail=(*await self._forks_for_resets(tail), *tail.mail),
-                opening=_with_unrecorded(opening, tail),
+                opening=_with_unrecorded(opening, tail, kept),
             )
             for reply in tail.replies:
                 await resend(activity.client(), session, reply)
@@ -121,6 +124,7 @@ class Journal:
             self._bell.ring(session, CANCEL_SECONDS)
             batch = batch.model_copy(update={"items": await self.partial_replies.kept_in(batch.items)})
         self.partial_replies.forget(batch.items)
+        await kept_settings.keep(self._segments.store, session, batch.items)
         if window := self._windows.get(session):
             self._extend(session, window, batch)
         attributes = batch.publish and await self._probe.allows()
@@ -258,9 +262,9 @@ def _weight(items: Sequence[Item]) -> int:
     return sum(len(item.to_json()) + _ITEM_OVERHEAD for item in items)
 
 
-def _with_unrecorded(opening: Opening, tail: Tail) -> Opening:
+def _with_unrecorded(opening: Opening, tail: Tail, kept: SettingsPatch) -> Opening:
     """Add what earlier runs were opened with, if they ended before it was in the log."""
-    head, settings, gap = tail.head, tail.settings | last_settings(tail.stranded) | opening.settings, tail.gap
+    head, settings, gap = tail.head, kept | tail.settings | last_settings(tail.stranded) | opening.settings, tail.gap
     doubtful = [mail.id for mail in map(inbox.read, tail.doubtful) if mail.id]
     brief, loss = opening.brief, Loss.of(tail.stranded, doubtful) if gap else None
     if head and head.checkpoint.opening and not any(isinstance(item, Opened) for item in tail.items):

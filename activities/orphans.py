@@ -30,6 +30,7 @@ from ..session.record import Record
 from ..session.state import State
 from ..store.blobs import session_key
 from ..store.disk import read_if_present
+from ..store.encryption import Keyring, decrypted, encrypted
 from ..store.logs import Logs
 from ..store.segments import CHILDREN, child_key
 from ..workflows.payloads import LOOK, SIGNAL, WORKFLOW
@@ -125,11 +126,12 @@ def _file_name(assignment: Assignment) -> str:
 
 
 class Orphans:
-    def __init__(self, temporal: Client, logs: Logs, folder: Path) -> None:
+    def __init__(self, temporal: Client, logs: Logs, folder: Path, keyring: Keyring | None) -> None:
         self._temporal = temporal
         self._logs = logs
         self._store = logs.segments.store
         self._folder = folder
+        self._keyring = keyring
         self._namespace = ""
         self._manager: _Recording | None = None
         self._own: set[str] = set()
@@ -150,7 +152,7 @@ class Orphans:
     def _note_operation(self, name: str, assignment: Assignment) -> None:
         session, operation = assignment.session, assignment.operation.id
         work = _Work(namespace=self._namespace, session=session, operation=operation, assignment=assignment)
-        (self._folder / name).write_bytes(work.to_json())
+        (self._folder / name).write_bytes(encrypted(work.to_json(), self._keyring))
         self._own.add(name)
 
     async def note_child(self, session: str, operation: str, child: str) -> None:
@@ -201,7 +203,10 @@ class Orphans:
             )
 
     async def _judge(self, name: str, grace: float, asked: _Round) -> None:
-        data = await self._store.get(name) if name.startswith(f"{CHILDREN}/") else read_if_present(self._folder / name)
+        if name.startswith(f"{CHILDREN}/"):
+            data = await self._store.get(name)
+        else:
+            data = decrypted(read_if_present(self._folder / name), self._keyring, name)
         if not data:
             return
         work, runs = _Work.model_validate_json(data), set[str]()

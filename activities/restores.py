@@ -85,18 +85,24 @@ class Restores:
     async def require_segment(self, segment: str | None) -> None:
         """For an activity of the run that began from this segment. One that the head names is only damaged."""
         segments, session = self._logs.segments, activity.info().workflow_id or ""
-        if segment and await segments.store.get(segment) is None:
-            head = await segments.head(session)
-            if not (head and head.checkpoint.segment == segment):
-                raise await self.replace_this_run()
+        head = await segments.head(session) if segment else None
+        if segment and not (head and head.checkpoint.segment == segment) and await segments.store.get(segment) is None:
+            raise await self.replace_this_run()
 
     async def check(self, segment: str | None) -> None:
         """As `require_segment`, with the run's large payloads too. A store that is away holds no step up."""
         with suppress(DawamError, OSError, TimeoutError):
             async with asyncio.timeout(_PATIENCE):
                 await self.require_segment(segment)
-                if await self.payloads.has_lost_any(activity.info().workflow_id or ""):
-                    raise await self.replace_this_run()
+                await self._require_payloads()
+
+    async def _require_payloads(self) -> None:
+        """Those that this worker remembers may be of a removed session that had the same id."""
+        session, run_id = activity.info().workflow_id or "", activity.info().workflow_run_id or ""
+        if await self.payloads.has_lost_any(session):
+            if (run := await self._logs.history.read(session, run_id)) and run.damage:
+                raise await self.replace_this_run()
+            self.payloads.forget(session)
 
     async def replace_this_run(self) -> ApplicationError:
         """Returns the error with which the activity is to end."""

@@ -95,8 +95,12 @@ def home_of(config: Config) -> Path:
     return config.home.expanduser().absolute()
 
 
+def keyring_of(config: Config) -> Keyring | None:
+    return Keyring.parse(config.encryption_keys.get_secret_value()) if config.encryption_keys else None
+
+
 def open_store(config: Config, store: BlobStore | None = None) -> tuple[BlobStore, Keyring | None]:
-    keyring = Keyring.parse(config.encryption_keys.get_secret_value()) if config.encryption_keys else None
+    keyring = keyring_of(config)
     return EncryptedStore(store or _named_store(config), keyring), keyring
 
 

@@ -92,7 +92,15 @@ class Children:
     # As a child
 
     def begin(self, brief: Brief) -> None:
-        self._log.add(log.Bound(bounds=brief.bounds, parent=brief.parent, host=brief.host, host_rules=brief.host_rules))
+        self._log.add(
+            log.Bound(
+                bounds=brief.bounds,
+                parent=brief.parent,
+                host=brief.host,
+                host_rules=brief.host_rules,
+                began=brief.began,
+            )
+        )
         self._log.add(log.Received(id=TASK, text=brief.task))
 
     def obey(self, terms: Terms) -> None:

@@ -347,8 +347,8 @@ def _grace_ends(state: State) -> float:
     starts = [call.started for call in calls if call.running]
     if state.most_calls <= MANY_CALLS or state.waiting or not starts:
         return ends
-    # The longer the calls have taken so far, the further apart their results may lie.
-    pause = min(max((state.last_result_at - max(starts)) / 2, GRACE), LONGEST_GATHERING)
+    # The longer the calls have taken, the further apart their results lie. The fewer are left, the less a wait saves.
+    pause = min(max((state.last_result_at - max(starts)) / 2, GRACE), len(starts) * GRACE, LONGEST_GATHERING)
     return max(ends, state.last_result_at + pause)
 
 

@@ -14,6 +14,7 @@ from . import items as log
 from .calls import Calls
 from .draft import Draft
 from .items import Item, used_ids
+from .operations import Outcome
 from .parts import Answer
 from .record import Record
 from .settings import SettingsPatch
@@ -28,6 +29,10 @@ _MISSING = (
 _STILL_KNOWN = "This much is known of it:"
 _TAKEN_BACK = "The session was reset to this point. What happened afterwards was not undone, so do not repeat it:"
 _STOPPED = Answer(state="stopped", text="part of the session's log was lost, so this may have been done in part")
+_UNKNOWN = Outcome(
+    state="lost",
+    error="Outcome unknown: this call was waiting when a part of the log was lost. It may have run and taken effect.",
+)
 _RECAP_CHARACTERS = 30_000
 _ENTRY_CHARACTERS = 400
 _SKIPPED_CALLS = 1000
@@ -73,7 +78,12 @@ def record_gap(draft: Draft, calls: Calls, loss: Loss) -> None:
     state = draft.state
     draft.abort_turn()
     for call_id in [one for one in state.calls if one not in state.background]:
-        calls.cancel(call_id)
+        call = state.calls[call_id]
+        if call.running or (call.child and call.child.granted):
+            calls.cancel(call_id)  # Its host or its child knows what became of it.
+            continue
+        for job in call.jobs:
+            calls.end(call_id, job.operation.id, _UNKNOWN)
     for input_id, answer in loss.answers.items():
         is_waiting = input_id in (*state.unanswered, *state.queued)
         if is_waiting or not state.has_seen(input_id):

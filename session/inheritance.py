@@ -10,6 +10,8 @@ from .settings import SettingsPatch
 from .state import State
 from .tree import Brief, Parent, child_id
 
+_LONG_AGO = 1.0
+"""For a parent that an earlier release began, and that does not know when."""
 _FIXED = ("context", "workspace", "operations_queue")
 
 
@@ -39,7 +41,12 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
     # A client's tools act on what its user sees, so they are for the agent that the user talks to.
     settings = {name: value for name, value in (own | overrides).items() if name != "client_tools"}
     return settings | bounds, Brief(
-        parent=parent, bounds=bounds, host=job.host, host_rules=state.settings.host_rules, task=task
+        parent=parent,
+        bounds=bounds,
+        host=job.host,
+        host_rules=state.settings.host_rules,
+        began=state.files.since or _LONG_AGO,
+        task=task,
     )
 
 

@@ -373,7 +373,8 @@ class Bound(_Item):
     parent: Parent | None = None
     host: str | None = None
     host_rules: RuleLists | None = None
-    """These three come only with the first."""
+    began: float | None = None
+    """These four come only with the first."""
 
 
 class ReplyOwed(_Item):
@@ -466,11 +467,14 @@ def _as_stored(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     check_version(data.get("v", ITEM_VERSION), [ITEM_VERSION], "a log item")
-    # Releases through c5df38a marked this refusal only by its first word.
-    if data.get("kind") in ("rejected", "control") and "cause" not in data:
-        is_about_context = str(data.get("refusal") or data.get("reason")).startswith("context:")
-        return data | {"cause": "context"} if is_about_context else data
-    return data
+    words = {"rejected": "reason", "control": "refusal"}.get(str(data.get("kind")))
+    return with_cause(data, words) if words else data
+
+
+def with_cause(refusal: dict[str, Any], words: str) -> dict[str, Any]:
+    """Releases through c5df38a marked the refusal of a context only by the first of its words."""
+    is_unmarked = refusal.get("state", "rejected") == "rejected" and "cause" not in refusal
+    return refusal | {"cause": "context"} if is_unmarked and str(refusal.get(words)).startswith("context:") else refusal
 
 
 Item = Annotated[

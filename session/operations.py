@@ -80,7 +80,9 @@ class Outcome(Record):
     file: FileUse | None = None
 
 
-WITHHELD = Outcome(state="cancelled", error="Not run: the rules for this tool were tightened before it started.")
+WITHHELD = Outcome(
+    state="cancelled", cause="not-run", error="Not run: the rules for this tool were tightened before it started."
+)
 """The outcome of an operation that was sent to its host, but that the host was then told not to start."""
 
 
@@ -90,7 +92,7 @@ def cause_of(outcomes: Sequence[Outcome]) -> ResultCause:
         if outcome.cause:
             return outcome.cause
         if outcome.state == "cancelled" or outcome.state == "lost":
-            return "not-run" if outcome == WITHHELD else outcome.state
+            return outcome.state
     return "failed"
 
 

@@ -67,7 +67,11 @@ def _from_version_2(state: dict[str, Any]) -> dict[str, Any]:
         if (patch := inbox.settings_of(entry.input))
     }
     settings = {name: state[name] for name in moved} | {"of_inputs": of_inputs}
-    return {name: value for name, value in state.items() if name not in moved} | {"settings": settings}
+    refusals = {
+        name: {input_id: log.with_cause(one, words) for input_id, one in state.get(name, {}).items()}
+        for name, words in (("answers", "text"), ("malformed", "reason"))
+    }
+    return {name: value for name, value in state.items() if name not in moved} | refusals | {"settings": settings}
 
 
 def _models(configuration: Configuration) -> object:
@@ -153,6 +157,7 @@ class State(Versioned):
     most_calls: int = 0
     """The most that have been open at once, since a response last found none open."""
     last_result_at: float = 0
+    """0 if that was the last result of the latest response, which the model is waiting for."""
     decisions: dict[str, Decision] = {}
     """Of the latest calls that were approved or denied."""
     files: FilesRead = FilesRead()
@@ -409,6 +414,7 @@ class State(Versioned):
                     host_rules=item.host_rules or self.settings.host_rules,
                 )
                 self.parent, self.host, self.changed_at = item.parent or self.parent, item.host or self.host, item.seq
+                self.files = FilesRead(since=item.began) if item.began else self.files
             case log.ReplyOwed():
                 self.replies += (item,)
             case log.Replied():
@@ -618,6 +624,8 @@ class State(Versioned):
         self._grow(item.text, len(item.images or ()))
         if (call := self.calls.pop(item.call_id, None)) is None:
             return
+        if call.turn == self.turns and not any(other.turn == call.turn for other in self.calls.values()):
+            self.last_result_at = 0
         self.repeats = self.repeats.after(
             item, call.digest, call.turn, item.at - call.started, is_valid=bool(call.jobs)
         )

@@ -93,6 +93,8 @@ class Brief(Record):
     """The settings that the child inherits and cannot loosen or change."""
     host: str | None = None
     host_rules: RuleLists | None = None
+    began: float | None = None
+    """When the root began. A file that has changed since then must be read before it is replaced."""
     task: str
 
 

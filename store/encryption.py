@@ -74,6 +74,14 @@ class Keyring:
             ) from None
 
 
+def encrypted(data: bytes, keyring: Keyring | None) -> bytes:
+    return keyring.encrypt(data) if keyring else data
+
+
+def decrypted(data: bytes | None, keyring: Keyring | None, what: str) -> bytes | None:
+    return (keyring or Keyring({})).decrypt(data, what) if data and is_encrypted(data) else data
+
+
 class EncryptedStore:
     """Encrypts what it puts, if it has keys. Blobs from before there were any stay readable."""
 
@@ -82,14 +90,14 @@ class EncryptedStore:
         self._keyring = keyring
 
     async def get(self, key: str) -> bytes | None:
-        return self._decrypted(key, await self._inner.get(key))
+        return decrypted(await self._inner.get(key), self._keyring, f"blob {key}")
 
     async def put(self, key: str, data: bytes) -> None:
-        await self._inner.put(key, self._encrypted(data))
+        await self._inner.put(key, encrypted(data, self._keyring))
 
     async def put_conditionally(self, key: str, change: Change) -> None:
         async def change_encrypted(old: bytes | None) -> bytes:
-            return self._encrypted(await change(self._decrypted(key, old)))
+            return encrypted(await change(decrypted(old, self._keyring, f"blob {key}")), self._keyring)
 
         await update_blob(self._inner, key, change_encrypted)
 
@@ -98,14 +106,6 @@ class EncryptedStore:
 
     async def keys(self, folder: str) -> list[str]:
         return await self._inner.keys(folder)
-
-    def _encrypted(self, data: bytes) -> bytes:
-        return self._keyring.encrypt(data) if self._keyring else data
-
-    def _decrypted(self, key: str, data: bytes | None) -> bytes | None:
-        if data is None or not is_encrypted(data):
-            return data
-        return (self._keyring or Keyring({})).decrypt(data, f"blob {key}")
 
 
 def _read_header(data: bytes, what: str) -> tuple[str, int]:

@@ -77,7 +77,12 @@ _STATUS = {
     "agents",
 }
 _WITHHELD = "The agent could not answer. The session's log has the cause"
-_UNREADABLE_CALL = "The provider could not read the model's tool call, so nothing ran"
+_NOTES = {
+    "call": "The provider could not read the model's tool call, so nothing ran",
+    "gap": "Part of this session is missing. Work from that time may have taken effect",
+    "reset": "The session was reset to this point. What happened afterwards was not undone",
+}
+"""In place of notes that quote a provider or results."""
 _REFUSALS: dict[log.RefusalCause | None, str] = {
     "context": "context: the host's tools refused it",
     "approved": "the call was already approved",
@@ -114,8 +119,8 @@ def reworded(raw: log.Item, *, details: bool) -> log.Item:
     match raw:
         case log.Resulted(is_error=True, cause=None | "failed") if raw.tool == AGENT_TOOL:
             return raw.model_copy(update={"text": _WITHHELD})
-        case log.Note(cause="call"):
-            return raw.model_copy(update={"text": _UNREADABLE_CALL})
+        case log.Note() if raw.cause in _NOTES:
+            return raw.model_copy(update={"text": _NOTES[raw.cause]})
         case log.Previewed():
             return raw.model_copy(update={"diff": _diff(raw.diff)})
         case log.Heard(bulletin=bulletin) if bulletin.calls:

@@ -109,3 +109,13 @@ async def test_worker_without_read_shows_the_text_in_its_refusal(rig, file):
         assert ("1\tuser" in (await call(rig, WRITE)).text, file.read_text()) == (True, "user\n")
         await call(rig, WRITE)
     assert file.read_text() == "model\n"
+
+
+async def test_subagent_does_not_write_over_what_the_user_saved_before_it_began(rig, file):
+    async with await rig.worker(expose=["Read", "Write", "Agent"]):
+        await call(rig, READ)
+        file.write_text("first\nuser\n")
+        rig.provider.script = [Say(calls=[Call("Agent", {"task": "Write"})]), Say(calls=[WRITE]), Say("No"), Say("No")]
+        await rig.client.ask(rig.session, "Delegate")
+    assert file.read_text() == "first\nuser\n"
+    assert "has not been read" in (await rig.items("result", f"{rig.session}/call00002"))[0].text

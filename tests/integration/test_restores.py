@@ -10,7 +10,7 @@ from PIL import Image as Picture
 
 from dawam import Image, Settings
 from dawam.store.blobs import FolderStore
-from support.durable import echo, ended, expire, roll_over, run_id
+from support.durable import echo, ended, expire, handle, held, roll_over, run_id
 from support.families import ONE, calls_that, family_worker
 from support.rig import until
 
@@ -179,3 +179,18 @@ async def test_restore_in_the_middle_of_a_seal_leaves_no_head_that_names_a_lost_
         await ended(rig)
     rig.client = await rig.connect()
     assert [item.text for item in await rig.items("input")] == ["One"]
+
+
+async def test_deleted_run_takes_no_restriction_with_it_and_a_call_that_it_ran_is_not_said_to_be_unrun(rig):
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=None)
+    async with await rig.worker():
+        sent = await rig.client.send(rig.session, "$ echo x >> f", settings=Settings(approvals={"Bash": "ask"}))
+        await held(rig)
+        await handle(rig).terminate()  # The next run seals the held call into the store.
+        await rig.client.approve(rig.session, ONE)
+        await rig.client.wait(rig.session, sent)
+        await rig.client.ask(rig.session, "Careful", settings=Settings(approvals={"Bash": "deny"}))
+        await expire(rig)
+        assert "denies" in (await rig.client.ask(rig.session, "$ echo y >> f")).text
+    assert (rig.workspace / "f").read_text() == "x\n"
+    assert (await rig.items("result"))[0].cause == "lost"

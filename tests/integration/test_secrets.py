@@ -124,6 +124,9 @@ async def test_encrypted_session_is_unreadable_outside_and_survives_key_rotation
     async with await rig.worker():
         settings = Settings(context="private words", system_prompt="private words " * 6000)
         await run_calls(rig, bash("echo private words"), Call("ViewImage", {"path": "a.png"}), settings=settings)
+        await run_calls(rig, bash("sleep 600", background=True))
+        records = bytes_under(rig.home / "running")
+        assert b"\x03old" in records and b"private words" not in records
         await rig.client.stop(rig.session)
     await use(f"{new},{old}")
     rig.provider.script = [Fail(500, "private words", headers={"retry-after-ms": "1"}), Say("private words")]

@@ -233,8 +233,17 @@ def test_slow_call_among_many_holds_the_other_results_back_only_for_a_while(sess
     session.advance(seconds=10)
     for call_id in quick:
         session.finish(call_id)
-    session.advance(seconds=5.1)
+    session.advance(seconds=1)
     assert [call_id for call_id, text in session.last_request.results.items() if "done" not in text] == [slow]
+
+
+def test_later_call_does_not_wait_for_many_earlier_ones(session):
+    first, *_ = session.model_calls(*["sleep 600"] * 20)
+    session.advance(seconds=100)
+    session.finish(first)
+    session.advance(seconds=20)
+    session.finish(*session.model_calls("ls"))
+    assert session.asking
 
 
 def test_input_does_not_wait_for_many_results(session):

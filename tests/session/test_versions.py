@@ -46,6 +46,12 @@ def test_settings_that_were_on_their_way_in_a_state_of_version_2_still_hold():
     assert (settings.upcoming.model, settings.restrictions({}, accepted_only=True)) == ("test:new", {"max_cost": 2})
 
 
+def test_refused_context_in_a_state_of_version_2_gets_its_cause():
+    answers = {state: {"state": state, "text": "context: 7 is wrong"} for state in ("rejected", "answered")}
+    state = State.model_validate({"v": 2, "answers": answers, "malformed": {"b": {"reason": "context: 7 is wrong"}}})
+    assert [state.answer(one).cause for one in ("rejected", "answered", "b")] == ["context", None, "context"]
+
+
 def test_step_under_later_rules_is_refused():
     with pytest.raises(VersionError, match=f"rules has version {RULES + 1}"):
         Step.model_validate({"items": [], "rules": RULES + 1})

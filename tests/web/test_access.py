@@ -132,7 +132,7 @@ def test_the_words_of_providers_and_of_a_context_validator_are_details():
         log.Aborted(cause="error", message=quoting),
         log.Recovery(action="try", text=quoting),
         log.Answered(inputs=("a",), state="failed", text=quoting),
-        log.Note(cause="call", text=quoting),
+        *(log.Note(cause=cause, text=quoting) for cause in ("call", "gap", "reset")),
         log.Rejected(reason=quoting, cause="context"),
         *parse_items(json.dumps({"v": 1, "kind": "rejected", "reason": f"context: {quoting}"}).encode()),
         log.Controlled(id="a", control=inbox.Stop(), refusal=quoting, cause="context"),

@@ -72,6 +72,16 @@ async def test_an_approval_whose_reply_is_lost_is_confirmed_and_takes_effect_onc
     assert [one.refusal for one in await rig.items("control")] == [None]
 
 
+async def test_an_approval_is_not_said_to_have_failed_because_its_verdict_cannot_be_read(rig, visit):
+    await send(rig, REFUND)
+    page = await visit("inbox")
+    await page.route("**/answers/*", lambda route: route.fulfill(status=429, json={"error": "slow down"}))
+    await button(page, "Approve").click()
+    await expect(page.get_by_text("may have arrived")).to_be_visible()
+    await page.unroute_all(behavior="wait")
+    await expect(page.get_by_label("Outcomes")).to_contain_text("You approved it")
+
+
 async def test_a_slow_refusal_is_shown_and_frees_the_card(rig, visit):
     await send(rig, REFUND)
     page = await visit()

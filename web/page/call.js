@@ -3,7 +3,7 @@
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { at, request } from "./api.js";
 import { Diff, withEndBlanks } from "./diff.js";
-import { asText, duration, gist, nameOf, printedLines, visible } from "./format.js";
+import { asText, duration, gist, nameOf, visible } from "./format.js";
 import { useNow } from "./hooks.js";
 import { Icon, html } from "./ui.js";
 
@@ -34,7 +34,7 @@ export function Call({ call, log, children }) {
   const now = useNow(!result && !words);
   const latest = (!result || call.isInBackground) && log.live.output?.[call.id];
   const output = [latest || result?.text, call.exit?.text];
-  const lines = useMemo(() => printedLines(output.filter(Boolean).join("\n")), output);
+  const lines = useMemo(() => output.filter(Boolean).join("\n").trimEnd().split(/\r?\n/), output);
   // An open subagent's conversation ends with its answer, which is this call's result.
   const hasOutput = lines.some(Boolean) && !(isOpen && children && !result?.is_error);
   return html`

@@ -59,16 +59,19 @@ class Decision {
 
   /** Waits for the session's verdict, however long that takes. An input's id makes it safe to send again. */
   async #deliver(input) {
-    for (let wait = FIRST_WAIT_SECONDS, isDelivered = false; ; wait = 0) {
+    for (let wait = FIRST_WAIT_SECONDS, isDelivered = false, mayHaveArrived = false; ; wait = 0) {
       try {
         if (!isDelivered) await post(at(this.session, "inputs"), input);
+        mayHaveArrived = true;
         // A long wait would hold one of the browser's few connections.
         const answer = await get(`${at(this.session, "answers", input.id)}?wait=${wait}`);
         if (!["unknown", "pending"].includes(answer.state)) return answer;
         isDelivered = answer.state === "pending";
         this.set({ state: "unread" });
       } catch (error) {
-        if (error.status >= 400 && error.status < 500) throw error;
+        // Once the decision may have arrived, a refusal of a later request says nothing of it.
+        if (error.status >= 400 && error.status < 500 && !mayHaveArrived) throw error;
+        mayHaveArrived = true;
         this.set({ state: "unconfirmed" });
       }
       await pause(RETRY_MS);

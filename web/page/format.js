@@ -40,14 +40,6 @@ export const visible = (text) => spellHidden(text.replace(SPELT, (found) => spel
 
 export const fromVisible = (text) => text.replace(SPELT, (_, code) => String.fromCodePoint(parseInt(code, 16)));
 
-/** A command's output without its colours. A progress bar draws itself anew after each carriage return. */
-export const printedLines = (text) =>
-  text
-    .replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "")
-    .trimEnd()
-    .split(/\r?\n/)
-    .map((line) => line.split("\r").findLast(Boolean) ?? "");
-
 /** A call's arguments in one short line. */
 export function gist({ tool, arguments: given }) {
   const main = given.command ?? given.path ?? given.task ?? given.question;
