@@ -78,15 +78,17 @@ class Journal:
         """Seal what earlier runs left unsealed, and register this one."""
         session, run = _this_run()
         with heartbeating(), permanent_errors():
-            tail = await self._logs.tail(session, before=run, after=opening.after, mail=True)
-            self._end_request_of_ended_run(tail.state)
-            # What the next turn would fail on is named now, before anything has changed.
-            await self._logs.window(tail.segment, tail.items)
+            async with self._restores.opening(session):
+                tail = await self._logs.tail(session, before=run, after=opening.after, mail=True)
+                self._end_request_of_ended_run(tail.state)
+                # What the next turn would fail on is named now, before anything has changed.
+                await self._logs.window(tail.segment, tail.items)
+                forks = await self._forks_for_resets(tail)
             kept = await kept_settings.read(self._segments.store, session) if tail.gap else {}
             checkpoint = Checkpoint(
                 state=tail.state.trimmed(),
                 segment=await self._segments.append(tail.segment, tail.items, blob_folder(session)),
-                mail=(*await self._forks_for_resets(tail), *tail.mail),
+                mail=(*forks, *tail.mail),
                 opening=_with_unrecorded(opening, tail, kept),
             )
             for reply in tail.replies:
@@ -134,11 +136,12 @@ class Journal:
     async def screen(self, screening: Screening) -> Screened:
         with permanent_errors():
             await self._restores.require_segment(screening.segment)
-            seqs = await self._segments.find_inputs(screening.segment, screening.ids) if screening.ids else {}
-            answers = {
-                input_id: await self._logs.sealed_answer(screening.segment, input_id, seqs[input_id])
-                for input_id in seqs.keys() & (screening.awaited or ())
-            }
+            async with self._restores.reading(screening.segment):
+                seqs = await self._segments.find_inputs(screening.segment, screening.ids) if screening.ids else {}
+                answers = {
+                    input_id: await self._logs.sealed_answer(screening.segment, input_id, seqs[input_id])
+                    for input_id in seqs.keys() & (screening.awaited or ())
+                }
         screened = partial(Screened, seen=tuple(seqs), answers=answers or None)
         try:
             text = await self._fetch(screening.blob) if screening.blob else screening.with_images
@@ -184,7 +187,8 @@ class Journal:
     async def rewind(self, position: ForkPosition) -> Rewound | Failure:
         with heartbeating(), permanent_errors():
             recorded = await self._recorded(position.segment)
-            items = await self._segments.read(position.segment) + recorded
+            async with self._restores.reading(position.segment):
+                items = await self._segments.read(position.segment) + recorded
             kept = [item for item in items if item.seq <= position.seq]
             rewound = rewind(await asyncio.to_thread(State.of, kept), kept)
             recap = recap_after(items, position.seq, rewound.open_calls) if position.recap else None
@@ -195,7 +199,9 @@ class Journal:
         session, _ = _this_run()
         window = self._windows.get(session)
         if not window or position.digest not in window.digests:
-            items = await self._logs.window(position.segment, await self._recorded(position.segment, position.seq))
+            recorded = await self._recorded(position.segment, position.seq)
+            async with self._restores.reading(position.segment):
+                items = await self._logs.window(position.segment, recorded)
             window = _Window.of(items, deque([position.digest], maxlen=100))
             self._windows.put(session, window, window.weight)
         return [item for item in window.items if item.seq <= position.seq]

@@ -14,7 +14,8 @@ import asyncio
 import logging
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from temporalio import activity
@@ -24,7 +25,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from ..session.context import Context
-from ..session.errors import DawamError, StoreUnavailableError
+from ..session.errors import BlobError, DawamError, StoreUnavailableError
 from ..session.messages import AssistantMessage, Message
 from ..store.blobs import BlobStore, update_blob
 from ..store.codec import get_if_present, large_payloads
@@ -49,14 +50,18 @@ async def load_images(store: BlobStore, context: Context) -> tuple[list[Message]
     """A request's messages and images. No history holds an image, so one that the store has lost becomes a note."""
     images: dict[str, bytes] = {}
     messages: list[Message] = []
+    has_changed = False
     for message in context.messages:
-        if not isinstance(message, AssistantMessage) and message.images:
+        if isinstance(message, AssistantMessage):
+            messages.append(replace(message, rebased=True) if has_changed else message)
+        elif message.images:
             for key in {image.blob for image in message.images} - images.keys():
                 if (data := await get_if_present(store, key)) is not None:
                     images[key] = data
             notes = [f"[The image {one.name} has been lost]" for one in message.images if one.blob not in images]
             kept = [image for image in message.images if image.blob in images]
             messages.append(replace(message, text="\n".join([message.text, *notes]), images=kept))
+            has_changed = has_changed or bool(notes)
         else:
             messages.append(message)
     return messages, images
@@ -88,6 +93,26 @@ class Restores:
         head = await segments.head(session) if segment else None
         if segment and not (head and head.checkpoint.segment == segment) and await segments.store.get(segment) is None:
             raise await self.replace_this_run()
+
+    @asynccontextmanager
+    async def reading(self, segment: str | None) -> AsyncIterator[None]:
+        """The store may also be restored between `require_segment` and the reading."""
+        try:
+            yield
+        except BlobError:
+            await self.require_segment(segment)
+            raise
+
+    @asynccontextmanager
+    async def opening(self, session: str) -> AsyncIterator[None]:
+        """A blob that is missing is damage only if the head has stayed the same."""
+        head = await self._logs.segments.head(session)
+        try:
+            yield
+        except BlobError:
+            if await self._logs.segments.head(session) != head:
+                raise ApplicationError("the store was restored while the session was being opened") from None
+            raise
 
     async def check(self, segment: str | None) -> None:
         """As `require_segment`, with the run's large payloads too. A store that is away holds no step up."""

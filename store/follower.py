@@ -140,7 +140,8 @@ class Follower:
                     async for page in self._logs.history.pages(self.session, run):
                         seq = self.state.seq
                         for event in page:
-                            if event.event_id > known and run not in copies and (batch := await self._take_event(event)):
+                            is_new = event.event_id > known and run not in copies
+                            if is_new and (batch := await self._take_event(event)):
                                 yield batch
                             successor = await self._note(event)
                         if self.state.seq > seq and self.state.busy:

@@ -10,8 +10,10 @@ from PIL import Image as Picture
 
 from dawam import Image, Settings
 from dawam.store.blobs import FolderStore
+from dawam.store.logs import Logs
 from support.durable import echo, ended, expire, handle, held, roll_over, run_id
 from support.families import ONE, calls_that, family_worker
+from support.provider import Say
 from support.rig import until
 
 pytestmark = pytest.mark.slow
@@ -194,3 +196,33 @@ async def test_deleted_run_takes_no_restriction_with_it_and_a_call_that_it_ran_i
         assert "denies" in (await rig.client.ask(rig.session, "$ echo y >> f")).text
     assert (rig.workspace / "f").read_text() == "x\n"
     assert (await rig.items("result"))[0].cause == "lost"
+
+
+@pytest.mark.parametrize("is_closed", [True, False], ids=["opening", "asking"])
+async def test_restore_while_the_log_is_being_read_fails_no_input(rig, monkeypatch, is_closed):
+    window = Logs.window
+
+    async def restore_and_read(*arguments):
+        monkeypatch.setattr(Logs, "window", window)
+        restore()
+        return await window(*arguments)
+
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        restore = back_up(rig)
+        await (rig.client.stop(rig.session) if is_closed else roll_over(rig))
+    monkeypatch.setattr(Logs, "window", restore_and_read)
+    async with await rig.worker():
+        assert (await rig.client.ask(rig.session, "Two")).text == "re: Two"
+
+
+async def test_reasoning_that_rests_on_a_lost_image_is_not_sent_back(rig):
+    Picture.new("RGB", (8, 8)).save(data := io.BytesIO(), "PNG")
+    rig.provider.script = lambda _: Say("Seen", reasoning=True)
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One", settings=Settings(model="anthropic:scripted"))
+        restore = back_up(rig)
+        await rig.client.ask(rig.session, ["Look", Image(data.getvalue(), name="dot.png")])
+        restore()
+        await rig.client.ask(rig.session, "Three")
+    assert rig.provider.refused == []
