@@ -23,7 +23,6 @@ from faults_dealer import WEIGHTS, Dealer
 from faults_model import ROOT_CALLS, TOOL, Model
 from faults_operator import disk_if_possible, make_store
 from lab import Lab, kill
-from PIL import Image
 from temporalio.client import WorkflowExecutionStatus
 
 import dawam
@@ -34,15 +33,15 @@ async def main(options):
     logging.getLogger().addHandler(logging.NullHandler())
     kinds = options.kinds.split(",") if options.kinds else list(WEIGHTS)
     kinds = [kind for kind in kinds if kind not in options.without.split(",")]
-    model = Model(options.seed, options.slow, options.agents)
-    with Lab(disk_if_possible if "full-disk" in kinds else None) as lab, Provider(model) as provider:
+    with Lab(disk_if_possible if "full-disk" in kinds else None) as lab:
+        model = Model(options.seed, options.slow, options.agents, lab.workspace)
+        provider = lab.enter_context(Provider(model))
         lab.callback(end_commands, model)
         os.environ.update(provider.env, DAWAM_ROLLOVER_EVENTS=str(options.rollover), DAWAM_PRICES=json.dumps(PRICES))
         os.environ["DAWAM_WORKER_TIMEOUT"] = f"{options.worker_timeout:g}"
         (lab.workspace / "marking.py").write_text(TOOL)
         (lab.workspace / "effects").touch()
         (lab.workspace / "hooks").touch()
-        Image.new("RGB", (8, 8)).save(lab.workspace / "dot.png")
         make_store(lab.home)
         start, campaign = time.monotonic(), Campaign(lab, options, provider, await dawam.Client.connect())
         dealer = Dealer(campaign)

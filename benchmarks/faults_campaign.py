@@ -15,6 +15,7 @@ from temporalio.common import WorkflowIDConflictPolicy
 
 import dawam
 from dawam.server import sending
+from dawam.session.errors import BlobError
 from dawam.workflows.payloads import WORKFLOW
 
 PROVIDERS = ["chat", "openai", "anthropic"]
@@ -24,6 +25,13 @@ PRICES = {
     f"{PROVIDERS[number % 3]}:{BILLED}b{number}": {"input": 1000, "output": 1000} for number in range(MOST_BUDGETS)
 }
 """A token costs a tenth of a cent."""
+
+
+async def _through_restores(function, *arguments, **options):
+    """A reader fails if the store is restored under it. A blob that stays missing is damage."""
+    with suppress(BlobError):
+        return await patiently(function, *arguments, **options)
+    return await patiently(function, *arguments, **options)
 
 
 class Campaign:
@@ -125,7 +133,7 @@ class Campaign:
 
     async def log(self, session):
         with suppress(dawam.UnknownSessionError):
-            return await patiently(self.client.log, session, abandoned=True)
+            return await _through_restores(self.client.log, session, abandoned=True)
         return []
 
     # Ending
@@ -155,7 +163,7 @@ class Campaign:
         await wait_for(lambda: last in witness.settled, SETTLE_SECONDS)
         await self.clerk.dismiss(session)
         with suppress(TimeoutError):
-            await asyncio.wait_for(patiently(self.client.stop, session, when_idle=True), SETTLE_SECONDS)
+            await asyncio.wait_for(_through_restores(self.client.stop, session, when_idle=True), SETTLE_SECONDS)
         log = await self.log(session)
         await wait_for(lambda: len(witness.followed) >= len(log), 30)
         self.followers[session].cancel()
@@ -198,4 +206,6 @@ class Campaign:
     async def read(self, session):
         witness = self.witness(session)
         witness.log = await self.log(session)
+        for deletion in witness.deletions:
+            deletion.compare_with(witness.log)
         witness.status = await patiently(self.client.status, session) if witness.log else None

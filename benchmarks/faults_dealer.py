@@ -21,7 +21,7 @@ WEIGHTS = {
     "duplicate": 12, "malformed": 8, "fork": 5, "fork-beside": 2, "cancel": 8, "interrupt": 5, "stop": 5,
     "terminate": 3, "cancel-workflow": 2, "compact": 4, "short-pause": 3, "long-pause": 3,
     "terminate-child": 4, "terminate-parent": 2, "late-result": 4, "abandon": 0.7, "reset": 4, "reset-child": 3,
-    "delete": 2, "delete-child": 2, "restore": 3, "full-disk": 1, "budget": 2,
+    "delete": 1.5, "delete-child": 1.5, "restore": 3, "full-disk": 1, "budget": 2,
 }  # fmt: skip
 MALFORMED = [[], [1, 2], [b"\xff"], [None], [{"id": "", "type": "external-input"}], [{"type": "control", "payload": 7}]]
 PAUSES = {"short-pause": (0.1, 0.7), "long-pause": (1.3, 3)}
@@ -129,9 +129,9 @@ class Dealer:
             case "reset-child" if children:
                 return await operator.reset(chance.choice(children)[1], chance)
             case "delete" if not (witness.budget or self.pauses):
-                return await operator.delete(session, is_abandoned=chance.random() < 0.5)
+                return await operator.delete(session, chance)
             case "delete-child" if unbudgeted and not self.pauses:
-                return await operator.delete(chance.choice(unbudgeted))
+                return await operator.delete(chance.choice(unbudgeted), chance)
             case "restore":
                 return await operator.restore()
             case "interrupt" | "stop" | "compact":

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import lab  # noqa: F401  It puts `support` on the path.
 import psutil
+from PIL import Image
 
 from support.picky import Picky
 from support.provider import Call, Say, bash
@@ -52,12 +53,12 @@ class Model:
     Each model whose name begins with `picky` also has hidden rules of its own.
     """
 
-    def __init__(self, seed, slow, agents):
+    def __init__(self, seed, slow, agents, workspace):
         self.seed, self.root_calls = seed, ROOT_CALLS | {"Agent": agents}
         self.random, self.slow, self.mishaps, self.winding_down = random.Random(seed), slow, deque(), False
         self.billed = defaultdict(list)
         """By root, the requests that were not refused, whether or not anyone heard the reply to its end."""
-        self.endless = set()
+        self.endless, self.workspace = set(), workspace
 
     def __call__(self, seen):
         reply = self.reply(seen)
@@ -87,9 +88,12 @@ class Model:
         if tool == "Bash" and self.random.random() < 0.08:
             self.endless.add(nonce)
             return bash(f"echo {nonce} >> effects; exec -a {ENDLESS}{nonce} sleep 86400", background=True)
+        if tool == "ViewImage":
+            # Each is another, so that none comes back that a restore has taken away.
+            Image.frombytes("L", (4, 4), bytes.fromhex(nonce)).save(self.workspace / f"{nonce}.png")
         arguments = {
             "Bash": {"command": f"echo {nonce} >> effects; sleep {seconds:.2f}; echo out-{nonce}; seq 300"},
-            "ViewImage": {"path": "dot.png"},
+            "ViewImage": {"path": f"{nonce}.png"},
             "Agent": {"task": f"Errand {nonce}."},
             "AskUser": {"question": "Shall I?"},
             "Sleep": {"seconds": seconds},

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 
 from faults_campaign import SETTLE_SECONDS
 from faults_witness import Deletion
@@ -40,7 +39,7 @@ class Operator:
     def __init__(self, campaign):
         self.campaign, self.temporal, self.lab = campaign, campaign.temporal, campaign.lab
         self.logs = campaign.client._connection.logs
-        self.tasks = []
+        self.tasks, self.deleting, self.copying = [], set(), asyncio.Lock()
         self.store, self.backup = self.lab.home / "store", None
 
     # In Temporal
@@ -56,7 +55,7 @@ class Operator:
     async def reset(self, session, chance):
         """To any workflow task of one of the session's last three runs, open or closed."""
         runs = await patiently(self.logs.history.runs, session)
-        if not runs:
+        if not runs or session in self.deleting:
             return False
         run, witness = chance.choice(sorted(runs, key=runs.get)[-3:]), self.campaign.witness(session)
         has_log = (await patiently(self.logs.tail, session)).state.seq
@@ -90,19 +89,30 @@ class Operator:
         self._keep_away(root, self._await_orphans(root))
         return was_open
 
-    async def delete(self, session, *, is_abandoned=False):
-        """Delete the open run. The workers are paused meanwhile, so that it is known what its history held."""
-        witness = self.campaign.witness(session)
+    async def delete(self, session, chance):
+        """Delete the open run. The workers are paused meanwhile, so that it is known what its history held.
+
+        Temporal takes some seconds over it. A root is sent nothing until then. A child's parent has it resumed, which
+        seals the run, unless the workers stay paused.
+        """
+        witness, is_root = self.campaign.witness(session), session in self.campaign.witnesses
+        if session in self.deleting:
+            return False
         await witness.sending.acquire()
         await patiently(self.logs.history.wait_for_buffered_signals, session)
         with self._workers_paused():
             deletion = await self._delete_open_run(session)
+            if deletion and not is_root and chance.random() < 0.3:
+                await self._until_gone(deletion.run)
         if deletion:
-            await self._note_what_is_lost(session, deletion)
-        if deletion and is_abandoned:
-            self._keep_away(session, self._await_orphans(session, deletion.items))
+            self.deleting.add(session)
+            witness.deletions.append(deletion)
+            witness.terminated = True
+        if deletion and is_root:
+            self._keep_away(session, self._after_deletion(session, deletion, is_abandoned=chance.random() < 0.5))
         else:
             witness.sending.release()
+            self.tasks += [asyncio.create_task(self._after_deletion(session, deletion))] if deletion else []
         return bool(deletion)
 
     @contextmanager
@@ -125,14 +135,16 @@ class Operator:
                     namespace=self.temporal.namespace, workflow_execution=execution
                 )
                 await patiently(self.temporal.workflow_service.delete_workflow_execution, request)
-                if not await poll(partial(self._is_gone, run), SETTLE_SECONDS):
-                    raise RuntimeError(f"Temporal has not deleted the run of {session}")
                 return deletion
             deletion = await patiently(self._note_down, run)
         return None
 
-    async def _is_gone(self, run):
-        return not await self.logs.history.read(run.id, run.run_id)
+    async def _until_gone(self, run):
+        async def is_gone():
+            return not await self.logs.history.read(run.id, run.run_id)
+
+        if not await poll(is_gone, 2 * SETTLE_SECONDS):
+            raise RuntimeError(f"Temporal has not deleted the run of {run.id}")
 
     async def _note_down(self, run):
         history = await self.logs.history.read(run.id, run.run_id, signals=True)
@@ -147,15 +159,16 @@ class Operator:
         wanted_replies = {one.id for one in signals if one.reply_to}
         return Deletion(run, items, ids - used_ids(earlier).keys(), wanted_replies, malformed)
 
-    async def _note_what_is_lost(self, session, deletion):
-        log, witness = await self.campaign.log(session), self.campaign.witness(session)
-        deletion.was_sealed = bool(deletion.items) and deletion.items[-1] in log
-        witness.deletions.append(deletion)
-        witness.terminated = True
+    async def _after_deletion(self, session, deletion, *, is_abandoned=False):
+        await self._until_gone(deletion.run)
+        deletion.compare_with(await self.campaign.log(session))
         if deletion.was_sealed:
             await self.back_up()
         elif deletion.items and session in self.campaign.witnesses:
             self.campaign.follow_again(session, deletion.items[0].seq - 1)
+        self.deleting.remove(session)
+        if is_abandoned:
+            await self._await_orphans(session, deletion.items)
 
     async def _await_orphans(self, root, lost=()):
         witness = self.campaign.witnesses[root]
@@ -191,15 +204,18 @@ class Operator:
     async def back_up(self):
         """The store's files are never changed in place, so links will do. A head is copied before what it names."""
         backup = self.lab.home / f"store-{uuid.uuid4().hex}"
-        await with_room(self.lab.home, lambda: asyncio.to_thread(_link_files, self.store.resolve(), backup))
-        if self.backup:
-            shutil.rmtree(self.backup)
-        self.backup = backup
+        async with self.copying:
+            await with_room(self.lab.home, lambda: asyncio.to_thread(_link_files, self.store.resolve(), backup))
+            older, self.backup = self.backup, backup
+            if older:
+                await asyncio.to_thread(shutil.rmtree, older)
 
     async def restore(self):
         """While the workers run. The backup is from the last restore, or from when the store last got the only copy
         of something: a fork's beginning, or a sealed run whose history was deleted.
         """
+        if self.deleting:
+            return False
         lost, link = self.store.resolve(), self.lab.home / "restored"
         link.symlink_to(self.backup)
         link.replace(self.store)

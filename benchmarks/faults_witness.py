@@ -19,6 +19,9 @@ class Deletion:
     malformed: int
     was_sealed: bool = False
 
+    def compare_with(self, log):
+        self.was_sealed = bool(self.items) and self.items[-1] in log
+
 
 @dataclass
 class Witness:

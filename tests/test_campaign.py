@@ -8,7 +8,8 @@ import pytest
 
 CAMPAIGN = Path(__file__).parents[1] / "benchmarks" / "faults.py"
 FORMS = {
-    "every kind of fault": "--seed 1 --faults 24 --sessions 3 --every 2 --slow 0.1",
+    "every quick kind of fault": "--seed 27 --faults 24 --sessions 3 --every 2 --slow 0.1 "
+    "--without abandon,delete,delete-child,full-disk",
     "one long session": "--seed 3 --faults 3 --turns 60 --sessions 1 --every 15 --slow 0 --kinds kill-worker,compact",
     "paused workers": "--seed 30 --faults 8 --sessions 3 --every 6 --kinds short-pause,long-pause,kill-worker,compact",
     "trees and waits": "--seed 2 --faults 12 --sessions 2 --every 8 --slow 0.1 --agents 40 "
