@@ -3,7 +3,8 @@
 What a request costs is known only when it ends, and many subagents have requests in flight at once. So:
 
 1. A request starts only once the budget has room for it beside all the others in flight. It takes room for twice its
-   estimate, since it may be larger than the last or be cut off and sent again.
+   estimate, since it may be larger than the last or be cut off and sent again. A subagent's takes at least as much as
+   the largest that any has made. And it is taken to be large until a few others have shown what that turn comes to.
 2. While any budget remains, one request may start if no other is in flight. So the tree can use all of its budget, and
    passes it by two requests at most.
 3. A subagent lists the request that it wants to make in its bulletin, with those of its descendants that its own budget
@@ -29,7 +30,8 @@ BUDGETS = ("max_cost", "max_tokens")
 RESERVED_ATTEMPTS = 2
 _LARGE_INPUT = 100_000
 _LARGE_OUTPUT = 8_000
-"""The tokens that a subagent's first request is taken to have, until one such request has shown its size."""
+"""The tokens of a large request."""
+_ENOUGH_SAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -104,9 +106,9 @@ def _with_room(state: State) -> list[_Request]:
     """The requests that have room already, and then as many of the waiting ones as fit."""
     requests = [*filter(None, [_own_request(state)]), *_requests_of_children(state)]
     chosen = [one for one in requests if one.is_reserved]
-    total = sum((_room_for(state, one.planned) for one in chosen), Estimate())
+    total = sum((_room_for(state, one) for one in chosen), Estimate())
     for one in [one for one in requests if not one.is_reserved]:
-        needed = total + _room_for(state, one.planned)
+        needed = total + _room_for(state, one)
         fits = _fits(state, needed, state.settings.restrictions(one.overrides))
         if fits or not (chosen or budget_spent(state, one.overrides)):
             chosen.append(one)
@@ -121,7 +123,7 @@ def _own_request(state: State) -> _Request | None:
     name = str(state.turn.number if state.turn else state.turns + 1)
     planned = PlannedRequest(
         estimate=estimate(state),
-        at_most=_priced(state, _LARGE_INPUT, _LARGE_OUTPUT) if state.parent and not state.last_request else None,
+        if_large=_priced(state, _LARGE_INPUT, _LARGE_OUTPUT) if state.answers_to_parent else None,
         started=True if state.turn and name not in state.reserved else None,
     )
     return _Request(name, planned, state.overrides, bool(state.turn) or name in state.reserved)
@@ -137,12 +139,14 @@ def _requests_of_children(state: State) -> list[_Request]:
     return requests
 
 
-def _room_for(state: State, planned: PlannedRequest) -> Estimate:
-    if planned.at_most is None:
-        return planned.estimate * RESERVED_ATTEMPTS
-    if state.first_request_of_agent:
-        return planned.estimate.or_more(state.first_request_of_agent) * RESERVED_ATTEMPTS
-    return planned.at_most.or_more(planned.estimate.or_more(state.last_request) * RESERVED_ATTEMPTS)
+def _room_for(state: State, request: _Request) -> Estimate:
+    room, sizes = request.planned.estimate * RESERVED_ATTEMPTS, state.request_sizes
+    if request.planned.if_large is None:
+        return room
+    room = room.or_more(sizes.largest * RESERVED_ATTEMPTS)
+    if sizes.samples(request.name) >= _ENOUGH_SAMPLES:
+        return room
+    return room.or_more(request.planned.if_large).or_more(state.last_request and state.last_request * RESERVED_ATTEMPTS)
 
 
 def _fits(state: State, needed: Estimate, limits: Restrictions) -> bool:

@@ -40,7 +40,7 @@ from .session_settings import SessionSettings
 from .settings import SettingsPatch
 from .spent import Estimate, Spent
 from .text import digest, one_line, preview
-from .tree import TASK, Bulletin, Diff, Parent
+from .tree import TASK, Bulletin, Diff, Parent, RequestSizes
 
 REMEMBERED_INPUTS = 200
 REMEMBERED_BYTES = 100_000
@@ -175,8 +175,8 @@ class State(Versioned):
     spent: Spent = Spent()
     last_request: Estimate | None = None
     """What the latest request to the present model came to."""
-    first_request_of_agent: Estimate | None = None
-    """The most that a subagent's first request has come to."""
+    request_sizes: RequestSizes = RequestSizes()
+    """Since a response last found no call open."""
     reserved: tuple[str, ...] = ()
     """The requests of this session and its descendants that the tree's budget has room for."""
     cut_off_turns: int = 0
@@ -596,7 +596,9 @@ class State(Versioned):
             self.is_retrying = False
 
     def _respond(self, item: log.Responded) -> None:
-        self.most_calls = max(self.most_calls if self.calls else 0, len(self.calls) + len(item.calls or ()))
+        if not self.calls:
+            self.most_calls, self.request_sizes = 0, RequestSizes()
+        self.most_calls = max(self.most_calls, len(self.calls) + len(item.calls or ()))
         for call in item.calls or ():
             self.calls[call.id] = OpenCall(
                 tool=call.name,
@@ -694,9 +696,7 @@ class State(Versioned):
         child = self._child(bulletin.call_id)
         before = child.bulletin
         self.spent = self.spent.moved(before.spent if before else Spent(), bulletin.spent)
-        if bulletin.spent.tokens and not (before and before.spent.tokens):
-            first = Estimate(tokens=bulletin.spent.tokens, cost=bulletin.spent.known_cost)
-            self.first_request_of_agent = first.or_more(self.first_request_of_agent)
+        self.request_sizes = self.request_sizes.after(before, bulletin) if before else self.request_sizes
         self.descendants_turns += bulletin.turns - (before.turns if before else 0)
         asking = {one.call_id for one in bulletin.calls or () if one.waits_for == "slot"}
         grants = {path: refusal for path, refusal in child.grants.items() if path in asking}

@@ -6,6 +6,7 @@ all its descendants, and names their calls by a path such as `call00001/call0000
 """
 
 import re
+from collections import Counter
 from typing import ClassVar, Literal
 
 from pydantic import Field, JsonValue
@@ -102,8 +103,8 @@ class PlannedRequest(Record):
     """A model request that a subagent under a budget wants to make, or is making. See `spending.py`."""
 
     estimate: Estimate
-    at_most: Estimate | None = None
-    """Given for a session's first request, whose estimate rests on no earlier one."""
+    if_large: Estimate | None = None
+    """What a large request to its model would come to. The root's own have none."""
     started: Literal[True] | None = None
     """It began before there was a budget to reserve it in."""
 
@@ -133,6 +134,29 @@ class Bulletin(Record):
 
     def says_the_same(self, other: object) -> bool:
         return isinstance(other, Bulletin) and other.model_copy(update={"seq": self.seq}) == self
+
+
+class RequestSizes(Record):
+    """What the requests of a session's descendants have shown. Agents that start together tend to work alike."""
+
+    largest: Estimate = Estimate()
+    ended: dict[int, int] = {}
+    """How many have ended, by the number of their turn."""
+
+    def after(self, before: Bulletin, now: Bulletin) -> "RequestSizes":
+        names = (before.requests or {}).keys() - (now.requests or {}).keys()
+        if not names or now.spent == before.spent:
+            return self
+        tokens, cost = now.spent.tokens - before.spent.tokens, now.spent.known_cost - before.spent.known_cost
+        each = Estimate(tokens=tokens // len(names), cost=cost / len(names))
+        return RequestSizes(largest=each.or_more(self.largest), ended=Counter(self.ended) + Counter(map(_turn, names)))
+
+    def samples(self, request: str) -> int:
+        return self.ended.get(_turn(request), 0)
+
+
+def _turn(request: str) -> int:
+    return int(request.rpartition("/")[2])
 
 
 class Terms(Record):

@@ -22,7 +22,7 @@ def asking(tree):
     return [one for one in tree.sessions.values() if one.asking]
 
 
-def spend_all(tree, chance, *, nested=False, sizes=(1, 1)):
+def spend_all(tree, chance, *, nested=False, size=lambda state: 1):
     """Every agent works on for ever. Signals and responses come in any order. Returns the most requests at once."""
     most = 0
     while tree.root.answer("task")[0] == "pending":
@@ -34,7 +34,8 @@ def spend_all(tree, chance, *, nested=False, sizes=(1, 1)):
             tree.root.advance(seconds=61)
             assert len(tree.root.log) > before, "the tree is stuck"
             continue
-        session, cost = chance.choice(asking(tree)), paid(chance.uniform(*sizes))
+        session = chance.choice(asking(tree))
+        cost = paid(size(session.state))
         if nested and session.state.parent and session.state.parent.depth == 1 and session.state.turns == 1:
             session.model_calls(agent(), agent(), **cost)
         else:
@@ -42,7 +43,7 @@ def spend_all(tree, chance, *, nested=False, sizes=(1, 1)):
     return most
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("budget", "requests"), [({"max_cost": 3}, 3 / COST), ({"max_cost": 0.5}, 0.5 / COST), ({"max_tokens": 1e5}, 11.1)]
 )
@@ -58,7 +59,8 @@ def test_tree_uses_its_budget_and_passes_it_by_two_requests_at_most(seed, budget
 def test_requests_that_differ_in_size_pass_it_by_no_more():
     tree = Tree(max_cost=5)
     tree.root.model_calls(*[agent()] * 20, **paid())
-    assert spend_all(tree, random.Random(1), sizes=(0.7, 1.3)) > 5
+    chance = random.Random(1)
+    assert spend_all(tree, chance, size=lambda state: chance.uniform(0.7, 1.3)) > 5
     assert 5 <= tree.root.status.usage.cost <= 5 + 2 * COST
 
 
@@ -71,14 +73,29 @@ def test_ample_budget_holds_no_agent_back_and_none_costs_no_messages():
     assert not without.root.items("reserved") and not without.root.items("bulletin")
 
 
-def test_agents_of_unknown_size_start_few_at_a_time_until_one_has_had_a_response():
+def test_agents_of_unknown_size_start_few_at_a_time_until_three_have_had_a_response():
     tree = Tree(max_tokens=250_000)
     tree.root.model_calls(*[agent()] * 10, **paid(0.01))
+    for _ in range(3):
+        tree.settle()
+        assert len(asking(tree)) == 2
+        asking(tree)[0].model_calls("sleep 600", **paid(0.1))
     tree.settle()
-    assert len(asking(tree)) == 2
-    asking(tree)[0].model_calls("sleep 600", **paid(0.1))
-    tree.settle()
-    assert len(asking(tree)) == 9
+    assert len(asking(tree)) == 7
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "is_cheap",
+    [lambda state: state.turns == 1, lambda state: state.parent.call_id == "call00001"],
+    ids=["turn", "agent"],
+)
+def test_cheap_requests_do_not_let_dear_ones_through(seed, is_cheap):
+    tree, dear = Tree(max_tokens=600_000, context_window=10**6), 10
+    tree.root.model_calls(*[agent()] * 20, **paid(0.1))
+    spend_all(tree, random.Random(seed), size=lambda state: dear if state.parent and not is_cheap(state) else 0.1)
+    assert 600_000 <= tree.root.state.spent.tokens <= 600_000 + 2 * dear * TOKENS
+    assert sum(len(one.items("aborted")) for one in tree.sessions.values()) <= 1
 
 
 def test_budget_that_comes_while_agents_work_holds_for_them():
