@@ -20,8 +20,9 @@ from ..session.gaps import Loss, last_settings, recap_after
 from ..session.items import Aborted, Compacted, Forked, Item, Opened
 from ..session.mailbox import Screened, Screening
 from ..session.settings import SettingsPatch
+from ..session.spent import Spent
 from ..session.state import State
-from ..store import kept_settings
+from ..store import copies
 from ..store.blobs import blob_folder, get_blob
 from ..store.codec import payload_folder
 from ..store.logs import Logs, Tail
@@ -84,12 +85,12 @@ class Journal:
                 # What the next turn would fail on is named now, before anything has changed.
                 await self._logs.window(tail.segment, tail.items)
                 forks = await self._forks_for_resets(tail)
-            kept = await kept_settings.read(self._segments.store, session) if tail.gap else {}
+            settings, spent = await copies.read(self._segments.store, session) if tail.gap else ({}, Spent())
             checkpoint = Checkpoint(
                 state=tail.state.trimmed(),
                 segment=await self._segments.append(tail.segment, tail.items, blob_folder(session)),
                 mail=(*forks, *tail.mail),
-                opening=_with_unrecorded(opening, tail, kept),
+                opening=_with_unrecorded(opening, tail, settings, spent),
             )
             for reply in tail.replies:
                 await resend(activity.client(), session, reply)
@@ -126,11 +127,13 @@ class Journal:
             self._bell.ring(session, CANCEL_SECONDS)
             batch = batch.model_copy(update={"items": await self.partial_replies.kept_in(batch.items)})
         self.partial_replies.forget(batch.items)
-        await kept_settings.keep(self._segments.store, session, batch.items)
+        await copies.keep(self._segments.store, session, batch)
         if window := self._windows.get(session):
             self._extend(session, window, batch)
         attributes = batch.publish and await self._probe.allows()
-        return batch.model_copy(update={"parent": None, "segment": None, "attributes": attributes or None})
+        return batch.model_copy(
+            update={"parent": None, "segment": None, "spent": None, "attributes": attributes or None}
+        )
 
     @activity.defn(name=Activity.SCREEN)
     async def screen(self, screening: Screening) -> Screened:
@@ -268,7 +271,7 @@ def _weight(items: Sequence[Item]) -> int:
     return sum(len(item.to_json()) + _ITEM_OVERHEAD for item in items)
 
 
-def _with_unrecorded(opening: Opening, tail: Tail, kept: SettingsPatch) -> Opening:
+def _with_unrecorded(opening: Opening, tail: Tail, kept: SettingsPatch, spent: Spent) -> Opening:
     """Add what earlier runs were opened with, if they ended before it was in the log."""
     head, settings, gap = tail.head, kept | tail.settings | last_settings(tail.stranded) | opening.settings, tail.gap
     doubtful = [mail.id for mail in map(inbox.read, tail.doubtful) if mail.id]
@@ -280,7 +283,7 @@ def _with_unrecorded(opening: Opening, tail: Tail, kept: SettingsPatch) -> Openi
         # A closed session that only had a redelivery drops the settings that came with it.
         if not (head.sealed and tail.state.closed and not head.checkpoint.mail):
             settings = head.checkpoint.opening.settings | settings
-    return Opening(settings=settings, gap=gap, brief=brief, loss=loss)
+    return Opening(settings=settings, gap=gap, brief=brief, loss=loss and loss.reaching(spent, tail.state.spent))
 
 
 def _this_run() -> tuple[str, str]:

@@ -18,7 +18,7 @@ from .operations import Outcome
 from .parts import Answer
 from .record import Record
 from .settings import SettingsPatch
-from .spent import Estimate
+from .spent import Estimate, Spent
 from .state import State
 from .text import shorten
 
@@ -59,6 +59,11 @@ class Loss(Record):
         paid = [Estimate(tokens=one.tokens, cost=one.cost or 0) for one in items if isinstance(one, log.Responded)]
         replies = tuple(item for item in items if isinstance(item, log.ReplyOwed | log.Replied))
         return cls(answers=answers, recap=_recap(items), spent=sum(paid, Estimate()) if paid else None, replies=replies)
+
+    def reaching(self, total: Spent, logged: Spent) -> "Loss":
+        """With all of a known total that the log does not account for."""
+        lost = Estimate(tokens=total.tokens - logged.tokens, cost=max(total.known_cost - logged.known_cost, 0))
+        return self.model_copy(update={"spent": lost.or_more(self.spent)}) if lost.tokens > 0 else self
 
     def followed_by(self, later: "Loss") -> "Loss":
         """The run that was to record this loss has been lost too."""

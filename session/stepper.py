@@ -32,6 +32,8 @@ from .posts import Post, TreePost
 from .record import Record, check_version
 from .restrictions import CallRules
 from .rules_1 import Rules1
+from .spending import has_budget
+from .spent import Spent
 from .state import State
 from .summary import gist
 from .tree import Bulletin, Terms
@@ -58,6 +60,9 @@ class Step(Record):
     """The rules from here on, if they have changed."""
     publish: Literal[True] | None = None
     """The session's summary is out of date after this step."""
+
+    spent: Spent | None = None
+    """Under a budget, the session's new total. The store keeps a copy, and the marker leaves it out."""
 
     _known_rules = field_validator("rules")(check_rules)
 
@@ -115,6 +120,7 @@ class Stepper:
             coordinator.undelivered(*self.undelivered.pop(0))
         taken = coordinator.step(events.values(), mail, seen, screened.answers or {})
         posts = [one for one in coordinator.posts() if not (isinstance(one, TreePost) and self._was_posted(one))]
+        outcome = coordinator.outcome
         step = Step.model_construct(
             items=tuple(coordinator.items),
             taken=taken or None,
@@ -122,7 +128,8 @@ class Stepper:
             due=coordinator.deadline(),
             posts=tuple(posts) or None,
             rules=None if self.rules == RULES else RULES,
-            publish=gist(coordinator.outcome) != self._published or None,
+            publish=gist(outcome) != self._published or None,
+            spent=outcome.spent if outcome.spent != state.spent and has_budget(outcome) else None,
         )
         opens = bool(self.opening) and not state.closed
         is_recorded = self.rules > 1 or opens or bool(events) or self._rules_1.records(state, self._letters, seen, now)

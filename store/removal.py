@@ -13,7 +13,7 @@ from ..session.errors import BlobError, DawamError, StoreUnavailableError, Unkno
 from ..session.items import Configured, Forked, Item, OperationChanged, Translated
 from ..session.state import State
 from ..workflows.payloads import Checkpoint
-from . import kept_settings, notices
+from . import copies, notices
 from .blobs import blob_folder, owner_of, session_key
 from .codec import payload_folder
 from .logs import Logs
@@ -45,7 +45,7 @@ async def remove(logs: Logs, session: str) -> list[str]:
         spared = blobs
     await _drop_empty_heads(logs)
     await store.delete(child_key(session))
-    await kept_settings.forget(store, session)
+    await copies.forget(store, session)
     await store.delete(_finished_key(session))  # An earlier session of this id may have left one.
     await logs.segments.write_head(await logs.fresh_head(session, Checkpoint(state=State())))
     for host in hosts:

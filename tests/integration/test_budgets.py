@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dawam import Settings
+from support.durable import expire
 from support.provider import Call, Fail, Say
 from support.rig import until
 
@@ -49,6 +50,18 @@ async def test_streams_that_keep_breaking_off_end_at_the_budget(rig):
         await rig.client.ask(rig.session, "Hi", settings=Settings(max_cost=0.4))
         answer = await rig.client.wait(rig.session, await rig.client.send(rig.session, "Again"))
     assert (answer.state, len(rig.provider.requests)) == ("limit", 5)
+
+
+@pytest.mark.slow
+async def test_deleted_run_gives_no_budget_back(rig):
+    rig.provider.script = lambda seen: Say("Hello", usage=USAGE)
+    async with await rig.worker():
+        for _ in range(2):
+            await rig.client.ask(rig.session, "Hi", settings=Settings(max_cost=0.15))
+        await expire(rig)
+        answer = await rig.client.wait(rig.session, await rig.client.send(rig.session, "Again"))
+        assert (answer.state, len(rig.provider.requests)) == ("limit", 2)
+        assert (await rig.client.status(rig.session)).usage.cost == pytest.approx(2 * COST)
 
 
 async def test_find_has_the_exact_cost_of_a_session_that_waits(rig):
