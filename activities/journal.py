@@ -17,11 +17,12 @@ from ..session.errors import BlobError, DawamError, StoreUnavailableError, Usage
 from ..session.events import Failure, Rewound
 from ..session.forks import rewind
 from ..session.gaps import Loss, last_settings, recap_after
-from ..session.items import Aborted, Compacted, Forked, Item, Opened
+from ..session.items import Aborted, Compacted, Forked, Item, Opened, Received
 from ..session.mailbox import Screened, Screening
 from ..session.settings import SettingsPatch
 from ..session.spent import Spent
 from ..session.state import State
+from ..session.tree import TASK
 from ..store import copies
 from ..store.blobs import blob_folder, get_blob
 from ..store.codec import payload_folder
@@ -106,9 +107,13 @@ class Journal:
             # The present settings stay, since those of the point may lack a restriction.
             fork = inbox.ForkAt(at=min(max(seq, 1), tail.state.seq), keep_settings=True, recap=True)
             controls.append((f"reset-{reset.run}", fork))
-            if tail.state.has_returned and tail.state.closed:
+            if tail.state.has_returned and (tail.state.closed or not await self._has_later_input(tail)):
                 controls.append((f"stop-after-reset-{reset.run}", inbox.StopWhenIdle()))
         return [inbox.ControlInput(id=name, payload=control).to_json().decode() for name, control in controls]
+
+    async def _has_later_input(self, tail: Tail) -> bool:
+        """Whether someone has gone on with a child after its task. If not, only a reset has opened it again."""
+        return any(isinstance(item, Received) and item.id != TASK for item in await self._logs.read(tail))
 
     @activity.defn(name=Activity.REGISTER)
     async def register(self, checkpoint: Checkpoint) -> Registration:

@@ -9,9 +9,10 @@ import pytest
 from PIL import Image as Picture
 
 from dawam import Image, Settings
+from dawam.activities import journal
 from dawam.store.blobs import FolderStore
 from dawam.store.logs import Logs
-from support.durable import echo, ended, expire, handle, held, roll_over, run_id
+from support.durable import echo, ended, expire, handle, held, reset, roll_over, run_id
 from support.families import ONE, calls_that, family_worker
 from support.provider import Say
 from support.rig import until
@@ -226,3 +227,17 @@ async def test_reasoning_that_rests_on_a_lost_image_is_not_sent_back(rig):
         restore()
         await rig.client.ask(rig.session, "Three")
     assert rig.provider.refused == []
+
+
+async def test_child_that_is_reset_after_its_end_closes_again_though_the_store_is_restored_meanwhile(rig, monkeypatch):
+    async def has_ended():
+        return (await handle(rig, child).describe()).status.name == "COMPLETED"
+
+    child, restore = f"{rig.session}/{ONE}", back_up(rig)
+    monkeypatch.setattr(journal, "recap_after", lambda *_: restore())
+    async with await family_worker(rig):
+        await rig.client.ask(rig.session, "agent say done")
+        await handle(rig, child).result()
+        await reset(rig, (await handle(rig, child).describe()).run_id, 0, child)
+        await until(has_ended, 20)
+    assert len(await rig.items("closed", child)) == 2
