@@ -56,10 +56,12 @@ def gist(state: State) -> object:
 
 
 def _usage(state: State) -> object:
-    """The exact figures of a session at rest. While it works, only their doubling counts as a change."""
+    """The exact figures of a session at rest. While it works, only a doubling of its cost counts as a change."""
     if state.idle or is_at_rest(state):
         return state.spent
-    return math.frexp(state.spent.known_cost or state.spent.tokens)[1], bool(state.spent.tokens)
+    if state.spent.unpriced_turns:
+        return None
+    return state.spent.known_cost and (math.frexp(state.spent.known_cost)[1],)
 
 
 def _held(state: State) -> list[CallStatus]:

@@ -191,7 +191,8 @@ async def test_turns_add_no_upsert_and_no_probe(rig, monkeypatch):
         await rig.client.ask(rig.session, "Go")
         await rig.client.ask(rig.session, "Again")
     events = [event.event_type for event in (await handle(rig).fetch_history()).events]
-    assert ([events.count(kind) for kind in UPSERTS], len(rig.provider.requests), probes) == ([4, 4], 6, [1])
+    # One for each change of state, and one as the cost turns out unknown. The memo also gets the store's id.
+    assert ([events.count(kind) for kind in UPSERTS], len(rig.provider.requests), probes) == ([5, 6], 6, [1])
 
 
 async def bare_namespace(rig):

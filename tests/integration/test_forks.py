@@ -103,7 +103,7 @@ async def test_fork_shares_its_parents_segments_and_outlives_its_removal(rig):
         assert images_sent(rig) == 1
         await rig.client.stop(child)
         await rig.client.remove(child)
-        assert [key for key in stored(rig) if not key.startswith("heads/")] == []
+        assert [key for key in stored(rig) if not key.startswith("heads/")] == ["stamps/store"]
 
         await rig.client.ask(rig.session, "A new life")
     assert rig.provider.requests[-1].user_texts == ["A new life"]

@@ -215,7 +215,7 @@ async def test_extraction_costs_one_request_and_corrections_are_bounded(rig):
             assert await rig.client.extract("No. 7", Invoice, session=rig.session) == Invoice(number=7, customer="Acme")
         assert [seen.tools for seen in rig.provider.requests] == [[]]
         assert (await rig.client.extract("No. 7", Invoice)).number == 7
-        assert "$.number" in rig.provider.requests[-1].new[-1].text
+        assert "number: Input should be a valid integer" in rig.provider.requests[-1].new[-1].text
         with pytest.raises(DawamError, match="does not meet the output schema"):
             await rig.client.extract("No. 7", Invoice)
     assert len(rig.provider.requests) == 6

@@ -32,7 +32,7 @@ def _quick(monkeypatch):
 
 
 def blobs(rig):
-    return [key for key in stored(rig) if not key.startswith("heads/")]
+    return [key for key in stored(rig) if not key.startswith("heads/") and key != "stamps/store"]
 
 
 class Remote:

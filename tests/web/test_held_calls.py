@@ -118,6 +118,7 @@ async def test_an_interrupt_the_status_and_the_events_have_the_diff(rig, granted
     async with await rig.worker(policy={"Write": "ask"}):
         await clerk.ask(rig.session, "say Hi")
         (await folder_of(rig) / "a.txt").write_text("old\n")
+        await clerk.ask(rig.session, call("Read", path="a.txt"))
         (interrupt,) = (await ag_ui(rig, clerk, call("Write", path="a.txt", content="new\n")))["outcome"]["interrupts"]
     diff = {"state": "whole", "text": "--- a.txt\n+++ a.txt\n@@ -1 +1 @@\n-old\n+new"}
     assert (interrupt["message"], interrupt["metadata"]) == (f"Approve Write?\n{diff['text']}", {"diff": diff})

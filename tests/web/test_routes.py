@@ -154,7 +154,7 @@ async def test_an_operator_finds_a_held_call_and_approves_it(rig):
         await http.control(rig.session, "approve", **changed)
         assert "42" in (await http.settled(rig.session, sent))["text"]
         late = await http.settled(rig.session, await http.control(rig.session, "approve", **changed))
-        assert late == {"state": "rejected", "text": "no call 'call00001' awaits approval"}
+        assert (late["state"], late["cause"]) == ("rejected", "approved") and "already approved" in late["text"]
 
 
 async def test_the_list_comes_in_pages(rig, caller):

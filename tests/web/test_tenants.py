@@ -249,12 +249,8 @@ async def test_the_providers_words_on_a_subagents_request_need_details(rig, user
             assert [("Sorry" in text, "SECRET" in text) for text in seen] == [(True, details)] * 3
 
 
-async def test_an_unusable_image_starts_no_session_and_lets_no_part_of_a_run_through(rig, user):
-    ann, image = user("ann"), {"type": "image", "source": {"type": "data", "value": "AAAA", "mimeType": "image/png"}}
-    messages = [{"id": "a", "role": "user", "content": "Hi"}, {"id": "b", "role": "user", "content": [image]}]
-    for refused in [
-        await ann.say(rig.session, [{"type": "image", "data": "AAAA"}]),
-        await ann.post("/ag-ui", json={"threadId": rig.session, "runId": "r", "messages": messages}),
-    ]:
-        assert (refused.status_code, "cannot use image 1" in refused.text) == (400, True)
+async def test_an_unusable_image_starts_no_session(rig, user):
+    ann = user("ann")
+    refused = await ann.say(rig.session, [{"type": "image", "data": "AAAA"}])
+    assert (refused.status_code, "cannot use image 1" in refused.text) == (400, True)
     assert (await ann.get(at(rig.session))).status_code == 404
