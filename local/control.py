@@ -51,7 +51,7 @@ async def fork(
     else:
         if keep_settings:
             with connection.explaining():
-                kept = (await connection.logs.tail(session)).state.settings.to_keep
+                kept = (await connection.logs.tail(session)).state.settings.to_hand_over
             chosen = sending.checked(Settings, **kept | dict(settings))
         await Client(connection).fork(session, at, new=new, settings=chosen)
     if hosting:

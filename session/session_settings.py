@@ -70,6 +70,15 @@ class SessionSettings(Record):
         return kept | _known(self.requested or {})
 
     @property
+    def to_hand_over(self) -> SettingsPatch:
+        """`to_keep` for a new session. What else is on its way stays behind, so its restrictions are added here."""
+        kept, holding = self.to_keep, self._restrictions_now | restrictions.within(self.requested or {})
+        for patch in (*self.changes.values(), *(one.patch for one in self.of_inputs.values()), self.tentative_bounds):
+            tighter = restrictions.tightening(holding, patch)
+            kept, holding = kept | tighter, holding | tighter
+        return kept
+
+    @property
     def overrides(self) -> SettingsPatch:
         """Those in effect. They outlast their input, until another needs different ones."""
         return (self.configuration and self.configuration.overrides) or {}

@@ -49,3 +49,10 @@ def test_wrong_value_that_waits_is_passed_over_and_hides_no_right_one():
     session.control("fork", at=3, settings={"model": "test:third", "max_turns": "many"})
     upcoming = session.state.settings.upcoming
     assert (upcoming.model, upcoming.max_turns) == ("test:third", 200)
+
+
+def test_new_session_gets_the_restrictions_that_are_on_their_way_and_a_loosening_that_was_requested():
+    settings = answered(max_cost=1, max_turns=5).state.settings.opened({"max_cost": 10, "max_turns": 50})
+    settings = settings.with_change("change", {"max_turns": 20, "max_cost": 99}).with_input("queued", DENY)
+    kept = settings.to_hand_over
+    assert (kept["approvals"], kept["max_cost"], kept["max_turns"]) == (DENY["approvals"], 10, 20)
