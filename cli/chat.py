@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import get_args
 
 from ..activities.credentials import Credentials
-from ..local import background
+from ..local import background, halts
 from ..local.serving import WATCH_INTERVAL
 from ..local.target import Choices, Target
 from ..server import sending
@@ -117,7 +117,8 @@ class _Chat:
                 await target.send(sending.control(inbox.ChangeSettings(settings=self._settings)))
             if prompt:
                 self._say(prompt)
-            tasks = [asyncio.create_task(job()) for job in (self._read, self._follow, self._deliver, self._keep_served)]
+            jobs = self._read, self._follow, self._notice_halts, self._deliver, self._keep_served
+            tasks = [asyncio.create_task(job()) for job in jobs]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 done.pop().result()
@@ -151,6 +152,14 @@ class _Chat:
             else:
                 self._show(update)
                 await self._show_requests()
+            self._screen.refresh()
+
+    async def _notice_halts(self) -> None:
+        async for is_halted in halts.halts(self._target.connection, self._follower):
+            self._requests.is_halted = is_halted
+            if is_halted:
+                self._screen.print(*self._messages.give_up(), Line(f"! {halts.NOTICE}", "red"))
+            self._print_requests()
             self._screen.refresh()
 
     async def _deliver(self) -> None:
@@ -212,6 +221,8 @@ class _Chat:
         elif notice := live_notice(live):
             lines.append(notice)
         model = state.configuration.model if state.configuration else self._target.model
+        if self._requests.is_halted:
+            return "", [*lines, Line(f"stopped · {model} · Ctrl-D leaves · /help", "dim")]
         hurry = "Ctrl-S sends now" if self._messages and state.turn else None
         hints = [model, hurry, None if state.idle else "Esc interrupts", "Ctrl-D leaves", "/help"]
         lines += [*activity(state, live.output), Line(" · ".join(filter(None, hints)), "dim")]

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from acp import Client, schema
 
 from ..activities.pictures import Image, as_parts
-from ..local import background
+from ..local import background, halts
 from ..local.target import Target
 from ..server import sending
 from ..session import inbox, queue
@@ -19,7 +19,7 @@ from ..store.follower import UNSETTLED, Follower
 from ..store.live import Live, with_live
 from .permissions import Permissions
 from .refusals import point_before
-from .updates import Update, Updates, saying, usage
+from .updates import Update, Updates, notice, saying, usage
 
 _CANCEL_SECONDS = 10
 _RESTART_SECONDS = 10
@@ -42,6 +42,8 @@ class Conversation:
         self._shown = target.tail.state.draft()
         """The state as of the last update that the editor was sent. A prompt ends only on what it has seen."""
         self._questions: list[str] = []
+        self._open_prompts = 0
+        """Those that have been sent, and have not ended."""
         self._changed = asyncio.Condition()
         self._sending = asyncio.Lock()
         self._cancels: list[str] = []
@@ -94,7 +96,11 @@ class Conversation:
             return bool(self._failure or self._cancels[cancels:] or has_settled(awaited) or has_question)
 
         async with self._changed:
-            await self._changed.wait_for(is_over)
+            self._open_prompts += 1
+            try:
+                await self._changed.wait_for(is_over)
+            finally:
+                self._open_prompts -= 1
             if self._cancels[cancels:]:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_CANCEL_SECONDS):
@@ -147,7 +153,7 @@ class Conversation:
     def _start(self) -> None:
         """Editors open sessions that they never use, so nothing runs for one until it has work."""
         if not self._tasks:
-            self._tasks = [asyncio.create_task(self._follow()), asyncio.create_task(self._keep_served())]
+            self._tasks = [asyncio.create_task(job()) for job in (self._follow, self._notice_halts, self._keep_served)]
 
     async def _control(self, control: inbox.Control) -> None:
         await self._send(sending.control(control))
@@ -183,6 +189,16 @@ class Conversation:
         self._shown, self._questions = state, list(questions)
         self._permissions.keep_up(state)
         await self._wake()
+
+    async def _notice_halts(self) -> None:
+        async for is_halted in halts.halts(self._target.connection, self._follower, lambda: self._open_prompts):
+            # What is being sent resumes the session.
+            if is_halted and not self._sending.locked():
+                self._questions, has_prompt = [], self._open_prompts > 0
+                await self._tell([*self._updates.of_halt(), *([] if has_prompt else [notice(halts.NOTICE)])])
+                if has_prompt:
+                    self._failure = DawamError(halts.NOTICE)
+                    await self._wake()
 
     async def _keep_served(self) -> None:
         while True:

@@ -104,6 +104,10 @@ class Updates:
             case log.Forked():
                 yield notice(f"The session went back to item {item.point.seq}. The model has forgotten what followed.")
 
+    def of_halt(self) -> Iterator[Update]:
+        for call_id in self.arguments:
+            yield schema.ToolCallProgress(tool_call_id=call_id, status="failed")
+
     def of_live(self, live: Live) -> Iterator[Update]:
         last, self._live = self._live, live
         if live.error and live.retry_at != last.retry_at:

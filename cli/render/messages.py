@@ -20,6 +20,10 @@ class Messages:
     def drop(self, input_id: str) -> None:
         self._waiting.pop(input_id, None)
 
+    def give_up(self) -> list[Line]:
+        """End every wait, since the session has halted."""
+        return self._end(set(self._waiting))
+
     def tell(self, item: log.Item) -> list[Line]:
         """The messages whose wait this item ends."""
         match item:

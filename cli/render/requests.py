@@ -71,11 +71,13 @@ class Requests:
         self.diff_wait = approval_card.DiffWait(on_timeout)
         self.answered: set[Request] = set()
         """Those whose answer is on its way to the session."""
+        self.is_halted = False
+        """While the session's workflow is gone, nothing waits for an answer."""
 
     @property
     def open(self) -> list[Request]:
         """In the order in which they came up, so that a new one never takes the place of one that is being read."""
-        wanted = self._wanted()
+        wanted = {} if self.is_halted else self._wanted()
         known = [known for key, known in self._known.items() if key in wanted and known[1] not in self.answered]
         too_soon = {request for call, request in known if self.diff_wait.holds_back(call)}
         return list(takewhile(lambda request: request not in too_soon, (request for _, request in known)))

@@ -18,6 +18,7 @@ from dawam.editor.updates import Updates
 from dawam.local.approval_card import UNSANDBOXED
 from dawam.store.live import Live, _extend
 from dawam.workflows.payloads import Progress
+from support.durable import expire
 from support.obedient import WAIT, obedient
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
@@ -281,3 +282,17 @@ def test_live_text_is_held_back_by_its_gap_and_not_by_what_it_begins_with():
 
     assert said((0, "· one"), (2, "one, two")) == ["· one", ", two"]
     assert said((0, "one"), (9, "late"), (11, "ter")) == ["one"]
+
+
+async def test_prompt_ends_with_an_error_if_the_workflow_is_deleted_and_the_next_goes_on(rig):
+    async with opened(editor := Editor()) as agent:
+        await new(rig, agent)
+        first = asyncio.create_task(prompt(rig, agent, f"bash {WAIT}"))
+        await until((rig.workspace / "started").exists)
+        await expire(rig)
+        await until(first.done)
+        with pytest.raises(acp.RequestError, match="The work has stopped"):
+            await first
+        assert editor.statuses("call00001")[-1] == "failed"
+        assert await prompt(rig, agent, "say Again") == "end_turn"
+        assert editor.said().endswith("Again")

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from support.durable import expire
 from support.obedient import WAIT
 from support.provider import Say
 from support.rig import until
@@ -108,3 +109,17 @@ async def test_chat_without_a_key_says_so_before_anything_is_typed(rig, terminal
     screen = terminal(160, ANTHROPIC_API_KEY="")
     screen.dawam("chat", "--model", "anthropic:scripted")
     assert "Set ANTHROPIC_API_KEY" in await screen.shows("[exit 2]")
+
+
+@pytest.mark.slow
+async def test_chat_says_that_its_workflow_was_deleted_and_goes_on(rig, terminal):
+    chat = terminal(120)
+    chat.dawam("chat", "--session", rig.session, f"bash {WAIT}")
+    await until((rig.workspace / "started").exists)
+    await chat.shows("Esc interrupts")
+    await expire(rig)
+    await chat.shows("The work has stopped")
+    await until(lambda: "stopped · " in chat.screen() and not re.search(r"call00001 \d+s", chat.screen()))
+    chat.enter("bash echo did-$((2*2))")
+    await chat.shows("Heard: did-4")
+    await chat.shows("idle · ")
