@@ -1,7 +1,7 @@
 """`diff`, `undo` and `redo`, and `fork --files`."""
 
 import sys
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
 from prompt_toolkit import PromptSession
@@ -66,9 +66,10 @@ async def reported(restore: Callable[[], Awaitable[local.Restored]], did: str, w
     return [*lines, Line(f"To bring it back: {way_back}", "dim")] if way_back else lines
 
 
-async def choose(show: Show, read: Read, paths: Sequence[str]) -> Collection[str]:
+async def choose(show: Show, read: Read, question: local.Question) -> Collection[str]:
     """Ask which of the files that changed during a command are to stay."""
-    show(*question_lines(paths))
+    paths = question.paths
+    show(*question_lines(question))
     while (answer := await read()) is not None and answer.lower() not in ("c", "cancel"):
         numbers = answer.replace(",", " ").split()
         if answer.lower() in ("y", "yes"):

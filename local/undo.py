@@ -28,7 +28,7 @@ from ..store.follower import Follower
 from . import control
 from .hosting import Hosting
 from .serving import taking_care
-from .snapshots import attribution, points
+from .snapshots import attribution, heads, points
 from .snapshots.files import Snapshot, is_folder
 from .snapshots.git import Git
 from .snapshots.restore import Plan, plan, restore, steps_of
@@ -36,8 +36,19 @@ from .snapshots.taking import Snapshots, isolation_of
 from .snapshots.task import Task, task_after
 from .snapshots.timeline import Undone, in_thread
 
-Choose = Callable[[Sequence[str]], Awaitable[Collection[str]]]
-"""Is given the paths that changed while a command ran, and returns those that are to stay as they are."""
+
+@dataclass(frozen=True)
+class Question:
+    paths: Sequence[str]
+    """Those that changed while a command ran."""
+    edited: Collection[str]
+    """The paths that hold a logged edit of the agent's."""
+    late: Collection[str]
+    """The paths that changed after the answer."""
+
+
+Choose = Callable[[Question], Awaitable[Collection[str]]]
+"""Returns the paths that are to stay as they are."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +64,14 @@ class Restored:
     """The first of the inputs that were taken back, or brought back."""
     uncertain: Sequence[str] = ()
     """What was taken back unasked, though it is known only to have changed while a command ran."""
+    mixed: Sequence[str] = ()
+    """What was taken back, and held both a logged edit of the agent's and a change made while a command ran."""
+    kept_mixed: Sequence[str] = ()
+    """Such files that the person chose to keep. These are not in `kept`, and nor are the next."""
+    kept_late: Sequence[str] = ()
+    """What stays since it changed after the answer, while a background command ran, and nobody could be asked."""
     moves: Sequence[str] = ()
-    """What has changed in git since the task began."""
+    """What has changed in git since the task began, or since the undo."""
     left_sandbox: bool = False
     files_only: bool = False
     copies: Mapping[str, str] = field(default_factory=dict)
@@ -111,19 +128,21 @@ async def undo(
             if inputs not in (None, inputs := past.inputs):
                 raise UsageError("the conversation has changed meanwhile, so no file was touched")
             point = points.last_point(past.branch) if at is None else at
-            task = await past.task_after(point)
+            task = await past.task_after(point, late=choose is not None)
+            edited = attribution.edited(task.steps)
+            if not (choose or force):
+                # A server's log, which grew before the answer and after it, must not forbid the whole undo.
+                kept = task.late - edited
             made = task.plan(kept)
             uncertain = attribution.to_ask_about(task.steps, made.wanted)
             moves = await in_thread(task.moves, made)
             if not force:
-                if forbidding := [move.text for move in moves if move.forbids_undo]:
-                    raise MovedError(", and ".join(forbidding))
+                _refuse_if_moved(moves)
                 if conflicts := sorted(set(made.conflicts) - set(uncertain if may_ask else ())):
                     raise ConflictError(conflicts)
             lasting = set() if has_ended_commands else past.in_background(point)
             if not (lasting or (may_ask and uncertain)):
-                await in_thread(past.record, task, made)
-                restored = await in_thread(_put_back, task.git, task.workspace, made, force)
+                restored = await in_thread(past.take_back, task, made, force)
                 fork = partial(control.fork, connection, session, point, worker_settings=worker_settings)
                 await fork(settings=settings or {}, keep_settings=settings is None)
                 break
@@ -131,12 +150,17 @@ async def undo(
             await past.end_background(lasting)
             has_ended_commands = True
         elif choose:
-            kept, may_ask = await choose(uncertain), False
+            kept, may_ask = await choose(Question(uncertain, edited, task.late)), False
+    staying = set(task.staying(made))
+    kept_mixed, kept_late = staying & edited & set(kept), set() if choose else staying & task.late
     return replace(
         restored,
         prompt=next((text for before, text in points.prompts(past.branch) if before >= point), None),
-        kept=task.staying(made),
-        uncertain=() if choose else uncertain,
+        kept=sorted(staying - kept_mixed - kept_late),
+        uncertain=() if choose else [path for path in uncertain if path not in edited],
+        mixed=[path for path in uncertain if path in edited and path not in restored.failures],
+        kept_mixed=sorted(kept_mixed),
+        kept_late=sorted(kept_late),
         moves=[move.text for move in moves],
         left_sandbox=task.left_sandbox,
     )
@@ -152,20 +176,23 @@ async def redo(connection: Connection, session: str, *, force: bool = False) -> 
             raise UsageError("there is nothing to redo")
         if past.state.unanswered or past.state.calls:
             raise UsageError("the session is at work. Let it finish or interrupt it, and then redo")
-        last = undone.pop()
+        last = undone[-1]
         git, files_only = keeper.git(workspace := Path(last.workspace)), past.has_input_after(last.seq)
         made = await in_thread(past.plan_redo, git, last)
+        moves = await in_thread(past.moves_since, git, last, made)
+        if not force:
+            _refuse_if_moved(moves)
         if made.conflicts and not (force or files_only):
             raise ConflictError(made.conflicts)
         copies = _keep_both(workspace, made, overwrite=force)
         restored = await in_thread(_put_back, git, workspace, made, force)
         if not files_only:
             await control.fork(connection, session, last.seq, keep_settings=True)
-        keeper.update(undone=tuple(undone))
+        keeper.update(undone=tuple(one for one in keeper.timeline.undone if one != last))
     shared = {item.seq for item in past.branch}
     back = [one for one in current_branch(past.items[: last.seq]) if one.seq not in shared]
     prompt = next((one.text for one in back if isinstance(one, Received)), None)
-    return replace(restored, prompt=prompt, files_only=files_only, copies=copies)
+    return replace(restored, prompt=prompt, files_only=files_only, copies=copies, moves=[move.text for move in moves])
 
 
 class _Past:
@@ -233,22 +260,32 @@ class _Past:
             while lasting & follower.state.background.keys() and await anext(batches, None) is not None:
                 pass
 
-    async def task_after(self, point: int) -> Task:
+    async def task_after(self, point: int, *, late: bool = False) -> Task:
         with self._connection.explaining():
             return await task_after(
-                point, self._session, self.branch, self.state, self._snapshots, self._connection.logs
+                point, self._session, self.items, self.state, self._snapshots, self._connection.logs, late=late
             )
 
-    def record(self, task: Task, made: Plan) -> None:
-        """Keep what `redo` needs."""
-        replaced = Snapshot({path: entry for path in made.wanted if (entry := made.present.get(path))})
-        written = Snapshot({path: entry for path, entry in made.wanted.items() if entry})
-        undone = list(self.keeper.timeline.undone)
+    def take_back(self, task: Task, made: Plan, force: bool) -> Restored:
+        earlier = self.keeper.timeline.undone
+        self._record(task, made, list(earlier))
+        try:
+            return _put_back(task.git, task.workspace, made, force)
+        finally:
+            if made.overtaken:
+                # If a second try replaces such a file, `redo` must bring back what that try found.
+                self._record(task, made, list(earlier))
+
+    def _record(self, task: Task, made: Plan, undone: list[Undone]) -> None:
+        """Keep what `redo` needs, after the earlier undos."""
+        wanted = {path: entry for path, entry in made.wanted.items() if path not in made.overtaken}
+        replaced = Snapshot({path: entry for path in wanted if (entry := made.present.get(path))})
+        written = Snapshot({path: entry for path, entry in wanted.items() if entry}, heads=task.now.heads)
         is_on_branch = undone and any(item.seq == undone[-1].seq for item in self.branch)
         was_cut_off = is_on_branch and not self.has_input_after(undone[-1].seq)
         changes = list(undone.pop().changes if was_cut_off else ())
         with task.git.whole_or_not_at_all():
-            if made.wanted:
+            if wanted:
                 before, after = self.keeper.save(task.git, replaced, written)
                 changes.append((before, after))
             last = Undone(seq=self.state.seq, workspace=str(task.workspace), changes=tuple(changes))
@@ -259,6 +296,19 @@ class _Past:
         steps = steps_of([(load(before), load(after)) for before, after in undone.changes])
         scope = self._snapshots.scope(undone.workspace, isolation_of(self.state))
         return plan(steps, load(self.keeper.take_only(git, scope, steps.keys())), Snapshot())
+
+    def moves_since(self, git: Git, undone: Undone, made: Plan) -> list[heads.Move]:
+        if not (undone.changes and (latest := self.keeper.timeline.latest)):
+            return []
+        workspace, before = Path(undone.workspace), self.keeper.load(git, undone.changes[-1][1]).heads
+        now = heads.read(workspace, self.keeper.load(git, latest).left)
+        since = next((item.at for item in self.items if item.seq > undone.seq), self.state.at)
+        return heads.moves(workspace, before, now, made.wanted, since)
+
+
+def _refuse_if_moved(moves: Sequence[heads.Move]) -> None:
+    if forbidding := [move.text for move in moves if move.forbids_undo]:
+        raise MovedError(", and ".join(forbidding))
 
 
 def _keep_both(workspace: Path, made: Plan, *, overwrite: bool) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...local.undo import Restored
+from ...local.undo import Question, Restored
 from ...session.text import one_line
 from ..text import safe
 from .line import Line
@@ -20,8 +20,15 @@ def diff_lines(patch: bytes) -> list[Line]:
     return lines
 
 
-def question_lines(paths: Sequence[str]) -> list[Line]:
-    rows = [Line(f"{number:>4}  {_name(path)}") for number, path in enumerate(paths, 1)]
+def question_lines(question: Question) -> list[Line]:
+    remarks = {
+        " (changed after the answer)": question.late,
+        " (also holds an edit of the agent's, which goes or stays with the rest)": question.edited,
+    }
+    rows = [
+        Line(f"{number:>4}  {_name(path)}" + "".join(remark for remark, paths in remarks.items() if path in paths))
+        for number, path in enumerate(question.paths, 1)
+    ]
     heading = Line("These changed while a command ran, so some may be your own work:", "yellow")
     return [heading, *rows, Line(f"Take them back too? {ANSWERS}", "bold yellow")]
 
@@ -35,6 +42,9 @@ def restored_lines(restored: Restored, did: str) -> list[Line]:
         ("Restored", restored.written, "dim"),
         ("Deleted", restored.deleted, "dim"),
         ("Changed while a command ran, and so taken for the agent's work", restored.uncertain, "yellow"),
+        ("Both the agent's edit and what changed while a command ran were taken back in", restored.mixed, "yellow"),
+        ("Kept, with both the agent's edit and what changed while a command ran", restored.kept_mixed, "yellow"),
+        ("Left as they are, since they changed after the answer", restored.kept_late, "yellow"),
         ("Later changes were overwritten in", restored.overwritten, "yellow"),
         ("Changed since the undo, so the other version lies beside", copies, "yellow"),
         ("Left as they are, since they are not the agent's work or are ignored", restored.kept, "yellow"),

@@ -10,6 +10,9 @@ of these rules that fits:
    asked. Any tool that may write and is no file tool counts as a command, and so does one in the background.
 4. It is someone else's.
 
+A change is late if the only commands that ran had outlasted an answer. By then the person is back at work, so it counts
+as the task's only where they can be asked.
+
 A call may have had no snapshots: the disk was full, or an earlier release served it. It then counts as having run from
 its input to the answer.
 """
@@ -35,6 +38,7 @@ class Period:
     command_ran: bool
     files: Collection[str] = ()
     """The last names of what file tools may have changed without the log's saying how."""
+    is_late: bool = False
     changes: dict[str, Step] = field(default_factory=dict)
     ignored: set[str] = field(default_factory=set)
     """The paths that changed, but whose content was not saved."""
@@ -53,6 +57,7 @@ def periods(
     commands = {operation for operation, call in calls.items() if call.file is None}
     marks = [mark for stretch in earlier for mark in stretch.all_marks]
     running = {mark.started for mark in marks} - {mark.ended for mark in marks}
+    outlasting: set[str | None] = set()
     unwatched = [calls[operation] for operation in commands - watched]
     unlogged = [call for call in calls.values() if call.file and not call.is_logged]
     for stretch, following in zip_longest(stretches, stretches[1:]):
@@ -63,17 +68,21 @@ def periods(
             if mark:
                 running = (running | {mark.started}) - {mark.ended}
                 uncertain = [] if mark.answered else uncertain
-            command_ran = not commands.isdisjoint(running) or any(call.file is None for call in uncertain)
-            found.append(Period(command_ran, {call.file for call in uncertain if call.file}))
+                outlasting = running if mark.answered else outlasting
+            in_task = bool(commands & (running - outlasting)) or any(call.file is None for call in uncertain)
+            files = {call.file for call in uncertain if call.file}
+            found.append(Period(in_task or bool(commands & running), files, is_late=not in_task))
         # What follows the last snapshot of finished work is not that work's, unless the next input came in mid-task.
         if stretch.after and not (following and following.before == stretch.after):
-            found[-1] = Period(not commands.isdisjoint(running))
+            found[-1], outlasting = Period(bool(commands & running), is_late=True), running
     for period, (changes, ignored) in zip(found, _differences([*snapshots, now]), strict=True):
         period.changes, period.ignored = changes, ignored
     return found
 
 
-def own_steps(periods: Sequence[Period], workspace: Path, ours: Sequence[FileUse], theirs: Sequence[FileUse]) -> Steps:
+def own_steps(
+    periods: Sequence[Period], workspace: Path, ours: Sequence[FileUse], theirs: Sequence[FileUse], *, late: bool
+) -> Steps:
     """The task's changes. Those that follow each other with nobody else's in between are one step."""
     unused, claimed = _by_path(ours, workspace), _by_path(theirs, workspace)
     steps: dict[str, list[Step]] = {}
@@ -83,7 +92,8 @@ def own_steps(periods: Sequence[Period], workspace: Path, ours: Sequence[FileUse
         by_others = {path for path, step in changes.items() if _is_claimed(claimed.get(path, []), step)} - by_tools
         by_tools, by_others = (paths | _new_folders(paths, changes) for paths in (by_tools, by_others))
         unlogged = {path for path in changes if posixpath.basename(path) in period.files}
-        possible = changes.keys() if period.command_ran else unlogged | _new_folders(unlogged, changes)
+        by_commands = period.command_ran and (late or not period.is_late)
+        possible = changes.keys() if by_commands else unlogged | _new_folders(unlogged, changes)
         for path in by_tools | (possible - by_others):
             _append(steps.setdefault(path, []), changes[path]._replace(is_certain=path in by_tools))
     return {path: history for path, history in sorted(steps.items()) if history}
@@ -94,6 +104,17 @@ def to_ask_about(steps: Steps, wanted: Collection[str]) -> list[str]:
     paths = [path for path in wanted if not all(step.is_certain for step in steps.get(path, ()))]
     above = {folder for path in paths for folder in folders_above(path)}
     return sorted(path for path in paths if path not in above)
+
+
+def edited(steps: Steps) -> set[str]:
+    """The paths that hold a logged change of the task's."""
+    return {path for path, history in steps.items() if any(step.is_certain or step.is_mixed for step in history)}
+
+
+def changed_late(steps: Steps, with_late: Steps) -> set[str]:
+    """The paths that late changes have left other than the task did."""
+    ends = {path: history[-1].new for path, history in steps.items()}
+    return {path for path, history in with_late.items() if not same(history[-1].new, ends.get(path, history[0].old))}
 
 
 def without(steps: Steps, kept: Collection[str]) -> Steps:
@@ -156,6 +177,7 @@ def _new_folders(paths: Collection[str], changes: Mapping[str, Step]) -> set[str
 def _append(history: list[Step], step: Step) -> None:
     if history and same(history[-1].new, step.old):
         earlier = history.pop()
-        step = Step(earlier.old, step.new, earlier.is_certain and step.is_certain)
+        is_mixed = earlier.is_mixed or earlier.is_certain != step.is_certain
+        step = Step(earlier.old, step.new, earlier.is_certain and step.is_certain, is_mixed)
     if not same(step.old, step.new):
         history.append(step)

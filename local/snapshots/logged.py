@@ -61,7 +61,8 @@ def path_of(operation: Operation) -> str | None:
 def work_in(items: Sequence[Item], point: int) -> Work:
     """The calls of one log that had no result at the point. One that was only ever held did not run."""
     work, is_sandboxed = Work(), False
-    results = {item.call_id: item for item in items if isinstance(item, Resulted)}
+    # A fork gives a second result to a call that was open at its point. The first says what the call did.
+    results = {item.call_id: item for item in reversed(items) if isinstance(item, Resulted)}
     planned: dict[str, Operation] = {}
     for item in items:
         started: Sequence[Operation] = ()
@@ -87,13 +88,14 @@ def work_in(items: Sequence[Item], point: int) -> Work:
             elif operation.type not in (BASH, BASH_INPUT) or operation.unsandboxed or not is_sandboxed:
                 work.left_sandbox = True
             work.calls.setdefault(operation.id, call)
-    work.changes = [one.file for one in results.values() if one.seq > point and one.file and one.file.changed]
+    later = (item for item in items if isinstance(item, Resulted) and item.seq > point)
+    work.changes = [one.file for one in later if one.file and one.file.changed]
     return work
 
 
-async def work_of_tree(logs: Logs, branch: Sequence[Item], point: int) -> Work:
+async def work_of_tree(logs: Logs, done: Sequence[Item], point: int) -> Work:
     """As `work_in`, with all descendants. Their calls count as running for as long as the `Agent` call did."""
-    work = work_in(branch, point)
+    work = work_in(done, point)
     unread = list(work.children.items())
     for session, call in unread:
         if not (items := await logs.read(await logs.tail(session))):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise, takewhile
 
 from ...session.errors import UsageError
+from ...session.forks import current_branch
 from ...session.inbox import Continue
 from ...session.items import (
     Answered,
@@ -20,7 +21,7 @@ from ...session.items import (
     input_id,
 )
 from ...session.text import one_line
-from .timeline import Stretch
+from .timeline import Stretch, Undone
 
 
 def prompts(branch: Sequence[Item]) -> list[tuple[int, str]]:
@@ -82,6 +83,17 @@ def stretches_after(point: int, branch: Sequence[Item], kept: Sequence[Stretch])
     if len({one.workspace for one in stretches}) > 1:
         raise UsageError(f"the session has worked in several workspaces since item {point}. Undo one at a time")
     return stretches
+
+
+def left_behind(items: Sequence[Item], after: int, undone: Sequence[Undone]) -> list[Item]:
+    """The items after a seq that a fork or a reset has abandoned, and whose work no undo has taken back."""
+    gone = {item.seq for item in current_branch(items)}
+    for undo in undone:
+        # An undo that was cut off has no fork before the next input.
+        following = next((one for one in items if one.seq > undo.seq and isinstance(one, Forked | Received)), None)
+        if isinstance(following, Forked):
+            gone.update(range(following.point.seq + 1, following.seq))
+    return [item for item in items if item.seq > after and item.seq not in gone]
 
 
 def ended_at(stretch: Stretch, items: Sequence[Item]) -> float | None:

@@ -7,11 +7,14 @@ import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ...activities.operations.rewriting import replace_file
 from .files import Entry, Snapshot, blob_of, folder_of, folders_above, identity_of, is_folder, mode_of, new_entry, same
+from .git import blob_id
+from .scan import Scope, look
 
 _PLAIN_FOLDER = new_entry(stat.S_IFDIR | 0o755)
 
@@ -23,6 +26,8 @@ class Step(NamedTuple):
     new: Entry | None
     is_certain: bool = True
     """Otherwise it is known only to have happened while a command ran."""
+    is_mixed: bool = False
+    """A part of it is certain, and a part is not."""
 
 
 Steps = Mapping[str, Sequence[Step]]
@@ -38,6 +43,12 @@ class Plan:
     """Those of the wanted paths that something else has changed between their steps, or since."""
     kept: list[str] = field(default_factory=list)
     """Paths that cannot be put back, since they are now left out."""
+    overtaken: set[str] = field(default_factory=set)
+    """Those of the wanted paths that `restore` did not touch, since they had changed after this plan was made."""
+
+
+class _ChangedError(OSError):
+    """A path is no longer as the plan saw it."""
 
 
 def steps_of(pairs: Sequence[tuple[Snapshot, Snapshot]]) -> Steps:
@@ -77,6 +88,23 @@ def restore(workspace: Path, made: Plan, read: Callable[[str], bytes]) -> dict[s
     """Returns why each path that could not be put back was not."""
     wanted = made.wanted
     failures: dict[str, str] = {}
+    removed: set[str] = set()
+
+    def check(path: str) -> None:
+        """A path may be as it is wanted already, since writing a file writes its other hard links too."""
+        now = look(Scope(workspace), [path], blob_id)
+        expected = [made.present.get(path), wanted[path], *([None] if path in removed else [])]
+        if now.leaves_out(path) or not any(same(now.entries.get(path), one) for one in expected):
+            made.overtaken |= {path} - removed
+            raise _ChangedError("something else changed it at the same moment")
+
+    def clear(folder: int, name: str, path: str, present: Entry) -> None:
+        entry = wanted[path]
+        if entry is None or is_folder(entry) != is_folder(present) or _is_new_hard_link(folder, name, entry):
+            if not is_folder(present):
+                check(path)
+            _remove(folder, name, present)
+            removed.add(path)
 
     def attempt(path: str, action: Callable[..., None], *arguments: object) -> None:
         try:
@@ -86,12 +114,11 @@ def restore(workspace: Path, made: Plan, read: Callable[[str], bytes]) -> dict[s
             failures.setdefault(path, error.strerror or str(error))
 
     for path in sorted(wanted, reverse=True):
-        present, entry = made.present.get(path), wanted[path]
-        if present and (entry is None or is_folder(entry) != is_folder(present)):
-            attempt(path, _remove, present)
+        if present := made.present.get(path):
+            attempt(path, clear, path, present)
     for path in sorted(wanted):
-        if entry := wanted[path]:
-            attempt(path, _make, entry, b"" if is_folder(entry) else read(blob_of(entry)))
+        if (entry := wanted[path]) and path not in failures:
+            attempt(path, _make, entry, b"" if is_folder(entry) else read(blob_of(entry)), partial(check, path))
     # A folder gets its mode last, since that may forbid writing in it.
     for path in sorted(wanted, reverse=True):
         if (entry := wanted[path]) and is_folder(entry):
@@ -122,36 +149,36 @@ def _remove(folder: int, name: str, present: Entry) -> None:
             raise
 
 
-def _make(folder: int, name: str, entry: Entry, data: bytes) -> None:
+def _make(folder: int, name: str, entry: Entry, data: bytes, last_check: Callable[[], None]) -> None:
     if is_folder(entry):
         try:
             os.mkdir(name, 0o700, dir_fd=folder)
         except FileExistsError:
             return
     elif stat.S_ISLNK(mode_of(entry)):
-        _make_link(folder, name, data)
+        _make_link(folder, name, data, last_check)
     else:
-        _leave_new_hard_link(folder, name, entry)
-        replace_file(folder, name, data, mode=stat.S_IMODE(mode_of(entry)))
+        replace_file(folder, name, data, mode=stat.S_IMODE(mode_of(entry)), last_check=last_check)
     _give_back(folder, name, entry)
 
 
-def _make_link(folder: int, name: str, target: bytes) -> None:
+def _make_link(folder: int, name: str, target: bytes, last_check: Callable[[], None]) -> None:
     staged = f".dawam-{secrets.token_hex(8)}"
     try:
         os.symlink(target, staged, dir_fd=folder)
+        last_check()
         os.rename(staged, name, src_dir_fd=folder, dst_dir_fd=folder)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(staged, dir_fd=folder)
 
 
-def _leave_new_hard_link(folder: int, name: str, entry: Entry) -> None:
+def _is_new_hard_link(folder: int, name: str, entry: Entry) -> bool:
     """The name may have become a hard link to some other file, even outside the workspace. That must not be written."""
     with suppress(FileNotFoundError):
         status, saved = os.stat(name, dir_fd=folder, follow_symlinks=False), identity_of(entry)
-        if status.st_nlink > 1 and not (saved and saved.inode == status.st_ino):
-            os.unlink(name, dir_fd=folder)
+        return stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and not (saved and saved.inode == status.st_ino)
+    return False
 
 
 def _give_back(folder: int, name: str, entry: Entry) -> None:

@@ -2,7 +2,7 @@
 
 If no worker saw a command end, its snapshot is taken late, by the next one or by `undo`. A file that was written after
 the command's end is then not counted as changed yet. If a call ran with no snapshot before it, one is taken after the
-answer in the same way.
+answer in the same way. So is one if a command runs on in the background.
 """
 
 import asyncio
@@ -170,12 +170,14 @@ class Snapshots:
                     keeper.update(stretches=tuple(earlier))
                 return
             git = keeper.git(Path(last.workspace))
-            self._note_ends(git, isolation_of(state), state, ended)
             if ended:
-                blob = self._scan(git, isolation_of(state), until=ended) if is_unwatched else None
+                self._note_ends(git, isolation_of(state), state, ended)
+                is_due = is_unwatched or keeper.timeline.running
+                blob = self._scan(git, isolation_of(state), until=ended) if is_due else None
                 marks = [Mark(snapshot=blob, answered=True)] if blob else []
                 keeper.update_last(*marks, after=blob or keeper.timeline.stretches[-1].last_whole)
                 keeper.trim(git)
+            self._note_ends(git, isolation_of(state), state)
 
         if ended or keeper.timeline.running:
             await in_thread(close)
@@ -183,7 +185,10 @@ class Snapshots:
     def _note_ends(
         self, git: Git, isolation: Isolation | None, state: State | None = None, answered: float | None = None
     ) -> None:
-        """Mark the end of each operation that its supervisor or the state shows to be over, though no worker saw it."""
+        """Mark the end of each operation that its supervisor or the state shows to be over, though no worker saw it.
+
+        With the time of an answer, only those that had ended by then.
+        """
         ends = []
         lasting = {job.operation.id for call in state.background.values() for job in call.jobs} if state else set()
         for operation, start in self.keeper.timeline.running.items():
@@ -196,7 +201,7 @@ class Snapshots:
             except OSError:
                 if state and not state.calls and operation not in lasting:
                     ends.append((answered or time.time(), operation))
-        for at, operation in sorted(ends):
+        for at, operation in sorted(end for end in ends if not answered or end[0] <= answered):
             until = at if at < time.time() - _LATE_SECONDS else None
             self.keeper.update_last(Mark(snapshot=self._scan(git, isolation, until=until), ended=operation))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from ...session.forks import current_branch
 from ...session.items import Item
 from ...session.state import State
 from ...store.logs import Logs
@@ -26,6 +27,8 @@ class Task:
     ignored: Snapshot | None
     """The ignored files that file tools changed, as they are now."""
     steps: Steps
+    late: set[str]
+    """The paths that changed after the answer, while a background command ran."""
     unsaved: set[str]
     """The ignored paths that changed while a command ran."""
     left_sandbox: bool
@@ -52,15 +55,16 @@ class Task:
 
 
 async def task_after(
-    point: int, session: str, branch: Sequence[Item], state: State, snapshots: Snapshots, logs: Logs
+    point: int, session: str, items: Sequence[Item], state: State, snapshots: Snapshots, logs: Logs, *, late: bool
 ) -> Task:
-    """The caller holds the snapshots' lock."""
-    keeper, kept = snapshots.keeper, snapshots.keeper.timeline.stretches
+    """With `late`, its steps include the late changes. The caller holds the snapshots' lock."""
+    keeper, kept, branch = snapshots.keeper, snapshots.keeper.timeline.stretches, current_branch(items)
     start = points.stretches_after(point, branch, kept)[0]
     # Those of abandoned branches count too, since a background command of the task may have run on through them.
     stretches = [one for one in kept[kept.index(start) :] if one.workspace == start.workspace]
     git = keeper.git(workspace := Path(start.workspace))
-    load, work = partial(keeper.load, git), await logged.work_of_tree(logs, branch, point)
+    done = sorted([*branch, *points.left_behind(items, point, keeper.timeline.undone)], key=lambda item: item.seq)
+    load, work = partial(keeper.load, git), await logged.work_of_tree(logs, done, point)
 
     def compare() -> tuple[Snapshot, list[attribution.Period], Steps, Snapshot | None]:
         first, last = load(start.before), load(stretches[-1].last_whole)
@@ -69,14 +73,18 @@ async def task_after(
         scope = snapshots.scope(start.workspace, isolation_of(state), Snapshot(saved, left))
         now = load(keeper.take(git, scope))
         periods = attribution.periods(kept[: kept.index(start)], stretches, work.calls, load, now)
-        steps = attribution.own_steps(periods, workspace, work.changes, ())
+        steps = attribution.own_steps(periods, workspace, work.changes, (), late=True)
         hidden = [path for path, history in steps.items() if now.leaves_out(path) and history[-1].is_certain]
         return now, periods, steps, load(keeper.take_only(git, scope, hidden)) if hidden else None
 
     now, periods, steps, ignored = await in_thread(compare)
     began = next(item.at for item in branch if item.seq > point)
-    if attribution.to_ask_about(steps, steps):
-        theirs = await logged.claimed_by_others(logs, {session, *work.children}, workspace, began)
-        steps = attribution.own_steps(periods, workspace, work.changes, theirs)
+    has_doubts = attribution.to_ask_about(steps, steps)
+    theirs = await logged.claimed_by_others(logs, {session, *work.children}, workspace, began) if has_doubts else []
+    own_steps = partial(attribution.own_steps, periods, workspace, work.changes, theirs)
+    in_time, with_late = own_steps(late=False), own_steps(late=True)
+    steps, changed_late = with_late if late else in_time, attribution.changed_late(in_time, with_late)
     unsaved = {path for period in periods if period.command_ran for path in period.ignored}
-    return Task(git, workspace, began, load(start.before), now, ignored, steps, unsaved, work.left_sandbox)
+    return Task(
+        git, workspace, began, load(start.before), now, ignored, steps, changed_late, unsaved, work.left_sandbox
+    )

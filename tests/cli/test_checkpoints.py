@@ -64,12 +64,12 @@ async def test_undo_takes_back_files_and_conversation_and_redo_brings_them_back(
     assert "only the files" in (await inline("redo", rig.session)).err
     assert (await prompts(rig), notes.read_text()) == ([first, "say Again"], "three\n")
     assert "nothing to redo" in (await inline("redo", rig.session)).err
-    notes.write_text("two\n")
 
     start = (await rig.items("input"))[0].seq - 1
     assert "middle of an input's work" in (await inline("fork", rig.session, "--at", start + 1, "--files")).err
     assert (await inline("fork", rig.session, "--at", start, "--files")).code == 0
     assert (await prompts(rig), notes.read_text()) == ([], "one\n")
+    assert not (rig.workspace / "made").exists()
     assert (await inline("rm", rig.session)).code == 0
     assert list((rig.home / "snapshots").iterdir()) == []
 

@@ -4,6 +4,13 @@ import subprocess
 
 import pytest
 
+from dawam.config import Config
+from dawam.local import control
+from dawam.local.snapshots import logged
+from dawam.local.snapshots.timeline import Keeper
+from dawam.server.connection import connect
+from dawam.session.settings import Settings
+from support import durable
 from support.obedient import WAIT, obedient
 from support.provider import Call, Say, bash
 from support.rig import until
@@ -268,3 +275,102 @@ async def test_undo_redo_clear_and_fork_keep_the_rules_and_the_model(desk, termi
     await chat.shows("To open it")
     await desk.run("bash touch made", session=f"{rig.session}-beside")
     await still_hold()
+
+
+async def test_save_during_an_undo_stays_and_comes_back_after_a_forced_second_try(desk, monkeypatch):
+    desk.sh("echo one > file")
+    desk.plan("work", edit("file", "one", "agent"), bash("echo agent > made"))
+    await desk.run("work")
+    claimed = logged.claimed_by_others
+
+    async def save_meanwhile(*arguments):
+        desk.sh("echo mine > file")
+        return await claimed(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(logged, "claimed_by_others", save_meanwhile)
+        assert "file: something else changed it" in await desk.dawam("undo", code=1)
+    assert (desk.files(), await desk.prompts()) == ({"file": "mine"}, ["work"])
+    await desk.dawam("undo", "--force")
+    await desk.dawam("redo")
+    assert desk.files() == {"file": "mine", "made": "agent"}
+
+
+async def test_what_changes_after_the_answer_beside_a_background_command_stays_if_nobody_is_asked(desk, terminal):
+    desk.sh("echo one > mine")
+    server = Call("Bash", {"command": "echo up | tee log built; sleep 600", "background": True, "until": "up"})
+    desk.plan("work", write("by-tool"), server, bash("until test -s built; do sleep 0.05; done"))
+    terminal(120).dawam("chat", "--session", desk.rig.session, "work")
+    keeper = Keeper(Config.load(), desk.rig.session)
+    await until(lambda: keeper.timeline.stretches and not keeper.timeline.open)
+    desk.sh("echo more >> mine; echo more >> log; echo more > notes")
+    patch = await desk.dawam("diff")
+    assert ("b/built" in patch, "more" in patch) == (True, False)
+    assert "after the answer: log, mine, notes\n" in await desk.dawam("undo")
+    assert desk.files() == {"mine": "one more", "log": "up more", "notes": "more"}
+
+
+@pytest.mark.parametrize("how", ["fork", "reset"])
+async def test_work_on_an_abandoned_branch_is_the_agents_unless_it_was_undone(desk, how):
+    rig = desk.rig
+    desk.plan("work", write("a"), write("b"), bash("echo agent > c"), edit("a", "agent", "again"))
+    desk.plan("next", edit("a", "again", "next"))
+    if how == "fork":
+        await desk.run("work")
+        await desk.run("next")
+        await desk.dawam("undo")
+        await desk.dawam("fork", "--at", str((await rig.items("call"))[1].seq))
+    else:
+        desk.plan("work", write("a"), write("b"), bash("echo agent > c"), bash(WAIT))
+        process = desk.start("work")
+        await desk.until_started()
+        await durable.reset(rig, await durable.run_id(rig), 5)
+        await until(lambda: rig.items("fork"))
+        desk.sh("touch go")
+        await process.ended()
+    patch = await desk.dawam("diff")
+    assert (patch.count("diff --git"), "next" in patch) == (3, False)
+    said = await desk.dawam("undo")
+    assert (desk.files(), "not the agent's work" in said) == ({}, False)
+
+
+async def test_redo_after_a_switch_of_branch_is_refused(desk):
+    desk.sh("git init -qb main; git add .; git -c user.name=a -c user.email=a@b commit -qm one")
+    desk.plan("work", write("file"))
+    await desk.run("work")
+    await desk.dawam("undo")
+    desk.sh("git switch -qc topic")
+    assert "from the branch main to the branch topic" in await desk.dawam("redo", code=2)
+    assert (desk.files(), await desk.prompts()) == ({}, [])
+    desk.sh("git switch -q main")
+    await desk.dawam("redo")
+    assert desk.files() == {"file": "agent"}
+
+
+async def test_file_with_both_an_edit_and_a_change_during_a_command_is_called_that(desk, terminal):
+    desk.plan("work", write("kept"), write("taken"), bash("echo more | tee -a kept taken plain"))
+    await desk.run("work")
+    screen = terminal(120)
+    screen.dawam("undo", desk.rig.session)
+    asked = await screen.shows("Take them back too?")
+    assert [f"{name} (also holds an edit" in asked for name in ("kept", "plain", "taken")] == [True, False, True]
+    screen.enter("1")
+    said = await screen.shows("[exit 0]")
+    assert "Kept, with both the agent's edit and what changed while a command ran: kept\n" in said
+    assert ("were taken back in: taken\n" in said, "not the agent's work" in said) == (True, False)
+    assert desk.files() == {"kept": "agent more"}
+
+
+async def test_fork_as_a_new_session_keeps_the_rule_of_an_input_that_is_still_queued(desk):
+    rig, beside = desk.rig, f"{desk.rig.session}-beside"
+    await desk.run("say One")
+    process = desk.start(f"bash {WAIT}")
+    await desk.until_started()
+    await rig.client.send(rig.session, "say Two", delivery="queue", settings=Settings(approvals={"Bash": "deny"}))
+    await until(lambda: rig.items("accepted"))
+    at = (await rig.items("answer"))[0].seq
+    await control.fork(await connect(Config.load()), rig.session, at, new=beside, keep_settings=True)
+    desk.sh("touch go")
+    await process.ended()
+    await desk.run("bash touch made", session=beside)
+    assert desk.files() == {}

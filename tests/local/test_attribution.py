@@ -21,10 +21,10 @@ def stretch(seq, before, *marks, after=None):
     return Stretch(input_id=str(seq), seq=seq, workspace="/w", before=before, after=after, marks=marks or None)
 
 
-def judged(stretches, calls, now, *, earlier=(), ours=(), theirs=()):
+def judged(stretches, calls, now, *, earlier=(), ours=(), theirs=(), late=True):
     """For each of the task's paths, whether it is certain."""
     periods = attribution.periods(earlier, stretches, calls, load, load(now))
-    steps = attribution.own_steps(periods, Path("/w"), ours, theirs)
+    steps = attribution.own_steps(periods, Path("/w"), ours, theirs, late=late)
     return {path: all(step.is_certain for step in history) for path, history in steps.items()}
 
 
@@ -45,6 +45,14 @@ def test_background_command_counts_after_the_answer_but_only_for_the_task_that_s
     second = stretch(9, "a2", Mark(snapshot="a2 b1", ended="server"), after="a2 b1")
     assert judged([first, second], {"server": Call(3, 4)}, "a2 b1 c1") == {"a": False, "b": False}
     assert judged([second], {}, "a2 b1 c1", earlier=[first]) == {}
+
+
+def test_change_after_the_answer_is_late_unless_a_newer_command_ran():
+    marks = Mark(snapshot="", started="server"), Mark(snapshot="a1", answered=True)
+    first = stretch(1, "", *marks, after="a1")
+    second = stretch(9, "a1 b1", Mark(snapshot="a1 b1 c1", started="bash"), Mark(snapshot="a1 b1 c1 d1", ended="bash"))
+    calls = {"server": Call(3, 4), "bash": Call(11, 12)}
+    assert judged([first, second], calls, "a1 b1 c1 d1 e1", late=False) == {"a": False, "d": False}
 
 
 def test_command_that_was_still_ending_when_the_task_began_counts_only_until_its_end():

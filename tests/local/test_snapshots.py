@@ -12,50 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from dawam.config import Config
 from dawam.local.snapshots import heads, scan, timeline
 from dawam.local.snapshots.files import Snapshot
 from dawam.local.snapshots.git import SnapshotError, UnfitError
-from dawam.local.snapshots.restore import plan, restore, steps_of
+from dawam.local.snapshots.restore import restore
 from dawam.local.snapshots.scan import Scope
-from dawam.local.snapshots.timeline import Keeper, Mark, Stretch, Undone
+from dawam.local.snapshots.timeline import Mark, Stretch, Undone
 from support.disk import NoMountError, small_disk
-
-
-class Bench:
-    """A workspace, and one session's snapshots of it."""
-
-    def __init__(self, workspace, session="s"):
-        self.workspace, config = workspace, Config.load()
-        self.keeper = Keeper(config, session)
-        self.git = self.keeper.git(workspace)
-
-    def sh(self, script):
-        identity = {f"GIT_{who}_{what}": "a" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
-        environment = {"PATH": os.environ["PATH"], "HOME": str(Path.home()), **identity}
-        done = subprocess.run(["bash", "-ec", script], cwd=self.workspace, env=environment, capture_output=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.decode()
-
-    def take(self, *earlier, **options):
-        return self.keeper.load(self.git, self.keeper.take(self.git, Scope(self.workspace, (), *earlier, **options)))
-
-    def work(self, script):
-        before = self.take()
-        self.sh(script)
-        return before, self.take(before)
-
-    def plan(self, change):
-        return plan(steps_of([change]), self.take(change[0]), change[0])
-
-    def undo(self, change):
-        made = self.plan(change)
-        with self.git.reading() as read:
-            assert restore(self.workspace, made, read) == {}
-        return made
-
-    def read(self, path):
-        return (self.workspace / path).read_text()
+from support.snapshots import Bench
 
 
 def tree(folder, *, times=False):
@@ -306,6 +270,26 @@ def test_owners_come_back_with_files_links_and_folders(bench):
     bench.undo(bench.work("rm -r d b; echo two > a; echo y > b"))
     statuses = [(bench.workspace / path).lstat() for path in ("a", "b", "d", "d/f", "d/l")]
     assert ({(one.st_uid, one.st_gid) for one in statuses}, tree(bench.workspace)) == ({(1234, 4321)}, whole)
+
+
+@pytest.mark.parametrize(
+    ("work", "save"),
+    [
+        ("echo agent > a", "echo mine > a"),
+        ("rm a", "echo mine > a"),
+        ("rm a; ln -s b a", "rm a; echo mine > a"),
+        ("rm a; mkdir a", "rmdir a; echo mine > a"),
+        ("echo agent > other; ln -f other a", "rm a; echo mine > a"),
+        ("echo agent > new", "echo mine > new"),
+        ("rm link", "echo mine > link"),
+    ],
+)
+def test_save_that_is_made_after_the_plan_stays_and_is_a_failure(bench, work, save):
+    bench.sh("ln -s a link")
+    made, path = bench.plan(bench.work(work)), save.split()[-1]
+    bench.sh(save)
+    with bench.git.reading() as read:
+        assert (list(restore(bench.workspace, made, read)), bench.read(path)) == ([path], "mine\n")
 
 
 def test_hard_link_is_not_split(bench):

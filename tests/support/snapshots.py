@@ -1,0 +1,46 @@
+"""Snapshots of a real folder, without a session."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from dawam.config import Config
+from dawam.local.snapshots.restore import plan, restore, steps_of
+from dawam.local.snapshots.scan import Scope
+from dawam.local.snapshots.timeline import Keeper
+
+
+class Bench:
+    """A workspace, and one session's snapshots of it."""
+
+    def __init__(self, workspace, session="s"):
+        self.workspace, config = workspace, Config.load()
+        self.keeper = Keeper(config, session)
+        self.git = self.keeper.git(workspace)
+
+    def sh(self, script):
+        identity = {f"GIT_{who}_{what}": "a" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+        environment = {"PATH": os.environ["PATH"], "HOME": str(Path.home()), **identity}
+        done = subprocess.run(["bash", "-ec", script], cwd=self.workspace, env=environment, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.decode()
+
+    def take(self, *earlier, **options):
+        return self.keeper.load(self.git, self.keeper.take(self.git, Scope(self.workspace, (), *earlier, **options)))
+
+    def work(self, script):
+        before = self.take()
+        self.sh(script)
+        return before, self.take(before)
+
+    def plan(self, change):
+        return plan(steps_of([change]), self.take(change[0]), change[0])
+
+    def undo(self, change):
+        made = self.plan(change)
+        with self.git.reading() as read:
+            assert restore(self.workspace, made, read) == {}
+        return made
+
+    def read(self, path):
+        return (self.workspace / path).read_text()
