@@ -216,7 +216,7 @@ async def test_extraction_costs_one_request_and_corrections_are_bounded(rig):
         assert [seen.tools for seen in rig.provider.requests] == [[]]
         assert (await rig.client.extract("No. 7", Invoice)).number == 7
         assert "number: Input should be a valid integer" in rig.provider.requests[-1].new[-1].text
-        with pytest.raises(DawamError, match="does not meet the output schema"):
+        with pytest.raises(DawamError, match="the answer is no Invoice"):
             await rig.client.extract("No. 7", Invoice)
     assert len(rig.provider.requests) == 6
 
