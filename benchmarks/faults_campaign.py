@@ -179,16 +179,15 @@ class Campaign:
             return not await self.runs("ExecutionStatus = 'Running'")
 
         async def is_nothing_left():
-            if not await have_runs_ended():
-                return False
+            have_ended = await have_runs_ended()
             for session in [one for one, child in self.children.items() if not (child.log and has_closed(child))]:
                 await self.read(session)
-            return all(map(has_closed, self.children.values())) and not self.model.commands()
+            return have_ended and all(map(has_closed, self.children.values())) and not self.model.commands()
 
-        await poll(have_runs_ended, SETTLE_SECONDS)
+        have_ended = await poll(have_runs_ended, SETTLE_SECONDS)
         for run in await self.runs():
             self.witness(run.id).terminated |= run.status == WorkflowExecutionStatus.TERMINATED
-        await poll(is_nothing_left, SETTLE_SECONDS)
+        await poll(is_nothing_left, SETTLE_SECONDS if have_ended else 0)
         for session, witness in self.witnesses.items():
             await self.read(session)
             events = self.temporal.get_workflow_handle(f"desk-{session}").fetch_history_events()
