@@ -136,7 +136,8 @@ class Orphans:
         self._manager: _Recording | None = None
         self._own: set[str] = set()
         """The records that this worker has written."""
-        self._children: dict[str, _Work] = {}
+        self._copies = folder / CHILDREN
+        """Of the keys that this machine's workers have written, since a store that is restored may lack them."""
         self._told: dict[str, object] = {}
         """For each dead child, the end of which its parent has been told."""
         self._verdicts: dict[str, tuple[set[str], float]] = {}
@@ -159,7 +160,9 @@ class Orphans:
         work = _Work(namespace=self._namespace, session=session, operation=operation, child=child)
         await self._store.put(child_key(child), work.to_json())
         self._own.add(child_key(child))
-        self._children[child_key(child)] = work
+        with suppress(OSError):
+            self._copies.mkdir(exist_ok=True)
+            (self._folder / child_key(child)).write_bytes(work.to_json())
         self._verdicts.pop(child_key(child), None)
 
     # Going through them
@@ -186,7 +189,7 @@ class Orphans:
 
     async def _make_round(self, *, is_last: bool) -> None:
         manager, asked = self._manager, _Round()
-        files = [path.name for path in self._folder.glob("*")] if manager else []
+        files = [path.name for path in self._folder.glob("*-*")] if manager else []
         names = [*files, *await self._restore_lost_keys(await self._store.keys(CHILDREN))]
         self._own.intersection_update(names)
         self._told = {child: end for child, end in self._told.items() if child_key(child) in names}
@@ -265,7 +268,7 @@ class Orphans:
             await self._temporal.get_workflow_handle(work.session).signal(LOOK, child)
             self._told[child] = end
         if not (is_open or is_wanted):
-            self._children.pop(child_key(child), None)
+            (self._folder / child_key(child)).unlink(missing_ok=True)
             await self._store.delete(child_key(child))
         elif latest and lives(latest):
             runs.intersection_update([latest.run_id])
@@ -274,14 +277,16 @@ class Orphans:
 
     async def _restore_lost_keys(self, keys: list[str]) -> list[str]:
         """A child deletes its key as it closes. If it has not closed, the store was restored from a backup."""
-        for key in self._children.keys() - set(keys):
-            work = self._children[key]
+        for key in {f"{CHILDREN}/{path.name}" for path in self._copies.glob("*")} - set(keys):
+            data = read_if_present(self._folder / key)
+            if not data or (work := _Work.model_validate_json(data)).namespace != self._namespace:
+                continue
             latest = await self._logs.history.describe(work.child or "")
             if latest and latest.status != WorkflowExecutionStatus.COMPLETED:
                 await self._store.put(key, work.to_json())
                 keys = [*keys, key]
             else:
-                del self._children[key]
+                (self._folder / key).unlink(missing_ok=True)
         return keys
 
     async def _running(self, runs: set[str]) -> set[str]:

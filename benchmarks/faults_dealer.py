@@ -67,7 +67,7 @@ class Dealer:
             for path, child in paths.items()
         ]
         children = [(root, child) for root, _, child in running if child]
-        # What a deleted run has spent is forgotten with it, so no tree with a budget is deleted from.
+        # The request that a deleted run had in flight is forgotten with it, so no tree with a budget is deleted from.
         unbudgeted = [child for root, child in children if not campaign.witnesses[root].budget]
 
         async def control(action):

@@ -105,7 +105,8 @@ async def test_descendants_of_a_dead_parent_are_stopped_even_if_the_store_has_lo
     async with await family_worker(rig):
         await rig.client.send(rig.session, "agent agent call refund")
         await until(lambda: calls_that(rig, "approval"))
-        shutil.rmtree(rig.home / "store" / "children")
+    shutil.rmtree(rig.home / "store" / "children")
+    async with await family_worker(rig):
         await end(rig)
         await closed(rig, f"{rig.session}/{ONE}", f"{rig.session}/{ONE}/{ONE}")
 
