@@ -59,6 +59,7 @@ def plan_compaction(
     room = int(conversation.configuration.context_window * characters_per_token)
     if remedy == "omit":
         return _plan_omission(conversation, items[-1].seq, open_calls, min(room, size))
+    room_for_unseen = room // 4
     share, cuts_inputs_below = SHARES[remedy or "shrink-1"]
     if cause == "overflow":
         # The window is smaller than we were told, so go by the size that was refused.
@@ -70,7 +71,7 @@ def plan_compaction(
         start, limit = len(entries), None
     dropped, kept = entries[:start], entries[start:]
 
-    instructions = _instructions(conversation, start, room // 4)
+    instructions = _instructions(conversation, start, room // 4, room_for_unseen)
     inputs = [Entry(pinned.seq, UserMessage(pinned.text)) for pinned in instructions]
     inputs += [entry for entry in kept if entry.is_input]
     input_limit = before.input_limit if before and not dropped else None
@@ -147,8 +148,11 @@ def _largest_limit(entries: Sequence[Entry], room: int) -> int | None:
     return None
 
 
-def _instructions(conversation: Conversation, start: int, room: int) -> tuple[Instruction, ...]:
-    """The dropped inputs of the current task: its first, its last, and as many recent ones as there is room for."""
+def _instructions(conversation: Conversation, start: int, room: int, room_for_unseen: int) -> tuple[Instruction, ...]:
+    """The dropped inputs of the current task: its first, its last, and as many recent ones as there is room for.
+
+    Those that the model has yet to see have room of their own, which does not shrink when a request is refused.
+    """
     earlier = [entry for entry in preamble(conversation.compaction) + conversation.entries[:start] if entry.is_input]
     if not start:
         return conversation.compaction.instructions if conversation.compaction else ()
@@ -156,9 +160,11 @@ def _instructions(conversation: Conversation, start: int, room: int) -> tuple[In
     if not current and not any(entry.is_input for entry in conversation.entries[start:]):
         current = earlier[-1:]
     between: list[Entry] = []
+    seen_through = max((entry.turn for entry in conversation.entries), default=0)
     for entry in reversed(current[1:-1]):
         room -= len(entry.message.text)
-        if room >= 0:
+        room_for_unseen -= len(entry.message.text)
+        if room >= 0 or (entry.seq > seen_through and room_for_unseen >= 0):
             between.insert(0, entry)
     chosen = current if len(current) < 3 else [current[0], *between, current[-1]]
     return tuple(Instruction(seq=entry.seq, text=entry.message.text) for entry in chosen)

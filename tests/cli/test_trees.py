@@ -86,7 +86,7 @@ async def test_descendants_held_call_is_answered_by_its_path(rig, inline):
         sent = await rig.client.send(rig.session, "agent call refund")
         (call,) = await until(lambda: calls_that(rig, "approval"))
     assert "No worker serves" in (await inline("deny", rig.session, call.call_id, "--reason", "Too much")).err
-    assert "has a denial already" in await refusal(inline, "approve", rig.session, call.call_id)
+    assert "it was already denied" in await refusal(inline, "approve", rig.session, call.call_id)
     async with await family_worker(rig):
         assert "Too much" in (await rig.client.wait(rig.session, sent)).text
 

@@ -77,14 +77,18 @@ async def test_stop_ends_the_command_of_a_deleted_session_that_no_worker_serves(
 
 @pytest.mark.parametrize("is_deleted", [False, True], ids=["terminated twice", "deleted"])
 async def test_parent_that_has_rolled_over_hears_of_a_dead_child(rig, is_deleted):
+    async def events_at_rest():
+        run = (await handle(rig).describe()).raw_description
+        is_at_rest = not (run.pending_activities or run.HasField("pending_workflow_task"))
+        return is_at_rest and run.workflow_execution_info.history_length
+
     rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
     child = f"{rig.session}/{ONE}"
     async with await family_worker(rig):
         sent = await rig.client.send(rig.session, "agent agent call refund")
         await until(lambda: calls_that(rig, "approval"))
         await roll_over(rig)
-        await asyncio.sleep(2 * orphans.ROUND_SECONDS)
-        events = (await handle(rig).describe()).history_length
+        events = await until(events_at_rest)
         await asyncio.sleep(3 * orphans.ROUND_SECONDS)
         assert (await handle(rig).describe()).history_length == events
     if is_deleted:

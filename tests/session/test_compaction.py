@@ -234,3 +234,15 @@ def test_loaded_skill_survives_compactions_verbatim_and_once(is_late):
         work(session, 8)
         compact(session)
         assert sum(skill in message.text for message in session.last_request.messages) == 1
+
+
+def test_inputs_that_the_model_has_yet_to_see_outlast_every_shrinking():
+    session = working()
+    session.finish(*session.model_calls("cat notes"), "word " * 1000)
+    texts = [f"Also do thing {number}" for number in range(12)]
+    for text in texts:
+        session.send(text)
+    for _ in range(3):
+        session.provider_refuses(cause="size")
+        session.model_summarizes()
+        assert set(texts) <= set(session.last_request.user_texts)
