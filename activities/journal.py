@@ -107,7 +107,9 @@ class Journal:
             # The present settings stay, since those of the point may lack a restriction.
             fork = inbox.ForkAt(at=min(max(seq, 1), tail.state.seq), keep_settings=True, recap=True)
             controls.append((f"reset-{reset.run}", fork))
-            if tail.state.has_returned and (tail.state.closed or not await self._has_later_input(tail)):
+            # A child that is stopping closes before it takes the fork, which would then open it for good.
+            is_over = tail.state.closed or tail.state.stopping
+            if tail.state.parent and (is_over or (tail.state.has_returned and not await self._has_later_input(tail))):
                 controls.append((f"stop-after-reset-{reset.run}", inbox.StopWhenIdle()))
         return [inbox.ControlInput(id=name, payload=control).to_json().decode() for name, control in controls]
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from dawam import Settings
+from dawam import Settings, tool
 from support.durable import GATED, control, echo, ended, handle, replay, reset, roll_over, run_id, said, signal
 from support.families import ONE, calls_that, family_worker
 from support.rig import until
@@ -97,6 +97,35 @@ async def test_reset_in_a_tree_closes_the_child_and_starts_no_other(rig, is_chil
         await forked(rig, 1 + is_child, child)
         await handle(rig, child).result()
     assert len(await rig.items("response", child)) == 1
+
+
+async def test_child_that_is_reset_while_it_stops_ends_closed(rig):
+    child, started, released = f"{rig.session}/{ONE}", asyncio.Event(), asyncio.Event()
+
+    @tool
+    async def linger() -> str:
+        started.set()
+        try:
+            return await asyncio.Future()
+        finally:
+            await released.wait()
+
+    async def is_reopened():
+        return len(await rig.items("opened", child)) > 1
+
+    async def is_closed():
+        return (await rig.client.status(child)).state == "closed"
+
+    async with await family_worker(rig, linger):
+        await rig.client.send(rig.session, "agent call linger")
+        await started.wait()
+        await handle(rig, child).signal("input", control("halt", "stop"))
+        await until(lambda: rig.items("cancelling", child))
+        await reset(rig, (await handle(rig, child).describe()).run_id, 2, child)
+        await until(is_reopened)
+        released.set()
+        await forked(rig, session=child)
+        assert await until(is_closed)
 
 
 async def test_run_returns_when_its_session_is_reset(rig):
