@@ -114,20 +114,26 @@ async def test_tree_with_a_wait_a_timer_and_a_reply_ends_from_the_bottom_up_and_
         calls = (await rig.client.status(rig.session)).running_calls
         return [call.waits_for for call in calls] == ["result", "agent", "result"] and calls[::2]
 
+    async def timers_have_fired():
+        """A step that comes after its time ends a sleep too, so a session can close before its timer fires."""
+        return all(["TimerFired" in await event_names(run) for run in runs])
+
     rig.provider.script, child = script, f"{rig.session}/call00003"
+    runs = [rig.temporal.get_workflow_handle(session) for session in (rig.session, child)]
     to = {"workflow_id": f"{rig.session}-order", "signal": "answer"}
     order = await rig.temporal.start_workflow("Order", id=to["workflow_id"], task_queue=f"{rig.queue}-unpolled")
     async with await rig.worker(tools=[await_carrier], expose=["await_carrier", "Agent", "Sleep"]):
         sent = await rig.client.send(rig.session, "Go", reply_to=to)
-        for call in await until(waiting):
+        calls = await until(waiting)
+        await until(timers_have_fired)
+        for call in calls:
             await rig.client.complete(rig.session, call.call_id, "shipped")
         assert (await rig.client.wait(rig.session, sent)).text == "Done"
         await rig.client.stop(rig.session)
     assert "WorkflowExecutionSignaled" in await event_names(order)
-    for session in (rig.session, child):
-        run = rig.temporal.get_workflow_handle(session)
-        assert {"TimerFired", "ExternalWorkflowExecutionSignaled"} <= await event_names(run)
-        await replay(rig, (await run.describe()).raw_info.first_run_id, session)
+    for run in runs:
+        assert "ExternalWorkflowExecutionSignaled" in await event_names(run)
+        await replay(rig, (await run.describe()).raw_info.first_run_id, run.id)
 
 
 async def event_names(run):
