@@ -276,17 +276,17 @@ class Orphans:
         return False
 
     async def _restore_lost_keys(self, keys: list[str]) -> list[str]:
-        """A child deletes its key as it closes. If it has not closed, the store was restored from a backup."""
+        """A child deletes its key as it closes. Unless it is known to have, the store may have been restored."""
         for key in {f"{CHILDREN}/{path.name}" for path in self._copies.glob("*")} - set(keys):
             data = read_if_present(self._folder / key)
             if not data or (work := _Work.model_validate_json(data)).namespace != self._namespace:
                 continue
             latest = await self._logs.history.describe(work.child or "")
-            if latest and latest.status != WorkflowExecutionStatus.COMPLETED:
+            if latest and latest.status == WorkflowExecutionStatus.COMPLETED:
+                (self._folder / key).unlink(missing_ok=True)
+            else:
                 await self._store.put(key, work.to_json())
                 keys = [*keys, key]
-            else:
-                (self._folder / key).unlink(missing_ok=True)
         return keys
 
     async def _running(self, runs: set[str]) -> set[str]:

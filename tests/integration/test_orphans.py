@@ -115,6 +115,18 @@ async def test_descendants_of_a_dead_parent_are_stopped_even_if_the_store_has_lo
         await closed(rig, f"{rig.session}/{ONE}", f"{rig.session}/{ONE}/{ONE}")
 
 
+async def test_deleted_child_is_closed_even_if_the_store_has_lost_its_key(rig):
+    child = f"{rig.session}/{ONE}"
+    async with await family_worker(rig):
+        await rig.client.send(rig.session, "agent call refund")
+        await until(lambda: calls_that(rig, "approval"))
+    shutil.rmtree(rig.home / "store" / "children")
+    await expire(rig, session=child)
+    async with await family_worker(rig):
+        await until(lambda: rig.items("closed", child))
+    assert [item.cause for item in await rig.items("note", child)] == ["gap"]
+
+
 @pytest.mark.parametrize("was_sent", [False, True])
 async def test_reply_of_a_terminated_run_arrives_once(rig, monkeypatch, was_sent):
     async def replies():
