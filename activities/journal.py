@@ -128,8 +128,7 @@ class Journal:
     async def record(self, batch: Batch) -> Batch:
         """Return the step, so that history holds it as a marker. On the way it gains any reply that it cuts off."""
         session, _ = _this_run()
-        if batch.taken:
-            await self._restores.check(batch.segment)
+        head_is_old = bool(batch.taken) and await self._restores.check(batch.segment)
         if any(isinstance(item, Aborted) and item.cause == "interrupt" for item in batch.items):
             self._bell.ring(session, CANCEL_SECONDS)
             batch = batch.model_copy(update={"items": await self.partial_replies.kept_in(batch.items)})
@@ -138,9 +137,8 @@ class Journal:
         if window := self._windows.get(session):
             self._extend(session, window, batch)
         attributes = batch.publish and await self._probe.allows()
-        return batch.model_copy(
-            update={"parent": None, "segment": None, "spent": None, "attributes": attributes or None}
-        )
+        news = {"attributes": attributes or None, "head_is_old": head_is_old or None}
+        return batch.model_copy(update={"parent": None, "segment": None, "spent": None, **news})
 
     @activity.defn(name=Activity.SCREEN)
     async def screen(self, screening: Screening) -> Screened:

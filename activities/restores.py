@@ -6,6 +6,9 @@ request. That opens the session as after any termination, from the restored head
 
 A worker's caches would hide the loss until the run ends, so the store is also asked whenever a step takes an input.
 
+A run may lack nothing, and yet the restored head is from before it began. If its history were then deleted, nothing
+would show that it had existed, and the log would have no gap note. So it rolls over, which writes the head.
+
 To a worker that was given the wrong store, every run looks like this. So a store has an id, which its backups keep and
 which each session has in its memo. With another store, a run is replaced only if that would lose nothing.
 """
@@ -114,12 +117,22 @@ class Restores:
                 raise ApplicationError("the store was restored while the session was being opened") from None
             raise
 
-    async def check(self, segment: str | None) -> None:
-        """As `require_segment`, with the run's large payloads too. A store that is away holds no step up."""
+    async def check(self, segment: str | None) -> bool:
+        """As `require_segment`, with the run's large payloads too. Returns whether the head is older than the run.
+
+        A store that is away holds no step up.
+        """
+        session = activity.info().workflow_id or ""
         with suppress(DawamError, OSError, TimeoutError):
             async with asyncio.timeout(_PATIENCE):
-                await self.require_segment(segment)
                 await self._require_payloads()
+                head = await self._logs.segments.head(session)
+                if head and head.run == activity.info().workflow_run_id:
+                    return False
+                await self.require_segment(segment)
+                latest = await self._logs.history.describe(session)
+                return latest is not None and not await self._is_of_another_store(latest)
+        return False
 
     async def _require_payloads(self) -> None:
         """Those that this worker remembers may be of a removed session that had the same id."""

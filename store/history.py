@@ -29,6 +29,8 @@ from ..workflows.payloads import SIGNAL, WATCH, WORKFLOW, Activity, Batch, Updat
 from .codec import MissingPayloadError
 
 _RESET = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
+_REPLACED_BY = re.compile(rb"terminated by new runID: ([0-9a-f-]+)")
+"""Temporal's words in the details of a termination, which are the only link from a run to the one that replaced it."""
 _SIGNAL_EVENTS = (
     "signal_external_workflow_execution_initiated_event_attributes",
     "external_workflow_execution_signaled_event_attributes",
@@ -209,6 +211,10 @@ class History:
                         run.completed = True
                     case "workflow_execution_continued_as_new_event_attributes":
                         run.successor = event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+                    case "workflow_execution_terminated_event_attributes":
+                        details = event.workflow_execution_terminated_event_attributes.details
+                        if replaced := _REPLACED_BY.search(details.SerializeToString()):
+                            run.successor = replaced[1].decode()
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise

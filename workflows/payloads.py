@@ -100,6 +100,8 @@ class Batch(Step):
     """Of `parent` and the items. By it a worker knows that its cached log is this one."""
     attributes: Literal[True] | None = None
     """The Record activity's word that search attributes may be published with the summary."""
+    head_is_old: Literal[True] | None = None
+    """Its word that a restored head does not name this run, which is to roll over so that one does."""
 
 
 class Checkpoint(Versioned):

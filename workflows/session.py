@@ -76,7 +76,7 @@ class Session:
         self._digest = self._queue = ""
         self._steps = 0
         self._hosts: Hosts | None = None
-        self._forked = False
+        self._forked = self._head_is_old = False
         self._next_attributes: TypedSearchAttributes | None = None
         self._timer: tuple[float, asyncio.Task[None]] | None = None
 
@@ -182,7 +182,7 @@ class Session:
             state = self._state
             runner.cancel(stepper.drop_unwanted())
             # A run does some work before it rolls over, or a flood of signals would keep every run from any.
-            is_over = self._must_end() or (has_worked and _is_long(limits, stepper))
+            is_over = self._must_end() or (has_worked and _should_roll_over(limits, stepper, self._head_is_old))
             if not is_over:
                 has_worked = True
                 position = Position(segment=self._segment, seq=state.seq, digest=self._digest)
@@ -234,6 +234,7 @@ class Session:
         )
         recorded: Batch = await run_local(Activity.RECORD, batch, Batch, display.batch_label(step.items))
         self._digest = recorded.digest
+        self._head_is_old = self._head_is_old or bool(recorded.head_is_old)
         return recorded
 
     def _set_timer(self) -> None:
@@ -295,7 +296,7 @@ def _own_brief(given: Any) -> Brief | None:
     return None
 
 
-def _is_long(limits: Limits, stepper: Stepper) -> bool:
+def _should_roll_over(limits: Limits, stepper: Stepper, head_is_old: bool) -> bool:
     info = workflow.info()
     events, size = info.get_current_history_length(), info.get_current_history_size()
     # The next run can attach to operations and children, but would have to send a request again.
@@ -303,4 +304,5 @@ def _is_long(limits: Limits, stepper: Stepper) -> bool:
         return events > _MOST_EVENTS or size > _MOST_BYTES
     # The next run starts every watch anew, so a run that they alone fill would gain nothing by ending.
     events -= _EVENTS_A_WATCH * len(stepper.under_way)
-    return events > limits.rollover_events or size > _ROLLOVER_BYTES or info.is_continue_as_new_suggested()
+    is_long = events > limits.rollover_events or size > _ROLLOVER_BYTES or info.is_continue_as_new_suggested()
+    return is_long or head_is_old

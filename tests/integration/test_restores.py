@@ -4,6 +4,7 @@ import asyncio
 import io
 import random
 import shutil
+import uuid
 
 import pytest
 from PIL import Image as Picture
@@ -34,7 +35,7 @@ def back_up(rig):
     shutil.copytree(store, backup)
 
     def restore():
-        store.rename(rig.folder / "lost")
+        store.rename(rig.folder / f"lost-{uuid.uuid4()}")
         backup.rename(store)
 
     return restore
@@ -88,6 +89,45 @@ async def test_without_the_histories_it_goes_on_after_a_gap(rig):
     one, gap, three = rig.provider.requests[-1].user_texts
     assert (one, "echo x >> f" in gap, three) == ("One", True, "Three")
     assert [item.configuration for item in await rig.items("settings") if item.configuration][-1].max_turns == 7
+    assert (rig.workspace / "f").read_text() == "x\n"
+
+
+async def test_deleted_run_that_had_replaced_another_is_a_gap_though_the_head_is_restored_again(rig):
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        restore = back_up(rig)
+        await roll_over(rig)
+        await rig.client.ask(rig.session, "Two")
+        restore()
+        restore, replaced = back_up(rig), await run_id(rig)
+        rig.setenv(DAWAM_ROLLOVER_EVENTS=2000)
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "Lost")
+        assert await run_id(rig) != replaced
+        await expire(rig)
+        restore()
+        await rig.client.ask(rig.session, "Three")
+    assert [item.cause for item in await rig.items("note")] == ["gap"]
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+async def test_run_that_a_restored_head_does_not_name_is_sealed_before_its_next_input_has_an_effect(rig, has_head):
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=2000)
+    async with await rig.worker():
+        await rig.client.ask(f"{rig.session}-other", "Gives the store its id")
+        if has_head:
+            await rig.client.ask(rig.session, "One")
+            await rig.client.stop(rig.session)
+            await ended(rig)
+        restore = back_up(rig)
+        await rig.client.ask(rig.session, "Two")
+        restore()
+        await rig.client.ask(rig.session, "$ echo x >> f", input_id="effect")
+        await expire(rig)
+        await rig.client.ask(rig.session, "$ echo x >> f", input_id="effect")
+        await rig.client.ask(rig.session, "Three")
+    assert [item.cause for item in await rig.items("note")] == ["gap"]
+    assert "Two" in rig.provider.requests[-1].user_texts
     assert (rig.workspace / "f").read_text() == "x\n"
 
 
