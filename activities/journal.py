@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from temporalio import activity
+from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import ApplicationError
 
 from ..session import inbox
@@ -242,14 +243,14 @@ class Journal:
     async def _write_head(self, checkpoint: Checkpoint, *, sealed: bool, has_appended: bool = False) -> None:
         session, run = _this_run()
 
-        async def require_latest() -> float:
+        async def require_latest() -> WorkflowExecutionDescription:
             latest = await self._logs.history.describe(session)
             # The activity of a terminated run must not undo its successor's head.
             if latest is None or latest.run_id != run:
                 raise ApplicationError("a later run has taken the session over", non_retryable=True)
-            if not sealed and latest.raw_description.workflow_extended_info.HasField("last_reset_time"):
+            if not sealed and _was_reset(latest):
                 raise ApplicationError("this run was reset", non_retryable=True)
-            return latest.start_time.timestamp()
+            return latest
 
         async def check(replaced: Head | None) -> None:
             """An attempt that Temporal has given up on may still be under way, however much has happened since."""
@@ -258,7 +259,9 @@ class Journal:
             is_sealed = replaced and replaced.run == run and replaced.sealed
             is_removed = replaced and replaced.run is None and replaced.started == started
             is_further = replaced and replaced.checkpoint.state.seq > checkpoint.state.seq
-            if (sealed and (is_removed or is_further)) or (is_sealed and not sealed):
+            # A restore can bring back the head of a removed session that had the same id, and a longer log.
+            is_obsolete = replaced and replaced.started < started and not _was_reset(latest)
+            if (sealed and (is_removed or (is_further and not is_obsolete))) or (is_sealed and not sealed):
                 raise ApplicationError("this run has ended", non_retryable=True)
             # A head must not come to name what a restore has just taken away. The next attempt starts afresh.
             needed = await self._segments.links(checkpoint.segment) if has_appended else [checkpoint.segment]
@@ -266,10 +269,15 @@ class Journal:
                 if key and await self._segments.store.get(key) is None:
                     raise ApplicationError("the store has lost a blob while the head was being written")
 
-        started = await require_latest()
+        latest = await require_latest()
+        started = latest.start_time.timestamp()
         head = Head(session=session, checkpoint=checkpoint, run=run, started=started, sealed=sealed)
         await self._segments.write_head(head, check)
         self._restores.payloads.forget(session)
+
+
+def _was_reset(run: WorkflowExecutionDescription) -> bool:
+    return run.raw_description.workflow_extended_info.HasField("last_reset_time")
 
 
 def _weight(items: Sequence[Item]) -> int:

@@ -276,7 +276,7 @@ class Orphans:
         return False
 
     async def _restore_lost_keys(self, keys: list[str]) -> list[str]:
-        """A child deletes its key as it closes. Unless it is known to have, the store may have been restored."""
+        """A child deletes its key as it closes. Unless its workflow completed, a restore may have taken the key."""
         for key in {f"{CHILDREN}/{path.name}" for path in self._copies.glob("*")} - set(keys):
             data = read_if_present(self._folder / key)
             if not data or (work := _Work.model_validate_json(data)).namespace != self._namespace:

@@ -6,11 +6,11 @@ request. That opens the session as after any termination, from the restored head
 
 A worker's caches would hide the loss until the run ends, so the store is also asked whenever a step takes an input.
 
-A run may lack nothing, and yet the restored head is from before it began. If its history were then deleted, nothing
-would show that it had existed, and the log would have no gap note. So it rolls over, which writes the head.
-
 To a worker that was given the wrong store, every run looks like this. So a store has an id, which its backups keep and
 which each session has in its memo. With another store, a run is replaced only if that would lose nothing.
+
+A run may lack nothing, and yet the restored head is from before it began. If its history were then deleted, nothing
+would show that it had existed, and the log would have no gap note. So it rolls over, which writes the head.
 """
 
 import asyncio
@@ -118,7 +118,7 @@ class Restores:
             raise
 
     async def check(self, segment: str | None) -> bool:
-        """As `require_segment`, with the run's large payloads too. Returns whether the head is older than the run.
+        """As `require_segment`, with the run's large payloads too. Returns whether the head fails to name this run.
 
         A store that is away holds no step up.
         """
@@ -131,7 +131,7 @@ class Restores:
                     return False
                 await self.require_segment(segment)
                 latest = await self._logs.history.describe(session)
-                return latest is not None and not await self._is_of_another_store(latest)
+                return latest is not None and await _store_of(latest) == await self.store_id()
         return False
 
     async def _require_payloads(self) -> None:
@@ -158,7 +158,8 @@ class Restores:
         latest = await self._logs.history.describe(session)
         if not latest or latest.close_time or latest.workflow_type != WORKFLOW or run not in (None, latest.run_id):
             return
-        if await self._is_of_another_store(latest) and (await self._logs.tail(session)).gap:
+        is_of_another_store = await _store_of(latest) not in (None, await self.store_id())
+        if is_of_another_store and (await self._logs.tail(session)).gap:
             raise StoreUnavailableError(_OTHER_STORE)
         logger.warning("the store lacks blobs of session %r, which is rebuilt from Temporal's histories", session)
         await self._temporal.start_workflow(
@@ -169,5 +170,7 @@ class Restores:
             id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
         )
 
-    async def _is_of_another_store(self, run: WorkflowExecutionDescription) -> bool:
-        return await run.memo_value(STORE_MEMO, None, type_hint=str) not in (None, await self.store_id())
+
+async def _store_of(run: WorkflowExecutionDescription) -> str | None:
+    """The id of the session's store. It is unknown during the first step, and in runs of earlier releases."""
+    return await run.memo_value(STORE_MEMO, None, type_hint=str)

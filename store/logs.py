@@ -62,6 +62,11 @@ class Tail:
     settings: SettingsPatch = field(default_factory=dict)
     """What runs were started with that never registered. Their mail must not run without it."""
 
+    def skip_missing_run(self) -> None:
+        """The next run's history is gone. It may have taken any of the mail so far."""
+        self.gap = True
+        self.doubtful += self.mail
+
     def add(self, run: Run) -> None:
         """Take in the next run."""
         head = self.head
@@ -113,17 +118,25 @@ class Logs:
         if head:
             checkpoint = head.checkpoint
             tail.state, tail.segment, tail.mail = checkpoint.state.draft(), checkpoint.segment, list(checkpoint.mail)
-        for run in await self._unsealed_runs(session, tail, before, after, mail):
+        runs, missing = await self._unsealed_runs(session, tail, before, after, mail)
+        # Each missing run counts at its place, since a gap note in the log accounts only for those before it.
+        if head and head.run in missing:
+            tail.skip_missing_run()
+        for run in runs:
+            if run.predecessor in missing:
+                tail.skip_missing_run()
             tail.add(run)
+            if run.successor in missing:
+                tail.skip_missing_run()
         return tail
 
     async def _unsealed_runs(
         self, session: str, tail: Tail, before: str | None, after: str | None, signals: bool
-    ) -> list[Run]:
-        """The last run to register, and those after it: no worker may ever have seen them."""
+    ) -> tuple[list[Run], set[str]]:
+        """The last run to register and those after it, oldest first. And the ids of those that Temporal has deleted."""
         head = tail.head
         if head and head.run and head.run == before:
-            return []
+            return [], set()
         listed = await self.history.runs(session, since=head.started if head else 0)
         if before is None and (latest := await self.history.describe(session)):
             tail.disowned = latest.run_id if head and latest.start_time.timestamp() <= head.started else None
@@ -145,9 +158,8 @@ class Logs:
                 linked = [one for one in (run.successor, earlier) if one and not (head and one == head.run)]
                 needed.update(linked)
                 unread += linked
-        if needed - runs.keys() - {before}:
-            tail.gap, tail.doubtful = True, list(tail.mail)
-        return sorted(runs.values(), key=lambda run: run.started)
+        missing = {run_id for run_id in needed if run_id not in runs and run_id != before}
+        return sorted(runs.values(), key=lambda run: run.started), missing
 
     async def fresh_head(self, session: str, checkpoint: Checkpoint) -> Head:
         """A head that disowns the runs that Temporal still has under this id."""

@@ -101,7 +101,7 @@ class Batch(Step):
     attributes: Literal[True] | None = None
     """The Record activity's word that search attributes may be published with the summary."""
     head_is_old: Literal[True] | None = None
-    """Its word that a restored head does not name this run, which is to roll over so that one does."""
+    """Record found that a restored head does not name this run. The run rolls over, which writes the head."""
 
 
 class Checkpoint(Versioned):

@@ -13,7 +13,7 @@ from dawam import Image, Settings
 from dawam.activities import journal
 from dawam.store.blobs import FolderStore
 from dawam.store.logs import Logs
-from support.durable import echo, ended, expire, handle, held, reset, roll_over, run_id
+from support.durable import echo, ended, expire, handle, held, replay, reset, roll_over, run_id
 from support.families import ONE, calls_that, family_worker
 from support.provider import Say
 from support.rig import until
@@ -122,13 +122,45 @@ async def test_run_that_a_restored_head_does_not_name_is_sealed_before_its_next_
         restore = back_up(rig)
         await rig.client.ask(rig.session, "Two")
         restore()
+        unnamed = await run_id(rig)
         await rig.client.ask(rig.session, "$ echo x >> f", input_id="effect")
+        await replay(rig, unnamed)
         await expire(rig)
         await rig.client.ask(rig.session, "$ echo x >> f", input_id="effect")
         await rig.client.ask(rig.session, "Three")
     assert [item.cause for item in await rig.items("note")] == ["gap"]
     assert "Two" in rig.provider.requests[-1].user_texts
     assert (rig.workspace / "f").read_text() == "x\n"
+
+
+async def test_earlier_gap_note_does_not_hide_a_later_deleted_run(rig):
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "Lost first")
+        await expire(rig)
+        await rig.client.ask(rig.session, "One")
+        restore = back_up(rig)
+        await roll_over(rig)
+        await rig.client.ask(rig.session, "Lost next")
+        await expire(rig)
+        restore()
+        await rig.client.ask(rig.session, "Two")
+    assert [item.cause for item in await rig.items("note")] == ["gap", "gap"]
+
+
+async def test_session_goes_on_though_a_restore_brings_back_the_longer_log_that_had_its_id(rig):
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=2000)
+    async with await rig.worker():
+        for text in ("Old", "Older", "Oldest"):
+            await rig.client.ask(rig.session, text)
+        await rig.client.stop(rig.session)
+        await ended(rig)
+        restore = back_up(rig)
+        await rig.client.remove(rig.session)
+        await rig.client.ask(rig.session, "One")
+        restore()
+        await rig.client.send(rig.session, "Two")
+        await until(lambda: rig.provider.requests[-1].user_texts == ["One", "Two"])
+    assert [item.text for item in await rig.items("input")] == ["One", "Two"]
 
 
 async def test_worker_with_the_wrong_store_makes_no_gap_and_says_why_the_session_waits(rig):

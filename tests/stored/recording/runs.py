@@ -86,6 +86,15 @@ async def rollovers(stage):
         await stage.client.stop(stage.session)
 
 
+async def lost_head(stage):
+    """A rollover because the head does not name the run, as after a restore."""
+    async with await stage.worker():
+        await stage.ask("One")
+        await stage.client._connection.logs.segments.delete_head(stage.session)
+        await stage.ask("Two")
+        await stage.client.stop(stage.session)
+
+
 async def large_calls(stage):
     """More orders than one workflow task may carry."""
     async with await stage.worker():
@@ -94,4 +103,4 @@ async def large_calls(stage):
         await stage.client.stop(stage.session)
 
 
-SCENES = [openings, endings, moves, rollovers, large_calls]
+SCENES = [openings, endings, moves, rollovers, lost_head, large_calls]
