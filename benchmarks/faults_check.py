@@ -61,7 +61,7 @@ def _check_log(witness):
     if [item.seq for item in witness.log] != list(range(1, len(witness.log) + 1)):
         yield "the log has a hole or a repeat"
     gaps = sum(item.kind == "note" and item.cause == "gap" for item in witness.own_items)
-    if gaps > len(witness.losses) or (witness.lost and witness.log and not gaps):
+    if gaps > len(witness.losses) or (witness.lost and witness.log and not (gaps or witness.ends_in_gap)):
         yield f"the log reports {gaps} gaps, and {len(witness.losses)} histories were lost"
     forks = Counter(item.id for item in witness.own_items if item.kind == "control" and not item.refusal)
     for name in (f"reset-{run}" for run in witness.resets):

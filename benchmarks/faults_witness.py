@@ -56,6 +56,8 @@ class Witness:
     running: dict = field(default_factory=dict)
     """For each open call, the paths of the calls that are open with it, each with the child that it has started."""
     log: list = field(default_factory=list)
+    ends_in_gap: bool = False
+    """Dawam knows that its last run is lost, and will note that when the session is resumed."""
     status: object = None
 
     def see(self, item):
