@@ -18,7 +18,7 @@ from ..session.errors import BlobError, DawamError, StoreUnavailableError, Usage
 from ..session.events import Failure, Rewound
 from ..session.forks import rewind
 from ..session.gaps import Loss, last_settings, recap_after
-from ..session.items import Aborted, Compacted, Forked, Item, Opened, Received
+from ..session.items import Aborted, Closed, Compacted, Forked, Item, Opened, Received
 from ..session.mailbox import Screened, Screening
 from ..session.settings import SettingsPatch
 from ..session.spent import Spent
@@ -45,7 +45,7 @@ from .bell import CANCEL_SECONDS, Bell
 from .heartbeat import heartbeating
 from .partial_replies import PartialReplies
 from .probe import Probe
-from .resending import resend
+from .resending import resend, tell_of_close
 from .restores import Restores
 
 _CACHE_BYTES = 64 * 2**20
@@ -96,6 +96,8 @@ class Journal:
             )
             for reply in tail.replies:
                 await resend(activity.client(), session, reply)
+            if tail.state.parent and any(isinstance(item, Closed) for item in tail.items):
+                await tell_of_close(activity.client(), tail.state.parent)
             await self._write_head(checkpoint, sealed=False, has_appended=bool(tail.items))
             queue, store = activity.info().task_queue, await self._restores.store_id()
             return Resumption(checkpoint=checkpoint, limits=self._limits, task_queue=queue, store=store)

@@ -1,4 +1,4 @@
-"""Sending the replies that a run had recorded as sent when it was terminated, and that never arrived."""
+"""Making up for the signals that a run had recorded as sent when it was terminated, and that never arrived."""
 
 import uuid
 
@@ -7,7 +7,9 @@ from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..session.tree import Parent
 from ..store.history import UnconfirmedReply
+from ..workflows.payloads import LOOK
 
 
 async def resend(temporal: Client, session: str, unconfirmed: UnconfirmedReply) -> None:
@@ -28,6 +30,15 @@ async def resend(temporal: Client, session: str, unconfirmed: UnconfirmedReply) 
     except RPCError as error:
         # A target that has gone, or that never could be reached, must not keep the session from opening.
         if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
+            raise
+
+
+async def tell_of_close(temporal: Client, parent: Parent) -> None:
+    """A child that has closed sends no more bulletins, so the parent is told to read the outcome from its log."""
+    try:
+        await temporal.get_workflow_handle(parent.session).signal(LOOK, parent.child)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
             raise
 
 

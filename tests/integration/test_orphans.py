@@ -4,11 +4,13 @@ import asyncio
 import shutil
 
 import pytest
+from temporalio import workflow
 from temporalio.client import WorkflowExecutionStatus
 
 from dawam.activities import orphans
 from dawam.session.posts import STOP
 from dawam.store.codec import payload_folder
+from dawam.workflows.payloads import LOOK
 from dawam.workflows.tree import Tree
 from support.durable import GATED, control, echo, expire, handle, roll_over, said, signal, stored
 from support.families import ONE, calls_that, family_worker
@@ -77,10 +79,9 @@ async def test_stop_ends_the_command_of_a_deleted_session_that_no_worker_serves(
 
 @pytest.mark.parametrize("is_deleted", [False, True], ids=["terminated twice", "deleted"])
 async def test_parent_that_has_rolled_over_hears_of_a_dead_child(rig, is_deleted):
-    async def events_at_rest():
-        run = (await handle(rig).describe()).raw_description
-        is_at_rest = not (run.pending_activities or run.HasField("pending_workflow_task"))
-        return is_at_rest and run.workflow_execution_info.history_length
+    async def signals():
+        events = (await handle(rig).fetch_history()).events
+        return {event.workflow_execution_signaled_event_attributes.signal_name for event in events}
 
     rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
     child = f"{rig.session}/{ONE}"
@@ -88,9 +89,8 @@ async def test_parent_that_has_rolled_over_hears_of_a_dead_child(rig, is_deleted
         sent = await rig.client.send(rig.session, "agent agent call refund")
         await until(lambda: calls_that(rig, "approval"))
         await roll_over(rig)
-        events = await until(events_at_rest)
         await asyncio.sleep(3 * orphans.ROUND_SECONDS)
-        assert (await handle(rig).describe()).history_length == events
+        assert LOOK not in await signals()
     if is_deleted:
         await expire(rig, session=child)
     else:
@@ -113,6 +113,27 @@ async def test_descendants_of_a_dead_parent_are_stopped_even_if_the_store_has_lo
     async with await family_worker(rig):
         await end(rig)
         await closed(rig, f"{rig.session}/{ONE}", f"{rig.session}/{ONE}/{ONE}")
+
+
+async def test_parent_hears_of_a_child_that_was_terminated_between_its_close_and_its_last_bulletin(rig, monkeypatch):
+    async def hang_at_an_outcome(tree, posts):
+        await workflow.wait_condition(lambda: not any(getattr(post.message, "outcome", None) for post in posts))
+        await send(tree, posts)
+
+    send, child = Tree.send, f"{rig.session}/{ONE}"
+    monkeypatch.setattr(Tree, "send", hang_at_an_outcome)
+    monkeypatch.setattr(orphans, "ROUND_SECONDS", 3600)
+    rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
+    async with await family_worker(rig):
+        await rig.client.send(rig.session, "agent call refund")
+        await until(lambda: calls_that(rig, "approval"))
+        await roll_over(rig)
+        await rig.client.approve(child, ONE)
+        await until(lambda: rig.items("closed", child))
+        await handle(rig, child).terminate()
+        await orphans.stop_child(rig.temporal, child, rig.queue)
+        (result,) = await until(lambda: rig.items("result"))
+    assert result.text == "paid"
 
 
 async def test_deleted_child_is_closed_even_if_the_store_has_lost_its_key(rig):
