@@ -15,6 +15,7 @@ from pathlib import Path
 from ..store import notices
 from ..store.blobs import session_key
 from ..store.logs import Logs
+from .background import in_background
 from .operations.claims import Claims
 from .orphans import RUNNING, forget_operations
 from .sandbox import folders
@@ -58,12 +59,8 @@ class Janitor:
                     await self._try(asyncio.to_thread(folders.delete_unused, self._folder))
                 await asyncio.sleep(_ROUND_SECONDS)
 
-        task = asyncio.create_task(make_rounds())
-        try:
+        async with in_background(make_rounds()):
             yield
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
 
     async def clear(self, session: str) -> None:
         """Delete what this disk holds of a removed session. The notice stays if some of it cannot go yet."""

@@ -33,8 +33,9 @@ from ..store.disk import read_if_present
 from ..store.encryption import Keyring, decrypted, encrypted
 from ..store.logs import Logs
 from ..store.segments import CHILDREN, child_key
-from ..workflows.payloads import LOOK, SIGNAL, WORKFLOW
-from ..workflows.scheduling import task_timeout
+from ..store.signals import signal_with_start
+from ..workflows.payloads import LOOK
+from .background import in_background
 from .operations.base import OperationManager
 
 ROUND_SECONDS = 15.0
@@ -82,14 +83,7 @@ def lives(latest: WorkflowExecutionDescription | None) -> bool:
 
 async def stop_child(temporal: Client, child: str, queue: str) -> None:
     """If its workflow has died, one more run ends its commands and descendants, and closes its log."""
-    await temporal.start_workflow(
-        WORKFLOW,
-        id=child,
-        task_queue=queue,
-        task_timeout=task_timeout(queue),
-        start_signal=SIGNAL,
-        start_signal_args=[STOP],
-    )
+    await signal_with_start(temporal, child, queue, STOP)
 
 
 class _Recording:
@@ -178,12 +172,10 @@ class Orphans:
                 await asyncio.sleep(ROUND_SECONDS)
                 await _try(self._make_round(is_last=False))
 
-        task = asyncio.create_task(make_rounds())
         try:
-            yield
+            async with in_background(make_rounds()):
+                yield
         finally:
-            task.cancel()
-            await asyncio.wait([task])
             # The worker of `run` or `stop` leaves as soon as its session has ended, and no other may ever come.
             await _try(asyncio.wait_for(self._make_round(is_last=True), _LAST_ROUND_SECONDS))
 

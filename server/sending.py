@@ -19,7 +19,8 @@ from ..session.text import clean_json
 from ..session.tree import check_session_id
 from ..store.blobs import put_blob, session_key
 from ..store.codec import payload_folder
-from ..workflows.payloads import OWN_QUEUE, SIGNAL, WORKFLOW
+from ..store.signals import signal_with_start
+from ..workflows.payloads import OWN_QUEUE, WORKFLOW
 from ..workflows.scheduling import task_timeout
 from .connection import Connection
 
@@ -127,14 +128,7 @@ async def deliver(connection: Connection, session: str, message: inbox.Input, de
             if len(data) > _SIGNAL_BYTES or inbox.has_raw_images(message):
                 key = await put_blob(connection.store, data, payload_folder(session))
                 signal = inbox.StoredInput(id=message.id, payload=key, reply_to=message.reply_to)
-            await connection.temporal.start_workflow(
-                WORKFLOW,
-                id=session,
-                task_queue=queue,
-                task_timeout=task_timeout(queue),
-                start_signal=SIGNAL,
-                start_signal_args=[signal],
-            )
+            await signal_with_start(connection.temporal, session, queue, signal)
     connection.deliveries(session).set()
     return queue
 
