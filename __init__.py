@@ -10,19 +10,21 @@ if TYPE_CHECKING:
     from . import workflow as workflow
     from .activities.llm.base import Adapter, ProviderError
     from .activities.operations.base import Executor, OperationManager, ToolContext, ToolError
-    from .activities.operations.function import Deferred
-    from .activities.pictures import Image
-    from .client import Client
+    from .activities.tools.function.executor import Deferred
+    from .activities.tools.images.pictures import Image
+    from .client.client import Client
+    from .client.connection import ServerError
+    from .client.finding import Page
+    from .client.schedules import Schedule
+    from .client.typed import TypedAnswer
     from .config import Config
+    from .frontends.web import asgi
+    from .frontends.web.access import Access
     from .plugin import Plugin
-    from .server.connection import ServerError
-    from .server.finding import Page
-    from .server.schedules import Schedule
-    from .server.typed import TypedAnswer
-    from .session.context import Context, ContextBuilder, build_context
-    from .session.errors import DawamError, UnknownSessionError, UsageError
-    from .session.items import Item
-    from .session.messages import (
+    from .session.calls.operations import Assignment, Operation, Outcome, Result, Work
+    from .session.calls.state import Answer
+    from .session.context.builder import Context, ContextBuilder, build_context
+    from .session.context.messages import (
         AssistantMessage,
         Reply,
         Request,
@@ -32,47 +34,45 @@ if TYPE_CHECKING:
         Usage,
         UserMessage,
     )
-    from .session.operations import Assignment, Operation, Outcome, Result, Work
-    from .session.parts import Answer
-    from .session.settings import Settings
+    from .session.errors import DawamError, UnknownSessionError, UsageError
+    from .session.log.items import Item
+    from .session.settings.fields import Settings
     from .session.status import Status
     from .session.summary import Summary
-    from .store.blobs import BlobStore
+    from .store.blobs.base import BlobStore
     from .store.live import Live
     from .tools import Agent, Tool, tool
     from .translators.base import InvalidCallError, ModelTranslator
-    from .web import asgi
-    from .web.access import Access
     from .worker import Worker
 
 # Imported on first use, so that `dawam --help` need not wait for Temporal's client.
 _MODULES = {
     "activities.llm.base": "Adapter ProviderError",
     "activities.operations.base": "Executor OperationManager ToolContext ToolError",
-    "activities.operations.function": "Deferred",
-    "activities.pictures": "Image",
-    "client": "Client",
+    "activities.tools.function.executor": "Deferred",
+    "activities.tools.images.pictures": "Image",
+    "client.client": "Client",
+    "client.connection": "ServerError",
+    "client.finding": "Page",
+    "client.schedules": "Schedule",
+    "client.typed": "TypedAnswer",
     "config": "Config",
+    "frontends.web": "asgi",
+    "frontends.web.access": "Access",
     "plugin": "Plugin",
-    "server.connection": "ServerError",
-    "server.finding": "Page",
-    "server.schedules": "Schedule",
-    "server.typed": "TypedAnswer",
-    "session.context": "Context ContextBuilder build_context",
+    "session.calls.operations": "Assignment Operation Outcome Result Work",
+    "session.calls.state": "Answer",
+    "session.context.builder": "Context ContextBuilder build_context",
+    "session.context.messages": "AssistantMessage Reply Request ToolCall ToolDefinition ToolMessage Usage UserMessage",
     "session.errors": "DawamError UnknownSessionError UsageError",
-    "session.items": "Item",
-    "session.messages": "AssistantMessage Reply Request ToolCall ToolDefinition ToolMessage Usage UserMessage",
-    "session.operations": "Assignment Operation Outcome Result Work",
-    "session.settings": "Settings",
-    "session.parts": "Answer",
+    "session.log.items": "Item",
+    "session.settings.fields": "Settings",
     "session.status": "Status",
     "session.summary": "Summary",
-    "store.blobs": "BlobStore",
+    "store.blobs.base": "BlobStore",
     "store.live": "Live",
     "tools": "Agent Tool tool",
     "translators.base": "InvalidCallError ModelTranslator",
-    "web": "asgi",
-    "web.access": "Access",
     "worker": "Worker",
 }
 

@@ -1,5 +1,5 @@
 """`python -m dawam`."""
 
-from .cli.main import main
+from .frontends.cli.main import main
 
 main()

@@ -16,11 +16,11 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 from pydantic_settings.sources import InitSettingsSource
 
-from .session.approval_rules import split_rules
+from .session.budget.price import Price, read_prices
+from .session.context.messages import Effort
 from .session.errors import UsageError
-from .session.messages import Effort
-from .session.price import Price, read_prices
-from .session.settings import EVERY_COMMAND, SERVING_COMMANDS, Flag, ProcessDefault, Seconds, Settings
+from .session.settings.fields import EVERY_COMMAND, SERVING_COMMANDS, Flag, ProcessDefault, Seconds, Settings
+from .session.settings.rule_checks import split_rules
 
 MarkT = TypeVar("MarkT")
 
@@ -65,7 +65,7 @@ def config_file() -> Path:
 
 @dataclass(frozen=True)
 class Declaration:
-    """One setting's field, and what follows from its marks. `session/settings.py` describes those."""
+    """One setting's field, and what follows from its marks. `session/settings/fields.py` describes those."""
 
     name: str
     field: FieldInfo

@@ -1,6 +1,6 @@
 """The classes of the log's items, for `match` on what `Client.log` and `Client.follow` give."""
 
-from .session.items import (
+from .session.log.items import (
     Aborted,
     Accepted,
     Answered,

@@ -17,14 +17,14 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from . import workflow as workflow  # Importing it in a workflow task could take longer than Temporal allows.
-from .client import Client
+from .client import plugged, sending
+from .client.client import Client
+from .client.delivery import Deliverer, telling_the_caller
 from .config import Config
-from .server import plugged, sending
-from .server.delivery import Deliverer, telling_the_caller
+from .session.calls.state import Answer
 from .session.errors import DawamError, UsageError
-from .session.parts import Answer
-from .session.posts import Reply
-from .store.blobs import BlobStore
+from .session.signals import Reply
+from .store.blobs.base import BlobStore
 from .worker import Worker
 from .workflows.payloads import DEFAULT_TASK_QUEUE, Activity
 

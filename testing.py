@@ -15,11 +15,11 @@ from temporalio.client import Client as TemporalClient
 
 from .activities.llm.base import ProviderError
 from .activities.llm.providers import PROVIDERS
-from .client import Client
+from .client.client import Client
 from .config import Config
-from .server import embedded
+from .embedded import server as embedded
+from .session.context.messages import Reply, Request, ToolCall
 from .session.errors import UsageError
-from .session.messages import Reply, Request, ToolCall
 from .worker import Worker
 
 __all__ = ["ScriptedModel", "call", "serving"]

@@ -15,15 +15,15 @@ from typing import Any, TypedDict, Unpack, overload
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from .activities.operations.base import Executor
-from .activities.operations.function import FunctionExecutor
-from .activities.operations.parameters import Parameters
-from .session.configuration import AgentDefinition
+from .activities.tools.function.executor import FunctionExecutor
+from .activities.tools.function.parameters import Parameters
 from .session.errors import UsageError
 from .session.record import explain
-from .store.blobs import BlobStore
+from .session.settings.configuration import AgentDefinition
+from .store.blobs.base import BlobStore
 from .translators.base import Translator
-from .translators.function import FunctionTranslator
 from .translators.registry import Predicate
+from .translators.tools.function import FunctionTranslator
 
 
 @dataclass(frozen=True)

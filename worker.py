@@ -13,56 +13,56 @@ from typing import Any, Literal, Self, get_args
 from temporalio.worker import Interceptor, UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
+from dawam.activities import search_attributes
 from dawam.activities.bell import Bell
 from dawam.activities.checker import Checker
+from dawam.activities.children import Finder
 from dawam.activities.configure import Configurator
 from dawam.activities.credentials import Credentials
-from dawam.activities.finder import Finder
-from dawam.activities.host import Host, no_host
-from dawam.activities.janitor import Janitor
-from dawam.activities.journal import Journal
+from dawam.activities.llm.activity import Model
 from dawam.activities.llm.base import Adapter
 from dawam.activities.llm.providers import Providers
-from dawam.activities.model import Model
+from dawam.activities.log.journal import Journal
+from dawam.activities.log.probe import Probe
+from dawam.activities.log.restores import Restores
+from dawam.activities.mcp.servers import McpServers
 from dawam.activities.names import check_name
 from dawam.activities.operations.base import ErrorHook, OperationManager
 from dawam.activities.operations.bugs import log_bug
-from dawam.activities.operations.builtin import builtin_executors
+from dawam.activities.operations.cleanup import Janitor
 from dawam.activities.operations.guard import GuardedManager
-from dawam.activities.operations.local import LocalManager
-from dawam.activities.operations.mcp import McpServers
-from dawam.activities.operations.supervisor.supervising import raise_file_limit
+from dawam.activities.operations.host import Host, no_host
+from dawam.activities.operations.manager import LocalManager
 from dawam.activities.orphans import RUNNING, Orphans
-from dawam.activities.probe import Probe
-from dawam.activities.restores import Restores
 from dawam.activities.sandbox.sandboxes import Sandboxes
-from dawam.client import Client
+from dawam.activities.tools.bash.supervisor.supervising import raise_file_limit
+from dawam.activities.tools.builtin import builtin_executors
+from dawam.client.client import Client
+from dawam.client.connection import keyring_of
+from dawam.client.delivery import Deliverer
+from dawam.client.firing import Firer
+from dawam.client.presence import announced, host_id
+from dawam.client.takeover import Noting, take_over_from_the_dead
 from dawam.config import Config
-from dawam.server import attributes
-from dawam.server.connection import keyring_of
-from dawam.server.delivery import Deliverer
-from dawam.server.firing import Firer
-from dawam.server.presence import announced, host_id
-from dawam.server.takeover import Noting, take_over_from_the_dead
-from dawam.session.approval_rules import idle_rules, impossible_rules, misspelt_rules
-from dawam.session.configuration import RuleLists
-from dawam.session.context import ContextBuilder, build_context
+from dawam.session.budget.price import read_prices
+from dawam.session.context.builder import ContextBuilder, build_context
+from dawam.session.context.prompt import DEFAULT_PROMPT
 from dawam.session.errors import NoSandboxError, UsageError
-from dawam.session.price import read_prices
-from dawam.session.prompt import DEFAULT_PROMPT
-from dawam.session.resolving import Resolver
-from dawam.session.restrictions import guards_bash
-from dawam.session.settings import Policy, Settings
-from dawam.session.stepper import RULES
+from dawam.session.settings.configuration import RuleLists
+from dawam.session.settings.fields import Policy, Settings
+from dawam.session.settings.resolving import Resolver
+from dawam.session.settings.restrictions import guards_bash
+from dawam.session.settings.rule_checks import idle_rules, impossible_rules, misspelt_rules
+from dawam.session.step_loop import RULES
 from dawam.tools import Agent, Tool, check_tools, context_types, define_agents, executors_of, load_tools
-from dawam.translators.agent import AgentTranslator
 from dawam.translators.base import Translator
-from dawam.translators.bash import BashTranslator
-from dawam.translators.builtin import Toolbox
 from dawam.translators.registry import Registry
-from dawam.translators.skill_use import SkillUseTranslator
-from dawam.translators.waiting import AskUserTranslator
-from dawam.workflows.equip import Equip
+from dawam.translators.tools.agent import AgentTranslator
+from dawam.translators.tools.bash import BashTranslator
+from dawam.translators.tools.builtin import Toolbox
+from dawam.translators.tools.skill_use import SkillUseTranslator
+from dawam.translators.tools.waiting import AskUserTranslator
+from dawam.workflows.interceptor import Equip
 from dawam.workflows.payloads import Limits, host_queue
 from dawam.workflows.relay import Relay
 from dawam.workflows.session import Session
@@ -320,7 +320,7 @@ class Worker:
         )
         stack.push_async_callback(providers.aclose)
         limits = Limits(rollover_events=config.rollover_events, host_timeout=config.host_timeout, rules=RULES)
-        probe = Probe(partial(attributes.problem, connection.temporal))
+        probe = Probe(partial(search_attributes.problem, connection.temporal))
         restores = Restores(connection.temporal, connection.logs)
         restores.payloads.listeners.append(restores.payload_is_missing)
         stack.callback(restores.payloads.listeners.remove, restores.payload_is_missing)
@@ -426,6 +426,6 @@ def _rule_lists(config: Config, policy: Mapping[str, Policy] | None, allow: Sequ
 if __name__ == "__main__":
     import sys
 
-    from dawam.cli.main import main
+    from dawam.frontends.cli.main import main
 
     main(["worker", *sys.argv[1:]])

@@ -24,13 +24,13 @@ from temporalio.exceptions import ActivityError, ApplicationError
 with workflow.unsafe.imports_passed_through():
     from pydantic import ValidationError
 
-    from .server import plugged
-    from .server.typed import ModelT, TypedAnswer, ask_typed, schema_of
-    from .session import inbox
+    from .client import plugged
+    from .client.typed import ModelT, TypedAnswer, ask_typed, schema_of
+    from .session.calls.state import Answer
     from .session.errors import DawamError, UsageError
-    from .session.parts import Answer
+    from .session.inputs import inbox
     from .session.record import explain
-    from .session.settings import Settings
+    from .session.settings.fields import Settings
     from .session.text import clean_json
     from .workflows.payloads import Activity
 

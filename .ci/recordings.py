@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from dawam.activities.llm.base import ProviderError
 from dawam.activities.llm.providers import Providers
-from dawam.session.messages import Request, UserMessage
+from dawam.session.context.messages import Request, UserMessage
 from support.provider import Provider, Raw
 
 PREFIXES = {"chat": "chat", "responses": "openai", "messages": "anthropic"}

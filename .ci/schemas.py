@@ -10,8 +10,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from dawam import Answer, Item, Settings, Status
 from dawam.config import DECLARATIONS
-from dawam.session.inbox import INPUT
-from dawam.session.posts import Reply
+from dawam.session.inputs.inbox import INPUT
+from dawam.session.signals import Reply
 from dawam.session.status import Ending
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -1,6 +1,6 @@
-"""Copy the page's libraries, unchanged and with their licences, from their npm packages into web/page/vendor/.
+"""Copy the page's libraries, unchanged and with their licences, from their npm packages into frontends/web/page/vendor/.
 
-To update one, change its version in web/page/vendor/package.json and run this. With --check it only compares.
+To update one, change its version in frontends/web/page/vendor/package.json and run this. With --check it only compares.
 """
 
 import filecmp
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-VENDOR = Path(__file__).resolve().parents[1] / "web/page/vendor"
+VENDOR = Path(__file__).resolve().parents[1] / "frontends/web/page/vendor"
 FILES = {
     "dompurify": ["dist/purify.es.mjs"],
     "htm": ["dist/htm.mjs"],

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ..store.blobs import BlobStore, session_key
+from dawam.store.blobs.base import BlobStore, session_key
 
 CANCEL_SECONDS = 3
 """Long enough for the workflow task that cancels the request to reach the server."""

@@ -15,10 +15,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from temporalio import activity
 
-from ..session.events import Check, Verdict
-from ..session.record import explain
-from ..session.text import clean
-from ..workflows.payloads import Activity
+from dawam.session.commands import Check, Verdict
+from dawam.session.record import explain
+from dawam.session.text import clean
+from dawam.workflows.payloads import Activity
+
 from .checker_process import SECONDS
 from .heartbeat import heartbeating
 

@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 
-from ..session.structured import check_answer, schema_problem
+from dawam.session.turns.output_schema import check_answer, schema_problem
 
 SECONDS = 3
 """Of processor time, so that a busy machine fails no check."""

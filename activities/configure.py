@@ -4,25 +4,27 @@ from collections.abc import Mapping
 
 from temporalio import activity
 
-from ..session import inbox, restrictions
-from ..session import items as log
-from ..session.budget import DEFAULT_CONTEXT_WINDOW
-from ..session.configuration import Site
-from ..session.errors import UsageError
-from ..session.events import Failure, Resolution
-from ..session.messages import Usage
-from ..session.price import Price
-from ..session.prompt import DEFAULT_PROMPT
-from ..session.resolving import Configuring, Resolver
-from ..session.settings import Settings, SettingsPatch
-from ..store.logs import Logs
-from ..translators.registry import Registry
-from ..workflows.payloads import Activity, Survey
+from dawam.session.budget.price import Price
+from dawam.session.commands import Failure, Resolution
+from dawam.session.context.messages import Usage
+from dawam.session.context.prompt import DEFAULT_PROMPT
+from dawam.session.context.sizes import DEFAULT_CONTEXT_WINDOW
+from dawam.session.errors import UsageError
+from dawam.session.inputs import inbox
+from dawam.session.log import items as log
+from dawam.session.settings import restrictions
+from dawam.session.settings.configuration import Site
+from dawam.session.settings.fields import Settings, SettingsPatch
+from dawam.session.settings.resolving import Configuring, Resolver
+from dawam.store.log.reader import Logs
+from dawam.translators.registry import Registry
+from dawam.workflows.payloads import Activity, Survey
+
 from .checker import Checker
 from .heartbeat import heartbeating
-from .host import Host, mark_of
 from .llm import prices
 from .llm.providers import Providers
+from .operations.host import Host, mark_of
 
 NO_MODEL = (
     "no model is set. Pass --model PROVIDER:NAME or set DAWAM_MODEL, and set the provider's key:\n"

@@ -8,7 +8,7 @@ from contextvars import copy_context
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from ..workflows.payloads import HANDOVER
+from dawam.workflows.payloads import HANDOVER
 
 _SLACK = 9
 """The seconds for which a worker can be held up, at any moment, without being taken for dead."""

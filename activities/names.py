@@ -3,8 +3,8 @@
 import os
 import sys
 
-from ..session.errors import UsageError
-from ..session.text import clean
+from dawam.session.errors import UsageError
+from dawam.session.text import clean
 
 
 def check_name(name: str | os.PathLike[str], what: str) -> None:

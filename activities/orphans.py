@@ -24,17 +24,18 @@ from pathlib import Path
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 
-from ..session.operations import Assignment, Outcome
-from ..session.posts import STOP
-from ..session.record import Record
-from ..session.state import State
-from ..store.blobs import session_key
-from ..store.disk import read_if_present
-from ..store.encryption import Keyring, decrypted, encrypted
-from ..store.logs import Logs
-from ..store.segments import CHILDREN, child_key
-from ..store.signals import signal_with_start
-from ..workflows.payloads import LOOK
+from dawam.session.calls.operations import Assignment, Outcome
+from dawam.session.record import Record
+from dawam.session.signals import STOP
+from dawam.session.state import State
+from dawam.store.blobs.base import session_key
+from dawam.store.blobs.disk import read_if_present
+from dawam.store.blobs.encryption import Keyring, decrypted, encrypted
+from dawam.store.log.reader import Logs
+from dawam.store.log.segments import CHILDREN, child_key
+from dawam.store.signals import signal_with_start
+from dawam.workflows.payloads import LOOK
+
 from .background import in_background
 from .operations.base import OperationManager
 

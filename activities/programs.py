@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..store.disk import sync
+from dawam.store.blobs.disk import sync
 
 
 def path_outside(workspace: Path) -> str:

@@ -11,15 +11,31 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, assert_never
 
-from ..session.messages import AssistantMessage, Image, Message, Reply, Request, ToolCall, ToolMessage, UserMessage
-from ..session.operations import BASH, FUNCTION, Assignment, Operation, Outcome
-from ..session.text import clean, clean_json
-from ..session.tree import root_id
-from ..translators.bash import BASH_INPUT, BASH_OUTPUT, BashInputTranslator, BashOutputTranslator, BashTranslator
-from ..translators.files import EDIT, READ, WRITE, EditTranslator, ReadTranslator, WriteTranslator
-from ..translators.mcp import MCP
-from ..translators.skill_use import SKILL_USE, SkillUseTranslator
-from ..translators.view_image import VIEW_IMAGE, ViewImageTranslator
+from dawam.session.calls.operations import BASH, FUNCTION, Assignment, Operation, Outcome
+from dawam.session.context.messages import (
+    AssistantMessage,
+    Image,
+    Message,
+    Reply,
+    Request,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
+from dawam.session.subagents.protocol import root_id
+from dawam.session.text import clean, clean_json
+from dawam.translators.tools.bash import (
+    BASH_INPUT,
+    BASH_OUTPUT,
+    BashInputTranslator,
+    BashOutputTranslator,
+    BashTranslator,
+)
+from dawam.translators.tools.files import EDIT, READ, WRITE, EditTranslator, ReadTranslator, WriteTranslator
+from dawam.translators.tools.mcp import MCP
+from dawam.translators.tools.skill_use import SKILL_USE, SkillUseTranslator
+from dawam.translators.tools.view_image import VIEW_IMAGE, ViewImageTranslator
+
 from .credentials import Credentials, mask_passwords
 from .llm.base import ProviderError
 
@@ -150,7 +166,7 @@ def _call_of(operation: Operation) -> tuple[str, Any]:
     """The tool's name and arguments. A host sees no call, so an application's own executor goes by its type."""
     match operation.input:
         case {"server": str(server), "tool": str(tool), "arguments": arguments} if operation.type == MCP:
-            from .operations.mcp_tools import alias  # It is slow to import, and most workers never need it.
+            from .mcp.definitions import alias  # It is slow to import, and most workers never need it.
 
             return alias(server, tool), arguments
         case arguments:

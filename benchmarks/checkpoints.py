@@ -10,13 +10,13 @@ from lab import table, verdict
 from scale import start_worker
 
 import dawam
+from dawam.client import sending
+from dawam.client.connection import connect
 from dawam.config import Config
-from dawam.local import undo
+from dawam.local.checkpoints import undo
+from dawam.local.checkpoints.taking import Snapshots
+from dawam.local.checkpoints.timeline import Mark
 from dawam.local.hosting import Hosting
-from dawam.local.snapshots.taking import Snapshots
-from dawam.local.snapshots.timeline import Mark
-from dawam.server import sending
-from dawam.server.connection import connect
 
 FILES, EDITED, INPUTS = 10_000, 10, 20
 SESSION = "checkpoints"

@@ -14,7 +14,7 @@ from temporalio.client import WorkflowExecutionStatus
 from temporalio.common import WorkflowIDConflictPolicy
 
 import dawam
-from dawam.server import sending
+from dawam.client import sending
 from dawam.session.errors import BlobError
 from dawam.workflows.payloads import WORKFLOW
 

@@ -7,7 +7,7 @@ from faults_check_tree import check_children, check_replies, check_verdicts, che
 from faults_clerk import SENT
 from faults_model import ENDLESS
 
-from dawam.session.forks import current_branch
+from dawam.session.log.forks import current_branch
 
 PLANNED = "scripted failure|too long|hidden rule|connection to the provider broke"
 """The words of the errors that the campaign deals. The last are of cut streams, when those outlast `retry_for`."""

@@ -6,9 +6,9 @@ from collections import Counter
 
 from faults_clerk import SENT
 
-from dawam.session.posts import relayed_id
+from dawam.session.signals import relayed_id
 from dawam.session.state import State
-from dawam.session.tree import TASK
+from dawam.session.subagents.protocol import TASK
 
 _CALL_ACTIONS = ("approve", "deny", "result")
 

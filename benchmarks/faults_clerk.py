@@ -10,8 +10,8 @@ from collections import defaultdict
 
 from lab import patiently
 
-from dawam.server import sending
-from dawam.session import inbox
+from dawam.client import sending
+from dawam.session.inputs import inbox
 
 SENT = "sent-"
 """How each result from outside begins."""

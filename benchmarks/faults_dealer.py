@@ -12,8 +12,8 @@ from faults_operator import Operator
 from lab import kill, patiently, wait_for
 from temporalio.service import RPCError
 
-from dawam.server import embedded
-from dawam.session import inbox
+from dawam.embedded import server as embedded
+from dawam.session.inputs import inbox
 from support.provider import Fail, Say, bash
 
 WEIGHTS = {

@@ -16,9 +16,9 @@ from temporalio.api.enums.v1 import ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest, ResetWorkflowExecutionRequest
 from temporalio.service import RPCError
 
-from dawam.session import inbox
-from dawam.session.items import used_ids
-from dawam.store.room import with_room
+from dawam.session.inputs import inbox
+from dawam.session.log.items import used_ids
+from dawam.store.blobs.room import with_room
 from support.disk import NoMountError, small_disk
 
 MEGABYTES = 4096

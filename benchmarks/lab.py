@@ -16,8 +16,8 @@ from urllib.request import urlopen
 from temporalio.service import RPCError
 
 import dawam
-from dawam.server import embedded
-from dawam.store.follower import OUTAGE
+from dawam.embedded import server
+from dawam.store.log.follower import OUTAGE
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
@@ -41,7 +41,7 @@ class Lab(ExitStack):
             self.disk, self.home = disk, disk.folder / "home"
             self.server_folder = self.home / "server"
         self.home.mkdir(mode=0o700)
-        self.callback(embedded.stop, self.server_folder)
+        self.callback(server.stop, self.server_folder)
         for name in [name for name in os.environ if name.startswith(("DAWAM_", "TEMPORAL_", "OTEL_"))]:
             del os.environ[name]
         os.environ.update(DAWAM_HOME=str(self.home), DAWAM_MODEL="chat:scripted", no_proxy="127.0.0.1")
@@ -49,7 +49,7 @@ class Lab(ExitStack):
         return self
 
     def start_server(self):
-        self.server = embedded.start(self.server_folder, ports=None)
+        self.server = server.start(self.server_folder, ports=None)
         if os.environ.setdefault("TEMPORAL_ADDRESS", self.server.address) != self.server.address:
             sys.exit("The server's port was taken while it was down, so its workers cannot reach it")
 

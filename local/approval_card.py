@@ -10,7 +10,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Mapping
 
-from ..session.tree import CallStatus
+from dawam.session.subagents.protocol import CallStatus
 
 UNSANDBOXED = (
     "This would run outside the sandbox, with full access to the files, keys and network of the user who runs Dawam."

@@ -13,19 +13,20 @@ from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from typing import NoReturn
 
-from ..client import Client
-from ..server import sending
-from ..server.connection import Connection, ServerError, home_of
-from ..server.presence import holding, is_held
-from ..session import inbox
-from ..session.errors import DawamError
-from ..session.parts import Answer
-from ..store.follower import Follower
-from ..store.room import has_room, wait_for_room
+from dawam.client import sending
+from dawam.client.client import Client
+from dawam.client.connection import Connection, ServerError, home_of
+from dawam.client.presence import holding, is_held
+from dawam.session.calls.state import Answer
+from dawam.session.errors import DawamError
+from dawam.session.inputs import inbox
+from dawam.store.blobs.room import has_room, wait_for_room
+from dawam.store.log.follower import Follower
+
+from .checkpoints.recording import Recorder
+from .checkpoints.taking import Snapshots
 from .hosting import Hosting, local_file
 from .serving import WATCH_INTERVAL, standing_in
-from .snapshots.recording import Recorder
-from .snapshots.taking import Snapshots
 from .target import Target
 from .workers import SessionWorker
 

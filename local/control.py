@@ -6,18 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..client import Client
-from ..server import removing, schedules, sending
-from ..server.connection import Connection
-from ..server.waiting import Wait
-from ..session import inbox
-from ..session.errors import UsageError
-from ..session.settings import Settings
-from ..session.tree import check_session_id
-from ..workflows.payloads import DEFAULT_TASK_QUEUE
+from dawam.client import removing, schedules, sending
+from dawam.client.client import Client
+from dawam.client.connection import Connection
+from dawam.client.waiting import Wait
+from dawam.session.errors import UsageError
+from dawam.session.inputs import inbox
+from dawam.session.settings.fields import Settings
+from dawam.session.subagents.protocol import check_session_id
+from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
+
+from .checkpoints.timeline import Keeper
 from .hosting import Hosting, forget
 from .serving import taking_care
-from .snapshots.timeline import Keeper
 
 _CLOSE_SECONDS = 10
 

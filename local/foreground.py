@@ -5,14 +5,15 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
-from ..server import sending
-from ..session import inbox
-from ..session.items import Item, Rejected
-from ..store.follower import Follower
-from ..store.live import Live, with_live
+from dawam.client import sending
+from dawam.session.inputs import inbox
+from dawam.session.log.items import Item, Rejected
+from dawam.store.live import Live, with_live
+from dawam.store.log.follower import Follower
+
+from .checkpoints.recording import Recorder
+from .checkpoints.taking import Snapshots
 from .serving import standing_in
-from .snapshots.recording import Recorder
-from .snapshots.taking import Snapshots
 from .target import Target
 from .workers import SessionWorker
 

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from ..server.connection import Connection
-from ..store.follower import Follower
+from dawam.client.connection import Connection
+from dawam.store.log.follower import Follower
 
 NOTICE = "The work has stopped, since its workflow failed or was terminated or deleted. Send a message to go on"
 _HALTED = (WorkflowExecutionStatus.FAILED, WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)

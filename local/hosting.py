@@ -6,14 +6,15 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import ValidationError
 
-from ..config import Config
-from ..server.connection import Connection
-from ..session.configuration import RuleLists
-from ..session.errors import UsageError
-from ..session.record import Versioned, explain
-from ..store.blobs import session_key
-from ..store.disk import write_atomically
-from .family import parents
+from dawam.client.connection import Connection
+from dawam.config import Config
+from dawam.session.errors import UsageError
+from dawam.session.record import Versioned, explain
+from dawam.session.settings.configuration import RuleLists
+from dawam.store.blobs.base import session_key
+from dawam.store.blobs.disk import write_atomically
+
+from .session_tree import parents
 
 LocalFile = Literal["json", "log", "lock", "attached", "from"]
 """The hosting record, the local worker's log, the lock of whoever serves, the lock of front ends, and the folder from

@@ -2,8 +2,8 @@
 
 import os
 
-from ..activities.llm.providers import PROVIDERS, Providers
-from ..session.errors import UsageError
+from dawam.activities.llm.providers import PROVIDERS, Providers
+from dawam.session.errors import UsageError
 
 _DEFAULTS = {one.key_variable: f"{name}:{one.default_model}" for name, one in PROVIDERS.items() if one.default_model}
 

@@ -10,14 +10,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from ..server import sending
-from ..server.connection import Connection, ServerError, home_of
-from ..server.presence import holding, is_held, is_polled
-from ..store.room import with_room
-from ..worker import Worker
-from ..workflows.payloads import DEFAULT_TASK_QUEUE
-from .family import parents
+from dawam.client import sending
+from dawam.client.connection import Connection, ServerError, home_of
+from dawam.client.presence import holding, is_held, is_polled
+from dawam.store.blobs.room import with_room
+from dawam.worker import Worker
+from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
+
 from .hosting import local_file
+from .session_tree import parents
 from .workers import Caretaker
 
 WATCH_INTERVAL = 0.5

@@ -8,24 +8,26 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..activities.names import check_name
-from ..client import Client
-from ..config import Config
-from ..server import schedules, sending
-from ..server.connection import Connection
-from ..server.presence import is_polled
-from ..session import inbox, restrictions
-from ..session.configuration import RuleLists
-from ..session.errors import UsageError
-from ..session.settings import Policy, SettingsPatch
-from ..session.state import State
-from ..session.tree import check_session_id
-from ..store.logs import Tail
-from .family import parents
+from dawam.activities.names import check_name
+from dawam.client import schedules, sending
+from dawam.client.client import Client
+from dawam.client.connection import Connection
+from dawam.client.presence import is_polled
+from dawam.config import Config
+from dawam.session.errors import UsageError
+from dawam.session.inputs import inbox
+from dawam.session.settings import restrictions
+from dawam.session.settings.configuration import RuleLists
+from dawam.session.settings.fields import Policy, SettingsPatch
+from dawam.session.state import State
+from dawam.session.subagents.protocol import check_session_id
+from dawam.store.log.reader import Tail
+
+from .checkpoints.taking import Snapshots
 from .hosting import Hosting, leave_trace, local_file, used_in
 from .models import check_model, default_model
 from .serving import is_served, taking_care
-from .snapshots.taking import Snapshots
+from .session_tree import parents
 from .workers import SessionWorker
 
 _MOVE_POLL_SECONDS = 0.05

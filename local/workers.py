@@ -6,15 +6,16 @@ from dataclasses import replace
 
 from temporalio.worker import Interceptor
 
-from ..client import Client
-from ..server.connection import Connection
-from ..session.approval_rules import misspelt_rules
-from ..session.configuration import RuleLists
-from ..session.errors import NoSandboxError, UsageError
-from ..session.restrictions import CallRules
-from ..worker import Worker
-from .family import Family
+from dawam.client.client import Client
+from dawam.client.connection import Connection
+from dawam.session.errors import NoSandboxError, UsageError
+from dawam.session.settings.configuration import RuleLists
+from dawam.session.settings.restrictions import CallRules
+from dawam.session.settings.rule_checks import misspelt_rules
+from dawam.worker import Worker
+
 from .hosting import Hosting
+from .session_tree import Family
 
 
 class SessionWorker(Worker):

@@ -24,13 +24,13 @@ The rules:
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
-from . import background, inbox, repeats, restrictions, spending
-from . import items as log
-from .admission import Admission
-from .calls import Calls, Tools
-from .children import Children
-from .draft import Draft
-from .events import (
+from .budget import spending
+from .budget.limits import limit_reached
+from .calls import background
+from .calls.lifecycle import Calls, Tools
+from .calls.operations import Outcome
+from .calls.state import Answer
+from .commands import (
     Ask,
     Attend,
     Check,
@@ -49,20 +49,24 @@ from .events import (
     pending_change,
     pending_check,
 )
-from .forks import record_fork, with_sandbox
-from .gaps import Loss, record_gap
-from .inbox import Mail
-from .limits import limit_reached
-from .mailbox import awaits_images, is_new
-from .operations import Outcome
-from .parts import Answer
-from .posts import Post, ReplyPost, to_children, to_parent
+from .inputs import inbox
+from .inputs.admission import Admission
+from .inputs.inbox import Mail
+from .inputs.pending import awaits_images, is_new
+from .inputs.replies import Replies
+from .log import items as log
+from .log.draft import Draft
+from .log.forks import record_fork, with_sandbox
+from .log.gaps import Loss, record_gap
 from .record import Record
-from .replies import Replies
-from .settings import SettingsPatch
+from .settings import restrictions
+from .settings.fields import SettingsPatch
+from .signals import Post, ReplyPost, to_children, to_parent
 from .state import State
-from .tree import Brief, Bulletin, Diff, Terms
-from .turns import MAX_NUDGES, Turns
+from .subagents.children import Children
+from .subagents.protocol import Brief, Bulletin, Diff, Terms
+from .turns import repeats
+from .turns.lifecycle import MAX_NUDGES, Turns
 
 GRACE = 1.0
 MANY_CALLS = 8

@@ -25,22 +25,23 @@ from typing import Any, Literal, Self, assert_never
 
 from pydantic import ConfigDict
 
-from . import budget, inbox
-from . import items as log
-from .configuration import Configuration
-from .files_read import FilesRead
-from .items import CompactionCause, Item, StopReason
-from .ladder import Ladder
-from .messages import ToolDefinition
-from .operations import BASH, Operation, Outcome
-from .parts import PENDING, Answer, Child, Decision, Job, Lineage, OpenCall, Queued, Rejection
+from .budget.spent import Estimate, Spent
+from .calls.files_read import FilesRead
+from .calls.operations import BASH, Operation, Outcome
+from .calls.state import PENDING, Answer, Child, Decision, Job, Lineage, OpenCall, Queued, Rejection
+from .context import sizes
+from .context.messages import ToolDefinition
+from .inputs import inbox
+from .log import items as log
+from .log.items import CompactionCause, Item, StopReason
 from .record import Versioned
-from .repeats import Repeats
-from .session_settings import SessionSettings
-from .settings import SettingsPatch
-from .spent import Estimate, Spent
+from .settings.configuration import Configuration
+from .settings.fields import SettingsPatch
+from .settings.state import SessionSettings
+from .subagents.protocol import TASK, Bulletin, Diff, Parent, RequestSizes
 from .text import digest, one_line, preview
-from .tree import TASK, Bulletin, Diff, Parent, RequestSizes
+from .turns.recovery import Ladder
+from .turns.repeats import Repeats
 
 REMEMBERED_INPUTS = 200
 REMEMBERED_BYTES = 100_000
@@ -526,12 +527,12 @@ class State(Versioned):
 
     @property
     def _message_limit(self) -> int:
-        return budget.message_limit(
-            self.configuration.context_window if self.configuration else budget.DEFAULT_CONTEXT_WINDOW
+        return sizes.message_limit(
+            self.configuration.context_window if self.configuration else sizes.DEFAULT_CONTEXT_WINDOW
         )
 
     def _grow(self, text: str, images: int = 0) -> None:
-        self.unsent_tokens += budget.tokens(text[: self._message_limit], images)
+        self.unsent_tokens += sizes.tokens(text[: self._message_limit], images)
 
     def _control(self, item: log.Controlled) -> None:
         if item.refusal:

@@ -2,12 +2,12 @@
 
 from typing import Literal, Self
 
-from .items import AnswerState, StopReason
-from .parts import Lineage, OpenCall
+from .calls.state import Lineage, OpenCall
+from .log.items import AnswerState, StopReason
 from .record import Record
 from .state import State
+from .subagents.protocol import CallStatus, WaitsFor
 from .text import parse_arguments
-from .tree import CallStatus, WaitsFor
 
 Phase = Literal["idle", "running", "stopping", "closed"]
 

@@ -3,11 +3,11 @@
 import math
 from typing import Self
 
-from .interim import is_at_rest
+from .inputs.interim import is_at_rest
 from .record import Record
 from .state import State
 from .status import Phase, Status, UsageStatus, calls_of, phase_of
-from .tree import CallStatus
+from .subagents.protocol import CallStatus
 
 # A page carries each summary whole, and Temporal limits the size of a memo.
 _MOST_CALLS = 10

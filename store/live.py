@@ -15,13 +15,14 @@ from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.api.workflowservice.v1 import DescribeWorkflowExecutionResponse
 from temporalio.service import RPCError
 
-from ..session.interim import is_at_rest
-from ..session.items import Item
-from ..session.record import Record
-from ..session.state import State
-from ..workflows.payloads import HANDOVER, WATCH_SECONDS, WORKER_DIED, Activity, LatestLines, Progress
-from .follower import OUTAGE, Follower
-from .history import History
+from dawam.session.inputs.interim import is_at_rest
+from dawam.session.log.items import Item
+from dawam.session.record import Record
+from dawam.session.state import State
+from dawam.workflows.payloads import HANDOVER, WATCH_SECONDS, WORKER_DIED, Activity, LatestLines, Progress
+
+from .log.follower import OUTAGE, Follower
+from .log.history import History
 
 _PATIENCE = 3
 """Seconds that a task may lie in a queue before that is worth telling."""

@@ -2,9 +2,9 @@
 
 from temporalio.client import Client
 
-from ..session import inbox
-from ..workflows.payloads import SIGNAL, WORKFLOW
-from ..workflows.scheduling import task_timeout
+from dawam.session.inputs import inbox
+from dawam.workflows.payloads import SIGNAL, WORKFLOW
+from dawam.workflows.scheduling import task_timeout
 
 
 async def signal_with_start(

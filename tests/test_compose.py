@@ -14,10 +14,11 @@ import yaml
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 
+from dawam.activities import search_attributes
 from dawam.activities.llm.providers import PROVIDERS
 from dawam.config import Config, parse_duration
-from dawam.server import attributes, embedded
-from dawam.server.temporal_cli import temporal_binary
+from dawam.embedded import server
+from dawam.embedded.temporal_cli import temporal_binary
 from support.rig import until
 
 ROOT = Path(__file__).parents[1]
@@ -134,7 +135,7 @@ def test_build_context_has_the_whole_package_and_nothing_private():
     folders = [ROOT.joinpath(*package.split(".")[1:]) for package in project["tool"]["setuptools"]["packages"]]
     needed = {path for folder in folders for path in folder.glob("*.py")}
     needed |= {ROOT / name for name in ("pyproject.toml", "py.typed", project["project"]["readme"])}
-    needed |= set((ROOT / "web/page").rglob("*"))
+    needed |= set((ROOT / "frontends/web/page").rglob("*"))
     assert context - set(ROOT.glob("LICENSE*")) == needed
 
 
@@ -143,15 +144,15 @@ async def test_namespace_job_sets_a_long_retention_and_the_search_attributes_and
     command = [*job["entrypoint"], job["command"][0].replace("$$", "$")]
     path = f"{temporal_binary().parent}{os.pathsep}{os.defpath}"
     try:
-        address = embedded.start(tmp_path, ports=None).address
+        address = server.start(tmp_path, ports=None).address
         environment = {"PATH": path, "HOME": str(tmp_path), "TEMPORAL_ADDRESS": address, "TEMPORAL_NAMESPACE": "new"}
         for _ in range(2):
             subprocess.run(command, env=environment, check=True, timeout=30)  # noqa: ASYNC221
         client = await Client.connect(address)
-        assert await attributes.problem(await Client.connect(address, namespace="new")) is None
+        assert await search_attributes.problem(await Client.connect(address, namespace="new")) is None
         found = await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace="new"))
     finally:
-        embedded.stop(tmp_path)
+        server.stop(tmp_path)
     assert found.config.workflow_execution_retention_ttl.ToTimedelta() >= timedelta(days=36500)
 
 

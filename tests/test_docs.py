@@ -12,9 +12,9 @@ import pytest
 import typer.main
 
 import dawam
-from dawam.cli.main import app
-from dawam.server.temporal_cli import temporal_binary
-from dawam.session import inbox
+from dawam.embedded.temporal_cli import temporal_binary
+from dawam.frontends.cli.main import app
+from dawam.session.inputs import inbox
 from support.provider import Call, Say
 
 ROOT = Path(__file__).parents[1]

@@ -17,13 +17,14 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 
 from dawam import Config
-from dawam.server import embedded, gate
-from dawam.server.connection import connect
-from dawam.server.temporal_cli import temporal_binary
+from dawam.client.connection import connect
+from dawam.embedded import gate
+from dawam.embedded import server as embedded
+from dawam.embedded.temporal_cli import temporal_binary
 from dawam.session.errors import DawamError
 
 START = (
-    "import pathlib, sys; from dawam.server import embedded; "
+    "import pathlib, sys; from dawam.embedded import server as embedded; "
     "print(embedded.start(pathlib.Path(sys.argv[1]), ports=None).pid)"
 )
 needs_gate = pytest.mark.skipif(gate.find_obstacle([]) is not None, reason="needs network namespaces")

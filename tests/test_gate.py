@@ -16,9 +16,9 @@ import httpx
 import psutil
 import pytest
 
-from dawam.server import gate
-from dawam.server.peers import Peers
-from dawam.server.temporal_cli import temporal_binary
+from dawam.embedded import gate
+from dawam.embedded.peers import Peers
+from dawam.embedded.temporal_cli import temporal_binary
 
 pytestmark = pytest.mark.skipif(gate.find_obstacle([]) is not None, reason="needs network namespaces")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

@@ -9,9 +9,9 @@ from typing import Any, Generic, Protocol, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic.config import ExtraValues
 
-from ..session.messages import ToolDefinition
-from ..session.operations import Outcome, Result, Work
-from ..session.record import explain
+from dawam.session.calls.operations import Outcome, Result, Work
+from dawam.session.context.messages import ToolDefinition
+from dawam.session.record import explain
 
 ArgumentsT = TypeVar("ArgumentsT", bound=BaseModel)
 

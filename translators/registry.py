@@ -7,21 +7,22 @@ from typing import Any
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
-from ..session.calls import Circumstances, Plan
-from ..session.configuration import AgentSummary, RuleLists
-from ..session.errors import UsageError
-from ..session.messages import ToolCall, ToolDefinition
-from ..session.operations import Outcome, Result, Work
-from ..session.record import explain
-from ..session.restrictions import CallRules
-from ..session.settings import Policy
-from ..session.text import digest, one_line, parse_json, written_arguments
+from dawam.session.calls.lifecycle import Circumstances, Plan
+from dawam.session.calls.operations import Outcome, Result, Work
+from dawam.session.context.messages import ToolCall, ToolDefinition
+from dawam.session.errors import UsageError
+from dawam.session.record import explain
+from dawam.session.settings.configuration import AgentSummary, RuleLists
+from dawam.session.settings.fields import Policy
+from dawam.session.settings.restrictions import CallRules
+from dawam.session.text import digest, one_line, parse_json, written_arguments
+
 from .base import InvalidCallError, ToolError, Translator, plain_result
-from .bash import BashTranslator
-from .mcp import MCP, McpTranslator
-from .policy import Judge, Source, Use
+from .policy.decision import Judge, Source, Use
 from .purity import ForbiddenIoError, no_io
-from .waiting import ClientTranslator
+from .tools.bash import BashTranslator
+from .tools.mcp import MCP, McpTranslator
+from .tools.waiting import ClientTranslator
 
 Predicate = Callable[[dict[str, Any], Circumstances], bool]
 """Whether a call with these arguments needs approval."""

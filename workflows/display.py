@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from itertools import groupby
 
-from ..session.items import Item
-from ..session.status import Status
+from dawam.session.log.items import Item
+from dawam.session.status import Status
 
 _LABEL_BYTES = 200
 _STATES: dict[str | None, str] = {

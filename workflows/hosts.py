@@ -1,6 +1,6 @@
 """Getting work to the one host that may do it, be that this worker or a remote one. Each host polls its own queue.
 
-`session/watch.py` decides the moves for an operation, and this carries them out.
+`session/calls/dispatch.py` decides the moves for an operation, and this carries them out.
 """
 
 import asyncio
@@ -14,11 +14,12 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
 from temporalio.workflow import ActivityCancellationType as Cancellation
 
-from ..session.configuration import Site
-from ..session.events import Failure, HostAway, Operate, Preview
-from ..session.operations import Assignment, Outcome
-from ..session.tree import Diff
-from ..session.watch import Locate, Move, Try, Watch
+from dawam.session.calls.dispatch import Locate, Move, Try, Watch
+from dawam.session.calls.operations import Assignment, Outcome
+from dawam.session.commands import Failure, HostAway, Operate, Preview
+from dawam.session.settings.configuration import Site
+from dawam.session.subagents.protocol import Diff
+
 from .display import label
 from .payloads import HANDOVER, INLINE_BYTES, WORKER_DIED, Activity, Order, Survey, host_queue
 from .scheduling import cause_of, run_activity

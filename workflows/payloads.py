@@ -7,15 +7,15 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field, field_validator
 from temporalio.api.common.v1 import Payload
 
-from ..session.asking import Compacting
-from ..session.configuration import Isolation
-from ..session.coordinator import Opening
-from ..session.operations import Assignment
-from ..session.record import Record, Versioned
-from ..session.settings import SettingsPatch
-from ..session.state import State
-from ..session.stepper import Step, check_rules
-from ..session.tree import Bulletin
+from dawam.session.calls.operations import Assignment
+from dawam.session.coordinator import Opening
+from dawam.session.record import Record, Versioned
+from dawam.session.settings.configuration import Isolation
+from dawam.session.settings.fields import SettingsPatch
+from dawam.session.state import State
+from dawam.session.step_loop import Step, check_rules
+from dawam.session.subagents.protocol import Bulletin
+from dawam.session.turns.asking import Compacting
 
 WORKFLOW = "Session"
 RELAY = "DawamRelay"

@@ -7,8 +7,10 @@ from typing import assert_never
 
 from temporalio.exceptions import ActivityError
 
-from ..session.asking import Compacting
-from ..session.events import (
+from dawam.session.budget.spending import has_budget
+from dawam.session.calls.dispatch import Try
+from dawam.session.calls.operations import BASH, without_restart
+from dawam.session.commands import (
     Ask,
     Attend,
     Check,
@@ -24,17 +26,16 @@ from ..session.events import (
     Spawn,
     Verdict,
 )
-from ..session.inbox import ForkAt
-from ..session.items import Compacted, Responded
-from ..session.operations import BASH, without_restart
-from ..session.resolving import Configuring
-from ..session.spending import has_budget
-from ..session.stepper import Stepper
-from ..session.watch import Try
+from dawam.session.inputs.inbox import ForkAt
+from dawam.session.log.items import Compacted, Responded
+from dawam.session.settings.resolving import Configuring
+from dawam.session.step_loop import Stepper
+from dawam.session.turns.asking import Compacting
+
+from .children import Tree
 from .hosts import Hosts, assignment_of
 from .payloads import Activity, ForkPosition, Order, Position, Question, Survey
 from .scheduling import cause_of, run_activity
-from .tree import Tree
 
 
 class Runner:

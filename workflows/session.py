@@ -1,7 +1,7 @@
 """The Session workflow: a shell that gives the stepper Temporal's messages, markers, timers and activities.
 
 Replay reruns the coordinator and the translators, but keeps the recorded step in place of their output. So nothing here
-may depend on that output before it has come back from `Record`. `session/stepper.py` has the theory.
+may depend on that output before it has come back from `Record`. `session/step_loop.py` has the theory.
 """
 
 import asyncio
@@ -20,19 +20,21 @@ from temporalio.exceptions import ActivityError, ApplicationError
 with workflow.unsafe.imports_passed_through():
     from pydantic import ValidationError
 
-    from ..session import inbox
-    from ..session.coordinator import Opening
-    from ..session.errors import VersionError
-    from ..session.events import Attend, Operate, Spawn
-    from ..session.items import Forked
-    from ..session.mailbox import Screened
-    from ..session.parts import PENDING, Answer
-    from ..session.state import State
-    from ..session.status import Ending, Status
-    from ..session.stepper import Step, Stepper
-    from ..session.tree import Brief
-    from ..translators.registry import Registry
+    from dawam.session.calls.state import PENDING, Answer
+    from dawam.session.commands import Attend, Operate, Spawn
+    from dawam.session.coordinator import Opening
+    from dawam.session.errors import VersionError
+    from dawam.session.inputs import inbox
+    from dawam.session.inputs.pending import Screened
+    from dawam.session.log.items import Forked
+    from dawam.session.state import State
+    from dawam.session.status import Ending, Status
+    from dawam.session.step_loop import Step, Stepper
+    from dawam.session.subagents.protocol import Brief
+    from dawam.translators.registry import Registry
+
     from . import display, visibility
+    from .children import Tree
     from .hosts import Hosts
     from .payloads import (
         BULLETIN,
@@ -52,7 +54,6 @@ with workflow.unsafe.imports_passed_through():
     from .resets import until_reset, was_reset
     from .runner import Runner
     from .scheduling import cause_of, run_activity, run_local, task_timeout
-    from .tree import Tree
     from .updates import Updates
 
 # Temporal terminates a run at 51,200 events or 50 MB, and refuses signals after 10,000. At the first limit a run

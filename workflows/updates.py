@@ -21,10 +21,11 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 with workflow.unsafe.imports_passed_through():
-    from ..session import inbox
-    from ..session.interim import interim_answer
-    from ..session.parts import PENDING, Answer
-    from ..session.stepper import Stepper
+    from dawam.session.calls.state import PENDING, Answer
+    from dawam.session.inputs import inbox
+    from dawam.session.inputs.interim import interim_answer
+    from dawam.session.step_loop import Stepper
+
     from .payloads import Update, signal_text
 
 # Temporal lets a workflow have ten Updates in flight, and never tells it that a sender has left. So beyond this many,

@@ -2,7 +2,7 @@
 
 A memo needs no registration. An attribute does, and a command that names one which is not registered fails its
 workflow task. So such a command is only made in the task in which a local activity has allowed it. If that task fails,
-the answer is lost with it, and the next attempt asks again: see `activities/probe.py`.
+the answer is lost with it, and the next attempt asks again: see `activities/log/probe.py`.
 """
 
 import hashlib
@@ -13,8 +13,9 @@ from typing import Any
 from temporalio import workflow
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes
 
-from ..session.state import State
-from ..session.summary import Summary
+from dawam.session.state import State
+from dawam.session.summary import Summary
+
 from .payloads import Activity
 from .scheduling import run_local
 

@@ -9,7 +9,17 @@ from typing import Any, ClassVar
 
 from pydantic_core import from_json
 
-from ...session.messages import AssistantMessage, Effort, Reply, Request, ToolCall, ToolMessage, Usage, UserMessage
+from dawam.session.context.messages import (
+    AssistantMessage,
+    Effort,
+    Reply,
+    Request,
+    ToolCall,
+    ToolMessage,
+    Usage,
+    UserMessage,
+)
+
 from .base import ProviderError
 from .call_ids import with_provider_ids
 from .wire import (

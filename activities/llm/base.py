@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from ...session.asking import Cause, Kind
-from ...session.errors import DawamError
-from ...session.messages import Reply, Request
+from dawam.session.context.messages import Reply, Request
+from dawam.session.errors import DawamError
+from dawam.session.turns.asking import Cause, Kind
 
 __all__ = ["Adapter", "Cause", "Kind", "ProviderError"]
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...session.messages import AssistantMessage, Message, ToolMessage
-from ...session.text import clean
+from dawam.session.context.messages import AssistantMessage, Message, ToolMessage
+from dawam.session.text import clean
 
 _LIKE_OURS = re.compile(r"call\d{5,}")
 """A model may imitate our ids, and a later call of ours could then have the same one."""

@@ -9,8 +9,9 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from ...session.budget import COMPACT_AT
-from ...session.text import shorten
+from dawam.session.context.sizes import COMPACT_AT
+from dawam.session.text import shorten
+
 from .base import Cause, Kind, ProviderError
 from .wordings import DELAY, MOST_OUTPUT, REFUSED_IN_STREAM, ROOM_FOR_OUTPUT, STATUSES, WORDINGS
 

@@ -11,14 +11,15 @@ import httpx
 from httpx_sse import ServerSentEvent
 from pydantic_core import to_json
 
-from ...session.messages import Reply, Request
-from ...session.text import clean, shorten
+from dawam.session.context.messages import Reply, Request
+from dawam.session.text import clean, shorten
+
 from .base import Kind, ProviderError
+from .chat.thought import LiveAnswer
 from .events import Body
 from .failures import classify, lower_output_limit
 from .pool import Pool
 from .proxies import Proxy
-from .thought import LiveAnswer
 from .wire import Reader, Wire, join
 from .wordings import OUTPUT_LIMIT, PROXY_REFUSAL
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from ...session.messages import Usage
-from ...session.price import Price, cached_tokens
+from dawam.session.budget.price import Price, cached_tokens
+from dawam.session.context.messages import Usage
 
 if TYPE_CHECKING:
     from genai_prices.types import PriceCalculation

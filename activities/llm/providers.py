@@ -9,12 +9,13 @@ from functools import lru_cache
 
 import httpx
 
-from ...session.errors import UsageError
-from ...session.price import Price
+from dawam.session.budget.price import Price
+from dawam.session.errors import UsageError
+
 from .anthropic import Messages, Models
 from .base import Adapter
-from .chat import Chat
-from .chat_adapter import ChatAdapter
+from .chat.adapter import ChatAdapter
+from .chat.requests import Chat
 from .http import Endpoint, HttpAdapter
 from .pool import Pool
 from .proxies import proxy_for

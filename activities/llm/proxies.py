@@ -14,7 +14,7 @@ from ipaddress import ip_address, ip_network
 
 import httpx
 
-from ...session.errors import UsageError
+from dawam.session.errors import UsageError
 
 _SCHEMES = {"http": "http", "https": "https", "socks5": "socks5", "socks5h": "socks5h", "socks": "socks5"}
 """Desktops write `socks`, and mean the current version."""

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from ...session.messages import AssistantMessage, Reply, Request, ToolCall, ToolMessage, UserMessage
+from dawam.session.context.messages import AssistantMessage, Reply, Request, ToolCall, ToolMessage, UserMessage
+
 from .call_ids import with_provider_ids
 from .failures import classify
 from .wire import (

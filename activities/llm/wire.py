@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
-from ...session.messages import AssistantMessage, Image, Reply, Request, ToolCall, ToolDefinition, Usage
-from ...session.text import clean_json
+from dawam.session.context.messages import AssistantMessage, Image, Reply, Request, ToolCall, ToolDefinition, Usage
+from dawam.session.text import clean_json
+
 from .call_ids import storable_id
-from .thought import split_thought
+from .chat.thought import split_thought
 
 Json = dict[str, Any]
 Stop = Literal["end", "length", "refusal"]

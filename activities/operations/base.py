@@ -8,9 +8,9 @@ from typing import Generic, Protocol
 from pydantic import JsonValue
 from typing_extensions import TypeVar
 
-from ...session.files_read import FilesRead
-from ...session.operations import Assignment, Confinement, Operation, Outcome
-from ...translators.base import ToolError as ToolError
+from dawam.session.calls.files_read import FilesRead
+from dawam.session.calls.operations import Assignment, Confinement, Operation, Outcome
+from dawam.translators.base import ToolError as ToolError
 
 ContextT = TypeVar("ContextT", default=JsonValue)
 

@@ -3,8 +3,8 @@
 import logging
 import traceback
 
-from ...session.text import clean_json
-from ..credentials import Credentials, mask_passwords
+from dawam.activities.credentials import Credentials, mask_passwords
+from dawam.session.text import clean_json
 
 logger = logging.getLogger(__name__)
 

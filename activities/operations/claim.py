@@ -17,8 +17,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from ...session.operations import Assignment, Outcome
-from ...store.disk import read_if_present, sync, write_atomically
+from dawam.session.calls.operations import Assignment, Outcome
+from dawam.store.blobs.disk import read_if_present, sync, write_atomically
+
 from .base import Executor, ToolContext
 
 LOST = (

@@ -11,8 +11,9 @@ from collections.abc import Collection
 from contextlib import closing, suppress
 from pathlib import Path
 
-from ...store.disk import read_if_present, write_if_unchanged
-from ..sandbox import folders
+from dawam.activities.sandbox import folders
+from dawam.store.blobs.disk import read_if_present, write_if_unchanged
+
 from .claim import LEDGER, Claim, ledger_entry
 
 KEPT_OUTPUTS = 100

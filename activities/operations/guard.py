@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from temporalio.exceptions import ApplicationError
 
-from ...session.errors import DawamError
-from ...session.operations import Assignment, Outcome
-from ...session.text import clean, one_line
-from ..credentials import Credentials, mask_passwords
+from dawam.activities.credentials import Credentials, mask_passwords
+from dawam.session.calls.operations import Assignment, Outcome
+from dawam.session.errors import DawamError
+from dawam.session.text import clean, one_line
+
 from .base import OperationManager, ToolError
 from .bugs import log_bug
-from .local import fit_for_history
+from .manager import fit_for_history
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from ...session.text import one_line
-from ...store.disk import read_if_present
-from ..operations.supervisor.request import Request
-from ..operations.supervisor.starting import start_supervisor
-from ..programs import fetched, path_outside
+from dawam.activities.programs import fetched, path_outside
+from dawam.activities.tools.bash.supervisor.request import Request
+from dawam.activities.tools.bash.supervisor.starting import start_supervisor
+from dawam.session.text import one_line
+from dawam.store.blobs.disk import read_if_present
+
 from .bubblewrap import Launch
 from .running import SUPERVISORS
 from .view import TOP, View

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from ...session.configuration import Isolation
-from ...session.errors import UsageError
-from ...store.disk import read_if_present, write_if_unchanged
-from ..programs import path_outside
-from ..workspaces import worker_folder_of
+from dawam.activities.programs import path_outside
+from dawam.activities.workspace.own_folders import worker_folder_of
+from dawam.session.errors import UsageError
+from dawam.session.settings.configuration import Isolation
+from dawam.store.blobs.disk import read_if_present, write_if_unchanged
+
 from .git_setup import git_folder_of, personal_config, repository_of, users_hooks_path
 from .repositories import Guard, hook_folders
 from .rule_files import RULE_FILES, real_paths

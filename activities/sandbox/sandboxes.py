@@ -9,16 +9,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from ...config import Config, config_file, flag
-from ...session.configuration import Isolation
-from ...session.errors import DawamError, UsageError
-from ...session.operations import Confinement
-from ...session.settings import SandboxLevel
-from ...store.blobs import session_key
-from ...store.lru import Lru
-from ..operations.base import ToolContext
-from ..operations.claim import output_folder
-from ..programs import cache_folder
+from dawam.activities.operations.base import ToolContext
+from dawam.activities.operations.claim import output_folder
+from dawam.activities.programs import cache_folder
+from dawam.config import Config, config_file, flag
+from dawam.session.calls.operations import Confinement
+from dawam.session.errors import DawamError, UsageError
+from dawam.session.settings.configuration import Isolation
+from dawam.session.settings.fields import SandboxLevel
+from dawam.store.blobs.base import session_key
+from dawam.store.lru import Lru
+
 from .bubblewrap import Launch
 from .folders import folder_of
 from .probing import Support, support

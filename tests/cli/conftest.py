@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dawam.cli.main import main
+from dawam.frontends.cli.main import main
 from support.obedient import obedient
 from support.terminal import Terminal
 

@@ -14,7 +14,7 @@ import PIL.Image
 import pytest
 from acp import schema
 
-from dawam.editor.updates import Updates
+from dawam.frontends.acp.updates import Updates
 from dawam.local.approval_card import UNSANDBOXED
 from dawam.store.live import Live, _extend
 from dawam.workflows.payloads import Progress
@@ -252,7 +252,7 @@ async def test_image_question_and_the_editors_mcp_server_reach_the_model(rig):
 
 
 async def test_without_the_extra_it_says_what_to_install(rig):
-    program = "import sys; sys.modules['acp'] = None; from dawam.cli.main import main; main(['acp'])"
+    program = "import sys; sys.modules['acp'] = None; from dawam.frontends.cli.main import main; main(['acp'])"
     process = await rig.start(sys.executable, "-c", program).ended()
     assert (process.code, process.out, "pip install '.[acp]'" in process.err) == (2, "", True)
 

@@ -7,8 +7,8 @@ import signal
 import psutil
 import pytest
 
-from dawam.cli.render.narration import Narrator, activity
-from dawam.cli.render.timeline import chart
+from dawam.frontends.cli.render.narration import Narrator, activity
+from dawam.frontends.cli.render.timeline import chart
 from dawam.session.state import State
 from support.obedient import WAIT, obedient
 from support.provider import Call, Say, bash

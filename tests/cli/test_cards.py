@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from dawam.cli.render.requests import Requests, card_lines
+from dawam.frontends.cli.render.requests import Requests, card_lines
 from dawam.local import approval_card
 from dawam.session.state import State
-from dawam.session.tree import CallStatus, Diff
+from dawam.session.subagents.protocol import CallStatus, Diff
 from support.provider import Call, Say, bash
 from support.rig import until
 from support.sandbox import needs_sandbox

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import dawam
-from dawam.server import embedded, watchdog
+from dawam.embedded import server as embedded
+from dawam.embedded import watchdog
 from support.disk import NoMountError, small_disk
 from support.obedient import WAIT, obedient
 from support.provider import Call, Say

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dawam.cli.piped import message_text
+from dawam.frontends.cli.piped import message_text
 from dawam.session.errors import UsageError
 
 

@@ -5,9 +5,9 @@ import json
 from rich.cells import cell_len
 from rich.console import Console
 
-from dawam.cli.render.display import markdown
-from dawam.cli.render.line import Line
-from dawam.cli.render.results import result_lines
+from dawam.frontends.cli.render.display import markdown
+from dawam.frontends.cli.render.line import Line
+from dawam.frontends.cli.render.results import result_lines
 from support.durable import handle, run_id
 from support.rig import until
 

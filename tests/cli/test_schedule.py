@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from dawam.server import embedded
-from dawam.server.sending import own_queue
+from dawam.client.sending import own_queue
+from dawam.embedded import server
 from support.obedient import WAIT
 from support.rig import until
 from support.schedules import YEARLY, fire, firing_id, relays, sweep
@@ -143,7 +143,7 @@ async def test_schedule_moves_with_its_session(rig, inline):
 
 @pytest.mark.slow
 async def test_namespace_that_allows_no_schedules_still_runs_stops_and_removes_sessions(rig, inline, monkeypatch):
-    monkeypatch.setattr(embedded, "_FLAGS", (*embedded._FLAGS, "--dynamic-config-value=frontend.enableSchedules=false"))
+    monkeypatch.setattr(server, "_FLAGS", (*server._FLAGS, "--dynamic-config-value=frontend.enableSchedules=false"))
     async with rig.own_server():
         assert (await rig.dawam("run", "say Hello", "--session", rig.session)).code == 0
         refused = await inline("schedule", "add", rig.session, "Go", "--cron", YEARLY)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from dawam.cli.main import app
+from dawam.frontends.cli.main import app
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,8 +24,8 @@ OF_PROCESS = """
 """
 PROBE = """
 import json, runpy, typer.main
-from dawam.cli.flags import Flags
-from dawam.cli.main import app
+from dawam.frontends.cli.flags import Flags
+from dawam.frontends.cli.main import app
 from dawam.config import Config
 
 run = typer.main.get_command(app).commands["run"]

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from dawam.config import Config
-from dawam.server import embedded
+from dawam.embedded import server as embedded
 
 ROOT = Path(__file__).parents[2]
 
@@ -76,7 +76,7 @@ async def test_wheel_runs_the_demo_beside_a_users_own_workflows_py(rig):
     assert sorted(path.name for path in site.iterdir()) == ["bin", "dawam", f"dawam-{version('dawam')}.dist-info"]
 
     def page(root):
-        return {path.relative_to(root) for path in (root / "web/page").rglob("*")}
+        return {path.relative_to(root) for path in (root / "frontends/web/page").rglob("*")}
 
     assert page(package) == page(source) != set()
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from dawam import Deferred, tool
-from dawam.cli.connecting import connected
-from dawam.server import schedules
+from dawam.client import schedules
+from dawam.frontends.cli.connecting import connected
 from support.families import ONE, calls_that, family_worker
 from support.hosts import results
 from support.rig import until

@@ -4,12 +4,12 @@ import subprocess
 
 import pytest
 
+from dawam.client.connection import connect
 from dawam.config import Config
 from dawam.local import control
-from dawam.local.snapshots import logged
-from dawam.local.snapshots.timeline import Keeper
-from dawam.server.connection import connect
-from dawam.session.settings import Settings
+from dawam.local.checkpoints import logged
+from dawam.local.checkpoints.timeline import Keeper
+from dawam.session.settings.fields import Settings
 from support import durable
 from support.obedient import WAIT, obedient
 from support.provider import Call, Say, bash

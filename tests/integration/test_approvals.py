@@ -3,8 +3,8 @@
 import pytest
 
 from dawam import Settings, ToolContext, UsageError, tool
-from dawam.session.configuration import Site
-from dawam.session.resolving import Configuring, Resolver
+from dawam.session.settings.configuration import Site
+from dawam.session.settings.resolving import Configuring, Resolver
 from support.hosts import calling, held, results, run_calls
 from support.provider import Call, bash
 from support.rig import until

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from temporalio.api.workflowservice.v1 import ListScheduleMatchingTimesRequest
 
-from dawam.server import schedules
+from dawam.client import schedules
 from support.schedules import schedule_of, sweep
 
 

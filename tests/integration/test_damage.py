@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from temporalio.client import WorkflowFailureError
 
 from dawam import DawamError, ModelTranslator, Tool, Work
-from dawam.session.items import Received
+from dawam.session.log.items import Received
 from dawam.session.record import Record
-from dawam.store.blobs import session_key
+from dawam.store.blobs.base import session_key
 from dawam.workflows.payloads import Batch
 from support.durable import echo, said, signal, stored
 from support.provider import Call, Say

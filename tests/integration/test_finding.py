@@ -15,9 +15,10 @@ from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.service import RPCError, RPCStatusCode
 
 from dawam import Settings, UnknownSessionError, UsageError
-from dawam.activities import probe
-from dawam.server import attributes, embedded
-from dawam.server.temporal_cli import temporal_binary
+from dawam.activities import search_attributes
+from dawam.activities.log import probe
+from dawam.embedded import server
+from dawam.embedded.temporal_cli import temporal_binary
 from support.durable import control, echo, ended, handle, histories, replay, roll_over, run_id, task_failures
 from support.provider import Call, Say, bash
 from support.rig import until
@@ -180,12 +181,12 @@ async def test_root_is_found_while_a_descendant_has_a_held_call_or_a_question_an
 
 
 async def test_turns_add_no_upsert_and_no_probe(rig, monkeypatch):
-    async def counted(temporal, problem=attributes.problem):
+    async def counted(temporal, problem=search_attributes.problem):
         probes.append(1)
         return await problem(temporal)
 
     probes = []
-    monkeypatch.setattr(attributes, "problem", counted)
+    monkeypatch.setattr(search_attributes, "problem", counted)
     rig.provider.script = lambda request: Say("Done") if request.turn >= 4 else Say(calls=[bash("true")])
     async with await rig.worker():
         await rig.client.ask(rig.session, "Go")
@@ -269,7 +270,7 @@ async def test_sessions_run_before_the_attributes_are_registered_and_after_one_i
 
 @pytest.mark.slow
 async def test_sessions_run_when_an_attribute_has_the_wrong_type_that_no_probe_can_see(rig, monkeypatch):
-    wrong = [word.replace("Bool", "Int") for word in attributes.registration(await bare_namespace(rig))]
+    wrong = [word.replace("Bool", "Int") for word in search_attributes.registration(await bare_namespace(rig))]
     await run_temporal(rig, *wrong)
     with pytest.raises(UsageError, match="First remove DawamHeld, whose type is wrong"):
         await rig.client.find_page()
@@ -281,7 +282,7 @@ async def test_sessions_run_when_an_attribute_has_the_wrong_type_that_no_probe_c
 
 async def test_session_runs_when_every_probe_is_refused(rig, monkeypatch):
     rig.provider.script = echo
-    refuse(monkeypatch, attributes, "problem")
+    refuse(monkeypatch, search_attributes, "problem")
     async with await rig.worker():
         await rig.client.ask(rig.session, "Hi", settings=Settings(labels={"a": "b"}))
     assert await rig.client.labels(rig.session) == {"a": "b"}
@@ -293,13 +294,13 @@ async def test_embedded_server_that_is_up_without_the_attributes_gets_them(rig, 
     rig.setenv(TEMPORAL_ADDRESS=None)
     try:
         with monkeypatch.context() as released:
-            released.setattr(embedded, "_register_attributes", lambda *_: None)
-            await asyncio.to_thread(embedded.start, rig.home / "server", ports=None)
+            released.setattr(server, "_register_attributes", lambda *_: None)
+            await asyncio.to_thread(server.start, rig.home / "server", ports=None)
             with pytest.raises(UsageError, match="lacks search attributes"):
                 await (await rig.connect()).find_page()
         assert (await (await rig.connect()).find_page()).summaries == ()
     finally:
-        embedded.stop(rig.home / "server")
+        server.stop(rig.home / "server")
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from dawam import Settings, tool
-from dawam.server import embedded
+from dawam.embedded import server
 from support.hosts import calling, gated, results, run_calls, start_worker
 from support.provider import Call, Say, bash
 from support.rig import until
@@ -145,10 +145,10 @@ async def test_worker_and_waiting_client_ride_out_a_server_restart(rig):
         async with await rig.worker():
             asking = asyncio.create_task(rig.client.ask(rig.session, "Go"))
             await until((rig.workspace / "a.ran").exists)
-            os.kill(embedded.running(folder).pid, signal.SIGKILL)
-            await until(lambda: not embedded.running(folder))
+            os.kill(server.running(folder).pid, signal.SIGKILL)
+            await until(lambda: not server.running(folder))
             (rig.workspace / "a.go").touch()
-            await asyncio.to_thread(embedded.start, folder, ports=None)
+            await asyncio.to_thread(server.start, folder, ports=None)
             assert (await asking).text == "Done"
         assert [result.text for result in await results(rig)] == ["a-done\n[exit code 0]"]
         assert (rig.workspace / "a.ran").read_text() == "x\n"

@@ -10,9 +10,9 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueRequest, RespondWorkflowTaskFailedRequest
 
 from dawam import Settings, UnknownSessionError, UsageError
-from dawam.session.items import Received, Responded
+from dawam.session.log.items import Received, Responded
 from dawam.session.state import State
-from dawam.store import catalog
+from dawam.store.log import catalog
 from support.durable import GATED, echo, handle, histories, run_id, stored, task_failures
 from support.provider import Call, Say
 from support.rig import until

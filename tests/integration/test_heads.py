@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from dawam import UsageError, Worker
-from dawam.store.blobs import FolderStore
+from dawam.store.blobs.base import FolderStore
 from support.durable import echo, handle
 
 

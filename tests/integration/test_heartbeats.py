@@ -8,9 +8,9 @@ import pytest
 from temporalio.exceptions import ApplicationError
 
 import dawam
-from dawam.activities.attempt import MOST_LOST
 from dawam.activities.bell import Bell
-from dawam.store.blobs import FolderStore
+from dawam.activities.llm.attempt import MOST_LOST
+from dawam.store.blobs.base import FolderStore
 from support.hosts import calling, gated, start_worker
 from support.provider import Call, Say, bash
 from support.rig import until

@@ -2,7 +2,7 @@
 
 import json
 
-from dawam.server.temporal_cli import temporal_binary
+from dawam.embedded.temporal_cli import temporal_binary
 from support.provider import Say, bash
 from support.rig import until
 

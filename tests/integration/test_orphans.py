@@ -8,10 +8,10 @@ from temporalio import workflow
 from temporalio.client import WorkflowExecutionStatus
 
 from dawam.activities import orphans
-from dawam.session.posts import STOP
-from dawam.store.codec import payload_folder
+from dawam.session.signals import STOP
+from dawam.store.blobs.codec import payload_folder
+from dawam.workflows.children import Tree
 from dawam.workflows.payloads import LOOK
-from dawam.workflows.tree import Tree
 from support.durable import GATED, control, echo, expire, handle, roll_over, said, signal, stored
 from support.families import ONE, calls_that, family_worker
 from support.provider import Call, Say, bash

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from dawam import Config, Settings, Worker, tool
-from dawam.activities import janitor
-from dawam.server.presence import host_id
-from dawam.store import notices
-from dawam.store.blobs import FolderStore, session_key
+from dawam.activities.operations import cleanup
+from dawam.client.presence import host_id
+from dawam.store.blobs.base import FolderStore, session_key
+from dawam.store.log import deletion_requests
 from support.durable import echo, stored
 from support.hosts import bytes_under, run_calls
 from support.provider import Call, Say
@@ -28,7 +28,7 @@ def customer() -> str:
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(janitor, "_ROUND_SECONDS", 0.05)
+    monkeypatch.setattr(cleanup, "_ROUND_SECONDS", 0.05)
 
 
 def blobs(rig):
@@ -85,7 +85,7 @@ async def test_every_run_goes_whatever_the_id_holds_and_a_like_id_keeps_its_own(
 
 
 async def test_claims_are_swept_while_a_session_lives_and_go_with_it(rig, monkeypatch):
-    monkeypatch.setattr(janitor, "SWEEP_AT", 5)
+    monkeypatch.setattr(cleanup, "SWEEP_AT", 5)
     folder = rig.home / "operations" / session_key(rig.session)
     async with await rig.worker(tools=[customer]):
         results = await run_calls(rig, *[Call("customer")] * 12)
@@ -107,7 +107,7 @@ async def test_removal_reaches_another_host(rig):
 
 
 async def test_host_that_is_down_is_named_and_catches_up_on_any_queue(rig, monkeypatch):
-    monkeypatch.setattr(notices, "_PATIENCE", 0.1)
+    monkeypatch.setattr(deletion_requests, "_PATIENCE", 0.1)
     remote = Remote(rig)
     async with await remote.worker():
         await remote.use()
@@ -123,8 +123,8 @@ async def test_late_notice_spares_a_new_session_of_the_same_id(rig):
         sent = await rig.client.send(rig.session, "$ echo x >> f; until [ -e go ]; do sleep 0.02; done; echo done")
         await until((rig.workspace / "f").exists)
         store, host = rig.client._connection.store, host_id(Config.load())
-        await notices.leave(store, host, rig.session)
-        assert await notices.ring(store, [host], rig.session) == []
+        await deletion_requests.leave(store, host, rig.session)
+        assert await deletion_requests.ring(store, [host], rig.session) == []
         (rig.workspace / "go").touch()
         assert "done" in (await rig.client.wait(rig.session, sent)).text
     assert (rig.workspace / "f").read_text() == "x\n"

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image as Picture
 
 from dawam import Image, Settings
-from dawam.activities import journal
-from dawam.store.blobs import FolderStore
-from dawam.store.logs import Logs
+from dawam.activities.log import journal
+from dawam.store.blobs.base import FolderStore
+from dawam.store.log.reader import Logs
 from support.durable import echo, ended, expire, handle, held, replay, reset, roll_over, run_id
 from support.families import ONE, calls_that, family_worker
 from support.provider import Say

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from dawam import Answer, DawamError, Settings, tool
-from dawam.server import embedded
-from dawam.store.blobs import FolderStore
+from dawam.embedded import server
+from dawam.store.blobs.base import FolderStore
 from support.durable import (
     GATED,
     control,
@@ -87,7 +87,7 @@ async def test_burst_through_the_client_keeps_its_order_and_does_not_starve_roll
 async def test_run_that_is_full_of_signals_refuses_clearly_and_then_goes_on(rig, monkeypatch):
     ids = [f"n{number}" for number in range(40)]
     limit = f"--dynamic-config-value=history.maximumSignalsPerExecution={len(ids)}"
-    monkeypatch.setattr(embedded, "_FLAGS", (*embedded._FLAGS, limit))
+    monkeypatch.setattr(server, "_FLAGS", (*server._FLAGS, limit))
     async with rig.own_server():
         for one in ids:
             await rig.client.send(rig.session, one, input_id=one)

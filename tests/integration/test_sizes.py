@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from dawam import Settings, UnknownSessionError, UsageError, tool
-from dawam.session.inbox import MAX_INPUT_BYTES
+from dawam.session.inputs.inbox import MAX_INPUT_BYTES
 from support.durable import echo, handle, histories, run_id, said, signal, size, task_failures
 from support.provider import Call, Say, bash
 from support.rig import until

@@ -13,10 +13,10 @@ from temporalio.contrib.opentelemetry import TracingInterceptor
 
 from dawam import Settings, ToolError, Worker, tool
 from dawam.activities.credentials import Credentials
-from dawam.activities.operations.builtin import builtin_executors
 from dawam.activities.spans import Spans
-from dawam.session.operations import Assignment, Operation, Outcome
-from dawam.translators.builtin import Toolbox
+from dawam.activities.tools.builtin import builtin_executors
+from dawam.session.calls.operations import Assignment, Operation, Outcome
+from dawam.translators.tools.builtin import Toolbox
 from support.hosts import calling, gated, run_id
 from support.provider import Call, Fail, Say, bash
 from support.rig import until

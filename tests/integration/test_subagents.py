@@ -9,10 +9,10 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.client import WorkflowExecutionStatus
 
 from dawam import Agent, DawamError, Deferred, Settings, ToolContext, UsageError, tool
+from dawam.client import sending
 from dawam.local.target import Choices, find_target
-from dawam.server import sending
-from dawam.session.posts import STOP
-from dawam.store.segments import Segments
+from dawam.session.signals import STOP
+from dawam.store.log.segments import Segments
 from support.durable import replay, roll_over
 from support.hosts import held, results
 from support.provider import Call, Say, bash
@@ -166,7 +166,7 @@ async def test_child_whose_log_its_parent_cannot_read_is_stopped_with_the_call(r
     async with await rig.worker(**desk[1]):
         sent = await rig.client.send(rig.session, "down 1")
         await until(lambda: held(rig))
-        monkeypatch.setattr("dawam.activities.finder.bulletin_of", unreadable)
+        monkeypatch.setattr("dawam.activities.children.bulletin_of", unreadable)
         await roll_over(rig)
         assert "the log is damaged" in (await rig.client.wait(rig.session, sent)).text
         await until(lambda: has_ended(rig, f"{rig.session}/{ONE}"))

@@ -19,7 +19,7 @@ from temporalio.converter import PayloadCodec
 from temporalio.worker import Replayer, Worker
 
 import dawam
-from dawam.server.presence import is_polled
+from dawam.client.presence import is_polled
 from support.durable import echo
 from support.orders import Order
 from support.provider import Call, Say

@@ -11,7 +11,7 @@ import pytest
 
 import dawam
 from dawam import items
-from dawam.store.segments import item_adapter
+from dawam.store.log.segments import item_adapter
 from dawam.testing import ScriptedModel, serving
 
 ROOT = Path(__file__).parents[2]

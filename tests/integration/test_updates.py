@@ -8,8 +8,8 @@ from temporalio.api.common.v1 import Payload
 from temporalio.client import WithStartWorkflowOperation, WorkflowUpdateFailedError, WorkflowUpdateStage
 from temporalio.common import RawValue, WorkflowIDConflictPolicy
 
-from dawam.server.temporal_cli import temporal_binary
-from dawam.store.blobs import FolderStore
+from dawam.embedded.temporal_cli import temporal_binary
+from dawam.store.blobs.base import FolderStore
 from support.durable import (
     GATED,
     control,

@@ -15,8 +15,8 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 
 from dawam import Agent, tool
-from dawam.activities.operations.returned import MOST_ITEMS, UnusableResultError, as_json
-from dawam.session.structured import check_answer, schema_problem
+from dawam.activities.tools.function.returned import MOST_ITEMS, UnusableResultError, as_json
+from dawam.session.turns.output_schema import check_answer, schema_problem
 from support.hosts import run_calls
 from support.provider import Call, Say
 

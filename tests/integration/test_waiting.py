@@ -6,8 +6,8 @@ import pytest
 from temporalio.client import WorkflowUpdateStage
 
 from dawam import Answer, DawamError, Settings
-from dawam.server import embedded
-from dawam.store.history import History
+from dawam.embedded import server
+from dawam.store.log.history import History
 from support.durable import GATED, echo, expire, handle, held, replay, roll_over, said
 from support.rig import until
 
@@ -20,7 +20,7 @@ def _echo(rig):
 @pytest.fixture
 def reads(rig, monkeypatch):
     """The client's reads of history. Workers get all the time that a busy machine takes to accept an Update."""
-    monkeypatch.setattr("dawam.server.waiting._PATIENCE", 60)
+    monkeypatch.setattr("dawam.client.waiting._PATIENCE", 60)
     seen = []
 
     def spy(method):
@@ -122,9 +122,9 @@ async def test_ask_rides_out_an_outage(rig):
     async with rig.own_server() as folder, await rig.worker():
         asking = asyncio.create_task(rig.client.ask(rig.session, f"$ {GATED}"))
         await until((rig.workspace / "f").exists)
-        await asyncio.to_thread(embedded.stop, folder)
+        await asyncio.to_thread(server.stop, folder)
         # The outage is longer than the SDK's own retries.
         assert not (await asyncio.wait([asking], timeout=12))[0]
-        await asyncio.to_thread(embedded.start, folder, ports=None)
+        await asyncio.to_thread(server.start, folder, ports=None)
         (rig.workspace / "go").touch()
         assert "done" in (await asking).text

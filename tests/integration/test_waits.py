@@ -11,7 +11,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
 from dawam import Deferred, ToolContext, UsageError, tool
-from dawam.server import embedded
+from dawam.embedded import server as embedded
 from support.hosts import results
 from support.provider import Call, Say
 from support.rig import until

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from dawam import Settings, UnknownSessionError, UsageError
-from dawam.store.blobs import FolderStore, blob_folder, session_key
+from dawam.store.blobs.base import FolderStore, blob_folder, session_key
 from support.durable import stored
 from support.families import ONE, TWO, calls_that, family_worker
 from support.rig import until

@@ -1,7 +1,7 @@
 import pytest
 
 from dawam.activities.llm.providers import PROVIDERS, Providers
-from dawam.session.messages import Request, UserMessage
+from dawam.session.context.messages import Request, UserMessage
 from support.provider import Provider
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from dawam.session.messages import UserMessage
+from dawam.session.context.messages import UserMessage
 from support.provider import Call, Say
 from support.provider_turns import ASK, calling, chat_call, recorded
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dawam.activities.llm.base import ProviderError
-from dawam.session.messages import AssistantMessage, ToolCall, ToolMessage, UserMessage
+from dawam.session.context.messages import AssistantMessage, ToolCall, ToolMessage, UserMessage
 from support.provider import Fail, Raw, Say, sse
 
 

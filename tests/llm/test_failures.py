@@ -9,7 +9,7 @@ from email.utils import formatdate
 import pytest
 
 from dawam.activities.llm.base import ProviderError
-from dawam.session.messages import UserMessage
+from dawam.session.context.messages import UserMessage
 from support.provider import Call, Fail, Raw, Say, sse
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dawam.activities.llm.base import ProviderError
 from dawam.activities.llm.providers import Providers
-from dawam.session.messages import AssistantMessage, Request, ToolCall, ToolMessage, UserMessage
+from dawam.session.context.messages import AssistantMessage, Request, ToolCall, ToolMessage, UserMessage
 from dawam.session.text import clean
 from support.provider import Raw, Say, bash, sse
 from support.provider_streams import stream

@@ -3,7 +3,7 @@
 import pytest
 
 from dawam.activities.llm.base import ProviderError
-from dawam.session.messages import AssistantMessage, ToolCall, ToolDefinition, ToolMessage, UserMessage
+from dawam.session.context.messages import AssistantMessage, ToolCall, ToolDefinition, ToolMessage, UserMessage
 
 pytestmark = pytest.mark.live
 

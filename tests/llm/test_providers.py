@@ -5,8 +5,8 @@ import pytest
 
 from dawam.activities.llm.prices import context_window, cost, is_priced
 from dawam.activities.llm.providers import PROVIDERS, Providers
+from dawam.session.context.messages import Usage
 from dawam.session.errors import UsageError
-from dawam.session.messages import Usage
 from support.provider import Say
 
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dawam.activities.llm.thought import LiveAnswer, split_thought
-from dawam.session.messages import AssistantMessage, UserMessage
+from dawam.activities.llm.chat.thought import LiveAnswer, split_thought
+from dawam.session.context.messages import AssistantMessage, UserMessage
 from support.provider import Raw, Say, bash, sse
 from support.provider_turns import ASK, calling, chat_call, recorded
 

@@ -10,7 +10,7 @@ from PIL import Image as Pillow
 from pydantic_core import to_json
 
 from dawam.activities.llm.base import ProviderError
-from dawam.session.messages import AssistantMessage, Image, ToolCall, ToolDefinition, ToolMessage, UserMessage
+from dawam.session.context.messages import AssistantMessage, Image, ToolCall, ToolDefinition, ToolMessage, UserMessage
 from support.provider import Call, Msg, Raw, Say, bash, sse
 from support.provider_turns import ASK, calling, chat_call, recorded
 

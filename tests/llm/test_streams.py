@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from dawam.activities.llm.base import ProviderError
-from dawam.session.messages import Usage
+from dawam.session.context.messages import Usage
 from support.provider import Call, Raw, Say, bash, sse
 
 

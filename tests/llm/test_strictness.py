@@ -9,7 +9,7 @@ import pytest
 from PIL import Image as Pillow
 
 from dawam.activities.llm.base import ProviderError
-from dawam.session.messages import AssistantMessage, ToolCall, ToolDefinition, ToolMessage, UserMessage
+from dawam.session.context.messages import AssistantMessage, ToolCall, ToolDefinition, ToolMessage, UserMessage
 from support.provider import Say
 
 HI, RESULT = UserMessage("Hi"), ToolMessage("c1", "ok")

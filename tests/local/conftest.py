@@ -1,7 +1,7 @@
 import pytest
 
+from dawam.client.connection import connect
 from dawam.config import Config
-from dawam.server.connection import connect
 
 
 @pytest.fixture

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from dawam.local.snapshots import attribution, logged, points
-from dawam.local.snapshots.files import Snapshot, new_entry
-from dawam.local.snapshots.logged import Call
-from dawam.local.snapshots.timeline import Mark, Stretch
-from dawam.session import inbox
-from dawam.session import items as log
-from dawam.session.files_read import FileUse
-from dawam.session.operations import Operation
+from dawam.local.checkpoints import attribution, logged, points
+from dawam.local.checkpoints.files import Snapshot, new_entry
+from dawam.local.checkpoints.logged import Call
+from dawam.local.checkpoints.timeline import Mark, Stretch
+from dawam.session.calls.files_read import FileUse
+from dawam.session.calls.operations import Operation
+from dawam.session.inputs import inbox
+from dawam.session.log import items as log
 
 
 def load(text):

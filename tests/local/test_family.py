@@ -7,10 +7,10 @@ from temporalio import activity, workflow
 from temporalio.api.enums.v1 import EventType
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from dawam.local.family import Family
+from dawam.client.presence import holding
 from dawam.local.hosting import Hosting, local_file
 from dawam.local.serving import is_served
-from dawam.server.presence import holding
+from dawam.local.session_tree import Family
 from dawam.workflows.payloads import HANDOVER
 from support.rig import until
 

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
+from dawam.client import sending
 from dawam.local.foreground import Foreground
 from dawam.local.hosting import Hosting, local_file
 from dawam.local.target import Choices, ServedElsewhereError, find_target
-from dawam.server import sending
-from dawam.store.follower import Follower
+from dawam.store.log.follower import Follower
 from support.provider import Call, Say
 
 TOOLS = '''

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from dawam.local.snapshots import heads, scan, timeline
-from dawam.local.snapshots.files import Snapshot
-from dawam.local.snapshots.git import SnapshotError, UnfitError
-from dawam.local.snapshots.restore import restore
-from dawam.local.snapshots.scan import Scope
-from dawam.local.snapshots.timeline import Mark, Stretch, Undone
+from dawam.local.checkpoints import heads, scan, timeline
+from dawam.local.checkpoints.files import Snapshot
+from dawam.local.checkpoints.git import SnapshotError, UnfitError
+from dawam.local.checkpoints.restore import restore
+from dawam.local.checkpoints.scan import Scope
+from dawam.local.checkpoints.timeline import Mark, Stretch, Undone
 from support.disk import NoMountError, small_disk
 from support.snapshots import Bench
 

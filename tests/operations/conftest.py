@@ -11,14 +11,14 @@ import psutil
 import pytest
 
 from dawam.activities.credentials import Credentials
-from dawam.activities.operations.builtin import builtin_executors
-from dawam.activities.operations.local import LocalManager
+from dawam.activities.operations.manager import LocalManager
 from dawam.activities.sandbox.running import living_supervisors
 from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.tools.builtin import builtin_executors
 from dawam.config import Config
-from dawam.session.operations import Assignment, Operation
-from dawam.store.blobs import FolderStore
-from dawam.translators.builtin import Toolbox
+from dawam.session.calls.operations import Assignment, Operation
+from dawam.store.blobs.base import FolderStore
+from dawam.translators.tools.builtin import Toolbox
 
 TRANSLATORS = Toolbox([]).known
 

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 
 from dawam.activities.credentials import Credentials
-from dawam.activities.operations.bash import BashExecutor
-from dawam.activities.operations.local import LocalManager
+from dawam.activities.operations.manager import LocalManager
 from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.tools.bash.executor import BashExecutor
 from dawam.config import Config
-from dawam.session.operations import Assignment
+from dawam.session.calls.operations import Assignment
 
 
 class Endless:

@@ -4,11 +4,11 @@ from fnmatch import fnmatchcase
 import pytest
 
 from dawam.activities.credentials import Credentials
-from dawam.activities.host import Host
-from dawam.activities.operations.agents import MAX_TOTAL_BYTES, discover_agents
-from dawam.activities.operations.mcp_tools import alias
-from dawam.activities.operations.shelves import MAX_DESCRIPTION_CHARACTERS, MAX_LISTED
-from dawam.session.configuration import AgentDefinition
+from dawam.activities.mcp.definitions import alias
+from dawam.activities.operations.host import Host
+from dawam.activities.workspace.agents.finding import MAX_TOTAL_BYTES, discover_agents
+from dawam.activities.workspace.search_paths import MAX_DESCRIPTION_CHARACTERS, MAX_LISTED
+from dawam.session.settings.configuration import AgentDefinition
 from dawam.workflows.payloads import Survey
 
 BASH = {"Bash", "BashOutput", "BashInput"}

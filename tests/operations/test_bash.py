@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from dawam.translators.base import InvalidCallError
-from dawam.translators.bash import MAX_COMMAND_BYTES, BashTranslator
+from dawam.translators.tools.bash import MAX_COMMAND_BYTES, BashTranslator
 
 WAIT_FOR_GO = "until [ -e go ]; do sleep 0.02; done"
 

@@ -6,7 +6,7 @@ import pytest
 
 from dawam.activities.operations import claims
 from dawam.activities.operations.claims import Claims
-from dawam.store.blobs import session_key
+from dawam.store.blobs.base import session_key
 
 
 @pytest.fixture

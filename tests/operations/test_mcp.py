@@ -20,14 +20,14 @@ from PIL import Image
 
 import support
 from dawam.activities.credentials import Credentials
-from dawam.activities.operations import mcp
+from dawam.activities.mcp import servers
+from dawam.activities.mcp.servers import McpServers
 from dawam.activities.operations.base import ToolContext
-from dawam.activities.operations.mcp import McpServers
+from dawam.session.calls.operations import Operation
 from dawam.session.errors import UsageError
-from dawam.session.operations import Operation
-from dawam.store.blobs import FolderStore, get_blob
+from dawam.store.blobs.base import FolderStore, get_blob
 from dawam.translators.base import InvalidCallError
-from dawam.translators.mcp import McpTranslator
+from dawam.translators.tools.mcp import McpTranslator
 
 SCRIPTS = Path(next(iter(support.__path__)))
 STDIO = {"command": sys.executable, "args": [str(SCRIPTS / "mcp_server.py")]}
@@ -241,7 +241,7 @@ async def test_error_of_the_http_library_is_told_by_its_type_alone(connect):
 
 
 async def test_bad_servers_cost_a_warning_each_and_leak_nothing(connect, monkeypatch, caplog, capfd):
-    monkeypatch.setattr(mcp, "CONNECT_SECONDS", 2)
+    monkeypatch.setattr(servers, "CONNECT_SECONDS", 2)
     caplog.set_level(logging.INFO)
     secret = {"SERVICE_TOKEN": "canary-1234"}
     host = await connect(
@@ -326,7 +326,7 @@ async def test_instructions_are_redacted_and_bounded(connect):
     host = await connect(
         long=raw(ADVICE="x" * 50_000), none=raw(), test=raw(ADVICE="Use canary-1234\n", SERVICE_TOKEN="canary-1234")
     )
-    assert host.instructions == {"long": "x" * mcp.MAX_INSTRUCTION_CHARACTERS, "test": "Use [redacted]"}
+    assert host.instructions == {"long": "x" * servers.MAX_INSTRUCTION_CHARACTERS, "test": "Use [redacted]"}
     assert ["'long': its instructions were cut" in warning for warning in host.warnings] == [True]
 
 
@@ -398,7 +398,7 @@ def test_missing_extra_is_named(tmp_path, monkeypatch):
 
 
 def test_heavy_libraries_wait_until_they_are_needed():
-    code = "import sys, dawam.activities.operations.mcp; print({'mcp', 'jsonschema', 'PIL'} & set(sys.modules))"
+    code = "import sys, dawam.activities.mcp.servers; print({'mcp', 'jsonschema', 'PIL'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
@@ -423,7 +423,7 @@ async def test_time_server_by_others(connect):
 @pytest.mark.live
 @pytest.mark.skipif(not shutil.which("npx"), reason="needs npx")
 async def test_filesystem_server_by_others(connect, tmp_path, monkeypatch):
-    monkeypatch.setattr(mcp, "CONNECT_SECONDS", 100)
+    monkeypatch.setattr(servers, "CONNECT_SECONDS", 100)
     Image.new("RGB", (30, 20)).save(tmp_path / "small.png")
     arguments = ["-y", "@modelcontextprotocol/server-filesystem", str(tmp_path)]
     host = await connect(test={"command": "npx", "args": arguments, "env": {"npm_config_cache": str(tmp_path / "npm")}})

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dawam.activities.credentials import Credentials
-from dawam.activities.operations.mcp_config import read_config
+from dawam.activities.mcp.config import read_config
 from dawam.session.errors import UsageError
 
 CLEAN = '{\n"mcpServers": {\n"é": {"command": "run", "args": ["http://a/*b*/,]", "8"]}\n}\n}\n'

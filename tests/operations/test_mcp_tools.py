@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dawam.activities.operations.mcp_tools import alias, define_tools
-from dawam.session.configuration import Site
-from dawam.session.messages import ToolDefinition
-from dawam.session.prompt import system_prompt
-from dawam.session.settings import Settings
+from dawam.activities.mcp.definitions import alias, define_tools
+from dawam.session.context.messages import ToolDefinition
+from dawam.session.context.prompt import system_prompt
+from dawam.session.settings.configuration import Site
+from dawam.session.settings.fields import Settings
 from dawam.translators.base import InvalidCallError
-from dawam.translators.mcp import McpTranslator
+from dawam.translators.tools.mcp import McpTranslator
 
 STRING = {"type": "string"}
 BACKTRACKS, ALMOST = "^(a+)+$", "a" * 60 + "!"

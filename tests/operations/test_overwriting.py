@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from dawam.session.files_read import FilesRead
-from dawam.translators.builtin import Toolbox
+from dawam.session.calls.files_read import FilesRead
+from dawam.translators.tools.builtin import Toolbox
 
 TRANSLATORS = Toolbox([]).known
 LONG = "".join(f"line {number}\n" for number in range(1, 6001))

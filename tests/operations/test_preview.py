@@ -3,10 +3,10 @@
 import pytest
 
 from dawam.activities.credentials import Credentials
-from dawam.activities.operations.files import Bounds
-from dawam.activities.operations.preview import MAX_CHARACTERS, preview
-from dawam.session.files_read import FilesRead
-from dawam.translators.builtin import Toolbox
+from dawam.activities.tools.files.preview import MAX_CHARACTERS, preview
+from dawam.activities.tools.files.reading import Bounds
+from dawam.session.calls.files_read import FilesRead
+from dawam.translators.tools.builtin import Toolbox
 from support.sandbox import needs_sandbox
 
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from dawam.activities.operations.files import Bounds, UnusableFileError
-from dawam.activities.operations.rewriting import replace_file, rewrite
+from dawam.activities.tools.files.reading import Bounds, UnusableFileError
+from dawam.activities.tools.files.rewriting import replace_file, rewrite
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
 _ENTRIES = [(1, 6, -1), (2, 6, 4321), (4, 4, -1), (16, 6, -1), (32, 0, -1)]

@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
-from dawam.activities.operations import bash
-from dawam.translators.bash import BashTranslator
+from dawam.activities.tools.bash import executor
+from dawam.translators.tools.bash import BashTranslator
 from support.sandbox import needs_sandbox
 
 
@@ -66,7 +66,7 @@ async def test_command_that_ends_before_its_text_gives_a_plain_result(bench):
 
 
 async def test_text_that_never_comes_is_waited_for_only_so_long(bench, monkeypatch):
-    monkeypatch.setattr(bash, "UNTIL_SECONDS", 0.1)
+    monkeypatch.setattr(executor, "UNTIL_SECONDS", 0.1)
     server = Running(bench, "sleep 600", background=True, until="Ready")
     assert "has not come in 0.1 s; still running" in await server.result()
     assert (await bench.manager().cancel(server.assignment)).state == "cancelled"

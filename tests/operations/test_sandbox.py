@@ -14,12 +14,12 @@ import pytest
 from PIL import Image
 
 from dawam.activities.operations.claims import Claims
-from dawam.activities.operations.instructions import read_instructions
-from dawam.activities.operations.skills import discover
 from dawam.activities.sandbox import folders, sandbox
 from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.workspace.instructions import read_instructions
+from dawam.activities.workspace.skills import discover
 from dawam.session.errors import UsageError
-from dawam.store.blobs import session_key
+from dawam.store.blobs.base import session_key
 from support.sandbox import needs_sandbox
 
 pytestmark = [needs_sandbox, pytest.mark.usefixtures("python_on_path")]

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from dawam.activities.surveying import survey_workspace
-from dawam.session.operations import Confinement
+from dawam.activities.workspace.inspection import survey_workspace
+from dawam.session.calls.operations import Confinement
 from dawam.workflows.payloads import Survey
 from support.sandbox import needs_sandbox
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from dawam.activities.operations.screen import Screen
+from dawam.activities.tools.bash.terminal import Screen
 
 REDRAWN = [
     ("10%\r20%\r100%\n", "100%\n"),

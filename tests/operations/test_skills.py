@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from dawam.activities.operations import shelves
-from dawam.activities.operations.instructions import MAX_CHARACTERS, read_instructions
-from dawam.activities.operations.shelves import MAX_DESCRIPTION_CHARACTERS, MAX_LISTED
-from dawam.activities.operations.skills import discover
-from dawam.session.configuration import Skill
+from dawam.activities.workspace import search_paths
+from dawam.activities.workspace.instructions import MAX_CHARACTERS, read_instructions
+from dawam.activities.workspace.search_paths import MAX_DESCRIPTION_CHARACTERS, MAX_LISTED
+from dawam.activities.workspace.skills import discover
+from dawam.session.settings.configuration import Skill
 
 
 def write(root, content, name="demo", client=".agents", file="SKILL.md"):
@@ -41,7 +41,7 @@ async def test_nested_skills_are_listed_and_loaded(bench):
 
 
 async def test_search_of_too_many_nested_folders_ends_with_a_warning(bench, monkeypatch):
-    monkeypatch.setattr(shelves, "MAX_NESTED_FOLDERS", 1)
+    monkeypatch.setattr(search_paths, "MAX_NESTED_FOLDERS", 1)
     for name in ("a/1", "a/2", "b", "c"):
         write(bench.workspace, skill("Does"), name)
     skills, (warning,) = discover(bench.workspace, None)

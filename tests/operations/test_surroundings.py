@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from dawam.activities.operations.instructions import read_instructions
-from dawam.activities.operations.surroundings import surroundings
 from dawam.activities.sandbox.git_setup import repository_of
+from dawam.activities.workspace.host_description import surroundings
+from dawam.activities.workspace.instructions import read_instructions
 
 
 def git(folder, *words):

@@ -6,7 +6,7 @@ import random
 import pytest
 from PIL import Image, ImageCms
 
-from dawam.store.blobs import get_blob
+from dawam.store.blobs.base import get_blob
 
 
 async def view(bench, image, format="PNG", **options):

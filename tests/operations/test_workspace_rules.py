@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from dawam.activities.operations.files import Bounds
-from dawam.activities.operations.workspace_rules import MAX_RULES, read_rules
-from dawam.session.configuration import RuleLists
+from dawam.activities.tools.files.reading import Bounds
+from dawam.activities.workspace.rules import MAX_RULES, read_rules
 from dawam.session.errors import UsageError
+from dawam.session.settings.configuration import RuleLists
 
 DENIES_RM = '{\n  "permissions": {"deny": ["Bash(rm:*)"]}\n}\n'
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dawam.session.messages import ToolMessage
+from dawam.session.context.messages import ToolMessage
 from support import trajectories as cases
 from support.simulation import Simulation, working
 from support.trajectories import translated

@@ -2,12 +2,12 @@
 
 import pytest
 
-from dawam.session.draft import Draft
-from dawam.session.events import HostAway
-from dawam.session.importing import cut_loose
-from dawam.session.operations import Outcome
-from dawam.translators.bash import BashInputTranslator, BashOutputTranslator
-from dawam.translators.files import EditTranslator
+from dawam.session.calls.operations import Outcome
+from dawam.session.commands import HostAway
+from dawam.session.log.draft import Draft
+from dawam.session.log.importing import cut_loose
+from dawam.translators.tools.bash import BashInputTranslator, BashOutputTranslator
+from dawam.translators.tools.files import EditTranslator
 from support.simulation import call, working
 
 LISTENING = Outcome(output={"text": "Listening\n", "state": "still running"}, runs_on=True)

@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from dawam import ToolContext, UsageError, tool
-from dawam.session.operations import Outcome
+from dawam.session.calls.operations import Outcome
 from dawam.session.state import KEPT_ARGUMENTS
 from dawam.tools import context_types
 from dawam.translators.registry import Registry

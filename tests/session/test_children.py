@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from dawam.session.configuration import AgentDefinition
-from dawam.session.interim import interim_answer
-from dawam.session.messages import Usage
-from dawam.session.tree import child_id
+from dawam.session.context.messages import Usage
+from dawam.session.inputs.interim import interim_answer
+from dawam.session.settings.configuration import AgentDefinition
+from dawam.session.subagents.protocol import child_id
 from support.simulation import SITE, call
 from support.tree import Tree, agent
 
@@ -290,7 +290,7 @@ def test_agents_count_for_the_input_that_led_to_them_whatever_inputs_come_betwee
 
 
 def test_agent_call_behind_more_held_calls_than_a_bulletin_lists_still_starts(monkeypatch):
-    monkeypatch.setattr("dawam.session.posts._MOST_LISTED", 2)
+    monkeypatch.setattr("dawam.session.signals._MOST_LISTED", 2)
     tree = Tree(approvals={"Bash": "ask"})
     tree.root.model_calls(agent())
     tree[ONE].model_calls("a", "b", agent())

@@ -3,8 +3,8 @@
 import pytest
 
 from dawam import tool
-from dawam.session.inheritance import inheritance
-from dawam.translators.agent import AgentTranslator
+from dawam.session.subagents.inheritance import inheritance
+from dawam.translators.tools.agent import AgentTranslator
 from support.simulation import Simulation, call
 
 PAINT = {"client_tools": [{"name": "paint"}]}

@@ -2,10 +2,10 @@
 
 import pytest
 
-from dawam.session.context import MAX_IMAGE_BYTES, MAX_IMAGES
-from dawam.session.messages import Usage
-from dawam.session.operations import Outcome
-from dawam.translators.skill_use import SkillUseTranslator
+from dawam.session.calls.operations import Outcome
+from dawam.session.context.builder import MAX_IMAGE_BYTES, MAX_IMAGES
+from dawam.session.context.messages import Usage
+from dawam.translators.tools.skill_use import SkillUseTranslator
 from support.simulation import Simulation, call, image, working
 
 SUMMARY = "[Summary of the conversation so far]\nthe summary"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dawam.session.operations import Outcome
+from dawam.session.calls.operations import Outcome
 from support.simulation import Simulation, call, working
 
 

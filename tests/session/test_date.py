@@ -1,6 +1,6 @@
 """The model knows today's date, however long ago its session began."""
 
-from dawam.session.prompt import date_at
+from dawam.session.context.prompt import date_at
 from support.simulation import SITE, Simulation
 
 DAY = 86_400

@@ -7,13 +7,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from dawam.session import inbox
+from dawam.session.calls.operations import Outcome
+from dawam.session.context.messages import Usage
 from dawam.session.errors import VersionError
-from dawam.session.messages import Usage
-from dawam.session.operations import Outcome
+from dawam.session.inputs import inbox
 from dawam.session.text import clean
-from dawam.store.segments import item_adapter, parse_items
-from dawam.translators.files import WriteTranslator
+from dawam.store.log.segments import item_adapter, parse_items
+from dawam.translators.tools.files import WriteTranslator
 from support.simulation import BUILT_IN, call, image, working
 from support.tree import Tree, agent
 

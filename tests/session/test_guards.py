@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from dawam.session.context.messages import Usage
 from dawam.session.coordinator import MAX_CORRECTIONS
-from dawam.session.messages import Usage
 from support.simulation import call, working
 
 

@@ -1,9 +1,9 @@
 """What an import does with a child's unread mail. `tests/integration/test_whole_trees.py` has the rest."""
 
-from dawam.session import inbox
-from dawam.session.draft import Draft
-from dawam.session.importing import cut_loose
-from dawam.session.tree import FROM_PARENT, Terms
+from dawam.session.inputs import inbox
+from dawam.session.log.draft import Draft
+from dawam.session.log.importing import cut_loose
+from dawam.session.subagents.protocol import FROM_PARENT, Terms
 from support.tree import Tree, agent
 
 

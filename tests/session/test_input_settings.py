@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from dawam.session import restrictions
-from dawam.session.configuration import Site
-from dawam.session.events import Operate
-from dawam.session.operations import WITHHELD
+from dawam.session.calls.operations import WITHHELD
+from dawam.session.commands import Operate
+from dawam.session.settings import restrictions
+from dawam.session.settings.configuration import Site
 from dawam.session.state import REMEMBERED_INPUTS
 from support.simulation import BUILT_IN, Simulation, working
 from support.simulation_rules import RUNNING

@@ -6,12 +6,12 @@ from collections import Counter
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from dawam.session.calls.operations import Outcome
+from dawam.session.commands import HostAway
+from dawam.session.context.messages import Usage
 from dawam.session.coordinator import REMINDER
-from dawam.session.events import HostAway
-from dawam.session.forks import current_branch
-from dawam.session.items import input_id
-from dawam.session.messages import Usage
-from dawam.session.operations import Outcome
+from dawam.session.log.forks import current_branch
+from dawam.session.log.items import input_id
 from dawam.session.state import State
 from support.simulation import BUILT_IN, Simulation, call, image
 

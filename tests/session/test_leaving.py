@@ -2,10 +2,10 @@
 
 import pytest
 
-from dawam.session.configuration import RuleLists
-from dawam.session.draft import Draft
-from dawam.session.importing import cut_loose
-from dawam.translators.builtin import Toolbox
+from dawam.session.log.draft import Draft
+from dawam.session.log.importing import cut_loose
+from dawam.session.settings.configuration import RuleLists
+from dawam.translators.tools.builtin import Toolbox
 from support.simulation import SITE, Simulation, call
 
 FILE_TOOLS = [Toolbox([]).known[name] for name in ("Read", "Edit", "Write")]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dawam.session.context import build_context
-from dawam.session.events import MAX_RUNNING_OPERATIONS, HostAway
+from dawam.session.commands import MAX_RUNNING_OPERATIONS, HostAway
+from dawam.session.context.builder import build_context
 from support.simulation import Simulation, call, working
 from support.simulation_rules import RUNNING
 

@@ -8,9 +8,9 @@ from itertools import pairwise
 import pytest
 
 from dawam.activities.llm.failures import classify
-from dawam.session.budget import CHARACTERS_PER_TOKEN
-from dawam.session.messages import AssistantMessage, ToolMessage
-from dawam.session.operations import Outcome
+from dawam.session.calls.operations import Outcome
+from dawam.session.context.messages import AssistantMessage, ToolMessage
+from dawam.session.context.sizes import CHARACTERS_PER_TOKEN
 from dawam.session.state import State
 from support.picky import POISON, Picky
 from support.provider_script import Fail, Msg

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dawam.session.messages import Usage, UserMessage
-from dawam.session.operations import Outcome
+from dawam.session.calls.operations import Outcome
+from dawam.session.context.messages import Usage, UserMessage
 from support.simulation import call, image, working
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from dawam.session.repeats import MOST_INVALID, MOST_REPEATS, TOLD_AT
-from dawam.session.turns import MAX_NUDGES
+from dawam.session.turns.lifecycle import MAX_NUDGES
+from dawam.session.turns.repeats import MOST_INVALID, MOST_REPEATS, TOLD_AT
 from support.simulation import call, working
 
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from dawam.session.events import Ask, Failure
-from dawam.session.messages import Usage
+from dawam.session.commands import Ask, Failure
+from dawam.session.context.messages import Usage
 from dawam.session.summary import Summary, gist
 from support.simulation import call, working
 from support.tree import Tree, agent

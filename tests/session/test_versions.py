@@ -5,10 +5,10 @@ import json
 import pytest
 
 from dawam.session.errors import VersionError
-from dawam.session.mailbox import Screened
+from dawam.session.inputs.pending import Screened
 from dawam.session.state import State
-from dawam.session.stepper import RULES, Step
-from dawam.store.segments import parse_items
+from dawam.session.step_loop import RULES, Step
+from dawam.store.log.segments import parse_items
 from dawam.workflows.payloads import Checkpoint
 
 
@@ -69,7 +69,7 @@ def test_run_acts_on_the_recorded_step_and_not_on_what_it_would_decide_now(sessi
 
 def test_redelivered_malformed_input_is_known_whatever_the_words_of_its_error(session, monkeypatch):
     session.signal('{"id": "bad", "type": "letter"}')
-    monkeypatch.setattr("dawam.session.inbox.explain", lambda _: "in other words")
+    monkeypatch.setattr("dawam.session.inputs.inbox.explain", lambda _: "in other words")
     session.signal('{"id": "bad", "type": "letter"}')
     session.signal('{"id": "bad", "type": "parcel"}')
     assert [item.reason == "in other words" for item in session.items("rejected")] == [False, True]

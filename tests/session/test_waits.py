@@ -5,10 +5,10 @@ import json
 import pytest
 
 from dawam import tool
-from dawam.session.interim import interim_answer
-from dawam.session.operations import Outcome, Wait
-from dawam.session.posts import MAX_REPLY_BYTES
-from dawam.translators.waiting import AskUserTranslator, SleepTranslator
+from dawam.session.calls.operations import Outcome, Wait
+from dawam.session.inputs.interim import interim_answer
+from dawam.session.signals import MAX_REPLY_BYTES
+from dawam.translators.tools.waiting import AskUserTranslator, SleepTranslator
 from support.simulation import Simulation, call, working
 from support.simulation_rules import RUNNING
 

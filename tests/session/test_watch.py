@@ -2,9 +2,9 @@
 
 import pytest
 
-from dawam.session.events import HostAway
-from dawam.session.operations import Outcome
-from dawam.session.watch import LAST_CALL, MAX_ERRORS, MAX_TRIES, Locate, Try, Watch
+from dawam.session.calls.dispatch import LAST_CALL, MAX_ERRORS, MAX_TRIES, Locate, Try, Watch
+from dawam.session.calls.operations import Outcome
+from dawam.session.commands import HostAway
 from support.simulation import call, working
 
 LOST = Outcome(state="lost", error="from the host")

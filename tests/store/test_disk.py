@@ -5,7 +5,7 @@ import os
 import pytest
 
 from dawam.activities.operations.claim import Claim
-from dawam.store.disk import write_atomically
+from dawam.store.blobs.disk import write_atomically
 
 F_FULLFSYNC = 51
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from dawam.session.errors import BlobError, UsageError, VersionError
-from dawam.store.blobs import FolderStore, get_blob, put_blob
-from dawam.store.encryption import EncryptedStore, Keyring, is_encrypted
+from dawam.store.blobs.base import FolderStore, get_blob, put_blob
+from dawam.store.blobs.encryption import EncryptedStore, Keyring, is_encrypted
 
 OLD = base64.b64encode(bytes(range(32))).decode()
 NEW = base64.b64encode(bytes(range(224, 256))).decode()
@@ -73,5 +73,5 @@ async def test_store_encrypts_new_blobs_and_still_reads_plain_ones(tmp_path):
 
 
 def test_cryptography_is_not_imported_without_keys():
-    code = "import sys, dawam.store.encryption as e; e.is_encrypted(b'{}'); print('cryptography' in sys.modules)"
+    code = "import sys, dawam.store.blobs.encryption as e; e.is_encrypted(b'{}'); print('cryptography' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

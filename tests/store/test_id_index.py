@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from dawam.session.items import Received
-from dawam.store import id_index, segments
-from dawam.store.segments import Segments
+from dawam.session.log.items import Received
+from dawam.store.log import id_index, segments
+from dawam.store.log.segments import Segments
 
 
 class Memory(dict):

@@ -9,10 +9,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from dawam.session.errors import BlobError, StoreUnavailableError, UsageError
-from dawam.store import s3
-from dawam.store.blobs import FolderStore, update_blob
-from dawam.store.encryption import EncryptedStore, Keyring
-from dawam.store.s3 import S3Store
+from dawam.store.blobs import s3
+from dawam.store.blobs.base import FolderStore, update_blob
+from dawam.store.blobs.encryption import EncryptedStore, Keyring
+from dawam.store.blobs.s3 import S3Store
 from support.s3 import ACCESS_KEY, SECRET_KEY, answering, seaweed
 
 REQUESTS = {"get": ["a/b"], "put": ["a/b", b"x"], "delete": ["a/b"], "keys": ["a"]}

@@ -8,12 +8,12 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
 from dawam import Result, Work
-from dawam.store.blobs import FolderStore
-from dawam.store.codec import data_converter
-from dawam.translators.bash import BashTranslator
+from dawam.store.blobs.base import FolderStore
+from dawam.store.blobs.codec import data_converter
 from dawam.translators.registry import Registry
-from dawam.translators.view_image import ViewImageTranslator
-from dawam.workflows.equip import Equip
+from dawam.translators.tools.bash import BashTranslator
+from dawam.translators.tools.view_image import ViewImageTranslator
+from dawam.workflows.interceptor import Equip
 from dawam.workflows.relay import Relay
 from dawam.workflows.session import Session
 

@@ -9,7 +9,7 @@ from temporalio.workflow import NondeterminismError
 
 from dawam import Answer, Settings
 from dawam.session.coordinator import Opening
-from dawam.session.resolving import Configuring
+from dawam.session.settings.resolving import Configuring
 from dawam.session.state import State
 from dawam.workflows.payloads import Activity, Checkpoint, Order, Position, Question
 from support.durable import echo

@@ -22,7 +22,7 @@ async def test_rejections_replay_when_a_library_words_its_errors_otherwise(scene
     def reworded(error):
         return explain(error).replace("Input ", "The value ").replace("Field ", "A field is ").replace("Extra", "More")
 
-    for module in ("inbox", "rules_1"):
+    for module in ("inputs.inbox", "compat.workflow_v1"):
         monkeypatch.setattr(f"dawam.session.{module}.explain", reworded)
     shutil.unpack_archive(SCENES / f"{scene}.zip", tmp_path)
     for history in runs(tmp_path):

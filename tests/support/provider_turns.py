@@ -1,6 +1,6 @@
 """What tests of adapters build their requests and replies from."""
 
-from dawam.session.messages import AssistantMessage, Reply, ToolCall, ToolMessage, UserMessage
+from dawam.session.context.messages import AssistantMessage, Reply, ToolCall, ToolMessage, UserMessage
 
 from .provider_script import Raw
 from .provider_streams import sse

@@ -14,7 +14,7 @@ import psutil
 from temporalio.service import RPCError
 
 from dawam import Client, Worker
-from dawam.server import embedded
+from dawam.embedded import server
 
 from .sandbox import HAS_SANDBOX
 
@@ -131,11 +131,11 @@ class Rig:
         """Move `client` and later workers to a new, empty server, and give its folder."""
         folder = self.folder / "server"
         try:
-            self.setenv(TEMPORAL_ADDRESS=(await asyncio.to_thread(embedded.start, folder, ports=None)).address)
+            self.setenv(TEMPORAL_ADDRESS=(await asyncio.to_thread(server.start, folder, ports=None)).address)
             self.client = await self.connect()
             yield folder
         finally:
-            embedded.stop(folder)
+            server.stop(folder)
 
     async def worker(self, **options):
         """A worker in this process: `async with await rig.worker():`."""

@@ -11,31 +11,31 @@ from contextlib import contextmanager
 from copy import copy
 from typing import ClassVar
 
-from dawam.session.asking import Compacting, failure_of, with_omission, with_remedies
-from dawam.session.budget import CHARACTERS_PER_TOKEN
-from dawam.session.configuration import Site
-from dawam.session.conversation import asked_model, configuration_of
+from dawam.session.calls.operations import Outcome
+from dawam.session.commands import Ask, Check, Configure, Failure, Operate, Preview, Rewind, Verdict
+from dawam.session.context.conversation import asked_model, configuration_of
+from dawam.session.context.messages import Image, ToolCall
+from dawam.session.context.sizes import CHARACTERS_PER_TOKEN
 from dawam.session.coordinator import Opening
 from dawam.session.errors import UsageError
-from dawam.session.events import Ask, Check, Configure, Failure, Operate, Preview, Rewind, Verdict
-from dawam.session.forks import current_branch, fork_beside, rewind, with_sandbox
-from dawam.session.items import Responded, used_ids
-from dawam.session.mailbox import Screened
-from dawam.session.messages import Image, ToolCall
-from dawam.session.operations import Outcome
-from dawam.session.remedies import remedied, request_for
-from dawam.session.resolving import Configuring, Resolver
-from dawam.session.settings import Settings
+from dawam.session.inputs.pending import Screened
+from dawam.session.log.forks import current_branch, fork_beside, rewind, with_sandbox
+from dawam.session.log.items import Responded, used_ids
+from dawam.session.settings.configuration import Site
+from dawam.session.settings.fields import Settings
+from dawam.session.settings.resolving import Configuring, Resolver
 from dawam.session.state import State
 from dawam.session.status import Status
-from dawam.session.stepper import Step, Stepper
-from dawam.session.structured import check_answer
+from dawam.session.step_loop import Step, Stepper
+from dawam.session.subagents.protocol import Diff
 from dawam.session.text import clean
-from dawam.session.tree import Diff
-from dawam.translators.bash import BashTranslator
-from dawam.translators.cancel import CancelTranslator
+from dawam.session.turns.asking import Compacting, failure_of, with_omission, with_remedies
+from dawam.session.turns.output_schema import check_answer
+from dawam.session.turns.remedies import remedied, request_for
 from dawam.translators.registry import Registry
-from dawam.translators.view_image import ViewImageTranslator
+from dawam.translators.tools.bash import BashTranslator
+from dawam.translators.tools.cancel import CancelTranslator
+from dawam.translators.tools.view_image import ViewImageTranslator
 
 from .simulation_rules import Sent, check_complete, check_prefix, check_valid, signatures
 

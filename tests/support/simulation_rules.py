@@ -5,11 +5,11 @@ import re
 import zlib
 from dataclasses import dataclass
 
-from dawam.session import conversation
-from dawam.session.context import MAX_IMAGE_BYTES, MAX_IMAGES, Context
-from dawam.session.items import Remedies, Report
-from dawam.session.messages import AssistantMessage, ToolMessage, UserMessage
-from dawam.session.settings import Settings
+from dawam.session.context import conversation
+from dawam.session.context.builder import MAX_IMAGE_BYTES, MAX_IMAGES, Context
+from dawam.session.context.messages import AssistantMessage, ToolMessage, UserMessage
+from dawam.session.log.items import Remedies, Report
+from dawam.session.settings.fields import Settings
 
 RUNNING = "(the placeholder)"
 _INVALID = re.compile("[\x00\ud800-\udfff]")

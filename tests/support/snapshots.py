@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 
 from dawam.config import Config
-from dawam.local.snapshots.restore import plan, restore, steps_of
-from dawam.local.snapshots.scan import Scope
-from dawam.local.snapshots.timeline import Keeper
+from dawam.local.checkpoints.restore import plan, restore, steps_of
+from dawam.local.checkpoints.scan import Scope
+from dawam.local.checkpoints.timeline import Keeper
 
 
 class Bench:

@@ -3,9 +3,9 @@
 import json
 from pathlib import PurePath
 
-from dawam.cli.render.atif import Translation
-from dawam.session.messages import Usage
-from dawam.session.operations import Outcome
+from dawam.frontends.cli.render.atif import Translation
+from dawam.session.calls.operations import Outcome
+from dawam.session.context.messages import Usage
 
 from .simulation import call, image, working
 from .tree import Tree, agent

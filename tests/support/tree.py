@@ -1,12 +1,12 @@
 """A tree of simulated sessions. It stands in for Temporal in starting children and carrying signals between them."""
 
+from dawam.session.commands import Spawn, Started
 from dawam.session.coordinator import Opening
-from dawam.session.events import Spawn, Started
-from dawam.session.inheritance import inheritance
-from dawam.session.posts import TreePost
-from dawam.session.tree import Bulletin
-from dawam.translators.agent import AgentTranslator
-from dawam.translators.waiting import AskUserTranslator, SleepTranslator
+from dawam.session.signals import TreePost
+from dawam.session.subagents.inheritance import inheritance
+from dawam.session.subagents.protocol import Bulletin
+from dawam.translators.tools.agent import AgentTranslator
+from dawam.translators.tools.waiting import AskUserTranslator, SleepTranslator
 
 from .simulation import Simulation, call
 

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from dawam.session.operations import Work
-from dawam.translators.policy import Judge, Source, Use
+from dawam.session.calls.operations import Work
+from dawam.translators.policy.decision import Judge, Source, Use
 
 
 def use(tool, text, workspace="/home/me/ws"):

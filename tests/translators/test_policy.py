@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from dawam.session.approval_rules import impossible_rules, split_rules
-from dawam.session.operations import Work
-from dawam.session.restrictions import both, loosened, strictest
-from dawam.translators.policy import Judge, Source, Use
+from dawam.session.calls.operations import Work
+from dawam.session.settings.restrictions import both, loosened, strictest
+from dawam.session.settings.rule_checks import impossible_rules, split_rules
+from dawam.translators.policy.decision import Judge, Source, Use
 
 TOOLS = ("Bash", "Read", "Edit", "Write", "BashInput", "BashOutput", "Cancel")
 

@@ -6,12 +6,12 @@ import sys
 import pytest
 from pydantic import BaseModel
 
+from dawam.session.calls.operations import Outcome, Result, Work
 from dawam.session.errors import UsageError
-from dawam.session.operations import Outcome, Result, Work
 from dawam.translators.base import ModelTranslator, plain_result
-from dawam.translators.builtin import Toolbox
-from dawam.translators.function import FunctionTranslator
 from dawam.translators.registry import Registry
+from dawam.translators.tools.builtin import Toolbox
+from dawam.translators.tools.function import FunctionTranslator
 from support.simulation import call, working
 
 WORK = [Work(type="custom")]

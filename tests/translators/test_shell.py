@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from dawam.translators.shell import read_line
+from dawam.translators.policy.shell import read_line
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from starlette.applications import Starlette
 
 import dawam
-from dawam.web.serving import HOLDER
+from dawam.frontends.web.serving import HOLDER
 from support.browser import chromium
 from support.obedient import obedient
 from support.provider import Call, Say

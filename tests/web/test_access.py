@@ -7,17 +7,17 @@ import pytest
 from pydantic import BaseModel
 
 from dawam import Access, Answer, Item, Live, Settings, UsageError
-from dawam.session import inbox
-from dawam.session import items as log
-from dawam.session.spent import Spent
+from dawam.frontends.web import shown
+from dawam.frontends.web.access import GRANTS, RefusalError
+from dawam.frontends.web.events import changes
+from dawam.frontends.web.serving import HOLDER
+from dawam.session.budget.spent import Spent
+from dawam.session.inputs import inbox
+from dawam.session.log import items as log
 from dawam.session.state import State
 from dawam.session.status import Status
-from dawam.session.tree import Bulletin, CallStatus, Diff
-from dawam.store.segments import parse_items
-from dawam.web import shown
-from dawam.web.access import GRANTS, RefusalError
-from dawam.web.events import changes
-from dawam.web.serving import HOLDER
+from dawam.session.subagents.protocol import Bulletin, CallStatus, Diff
+from dawam.store.log.segments import parse_items
 from support.tree import Tree, agent
 
 CUSTOMER = {"labels": {"user": "ann"}, "write": True}

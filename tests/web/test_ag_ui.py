@@ -10,7 +10,7 @@ from uuid import uuid4
 
 import pytest
 
-from dawam.web.access import GRANTS
+from dawam.frontends.web.access import GRANTS
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
 

@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 
 from dawam import tool
-from dawam.web.access import GRANTS
+from dawam.frontends.web.access import GRANTS
 from support.web import mounted
 
 PAINT = {"name": "paint", "description": "Colour the page", "parameters": {"type": "object"}}

@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from dawam.store.history import History
-from dawam.web import exchange, feeds
+from dawam.frontends.web import exchange, feeds
+from dawam.store.log.history import History
 from support.obedient import WAIT
 from support.provider import Say
 from support.rig import until

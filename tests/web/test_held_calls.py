@@ -5,8 +5,8 @@ from uuid import uuid4
 
 import pytest
 
+from dawam.frontends.web.serving import HOLDER
 from dawam.local import approval_card
-from dawam.web.serving import HOLDER
 from support.rig import until
 from support.sandbox import needs_sandbox
 from support.web import at, folder_of

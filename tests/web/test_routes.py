@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from dawam import Settings
-from dawam.web.access import GRANTS
+from dawam.frontends.web.access import GRANTS
 from support.rig import until
 from support.web import at, mounted
 
@@ -181,7 +181,7 @@ async def test_without_the_extra_the_package_imports_and_says_what_to_install(ri
 import sys
 sys.modules["starlette"] = None
 from dawam import *
-from dawam.cli.main import main
+from dawam.frontends.cli.main import main
 try:
     asgi(None, authorize=print)
 except UsageError as error:

@@ -10,7 +10,7 @@ import pytest
 
 import dawam
 from dawam import Settings
-from dawam.web.access import GRANTS
+from dawam.frontends.web.access import GRANTS
 from support.provider import Call, Fail, Say
 from support.rig import until
 from support.web import Http, at, folder_of, listening

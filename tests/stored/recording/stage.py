@@ -1,6 +1,7 @@
 """Where a scene is played: a server, a home and a scripted model of its own, under names that fit any machine."""
 
 import asyncio
+import importlib
 import json
 import os
 import re
@@ -9,7 +10,7 @@ import sqlite3
 import sys
 import tempfile
 from collections import deque
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,10 +23,11 @@ from support.rig import Rig, until
 from .script import obey
 from .workspaces import fixed_workspace
 
-try:
-    from dawam.server import embedded
-except ImportError:  # The first release keeps this module at its root.
-    from dawam import embedded
+# Scenes also run against each release, and the module has had another place in each.
+for place in ("dawam.embedded.server", "dawam.server.embedded", "dawam.embedded"):
+    with suppress(ImportError):
+        embedded = importlib.import_module(place)
+        break
 
 NAME = "stored"
 """Stands for the queue, the host and the machine, so that a set says nothing of where it was made."""

@@ -1,0 +1,231 @@
+"""The model activity: one turn, from a position in the log to the item that records its response."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from dawam.activities.bell import Bell
+from dawam.activities.credentials import Credentials
+from dawam.activities.heartbeat import heartbeating, slow_interval
+from dawam.activities.log.journal import Journal
+from dawam.activities.log.restores import load_images
+from dawam.activities.operations.bugs import log_bug
+from dawam.activities.spans import Spans
+from dawam.session.budget.spending import RESERVED_ATTEMPTS
+from dawam.session.budget.spent import Estimate
+from dawam.session.commands import Failure
+from dawam.session.context import sizes
+from dawam.session.context.builder import Context, ContextBuilder
+from dawam.session.context.conversation import asked_model, configuration_of
+from dawam.session.context.messages import Reply, Request, ToolCall, Usage
+from dawam.session.errors import DawamError, StoreUnavailableError
+from dawam.session.log.items import Compacted, Item, Responded, Turn
+from dawam.session.settings.configuration import Configuration
+from dawam.session.text import clean, clean_json, shorten
+from dawam.session.turns.asking import Compacting, failure_of, with_omission, with_remedies
+from dawam.session.turns.remedies import request_for
+from dawam.store.blobs.base import BlobStore, session_key
+from dawam.workflows.payloads import Activity, Question
+
+from . import prices
+from .attempt import MOST_LOST, Attempt
+from .base import ProviderError
+from .events import is_watched
+from .providers import Providers
+
+_HEARTBEATS_A_SECOND = 60
+_SLOWEST_INTERVAL = 0.6
+
+
+@dataclass(frozen=True)
+class _Asked:
+    model: str
+    """The session's own, or a fallback."""
+    configuration: Configuration
+    attempt: Attempt
+
+
+class Model:
+    def __init__(
+        self,
+        journal: Journal,
+        store: BlobStore,
+        providers: Providers,
+        build_context: ContextBuilder,
+        credentials: Credentials,
+        bell: Bell,
+        stream_interval: float,
+    ) -> None:
+        self._journal = journal
+        self._store = store
+        self._providers = providers
+        self._build_context = build_context
+        self._credentials = credentials
+        self._spans = Spans(credentials)
+        self._stream_interval = stream_interval
+        self._bell = bell
+        self._fast: set[Attempt] = set()
+
+    @activity.defn(name=Activity.ASK)
+    async def ask(self, question: Question) -> Responded | Compacted | Failure:
+        attempt = Attempt(is_hasty=bool(question.hasty))
+        if attempt.lost >= MOST_LOST:
+            message = f"the worker died or stalled during each of {attempt.lost} attempts, so no further one is sent"
+            return Failure(message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off)
+        if question.budgeted and attempt.cut_off >= RESERVED_ATTEMPTS:
+            message = attempt.error or "the worker died or stalled during the request"
+            return Failure(
+                message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off, down=True, may_retry=True
+            )
+        session = activity.info().workflow_id or ""
+        is_watched.set(partial(self._bell.is_ringing, session))
+        try:
+            with (
+                heartbeating(partial(self._interval, session, attempt), attempt.progress) as beat,
+                self._bell.heard_by(session, beat),
+            ):
+                if attempt.count > 1:
+                    beat()  # Or this attempt would go uncounted if it were lost too.
+                result = await self._ask(question, attempt)
+        finally:
+            self._fast.discard(attempt)
+        return _with_attempts(result, attempt)
+
+    async def _ask(self, question: Question, attempt: Attempt) -> Responded | Compacted | Failure:
+        try:
+            items = await self._journal.window(question)
+            # What was recorded after the turn began belongs to the next.
+            while not isinstance(turn := items[-1], Turn):
+                items.pop()
+            attempt.turn = turn.number
+            self._journal.partial_replies.add(attempt)
+            configuration = configuration_of(items)
+            asked = _Asked(asked_model(items, configuration), configuration, attempt)
+            if question.compacting:
+                return await self._compact(items, question.compacting, asked)
+            return await self._respond(items, asked)
+        except (ApplicationError, RPCError, StoreUnavailableError) as error:
+            if not isinstance(error, ApplicationError) or error.type != "ProviderError":
+                attempt.was_not_sent()
+            raise
+        except Exception as error:
+            return Failure(message=self._describe(error))
+
+    def _interval(self, session: str, attempt: Attempt) -> float:
+        if not self._bell.is_ringing(session):
+            self._fast.discard(attempt)
+            return slow_interval()
+        self._fast.add(attempt)
+        # Many watched streams heartbeat less often each, or they would take a core of the server.
+        shared = min(len(self._fast) / _HEARTBEATS_A_SECOND, _SLOWEST_INTERVAL)
+        return min(max(self._stream_interval, shared), slow_interval())
+
+    async def _respond(self, items: Sequence[Item], asked: _Asked) -> Responded | Failure:
+        with self._hiding_bugs("the context builder"):
+            model, context = asked.model, request_for(items, self._build_context)
+        reply = await self._complete(context, asked, summary=False)
+        if isinstance(reply, Failure):
+            return with_remedies(reply, items, context)
+        calls = tuple(ToolCall(name=clean(call.name)[:256], arguments=clean(call.arguments)) for call in reply.calls)
+        usage, counted = _usage(context, reply)
+        return Responded(
+            model=model,
+            text=clean(reply.text) or None,
+            calls=calls or None,
+            stop=None if reply.stop == "end" else reply.stop,
+            replay=clean_json(reply.replay),
+            usage=usage,
+            cost=prices.cost(model, counted, self._providers.prices),
+            tokens=counted.input_tokens + counted.output_tokens,
+            report=context.report,
+        )
+
+    async def _compact(self, items: Sequence[Item], compacting: Compacting, asked: _Asked) -> Compacted | Failure:
+        plan = compacting.plan(items)
+        if plan.request is None:
+            return plan.finish()
+        reply = await self._complete(plan.request, asked, summary=True)
+        if isinstance(reply, Failure):
+            return with_omission(reply, plan)
+        summary = "" if reply.stop == "refusal" else clean(reply.text).strip()
+        usage, counted = _usage(plan.request, reply)
+        paid = {
+            "usage": usage,
+            "cost": prices.cost(asked.model, counted, self._providers.prices),
+            "estimated_tokens": None if usage else counted.input_tokens + counted.output_tokens,
+        }
+        return plan.finish(summary, "the model wrote no summary").model_copy(update=paid)
+
+    async def _complete(self, context: Context, asked: _Asked, *, summary: bool) -> Reply | Failure:
+        configuration, attempt = asked.configuration, asked.attempt
+        adapter, model = self._providers.resolve(asked.model)
+        settings, session = configuration.settings, activity.info().workflow_id or ""
+        messages, images = await load_images(self._store, context)
+        request = Request(
+            model=model,
+            system=context.system,
+            messages=messages,
+            tools=context.tools,
+            effort=settings.effort,
+            max_output_tokens=settings.max_output_tokens,
+            output_schema=None if summary else settings.output_schema,
+            cache_key=session_key(session),
+            images=images,
+        )
+        send = partial(adapter.complete, request, (lambda _: None) if summary else attempt.add_text)
+        try:
+            with self._hiding_bugs("the adapter"):
+                return await self._spans.chat(session, attempt.turn, asked.model.partition(":")[0], request, send)
+        except ProviderError as error:
+            message = self._describe(error)
+            if error.was_cut_off or attempt.text:
+                attempt.broke_off()
+            if error.kind != "transient" or (attempt.is_hasty and error.cause):
+                return failure_of(message, error.kind, error.cause)
+            attempt.retry(message, error.retry_after, configuration.retry_for)
+            wish = f"The provider asks for a wait of {error.retry_after:.0f} s. " if error.retry_after else ""
+            advice = f"{wish}Another try would pass the {configuration.retry_for:g} s that --retry-for allows"
+            return failure_of(f"{message}\n{advice}", error.kind, error.cause, was_retried=True)
+
+    @contextmanager
+    def _hiding_bugs(self, place: str) -> Iterator[None]:
+        """An exception's message may hold a secret, so only its type goes into the session's log."""
+        try:
+            yield
+        except DawamError:
+            raise
+        except Exception as error:
+            log_bug(self._credentials, place, error, activity.info().workflow_id)
+            raise DawamError(f"{place} raised {type(error).__name__}. The worker's log has the rest") from None
+
+    def _describe(self, error: Exception) -> str:
+        message = str(error) if isinstance(error, DawamError) else f"{type(error).__name__}: {error}"
+        return shorten(clean(self._credentials.redact(message)), 4000)
+
+
+def _with_attempts(result: Responded | Compacted | Failure, attempt: Attempt) -> Responded | Compacted | Failure:
+    """An attempt that was cut off is taken to have cost what the whole one did."""
+    found: dict[str, object] = {"attempts": attempt.count if attempt.count > 1 else None}
+    match result:
+        case Failure():
+            found |= {"cut_off": attempt.cut_off or None, "text": attempt.text or None}
+        case Responded() if attempt.cut_off:
+            found["cut_off"] = Estimate(tokens=result.tokens, cost=result.cost or 0) * attempt.cut_off
+        case Compacted(usage=usage) if attempt.cut_off:
+            tokens = usage.input_tokens + usage.output_tokens if usage else result.estimated_tokens
+            found["cut_off"] = Estimate(tokens=tokens or 0, cost=result.cost or 0) * attempt.cut_off
+    return result.model_copy(update=found)
+
+
+def _usage(context: Context, reply: Reply) -> tuple[Usage | None, Usage]:
+    """The usage that the provider reported, and that which budgets count: the same, or else an estimate."""
+    if reply.usage and reply.usage.input_tokens:
+        return reply.usage, reply.usage
+    written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
+    per_token = sizes.CHARACTERS_PER_TOKEN
+    return None, Usage(input_tokens=context.characters // per_token, output_tokens=written // per_token)

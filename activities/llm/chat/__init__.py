@@ -1,0 +1,1 @@
+"""The Chat Completions protocol, which many servers speak, each in its own way."""

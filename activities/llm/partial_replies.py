@@ -1,0 +1,59 @@
+"""Keeping the text of a reply that is interrupted.
+
+The workflow decides to end a turn, but only the request knows what has been written so far. So the activity that
+records the step adds the text. The request is most often in the same process. If not, its last heartbeat has the text.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from temporalio import activity
+from temporalio.service import RPCError
+
+from dawam.session.log.items import Aborted, Compacted, Item, Responded
+from dawam.store.live import progress_of
+from dawam.store.log.history import History
+from dawam.store.lru import Lru
+
+from .attempt import Attempt
+
+_MOST_REQUESTS = 2000
+_PATIENCE = 1
+"""Seconds. An interrupt must not wait long for this."""
+
+
+class PartialReplies:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._attempts: Lru[Attempt] = Lru(_MOST_REQUESTS)
+        """By run. One stays until its turn's end is recorded, since an interrupt can overtake a complete response."""
+
+    def add(self, attempt: Attempt) -> None:
+        self._attempts.put(_run(), attempt, 1)
+
+    def forget(self, items: Sequence[Item]) -> None:
+        if any(isinstance(item, Responded | Compacted | Aborted) for item in items):
+            self._attempts.discard(_run())
+
+    async def kept_in(self, items: Sequence[Item]) -> tuple[Item, ...]:
+        kept = list(items)
+        for index, item in enumerate(items):
+            if isinstance(item, Aborted) and item.cause == "interrupt" and item.turn:
+                kept[index] = item.model_copy(update={"text": await self._text(item.turn) or None})
+        return tuple(kept)
+
+    async def _text(self, turn: int) -> str:
+        attempt = self._attempts.get(_run())
+        if attempt and attempt.turn == turn and attempt.text:
+            return attempt.text
+        with suppress(RPCError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                latest = await self._history.describe(activity.info().workflow_id or "")
+                if latest and (progress := await progress_of(latest.raw_description, self._history, turn)):
+                    return f"…{progress.text}" if progress.offset else progress.text
+        return ""
+
+
+def _run() -> str:
+    return activity.info().workflow_run_id or ""

@@ -1,0 +1,1 @@
+"""The activities that keep the log: opening, recording, sealing and repairing it."""

@@ -1,0 +1,54 @@
+"""Making up for the signals that a run had recorded as sent when it was terminated, and that never arrived."""
+
+import uuid
+
+from temporalio.api.common.v1 import Payloads, WorkflowExecution
+from temporalio.api.workflowservice.v1 import SignalWorkflowExecutionRequest
+from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
+
+from dawam.session.subagents.protocol import Parent
+from dawam.store.log.history import UnconfirmedReply
+from dawam.workflows.payloads import LOOK
+
+
+async def resend(temporal: Client, session: str, unconfirmed: UnconfirmedReply) -> None:
+    """Safe to repeat, since Temporal takes a request's id once."""
+    post = unconfirmed.post
+    arguments = [] if post.to.empty else [post.reply.model_copy(update={"session": session})]
+    request = SignalWorkflowExecutionRequest(
+        namespace=temporal.namespace,
+        workflow_execution=WorkflowExecution(workflow_id=post.to.workflow_id),
+        signal_name=post.to.signal,
+        input=Payloads(payloads=await temporal.data_converter.encode(arguments)),
+        identity=temporal.identity,
+        request_id=str(uuid.uuid5(uuid.UUID(unconfirmed.run), str(unconfirmed.number))),
+    )
+    try:
+        if not await _has_arrived(temporal, unconfirmed):
+            await temporal.workflow_service.signal_workflow_execution(request, retry=True)
+    except RPCError as error:
+        # A target that has gone, or that never could be reached, must not keep the session from opening.
+        if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
+            raise
+
+
+async def tell_of_close(temporal: Client, parent: Parent) -> None:
+    """A child that has closed sends no more bulletins, so the parent is told to read the outcome from its log."""
+    try:
+        await temporal.get_workflow_handle(parent.session).signal(LOOK, parent.child)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+
+
+async def _has_arrived(temporal: Client, unconfirmed: UnconfirmedReply) -> bool:
+    """A run has one signal to a workflow under way at a time, so any that came from it since then is this one."""
+    if unconfirmed.sent_at is None:
+        return False
+    async for event in temporal.get_workflow_handle(unconfirmed.post.to.workflow_id).fetch_history_events():
+        signal = event.workflow_execution_signaled_event_attributes
+        is_ours = signal.external_workflow_execution.run_id == unconfirmed.run
+        if is_ours and event.event_time.ToNanoseconds() >= unconfirmed.sent_at:
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""MCP servers: their configuration, connections, tools and results."""

@@ -1,0 +1,235 @@
+"""One connection to an MCP server. Import this lazily: it loads the `mcp` package."""
+
+import asyncio
+import logging
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from typing import Any, TextIO
+
+import anyio
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, types
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
+from pydantic import ValidationError
+
+from dawam.activities.credentials import Credentials, mask_passwords
+from dawam.activities.operations.bugs import log_bug
+from dawam.session.errors import DawamError
+from dawam.session.text import one_line
+
+from .config import ServerConfig
+from .wire import STDIO_ENCODING, mend_response
+
+MAX_EVENT_BYTES = 64_000_000
+_PING_SECONDS = 5
+_STDERR_BYTES = 65_536
+
+logger = logging.getLogger(__name__)
+
+# These log addresses and what servers say, credentials included. Their failures reach us as exceptions anyway.
+for _logger in map(logging.getLogger, ("mcp.client", "httpx2")):
+    _logger.setLevel(_logger.level or logging.CRITICAL)
+
+
+class UnavailableError(DawamError):
+    """The connection could not be opened, so nothing was sent."""
+
+
+class Connection:
+    """Opens at once, in a task of its own, since the SDK must be left by the task that entered it. Never reopens."""
+
+    def __init__(self, name: str, config: ServerConfig, credentials: Credentials, timeout: float) -> None:
+        self.id = uuid.uuid4().hex
+        self.stateful = bool(config.command)
+        """Whether the server keeps state that ends with this connection."""
+        self._name = name
+        self._config = config
+        self._credentials = credentials
+        self._client: Client | None = None
+        self._failure = "the connection was closed"
+        self._stderr = b""
+        self.refusal = ""
+        """The HTTP status of the last request, if it was an error, to end a message with."""
+        self._calls: dict[object, Callable[[str], None]] = {}
+        self._has_logged_noise = False
+        self._retired = False
+        self._settled = asyncio.Event()
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
+        self.task = asyncio.create_task(self._hold(timeout))
+
+    async def opened(self) -> Client:
+        await self._settled.wait()
+        if self._client is None:
+            raise UnavailableError(self._failure + self.last_words())
+        return self._client
+
+    async def is_broken(self) -> bool:
+        """Asks the server. A call is never sent twice, so a dead connection must be found out before it is sent."""
+        if not self._settled.is_set():
+            return False
+        if self._client is None:
+            return True
+        try:
+            await self._client.session.send_request(types.PingRequest(), types.EmptyResult, _PING_SECONDS)
+        except ConnectionClosedError:
+            return True
+        except RequestTimeoutError:
+            return False  # Many servers do one thing at a time.
+        except MCPError as error:
+            # Newer protocols have no ping. Any other refusal over HTTP is how a server says that it forgot us.
+            return bool(self._config.url) and error.code != types.METHOD_NOT_FOUND
+        return False
+
+    async def list_tools(self) -> list[Any]:
+        """Every page's tools as they were on the wire."""
+        client = await self.opened()
+        if client.server_capabilities.tools is None:
+            return []
+        tools, cursors, cursor = [], set(), None
+        while True:
+            page = await client.list_tools(cursor=cursor)
+            tools += (page.meta or {})["listed"]
+            if not (cursor := page.next_cursor):
+                return tools
+            if cursor in cursors:
+                raise DawamError("its list of tools never ends")
+            cursors.add(cursor)
+
+    async def call(self, tool: str, arguments: dict[str, Any], on_noise: Callable[[str], None]) -> types.CallToolResult:
+        """`on_noise` hears each line that is not MCP, if the server wrote it while it had only this call."""
+        client = await self.opened()
+        self._calls[key := object()] = on_noise
+        try:
+            return await client.call_tool(tool, arguments)
+        finally:
+            del self._calls[key]
+            if self._retired:
+                self.retire()
+
+    def retire(self) -> None:
+        """Close once the calls in flight have ended."""
+        self._retired = True
+        if not self._calls:
+            self.close()
+
+    def close(self) -> None:
+        """Begin to close. `task` ends when the server's process has."""
+        self._scope.cancel()
+
+    def last_words(self) -> str:
+        """What the server last said of a failure outside the protocol, to end a message with."""
+        if stderr := " ".join(self._credentials.redact(self._stderr.decode(errors="replace")).split()):
+            return f". Its stderr ends: {stderr[-500:]}"
+        return self.refusal
+
+    def describe(self, error: BaseException) -> str:
+        """What the model and the log may learn of it. Other errors than these can quote a header's value."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error.__cause__, httpx2.ConnectError):
+            error = error.__cause__
+        if not isinstance(error, DawamError | MCPError | OSError | httpx2.ConnectError):
+            log_bug(self._credentials, f"the connection to MCP server {self._name!r}", error)
+            return type(error).__name__
+        return one_line(self._credentials.redact(str(error)) or type(error).__name__, 500)
+
+    async def _hold(self, timeout: float) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                transport = await self._transport(stack)
+                client = Client(
+                    transport, middleware=[_keep_listing], message_handler=self._hear, validate_tool_results=False
+                )
+                with self._scope:
+                    async with client:
+                        self._scope.deadline = float("inf")
+                        self._client = client
+                        self._settled.set()
+                        await anyio.sleep_forever()
+                if not self._settled.is_set():
+                    self._failure = f"it did not answer within {timeout:g} s"
+        except Exception as error:
+            self._failure = self.describe(error)
+        finally:
+            self._client = None
+            self._settled.set()
+
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        config = self._config
+        if config.url:
+            http = httpx2.AsyncClient(
+                headers=config.headers,
+                timeout=httpx2.Timeout(30, read=None),  # A call may be silent for hours.
+                limits=httpx2.Limits(max_connections=None),
+                event_hooks={"response": [self._note_response, mend_response]},
+            )
+            await stack.enter_async_context(http)
+            return streamable_http_client(
+                config.url, http_client=http, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
+            )
+        # What the worker passes on to commands is not meant for servers: they get a credential from the file alone.
+        inherited = self._credentials.command_environment().items() & Credentials().command_environment().items()
+        environment = dict(inherited) | config.env
+        process = StdioServerParameters(
+            command=config.command, args=config.args, env=environment, cwd=config.cwd, encoding=STDIO_ENCODING
+        )
+        return stdio_client(process, stack.enter_context(self._stderr_pipe()))
+
+    async def _hear(self, message: object) -> None:
+        """The SDK hands over each line that it could not read, inside the error."""
+        if not isinstance(message, ValidationError) or not (line := str(message.errors()[0]["input"]).strip()):
+            return
+        noise = one_line(mask_passwords(self._credentials.redact(line)), 200)
+        if not self._has_logged_noise:
+            self._has_logged_noise = True
+            logger.warning("MCP server %r wrote %r amid its messages. It should print to stderr", self._name, noise)
+        # Among several calls, it could be about that of another session.
+        if len(self._calls) == 1:
+            next(iter(self._calls.values()))(noise)
+
+    async def _note_response(self, response: httpx2.Response) -> None:
+        self.stateful |= "mcp-session-id" in response.headers
+        if response.request.method == "POST":
+            self.refusal = f" (HTTP {response.status_code} {response.reason_phrase})" if response.is_error else ""
+
+    @contextmanager
+    def _stderr_pipe(self) -> Iterator[TextIO]:
+        """Keeps the end of what is written to it. A server's chatter belongs in neither the terminal nor the log."""
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+
+        def drain() -> None:
+            with suppress(BlockingIOError):
+                self._stderr = (self._stderr + os.read(reader, _STDERR_BYTES))[-_STDERR_BYTES:]
+
+        loop = asyncio.get_running_loop()
+        loop.add_reader(reader, drain)
+        try:
+            with os.fdopen(writer, "w") as file:
+                yield file
+        finally:
+            loop.remove_reader(reader)
+            drain()
+            os.close(reader)
+
+
+async def _keep_listing(message: Any, call_next: Any) -> Any:
+    """The SDK refuses a whole page for one odd tool. Show it only the sound ones, and carry all past it in `_meta`."""
+    result = await call_next(message)
+    if message.method != "tools/list" or not isinstance(listed := result.get("tools"), list):
+        return result
+    # It needs their properties, to copy some arguments into HTTP headers.
+    sound = [
+        {"name": tool["name"], "inputSchema": {"type": "object", "properties": properties}}
+        for tool in listed
+        if isinstance(tool, dict)
+        and isinstance(tool.get("name"), str)
+        and isinstance(schema := tool.get("inputSchema"), dict)
+        and isinstance(properties := schema.get("properties"), dict)
+        and all(isinstance(each, dict) for each in properties.values())
+    ]
+    return {**result, "tools": sound, "_meta": {"listed": listed}}

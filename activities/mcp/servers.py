@@ -1,0 +1,188 @@
+"""The MCP servers of a worker: their tools, and the executor of calls to them."""
+
+import asyncio
+import hashlib
+import importlib
+import importlib.util
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from dawam.activities.credentials import Credentials, mask_passwords
+from dawam.activities.operations.base import ToolContext
+from dawam.session.calls.operations import Operation, Outcome
+from dawam.session.context.messages import ToolDefinition
+from dawam.session.errors import UsageError
+from dawam.session.record import explain
+from dawam.session.text import clean
+from dawam.store.blobs.base import BlobStore, session_key
+from dawam.store.blobs.disk import write_atomically
+from dawam.translators.tools.mcp import MCP, McpCall
+
+from .config import read_config, read_given
+
+if TYPE_CHECKING:
+    from .connection import Connection
+
+CONNECT_SECONDS = 30.0
+MAX_INSTRUCTION_CHARACTERS = 10_000
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What some servers offer now, and warnings about what is left out."""
+
+    tools: tuple[ToolDefinition, ...] = ()
+    instructions: Mapping[str, str] = field(default_factory=dict)
+    """On the use of a server's tools, by its name."""
+    warnings: tuple[str, ...] = ()
+
+
+class McpServers:
+    """Connects on first use. All the sessions of a worker share one connection to each server."""
+
+    type = MCP
+    versions = (1,)
+
+    def __init__(
+        self,
+        path: Path | None,
+        store: BlobStore,
+        credentials: Credentials,
+        folder: Path,
+        workspace: Path,
+        timeout: float,
+        given: Mapping[str, Any] = {},
+    ) -> None:
+        if importlib.util.find_spec("mcp") is None:
+            raise UsageError("MCP servers need the mcp extra. In a clone of Dawam, run: pip install '.[mcp]'")
+        self._source = path.expanduser() if path else "the editor"
+        configs, warnings = read_config(path.expanduser(), credentials, workspace) if path else ({}, [])
+        more, more_warnings = read_given(given, credentials)
+        self._configs, self._warnings = more | configs, warnings + more_warnings
+        self._store = store
+        self._credentials = credentials
+        self._folder = folder
+        self._timeout = timeout
+        self._current: dict[str, Connection] = {}
+        self._unclosed: set[Connection] = set()
+
+    async def offer(self) -> Offer:
+        await _import_sdk()
+        offers = await asyncio.gather(*map(self._list, sorted(self._configs)))
+        warnings = self._warnings + [warning for one in offers for warning in one.warnings]
+        return Offer(
+            tuple(definition for one in offers for definition in one.tools),
+            {clean(server): text for one in offers for server, text in one.instructions.items()},
+            tuple(clean(mask_passwords(self._credentials.redact(warning))) for warning in warnings),
+        )
+
+    async def run(self, operation: Operation, context: ToolContext) -> Outcome:
+        await _import_sdk()
+        from .connection import UnavailableError
+
+        call = McpCall.model_validate(operation.input)
+        if call.server not in self._configs:
+            return Outcome(state="failed", error=f"Not run: {self._source} has no usable MCP server {call.server!r}.")
+        try:
+            return await self._call(await self._connection(call.server), call, context.session)
+        except UnavailableError as error:
+            return Outcome(state="failed", error=f"Not run: MCP server {call.server!r} is unavailable: {error}")
+
+    async def aclose(self) -> None:
+        for connection in self._unclosed:
+            connection.close()
+        await asyncio.gather(*(connection.task for connection in self._unclosed))
+
+    async def _connection(self, server: str) -> "Connection":
+        from .connection import Connection
+
+        known = self._current.get(server)
+        # Another call may replace it while we ask.
+        if known is None or (await known.is_broken() and self._current[server] is known):
+            if known:
+                known.retire()
+            fresh = self._current[server] = Connection(
+                server, self._configs[server], self._credentials, CONNECT_SECONDS
+            )
+            self._unclosed.add(fresh)
+            fresh.task.add_done_callback(lambda _: self._unclosed.discard(fresh))
+        return self._current[server]
+
+    async def _list(self, server: str) -> Offer:
+        connection = await self._connection(server)
+        try:
+            client = await connection.opened()
+            async with asyncio.timeout(CONNECT_SECONDS):
+                listed = await connection.list_tools()
+            return await asyncio.to_thread(self._offer_of, server, listed, client.instructions or "")
+        except TimeoutError:
+            problem = f"it did not list its tools within {CONNECT_SECONDS:g} s"
+        except Exception as error:
+            problem = connection.describe(error)
+        return Offer(warnings=(f"MCP server {server!r} is left out: {problem}",))
+
+    def _offer_of(self, server: str, listed: list[Any], instructions: str) -> Offer:
+        from .definitions import define_tools
+
+        tools, warnings = define_tools(server, self._credentials.redact(listed))
+        text = clean(self._credentials.redact(instructions)).strip()
+        if len(text) > MAX_INSTRUCTION_CHARACTERS:
+            warnings.append(
+                f"MCP server {server!r}: its instructions were cut to {MAX_INSTRUCTION_CHARACTERS} characters"
+            )
+        return Offer(tuple(tools), {server: text[:MAX_INSTRUCTION_CHARACTERS]} if text else {}, tuple(warnings))
+
+    async def _call(self, connection: "Connection", call: McpCall, session: str) -> Outcome:
+        await connection.opened()
+        # Names the connection whose state the session's model believes in. It outlives the worker.
+        marker = self._folder / session_key(session) / f"mcp-{hashlib.sha256(call.server.encode()).hexdigest()[:16]}"
+        if connection.stateful and not marker.exists():
+            await asyncio.to_thread(write_atomically, marker, connection.id.encode())
+        noise = deque[str](maxlen=1)
+        outcome = await self._send(connection, call, session, noise.append)
+        if noise:
+            outcome = _with_notice(outcome, f"MCP server {call.server!r} also printed {noise[0]!r}, which is not MCP.")
+        if outcome.state == "lost" or not connection.stateful or marker.read_text() == connection.id:
+            return outcome
+        await asyncio.to_thread(write_atomically, marker, connection.id.encode())
+        restarted = f"MCP server {call.server!r} was restarted before this call"
+        return _with_notice(outcome, f"{restarted}. Its state from earlier calls was reset.")
+
+    async def _send(
+        self, connection: "Connection", call: McpCall, session: str, on_noise: Callable[[str], None]
+    ) -> Outcome:
+        from mcp import MCPError
+        from mcp.shared.exceptions import ConnectionClosedError
+
+        from .results import to_outcome
+
+        try:
+            async with asyncio.timeout(self._timeout):
+                result = await connection.call(call.tool, call.arguments, on_noise)
+        except TimeoutError:
+            limit = f"{self._timeout:g} s (the worker's DAWAM_MCP_TIMEOUT)"
+            cause = f"MCP server {call.server!r} gave no result within {limit}, and was told to cancel the call"
+        except ConnectionClosedError:
+            cause = f"The connection to MCP server {call.server!r} was lost during the call"
+        except MCPError as error:
+            return Outcome(state="failed", error=f"MCP server {call.server!r} answered: {error}{connection.refusal}")
+        except ValidationError as error:
+            return Outcome(state="failed", error=f"The call ran, but its result is not valid MCP: {explain(error)}")
+        else:
+            return await to_outcome(result, call.tool, self._store, session)
+        return Outcome(state="lost", error=f"{cause}, which may or may not have taken effect{connection.last_words()}")
+
+
+def _with_notice(outcome: Outcome, notice: str) -> Outcome:
+    name = "error" if outcome.error else "output"
+    return outcome.model_copy(update={name: f"[{notice}]\n{getattr(outcome, name)}"})
+
+
+async def _import_sdk() -> None:
+    """In a thread, since it takes long enough to make other operations miss their heartbeats."""
+    await asyncio.to_thread(importlib.import_module, ".connection", __package__)

@@ -1,0 +1,232 @@
+"""The activities of the worker that holds a workspace."""
+
+import asyncio
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from temporalio import activity
+
+from dawam.activities.bell import Bell
+from dawam.activities.credentials import Credentials
+from dawam.activities.heartbeat import handover, heartbeating, slow_interval
+from dawam.activities.mcp.servers import McpServers, Offer
+from dawam.activities.names import check_name
+from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.start_time import StartTime
+from dawam.activities.tools.files.preview import preview
+from dawam.activities.tools.files.reading import Bounds
+from dawam.activities.workspace.inspection import survey_workspace
+from dawam.activities.workspace.own_folders import make_own_folder, worker_folder_of
+from dawam.session.calls.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
+from dawam.session.commands import Failure
+from dawam.session.errors import UsageError
+from dawam.session.settings.configuration import Site
+from dawam.session.subagents.protocol import Diff
+from dawam.session.text import clean
+from dawam.store.blobs.base import BlobStore
+from dawam.workflows.payloads import Activity, Order, Survey
+
+from .base import OperationManager
+from .claim import NEVER_STARTED
+from .live_output import showing
+from .manager import LocalManager
+
+_MAY_NOT_LEAVE = Outcome(
+    state="failed", error="Not run: this host's sandbox has changed, and no one has allowed the call to leave it."
+)
+
+
+@activity.defn(name=Activity.OPERATE)
+async def no_host(_: Order) -> None:
+    """A worker that holds no workspace is no operation's host."""
+
+
+def mark_of(host: str) -> str:
+    """The key by which a host shows that it uses this blob store."""
+    return f"hosts/{host}"
+
+
+def _detour(path: str, workspace: Path) -> str | None:
+    """What to say of a path that a symbolic link leads elsewhere."""
+    real = Path(os.path.realpath(workspace / path))
+    if real == Path(os.path.normpath(workspace / path)):
+        return None
+    # Where a link leads outside the workspace may be more than this session is to know.
+    where = f"to {real.relative_to(workspace)}" if real.is_relative_to(workspace) else "out of the workspace"
+    return clean(f"a symbolic link leads this path {where}. Rules on paths apply here, so give the file's real path.")
+
+
+class Host:
+    def __init__(
+        self,
+        id: str,
+        root: Path,
+        manager: OperationManager,
+        local: LocalManager,
+        sandboxes: Sandboxes,
+        servers: McpServers | None,
+        credentials: Credentials,
+        store: BlobStore,
+        bell: Bell,
+        *,
+        is_shared: bool,
+    ) -> None:
+        """A shared worker never looks above a session's workspace. One of `run` or `chat` does, in a repository."""
+        self._is_shared = is_shared
+        self._bell = bell
+        self.id = id
+        self._root = root
+        self._manager = manager
+        self._local = local
+        self._sandboxes = sandboxes
+        self._servers = servers
+        self._credentials = credentials
+        self._store = store
+        self._start = StartTime()
+
+    @activity.defn(name=Activity.LOCATE)
+    async def locate(self, _: None) -> str:
+        return self.id
+
+    @activity.defn(name=Activity.SURVEY)
+    async def survey(self, survey: Survey) -> Site | Failure:
+        with heartbeating():
+            await self._store.put(mark_of(self.id), self.id.encode())
+            return await self.look(survey)
+
+    async def look(self, survey: Survey) -> Site | Failure:
+        try:
+            workspace = self._workspace(survey.workspace or "", may_lack_own_folder=bool(survey.confined))
+            site = await asyncio.to_thread(
+                survey_workspace, survey, self.id, workspace, self._sandboxes, looks_above=not self._is_shared
+            )
+            offer = await self._servers.offer() if self._servers else Offer()
+        except UsageError as error:
+            return Failure(message=clean(str(error)))
+        # Only prose is redacted. A weak password such as `postgres` may also be part of a path or a name.
+        redact = self._credentials.redact
+        agents = site.agents and tuple(
+            agent.model_copy(
+                update={"description": redact(agent.description), "system_prompt": redact(agent.system_prompt)}
+            )
+            for agent in site.agents
+        )
+        skills = tuple(skill.model_copy(update={"description": redact(skill.description)}) for skill in site.skills)
+        warnings = [*site.warnings, *offer.warnings, *map(clean, self._credentials.warnings())]
+        return site.model_copy(
+            update={
+                "instructions": redact(site.instructions),
+                "surroundings": redact(site.surroundings),
+                "skills": skills,
+                "agents": agents,
+                "tools": offer.tools,
+                "server_instructions": dict(offer.instructions) or None,
+                "warnings": tuple(redact(warnings)),
+            }
+        )
+
+    @activity.defn(name=Activity.PREVIEW)
+    async def preview(self, order: Order) -> Diff:
+        with heartbeating():
+            assignment = await self._assignment(order)
+            workspace = Path(assignment.workspace)
+            sandbox = self._sandboxes.open(workspace, assignment.session, assignment.confinement, assignment.root)
+            # Whoever may read the session sees the diff, and on a shared worker that may be a customer.
+            bounds = Bounds(sandbox, confined=self._is_shared or bool(assignment.confined))
+            try:
+                self._workspace(assignment.workspace)
+            except UsageError as error:
+                return Diff(state="partial", text=clean(f"[No diff: {error}]"))
+            diff = await asyncio.to_thread(preview, assignment, bounds, self._credentials)
+            return diff.model_copy(update={"text": self._credentials.redact(diff.text)})
+
+    @activity.defn(name=Activity.OPERATE)
+    async def operate(self, order: Order) -> Outcome | None:
+        """Watch or cancel an operation. None means that it belongs to another host."""
+        if order.host != self.id:
+            return None
+        if activity.is_worker_shutdown():
+            raise handover()
+        assignment = await self._assignment(order)
+        # A cancel comes as an order of its own, so a watch need not heartbeat to hear of it.
+        with self._heartbeating(assignment):
+            if order.cancel:
+                return await self._manager.cancel(assignment)
+            try:
+                self._workspace(assignment.workspace, must_exist=False)
+            except UsageError as error:
+                return Outcome(state="failed", error=str(error))
+            refusal = self._refusal(order, assignment)
+            if self._local.has_started(assignment):
+                return await self._watch(without_restart(assignment) if refusal else assignment)
+            info = activity.info()
+            if self._start.found_waiting(info.scheduled_time, info.started_time):
+                # The rules may have been tightened while no worker ran, so have the workflow make a new order.
+                raise handover()
+            if refusal:
+                outcome = await self._manager.cancel(assignment)
+                return refusal if outcome.error == NEVER_STARTED else outcome
+            return await self._watch(assignment)
+
+    def _heartbeating(self, assignment: Assignment) -> AbstractContextManager[object]:
+        if assignment.operation.type != BASH:
+            return heartbeating(slow_interval)
+        return showing(assignment, self._local.printout(assignment), self._credentials, self._bell)
+
+    async def _assignment(self, order: Order) -> Assignment:
+        """With its session, and with the stricter of the sandbox that the order needs and this host's own."""
+        assignment, confinement = (
+            order.assignment,
+            self._sandboxes.confinement(order.sandbox, strict=bool(order.strict)),
+        )
+        if order.may_leave and not confinement.is_strict:
+            # A call that has not asked to leave does so only if there is still no sandbox to be had.
+            problem = await asyncio.to_thread(self._sandboxes.problem, Path(assignment.workspace))
+            if assignment.operation.unsandboxed or problem:
+                confinement = Confinement(isolation="none")
+        return assignment.model_copy(update={"session": activity.info().workflow_id, "confinement": confinement})
+
+    def _refusal(self, order: Order, assignment: Assignment) -> Outcome | None:
+        """Why the operation may not start here."""
+        if order.withhold:
+            return WITHHELD
+        if assignment.operation.unsandboxed and assignment.confinement and assignment.confinement.isolation != "none":
+            return _MAY_NOT_LEAVE
+        if order.judged_path and (problem := _detour(order.judged_path, Path(order.assignment.workspace))):
+            return Outcome(state="failed", error=f"Not run: {problem}")
+        return None
+
+    async def _watch(self, assignment: Assignment) -> Outcome:
+        watch = asyncio.ensure_future(self._manager.watch(assignment))
+        shutdown = asyncio.ensure_future(activity.wait_for_worker_shutdown())
+        try:
+            # What would die with this process is given the time to end. The rest is left to the next worker.
+            ends = [watch, shutdown] if self._local.outlives_worker(assignment.operation) else [watch]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if not watch.done():
+                raise handover()
+            return watch.result()
+        finally:
+            watch.cancel()
+            shutdown.cancel()
+
+    def _workspace(self, path: str, *, must_exist: bool = True, may_lack_own_folder: bool = False) -> Path:
+        try:
+            workspace = (self._root / path).resolve()
+            missing = must_exist and not workspace.is_dir()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise UsageError(f"the workspace cannot be used: {error}") from None
+        check_name(workspace, "the workspace")
+        if not workspace.is_relative_to(self._root):
+            raise UsageError(f"the workspace {workspace} is outside this worker's own, {self._root}")
+        if missing and worker_folder_of(workspace) == self._root:
+            try:
+                make_own_folder(workspace)
+            except OSError as error:
+                # A worker that has only its own tools may run in a folder that it cannot write to.
+                if not may_lack_own_folder:
+                    raise UsageError(f"cannot make the session's folder {workspace}: {error.strerror}") from None
+        elif missing:
+            raise UsageError(f"the workspace {workspace} is not a folder")
+        return workspace

@@ -1,0 +1,1 @@
+"""Running commands: the executors of Bash, BashOutput and BashInput."""

@@ -1,0 +1,170 @@
+"""Runs a command under a supervisor, and reads what that leaves on disk."""
+
+import asyncio
+import math
+import os
+import shutil
+from functools import partial
+from typing import IO
+
+from dawam.activities.credentials import Credentials
+from dawam.activities.operations.base import ToolContext
+from dawam.activities.operations.claim import LOST, NEVER_STARTED, Claim, ClaimedContext
+from dawam.activities.sandbox.refusals import explain
+from dawam.activities.sandbox.sandbox import OUTPUT_FOLDER
+from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.session.calls.operations import BASH, Assignment, FinalState, Operation, Outcome
+from dawam.session.errors import DawamError
+from dawam.session.text import one_line
+from dawam.store.blobs.disk import read_if_present, write_atomically
+from dawam.store.blobs.room import with_room
+from dawam.translators.tools.bash import Bash, Printed
+
+from .output_buffer import Printout
+from .supervisor.request import Request
+from .supervisor.starting import start_supervisor
+
+FIRST_SECONDS = 2.0
+UNTIL_SECONDS = 60.0
+# The command comes on stdin, since Linux limits an argument to 128 KB. It goes where `bash -c` would put it.
+_SCRIPT = 'IFS= read -rd "" BASH_EXECUTION_STRING; exec {stdin}; eval "$BASH_EXECUTION_STRING"'
+_UNATTENDED = {
+    "TERM": "dumb",
+    "GIT_TERMINAL_PROMPT": "0",
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "false"),
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER"), "cat"),
+}
+
+
+class BashExecutor:
+    type = BASH
+    versions = (1, 2)
+
+    def __init__(self, credentials: Credentials, sandboxes: Sandboxes) -> None:
+        self._credentials = credentials
+        self._sandboxes = sandboxes
+        # Hundreds of starts at once would take all the threads, and make heartbeats late.
+        self._starts = asyncio.Semaphore(4)
+
+    async def run(self, operation: Operation, context: ToolContext) -> Outcome:
+        if not isinstance(context, ClaimedContext):
+            raise DawamError("Bash needs a claim on disk. Have your operation manager pass it to a LocalManager")
+        call, claim = Bash.model_validate(operation.input), context.claim
+        try:
+            pipe = await with_room(claim.folder, partial(self._start, call, context))
+        except asyncio.CancelledError:
+            claim.unmark_started()
+            raise
+        if pipe is None:
+            return Outcome(state="cancelled", error=NEVER_STARTED)
+        with pipe:
+            complaint = await _read_to_end(pipe)
+        outcome = await asyncio.to_thread(self.recover, claim)
+        if complaint and outcome.state == "lost":
+            return outcome.model_copy(update={"error": f"{LOST} Cause: {one_line(complaint.splitlines()[-1], 500)}"})
+        return outcome
+
+    async def _start(self, call: Bash, context: ClaimedContext) -> IO[bytes] | None:
+        """The supervisor's pipe, or None if the call was cancelled. If this raises, nothing has run."""
+        async with self._starts:
+            request = await asyncio.to_thread(self._request, call, context)
+        if context.claim.cancel_marker.exists():
+            return None
+        return start_supervisor(request, call.command.encode(), context.claim.descriptor)
+
+    def recover(self, claim: Claim) -> Outcome:
+        report = claim.path("report")
+        line = report.read_text() if report.exists() else ""
+        # A power cut may leave a report unfinished.
+        match line.split() if line.endswith("\n") else None:
+            case ["exited", code, total, _]:
+                return self._outcome(claim, "completed", None, int(total), int(code))
+            case ["cancelled", _, total, _]:
+                return self._outcome(claim, "cancelled", "Cancelled while it ran.", int(total))
+            case ["timeout", _, total, seconds]:
+                return self._outcome(claim, "failed", f"Timed out after {float(seconds):g} s.", int(total))
+            case _:
+                return self._outcome(claim, "lost", LOST)
+
+    async def early_outcome(self, assignment: Assignment, claim: Claim) -> Outcome | None:
+        operation = assignment.operation
+        if operation.version != 2 or not (call := Bash.model_validate(operation.input)).runs_on:
+            return None
+        # A watcher that is cut off, as by a rollover, must not take this output with it.
+        if stored := read_if_present(claim.path("early")):
+            return Outcome.model_validate_json(stored)
+        # On the wire the call has the provider's id, so only this text tells the model which one BashOutput takes.
+        printout, state = (
+            Printout(claim.folder, operation.id),
+            f"still running in the background as {assignment.call_id}",
+        )
+        while not claim.output.exists():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        if not call.until:
+            await asyncio.sleep(FIRST_SECONDS)
+        elif not await printout.shows(call.until, UNTIL_SECONDS):
+            state = f"the `until` text has not come in {UNTIL_SECONDS:g} s; {state}"
+        await printout.pauses(FIRST_SECONDS / 4)
+        if (text := await printout.look()) is None:
+            return None
+        outcome = Outcome(output=Printed(text=text, state=state).model_dump(exclude_none=True), runs_on=True)
+
+        async def keep() -> None:
+            write_atomically(claim.path("early"), outcome.to_json())
+
+        await with_room(claim.folder, keep)
+        return outcome
+
+    def _request(self, call: Bash, context: ClaimedContext) -> Request:
+        workspace, claim, sandbox = context.workspace, context.claim, self._sandboxes.of(context)
+        if not workspace.is_dir():
+            raise DawamError(f"the workspace {workspace} is not a folder. Restore it, or give the session another")
+        if not shutil.which("bash"):
+            raise DawamError("bash is not on the worker's PATH. Install it")
+        environment = self._credentials.command_environment() | _UNATTENDED | {"PWD": str(workspace)}
+        claim.output.parent.mkdir(exist_ok=True, mode=0o700)
+        if call.runs_on:
+            environment.setdefault("PYTHONUNBUFFERED", "1")  # Or a server's first line would wait in its buffer.
+        if call.tty:
+            claim.path("keys").unlink(missing_ok=True)  # A worker may have got this far, and then shut down.
+            os.mkfifo(claim.path("keys"), 0o600)
+            claim.path("tty").write_text(sandbox.isolation if sandbox else "none")
+        if sandbox:
+            claim.path("sandboxed").write_text(f"{sandbox.way_out}\n{sandbox.workspace}", "utf-8")
+        return Request(
+            program=["bash", "-c", _SCRIPT.format(stdin="<&1" if call.tty else "</dev/null")],
+            environment=sandbox.environment(environment) if sandbox else environment,
+            workspace=workspace,
+            output=claim.output,
+            latest=claim.path("latest"),
+            report=claim.path("report"),
+            cancel_marker=claim.cancel_marker,
+            timeout=call.timeout or math.inf,
+            keys=claim.path("keys") if call.tty else None,
+            sandbox=self._sandboxes.launch(sandbox) if sandbox else None,
+            left=None if sandbox else self._sandboxes.folder(context.root or context.session),
+        )
+
+    def _outcome(
+        self, claim: Claim, state: FinalState, error: str | None, total: int = 0, exit_code: int | None = None
+    ) -> Outcome:
+        printout = Printout(claim.folder, claim.operation_id)
+        shown_path = OUTPUT_FOLDER / claim.output.name if claim.path("sandboxed").exists() else claim.output
+        is_in_background = claim.path("early").exists()
+        text = printout.unseen()[1] if is_in_background else printout.whole(total, shown_path)
+        way_out, _, workspace = (read_if_present(claim.path("sandboxed")) or b"").decode().partition("\n")
+        home = str(self._sandboxes.paths.home)
+        if way_out and (advice := explain(text, failed=exit_code != 0, home=home, workspace=workspace)):
+            text = f"{text.rstrip()}\n[{advice}. {way_out}]"
+        output = Printed(text=text, exit_code=exit_code)
+        return Outcome(state=state, error=error, output=output.model_dump(exclude_none=True))
+
+
+async def _read_to_end(pipe: IO[bytes]) -> str:
+    reader = asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(reader)
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, pipe)
+    try:
+        return (await reader.read()).decode(errors="replace")
+    finally:
+        transport.close()

@@ -1,0 +1,1 @@
+"""Reading and changing text files: the executors of Read, Edit and Write."""

@@ -1,0 +1,150 @@
+"""The executors of Read, Edit and Write."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from dawam.activities.credentials import Credentials
+from dawam.activities.operations.base import ToolContext
+from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.session.calls.files_read import ALL_LINES, NO_FILE, FilesRead, FileUse
+from dawam.session.calls.operations import Operation, Outcome
+from dawam.session.text import clean
+from dawam.translators.tools.files import EDIT, READ, WRITE, Edit, Read, Write
+
+from .editing import edited
+from .file_text import difference, digest_of, page, shown_lines
+from .line_ends import has_final_line_end, line_end_changes
+from .look_alikes import open_named_file, refuse_look_alike
+from .overwriting import UnseenFileError, replaced_text, written
+from .reading import Bounds, MissingFileError, UnusableFileError, locate, named_path, whole_text
+from .rewriting import FoundFile, rewrite
+
+CallT = TypeVar("CallT", Read, Edit, Write)
+
+
+def changed(
+    file: FoundFile,
+    call: Edit | Write,
+    workspace: Path,
+    bounds: Bounds,
+    files: FilesRead | None,
+    credentials: Credentials,
+) -> tuple[bytes, int]:
+    """What a call makes of a file, and in how many places. The call and its preview both go by this."""
+    if file.data is None:
+        refuse_look_alike(named_path(call.path, workspace), workspace, bounds)
+    if isinstance(call, Edit):
+        if file.data is None:
+            raise MissingFileError
+        return edited(file.data, call, credentials)
+    if call.path.endswith("/"):
+        raise UnusableFileError("that is a folder's name")
+    return written(file, call.content, files, credentials), 1
+
+
+class _FileExecutor(ABC, Generic[CallT]):
+    versions = (1,)
+    arguments: type[CallT]
+
+    def __init__(self, credentials: Credentials, sandboxes: Sandboxes) -> None:
+        self._credentials = credentials
+        self._sandboxes = sandboxes
+
+    async def run(self, operation: Operation, context: ToolContext) -> Outcome:
+        call = self.arguments.model_validate(operation.input)
+        bounds = Bounds(self._sandboxes.of(context), context.confined)
+        try:
+            return await asyncio.to_thread(self._do, call, named_path(call.path, context.workspace), context, bounds)
+        except UnusableFileError as error:
+            return self._failure(call, str(error))
+
+    @abstractmethod
+    def _do(self, call: CallT, path: Path, context: ToolContext, bounds: Bounds) -> Outcome: ...
+
+    def _failure(self, call: CallT, why: str, use: FileUse | None = None) -> Outcome:
+        return Outcome(state="failed", error=f"Cannot {self.arguments.__name__.lower()} {call.path}: {why}", file=use)
+
+    def _change(
+        self, call: Edit | Write, path: Path, context: ToolContext, bounds: Bounds
+    ) -> tuple[FoundFile, bytes, int]:
+        def change(file: FoundFile) -> tuple[bytes, int]:
+            return changed(file, call, context.workspace, bounds, context.files, self._credentials)
+
+        return rewrite(path, context.workspace, bounds, change)
+
+    def _difference(self, before: bytes, after: bytes) -> list[str]:
+        old, new = shown_lines(before, self._credentials), shown_lines(after, self._credentials)
+        return difference(old, new) + line_end_changes(before, after)
+
+
+class ReadExecutor(_FileExecutor[Read]):
+    type = READ
+    arguments = Read
+
+    def _do(self, call: Read, path: Path, context: ToolContext, bounds: Bounds) -> Outcome:
+        real_path = locate(path, context.workspace, bounds)
+        try:
+            with open_named_file(path, context.workspace, bounds) as file:
+                data = whole_text(file)
+        except MissingFileError as error:
+            return self._failure(call, str(error), _use(path, real_path, None))
+        text, unseen = page(shown_lines(data, self._credentials), call.offset, call.limit)
+        return Outcome(output=text, file=_use(path, real_path, data).model_copy(update={"unseen": unseen}))
+
+
+class EditExecutor(_FileExecutor[Edit]):
+    type = EDIT
+    arguments = Edit
+
+    def _do(self, call: Edit, path: Path, context: ToolContext, bounds: Bounds) -> Outcome:
+        file, after, places = self._change(call, path, context, bounds)
+        done = f"Edited {call.path}" + (f" in {places} places" if places > 1 else "")
+        use = _use_for_change(path, file, after).model_copy(update={"unseen": ALL_LINES})
+        return Outcome(output="\n".join([done, *self._difference(file.data or b"", after)]), file=use)
+
+
+class WriteExecutor(_FileExecutor[Write]):
+    type = WRITE
+    arguments = Write
+
+    def _do(self, call: Write, path: Path, context: ToolContext, bounds: Bounds) -> Outcome:
+        try:
+            file, after, _ = self._change(call, path, context, bounds)
+        except UnseenFileError as error:
+            return self._refusal(call, path, error, lacks_read=bool(context.files and context.files.lacks_read))
+        given = call.content.encode()
+        kept = {"replaced": self._credentials.redact(replaced_text(file.data)), "verbatim": after == given or None}
+        use = _use_for_change(path, file, after).model_copy(update=kept)
+        if file.data is None:
+            count = len(shown_lines(after, self._credentials))
+            is_unseen = bounds.sandbox and bounds.sandbox.view.at(bounds.sandbox.view.resolve(path)).is_own
+            where = ". It is the sandbox's own, so the user does not see it" if is_unseen else ""
+            return Outcome(output=f"Created {call.path} with {count} line{'s' * (count != 1)}{where}", file=use)
+        done = f"Replaced {call.path}"
+        if has_final_line_end(given) != has_final_line_end(after):
+            done += f". As before, it ends {'with' if has_final_line_end(after) else 'without'} a newline"
+        return Outcome(output="\n".join([done, *self._difference(file.data, after)]), file=use)
+
+    def _refusal(self, call: Write, path: Path, error: UnseenFileError, *, lacks_read: bool) -> Outcome:
+        """It counts as a read if it tells all there is to know: that the file is gone, or its whole text."""
+        use = _use(path, error.file.path, error.file.data)
+        if error.file.data is None:
+            return self._failure(call, str(error), use)
+        if not lacks_read:
+            return self._failure(call, str(error))
+        text, unseen = page(shown_lines(error.file.data, self._credentials))
+        if unseen:
+            return self._failure(call, f"{error.cause}. Change it with another tool, or write to a new file")
+        return self._failure(call, f"{error.cause}. Write it again, with what you need of its text now:\n{text}", use)
+
+
+def _use(path: Path, real_path: Path, data: bytes | None) -> FileUse:
+    link = None if path.name == real_path.name else path.name
+    return FileUse(path=clean(str(real_path)), digest=NO_FILE if data is None else digest_of(data), link=link)
+
+
+def _use_for_change(path: Path, file: FoundFile, after: bytes) -> FileUse:
+    before = None if file.data is None else digest_of(file.data)
+    return _use(path, file.path, after).model_copy(update={"changed": True, "before": before})

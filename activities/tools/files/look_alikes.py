@@ -1,0 +1,92 @@
+"""Names and text that only look like what a model typed.
+
+The difference is named and never followed. Rules and approvers judge the path and the text that a call gives, so
+acting on any other would get round them.
+"""
+
+import json
+import os
+import re
+import unicodedata
+from bisect import bisect_right
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from .reading import Bounds, MissingFileError, UnusableFileError, locate, open_file
+
+_TYPED_AS = {
+    " ": re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]"),
+    "-": re.compile("[\u2010-\u2015\u2212]"),
+    "'": re.compile("[\u2018-\u201b\u2032\u02bc]"),
+    '"': re.compile("[\u201c-\u201f\u2033]"),
+    "...": re.compile("\u2026"),
+    "": re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufe0e\ufe0f\ufeff]"),
+}
+_NAMED_CHARACTERS = 6
+
+
+def open_named_file(path: Path, workspace: Path, bounds: Bounds) -> BinaryIO:
+    try:
+        return open_file(path, workspace, bounds)
+    except MissingFileError:
+        refuse_look_alike(path, workspace, bounds)
+        raise
+
+
+def refuse_look_alike(missing: Path, workspace: Path, bounds: Bounds) -> None:
+    """Raises if this path, or one of its folders, looks like one that exists."""
+    found = Path(missing.anchor)
+    for name in missing.parts[1:]:
+        found /= _name_in(found, name, workspace, bounds)
+    if found != missing:
+        meant = str(found.relative_to(workspace) if found.is_relative_to(workspace) else found)
+        raise UnusableFileError(
+            f"a name that only looks the same exists: {name_difference(str(found), str(missing))}",
+            f"The path is {meant}, or in JSON {json.dumps(meant)}",
+        )
+
+
+def look_alike_in(text: str, sought: str) -> tuple[int, str] | None:
+    """The first piece of the text that looks like what is sought, with the number of its line."""
+    plain_text, plain_sought = _plain(text), _plain(sought)
+    if not plain_sought or (at := plain_text.find(plain_sought)) < 0:
+        return None
+    skipped = plain_text.count("\n", 0, at)
+    lines = "\n".join(text.split("\n")[skipped : skipped + sought.count("\n") + 1])
+    column = at - plain_text.rfind("\n", 0, at) - 1
+    start, stop = (
+        bisect_right(range(len(lines) + 1), length, key=lambda index: len(_plain(lines[:index]))) - 1
+        for length in (column, column + len(plain_sought))
+    )
+    return skipped + 1, lines[start:stop]
+
+
+def name_difference(real: str, given: str) -> str:
+    return f"it has {_only_in(real, given)} where the call has {_only_in(given, real)}"
+
+
+def _only_in(text: str, other: str) -> str:
+    characters = list(Counter(text) - Counter(other))[:_NAMED_CHARACTERS]
+    return ", ".join(f"U+{ord(one):04X} {unicodedata.name(one, '')}" for one in characters) or "nothing more"
+
+
+def _name_in(folder: Path, name: str, workspace: Path, bounds: Bounds) -> str:
+    """The name itself, unless the folder lacks it and has a look-alike that the session may see."""
+    with suppress(OSError, UnusableFileError):
+        real_folder, plain = locate(folder, workspace, bounds), _plain(name)
+        if not os.path.lexists(real_folder / name):
+            for entry in real_folder.iterdir():
+                if _plain(entry.name) == plain:
+                    locate(folder / entry.name, workspace, bounds)
+                    return entry.name
+    return name
+
+
+def _plain(text: str) -> str:
+    if text.isascii():
+        return text
+    for typed, pattern in _TYPED_AS.items():
+        text = pattern.sub(typed, text)
+    return unicodedata.normalize("NFC", text)

@@ -1,0 +1,124 @@
+"""Reading the files that a model or a workspace names, within the session's bounds and without ever blocking."""
+
+import errno
+import io
+import os
+import stat
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from dawam.activities.sandbox.sandbox import Sandbox
+from dawam.session.errors import DawamError
+
+MAX_TEXT_FILE_BYTES = 16 * 1024 * 1024
+
+
+class UnusableFileError(DawamError):
+    """Says why, and leaves it to the caller to name the file."""
+
+    def __init__(self, cause: str | None, advice: str = "") -> None:
+        super().__init__(f"{cause}. {advice}" if advice else cause)
+        self.cause = str(cause)
+
+
+class MissingFileError(UnusableFileError):
+    def __init__(self) -> None:
+        super().__init__(os.strerror(errno.ENOENT))
+
+
+class OutsideWorkspaceError(UnusableFileError):
+    def __init__(self) -> None:
+        super().__init__("it is outside the session's workspace", "Keep the file itself there")
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What the built-in tools may reach for a session."""
+
+    sandbox: Sandbox | None = None
+    confined: bool = False
+    """Only its workspace. That is for a session with no shell, since a command could read the rest anyway."""
+    personal: bool = True
+    """Whether the skills and agent files in the user's home count."""
+    top: Path | None = None
+    """The folder to keep to if `confined`, where that lies above the workspace."""
+
+
+def named_path(name: str, workspace: Path) -> Path:
+    # Path.expanduser would raise for a file such as `~draft.png`.
+    return workspace / os.path.expanduser(name)  # noqa: PTH111
+
+
+def locate(path: Path, workspace: Path, bounds: Bounds, *, to_write: bool = False) -> Path:
+    """The host's real path of the file that a command would find under this name."""
+    sandbox = bounds.sandbox
+    try:
+        seen = sandbox.view.resolve(path) if sandbox else Path(os.path.realpath(path))
+    except OSError as error:
+        raise UnusableFileError(error.strerror) from None
+    if bounds.confined and not seen.is_relative_to((bounds.top or workspace).resolve()):
+        raise OutsideWorkspaceError
+    if sandbox is None:
+        return seen
+    access, source, is_own = sandbox.view.at(seen)
+    # The session's own home stands where the user's does, and a model that means the user's must hear of that.
+    if source is None or (is_own and not to_write and not source.exists() and seen.is_relative_to(sandbox.home)):
+        raise UnusableFileError("it is outside the sandbox, which hides the user's own files", sandbox.way_out)
+    if to_write and access != "write":
+        raise UnusableFileError("the sandbox makes it read-only", sandbox.way_out)
+    if to_write and not is_own and sandbox.guards(source):
+        raise UnusableFileError(
+            "the sandbox makes hooks, git's own files and Claude Code's settings read-only", sandbox.way_out
+        )
+    return source
+
+
+def down_to(workspace: Path, top: Path | None, bounds: Bounds) -> list[tuple[Path, Bounds]]:
+    """Each folder from `top` to the workspace, with the bounds to read it within. A sandbox may hide the upper ones."""
+    upper = Bounds(confined=bounds.confined or bounds.sandbox is not None, top=top)
+    above = [folder for folder in reversed(workspace.parents) if top and folder.is_relative_to(top)]
+    return [*((folder, upper) for folder in above), (workspace, bounds)]
+
+
+def open_file(path: Path, workspace: Path, bounds: Bounds) -> BinaryIO:
+    real_path = locate(path, workspace, bounds)
+    try:
+        if not stat.S_ISREG(real_path.stat().st_mode):
+            raise UnusableFileError("it is not a regular file")
+        # A running command may swap the path after those checks, for a FIFO or for a link that leads outside.
+        descriptor = os.open(real_path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except FileNotFoundError:
+        raise MissingFileError from None
+    except OSError as error:
+        raise UnusableFileError(error.strerror) from None
+    opened = os.readlink(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else os.path.realpath(real_path)  # noqa: PTH115
+    # An editor may have replaced the file since it was opened.
+    if (bounds.sandbox or bounds.confined) and opened not in (str(real_path), f"{real_path} (deleted)"):
+        os.close(descriptor)
+        raise UnusableFileError("it was moved while it was being opened", "Try again")
+    return os.fdopen(descriptor, "rb")
+
+
+def whole_text(file: BinaryIO) -> bytes:
+    data = file.read(MAX_TEXT_FILE_BYTES + 1) or b""
+    if len(data) > MAX_TEXT_FILE_BYTES:
+        raise UnusableFileError(f"it is larger than {MAX_TEXT_FILE_BYTES} bytes", "Use Bash")
+    if b"\0" in data:
+        raise UnusableFileError("it has NUL bytes, so it is binary or UTF-16", "Use Bash, or ViewImage for an image")
+    return data
+
+
+def read_text(path: Path, workspace: Path, bounds: Bounds, characters: int) -> str:
+    """The start of a UTF-8 file, with any kind of line end as a newline."""
+    try:
+        with io.TextIOWrapper(open_file(path, workspace, bounds), encoding="utf-8-sig") as file:
+            text = file.read(characters)
+    except UnicodeDecodeError:
+        raise UnusableFileError("it is not UTF-8 text. Save it as UTF-8") from None
+    except OSError as error:
+        raise UnusableFileError(error.strerror) from None
+    if "\0" in text:
+        raise UnusableFileError("it has NUL bytes, which text does not. Save it as UTF-8")
+    return text

@@ -1,0 +1,1 @@
+"""Running an application's typed Python function as a tool."""

@@ -1,0 +1,148 @@
+"""The executor of a tool that is a typed Python function."""
+
+import asyncio
+import inspect
+import json
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from pydantic import ValidationError
+
+from dawam.activities.blocking import timed
+from dawam.activities.operations.base import ToolContext
+from dawam.activities.tools.images.pictures import Image, keep
+from dawam.session.calls.operations import LONGEST_WAIT, Operation, Outcome, Result, Wait, Work
+from dawam.session.errors import DawamError
+from dawam.session.record import explain
+from dawam.session.text import clean, one_line
+from dawam.store.blobs.base import BlobStore
+from dawam.translators.base import extra_of
+
+from .parameters import Parameters
+from .returned import as_json
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Return this from a tool whose result comes later, by `Client.complete`. The wait needs no worker."""
+
+    timeout: timedelta | float | None = None
+    """After this long, or this many seconds, the model is told that no result came. By default it waits for ever."""
+    waits_for: str = "a result from outside"
+    """A few words for the model and for the status."""
+
+
+@dataclass(frozen=True)
+class FunctionExecutor:
+    name: str
+    work: Work
+    """What the tool's translator plans today."""
+    function: Callable[..., Any]
+    parameters: Parameters
+    timeout: float | None = None
+    store: BlobStore | None = None
+    """For the images that it returns. The worker fills it in."""
+
+    @property
+    def type(self) -> str:
+        return self.work.type
+
+    @property
+    def versions(self) -> tuple[int]:
+        return (self.work.version,)
+
+    async def run(self, operation: Operation, context: ToolContext) -> Outcome:
+        # A deploy may lie between a call and its start. A field that it renamed must not give way to a default.
+        arguments, is_same_schema = self.parameters.arguments, operation.schema_digest == self.work.schema_digest
+        try:
+            call = arguments.model_validate_json(
+                json.dumps(operation.input), extra=extra_of(arguments) if is_same_schema else "forbid"
+            )
+        except ValidationError as error:
+            cause = "Not run: a deploy has changed this tool, and the call's arguments no longer fit it"
+            return Outcome(state="failed", error=f"{cause}: {explain(error)}")
+        try:
+            keywords = self.parameters.bind(call, context)
+        except ValidationError:
+            # The words of the error are about the context, which the model may not see.
+            return Outcome(state="failed", error="Not run: the session's context does not fit this tool any more.")
+        try:
+            async with asyncio.timeout(self.timeout) as deadline:
+                value = await self._call(keywords)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            return Outcome(state="failed", error=f"Timed out after {self.timeout:g} seconds. It may still take effect.")
+        parts = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(part, Image) for part in parts):
+            return await self._with_images(parts, context.session)
+        return _outcome_of(value)
+
+    async def _call(self, keywords: dict[str, Any]) -> object:
+        if inspect.iscoroutinefunction(self.function):
+            return _read(await timed(self.name, self.function(**keywords)))
+        # A generator or a database's cursor is read in the thread that made it.
+        value = await _in_own_thread(lambda: _read(self.function(**keywords)))
+        return _read(await value) if inspect.isawaitable(value) else value  # An async function behind a decorator.
+
+    async def _with_images(self, parts: Sequence[object], session: str) -> Outcome:
+        assert self.store
+        rest = [part for part in parts if not isinstance(part, Image)]
+        outcome = _outcome_of("\n".join(map(str, rest)) if all(isinstance(part, str) for part in rest) else rest)
+        try:
+            images = await keep([part for part in parts if isinstance(part, Image)], self.store, session)
+        except DawamError as error:
+            # The work is done, and the model must not be led to repeat it.
+            return outcome.model_copy(update={"state": "failed", "error": f"It ran, but an image is left out: {error}"})
+        output = outcome.output or ", ".join(image.name for image in images)
+        return outcome.model_copy(update={"images": images, "output": output})
+
+
+def _read(value: object) -> object:
+    """JSON, but for the values that mean something to Dawam."""
+    if isinstance(value, Outcome | Deferred | Result | Image) or inspect.isawaitable(value):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(part, Image) for part in value):
+        return [part if isinstance(part, Image) else as_json(part) for part in value]
+    return as_json(value)
+
+
+def _outcome_of(value: object) -> Outcome:
+    match value:
+        case Outcome():
+            return value
+        case Deferred(timeout=timeout):
+            # A deadline that has just passed gives a negative span, and the tool's work is done by now.
+            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+            seconds = None if seconds is None else min(max(seconds, 0), LONGEST_WAIT)
+            return Outcome(wait=Wait(on="result", what=one_line(clean(value.waits_for), 200), seconds=seconds))
+        case Result(is_error=True):
+            return Outcome(state="failed", error=value.text or "The tool reported an error.", images=value.images)
+        case Result():
+            return Outcome(output=value.text, images=value.images)
+    return Outcome(output=value)
+
+
+def _in_own_thread(call: Callable[[], Any]) -> "asyncio.Future[Any]":
+    """In a pool, a few slow tools would hold back the rest, and one that hangs would keep the process from exiting."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except StopIteration as error:
+                # An asyncio future refuses this one exception, and would then never end.
+                wrapped = RuntimeError("the function raised StopIteration")
+                wrapped.__cause__ = error
+                future.set_exception(wrapped)
+            except BaseException as error:
+                future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+    threading.Thread(target=copy_context().run, args=[run], daemon=True).start()
+    return asyncio.wrap_future(future)

@@ -1,0 +1,1 @@
+"""Inspecting a workspace: its instructions, skills, agent files and rules."""

@@ -1,0 +1,1 @@
+"""Agent files, which define subagents in Markdown."""

@@ -1,0 +1,60 @@
+"""Finding agent files."""
+
+from pathlib import Path
+
+from dawam.activities.sandbox.sandbox import Sandbox
+from dawam.activities.tools.files.reading import Bounds, UnusableFileError
+from dawam.activities.workspace.front_matter import split
+from dawam.activities.workspace.search_paths import Shelves, checked_name
+from dawam.session.settings.configuration import AgentDefinition
+from dawam.session.text import clean
+
+from .definition import AgentFile, parse_agent
+from .fields import Fields
+
+MAX_TOTAL_BYTES = 512_000
+"""Unlike a skill's body, an agent's prompt travels in the site, which must fit one of Temporal's payloads."""
+_NOTES = {"readme", "agents", "claude"}
+"""Files that people keep beside their agents. One counts as an agent only if it has a description."""
+
+
+def discover_agents(
+    workspace: Path, sandbox: Sandbox | None, *, confined: bool = False, personal: bool = True
+) -> tuple[tuple[AgentDefinition, ...], tuple[str, ...]]:
+    """The agents that files define, by name, and warnings."""
+    shelves = Shelves("agents", workspace, Bounds(sandbox, confined, personal))
+    found = _scan(shelves)
+    agents, room = [], MAX_TOTAL_BYTES
+    for name in shelves.listed(list(found)):
+        path, file = found[name]
+        description = shelves.fit_description(path, file.definition.description)
+        agent = file.definition.model_copy(update={"description": description, "file": clean(str(path))})
+        if (size := len(agent.to_json())) > room:
+            shelves.leave_out(path, f"all agents together may have {MAX_TOTAL_BYTES} bytes. Remove or shorten some")
+            continue
+        room -= size
+        agents.append(agent)
+        if file.remarks:
+            shelves.warn(f"{path}: {'. '.join(file.remarks)}")
+    return tuple(sorted(agents, key=lambda agent: agent.name)), tuple(shelves.warnings)
+
+
+def _scan(shelves: Shelves) -> dict[str, tuple[Path, AgentFile]]:
+    found = {}
+    for path, bounds in shelves.files(lambda path: path.suffix.lower() == ".md"):
+        name, described = clean(path.stem), False
+        try:
+            header, body = split(shelves.read(path, bounds))
+            fields = Fields(header)
+            described = bool(fields.text("description"))
+            name = checked_name(fields.text("name"), name)
+            file = parse_agent(name, fields, body)
+        except UnusableFileError as error:
+            if described or path.stem.lower() not in _NOTES:
+                shelves.leave_out(path, error)
+                # A broken file keeps its name, or a later one with more tools would quietly take its place.
+                shelves.claim(name, path, None)
+            continue
+        if shelves.claim(name, path, file) and file.for_model:
+            found[name] = path, file
+    return found

@@ -1,0 +1,76 @@
+"""What a host finds in a session's workspace: instructions, skills, agents, rules, and whether it has a sandbox."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from dawam.activities.sandbox.git_setup import repository_of
+from dawam.activities.sandbox.sandbox import Sandbox
+from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.tools.files.reading import Bounds
+from dawam.session.context.prompt import date_at
+from dawam.session.settings.configuration import Site
+from dawam.session.text import clean
+from dawam.workflows.payloads import Survey
+
+from .agents.finding import discover_agents
+from .host_description import surroundings
+from .instructions import read_instructions
+from .own_folders import worker_folder_of
+from .rules import read_rules
+from .skills import discover
+
+
+def survey_workspace(survey: Survey, host: str, workspace: Path, sandboxes: Sandboxes, *, looks_above: bool) -> Site:
+    """With `looks_above`, the repository around the workspace counts too. Raises UsageError."""
+    confined, personal = bool(survey.confined), sandboxes.paths.personal_skills
+    sandbox = sandboxes.open(workspace, "", sandboxes.confinement(survey.sandbox))
+    # A session with no shell needs no bubblewrap.
+    no_sandbox = sandboxes.problem(workspace) if sandbox and not confined else None
+    repository = repository_of(workspace)
+    if not looks_above and repository != workspace:
+        repository = None
+    top = repository or worker_folder_of(workspace)
+
+    instructions, warnings = read_instructions(workspace, sandbox, confined=confined, top=top)
+    skills, skill_warnings = discover(workspace, sandbox, confined=confined, personal=personal)
+    rules, rule_warnings = read_rules(workspace, top, Bounds(sandbox, confined, personal))
+    found: dict[str, Any] = {}
+    agent_warnings: tuple[str, ...] = ()
+    if survey.agents:
+        found["agents"], agent_warnings = discover_agents(workspace, sandbox, confined=confined, personal=personal)
+    if survey.surroundings:
+        launch = sandboxes.launch_once(sandbox) if sandbox and repository and not (confined or no_sandbox) else None
+        found["date"] = date_at(time.time())
+        found["surroundings"] = surroundings(workspace, repository, launch, found["date"], confined=confined)
+    if sandbox and (sandboxes.setting or not confined):
+        found |= {"sandbox": sandbox.isolation, "sandbox_level": sandboxes.level}
+    if sandbox and not (confined or no_sandbox):
+        found["sandbox_facts"] = _facts(sandbox, sandboxes)
+    return Site(
+        host=host,
+        workspace=str(workspace),
+        instructions=instructions,
+        skills=skills,
+        rules=rules,
+        no_sandbox=no_sandbox and clean(no_sandbox),
+        warnings=(*warnings, *skill_warnings, *agent_warnings, *rule_warnings),
+        **found,
+    )
+
+
+def _facts(sandbox: Sandbox, sandboxes: Sandboxes) -> str | None:
+    facts = []
+    if sandbox.isolation == "offline" and not sandboxes.support.shares_loopback:
+        facts.append(
+            "On this host each command has a localhost of its own, so use a server in the command that starts it."
+        )
+    if sandbox.top not in (None, sandbox.workspace):
+        facts.append(
+            "The repository is read-only above the workspace, so a git command that changes files there, as a switch "
+            "of branch, a merge or a stash may, cannot run in the sandbox."
+        )
+    for verb, paths in (("read", sandboxes.paths.readable), ("write", sandboxes.paths.writable)):
+        if paths:
+            facts.append(f"They can also {verb} {', '.join(map(str, paths))}.")
+    return clean(" ".join(facts)) or None

@@ -1,0 +1,103 @@
+"""The folders that hold skills or agent files, and the rules and limits that both kinds are read under."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from dawam.activities.tools.files.reading import Bounds, UnusableFileError, locate, read_text
+from dawam.session.text import clean
+from dawam.translators.tools.skill_use import MAX_NAME_CHARACTERS
+
+from .own_folders import worker_folder_of
+
+MAX_LISTED = 200
+MAX_FILE_CHARACTERS = 256_000
+MAX_DESCRIPTION_CHARACTERS = 2048
+MAX_NESTED_FOLDERS = 2000
+_CLIENTS = (".agents", ".claude")
+
+
+class Shelves:
+    """One look through the folders of a kind, with the warnings that it has given so far."""
+
+    def __init__(self, kind: str, workspace: Path, bounds: Bounds, more_clients: Sequence[str] = ()) -> None:
+        self._kind = kind
+        self._workspace = workspace
+        self._folders = {workspace / client / kind: bounds for client in (*_CLIENTS, *more_clients)}
+        if top := worker_folder_of(workspace):
+            self._folders |= {top / client / kind: Bounds(confined=True, top=top) for client in _CLIENTS}
+        if bounds.personal:
+            # These are the operator's own, and meant for every session.
+            self._folders |= {Path.home() / client / kind: Bounds() for client in _CLIENTS}
+        self._owners: dict[str, tuple[Path, object]] = {}
+        self.warnings: list[str] = []
+
+    def files(self, is_wanted: Callable[[Path], bool]) -> Iterator[tuple[Path, Bounds]]:
+        """The wanted files at any depth, in the order of precedence, each with the bounds to read it within."""
+        for folder, bounds in self._folders.items():
+            yield from ((path, bounds) for path in self._walk(folder, bounds, is_wanted))
+
+    def _walk(self, top: Path, bounds: Bounds, is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
+        """Files nearer the top come first. Links are followed, unless they lead back to a folder on the way there."""
+        unread, nested = deque[tuple[Path, tuple[Path, ...]]]([(top, ())]), 0
+        while unread:
+            folder, above = unread.popleft()
+            nested += len(above) > 1
+            if nested > MAX_NESTED_FOLDERS:
+                self.warn(f"only {MAX_NESTED_FOLDERS} of the nested folders in {top} were searched. Remove some")
+                return
+            for entry in self._entries(folder, bounds, above):
+                if is_wanted(path := folder / entry.name):
+                    yield path
+                elif entry.name != "node_modules" and os.path.isdir(entry):  # noqa: PTH112
+                    unread.append((path, (*above, entry.parent)))
+
+    def _entries(self, folder: Path, bounds: Bounds, above: Sequence[Path]) -> list[Path]:
+        """What a folder holds, under the folder's real path."""
+        try:
+            if (real := locate(folder, self._workspace, bounds)) not in above:
+                return sorted(path for path in real.iterdir() if not path.name.startswith("."))
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except UnusableFileError as error:
+            self.leave_out(folder, error)
+        except OSError as error:
+            self.leave_out(folder, error.strerror)
+        return []
+
+    def read(self, path: Path, bounds: Bounds) -> str:
+        text = read_text(path, self._workspace, bounds, MAX_FILE_CHARACTERS + 1)
+        if len(text) > MAX_FILE_CHARACTERS:
+            raise UnusableFileError(f"it is over {MAX_FILE_CHARACTERS} characters. Move parts into files beside it")
+        return text
+
+    def claim(self, name: str, path: Path, content: object) -> bool:
+        """Whether this file is the first to have the name."""
+        first_path, first_content = self._owners.setdefault(name, (path, content))
+        # One file is often linked or copied into each client's folder, which needs no warning.
+        if content is not None and content != first_content:
+            self.leave_out(path, f"{first_path} has the same name, {name!r}")
+        return first_path == path
+
+    def listed(self, names: Sequence[str]) -> Sequence[str]:
+        if len(names) > MAX_LISTED:
+            self.warn(f"only {MAX_LISTED} of {len(names)} {self._kind} are listed for the model. Remove some")
+        return names[:MAX_LISTED]
+
+    def fit_description(self, path: Path, description: str) -> str:
+        if len(description) > MAX_DESCRIPTION_CHARACTERS:
+            self.warn(f"{path}: its description was cut to {MAX_DESCRIPTION_CHARACTERS} characters")
+        return clean(description[:MAX_DESCRIPTION_CHARACTERS])
+
+    def leave_out(self, path: Path, cause: object) -> None:
+        self.warn(f"{path} was left out: {cause}")
+
+    def warn(self, warning: str) -> None:
+        self.warnings.append(clean(warning))
+
+
+def checked_name(written: str, default: str) -> str:
+    if len(written) > MAX_NAME_CHARACTERS:
+        raise UnusableFileError(f"its name is over {MAX_NAME_CHARACTERS} characters. Shorten it")
+    return clean(written or default)

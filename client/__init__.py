@@ -1,0 +1,1 @@
+"""The client, and how it reaches sessions: connecting, sending, waiting, finding and scheduling."""

@@ -1,0 +1,169 @@
+"""Reaching Temporal and the blob store that the settings name."""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote
+from weakref import WeakValueDictionary
+
+from temporalio.client import Client, Interceptor
+from temporalio.envconfig import ClientConfig, ClientConnectConfig
+from temporalio.service import GrpcCompression, RPCError
+
+from dawam.config import Config
+from dawam.embedded import server as embedded
+from dawam.embedded.watchdog import start_with_room, watch_over
+from dawam.session.errors import DawamError, UsageError
+from dawam.session.text import clean_json
+from dawam.store.blobs.base import BlobStore, FolderStore
+from dawam.store.blobs.codec import data_converter
+from dawam.store.blobs.encryption import EncryptedStore, Keyring
+from dawam.store.blobs.room import wait_for_room
+from dawam.store.log.reader import Logs
+
+_CONNECT_SECONDS = 10
+_LOOPBACK = ("127.", "localhost:", "[::1]:")
+
+
+class ServerError(DawamError):
+    """Temporal cannot be reached, or refused a request."""
+
+
+@dataclass(frozen=True)
+class Connection:
+    config: Config
+    temporal: Client
+    store: BlobStore
+    logs: Logs
+    ui: str | None
+    _sending: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary, compare=False)
+    _delivered: WeakValueDictionary[str, asyncio.Event] = field(default_factory=WeakValueDictionary, compare=False)
+
+    @property
+    def address(self) -> str:
+        return self.temporal.service_client.config.target_host
+
+    @property
+    def is_open_to_all(self) -> bool:
+        """Whether this is the home's embedded server, and other users and sandboxed commands can reach it."""
+        folder = self.config.folder() / "server"
+        return embedded.is_at(folder, self.address) and not embedded.is_private(folder)
+
+    def link(self, session: str) -> str | None:
+        """The session's page in the Temporal UI, if its address is known."""
+        namespace = quote(self.temporal.namespace, safe="")
+        return self.ui and f"{self.ui.rstrip('/')}/namespaces/{namespace}/workflows/{quote(session, safe='')}"
+
+    def turn_to_send(self, session: str) -> asyncio.Lock:
+        """Temporal hands out no task of a workflow while requests queue for it, so signals that overlap stall it."""
+        return self._sending.setdefault(session, asyncio.Lock())
+
+    def deliveries(self, session: str) -> asyncio.Event:
+        """Set whenever this connection has delivered an input to the session."""
+        return self._delivered.setdefault(session, asyncio.Event())
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except RPCError as error:
+            if "limit for signal events" in error.message:
+                raise ServerError(
+                    "the session's run holds as many inputs as Temporal allows, so this one was not delivered. "
+                    "Send it again once a worker has rolled the run over"
+                ) from error
+            raise ServerError(
+                f"the Temporal server at {self.address} failed a request ({error.status.name}): {error.message}"
+            ) from error
+
+
+def temporal_settings() -> ClientConnectConfig:
+    # Left to read the environment itself, the SDK panics at any variable that is not UTF-8, as PWD may be.
+    variables = clean_json(dict(os.environ))
+    try:
+        return ClientConfig.load_client_connect_config(override_env_vars=variables)
+    except (RuntimeError, OSError) as error:
+        raise UsageError(f"wrong TEMPORAL_ variable or temporal.toml: {error}") from None
+
+
+def home_of(config: Config) -> Path:
+    """Unlike `Config.folder`, this makes nothing, and so works on a full disk."""
+    return config.home.expanduser().absolute()
+
+
+def keyring_of(config: Config) -> Keyring | None:
+    return Keyring.parse(config.encryption_keys.get_secret_value()) if config.encryption_keys else None
+
+
+def open_store(config: Config, store: BlobStore | None = None) -> tuple[BlobStore, Keyring | None]:
+    keyring = keyring_of(config)
+    return EncryptedStore(store or _named_store(config), keyring), keyring
+
+
+def _named_store(config: Config) -> BlobStore:
+    if not config.store:
+        return FolderStore(config.folder("store"))
+    if "://" not in (path := config.store.removeprefix("file://")):
+        return FolderStore(Path(path).expanduser().absolute())
+    from dawam.store.blobs.s3 import S3Store
+
+    return S3Store(config.store)
+
+
+async def connect(
+    config: Config, store: BlobStore | None = None, interceptors: Sequence[Interceptor] = ()
+) -> Connection:
+    """Connect to the server that `temporalio.envconfig` names, or else to the embedded one, started if need be."""
+    settings = temporal_settings()
+    named, server = settings.get("target_host"), None
+    if not named:
+        await wait_for_room(home_of(config))
+    store, keyring = open_store(config, store)
+    # Also when it is named and runs, since it may be an earlier release's, or lack the search attributes.
+    if not named or embedded.is_at(config.folder() / "server", named):
+        server = await start_with_room(config.folder("server"))
+        if not named:
+            settings = ClientConnectConfig(target_host=server.address)
+    address = settings["target_host"]
+    try:
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            temporal = await Client.connect(
+                **settings,
+                data_converter=data_converter(store, keyring),
+                interceptors=interceptors,
+                grpc_compression=GrpcCompression.NONE if address.startswith(_LOOPBACK) else GrpcCompression.GZIP,
+            )
+    except (RuntimeError, ValueError, TimeoutError) as error:
+        # The SDK gives the whole nest of its Rust errors, of which the last message is the cause.
+        causes = re.findall(r'(?:message|error): "([^"]+)"', str(error)) or [str(error) or "no answer"]
+        advice = "Start it, or correct TEMPORAL_ADDRESS. With that unset, Dawam runs a server of its own"
+        if server and embedded.is_private(folder := config.folder("server")):
+            advice = f"It admits only its owner, and no sandboxed command. See {folder / 'server.log'}"
+        raise ServerError(f"cannot reach the Temporal server at {address}: {causes[-1]}\n{advice}") from None
+    if server:
+        watch_over(config.folder("server"), server, temporal.service_client)
+    ui = config.ui_url or (server.ui if server else None)
+    return Connection(config, temporal, store, Logs(temporal, store), ui)
+
+
+def borrow(
+    theirs: Client, config: Config, store: BlobStore | None = None, interceptors: Sequence[Interceptor] = ()
+) -> Connection:
+    """Use the connection and namespace of an application's client.
+
+    Its plugins and interceptors are left out, since a worker would apply them to the session workflow too.
+    """
+    if not isinstance(theirs, Client):
+        raise UsageError(f"expected a connected temporalio.client.Client, not a {type(theirs).__name__}")
+    store, keyring = open_store(config, store)
+    temporal = Client(
+        theirs.service_client,
+        namespace=theirs.namespace,
+        data_converter=data_converter(store, keyring),
+        interceptors=interceptors,
+    )
+    return Connection(config, temporal, store, Logs(temporal, store), config.ui_url)

@@ -1,0 +1,63 @@
+"""The activity by which a workflow sends an input, since workflow code cannot signal-with-start.
+
+Its caller may be anyone's workflow, in any language, so its result and its errors are never encrypted.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import activity
+
+from dawam.session.errors import DawamError, StoreUnavailableError, UsageError
+from dawam.session.inputs import inbox
+from dawam.session.record import explain
+from dawam.store.blobs.codec import ForeignError
+from dawam.workflows.payloads import Activity, AddressedInput, Delivered
+
+from . import sending
+from .connection import Connection, ServerError
+
+UNDELIVERABLE = "Undeliverable"
+"""The type of the error that no retry can mend."""
+
+
+class Deliverer:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    # With a typed parameter, Temporal would fail a wrong argument before this code ran, and retry that for ever.
+    @activity.defn(name=Activity.DELIVER)
+    async def deliver(self, *arguments: Any) -> Delivered:
+        """Safe to repeat, since a session takes an input's id once."""
+        with telling_the_caller():
+            addressed = _read(arguments)
+            message = inbox.read_input(json.dumps(addressed.input))
+            if not isinstance(message, inbox.ExternalInput):
+                await sending.require_session(self._connection, addressed.session)
+            queue = addressed.task_queue or activity.info().task_queue
+            queue = await sending.deliver(self._connection, addressed.session, message, queue)
+            return Delivered(id=message.id, task_queue=queue)
+
+
+def _read(arguments: Sequence[Any]) -> AddressedInput:
+    usage = 'Deliver takes one JSON object, {"session": ID, "input": INPUT}'
+    if len(arguments) != 1 or not isinstance(arguments[0], dict):
+        raise UsageError(usage)
+    try:
+        return AddressedInput.model_validate(arguments[0])
+    except ValidationError as error:
+        raise UsageError(f"{usage}: {explain(error)}") from None
+
+
+@contextmanager
+def telling_the_caller() -> Iterator[None]:
+    """An outage is retried. What a person must mend is not."""
+    try:
+        yield
+    except (ServerError, StoreUnavailableError) as error:
+        raise ForeignError(str(error), type="Unavailable") from None
+    except DawamError as error:
+        raise ForeignError(str(error), type=UNDELIVERABLE, non_retryable=True) from None

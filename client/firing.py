@@ -1,0 +1,54 @@
+"""Turning a schedule's firing into an input, once the session has answered the firing before it."""
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from dawam.activities.heartbeat import heartbeating
+from dawam.session.inputs import inbox
+from dawam.session.state import State
+from dawam.store.log.reader import Tail
+from dawam.workflows.payloads import Activity, Firing, firing_prefix
+
+from . import schedules, sending
+from .connection import Connection
+from .delivery import telling_the_caller
+
+
+class Firer:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @activity.defn(name=Activity.FIRE)
+    async def fire(self, firing: Firing) -> None:
+        connection, session = self._connection, firing.scheduled.session
+        with heartbeating(), telling_the_caller(), connection.explaining():
+            # Temporal lets a relay outlive its schedule. That one must not bring a removed session back.
+            if await schedules.is_removed(connection, session):
+                return
+            found, tail = await sending.locate(connection, session), await connection.logs.tail(session, mail=True)
+            # A session whose run was terminated answers nothing until an input resumes it.
+            if found.is_open and (earlier := _unanswered(session, tail) - {firing.id}):
+                raise ApplicationError(
+                    f"waiting for the answer to {min(earlier)}",
+                    type="Overlap",
+                    category=ApplicationErrorCategory.BENIGN,
+                )
+            await sending.deliver(connection, session, _input(firing, tail.state), activity.info().task_queue)
+
+
+def _unanswered(session: str, tail: Tail) -> set[str]:
+    """The ids of the firings that the session works on, has queued, or has yet to read."""
+    state = tail.state
+    unread = [mail.id for mail in map(inbox.read, tail.mail) if mail.id and state.answer(mail.id).state == "unknown"]
+    return {one for one in (*state.unanswered, *state.queued, *unread) if one.startswith(firing_prefix(session))}
+
+
+def _input(firing: Firing, state: State) -> inbox.ExternalInput:
+    """The schedule's settings start a session. Later they are overrides, which cannot undo a tighter rule."""
+    prompt, settings = firing.scheduled.prompt, dict(firing.scheduled.settings)
+    if not state.configuration:
+        return sending.external(prompt, firing.id, "queue", settings=settings)
+    # This one cannot be overridden. Where the session has another, it rejects the firing and logs the reason.
+    if settings.get("operations_queue") == state.settings.after_inputs().operations_queue:
+        settings.pop("operations_queue", None)
+    return sending.external(prompt, firing.id, "queue", overrides=settings)

@@ -1,0 +1,80 @@
+"""Following a session for as long as anyone cares: from before it exists, and through each close and resume.
+
+An open session is followed by long polls. Temporal has none for a workflow that is yet to start, so a session that is
+closed or absent is looked at less and less often. An input that this connection delivers ends that wait at once.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from temporalio.service import RPCError
+
+from dawam.session.errors import DawamError, StoreUnavailableError
+from dawam.session.log.items import Item
+from dawam.store.live import HALTED, Live, with_live
+from dawam.store.log.follower import OUTAGE, PAUSE, Follower, HaltedError
+
+from .connection import Connection
+
+LONGEST_PAUSE = 10.0
+
+
+async def watch(connection: Connection, session: str, after: int) -> AsyncGenerator[list[Item] | Live, None]:
+    logs, delivered = connection.logs, connection.deliveries(session)
+    last: Item | None = None
+    is_first = True
+    while True:
+        # Taken before the log is read, so that whatever begins after that read differs from it.
+        mark = await _mark(connection, session)
+        tail = await logs.tail(session)
+        items = await logs.read(tail, last.seq - 1 if last else after)
+        if last and (not items or items.pop(0) != last):
+            raise DawamError(f"the session {session!r} was removed, or its log was rewritten")
+        last = items[-1] if items else last
+        if items or is_first:
+            yield items
+        is_first, items = False, []
+        meanwhile = Live()
+        if tail.exists:
+            follower, interval = Follower(logs, session, tail), connection.config.stream_interval
+            try:
+                async with aclosing(with_live(follower, logs.history, interval, rests=True)) as updates:
+                    async for update in updates:
+                        if isinstance(update, Live):
+                            yield update
+                        elif update[-1].seq > after:
+                            last = update[-1]
+                            yield [item for item in update if item.seq > after]
+            except HaltedError:
+                meanwhile = Live() if follower.state.idle else HALTED
+            yield meanwhile
+        await _changed(connection, session, mark, delivered)
+        if meanwhile == HALTED:
+            yield Live()
+
+
+async def _mark(connection: Connection, session: str) -> str | bool:
+    """The latest run, or else whether there is a log without one, as a fork or an import has."""
+    if latest := await connection.logs.history.describe(session):
+        return latest.run_id
+    head = await connection.logs.segments.head(session)
+    return bool(head and not head.is_empty)
+
+
+async def _changed(connection: Connection, session: str, mark: str | bool, delivered: asyncio.Event) -> None:
+    began = time.monotonic()
+    while True:
+        delivered.clear()
+        try:
+            if await _mark(connection, session) != mark:
+                return
+        except RPCError as error:
+            if error.status not in OUTAGE:
+                raise
+        except StoreUnavailableError:
+            pass
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(PAUSE + (time.monotonic() - began) / 4, LONGEST_PAUSE)):
+                await delivered.wait()

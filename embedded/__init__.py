@@ -1,0 +1,1 @@
+"""The embedded Temporal server, which runs when no address is set."""

@@ -1,0 +1,390 @@
+"""The embedded Temporal server: the real one, shared by every command that names its folder.
+
+The server inherits a lock on `alive.lock` and holds it until it dies. So the kernel says whether it lives, and what
+a kill, a reboot or a reused pid leaves behind misleads nobody. Starting and stopping take turns under `change.lock`.
+
+It holds one more lock in the same way: `private.lock` if it runs behind a gate that admits only its owner (gate.py), or
+`open.lock`, which says why the system allows no gate. A server with neither was started by an earlier release.
+
+The file `wanted` is there from a start until a stop. It tells a server that has died from one that was stopped.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from dawam.session.errors import DawamError
+from dawam.store.blobs.disk import write_atomically
+from dawam.store.blobs.room import is_full, outages
+
+from .temporal_cli import temporal_binary
+
+_HOST = "127.0.0.1"
+_HOST_NAMES = (_HOST, "localhost", "0.0.0.0")
+_RETENTION = "876000h"
+_FLAGS = (
+    "--sqlite-pragma=journal_mode=WAL",
+    "--sqlite-pragma=fullfsync=ON",  # On macOS, a plain fsync stops at the drive's cache.
+    "--dynamic-config-value=history.transferProcessorMaxPollRPS=1000",
+    "--dynamic-config-value=system.enableActivityEagerExecution=true",
+    # Without these two, signals that overlap stall a session. docs/deployment.md says why.
+    "--dynamic-config-value=history.maximumBufferedEventsBatch=10000",
+    '--dynamic-config-value=history.cacheNonUserContextLockTimeout="20s"',
+    '--dynamic-config-value=history.workflowIdReuseMinimalInterval="0s"',
+    "--dynamic-config-value=frontend.enableServerVersionCheck=false",
+)
+_NO_USER_SETTINGS = ("--env-file", os.devnull)
+"""Two arguments, since `temporal` ignores this flag when it is written with `=`."""
+_REGISTERED = "registered"
+"""A file which says that the server has the search attributes. One that an earlier release started has none."""
+_WANTED = "wanted"
+_PRIVATE = "private.lock"
+_OPEN = "open.lock"
+_TCP_LISTEN = "0A"
+_ATTEMPTS = 3
+_START_SECONDS = 60
+_STOP_SECONDS = 10
+_PORT_SECONDS = 2
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Server:
+    address: str
+    """As in 127.0.0.1:7233."""
+    ui: str
+    """As in http://127.0.0.1:8233."""
+    pid: int
+    """That of `temporal` itself. Its gate ends with it."""
+
+
+def running(folder: Path) -> Server | None:
+    """The folder's server, if it is up and ready."""
+    with suppress(FileNotFoundError, ValueError):
+        if _alive(folder):
+            return Server(**json.loads((folder / "ready.json").read_text()))
+    return None
+
+
+def address(folder: Path) -> str | None:
+    """Where the folder's server listens, or last did."""
+    return next((f"{_HOST}:{port}" for port in _numbers(folder / "ports")), None)
+
+
+def is_wanted(folder: Path) -> bool:
+    return (folder / _WANTED).exists()
+
+
+def is_at(folder: Path, address: str) -> bool:
+    """Whether the address is that of the folder's server, which runs, is being restarted or has died."""
+    names = [f"{host}:{port}" for port in _numbers(folder / "ports")[:1] for host in _HOST_NAMES]
+    return address.lower() in names and (_alive(folder) or _is_held(folder / "change.lock") or _has_died(folder))
+
+
+def is_private(folder: Path) -> bool:
+    """Whether the folder's server runs, and refuses other users and sandboxed commands."""
+    return _is_held(folder / _PRIVATE)
+
+
+def warning(folder: Path) -> str | None:
+    """What to tell the owner, if the folder's server runs where the system allows no gate."""
+    if not _is_held(folder / _OPEN):
+        return None
+    advice = "Set TEMPORAL_ADDRESS to a server that authenticates"
+    if sys.platform == "linux":
+        advice += ", or allow unprivileged user namespaces and then run: dawam down"
+    return (
+        "Every user and program on this machine can reach the embedded Temporal server, and so read your sessions and "
+        f"run commands as you.\nIt cannot be kept private: {(folder / _OPEN).read_text()}.\n{advice}"
+    )
+
+
+def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Server:
+    """The folder's server, started if need be. `ports` are those preferred for gRPC and the UI.
+
+    A full disk's OSError is passed on, so that the caller can wait for room.
+    """
+    try:
+        is_set_up = (folder / _REGISTERED).exists() and is_wanted(folder)
+        if is_set_up and (server := running(folder)) and not _is_outdated(folder):
+            return server
+        binary = temporal_binary()
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with _locked(folder / "change.lock"):
+            if _is_outdated(folder):
+                _tell("Restarting the embedded Temporal server, which an earlier release left open to other users...")
+                _end(folder)
+            server = running(folder) or _start(binary, folder.absolute(), ports or ())
+            (folder / _WANTED).touch(0o600)
+            _register_attributes(binary, folder, server.address)
+            return server
+    except OSError as error:
+        if is_full(error):
+            raise
+        raise DawamError(f"cannot start the embedded Temporal server in {folder}: {error}") from None
+
+
+def restart(folder: Path, *, stuck: Server | None) -> None:
+    """Bring back a server that has died or is `stuck`, unless another process has done so or has stopped it.
+
+    It keeps its ports, since those who wait for it know no others.
+    """
+    with _locked(folder / "change.lock"):
+        if not is_wanted(folder) or running(folder) not in (None, stuck):
+            return
+        if stuck and _alive(folder):
+            (folder / "ready.json").unlink(missing_ok=True)
+            with suppress(ProcessLookupError):  # With its gate, which may be the part that is stuck.
+                os.killpg(os.getpgid(stuck.pid), signal.SIGKILL)
+            _end(folder)
+        if not (_alive(folder) or _wait_until_free(_numbers(folder / "ports"))):
+            raise DawamError(f"another program holds its ports, which are listed in {folder / 'ports'}")
+        binary = temporal_binary()
+        _register_attributes(binary, folder, _start(binary, folder.absolute(), ()).address)
+    outages.warning("Restarted the embedded Temporal server in %s, which had %s.", folder, "hung" if stuck else "ended")
+
+
+def stop(folder: Path) -> bool:
+    """End the folder's server, and say whether there was one. Its database stays."""
+    if not folder.is_dir():
+        return False
+    with _locked(folder / "change.lock"):
+        was_alive = _alive(folder)
+        (folder / _WANTED).unlink(missing_ok=True)
+        _end(folder)
+    return was_alive
+
+
+def _has_died(folder: Path) -> bool:
+    """If its ports are taken, the address may be another server's by now."""
+    ports = _numbers(folder / "ports")
+    return is_wanted(folder) and tuple(_free_ports(ports)) == ports
+
+
+def _is_outdated(folder: Path) -> bool:
+    return not (is_private(folder) or _is_held(folder / _OPEN)) and _alive(folder)
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _start(binary: Path, folder: Path, preferred: tuple[int, ...]) -> Server:
+    earlier = _numbers(folder / "ports")
+    if not (folder / "temporal.db").exists():
+        (folder / "unused").touch(0o600)
+    # A port that was free may be taken before the server binds it, so a server that exits gets another try.
+    for _ in range(_ATTEMPTS):
+        if not _alive(folder):  # If it lives, its starter was killed, and we finish the job.
+            _wait_until_free(earlier)
+            _spawn(binary, folder, *_free_ports(earlier, preferred))
+        if server := _wait_until_ready(binary, folder):
+            (folder / "unused").unlink(missing_ok=True)
+            _write(folder / "ready.json", json.dumps(asdict(server)))
+            if text := warning(folder):
+                _tell(f"Warning: {text}")
+            return server
+        if (folder / "unused").exists():  # Temporal never mends a schema that it was killed while making.
+            for file in folder.glob("temporal.db*"):
+                file.unlink()
+    raise _failure(folder, "exited as it started")
+
+
+def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
+    from . import gate
+
+    (folder / "ready.json").unlink(missing_ok=True)
+    (folder / "pid").unlink(missing_ok=True)
+    (folder / _REGISTERED).unlink(missing_ok=True)
+    _write(folder / "ports", f"{port} {ui_port}")
+    # The database's name is relative because SQLite reads it as a URI, which a folder's `?` or `#` would cut short.
+    command = [str(binary), "server", "start-dev", *_NO_USER_SETTINGS, "--db-filename=temporal.db"]
+    command += [f"--ip={_HOST}", f"--port={port}", f"--ui-port={ui_port}", *_FLAGS]
+    # One shell records the server's pid even if this process is killed meanwhile, and another orphans it.
+    command = ["/bin/sh", "-c", 'echo $$ >pid && exec "$@"', "sh", *command]
+    obstacle = gate.find_obstacle([binary, folder / "ports"])
+    if obstacle:
+        _write(folder / _OPEN, obstacle)
+    with _locked(folder / (_OPEN if obstacle else _PRIVATE)) as access, _locked(folder / "alive.lock") as alive:
+        if not obstacle:
+            command = gate.behind_gate(command, port, ui_port, [access, alive])
+        subprocess.run(
+            ["/bin/sh", "-c", 'exec >server.log 2>&1; "$@" &', "sh", *command],
+            cwd=folder,
+            env=_environment(),
+            stdin=subprocess.DEVNULL,
+            pass_fds=[access, alive],
+            start_new_session=True,
+            umask=0o077,
+        )
+
+
+def _wait_until_ready(binary: Path, folder: Path) -> Server | None:
+    """None if the server exits."""
+    port, ui_port = _numbers(folder / "ports")
+    address = f"{_HOST}:{port}"
+    deadline = time.monotonic() + _START_SECONDS
+    while _alive(folder):
+        for pid in _numbers(folder / "pid"):
+            # Whatever answers on a port may be a stranger's server, so first see that ours holds it.
+            # A gate has bound both before its server starts.
+            listening = _listening_in_namespace(pid) if is_private(folder) else _listening(pid)
+            if {port, ui_port} <= listening and _raise_retention(binary, address):
+                return Server(address, f"http://{_HOST}:{ui_port}", pid)
+        if time.monotonic() > deadline:
+            _end(folder)
+            raise _failure(folder, f"was not ready within {_START_SECONDS} s")
+        time.sleep(_POLL_SECONDS)
+    return None
+
+
+def _raise_retention(binary: Path, address: str) -> bool:
+    arguments = ["operator", "namespace", "update", "--namespace=default", f"--retention={_RETENTION}"]
+    return _succeeds(binary, address, arguments)
+
+
+def _register_attributes(binary: Path, folder: Path, address: str) -> None:
+    """Sessions run without them, so a failure is left to the next command to try again."""
+    from dawam.activities.search_attributes import registration
+
+    if not (folder / _REGISTERED).exists() and _succeeds(binary, address, registration("default")):
+        (folder / _REGISTERED).touch(0o600)
+
+
+def _succeeds(binary: Path, address: str, arguments: list[str]) -> bool:
+    command = [str(binary), *arguments, f"--address={address}", *_NO_USER_SETTINGS, "--command-timeout=10s"]
+    return subprocess.run(command, env=_environment(), stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+
+
+def _end(folder: Path) -> None:
+    (folder / "ready.json").unlink(missing_ok=True)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for pid in _numbers(folder / "pid") if _alive(folder) else ():
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while time.monotonic() < deadline:
+            if not _alive(folder):
+                return
+            time.sleep(_POLL_SECONDS)
+    raise DawamError(f"the embedded Temporal server did not stop. End the process that holds {folder / 'alive.lock'}")
+
+
+def _failure(folder: Path, what: str) -> DawamError:
+    log = folder / "server.log"
+    lines = "\n".join(line[:500] for line in log.read_text(errors="replace").splitlines()[-10:])
+    return DawamError(f"the embedded Temporal server {what}. Its log, {log}, ends:\n{lines}")
+
+
+def _environment() -> dict[str, str]:
+    """Enough for a version manager's shim, and none of the user's credentials or Temporal settings."""
+    kept = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ}
+    return {**kept, "TEMPORAL_CONFIG_FILE": os.devnull}
+
+
+def _wait_until_free(ports: tuple[int, ...]) -> bool:
+    """A dying server can let go of its lock before its ports, and one that moves strands its workers and clients."""
+    deadline = time.monotonic() + _PORT_SECONDS
+    while len(ports) == 2 and tuple(_free_ports(ports)) != ports:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def _free_ports(*wishes: tuple[int, ...]) -> list[int]:
+    """For gRPC and then the UI, the first wished-for port that is free, or else any."""
+    ports = []
+    with ExitStack() as held:
+        for choices in zip(*(wish for wish in wishes if len(wish) == 2), (0, 0), strict=True):
+            for port in choices:
+                is_taken = port and _is_taken_on_any_address(port)
+                try:
+                    bound = held.enter_context(socket.create_server((_HOST, port)))
+                except OSError:
+                    if port:
+                        continue
+                    raise
+                if not is_taken:
+                    ports.append(bound.getsockname()[1])
+                    break
+    return ports
+
+
+def _is_taken_on_any_address(port: int) -> bool:
+    """macOS would let us bind loopback beside a server that listens on every address, and so take its local clients."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Closed connections linger on a free port.
+                probe.bind(("", port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return True
+    return False
+
+
+def _listening(pid: int) -> set[int]:
+    import psutil
+
+    try:
+        sockets = psutil.Process(pid).net_connections("tcp")
+    except psutil.Error:
+        return set()
+    return {each.laddr.port for each in sockets if each.laddr and each.status == psutil.CONN_LISTEN}
+
+
+def _listening_in_namespace(pid: int) -> set[int]:
+    """psutil sees only the sockets of its own namespace."""
+    try:
+        rows = [line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]]
+    except OSError:
+        return set()
+    return {int(local.partition(":")[2], 16) for _, local, _, state, *_ in rows if state == _TCP_LISTEN}
+
+
+def _alive(folder: Path) -> bool:
+    return _is_held(folder / "alive.lock")
+
+
+def _is_held(lock: Path) -> bool:
+    try:
+        with lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    """Closes the file and never unlocks it, so that a child that inherits it keeps the lock."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _write(path: Path, text: str) -> None:
+    write_atomically(path, text.encode())
+
+
+def _numbers(path: Path) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, path.read_text().split()))
+    except (FileNotFoundError, ValueError):
+        return ()

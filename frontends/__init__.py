@@ -1,0 +1,1 @@
+"""The front ends: the `dawam` command, HTTP and ACP. Each reaches sessions through the client."""

@@ -1,0 +1,151 @@
+"""ACP's methods."""
+
+import asyncio
+import base64
+import os
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, cast
+
+from acp import PROTOCOL_VERSION, Agent, Client, RequestError, run_agent, schema, stdio_streams
+from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
+
+from dawam.activities.tools.images.pictures import Image
+from dawam.local.target import Choices, Target
+from dawam.session.errors import DawamError, UnknownSessionError, UsageError
+
+from .conversation import Conversation
+
+_INVALID_PARAMS = -32602
+_INTERNAL_ERROR = -32603
+_NOT_FOUND = -32002
+
+
+async def serve(choices: Choices, find: Callable[[Choices], Awaitable[Target]]) -> None:
+    """Speak on stdin and stdout until the editor closes them."""
+    agent = _Agent(choices, find)
+    reader, writer = await stdio_streams(DEFAULT_STDIO_BUFFER_LIMIT_BYTES)
+    # The writer has its own copy of stdout. A user's module of tools is imported here, and may print.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    try:
+        # The protocol class lists the optional methods too, which the library answers as not found.
+        await run_agent(cast(Agent, agent), writer, reader)
+    finally:
+        await asyncio.gather(*(one.aclose() for one in agent.conversations.values()))
+
+
+class _Agent:
+    _editor: Client
+
+    def __init__(self, choices: Choices, find: Callable[[Choices], Awaitable[Target]]) -> None:
+        self._choices = choices
+        self._find = find
+        self.conversations: dict[str, Conversation] = {}
+
+    def on_connect(self, conn: Client) -> None:
+        self._editor = conn
+
+    async def initialize(self, protocol_version: int, **_: Any) -> schema.InitializeResponse:
+        return schema.InitializeResponse(
+            protocol_version=PROTOCOL_VERSION,
+            agent_info=schema.Implementation(name="dawam", title="Dawam", version=version("dawam")),
+            agent_capabilities=schema.AgentCapabilities(
+                load_session=True,
+                prompt_capabilities=schema.PromptCapabilities(image=True, embedded_context=True),
+                mcp_capabilities=schema.McpCapabilities(http=True),
+            ),
+        )
+
+    async def new_session(
+        self, cwd: str, mcp_servers: Sequence[object] | None = None, **_: Any
+    ) -> schema.NewSessionResponse:
+        return schema.NewSessionResponse(session_id=await self._open(None, cwd, mcp_servers))
+
+    async def load_session(
+        self, cwd: str, session_id: str, mcp_servers: Sequence[object] | None = None, **_: Any
+    ) -> schema.LoadSessionResponse:
+        await self._open(session_id, cwd, mcp_servers)
+        return schema.LoadSessionResponse()
+
+    async def prompt(self, session_id: str, prompt: Sequence[object], **_: Any) -> schema.PromptResponse:
+        with _as_request_errors():
+            if session_id not in self.conversations:
+                raise RequestError(_NOT_FOUND, f"the session {session_id!r} is not open. Load it first")
+            reason = await self.conversations[session_id].prompt([_part(block) for block in prompt])
+            return schema.PromptResponse(stop_reason=reason)
+
+    async def cancel(self, session_id: str, **_: Any) -> None:
+        if session_id in self.conversations:
+            await self.conversations[session_id].cancel()
+
+    async def _open(self, session: str | None, cwd: str, servers: Sequence[object] | None) -> str:
+        with _as_request_errors():
+            if not Path(cwd).is_absolute() or "\0" in cwd:
+                raise UsageError(f"cwd must be an absolute path, not {cwd!r}")
+            entries = dict(_server(one, cwd) for one in servers or ())
+            target = await self._find(replace(self._choices, session=session, workspace=Path(cwd), mcp_servers=entries))
+            if session is not None and not target.tail.exists and session not in self.conversations:
+                raise UnknownSessionError(session)
+            earlier, conversation = (
+                self.conversations.pop(target.session, None),
+                Conversation(self._editor, target, cwd),
+            )
+            if earlier:
+                await earlier.aclose()
+            try:
+                with target.connection.explaining():
+                    await conversation.open()
+            except BaseException:
+                await conversation.aclose()
+                raise
+            self.conversations[target.session] = conversation
+            return target.session
+
+
+@contextmanager
+def _as_request_errors() -> Iterator[None]:
+    """Editors show an error's message, and seldom its data."""
+    try:
+        yield
+    except UnknownSessionError as error:
+        raise RequestError(_NOT_FOUND, str(error)) from None
+    except DawamError as error:
+        raise RequestError(_INVALID_PARAMS if isinstance(error, UsageError) else _INTERNAL_ERROR, str(error)) from None
+
+
+def _server(server: object, cwd: str) -> tuple[str, dict[str, Any]]:
+    """Its name, and its entry as an MCP file would have it."""
+    match server:
+        case schema.McpServerStdio():
+            env = {one.name: one.value for one in server.env}
+            return server.name, {"command": server.command, "args": server.args, "env": env, "cwd": cwd}
+        case schema.HttpMcpServer():
+            return server.name, {"url": server.url, "headers": {one.name: one.value for one in server.headers}}
+    raise UsageError(f"the MCP server {getattr(server, 'name', '')!r} must use stdio or streamable HTTP")
+
+
+def _part(block: object) -> str | Image:
+    match block:
+        case schema.TextContentBlock():
+            return block.text
+        case schema.ImageContentBlock():
+            return _image(block.data, block.uri)
+        case schema.ResourceContentBlock():
+            return f"[{block.name}]({block.uri})"
+        case schema.EmbeddedResourceContentBlock(resource=schema.TextResourceContents() as file):
+            return f"[The content of {file.uri}]\n{file.text}\n[End of {file.uri}]"
+        case schema.EmbeddedResourceContentBlock(resource=schema.BlobResourceContents() as file):
+            return _image(file.blob, file.uri)
+    raise UsageError("a prompt may hold text, images and files, but no audio")
+
+
+def _image(data: str, uri: str | None) -> Image:
+    name = (uri or "").rpartition("/")[2] or None
+    try:
+        return Image(base64.b64decode(data), name)
+    except ValueError:
+        raise UsageError(f"cannot use {name or 'an image'}: its data is not base64") from None

@@ -1,0 +1,116 @@
+"""Putting a session's held calls to the editor, its descendants' too."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from acp import Client, RequestError, schema
+
+from dawam.local.approval_card import DiffWait, always_rules
+from dawam.local.target import Target
+from dawam.session.errors import DawamError
+from dawam.session.inputs import inbox
+from dawam.session.inputs.admission import already_decided, earlier_decision
+from dawam.session.log.items import Responded
+from dawam.session.state import State
+from dawam.session.status import calls_of
+from dawam.session.subagents.protocol import CallStatus
+
+from .updates import Updates, card, notice
+
+
+class Permissions:
+    """A request that gets no answer leaves its call held, for `ask_again` or for any other front end.
+
+    An editor goes on showing a request after its call has been decided elsewhere. So its answer is still awaited, to
+    tell the person that it changed nothing.
+    """
+
+    def __init__(
+        self, editor: Client, target: Target, updates: Updates, send: Callable[[inbox.Control], Awaitable[object]]
+    ) -> None:
+        self._editor = editor
+        self._target = target
+        self._updates = updates
+        self._send = send
+        self._asked: dict[str, asyncio.Task[bool]] = {}
+        self._unanswered: set[asyncio.Task[bool]] = set()
+        self._state = State()
+        self._diff_wait = DiffWait(lambda: self.keep_up(self._state))
+
+    def close(self) -> None:
+        self._diff_wait.close()
+        for task in self._unanswered:
+            task.cancel()
+
+    def keep_up(self, state: State) -> None:
+        self._state, calls = state, calls_of(state)
+        held = {call.call_id: call for call in calls if call.waits_for == "approval"}
+        self._asked = {call_id: task for call_id, task in self._asked.items() if call_id in held}
+        # Calls are put to the editor in their order, so one that waits for its diff holds back those after it.
+        too_soon = [call_id for call_id, call in held.items() if self._diff_wait.holds_back(call)]
+        for call_id, call in held.items():
+            if call_id in too_soon:
+                break
+            if call_id not in self._asked:
+                self._asked[call_id] = task = asyncio.create_task(self._ask(call))
+                self._unanswered.add(task)
+                task.add_done_callback(self._unanswered.discard)
+
+    def ask_again(self, state: State) -> None:
+        self._asked = {call_id: task for call_id, task in self._asked.items() if not task.done() or task.result()}
+        self.keep_up(state)
+
+    async def _ask(self, call: CallStatus) -> bool:
+        """Whether it was answered."""
+        with suppress(ConnectionError):
+            try:
+                if decision := await self._decision(call):
+                    await self._send(decision)
+                    return True
+            except (DawamError, RequestError, ValueError) as error:
+                await self._editor.session_update(self._target.session, notice(f"{call.call_id} is held: {error}"))
+        return False
+
+    async def _decision(self, call: CallStatus) -> inbox.Control | None:
+        written = await self._arguments(call)
+        if not self._is_open(call):
+            return None
+        facts = card(call, self._updates.describe(call.call_id, call.tool, written, unsandboxed=bool(call.unsandboxed)))
+        options = [schema.PermissionOption(option_id="allow", name="Allow", kind="allow_once")]
+        if call.always:
+            name = f"Always allow {always_rules(call)}"
+            options.append(schema.PermissionOption(option_id="always", name=name, kind="allow_always"))
+        options.append(schema.PermissionOption(option_id="deny", name="Deny", kind="reject_once"))
+        if call.session:
+            await self._editor.session_update(self._target.session, schema.ToolCallStart(**facts, status="pending"))
+        reply = await self._editor.request_permission(self._target.session, schema.ToolCallUpdate(**facts), options)
+        if not isinstance(reply.outcome, schema.AllowedOutcome):
+            return None
+        if not self._is_open(call):
+            first = earlier_decision(self._state, call.call_id)
+            why = already_decided(call.call_id, first) if first else f"that request for {call.call_id} has ended"
+            await self._editor.session_update(self._target.session, notice(f"Your answer changed nothing: {why}"))
+            return None
+        choice = reply.outcome.option_id
+        is_allowed = choice in ("allow", "always")
+        if call.session:
+            # Its result is in another log, so this row stands only for the decision.
+            row = schema.ToolCallProgress(tool_call_id=call.call_id, status="completed" if is_allowed else "failed")
+            await self._editor.session_update(self._target.session, row)
+        if is_allowed:
+            return inbox.Approve(call_id=call.call_id, always=choice == "always" or None)
+        return inbox.Deny(call_id=call.call_id)
+
+    def _is_open(self, call: CallStatus) -> bool:
+        return self._asked.get(call.call_id) is asyncio.current_task()
+
+    async def _arguments(self, call: CallStatus) -> str:
+        if call.call_id in self._updates.arguments:
+            return self._updates.arguments[call.call_id]
+        if call.arguments is not None:
+            return json.dumps(call.arguments, ensure_ascii=False)
+        items, own_id = await self._target.client.log(call.session or self._target.session), call.call_id.split("/")[-1]
+        calls = (one for item in reversed(items) if isinstance(item, Responded) for one in item.calls or ())
+        return next(one.arguments for one in calls if one.id == own_id)

@@ -1,0 +1,83 @@
+"""A chat's `/diff`, `/undo`, `/redo` and `/fork`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from dawam.client import sending
+from dawam.client.connection import ServerError
+from dawam.frontends.cli.checkpoints import UNCHANGED, Read, Show, choose, reported
+from dawam.frontends.cli.render.changes import diff_lines
+from dawam.frontends.cli.render.line import Line
+from dawam.frontends.cli.text import command
+from dawam.local import control
+from dawam.local.checkpoints import undo
+from dawam.local.checkpoints.points import prompts
+from dawam.local.target import Target
+from dawam.session.errors import DawamError, UnknownSessionError, UsageError
+from dawam.session.inputs import inbox
+from dawam.session.text import one_line
+
+COMMANDS = {
+    "/diff": ("", "show what the last task changed in the files"),
+    "/undo": ("[--force]", "take the last task back, files and conversation"),
+    "/redo": ("[--force]", "take the last undo back"),
+    "/fork": ("[SEQ [NEW|--files]]", "go back: in place, as a new session, or with the files"),
+}
+_DIFF_LINES = 1000
+_POINTS = 20
+
+
+def action(target: Target, words: Sequence[str], show: Show, read: Read) -> Callable[[], Awaitable[None]]:
+    """What one of COMMANDS does. It gives its lines to `show`, and gets the answer to a question from `read`."""
+    connection, session, force = target.connection, target.session, words[-1] == "--force"
+    undoing = partial(undo.undo, connection, session, force=force, choose=partial(choose, show, read))
+    work: Callable[[], Awaitable[list[Line]]]
+    match words:
+        case ["/diff"]:
+            work = partial(_diff, target)
+        case ["/undo"] | ["/undo", "--force"]:
+            work = partial(reported, undoing, "Took back", "/redo")
+        case ["/redo"] | ["/redo", "--force"]:
+            work = partial(reported, partial(undo.redo, connection, session, force=force), "Brought back")
+        case ["/fork"]:
+            work = partial(_points, target)
+        case ["/fork", seq] if seq.isdecimal():
+            return partial(target.send, sending.control(sending.checked(inbox.ForkAt, at=int(seq), keep_settings=True)))
+        case ["/fork", seq, "--files"] | ["/fork", seq, "--files", "--force"] if seq.isdecimal():
+            work = partial(reported, partial(undoing, at=int(seq)), "Took back", "/redo")
+        case ["/fork", seq, new] if seq.isdecimal() and not new.startswith("-"):
+            work = partial(_fork_beside, target, int(seq), new)
+        case _:
+            raise UsageError(f"write {words[0]} {COMMANDS[words[0]][0]}".strip())
+
+    async def act() -> None:
+        try:
+            show(*await work())
+        except UnknownSessionError:
+            raise UsageError(f"{words[0]} needs an earlier prompt, and there is none yet") from None
+        except (ServerError, OSError) as error:
+            # A chat tries again after a ServerError, which could take back a second input.
+            raise DawamError(f"{words[0]} did not finish: {error}") from None
+
+    return act
+
+
+async def _diff(target: Target) -> list[Line]:
+    lines = diff_lines(await undo.diff(target.connection, target.session)) or [Line(UNCHANGED, "dim")]
+    if len(lines) > _DIFF_LINES:
+        return [*lines[:_DIFF_LINES], Line(f"… the rest is in: {command('diff', target.session)}", "dim")]
+    return lines
+
+
+async def _points(target: Target) -> list[Line]:
+    points = prompts(await target.client.log(target.session))
+    rows = [f"/fork {seq}  before: {one_line(prompt, 60)}" for seq, prompt in points]
+    if len(rows) > _POINTS:
+        rows[1 : 1 - _POINTS] = [f"… the rest is in: {command('log', target.session)}"]
+    hint = "Add --files to take the files back too." if rows else "There is no prompt to go back to."
+    return [Line("\n".join([*rows, hint]), "dim")]
+
+
+async def _fork_beside(target: Target, seq: int, new: str) -> list[Line]:
+    await control.fork(target.connection, target.session, seq, new=new, keep_settings=True)
+    return [Line(f"· Forked at {seq}. To open it: {command('chat', '--session', new)}", "dim")]

@@ -1,0 +1,59 @@
+"""What `/status` and `/show` print in `chat`."""
+
+import json
+from collections.abc import Sequence
+
+from dawam.frontends.cli.render.line import Line
+from dawam.frontends.cli.render.narration import gist, usage_line
+from dawam.frontends.cli.render.results import whole_result
+from dawam.session.errors import UsageError
+from dawam.session.log import items as log
+from dawam.session.settings.configuration import Configuration, RuleLists
+from dawam.session.state import State
+
+
+def status_lines(session: str, state: State, link: str | None, model: str | None) -> list[Line]:
+    facts = {"Session": session, "Model": model}
+    if configuration := state.configuration:
+        settings = configuration.settings
+        facts |= {
+            "Model": f"{configuration.model}, with a window of {configuration.context_window:,} tokens",
+            "Effort": settings.effort or "the model's default",
+            "Workspace": configuration.workspace,
+            "Sandbox": _sandbox(configuration),
+            "Tools": ", ".join(tool.name for tool in configuration.tools),
+            "Approvals": json.dumps(settings.approvals, ensure_ascii=False) if settings.approvals else None,
+            "Allowed": ", ".join(settings.allow or ()),
+            "Host's rules": _rules(configuration.host_rules),
+            "Files' rules": _rules(configuration.workspace_rules),
+            "Used": usage_line(state),
+        }
+    return [Line(f"{name:<13}{value}", "dim") for name, value in (facts | {"Temporal UI": link}).items() if value]
+
+
+def call_lines(items: Sequence[log.Item], call_id: str | None) -> list[Line]:
+    """All that a call has returned. With no id, the call that returned last."""
+    ends = [item for item in items if isinstance(item, log.Resulted | log.Exited)]
+    call_id = call_id or (ends[-1].call_id if ends else "")
+    calls = (call for item in items if isinstance(item, log.Responded) for call in item.calls or ())
+    call, texts = (
+        next((one for one in calls if one.id == call_id), None),
+        [e.text for e in ends if e.call_id == call_id],
+    )
+    if not (call and texts):
+        raise UsageError(f"{call_id} has no result in this session" if call_id else "no call has returned yet")
+    return [Line(f"{call_id} {call.name}: {gist(call)}", "cyan"), *whole_result(call.name, "\n".join(texts))]
+
+
+def _sandbox(configuration: Configuration) -> str:
+    settings = configuration.settings
+    if not settings.sandbox:
+        return "off"
+    if configuration.no_sandbox:
+        return "none can be had here, so each command is asked about"
+    way_out = "No command may leave it" if settings.sandbox is True else "A command leaves it only if you agree"
+    return f"on, {'with' if settings.sandbox_network else 'without'} the network. {way_out}"
+
+
+def _rules(lists: RuleLists | None) -> str:
+    return "; ".join(f"{name} {', '.join(rules)}" for name, rules in lists or () if rules)

@@ -1,0 +1,385 @@
+"""`dawam chat`: a client that follows a session and sends to it. A background worker does the work."""
+
+import asyncio
+import os
+import re
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+from dawam.activities.credentials import Credentials
+from dawam.client import sending
+from dawam.client.connection import ServerError
+from dawam.frontends.cli.render.line import Line
+from dawam.frontends.cli.render.narration import Narrator, activity, live_notice
+from dawam.frontends.cli.render.requests import DECISIONS, Request, Requests
+from dawam.frontends.cli.starting import prepare, target_of
+from dawam.frontends.cli.text import command, note
+from dawam.local import background, halts
+from dawam.local.serving import WATCH_INTERVAL
+from dawam.local.target import Choices, Target
+from dawam.session.context.messages import Effort
+from dawam.session.errors import DawamError, UsageError
+from dawam.session.inputs import inbox
+from dawam.session.log.forks import current_branch
+from dawam.session.log.items import Answered, Item, Received, Rejected
+from dawam.session.settings.fields import SettingsPatch
+from dawam.session.state import State
+from dawam.session.status import calls_of
+from dawam.session.text import one_line
+from dawam.store.live import Live, with_live
+from dawam.store.log.follower import Follower
+
+from . import going_back
+from .completion import ChatCompleter
+from .inspecting import call_lines, status_lines
+from .messages import Messages
+from .own_commands import OwnCommands
+from .screen import Screen
+
+COMMANDS = {
+    "/approve": ("[CALL]", "let a held call run (or type y)"),
+    "/deny": ("[CALL] [REASON]", "refuse it (or type n)"),
+    "/answer": ("CALL TEXT", "answer a question other than the first, or end a call that waits"),
+    "/say": ("TEXT", "send a message while a call is held or a question is open"),
+    "/cancel": ("CALL", "cancel one call"),
+    "/continue": ("", "carry on after a failure, limit or fork"),
+    "/model": ("PROVIDER:NAME", "change the model"),
+    "/effort": ("LEVEL", "change how hard it thinks"),
+    "/show": ("[CALL]", "show a held call, or all of a result (Ctrl-O: the last)"),
+    "/status": ("", "show the session's model, tools, rules and cost"),
+    "/clear": ("", "begin a new conversation, with the same settings"),
+    "/compact": ("", "summarize earlier turns"),
+    **going_back.COMMANDS,
+    "/detach": ("", "leave, and let the work go on (or Ctrl-D)"),
+    "/help": ("", "show this"),
+}
+_KEYS = {
+    "!COMMAND": "run it yourself. The model sees its output with your next message",
+    "@PATH, then Tab": "complete a path",
+    "Ctrl-S": "send now, cutting off the model's request",
+    "Esc": "cancel the request and all calls, but for commands in the background",
+    "Alt-Enter": "begin a new line",
+}
+_HURRY = "Read what I just wrote."
+_RECALLED_LINES = 200
+_DELIVERY_SECONDS = 10
+_RESTART_SECONDS = 10
+
+
+async def chat(chosen: Choices, latest: bool, prompt: str | None) -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise UsageError("chat needs a terminal. In a script, use: dawam run")
+    target = await target_of(replace(chosen, attended=True), latest)
+    with target.connection.explaining(), background.attached(target):
+        await prepare(target, needs_key=True)
+        await _Chat(target).run(prompt)
+        if await background.forget_if_unused(target):
+            return
+    note(f"Any work goes on in the background. To come back: {command('chat', '--session', target.session)}")
+
+
+def _call_id(word: str) -> str:
+    """`3` is short for `call00003`, and `3/1` for `call00003/call00001`."""
+    return "/".join(f"call{part:0>5}" if part.isdecimal() else part for part in word.split("/"))
+
+
+class _Chat:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._follower = Follower(target.connection.logs, target.session, target.tail)
+        self._narrator = Narrator(State(), lambda call_id: f"/show {call_id.removeprefix('call').lstrip('0')}")
+        self._requests = Requests(target.connection, self._follower, self._print_requests)
+        self._printed: set[Request] = set()
+        folder, config = Path(target.hosting.workspace if target.hosting else ""), target.connection.config
+        completer = ChatCompleter(list(COMMANDS), folder)
+        self._screen = Screen(self._now, lambda: self._requests.open, self._interrupt, self._show_call, completer)
+        self._own = OwnCommands(folder, Credentials(config.pass_env, config.encryption_keys), self._screen.print)
+        self._messages = Messages()
+        self._live = Live()
+        self._settings = target.settings
+        """Each input carries these until one has joined the conversation, so that none can run without them."""
+        self._outbox: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()
+        self._unlogged: dict[str, str] = {}
+        self._answer_to_undo: asyncio.Future[str | None] | None = None
+        """While `/undo` waits for the next line."""
+        self._is_leaving = False
+
+    async def run(self, prompt: str | None) -> None:
+        target = self._target
+        link = target.connection.link(target.session)
+        self._screen.print(Line(f"Session {target.session}" + (f" · Temporal UI: {link}" if link else ""), "dim"))
+        self._show(current_branch(await target.connection.logs.read(target.tail)), _RECALLED_LINES)
+        with self._screen:
+            if self._settings and not self._follower.state.idle:
+                await target.send(sending.control(inbox.ChangeSettings(settings=self._settings)))
+            if prompt:
+                self._say(prompt)
+            jobs = self._read, self._follow, self._notice_halts, self._deliver, self._keep_served
+            tasks = [asyncio.create_task(job()) for job in jobs]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
+            finally:
+                self._requests.diff_wait.close()
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+                await self._own.aclose()
+
+    async def _read(self) -> None:
+        while (text := await self._screen.read()) not in (None, "/detach", "/quit", "/exit"):
+            try:
+                self._take(text or "")
+            except DawamError as error:
+                self._screen.print(Line(f"! {error}", "red"))
+        self._is_leaving = True
+        self._answer_undo(None)
+        try:
+            await asyncio.wait_for(self._outbox.join(), _DELIVERY_SECONDS)
+        except TimeoutError:
+            raise DawamError("not all was delivered:\n" + "\n".join(self._unlogged.values())) from None
+
+    async def _follow(self) -> None:
+        connection = self._target.connection
+        history, interval = connection.logs.history, connection.config.stream_interval
+        await self._show_requests()
+        async for update in with_live(self._follower, history, interval, forever=True):
+            if isinstance(update, Live):
+                self._live = update
+            else:
+                self._show(update)
+                await self._show_requests()
+            self._screen.refresh()
+
+    async def _notice_halts(self) -> None:
+        async for is_halted in halts.halts(self._target.connection, self._follower):
+            self._requests.is_halted = is_halted
+            if is_halted:
+                self._screen.print(*self._messages.give_up(), Line(f"! {halts.NOTICE}", "red"))
+            self._print_requests()
+            self._screen.refresh()
+
+    async def _deliver(self) -> None:
+        """One at a time, so that inputs arrive in the order they were typed."""
+        while True:
+            action = await self._outbox.get()
+            while True:
+                try:
+                    await action()
+                except ServerError:
+                    await asyncio.sleep(WATCH_INTERVAL)
+                    continue
+                except DawamError as error:
+                    self._screen.print(Line(f"! {error}", "red"))
+                break
+            self._outbox.task_done()
+
+    async def _keep_served(self) -> None:
+        while True:
+            try:
+                await background.keep_served(self._target)
+            except background.BackgroundWorkerError as error:
+                # The log of one that was killed says nothing of the cause.
+                cause = "It was killed" if error.killed else error.log
+                self._screen.print(Line(f"! The background worker ended, and will be restarted. {cause}", "red"))
+                await asyncio.sleep(0 if error.killed else _RESTART_SECONDS)
+
+    def _show(self, items: list[Item], most: int | None = None) -> None:
+        lines: list[Line] = []
+        for item in items:
+            lines += self._messages.tell(item) + ([] if isinstance(item, Received) else self._narrator.tell(item))
+        if most and len(lines) > most:
+            lines = [Line(f"… the rest is in: {command('log', self._target.session)}", "dim"), *lines[-most:]]
+        for item in items:
+            if isinstance(item, Received | Rejected) and item.id in self._unlogged:
+                del self._unlogged[item.id]
+                self._settings = {} if isinstance(item, Received) else self._settings
+            elif isinstance(item, Answered):
+                self._unlogged = {key: text for key, text in self._unlogged.items() if key not in item.inputs}
+        self._requests.reopen(items)
+        self._screen.print(*lines)
+
+    async def _show_requests(self) -> None:
+        await self._requests.refresh()
+        self._print_requests()
+
+    def _print_requests(self) -> None:
+        requests = self._requests.open
+        self._screen.print(*(line for request in requests if request not in self._printed for line in request.lines))
+        self._printed = {*requests, *self._requests.answered}
+
+    def _now(self) -> tuple[str, list[Line]]:
+        state, live = self._follower.state, self._live
+        lines = self._messages.rows()
+        if self._own.command:
+            lines.append(Line(f"! {one_line(self._own.command, 60)} runs. Esc ends it", "magenta"))
+        if self._target.hosting and live.unserved_queue == self._target.queue:
+            lines.append(Line("Starting a background worker…", "dim"))
+        elif notice := live_notice(live):
+            lines.append(notice)
+        model = state.configuration.model if state.configuration else self._target.model
+        if self._requests.is_halted:
+            return "", [*lines, Line(f"stopped · {model} · Ctrl-D leaves · /help", "dim")]
+        hurry = "Ctrl-S sends now" if self._messages and state.turn else None
+        hints = [model, hurry, None if state.idle else "Esc interrupts", "Ctrl-D leaves", "/help"]
+        lines += [*activity(state, live.output), Line(" · ".join(filter(None, hints)), "dim")]
+        return live.text if state.turn and state.turn.number == live.turn else "", lines
+
+    def _take(self, text: str) -> None:
+        if text and self._answer_undo(text):
+            return
+        addressee, words = self._screen.addressee, text.split()
+        question = addressee if addressee and addressee.is_question else None
+        if not addressee and self._held() and text.lower() in DECISIONS:
+            raise UsageError(f"{self._held()[0]} came up after you began to type. Read it, and answer again")
+        match words:
+            case []:
+                if self._screen.is_urgent and self._messages and self._follower.state.turn:
+                    # An input cannot be changed once it is sent, but the request that this one starts has both.
+                    self._say(_HURRY)
+            case _ if text.startswith("!") and not question:
+                self._own.start(text[1:].strip())
+            case ["/approve" | "/deny" as name, *rest]:
+                self._decide(rest, approve=name == "/approve")
+            case ["/answer", call_id, _, *_]:
+                self._answer(_call_id(call_id), text.split(maxsplit=2)[2])
+            case ["/say", _, *_]:
+                self._say(text.split(maxsplit=1)[1])
+            case ["/cancel", call_id]:
+                self._control(inbox.CancelCall(call_id=_call_id(call_id)))
+            case ["/continue"]:
+                self._outbox.put_nowait(partial(self._send, sending.control(inbox.Continue(), settings=self._settings)))
+            case ["/model", model]:
+                self._change({"model": model})
+            case ["/effort", level]:
+                if level not in get_args(Effort):
+                    raise UsageError(f"an effort is one of: {', '.join(get_args(Effort))}")
+                self._change({"effort": level})
+                self._screen.print(Line(f"· The effort is now {level}", "dim"))
+            case ["/show", *call] if len(call) < 2:
+                self._show_call(*map(_call_id, call))
+            case ["/status"]:
+                target = self._target
+                link = target.connection.link(target.session)
+                self._screen.print(*status_lines(target.session, self._follower.state, link, target.model))
+            case ["/clear"]:
+                self._clear()
+            case ["/compact"]:
+                self._control(inbox.Compact())
+            case [name, *_] if name in going_back.COMMANDS:
+                self._outbox.put_nowait(going_back.action(self._target, words, self._screen.print, self._read_answer))
+            case ["/help"]:
+                rows = {f"{name} {arguments}": does for name, (arguments, does) in COMMANDS.items()} | _KEYS
+                self._screen.print(Line("\n".join(f"{usage:<24}{does}" for usage, does in rows.items()), "dim"))
+            case [name, *_] if name in COMMANDS:
+                raise UsageError(f"write {name} {COMMANDS[name][0]}".strip())
+            case [name, *_] if name.startswith("/") and name[1:].isalpha() and not os.path.lexists(name):
+                raise UsageError(f"there is no command {name}. See /help")
+            case _ if question:
+                self._answer(question.call_id, text)
+            case _ if addressee and not self._screen.is_urgent:
+                self._reply(addressee, text)
+            case _:
+                self._say(text)
+
+    async def _read_answer(self) -> str | None:
+        if self._is_leaving:
+            return None
+        self._answer_to_undo = asyncio.get_running_loop().create_future()
+        return await self._answer_to_undo
+
+    def _answer_undo(self, text: str | None) -> bool:
+        """Returns whether `/undo` was waiting for an answer. None cancels it."""
+        waiting, self._answer_to_undo = self._answer_to_undo, None
+        if waiting:
+            waiting.set_result(text)
+        return waiting is not None
+
+    def _held(self) -> list[str]:
+        return [request.call_id for request in self._requests.open if not request.is_question]
+
+    def _reply(self, held: Request, text: str) -> None:
+        if held not in self._requests.open:
+            raise UsageError(f"{self._requests.why_closed(held.call_id)}\nNot sent: {text}")
+        self._control(held.decision(text))
+        self._requests.answered.add(held)
+
+    def _decide(self, words: list[str], *, approve: bool) -> None:
+        addressee, held = self._screen.addressee, self._held()
+        if words and (approve or re.fullmatch(r"call\d+(/.*)?|\d+(/\w+)+", words[0]) or _call_id(words[0]) in held):
+            call_id = _call_id(words.pop(0))
+        elif addressee and not addressee.is_question:
+            call_id = addressee.call_id
+        elif held and approve and not addressee:
+            raise UsageError(f"{held[0]} came up after you began to type. Read it, and answer again")
+        elif held:
+            call_id = held[0]
+        else:
+            raise UsageError("no call awaits approval")
+        denial = inbox.Deny(call_id=call_id, reason=" ".join(words) or None)
+        self._control(inbox.Approve(call_id=call_id) if approve else denial)
+        self._requests.answered |= {
+            one for one in self._requests.open if one.call_id == call_id and not one.is_question
+        }
+
+    def _answer(self, call_id: str, text: str) -> None:
+        asked = {one for one in self._requests.open if one.call_id == call_id and one.is_question}
+        if not any(call.call_id == call_id for call in calls_of(self._follower.state)):
+            raise UsageError(f"no call {call_id} waits for an answer\nNot sent: {text}")
+        message = sending.control(sending.checked(inbox.Complete, call_id=call_id, text=text))
+
+        async def send() -> None:
+            try:
+                await self._send(message)
+            except UsageError:
+                self._requests.answered -= asked
+                raise
+
+        self._requests.answered |= asked
+        self._outbox.put_nowait(send)
+
+    def _say(self, text: str) -> None:
+        delivery: inbox.Delivery | None = "interrupt" if self._screen.is_urgent else None
+        message = sending.external(self._own.with_output(text), delivery=delivery, settings=self._settings)
+        self._unlogged[message.id] = text
+        self._messages.typed(message.id, text)
+        self._outbox.put_nowait(partial(self._send, message))
+
+    def _change(self, patch: SettingsPatch) -> None:
+        self._settings = self._settings and self._settings | patch
+        self._control(inbox.ChangeSettings(settings=self._settings or patch))
+
+    def _clear(self) -> None:
+        """A fork at the very start."""
+        if self._follower.state.seq:
+            self._control(inbox.ForkAt(at=1, keep_settings=True))
+
+    def _show_call(self, call_id: str | None = None) -> None:
+        async def show() -> None:
+            items = await self._target.client.log(self._target.session) if self._follower.state.seq else []
+            self._screen.print(*call_lines(items, call_id))
+
+        if request := next((one for one in self._requests.open if one.call_id == call_id), None):
+            self._screen.print(*request.lines)
+        else:
+            self._outbox.put_nowait(show)
+
+    def _interrupt(self) -> None:
+        if self._answer_undo(None):
+            return
+        if not self._own.stop() and (not self._follower.state.idle or self._unlogged):
+            self._control(inbox.Interrupt())
+
+    def _control(self, control: inbox.Control) -> None:
+        self._outbox.put_nowait(partial(self._send, sending.control(control)))
+
+    async def _send(self, message: inbox.Input) -> None:
+        try:
+            await self._target.send(message)
+        except UsageError as error:
+            self._messages.drop(message.id)
+            raise UsageError(f"{error}\nNot sent: {self._unlogged.pop(message.id, 'the command')}") from None

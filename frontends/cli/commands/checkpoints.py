@@ -1,0 +1,33 @@
+"""The commands that use a session's checkpoints."""
+
+from typer import Typer
+
+from dawam.frontends.cli import options as o
+
+from . import finish
+
+app = Typer()
+
+
+@app.command()
+def diff(session: o.SessionId) -> None:
+    """Show what the last task changed in the workspace. Needs checkpoints."""
+    from dawam.frontends.cli import checkpoints
+
+    finish(checkpoints.diff(session))
+
+
+@app.command()
+def undo(session: o.SessionId, force: o.Overwrite = False) -> None:
+    """Take the last task back, files and conversation. Repeat it to go further back."""
+    from dawam.frontends.cli import checkpoints
+
+    finish(checkpoints.undo(session, force=force))
+
+
+@app.command()
+def redo(session: o.SessionId, force: o.Overwrite = False) -> None:
+    """Take the last undo back. After later inputs, only its files come back."""
+    from dawam.frontends.cli import checkpoints
+
+    finish(checkpoints.redo(session, force=force))

@@ -1,0 +1,113 @@
+"""The commands that give a session work, or end it."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Context, Option, Typer
+
+from dawam.frontends.cli import options as o
+
+from . import finish
+
+app = Typer()
+
+
+@app.command(cls=o.TakesSettings)
+def run(
+    context: Context,
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="'-' reads stdin. Without one, the session carries on.")
+    ] = None,
+    stdin: o.Stdin = False,
+    images: o.Images = None,
+    session: o.Session = None,
+    latest: o.Latest = False,
+    input_id: o.InputId = None,
+    detach: Annotated[bool, Option("--detach", "-d", help="Leave the task to a background worker.")] = False,
+    json: Annotated[bool, Option("--json", help="Print log items as JSON Lines, in place of the answer.")] = False,
+    task_queue: o.TaskQueue = None,
+    checkpoints: o.Checkpoints = None,
+) -> None:
+    """Send a prompt, and follow the session until it is idle.
+
+    The answer goes to stdout and progress to stderr. Exit codes: 0 answered, 1 failed, 2 wrong usage, 3 a limit was
+    reached, 130 interrupted.
+    """
+    from dawam.frontends.cli.images import with_images
+    from dawam.frontends.cli.piped import message_text
+    from dawam.frontends.cli.run import run
+    from dawam.frontends.cli.starting import choices
+
+    chosen = choices(context.obj, session, task_queue, latest=latest, checkpoints=checkpoints)
+    content = with_images(message_text(prompt, stdin=stdin), images)
+    finish(run(chosen, latest, content, input_id, detach=detach, json=json))
+
+
+@app.command(cls=o.TakesSettings)
+def chat(
+    context: Context,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The first message.")] = None,
+    session: o.Session = None,
+    latest: o.Latest = False,
+    task_queue: o.TaskQueue = None,
+    checkpoints: o.Checkpoints = None,
+) -> None:
+    """Talk with a session while it works. The work goes on when you leave."""
+    from dawam.frontends.cli.chat.loop import chat
+    from dawam.frontends.cli.starting import choices
+
+    finish(chat(choices(context.obj, session, task_queue, latest=latest, checkpoints=checkpoints), latest, prompt))
+
+
+@app.command(cls=o.TakesSettings)
+def acp(context: Context, task_queue: o.TaskQueue = None, checkpoints: o.Checkpoints = None) -> None:
+    """Be an agent for an editor that speaks ACP, on stdin and stdout. The work goes on when it closes."""
+    from dawam.frontends.cli.acp import acp
+    from dawam.frontends.cli.starting import choices
+
+    finish(acp(choices(context.obj, None, task_queue, latest=False, checkpoints=checkpoints)))
+
+
+@app.command()
+def demo(
+    web: Annotated[bool, Option("--web", help="Show the web page, with a few sessions to try it on.")] = False,
+) -> None:
+    """Watch a session outlive its worker. Needs no key: the model is scripted."""
+    from dawam.frontends.cli.demo.page import demo_web
+    from dawam.frontends.cli.demo.terminal import demo
+
+    finish(demo_web() if web else demo())
+
+
+@app.command(cls=o.TakesSettings)
+def send(
+    context: Context,
+    session: o.SessionId,
+    text: Annotated[str, Argument(metavar="TEXT", help="'-' reads stdin.")],
+    stdin: o.Stdin = False,
+    images: o.Images = None,
+    input_id: o.InputId = None,
+    delivery: Annotated[
+        Literal["next-turn", "interrupt", "queue"] | None,
+        Option(help="Join the next turn, interrupt the request in flight, or wait until the session is idle."),
+    ] = None,
+    task_queue: Annotated[str | None, Option(metavar="Q", help="The queue of a new session. [default: dawam]")] = None,
+) -> None:
+    """Deliver an input and print its id. It does not wait for the answer."""
+    from dawam.frontends.cli import control
+    from dawam.frontends.cli.flags import Flags
+    from dawam.frontends.cli.images import with_images
+    from dawam.frontends.cli.piped import message_text
+
+    content = with_images(message_text(text, stdin=stdin), images) or ""
+    finish(control.send(session, content, input_id, delivery, task_queue, Flags(context.obj)))
+
+
+@app.command()
+def stop(
+    session: o.SessionId,
+    when_idle: Annotated[bool, Option("--when-idle", help="Let the work finish first.")] = False,
+) -> None:
+    """Cancel a session's request and calls, and close it. Any input resumes it."""
+    from dawam.frontends.cli import control
+
+    finish(control.stop(session, when_idle))

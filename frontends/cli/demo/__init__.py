@@ -1,0 +1,1 @@
+"""`dawam demo`, in the terminal and on the page."""

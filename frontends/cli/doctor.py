@@ -1,0 +1,134 @@
+"""`dawam doctor`: each part that a session needs, checked, with the way to mend it."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+
+from dawam.activities.configure import NO_MODEL
+from dawam.activities.credentials import Credentials
+from dawam.activities.llm import prices
+from dawam.activities.llm.providers import Providers
+from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.client.connection import home_of, open_store
+from dawam.client.presence import is_polled
+from dawam.config import Config, config_file
+from dawam.embedded import server
+from dawam.session.context.sizes import DEFAULT_CONTEXT_WINDOW
+from dawam.session.errors import DawamError
+from dawam.store.blobs.room import has_room
+from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
+
+from .connecting import connected
+from .text import Code, command, out
+
+_SHORT_RETENTION_DAYS = 7
+
+
+async def doctor(task_queue: str | None) -> int:
+    async def settings() -> str:
+        config = Config.load()
+        _require_room(home_of(config))
+        return f"state in {config.folder()}; {config_file()}{'' if config_file().is_file() else ' (absent)'}"
+
+    async def worker() -> str:
+        queue = task_queue or DEFAULT_TASK_QUEUE
+        if await is_polled(await connected(), queue):
+            return f"one serves the queue {queue}"
+        advice = f"none serves the queue {queue}. Start one with: {command('worker', '--task-queue', queue)}"
+        if task_queue:
+            raise DawamError(advice)
+        return f"`run` and `chat` bring their own\nFor other clients, {advice}"
+
+    if not await _check("settings", settings):
+        return Code.FAILED
+    results = [await _check("server", _server) and await _check("worker", worker)]
+    results += [await _check("store", _store), await _check("model", _model), await _check("sandbox", _sandbox)]
+    results.append(await _check("variables", _variables))
+    return Code.ANSWERED if all(results) else Code.FAILED
+
+
+async def _check(part: str, check: Callable[[], Awaitable[str]]) -> bool:
+    try:
+        passed, text = True, await check()
+    except DawamError as error:
+        passed, text = False, str(error)
+    out(f"{'ok' if passed else 'FAIL':<6}{part:<10}{text}".replace("\n", "\n" + " " * 16))
+    return passed
+
+
+def _require_room(path: Path) -> None:
+    """Other commands wait for room. This one is to report."""
+    if not has_room(path.expanduser().absolute()):
+        raise DawamError(f"the disk that holds {path} is full. Make room on it")
+
+
+async def _server() -> str:
+    connection = await connected()
+    namespace = connection.temporal.namespace
+    with connection.explaining():
+        found = await connection.temporal.workflow_service.describe_namespace(
+            DescribeNamespaceRequest(namespace=namespace)
+        )
+    days = found.config.workflow_execution_retention_ttl.ToSeconds() / 86400
+    text = f"{connection.address}, namespace {namespace}" + (f", UI at {connection.ui}" if connection.ui else "")
+    if connection.is_open_to_all:
+        text += f"\n{server.warning(connection.config.folder('server'))}"
+    if days < _SHORT_RETENTION_DAYS:
+        text += f"\nRetention is {days:g} days: resume a terminated session within that time, or raise it"
+    return text
+
+
+async def _store() -> str:
+    config = Config.load()
+    store, keyring = open_store(config)
+    where, key, data = config.store or config.folder("store"), f"doctor/{secrets.token_hex(8)}", secrets.token_bytes(16)
+    if "://" not in (path := str(where).removeprefix("file://")):
+        _require_room(Path(path))
+    try:
+        await store.put(key, data)
+        returned = await store.get(key)
+        await store.delete(key)
+    except OSError as error:
+        raise DawamError(f"cannot write to {where}: {error.strerror}. Check DAWAM_STORE") from None
+    if returned != data:
+        raise DawamError(f"{where} did not give back what was written. Check DAWAM_STORE")
+    return f"{where} can be written and read{', encrypted' if keyring else ''}"
+
+
+async def _model() -> str:
+    config = Config.load()
+    if not config.model:
+        raise DawamError(NO_MODEL)
+    Providers().resolve(config.model)
+    text = f"{config.model} has an address and any key that it needs. No request was sent"
+    if not (config.context_window or prices.context_window(config.model)):
+        text += f"\nIts context window is unknown, so {DEFAULT_CONTEXT_WINDOW:,} is assumed. Set DAWAM_CONTEXT_WINDOW"
+    return text
+
+
+async def _variables() -> str:
+    config = Config.load()
+    credentials = Credentials(config.pass_env, config.encryption_keys)
+    withheld = f"withheld from commands: {', '.join(credentials.withheld()) or 'none'}"
+    return "\n".join([withheld, *credentials.warnings()])
+
+
+async def _sandbox() -> str:
+    config = Config.load()
+    sandboxes = Sandboxes(config, Path.cwd())
+    if config.sandbox is False:
+        return "off by your settings, so commands run with your rights"
+    if problem := sandboxes.problem(sandboxes.paths.root):
+        if config.sandbox:
+            raise DawamError(f"it cannot be had here: {problem}")
+        return (
+            f"none can be had here, so `chat` asks before each command, and an unattended `run` stops\nCause: {problem}"
+        )
+    text = "on, and it works. " + (
+        "No command may leave it" if config.sandbox else "A command leaves it only if you agree"
+    )
+    if not sandboxes.support.shares_loopback:
+        text += "\nOnly bubblewrap may make namespaces here, so one command cannot reach another's server"
+    return text

@@ -1,0 +1,206 @@
+"""The commands that only read: `log`, `status` and `ls`."""
+
+import asyncio
+import json as json_module
+import shutil
+import time
+from collections.abc import Iterator
+
+from dawam.client.client import Client
+from dawam.local.approval_card import UNSANDBOXED, always_rules
+from dawam.session.errors import DawamError, UsageError
+from dawam.session.log.forks import current_branch
+from dawam.session.log.items import Item
+from dawam.session.status import Status
+from dawam.session.subagents.protocol import CallStatus, WaitsFor
+from dawam.store.live import Live
+
+from .connecting import connected
+from .render import narration
+from .render.requests import card_lines
+from .render.table import table
+from .render.timeline import chart
+from .render.transcript import entry
+from .text import Code, command, note, out
+
+_READS_AT_ONCE = 8
+_COLUMNS = ("SESSION", "STATE", "UPDATED", "TURNS", "COST", "MODEL", "FORKED FROM")
+_LABELS: dict[WaitsFor | None, str] = {
+    None: "running",
+    "approval": "needs approval",
+    "question": "needs an answer",
+    "result": "waiting",
+    "client": "waiting",
+    "timer": "sleeping",
+    "slot": "starting",
+    "agent": "agent",
+}
+
+
+async def log(session: str, *, json: bool, everything: bool, follow: bool, timeline: bool) -> None:
+    if timeline and (json or follow):
+        raise UsageError("--timeline goes with neither --json nor --follow")
+    client = Client(await connected())
+    items = await client.log(session, abandoned=True)
+    branch = {item.seq for item in current_branch(items)}
+    shown = [item for item in items if everything or item.seq in branch]
+
+    def line(item: Item, abandoned: bool = False) -> str:
+        return item.to_json().decode() if json else entry(item, abandoned=abandoned)
+
+    if timeline:
+        out("\n".join(chart(shown, shutil.get_terminal_size().columns, time.time())))
+    elif shown:
+        out("\n".join(line(item, item.seq not in branch) for item in shown))
+    elif not follow:
+        note(f"No worker has taken the session up yet. See: {command('status', session)}")
+    if follow:
+        async for item in client.follow(session, after=len(items)):
+            if not isinstance(item, Live):
+                out(line(item))
+
+
+async def status(session: str, *, json: bool) -> None:
+    connection = await connected()
+    found = await Client(connection).status(session, output=True)
+    if json:
+        out(found.to_json().decode())
+        return
+    rows = [
+        ("state", found.state),
+        ("waiting for", found.waiting_for),
+        ("model", found.model),
+        ("workspace", found.workspace),
+        ("queue", found.task_queue),
+        ("forked from", _lineage(found)),
+        ("labels", "\n".join(f"{key}={value}" for key, value in found.labels.items())),
+        ("parent", found.parent),
+        ("agents", f"{found.agents} started" if found.agents else None),
+        ("usage", narration.usage(found)),
+        ("request", f"turn {found.turn}" if found.turn else None),
+    ]
+    rows += [
+        ("background" if call.background else _LABELS[call.waits_for], _call(call, session))
+        for call in (*found.running_calls, *found.pending_approvals)
+    ]
+    rows.append(("Temporal UI", connection.link(session)))
+    # Further lines are indented, so that no text of a model's can pass for a row.
+    out("\n".join(f"{label:<16}{value}".replace("\n", "\n" + " " * 18) for label, value in rows if value))
+
+
+def _call(call: CallStatus, session: str) -> str:
+    now = time.time()
+    preview = "" if call.waits_for in ("question", "approval") else f": {call.preview}"
+    lines = [f"{call.call_id} {narration.duration(now - call.started, 0)} · {call.tool}{preview}"]
+    if call.waits_for == "approval":
+        card = "\n".join(line.text for line in card_lines(call, call.arguments, call.session or session))
+        lines += [f"│ {row}" for row in card.split("\n") if card] + ([UNSANDBOXED] if call.unsandboxed else [])
+    elif call.child:
+        lines.append(" · ".join(filter(None, (call.child, call.detail))))
+    elif call.detail and call.waits_for != "timer":
+        lines.append(f"for {call.detail}" if call.waits_for in ("result", "client") else call.detail)
+    lines += [f"│ {line}" for line in call.output.split("\n")] if call.output else []
+    if call.always:
+        lines.append(f"--always would allow {always_rules(call)}")
+    if call.until:
+        left = f"in {narration.duration(call.until - now, 0)}" if call.until > now else "overdue"
+        lines.append(f"until {time.strftime('%Y-%m-%d %H:%M:%S %Z', time.localtime(call.until))} ({left})")
+    return "\n".join(lines)
+
+
+async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> int:
+    connection = await connected()
+    client, gate = Client(connection), asyncio.Semaphore(_READS_AT_ONCE)
+    with connection.explaining():
+        parents, errors = (await _labelled(client, labels), []) if labels else await connection.logs.sessions()
+    roots = [session for session, parent in parents.items() if not parent]
+    below = _descendants(roots[:limit], parents)
+    statuses: dict[str, Status | None] = dict.fromkeys([*roots[:limit], *(below if tree else ())])
+    updated: dict[str, float] = {}
+
+    async def read(session: str) -> None:
+        try:
+            async with gate:
+                with connection.explaining():
+                    statuses[session], tail = await asyncio.gather(
+                        client.status(session), connection.logs.tail(session)
+                    )
+                updated[session] = tail.state.at
+        except DawamError as error:
+            errors.append(DawamError(f"{session}: {error}"))
+
+    await asyncio.gather(*map(read, statuses))
+    readable = {session: found for session, found in statuses.items() if found}
+    if json:
+        for session, found in readable.items():
+            row = {"session": session, "updated": updated[session] or None, **found.model_dump(mode="json")}
+            out(json_module.dumps(row, ensure_ascii=False))
+    elif readable:
+        named = _tree(readable) if tree else ((session, session) for session in readable)
+        out(table([_COLUMNS, *(_row(name, readable[session], updated[session]) for name, session in named)]))
+    elif not errors:
+        note("No session has these labels." if labels else 'No sessions yet. Start one with: dawam run "PROMPT"')
+    if below and not (tree or json):
+        note("Subagents' sessions are not shown. Add --tree to see them.")
+    if len(roots) > limit:
+        note(f"{len(roots) - limit} older sessions are not shown. Raise --limit to see them.")
+    for error in errors:
+        note(f"dawam: {error}")
+    return Code.FAILED if errors else Code.ANSWERED
+
+
+async def _labelled(client: Client, labels: dict[str, str]) -> dict[str, str | None]:
+    """Each session with its parent, if that has the labels too."""
+    parents = {one.session: one.parent async for one in client.find(labels=labels, descendants=True)}
+    return {session: parent if parent in parents else None for session, parent in parents.items()}
+
+
+def _descendants(sessions: list[str], parents: dict[str, str | None]) -> list[str]:
+    above = set(sessions)
+    children = sorted(session for session, parent in parents.items() if parent in above)
+    return children and children + _descendants(children, parents)
+
+
+def _tree(statuses: dict[str, Status]) -> Iterator[tuple[str, str]]:
+    """Each session's id, drawn and plain."""
+    unlisted = dict(statuses)
+
+    def parent(session: str) -> str | None:
+        found = statuses[session]
+        origin = found.lineage.parent if found.lineage else found.parent
+        return origin if origin in statuses else None
+
+    def branch(session: str, lead: str, below: str) -> Iterator[tuple[str, str]]:
+        del unlisted[session]
+        yield lead + session, session
+        under = [other for other in unlisted if parent(other) == session]
+        # Subagents in the order of their calls, and then forks from the oldest on.
+        children = [one for one in under if statuses[one].parent] + [
+            one for one in under[::-1] if not statuses[one].parent
+        ]
+        for child in children:
+            last = child == children[-1]
+            yield from branch(child, below + ("└─ " if last else "├─ "), below + ("   " if last else "│  "))
+
+    # Roots first. Only a reused id can make a cycle, which has none.
+    for session in sorted(statuses, key=lambda session: parent(session) is not None):
+        if session in unlisted:
+            yield from branch(session, "", "")
+
+
+def _row(name: str, found: Status, updated: float) -> tuple[str, ...]:
+    age = f"{narration.duration(time.time() - updated, 0)} ago" if updated else ""
+    cost = "unknown" if found.usage.cost is None else narration.cost(found.usage.cost)
+    return name, _state(found), age, str(found.usage.turns), cost, found.model or "", _lineage(found) or ""
+
+
+def _state(found: Status) -> str:
+    if found.pending_approvals:
+        return _LABELS["approval"]
+    if any(call.waits_for == "question" for call in found.running_calls):
+        return _LABELS["question"]
+    return "no worker" if found.waiting_for else found.state
+
+
+def _lineage(found: Status) -> str | None:
+    return f"{found.lineage.parent} at {found.lineage.seq}" if found.lineage else None

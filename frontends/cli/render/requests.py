@@ -1,0 +1,160 @@
+"""What a session and its descendants want of a person: approvals, and answers to questions."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
+
+from rich.cells import cell_len
+
+from dawam.client.connection import Connection
+from dawam.frontends.cli.text import command
+from dawam.local import approval_card
+from dawam.session.errors import DawamError, UsageError
+from dawam.session.inputs import inbox
+from dawam.session.inputs.admission import already_decided, earlier_decision
+from dawam.session.log.items import Controlled, Item, Responded
+from dawam.session.status import calls_of
+from dawam.session.subagents.protocol import CallStatus
+from dawam.session.text import parse_arguments
+from dawam.store.log.follower import Follower
+
+from .line import Line
+from .results import diff_style
+
+DECISIONS = ("y", "yes", "n", "no", "a", "always")
+READING_SECONDS = 1.0
+"""How long a request is on show before it takes an answer. Keys that come sooner were meant for something else."""
+_ROWS_BELOW_A_CARD = 8
+_REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")
+"""Some terminals obey these, and would show a question in another order than the one in which it was written."""
+
+
+@dataclass(frozen=True)
+class Request:
+    call_id: str
+    """For a descendant's call, its path."""
+    is_question: bool
+    lines: tuple[Line, ...]
+    always: tuple[str, ...] | None
+    """The rules that the reply "always" would add."""
+    unsandboxed: bool = False
+
+    @property
+    def prompt(self) -> str:
+        """For a held call."""
+        where, always = " outside the sandbox" if self.unsandboxed else "", "a (always), " if self.always else ""
+        return f"Run {self.call_id}{where}? Type y, {always}n or a reason to deny it"
+
+    def decision(self, reply: str) -> inbox.Approve | inbox.Deny:
+        """What a line that is typed at `prompt` means."""
+        match reply.lower():
+            case "y" | "yes":
+                return inbox.Approve(call_id=self.call_id)
+            case "a" | "always" if self.always:
+                return inbox.Approve(call_id=self.call_id, always=True)
+            case "a" | "always":
+                raise UsageError(f"no rule of this session's can always allow {self.call_id}. Type y to run it once")
+            case "n" | "no":
+                return inbox.Deny(call_id=self.call_id)
+        return inbox.Deny(call_id=self.call_id, reason=reply)
+
+
+class Requests:
+    def __init__(self, connection: Connection, follower: Follower, on_timeout: Callable[[], object]) -> None:
+        """`on_timeout` is called when `open` has grown because a diff did not come in time."""
+        self._connection = connection
+        self._follower = follower
+        self._known: dict[tuple[str, bool], tuple[CallStatus, Request]] = {}
+        self.diff_wait = approval_card.DiffWait(on_timeout)
+        self.answered: set[Request] = set()
+        """Those whose answer is on its way to the session."""
+        self.is_halted = False
+        """While the session's workflow is gone, nothing waits for an answer."""
+
+    @property
+    def open(self) -> list[Request]:
+        """In the order in which they came up, so that a new one never takes the place of one that is being read."""
+        wanted = {} if self.is_halted else self._wanted()
+        known = [known for key, known in self._known.items() if key in wanted and known[1] not in self.answered]
+        too_soon = {request for call, request in known if self.diff_wait.holds_back(call)}
+        return list(takewhile(lambda request: request not in too_soon, (request for _, request in known)))
+
+    async def refresh(self) -> None:
+        """Catch up with the follower. A call whose diff has come gets a new request, unless it is answered."""
+        wanted, new = self._wanted(), {}
+        for key, call in wanted.items():
+            if key not in self._known or self._known[key][0].diff != call.diff:
+                new[key] = call, Request(*key, await self._lines(call), call.always, bool(call.unsandboxed))
+        kept = {key: known for key, known in self._known.items() if key in wanted}
+        self._known = kept | new | {key: known for key, known in kept.items() if known[1] in self.answered}
+        self.answered &= {request for _, request in self._known.values()}
+
+    def reopen(self, items: Sequence[Item]) -> None:
+        """A call whose approval these items refuse is still held, so it is put to the person again."""
+        controls = (item.control for item in items if isinstance(item, Controlled) and item.refusal)
+        refused = {control.call_id for control in controls if isinstance(control, inbox.Approve)}
+        self.answered = {request for request in self.answered if request.call_id not in refused}
+
+    def why_closed(self, call_id: str) -> str:
+        """For a person who answers a card that is no longer open."""
+        if decision := earlier_decision(self._follower.state, call_id):
+            return already_decided(call_id, decision)
+        return f"{call_id} no longer awaits approval, or its diff has just come"
+
+    def _wanted(self) -> dict[tuple[str, bool], CallStatus]:
+        calls = (call for call in calls_of(self._follower.state) if call.waits_for in ("approval", "question"))
+        return {(call.call_id, call.waits_for == "question"): call for call in calls}
+
+    async def _lines(self, call: CallStatus) -> tuple[Line, ...]:
+        session, arguments, agent = call.session or self._follower.session, call.arguments, None
+        if call.session or (arguments is None and call.waits_for == "approval"):
+            with suppress(DawamError), self._connection.explaining():
+                written, agent = await self._look_up(session, call.call_id.rpartition("/")[2])
+                arguments = parse_arguments(written) if written and arguments is None else arguments
+        whose = f" ({f'the agent {agent}' if agent else 'a subagent'}, session {session})" if call.session else ""
+        if call.waits_for == "question":
+            question = _REORDERING.sub(lambda match: f"\\u{ord(match[0]):04x}", call.detail or "")
+            return Line(f"? {call.call_id} asks{whose}", "yellow"), _indented(
+                Line(question.replace("\n", "\n  "), "yellow")
+            )
+        head = f"? {call.call_id} awaits approval" + (f" for {call.tool}{whose}" if call.session else "")
+        lines = [Line(head, "yellow"), *map(_indented, card_lines(call, arguments, session))]
+        # Last, since a long command would push it off the screen.
+        if call.unsandboxed:
+            lines.append(Line(f"  {approval_card.UNSANDBOXED}", "bold red"))
+        if call.always:
+            lines.append(Line(f"  Always would allow {approval_card.always_rules(call)}", "yellow"))
+        if _is_taller_than_the_screen(lines):
+            lines.append(Line(f"  The start of {call.call_id} is above the screen. Scroll up to read it", "bold red"))
+        return tuple(lines)
+
+    async def _look_up(self, session: str, call_id: str) -> tuple[str | None, str | None]:
+        """A call's arguments, and the name of the agent that made it."""
+        logs = self._connection.logs
+        tail = await logs.tail(session)
+        responses = (item for item in reversed(await logs.read(tail)) if isinstance(item, Responded))
+        made = (call.arguments for item in responses for call in item.calls or () if call.id == call_id)
+        return next(made, None), tail.state.parent.agent if tail.state.parent else None
+
+
+def card_lines(call: CallStatus, arguments: Mapping[str, object] | None, session: str) -> list[Line]:
+    """What a held call would do. Nothing is cut, since a person must see all that they approve."""
+    rows = approval_card.argument_rows(call, arguments, command("log", session))
+    return [Line(row, "yellow") for row in rows] + [Line(row, diff_style(row)) for row in approval_card.diff_rows(call)]
+
+
+def _is_taller_than_the_screen(lines: Sequence[Line]) -> bool:
+    if not sys.stderr.isatty():
+        return False
+    width, height = os.get_terminal_size(sys.stderr.fileno())
+    rows = [row.expandtabs() for line in lines for row in line.text.split("\n")]
+    return width > 0 and sum(cell_len(row) // width + 1 for row in rows) + _ROWS_BELOW_A_CARD > height
+
+
+def _indented(line: Line) -> Line:
+    """Every row is indented, so that none can pass for a line of ours."""
+    return Line(f"    {line.text}".replace("\n", "\n    "), line.style)

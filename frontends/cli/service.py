@@ -1,0 +1,69 @@
+"""Workers as processes: `dawam worker`, and the background worker of one session."""
+
+import asyncio
+import signal
+from pathlib import Path
+
+import structlog
+
+from dawam.activities.credentials import Credentials
+from dawam.client.client import Client
+from dawam.client.connection import connect, home_of
+from dawam.config import Config
+from dawam.local.background import serve_until_idle
+from dawam.local.hosting import Hosting
+from dawam.session.errors import UnknownSessionError
+from dawam.store.blobs.room import wait_for_room
+from dawam.worker import Role, Worker
+from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
+
+from .deciding import require_a_person
+from .flags import Flags
+from .telemetry.setup import telemetry
+
+logger = structlog.get_logger("dawam")
+
+
+async def serve_queue(task_queue: str | None, workspace: Path, role: Role, flags: Flags) -> None:
+    if flags.rules():
+        require_a_person("replace the rules of a queue's sessions")
+    config, defaults = flags.config(), flags.worker_defaults()
+    queue = task_queue or (f"{DEFAULT_TASK_QUEUE}-operations" if role == "operations" else DEFAULT_TASK_QUEUE)
+    with telemetry(config, metrics=True) as interceptors:
+        await wait_for_room(home_of(config))
+        connection = await connect(config, interceptors=interceptors)
+        worker = Worker(Client(connection, queue), workspace=workspace, role=role, defaults=defaults)
+        ending = until_signal()
+        async with worker:
+            where = {"server": connection.address, "ui": connection.ui, "workspace": str(workspace.resolve())}
+            withheld = [] if role == "sessions" else Credentials(config.pass_env, config.encryption_keys).withheld()
+            logger.info("serving", queue=queue, role=role, **where, withheld_from_commands=withheld)
+            if role != "operations" and not config.model:
+                logger.warning("no default model: sessions must name theirs. Set DAWAM_MODEL or pass --model")
+            await ending.wait()
+            logger.info("handing over")
+        logger.info("stopped")
+
+
+async def serve_session(session: str, queue: str) -> None:
+    """Serve while a terminal is attached, and then until the session is idle."""
+    if not (hosting := Hosting.load(Config.load(), session)):
+        raise UnknownSessionError(session)
+    config = Config.load(**hosting.settings)
+    with telemetry(config, metrics=False) as interceptors:
+        await serve_until_idle(await connect(config, interceptors=interceptors), hosting, queue, until_signal())
+
+
+def until_signal() -> asyncio.Event:
+    """Set by the first SIGTERM or Ctrl-C. The second ends the process at once."""
+    ending, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def end() -> None:
+        ending.set()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, end)
+    return ending

@@ -1,0 +1,96 @@
+"""What `run` and `chat` share: going from their flags to a session, and saying who serves it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dawam.client import sending
+from dawam.client.connection import home_of
+from dawam.config import Config, flag
+from dawam.local.models import check_model, default_model
+from dawam.local.target import Choices, ServedElsewhereError, Target, find_target, latest_session
+from dawam.session.errors import UsageError
+from dawam.store.blobs.room import wait_for_room
+
+from .connecting import connected, quieten
+from .deciding import require_a_person
+from .flags import Flags
+from .text import command, note, resuming
+
+
+def choices(
+    given: Mapping[str, Any],
+    session: str | None,
+    task_queue: str | None,
+    *,
+    latest: bool,
+    checkpoints: bool | None = None,
+) -> Choices:
+    if latest and session is not None:
+        raise UsageError("give --session or --continue, not both")
+    # An unset shell variable must not quietly run the task here.
+    if task_queue == "":
+        raise UsageError("--task-queue is empty")
+    flags = Flags(given)
+    return Choices(
+        session,
+        task_queue,
+        flags.workspace,
+        flags.settings(),
+        flags.rules(),
+        flags.worker_settings(),
+        checkpoints=checkpoints,
+    )
+
+
+async def target_of(chosen: Choices, latest: bool) -> Target:
+    config = Config.load()
+    # Without a model and its key, a new local session cannot work. Say so before a server is started for it.
+    if not (chosen.task_queue or chosen.session or latest):
+        if not (chosen.settings.get("model") or config.model):
+            chosen = _with_default_model(chosen)
+        check_model(chosen.settings.get("model") or config.model or "", needs_key=True)
+    quieten()
+    await wait_for_room(home_of(config))
+    connection = await connected(config)
+    if latest:
+        chosen = replace(chosen, session=await latest_session(connection, chosen.workspace or Path()))
+    target = await find_target(connection, chosen, note)
+    if target.tail.exists and (chosen.attended or chosen.rules or chosen.worker_settings):
+        require_a_person("approve a session's calls, or change its rules or its sandbox")
+    if target.hosting and not target.model and not await target.is_served():
+        return await find_target(connection, _with_default_model(chosen), note)
+    return target
+
+
+def _with_default_model(chosen: Choices) -> Choices:
+    return replace(chosen, settings=chosen.settings | {"model": announced_default_model()})
+
+
+def announced_default_model() -> str:
+    model, variable = default_model()
+    note(f"Using {model}, since {variable} is set. To choose another, pass --model or set DAWAM_MODEL.")
+    return model
+
+
+async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = True) -> None:
+    try:
+        stands_in = await target.prepare(needs_key=needs_key, can_ask=can_ask)
+    except ServedElsewhereError as error:
+        flags = ", ".join(map(flag, error.names))
+        raise UsageError(
+            f"{flags} cannot apply, since another worker serves this session. Give it to that worker"
+        ) from None
+    kept = target.hosting.settings if target.hosting else {}
+    if kept.get("sandbox") is False and "sandbox" not in target.choices.worker_settings:
+        note("This session has kept --no-sandbox, so its commands run with your rights. --sandbox ends that.")
+    if stands_in:
+        note(
+            f"No worker polls the queue {target.queue}. Serving this session with your own tools, and the rules it has."
+        )
+
+
+def say_it_waits(session: str, queue: str) -> None:
+    worker = "" if queue == sending.own_queue(session) else f", or {command('worker', '--task-queue', queue)}"
+    note(f"No worker serves this session, so the input waits. To resume: {resuming(session)}{worker}")

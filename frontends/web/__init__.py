@@ -1,0 +1,34 @@
+"""The HTTP front end. It translates requests into inputs and items into events, and keeps nothing: see docs/http.md."""
+
+from collections.abc import Collection
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from dawam.client.client import Client
+from dawam.session.errors import UsageError
+from dawam.session.inputs.inbox import MAX_INPUT_BYTES
+
+from .access import Authorize
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+
+def asgi(
+    client: Client, *, authorize: Authorize, origins: Collection[str] = (), max_bytes: int = MAX_INPUT_BYTES
+) -> "ASGIApp":
+    """The HTTP API, to mount in your own app. `authorize` gives each request its `Access`, or None to refuse it.
+
+    `origins` are the other sites whose pages may call it, and `max_bytes` limits a request's body.
+    """
+    require_extra()
+    if not callable(authorize):
+        raise UsageError("authorize must be a function from a request to a dawam.Access, or to None")
+    from .app import App
+
+    return App(client, authorize, origins, max_bytes)
+
+
+def require_extra() -> None:
+    if not all(map(find_spec, ("ag_ui", "sse_starlette", "starlette", "uvicorn"))):
+        raise UsageError("HTTP needs the serve extra. In a clone of Dawam, run: pip install '.[serve]'")

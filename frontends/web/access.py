@@ -1,0 +1,129 @@
+"""What a caller may do, and what that makes of an input. Nothing here does I/O: `caller.py` asks about sessions."""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, get_args
+
+from pydantic import ValidationError
+
+from dawam.session.errors import UsageError
+from dawam.session.inputs import inbox
+from dawam.session.record import explain
+from dawam.session.settings.fields import Settings, SettingsPatch
+from dawam.session.settings.restrictions import UNSANDBOXED, parse_rule
+
+if TYPE_CHECKING:
+    from starlette.requests import Request
+
+Choice = bool | Callable[[str], bool | Awaitable[bool]]
+"""Yes or no for all sessions, or a function of the id of a tree's root."""
+
+_ACTIONS = {control.model_fields["action"].default for control in get_args(get_args(inbox.Control)[0])}
+GRANTS = frozenset(
+    {*_ACTIONS, *Settings.model_fields, "crash", "reply_to", "by", "descendants", "details", "unsandboxed"}
+)
+
+
+class RefusalError(Exception):
+    """A request gets this status, with the message as its cause."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """What `authorize` allows one request. It must pick the sessions by `labels`, by `sessions` or by both."""
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Only sessions with all of these are seen. A session that the caller starts gets them."""
+    sessions: Choice | None = None
+    """Only these are seen."""
+    write: Choice = False
+    """Those of them that take the caller's text, images, interrupts and answers to questions."""
+    listing: bool = True
+    grants: Collection[str] = ()
+    """What else the caller may use, by name: controls, settings, and the few others of docs/http.md."""
+    context: Any = None
+    """The `context` of the caller's inputs."""
+    by: str | None = None
+    """Who the log says has approved or denied."""
+
+    def __post_init__(self) -> None:
+        if not self.labels and self.sessions is None:
+            raise UsageError("an Access needs labels or sessions. For every session, say sessions=True")
+        for name, choice in (("sessions", self.sessions or False), ("write", self.write)):
+            if not (isinstance(choice, bool) or callable(choice)):
+                raise UsageError(f"{name}: it is True, False or a function of a session's id")
+        if unknown := set(self.grants) - GRANTS:
+            raise UsageError(f"grants: there is no {min(unknown)!r} to grant. There are: {', '.join(sorted(GRANTS))}")
+        _checked({"labels": dict(self.labels), "context": self.context})
+
+    @property
+    def details(self) -> bool:
+        return "details" in self.grants
+
+    def require(self, *names: str) -> None:
+        if missing := [name for name in names if name not in self.grants]:
+            raise RefusalError(403, f"this caller may not use {', '.join(missing)}")
+
+    def admit(self, message: inbox.Input) -> dict[str, Any]:
+        """The signal's JSON for a caller's input. Whether a `result` is allowed depends on its call: see `Caller`."""
+        signal = message.model_dump(mode="json")
+        if message.reply_to:
+            self.require("reply_to")
+        if isinstance(message, inbox.CrashInput):
+            self.require("crash")
+            return signal
+        if message.settings:
+            signal["settings"] = self.settings(message.settings)
+        self._require_for(message.overrides or {})
+        if isinstance(message, inbox.ControlInput):
+            signal["payload"] |= self._control(message.payload)
+        starts_turns = isinstance(message, inbox.ExternalInput) or isinstance(message.payload, inbox.Continue)
+        if starts_turns and self.context is not None:
+            signal["overrides"] = (message.overrides or {}) | _checked({"context": self.context})
+        return signal
+
+    def settings(self, patch: SettingsPatch) -> SettingsPatch:
+        """A caller's settings. New labels keep the caller's own, or it could pass a session to another tenant."""
+        patch = _checked(patch)
+        self._require_for(patch)
+        # Where a worker has no sandbox, a pattern would let its calls run without one.
+        if "unsandboxed" not in self.grants and any(parse_rule(rule)[1] for rule in patch.get("allow") or ()):
+            patch |= {"sandboxed_only": True}
+        if "labels" in patch and self.labels:
+            return patch | _checked({"labels": (patch["labels"] or {}) | dict(self.labels)})
+        return patch
+
+    def _require_for(self, patch: SettingsPatch) -> None:
+        self.require(*patch)
+        if any(parse_rule(rule)[0] == UNSANDBOXED for rule in patch.get("allow") or ()):
+            self.require("unsandboxed")
+
+    def _control(self, control: inbox.Control) -> dict[str, Any]:
+        """The fields to put in place of the caller's."""
+        if not isinstance(control, inbox.Interrupt | inbox.Complete):
+            self.require(control.action)
+        if isinstance(control, inbox.ChangeSettings | inbox.ForkAt) and control.settings:
+            return {"settings": self.settings(control.settings)}
+        if isinstance(control, inbox.Approve) and control.always:
+            self.require("allow")
+        if isinstance(control, inbox.Approve | inbox.Deny):
+            if control.by not in (None, self.by):
+                self.require("by")
+            # The session checks this as it takes the approval, since the call may be held only by then.
+            is_limited = isinstance(control, inbox.Approve) and "unsandboxed" not in self.grants
+            return {"by": self.by or control.by} | ({"sandboxed_only": True} if is_limited else {})
+        return {}
+
+
+Authorize = Callable[["Request"], Access | Awaitable[Access | None] | None]
+
+
+def _checked(patch: SettingsPatch) -> SettingsPatch:
+    try:
+        return Settings.model_validate(patch).model_dump(mode="json", exclude_unset=True)
+    except ValidationError as error:
+        raise UsageError(f"wrong settings: {explain(error)}") from None

@@ -1,0 +1,84 @@
+"""When a run ends, and how. A session's work goes on whether or not a run is open."""
+
+from collections.abc import Collection, Sequence
+
+from ag_ui import core as ag
+
+from dawam.frontends.web import shown
+from dawam.frontends.web.caller import Caller
+from dawam.local import approval_card
+from dawam.session.inputs import inbox
+from dawam.session.inputs.interim import interim_answer
+from dawam.session.state import State
+from dawam.session.status import calls_of
+from dawam.session.subagents.protocol import CallStatus
+
+from .resuming import Verdict
+
+Ending = ag.RunFinishedEvent | ag.RunErrorEvent
+
+
+def ending(
+    run: ag.RunAgentInput,
+    state: State,
+    awaited: Collection[str],
+    sent: Sequence[inbox.Input],
+    caller: Caller,
+    diff_wait: approval_card.DiffWait,
+) -> Ending | None:
+    """None until the `awaited` inputs are settled, or wait for something that this caller can give."""
+    calls, details = calls_of(state), caller.access.details
+    waiting = {call.call_id for call in calls if call.waits_for}
+    for one in sent:
+        if isinstance(one.payload, inbox.CallControl):
+            verdict = state.answer(one.id)
+            if verdict.state == "pending":
+                return None
+            # If the call has moved on, someone else has decided first, and the run shows what came of that.
+            if verdict.state == "rejected" and one.payload.call_id in waiting:
+                return ag.RunErrorEvent(message=shown.answer(verdict, details=details).text, code=verdict.state)
+
+    interrupts = [_interrupt(call) for call in calls if _is_interrupt(call, caller)]
+    pending = [call.call_id for call in calls if call.waits_for == "client" and caller.may_answer(call)]
+    answers = [interim_answer(state, input_id) or state.answer(input_id) for input_id in awaited]
+    states = {answer.state for answer in answers}
+    too_soon = [call for call in calls if _is_interrupt(call, caller) and diff_wait.holds_back(call)]
+    if too_soon or "pending" in states or ("waiting" in states and not (interrupts or pending)):
+        return None
+
+    last = shown.answer(answers[-1], details=details) if answers else None
+    if last and last.state in ("failed", "limit", "rejected"):
+        return ag.RunErrorEvent(message=last.text, code=last.state)
+    outcome: ag.RunFinishedOutcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=pending or None)
+    if interrupts:
+        outcome = ag.RunFinishedInterruptOutcome(interrupts=interrupts)
+    elif last and last.state == "stopped":
+        outcome = ag.RunFinishedCancelledOutcome()
+    result = last.text if last and last.state == "answered" else None
+    return ag.RunFinishedEvent(thread_id=run.thread_id, run_id=run.run_id, outcome=outcome, result=result)
+
+
+def _is_interrupt(call: CallStatus, caller: Caller) -> bool:
+    """A client must answer every interrupt before it can go on, so it gets none that it may not answer."""
+    may_decide = {"approve", "deny"} <= set(caller.access.grants)
+    return call.waits_for == "question" or (call.waits_for == "approval" and may_decide)
+
+
+def _interrupt(call: CallStatus) -> ag.Interrupt:
+    is_question = call.waits_for == "question"
+    return ag.Interrupt(
+        id=call.call_id,
+        tool_call_id=call.call_id,
+        subagent_run_id=call.call_id.rpartition("/")[0] or None,
+        reason="input_required" if is_question else "tool_call",
+        message=call.detail if is_question else _card(call),
+        response_schema={"type": "string"} if is_question else Verdict.model_json_schema(),
+        metadata=call.model_dump(mode="json", include={"unsandboxed", "diff"}, exclude_none=True) or None,
+    )
+
+
+def _card(call: CallStatus) -> str:
+    """For a client that shows only the message."""
+    rows = [*approval_card.argument_rows(call, call.arguments, "the tool call"), *approval_card.diff_rows(call)]
+    warning = [approval_card.UNSANDBOXED] if call.unsandboxed else []
+    return "\n".join([f"Approve {call.tool}?", *warning, *rows])

@@ -1,0 +1,186 @@
+"""The routes on sessions. `ROUTES` is also what `openapi.py` describes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+from starlette.responses import JSONResponse, Response
+
+from dawam.client.finding import MAX_PAGE, Page
+from dawam.session.calls.state import Answer
+from dawam.session.errors import UsageError
+from dawam.session.inputs import inbox
+from dawam.session.record import Record
+from dawam.session.settings.fields import Settings
+from dawam.session.status import Phase, Status
+
+from . import shown
+from .access import RefusalError
+from .events import events
+from .exchange import Exchange, checked, stream
+
+LONGEST_WAIT = 600
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handle: Callable[[Exchange], Awaitable[Response]]
+    """Its docstring is the route's description."""
+    gives: Any
+    """The type of its JSON, or else a media type."""
+    status: int = 200
+    query: type[Record] | None = None
+    body: Any = None
+
+
+class Accepted(Record):
+    id: str
+
+
+class SendQuery(Record):
+    new: bool = Field(False, description="Start the session with this text, and give 409 if the id is taken")
+
+
+async def send(exchange: Exchange) -> Response:
+    """Deliver an input. Text starts a session that does not exist. The session's verdict is the input's answer."""
+    session, message = exchange.part("session"), inbox.read_input(await exchange.text())
+    is_new = exchange.query(SendQuery).new
+    if is_new and not isinstance(message, inbox.ExternalInput):
+        raise UsageError("new: only text starts a session")
+    if signal := await exchange.caller.admit(session, message):
+        await exchange.caller.deliver(session, signal, is_new=is_new)
+    return JSONResponse({"id": message.id}, 202)
+
+
+class AnswerQuery(Record):
+    wait: float = Field(0, ge=0, le=LONGEST_WAIT, description="The seconds to wait for the input to be settled")
+    interim: bool = Field(False, description="Give `waiting` and the reply so far, while a call is held or waits")
+
+
+async def answer(exchange: Exchange) -> Response:
+    """An input's answer, or its state so far."""
+    session, query, caller = exchange.part("session"), exchange.query(AnswerQuery), exchange.caller
+    await caller.require_seen(session)
+    found = await caller.client.answer(session, exchange.part("input_id"), wait=query.wait, interim=query.interim)
+    return JSONResponse(shown.answer(found, details=caller.access.details).model_dump(mode="json"))
+
+
+class EventsQuery(Record):
+    after: int = Field(0, ge=0, description="The last seq that the reader has. The header Last-Event-ID goes before it")
+    follow: bool = Field(True, description="If false, the stream ends where the log now does")
+
+
+async def follow(exchange: Exchange) -> Response:
+    """Each item once and in order, with its seq as the event's id. Events with no id tell what is live."""
+    session, query, changed = exchange.part("session"), exchange.query(EventsQuery), asyncio.Event()
+    last = exchange.request.headers.get("last-event-id") or str(query.after)
+    if not (last.isdecimal() and len(last) < 20):
+        raise UsageError("Last-Event-ID or after: it is the seq of an item")
+    await exchange.caller.require_seen(session, may_be_absent=not int(last))
+    feed = await exchange.feed(session, changed)
+    # Another server's follower may be a moment ahead of this one.
+    if int(last) > feed.seq and int(last) > (end := (await exchange.caller.client.status(session)).seq):
+        raise RefusalError(409, f"there is no item {last}: the log ends at {end}. Read it again from the start")
+    return stream(events(exchange, session, feed, changed, int(last), follows=query.follow))
+
+
+class ListQuery(Record):
+    label: tuple[str, ...] = Field((), description="KEY=VALUE. A session must have all that are given")
+    state: Phase | None = None
+    held: bool | None = Field(None, description="Whether the tree has a held call or an unanswered question")
+    descendants: bool = Field(False, description="List subagents too")
+    size: int = Field(50, ge=1, le=MAX_PAGE)
+    page: str | None = Field(None, description="The `next` of the page before")
+
+
+async def find(exchange: Exchange) -> Response:
+    """A page of summaries, newest first. A short page need not be the last."""
+    query, caller, access = exchange.query(ListQuery), exchange.caller, exchange.caller.access
+    if not access.listing:
+        raise RefusalError(403, "this caller may not list sessions")
+    asked = [label.partition("=")[::2] for label in query.label]
+    if not all(key and value for key, value in asked):
+        raise UsageError("label: it is KEY=VALUE")
+    labels = dict(asked) | dict(access.labels)
+    if shown.labels(labels, access) != labels:
+        access.require("labels")
+    if any(labels[key] != value for key, value in asked):
+        return JSONResponse({"summaries": [], "next": None})
+    page = await caller.client.find_page(labels=labels, **query.model_dump(exclude={"label"}))
+    summaries = [shown.summary(one, access) for one in page.summaries if await caller.lists(one)]
+    return JSONResponse({"summaries": summaries, "next": page.next})
+
+
+class StatusQuery(Record):
+    output: bool = Field(False, description="Add the latest lines of running commands, which takes a second")
+
+
+class LinkedStatus(Status):
+    temporal_ui: str | None
+
+
+async def status(exchange: Exchange) -> Response:
+    """The session's state, its open calls, and what its tree has spent."""
+    session, query, caller = exchange.part("session"), exchange.query(StatusQuery), exchange.caller
+    await caller.require_seen(session)
+    found = await caller.client.status(session, output=query.output)
+    return JSONResponse(shown.status(found, caller.access, caller.client.link(session)))
+
+
+class Place(Record):
+    seq: int
+    index: int
+
+
+async def image(exchange: Exchange) -> Response:
+    """One of an item's images, counted from 0."""
+    session, place = exchange.part("session"), checked(Place, {name: exchange.part(name) for name in ("seq", "index")})
+    await exchange.caller.require_seen(session)
+    try:
+        found = await exchange.caller.client.image(session, place.seq, place.index)
+    except UsageError as error:
+        raise RefusalError(404, str(error)) from None
+    # An imported log may name any type, and a browser would run the scripts of some.
+    return Response(found.data, media_type=found.media_type, headers={"Content-Security-Policy": "sandbox"})
+
+
+class Fork(Record):
+    at: int = Field(gt=0, strict=True, description="The last item to keep")
+    new: str = Field(description="The id of the new session")
+    settings: Settings | None = None
+
+
+async def fork(exchange: Exchange) -> Response:
+    """Go on from an earlier item as a new session. To fork in place, send the control `fork`."""
+    session, body = exchange.part("session"), await exchange.body(Fork)
+    settings = body.settings.model_dump(mode="json", exclude_unset=True) if body.settings else {}
+    await exchange.caller.fork(session, body.at, body.new, settings)
+    return JSONResponse({"id": body.new}, 201)
+
+
+class Allowed(Record):
+    write: bool = Field(description="Whether there may be a session that the caller can write to")
+    listing: bool
+    grants: tuple[str, ...]
+
+
+async def allowed(exchange: Exchange) -> Response:
+    """What the caller may do, so that a page need not offer what would be refused."""
+    access = exchange.caller.access
+    return JSONResponse({"write": bool(access.write), "listing": access.listing, "grants": sorted(access.grants)})
+
+
+ROUTES = [
+    Route("GET", "/access", allowed, Allowed),
+    Route("GET", "/sessions", find, Page, query=ListQuery),
+    Route("GET", "/sessions/{session}", status, LinkedStatus, query=StatusQuery),
+    Route("POST", "/sessions/{session}/inputs", send, Accepted, 202, query=SendQuery, body=inbox.Input),
+    Route("GET", "/sessions/{session}/answers/{input_id}", answer, Answer, query=AnswerQuery),
+    Route("GET", "/sessions/{session}/events", follow, "text/event-stream", query=EventsQuery),
+    Route("GET", "/sessions/{session}/images/{seq}/{index}", image, "image/*"),
+    Route("POST", "/sessions/{session}/forks", fork, Accepted, 201, body=Fork),
+]

@@ -1,0 +1,193 @@
+"""What a caller is shown of items, answers, statuses and summaries.
+
+Raw items hold `context` and the system prompt in many places, so a field is shown only if it is listed here. An item
+of a kind that is not listed still has its event, with no more than its `seq`, time and kind.
+
+The grant `details` adds what an operator needs and a customer should not see: paths, queues, names of approvers, and
+the words of providers and of the host's own code, which may quote a prompt or a context.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dawam.session.calls.state import Answer
+from dawam.session.inputs import inbox
+from dawam.session.log import items as log
+from dawam.session.status import Status
+from dawam.session.subagents.protocol import AGENT_TOOL, CallStatus, Diff
+from dawam.session.summary import Summary
+from dawam.store.live import Live
+
+from .access import Access
+
+_IMAGES = "images.*.name images.*.media_type images.*.size"
+FIELDS = {
+    "opened": "cut_off",
+    "settings": "configuration.model configuration.context_window",
+    "arrived": f"input.id input.type input.delivery {_IMAGES.replace('images', 'input.images')}",
+    "accepted": "id after_answers",
+    "input": f"id text delivery interim {_IMAGES}",
+    "dequeued": "id text",
+    "control": "id refusal cause under_way control.action control.call_id control.arguments control.replace "
+    "control.reason control.at",
+    "crash": "id",
+    "rejected": "id reason cause",
+    "note": "cause text",
+    "turn": "number compaction model",
+    "response": "model text calls stop usage cost tokens attempts cut_off",
+    "compaction": "keep_from usage cost tokens cut_off",
+    "recovery": "action remedy model",
+    "aborted": "cause attempts turn text cut_off",
+    "call": "call_id tool error held arguments reason always unsandboxed wants_diff",
+    "diff": "call_id diff",
+    "operation": "call_id id state",
+    "cancelling": "call_id reason",
+    "waiting": "call_id id wait",
+    "grant": "call_id refusal",
+    "child": "call_id session",
+    "bulletin": " ".join(
+        f"bulletin.{name}" for name in ("call_id", "session", "spent", "turns", "doing", "calls", "rests")
+    ),
+    "bounds": "parent.session parent.call_id parent.agent parent.depth",
+    "result": f"call_id tool text is_error cause {_IMAGES}",
+    "background": "call_id",
+    "exit": "call_id text is_error",
+    "answer": "inputs state text",
+    "fork": "point.seq point.unseen parent open_calls",
+    "closed": "reason",
+}
+DETAILS = {
+    "opened": "task_queue",
+    "settings": "warnings configuration.workspace",
+    "control": "allow control.by control.task_queue",
+    "crash": "reason",
+    "compaction": "summary failure",
+    "recovery": "text",
+    "aborted": "message",
+}
+_STATUS = {
+    "state",
+    "seq",
+    "model",
+    "turn",
+    "running_calls",
+    "pending_approvals",
+    "usage",
+    "retries",
+    "parent",
+    "agents",
+}
+_WITHHELD = "The agent could not answer. The session's log has the cause"
+_NOTES = {
+    "call": "The provider could not read the model's tool call, so nothing ran",
+    "gap": "Part of this session is missing. Work from that time may have taken effect",
+    "reset": "The session was reset to this point. What happened afterwards was not undone",
+}
+"""In place of notes that quote a provider or results."""
+_REFUSALS: dict[log.RefusalCause | None, str] = {
+    "context": "context: the host's tools refused it",
+    "approved": "the call was already approved",
+    "denied": "the call was already denied",
+}
+_WORKER = "the server"
+_NO_DIFF = Diff(state="partial", text="[No diff could be made]")
+_REFUSED = Diff(state="partial", refused=True, text="[No diff: as the file is now, the call would be refused]")
+
+
+def _included(*lists: str) -> dict[str, Any]:
+    """Dotted paths, in the form of pydantic's `include`."""
+    tree: dict[str, Any] = {}
+    for path in " ".join(["v seq at kind", *lists]).split():
+        *parents, leaf = path.replace("*", "__all__").split(".")
+        branch = tree
+        for name in parents:
+            branch = branch.setdefault(name, {})
+        branch[leaf] = True
+    return tree
+
+
+_INCLUDED = {
+    (kind, details): _included(FIELDS.get(kind, ""), DETAILS.get(kind, "") if details else "")
+    for kind in FIELDS | DETAILS
+    for details in (False, True)
+}
+
+
+def reworded(raw: log.Item, *, details: bool) -> log.Item:
+    """Only with `details` is a caller told why a subagent failed, what a provider said, or why there is no diff."""
+    if details:
+        return raw
+    match raw:
+        case log.Resulted(is_error=True, cause=None | "failed") if raw.tool == AGENT_TOOL:
+            return raw.model_copy(update={"text": _WITHHELD})
+        case log.Note() if raw.cause in _NOTES:
+            return raw.model_copy(update={"text": _NOTES[raw.cause]})
+        case log.Previewed():
+            return raw.model_copy(update={"diff": _diff(raw.diff)})
+        case log.Heard(bulletin=bulletin) if bulletin.calls:
+            return raw.model_copy(update={"bulletin": bulletin.model_copy(update={"calls": _calls(bulletin.calls)})})
+    return raw
+
+
+def _calls(calls: Sequence[CallStatus]) -> tuple[CallStatus, ...]:
+    return tuple(call.model_copy(update={"diff": call.diff and _diff(call.diff)}) for call in calls)
+
+
+def _diff(diff: Diff) -> Diff:
+    """Text that is no diff says why there is none, and may name a path of the host's."""
+    if diff.refused:
+        return _REFUSED
+    return _NO_DIFF if diff.state == "partial" and not diff.truncated else diff
+
+
+def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
+    include = _INCLUDED.get((raw.kind, details)) or _included()
+    shown = reworded(raw, details=details).model_dump(mode="json", exclude_none=True, include=include)
+    match raw:
+        case log.Arrived(input=inbox.ExternalInput(text=text)):
+            shown["input"]["text"] = text
+        case log.Answered():
+            shown["text"] = answer(Answer(state=raw.state, text=raw.text), details=details).text
+        case log.Rejected():
+            shown["reason"] = _refusal(raw.reason, raw.cause, details)
+        case log.Controlled(refusal=str(refusal)):
+            shown["refusal"] = _refusal(refusal, raw.cause, details)
+    return shown
+
+
+def answer(raw: Answer, *, details: bool) -> Answer:
+    if raw.state == "rejected":
+        return Answer(state=raw.state, text=_refusal(raw.text, raw.cause, details), cause=raw.cause)
+    return Answer(state=raw.state, text=_WITHHELD) if raw.state == "failed" and not details else raw
+
+
+def live(raw: Live, *, details: bool) -> dict[str, Any]:
+    """All but the text, which goes as deltas."""
+    shown = raw.model_dump(mode="json", exclude_none=True, include={"error", "retry_at", "waiting_for", "output"})
+    plain = {"error": "the model's provider failed", "waiting_for": _WORKER}
+    return shown if details else {name: plain.get(name, value) for name, value in shown.items()}
+
+
+def status(raw: Status, access: Access, link: str | None) -> dict[str, Any]:
+    if access.details:
+        return raw.model_dump(mode="json") | {"temporal_ui": link}
+    plain = raw.model_copy(update={"pending_approvals": _calls(raw.pending_approvals)})
+    return plain.model_dump(mode="json", include=_STATUS) | {
+        "waiting_for": raw.waiting_for and _WORKER,
+        "labels": labels(raw.labels, access),
+        **dict.fromkeys(("workspace", "task_queue", "lineage", "temporal_ui")),
+    }
+
+
+def summary(raw: Summary, access: Access) -> dict[str, Any]:
+    shown = raw.model_dump(mode="json", include={"session", "state", "parent", "held", "usage", "updated"})
+    return shown | {"labels": labels(raw.labels, access)}
+
+
+def labels(raw: Mapping[str, str], access: Access) -> dict[str, str]:
+    sees_all = access.details or "labels" in access.grants
+    return {key: value for key, value in raw.items() if sees_all or key in access.labels}
+
+
+def _refusal(reason: str, cause: log.RefusalCause | None, details: bool) -> str:
+    return reason if details else _REFUSALS.get(cause, reason)

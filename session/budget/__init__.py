@@ -1,0 +1,1 @@
+"""What a session tree spends, and the limits on it."""

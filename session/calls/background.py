@@ -1,0 +1,52 @@
+"""Commands that go on after their call has had its result, such as a server.
+
+1. No answer waits for one, it causes no reminder, and a session that has nothing else is idle.
+2. Its end is told to the model: at once if its input is still being worked on, and otherwise with the next turn.
+3. `Cancel` ends it, and so does the session's closing. An interrupt does not.
+4. A fork in place keeps those that began before its point, since the model still knows of them. It ends the rest.
+"""
+
+from collections.abc import Iterable
+
+from dawam.session.log import items as log
+from dawam.session.log.draft import Draft
+from dawam.session.state import State
+from dawam.session.text import clean
+
+from .operations import Result, Work
+
+HOST_AWAY = Result(text="Outcome unknown: its host stayed away. It may still be running there.", is_error=True)
+
+
+def cancel(draft: Draft, call_id: str) -> None:
+    if not draft.state.background[call_id].cancelling:
+        draft.add(log.Cancelling(call_id=call_id))
+
+
+def cancel_all(draft: Draft, *, after: int = 0) -> None:
+    """Cancel those that went into the background after a seq."""
+    for call_id, call in draft.state.background.items():
+        if call.jobs[0].since > after:
+            cancel(draft, call_id)
+
+
+def end(draft: Draft, call_id: str, result: Result) -> None:
+    draft.add(log.Exited(call_id=call_id, text=clean(result.text), is_error=result.is_error or None))
+
+
+def disown(draft: Draft, call_ids: Iterable[str], why: str) -> None:
+    """Tell the model of commands that it believes to be running, and that this session does not have."""
+    for call_id in call_ids:
+        end(draft, call_id, Result(text=f"This session no longer has the command: {why}.", is_error=True))
+
+
+def missing_subject(state: State, work: Iterable[Work]) -> str | None:
+    """The error for work that is about a command that does not run."""
+    running = state.running_commands
+    for part in work:
+        if part.about is not None and part.about not in running:
+            return (
+                f"No command {part.about[:80]!r} is running. If it has ended, you are told its output without asking. "
+                f"These are running: {', '.join(running) or 'none'}."
+            )
+    return None

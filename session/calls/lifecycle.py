@@ -1,0 +1,420 @@
+"""The life of a tool call: translation, approval, waiting, its operations' outcomes, and its one result."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pydantic import JsonValue
+
+from dawam.session.commands import Failure, HostAway
+from dawam.session.context.messages import ToolCall, ToolDefinition
+from dawam.session.inputs import inbox
+from dawam.session.log import items as log
+from dawam.session.log.draft import Draft
+from dawam.session.settings.fields import MOST_ALLOWED, Policy
+from dawam.session.settings.restrictions import CallRules
+from dawam.session.subagents.protocol import Diff
+from dawam.session.text import clean, parse_arguments
+
+from . import background
+from .dispatch import MAX_TRIES
+from .operations import AGENT, CANCEL, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work, cause_of
+from .state import Job, OpenCall
+
+_NOT_RUN = {
+    "length": "Not run: the reply was cut off by the output limit. Make the call again, shorter if you can.",
+    "refusal": "Not run: the provider stopped the reply.",
+}
+_LOST = (
+    "Outcome unknown: the host that was running this stayed away. It may or may not have taken effect, and it was not "
+    "run again. Later calls go to another host."
+)
+_NOT_STARTED = Outcome(state="cancelled", cause="not-run")
+_CANCELLED_WAIT = Outcome(state="cancelled", error="Cancelled while it waited. No result will come.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Sequence[Work]
+    needs_approval: bool = False
+
+
+@dataclass(frozen=True)
+class Amendment:
+    arguments: str
+    work: Sequence[Work]
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What is known of a call, besides its arguments, when it is decided whether to hold it."""
+
+    session: str
+    workspace: str
+    context: JsonValue
+    call_id: str
+    input_id: str
+
+
+class Tools(Protocol):
+    """The registry, as the coordinator needs it. No method raises."""
+
+    @property
+    def deploy(self) -> str:
+        """A digest of the tools' definitions and the default prompt."""
+
+    @property
+    def definitions(self) -> Sequence[ToolDefinition]: ...
+
+    def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
+        """The stricter of what the worker's rules and the session's say of a call with this work."""
+
+    def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> tuple[str, ...]:
+        """The rules that would let this call run if they were in the session's `allow`, if there are any."""
+
+    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> bool:
+        """Whether the session has a sandbox, and a call with this work would run outside it."""
+
+    def judged_path(self, tool: str, work: Work, restrictions: CallRules) -> str | None:
+        """The work's path, if a rule goes by its spelling."""
+
+    def has_shell(self, restrictions: CallRules) -> bool:
+        """Whether a session under these restrictions can run commands."""
+
+    def offers(self, tool: str, work: Work) -> bool:
+        """Whether the worker still exposes the tool that planned this work."""
+
+    def translate(
+        self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: CallRules, workspace: str
+    ) -> Plan | str:
+        """The call's work, or the error that the model is to be told. `shown` has the tools of its request."""
+
+    def holds(self, call: ToolCall, circumstances: Circumstances) -> bool:
+        """Whether the tool's own predicate wants this call approved. One that raises does."""
+
+    def context_problem(self, context: JsonValue) -> str | None:
+        """What is wrong with a context, if tools declare a type for it."""
+
+    def format(self, tool: str, outcomes: Sequence[Outcome]) -> Result: ...
+
+
+class Calls:
+    def __init__(self, draft: Draft, tools: Tools, new_id: Callable[[], str], session: str) -> None:
+        self._session = session
+        self._log = draft
+        self._state = draft.state
+        self._tools = tools
+        self._new_id = new_id
+
+    def start(self, response: log.Responded) -> None:
+        """Record a response together with the status and operations of each of its calls."""
+        # Nine letters and digits is the one form of id that every provider takes.
+        calls = [
+            call.model_copy(update={"id": f"call{number:05}"})
+            for number, call in enumerate(response.calls or (), self._state.calls_made + 1)
+        ]
+        self._log.add(response.model_copy(update={"calls": tuple(calls)}))
+        state = self._state
+        assert state.configuration
+        shown = state.configuration.tools if state.shown is None else state.shown
+        rules, workspace = state.settings.rules_on_calls(state.overrides), state.configuration.workspace
+        for call in calls:
+            plan = _NOT_RUN[response.stop] if response.stop else self._tools.translate(call, shown, rules, workspace)
+            if isinstance(plan, Plan):
+                plan = background.missing_subject(state, plan.work) or plan
+            if isinstance(plan, str):
+                self._log.add(log.Translated(call_id=call.id, tool=call.name, error=clean(plan)))
+                self._finish(call.id, Result(text=plan, is_error=True), [_NOT_STARTED])
+                self.notice_deploy()
+            elif self._is_held_by_tool(call):
+                self._plan(call.id, plan.work, held=True)
+            else:
+                always = self._always(state.calls[call.id], plan.work, workspace) if plan.needs_approval else None
+                self._plan(call.id, plan.work, held=plan.needs_approval, always=always)
+                if plan.needs_approval:
+                    self.notice_deploy()  # The rule may be a new one of the worker's, which the session is to keep.
+        # A cancel may name another call of the same response, which must have begun to wait by then.
+        for call in sorted(calls, key=lambda call: self._is_cancel(call.id)):
+            self._run_own_operations(call.id)
+
+    def notice_deploy(self) -> None:
+        """Have the session take up the worker's tools and default prompt, if it has others."""
+        state = self._state
+        is_resolved = state.settings.requested is None and not state.outdated
+        if is_resolved and state.configuration and state.configuration.deploy != self._tools.deploy:
+            self._log.add(log.Deployed())
+
+    def amend(self, approval: inbox.Approve) -> Amendment | str | None:
+        """What an approver's changes make of a held call, or why it cannot have them."""
+        if not approval.changes_arguments:
+            return None
+        call, configuration = self._state.calls[approval.call_id], self._state.configuration
+        assert configuration
+        if call.arguments is None:
+            return "this call's arguments were not kept, so they cannot be changed. Deny it, and say what to change"
+        kept = {} if approval.replace else parse_arguments(call.arguments)
+        arguments = json.dumps(kept | (approval.arguments or {}), ensure_ascii=False)
+        # The call may be of an input with other overrides, whose tools are not those in effect.
+        known = (*self._tools.definitions, *configuration.tools)
+        changed = ToolCall(name=call.tool, arguments=arguments)
+        plan = self._tools.translate(
+            changed, known, self._state.settings.rules_on_calls(call.overrides), call.jobs[0].workspace
+        )
+        return f"the call is still held. {clean(plan)}" if isinstance(plan, str) else Amendment(arguments, plan.work)
+
+    def why_not_outside(self, approval: inbox.Approve, amendment: Amendment | None) -> str | None:
+        call = self._state.calls[approval.call_id]
+        work = amendment.work if amendment else [job.operation for job in call.jobs]
+        if approval.sandboxed_only and self._leaves_sandbox(call, work):
+            return "the call is still held: it would run outside the sandbox, which this approver may not allow"
+        return None
+
+    def previewed(self, call_id: str, operation_id: str, result: Diff | Failure) -> None:
+        call = self._state.calls.get(call_id)
+        if isinstance(result, Failure):
+            result = Diff(state="partial", text="[No diff: the host did not give one]")
+        if call and call.awaits_diff and call.jobs[0].operation.id == operation_id:
+            self._log.add(log.Previewed(call_id=call_id, diff=result))
+
+    def approve(self, approval: inbox.Approve, amendment: Amendment | None) -> None:
+        call_id = approval.call_id
+        if amendment:
+            self._plan(call_id, amendment.work, held=True, arguments=amendment.arguments, reason=approval.reason)
+        for job in self._unfinished(call_id):
+            self._log.add(log.OperationChanged(call_id=call_id, id=job.operation.id, state="running"))
+        self._run_own_operations(call_id)
+
+    def why_not_always(self, approval: inbox.Approve) -> str | None:
+        call = self._state.calls.get(approval.call_id)
+        if "/" in approval.call_id or self._state.settings.bounds:
+            why = "a subagent cannot be given a right that it did not inherit"
+        elif call is None or not call.held:
+            return None  # Any approval of it is refused.
+        elif approval.changes_arguments:
+            why = "it cannot go with changed arguments"
+        elif not call.always or self._policy(call, {"allow": list(self.allow_after(approval) or ())}) != "allow":
+            why = "the host or the tool holds this call, or no rule of the session's could safely allow it"
+        elif len(self.allow_after(approval) or ()) > MOST_ALLOWED:
+            why = f"the session's allow is full, at {MOST_ALLOWED} rules"
+        else:
+            return None
+        return f"always: {why}. The call is still held: approve it once, or deny it"
+
+    def allow_after(self, approval: inbox.Approve) -> tuple[str, ...] | None:
+        """The session's `allow` with what the approval adds to it, if it adds anything."""
+        state = self._state
+        if not (approval.always and state.configuration):
+            return None
+        present = state.settings.upcoming.allow
+        return tuple(dict.fromkeys([*(present or ()), *(state.calls[approval.call_id].always or ())]))
+
+    def deny(self, call_id: str, reason: str | None) -> None:
+        self._withdraw(
+            call_id, f"Not run: approval was denied. {f'Reason: {reason}' if reason else 'No reason given.'}"
+        )
+
+    def cancel(self, call_id: str, reason: str | None = None) -> None:
+        if call_id in self._state.background:
+            background.cancel(self._log, call_id)
+            return
+        call = self._state.calls[call_id]
+        if call.held:
+            self._withdraw(call_id, "Not run: cancelled while it awaited approval.")
+            return
+        has_child = call.child and call.child.granted
+        for job in self._unfinished(call_id):
+            if job.wait and not has_child:
+                self.end(call_id, job.operation.id, _CANCELLED_WAIT)
+        if self._unfinished(call_id) and not call.cancelling:
+            self._log.add(log.Cancelling(call_id=call_id, reason=reason))
+
+    def operated(self, call_id: str, operation_id: str, outcome: Outcome) -> None:
+        """A host has done its part of an operation."""
+        if lasting := self._state.background.get(call_id):
+            background.end(self._log, call_id, self._tools.format(lasting.tool, [outcome]))
+            return
+        call = self._state.calls.get(call_id)
+        if call is None or operation_id not in [job.operation.id for job in self._unfinished(call_id)]:
+            return
+        # A result that has come already is better than any guess at an outcome that was lost.
+        if call.early and (outcome.wait or outcome.state == "lost"):
+            self.end(call_id, operation_id, call.early)
+        elif outcome.wait and call.cancelling:
+            self.end(call_id, operation_id, _CANCELLED_WAIT)
+        elif outcome.wait:
+            self._log.add(
+                log.Waiting(call_id=call_id, id=operation_id, wait=outcome.wait.model_copy(update={"on": "result"}))
+            )
+        elif outcome.runs_on and call.cancelling:
+            pass  # The order to cancel is still to go out, and brings the real outcome.
+        else:
+            if outcome.runs_on:
+                self._log.add(log.Backgrounded(call_id=call_id))
+            self.end(call_id, operation_id, outcome)
+
+    def end_wait(self, call_id: str, outcome: Outcome) -> None:
+        call = self._state.calls.get(call_id)
+        if call and call.waiting_job:
+            self.end(call_id, call.waiting_job.operation.id, outcome)
+
+    def end_overdue_waits(self) -> None:
+        for call_id in list(self._state.calls):
+            for job in self._unfinished(call_id):
+                if job.wait and job.until is not None and job.until <= self._log.now:
+                    self.end(call_id, job.operation.id, _overdue(job.wait))
+
+    def end(self, call_id: str, operation_id: str, outcome: Outcome, host: str | None = None) -> None:
+        unfinished = [job.operation.id for job in self._unfinished(call_id)]
+        if operation_id not in unfinished:
+            return
+        call, is_last = self._state.calls[call_id], len(unfinished) == 1
+        outcomes = [job.outcome or outcome for job in call.jobs]
+        ends_now = is_last and self._may_be_seen(call)
+        kept = None if ends_now else outcome
+        self._log.add(
+            log.OperationChanged(call_id=call_id, id=operation_id, state=outcome.state, host=host, outcome=kept)
+        )
+        was_withheld = is_last and not call.cancelling and all(one == WITHHELD for one in outcomes)
+        if was_withheld and not call.approved and self._policy(call) == "ask":
+            # The withheld operations can never start, so the call is held with new ones.
+            work = [job.operation for job in call.jobs]
+            self._plan(call_id, work, held=True, always=self._always(call, work, call.jobs[0].workspace))
+        elif ends_now:
+            self._finish(call_id, self._tools.format(call.tool, outcomes), outcomes)
+
+    def settle(self) -> None:
+        """Decide held calls that are now denied or allowed, and give the results kept from other inputs' turns."""
+        for call_id, call in list(self._state.calls.items()):
+            # Settings that may yet be rejected must not cost anyone an approval. They do keep a call from starting.
+            if call.held and self._policy(call, accepted_only=True) == "deny":
+                self._withdraw(call_id, f"Not run: policy denies the use of {call.tool}.")
+            elif call.held and self._is_now_allowed(call):
+                self.approve(inbox.Approve(call_id=call_id), None)
+            elif call.ended and self._may_be_seen(call):
+                outcomes = [job.outcome for job in call.jobs if job.outcome]
+                was_withdrawn = call.jobs[0].host is None
+                refusal = Result(text=outcomes[0].error or "", is_error=True)
+                self._finish(call_id, refusal if was_withdrawn else self._tools.format(call.tool, outcomes), outcomes)
+
+    def reassign(self, call_id: str, operation_id: str, away: HostAway) -> None:
+        if call_id in self._state.background:
+            background.end(self._log, call_id, background.HOST_AWAY)
+        for job in self._unfinished(call_id):
+            if job.operation.id != operation_id:
+                continue
+            may_start_again = job.operation.retry_safe and job.moves + 1 < MAX_TRIES
+            if self._state.calls[call_id].cancelling or (away.may_have_started and not may_start_again):
+                self.end(call_id, operation_id, Outcome(state="lost", error=_LOST), away.successor)
+            else:
+                self._log.add(
+                    log.OperationChanged(call_id=call_id, id=operation_id, state="running", host=away.successor)
+                )
+
+    def describe_running(self) -> str:
+        lines = [
+            f"- {call_id} {call.tool}: {call.preview} "
+            f"({call.awaits or f'{(self._log.now - call.started) / 60:.0f} minutes'})"
+            for call_id, call in self._state.calls.items()
+        ]
+        return "\n".join(["Heartbeat. These calls are still running:", *lines, "Reply without calls to go on waiting."])
+
+    def _plan(self, call_id: str, work: Sequence[Work], *, held: bool, **fields: object) -> None:
+        operations = tuple(Operation(**dict(part) | {"id": self._new_id()}) for part in work)
+        call = self._state.calls[call_id]
+        if held:
+            # A call that an approver has changed runs at once.
+            wants_diff = "arguments" not in fields and len(work) == 1 and work[0].file is not None
+            fields |= {"held": True, "wants_diff": wants_diff or None}
+            fields["unsandboxed"] = self._leaves_sandbox(call, work) or None
+        self._log.add(log.Translated(call_id=call_id, tool=call.tool, operations=operations).model_copy(update=fields))
+
+    def _leaves_sandbox(self, call: OpenCall, work: Sequence[Work]) -> bool:
+        assert self._state.configuration
+        workspace = call.jobs[0].workspace if call.jobs else self._state.configuration.workspace
+        return self._tools.leaves_sandbox(
+            call.tool, work, workspace, self._state.settings.rules_on_calls(call.overrides)
+        )
+
+    def _is_held_by_tool(self, call: ToolCall) -> bool:
+        configuration, input_id = self._state.configuration, self._state.calls[call.id].input_id
+        assert configuration
+        around = configuration.workspace, configuration.settings.context
+        return self._tools.holds(call, Circumstances(self._session, *around, call.id, input_id or ""))
+
+    def _policy(self, call: OpenCall, supposing: CallRules | None = None, *, accepted_only: bool = False) -> Policy:
+        restrictions = self._state.settings.rules_on_calls(call.overrides, accepted_only=accepted_only) | (
+            supposing or {}
+        )
+        work = [job.operation for job in call.jobs]
+        return self._tools.policy(call.tool, work, call.jobs[0].workspace, restrictions)
+
+    def _always(self, call: OpenCall, work: Sequence[Work], workspace: str) -> tuple[str, ...] | None:
+        """A child's bounds, or overrides with an `allow` of their own, would keep a new rule from holding."""
+        if self._state.settings.bounds or "allow" in call.overrides:
+            return None
+        return (
+            self._tools.always(call.tool, work, workspace, self._state.settings.rules_on_calls(call.overrides)) or None
+        )
+
+    def _is_now_allowed(self, call: OpenCall) -> bool:
+        """Only an `allow` releases a call. One that was offered no rule may be held by its tool."""
+        return bool(call.always) and self._policy(call) == "allow" and self._policy(call, {"allow": None}) == "ask"
+
+    def _may_be_seen(self, call: OpenCall) -> bool:
+        """The model would act on a result under whatever overrides the next turn has."""
+        return call.overrides == self._state.overrides or not self._state.unanswered
+
+    def _unfinished(self, call_id: str) -> list[Job]:
+        call = self._state.calls.get(call_id)
+        return [job for job in call.jobs if not job.outcome] if call else []
+
+    def _run_own_operations(self, call_id: str) -> None:
+        for job in self._unfinished(call_id):
+            operation = job.operation
+            if not job.host:
+                continue
+            if operation.type == CANCEL:
+                self.end(call_id, operation.id, self._cancel_another(call_id, str(operation.input)))
+            elif operation.type in (WAIT, AGENT):
+                wait = Wait.model_validate(operation.input) if operation.type == WAIT else Wait(on="agent")
+                self._log.add(log.Waiting(call_id=call_id, id=operation.id, wait=wait))
+
+    def _is_cancel(self, call_id: str) -> bool:
+        return any(job.operation.type == CANCEL for job in self._unfinished(call_id))
+
+    def _cancel_another(self, call_id: str, target: str) -> Outcome:
+        running = [one for one in self._state.calls | self._state.background if one != call_id]
+        if target in running:
+            self.cancel(target)
+            return Outcome(output=f"Cancelling {target}. Its result follows.")
+        others = ", ".join(running) or "none"
+        return Outcome(state="failed", error=f"No call {target[:80]!r} is running. These are: {others}.")
+
+    def _withdraw(self, call_id: str, text: str) -> None:
+        ends_now = self._may_be_seen(self._state.calls[call_id])
+        kept = None if ends_now else Outcome(state="cancelled", error=text, cause="not-run")
+        for job in self._unfinished(call_id):
+            self._log.add(log.OperationChanged(call_id=call_id, id=job.operation.id, state="cancelled", outcome=kept))
+        if ends_now:
+            self._finish(call_id, Result(text=text, is_error=True), [_NOT_STARTED])
+
+    def _finish(self, call_id: str, result: Result, outcomes: Sequence[Outcome]) -> None:
+        call, text = self._state.calls[call_id], clean(result.text) if result.text.strip() else "(no output)"
+        self._log.add(
+            log.Resulted(
+                call_id=call_id,
+                tool=call.tool,
+                text=f"{call.amendment}\n{text}" if call.amendment else text,
+                is_error=result.is_error or None,
+                images=result.images,
+                cause=cause_of(outcomes) if result.is_error else None,
+                file=next((one.file for one in outcomes if one.file), None),
+            )
+        )
+
+
+def _overdue(wait: Wait) -> Outcome:
+    if wait.on == "timer":
+        return Outcome(output=f"{wait.seconds:.10g} seconds have passed.")
+    return Outcome(state="failed", error=f"Timed out: no result came within {wait.seconds:.10g} seconds.")

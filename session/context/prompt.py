@@ -1,0 +1,93 @@
+"""The system prompt."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from dawam.session.settings.configuration import AgentSummary, Site
+from dawam.session.settings.fields import Settings
+
+from .messages import ToolDefinition
+
+DEFAULT_PROMPT = (
+    "You are a capable agent. Carry the user's request through to the end, check your work, and then answer concisely."
+)
+_TOOLS = (
+    "Your tool calls start at once and run side by side in the background. A slow call first gives a placeholder, and "
+    "its result comes later in a message that names the call. Never poll, sleep or repeat a call in order to wait: do "
+    "other work, or reply without calls, and you are woken when a call ends. A reply without calls while nothing runs "
+    "is your final answer."
+)
+_WORKSPACE_TOOLS = {"Bash", "Read", "Edit", "Write", "ViewImage", "SkillUse"}
+_IN_A_REPOSITORY = (
+    "In a repository, read the code before you change it, follow its conventions, and change no more than the task "
+    "needs. Run the tests that cover your change, and say what you could not check. Changes that you did not make are "
+    "the user's: keep them. Do not commit, push or rewrite history unless asked."
+)
+_SANDBOX = (
+    "Commands and file tools run in a sandbox. They can write to the workspace, and to a /tmp and a home of this "
+    "session's own, which last between commands and which the user does not see. The user's real home is hidden, "
+    "apart from the programs on PATH, and all else is read-only. Git can commit, but its hooks and configuration are "
+    "read-only. A command cannot see or kill the processes of another, so start a server with `background`, and end it "
+    "with Cancel."
+)
+_NETWORK = {
+    True: "Commands have the machine's network.",
+    False: "There is no network, except a localhost that only this session's sandboxed commands share.",
+}
+_WAY_OUT = (
+    "When a command needs more, as to install a package, push, or serve the user's browser, call Bash with "
+    "`unsandboxed: true`. The user is then asked, and it runs with their own rights, home, /tmp and network. Do that "
+    "only for the step that needs it, and do not try to get round the sandbox in any other way."
+)
+_NO_WAY_OUT = "No command can leave the sandbox. If the task needs more, tell the user what."
+_NO_SANDBOX = (
+    "There is no sandbox here, so commands run with the user's own rights. The user is asked before each command, and "
+    "before a file tool leaves the workspace or touches a dotfile."
+)
+
+
+def system_prompt(
+    settings: Settings,
+    site: Site,
+    tools: Sequence[ToolDefinition],
+    agents: Sequence[AgentSummary] = (),
+    surroundings: str | None = None,
+) -> str:
+    """The session's own prompt, then what the model must know of the harness and the workspace."""
+    names = {tool.name for tool in tools}
+    is_default = settings.system_prompt == DEFAULT_PROMPT
+    parts = [settings.system_prompt, _TOOLS if tools else None]
+    if is_default and names & {"Bash", "Edit"}:
+        parts.append(_IN_A_REPOSITORY)
+    if names & _WORKSPACE_TOOLS:
+        parts.append(f"The workspace is {site.workspace}.")
+    if "Bash" in names and settings.sandbox:
+        parts.append(_NO_SANDBOX if site.no_sandbox else _sandbox(settings, site))
+    servers = {tool.route[0] for tool in tools if tool.route}
+    for server, text in (site.server_instructions or {}).items():
+        if server in servers:
+            parts.append(f"What the MCP server {server!r} says of its own tools:\n\n{text}")
+    parts.append(site.instructions)
+    if site.skills and "SkillUse" in names:
+        skills = "\n".join(f"- {skill.name}: {skill.description}" for skill in site.skills)
+        parts.append(f"Skills. Load one with SkillUse when its description fits the task:\n{skills}")
+    if agents:
+        lines = "\n".join(f"- {agent.name}: {agent.description}" for agent in agents)
+        parts.append(f"Agents. Name one in a call of Agent when its description fits the task:\n{lines}")
+    if is_default:
+        parts.append(surroundings)
+    if settings.output_schema is not None:
+        schema = json.dumps(settings.output_schema, ensure_ascii=False)
+        parts.append(f"Your final answer must be only JSON that meets this JSON Schema:\n{schema}")
+    return "\n\n".join(part for part in parts if part)
+
+
+def date_at(seconds: float) -> str:
+    """The date as the model is told it, in the worker's time zone."""
+    return datetime.fromtimestamp(seconds, UTC).astimezone().strftime("%Y-%m-%d, a %A")
+
+
+def _sandbox(settings: Settings, site: Site) -> str:
+    way_out = _NO_WAY_OUT if settings.sandbox is True else _WAY_OUT
+    return " ".join(filter(None, (_SANDBOX, _NETWORK[bool(settings.sandbox_network)], site.sandbox_facts, way_out)))

@@ -1,0 +1,1 @@
+"""Inputs: reading them, deciding when they join the conversation, and answering them."""

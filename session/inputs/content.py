@@ -1,0 +1,56 @@
+"""What a message holds: text, or parts of text and images."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Discriminator, Field, Tag
+
+from dawam.session.record import Record
+
+MAX_IMAGES = 20
+"""In one request, and so in one input or result."""
+
+
+class TextPart(Record):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class ImagePart(Record):
+    type: Literal["image"] = "image"
+    media_type: str | None = Field(None, description="Not relied on: the bytes tell the format")
+    data: str = Field(description="Base64")
+    name: str | None = Field(None, max_length=200)
+
+
+Parts = tuple[Annotated[TextPart | ImagePart, Field(discriminator="type")], ...]
+
+
+def text_of(content: str | Parts) -> str:
+    """Each image leaves its name at its place. The images themselves follow the text, in their order."""
+    if isinstance(content, str):
+        return content
+    names = iter(images_in(content))
+    return "\n".join(part.text if isinstance(part, TextPart) else f"[Image: {next(names)[0]}]" for part in content)
+
+
+def images_in(content: str | Parts) -> list[tuple[str, str]]:
+    """The name and the base64 of each image."""
+    images = [part for part in content if isinstance(part, ImagePart)] if isinstance(content, tuple) else []
+    return [(part.name or f"image {number}", part.data) for number, part in enumerate(images, 1)]
+
+
+def _usable(content: str | Parts) -> str | Parts:
+    if len(images_in(content)) > MAX_IMAGES:
+        raise ValueError(f"an input may have {MAX_IMAGES} images at most")
+    if not text_of(content).strip():
+        raise ValueError("the text is empty")
+    return content
+
+
+def _form(given: Any) -> str:
+    return "parts" if isinstance(given, list | tuple) else "text"
+
+
+Content = Annotated[
+    Annotated[str, Tag("text")] | Annotated[Parts, Tag("parts")], Discriminator(_form), AfterValidator(_usable)
+]

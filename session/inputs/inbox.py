@@ -1,0 +1,313 @@
+"""Inputs as they arrive, and how they are read. The ids that a session has seen are in its state."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from dawam.session.calls.operations import Outcome
+from dawam.session.context.messages import Image
+from dawam.session.errors import UsageError
+from dawam.session.record import Record, explain
+from dawam.session.settings.fields import Settings, SettingsPatch
+from dawam.session.subagents.protocol import Terms
+from dawam.session.text import digest, parse_json
+
+from .content import Content, images_in, text_of
+
+MAX_INPUT_BYTES = 16 * 2**20
+MAX_ID_LENGTH = 256
+
+Delivery = Literal["next-turn", "interrupt", "queue"]
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class Stop(Record):
+    """Cancel the request and the operations, and close the session."""
+
+    action: Literal["stop"] = "stop"
+
+
+class StopWhenIdle(Record):
+    action: Literal["stop-when-idle"] = "stop-when-idle"
+
+
+class Interrupt(Record):
+    """Cancel the request and the operations, and leave the session open."""
+
+    action: Literal["interrupt"] = "interrupt"
+
+
+class Continue(Record):
+    """Carry on after a failure, limit, stop or fork. It is answered as an external input is."""
+
+    action: Literal["continue"] = "continue"
+
+
+class Compact(Record):
+    action: Literal["compact"] = "compact"
+
+
+class ChangeSettings(Record):
+    action: Literal["settings"] = "settings"
+    settings: SettingsPatch
+
+
+class CancelCall(Record):
+    action: Literal["cancel"] = "cancel"
+    call_id: str
+
+
+_By = Annotated[str | None, Field(max_length=256, description="Who decided. It is for the log, and is not checked")]
+
+
+class Approve(Record):
+    action: Literal["approve"] = "approve"
+    call_id: str
+    arguments: dict[str, JsonValue] | None = Field(None, description="They replace the call's own of the same names")
+    replace: Literal[True] | None = Field(
+        None, exclude_if=_is_none, description="`arguments` are all that the call is to have: any other is dropped"
+    )
+    reason: str | None = None
+    by: _By = None
+    always: bool | None = Field(
+        None, strict=True, description="Also add the rules in the call's `always` to the session's `allow`"
+    )
+    sandboxed_only: Literal[True] | None = Field(
+        None,
+        exclude_if=_is_none,
+        description="Refuse this if the call would run outside the sandbox",
+    )
+
+    @property
+    def changes_arguments(self) -> bool:
+        return self.arguments is not None if self.replace else bool(self.arguments)
+
+
+class Deny(Record):
+    action: Literal["deny"] = "deny"
+    call_id: str
+    reason: str | None = None
+    by: _By = None
+
+
+class Complete(Record):
+    """End a call that waits, with its text or an error."""
+
+    action: Literal["result"] = "result"
+    call_id: str
+    text: str | None = None
+    error: str | None = None
+
+    @model_validator(mode="after")
+    def _one_of_the_two(self) -> Self:
+        if (self.text is None) == (self.error is None):
+            raise ValueError("a result has either text or an error")
+        return self
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.error is None:
+            return Outcome(output=self.text)
+        return Outcome(state="failed", error=self.error or "It failed, and no reason was given.")
+
+
+class ForkAt(Record):
+    """Keep the items through `at`, and go on from there."""
+
+    action: Literal["fork"] = "fork"
+    at: int = Field(gt=0, strict=True)
+    settings: SettingsPatch | None = None
+    keep_settings: Literal[True] | None = Field(
+        None, exclude_if=_is_none, description="Go on with the present settings, in place of those at `at`"
+    )
+    recap: Literal[True] | None = Field(
+        None, exclude_if=_is_none, description="Tell the model what was said and run after `at`"
+    )
+
+
+class Move(Record):
+    """Go on under the workers of another queue."""
+
+    action: Literal["move"] = "move"
+    task_queue: str = Field(min_length=1, max_length=200)
+
+
+CallControl = CancelCall | Approve | Deny | Complete
+Control = Annotated[
+    Stop | StopWhenIdle | Interrupt | Continue | Compact | ChangeSettings | CallControl | ForkAt | Move,
+    Field(discriminator="action"),
+]
+
+
+class ReplyTo(Record):
+    """The workflow that is sent an input's answer, and the name of the signal."""
+
+    # Temporal fails a workflow task for ever if a command has a name of over 1,000 bytes.
+    workflow_id: str = Field(min_length=1, max_length=250)
+    signal: str = Field(min_length=1, max_length=250)
+    empty: bool | None = Field(None, exclude_if=_is_none, description="Send the signal with no argument")
+
+
+class _Input(Record):
+    public = True
+
+    id: str = Field(min_length=1, max_length=MAX_ID_LENGTH, description="The same on every redelivery")
+    reply_to: ReplyTo | None = Field(None, exclude_if=_is_none)
+
+
+def _valid_patch(given: Any) -> SettingsPatch | None:
+    """Equal settings must give equal patches, however they were written."""
+    if given is None:
+        return None
+    return Settings.model_validate(given).model_dump(mode="json", exclude_unset=True) or None
+
+
+_Patch = Annotated[
+    SettingsPatch | None,
+    BeforeValidator(_valid_patch, json_schema_input_type=Settings | None),
+    Field(exclude_if=_is_none),
+]
+
+
+class ExternalInput(_Input):
+    type: Literal["external-input"] = "external-input"
+    payload: Content
+    delivery: Delivery | None = None
+    settings: _Patch = Field(None, description="They take effect as this input joins the conversation, and stay")
+    overrides: _Patch = Field(None, description="Settings for this input alone. They cannot loosen a restriction")
+    interim: bool | None = Field(
+        None, exclude_if=_is_none, description="Have the model reply as soon as its calls are held or wait"
+    )
+    images: SkipJsonSchema[tuple[Image, ...] | None] = Field(None, exclude_if=_is_none)
+    """Those of the payload, once screening has stored them. No sender can set this, or it could name another's blob."""
+
+    @property
+    def text(self) -> str:
+        return text_of(self.payload)
+
+
+class ControlInput(_Input):
+    type: Literal["control"] = "control"
+    payload: Control
+    settings: _Patch = Field(None, description="Only for `continue`")
+    overrides: _Patch = Field(None, description="Only for `continue`")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_settings(cls, data: Any) -> Any:
+        """The controls `settings` and `fork` have their settings in the payload, so `continue` may have them there."""
+        match data:
+            case {"payload": {"action": "continue", "settings": settings, **rest}} if "settings" not in data:
+                return data | {"payload": {"action": "continue", **rest}, "settings": settings}
+        return data
+
+    @model_validator(mode="after")
+    def _only_continue_has_settings(self) -> Self:
+        if (self.settings or self.overrides) and not isinstance(self.payload, Continue):
+            raise ValueError(f"settings and overrides go with text or `continue`, not with `{self.payload.action}`")
+        return self
+
+
+class CrashReport(Record):
+    reason: str
+
+
+class CrashInput(_Input):
+    type: Literal["crash"] = "crash"
+    payload: CrashReport
+
+
+class StoredInput(_Input):
+    """Stands for an input too large for a signal, which the sender put in the blob store."""
+
+    type: Literal["stored"] = "stored"
+    payload: str = Field(pattern=r"^payloads/[0-9a-f]{32}/[0-9a-f]{64}$")
+
+
+@dataclass(frozen=True)
+class Malformed:
+    id: str | None
+    reason: str
+    digest: str
+    """Of the signal. It tells a redelivery from another fault, which `reason` cannot: a library words that."""
+    settings: SettingsPatch = field(default_factory=dict)
+    """As they were written. If they open the session, they hold it up until they are corrected."""
+    reply_to: ReplyTo | None = None
+
+
+Input = ExternalInput | ControlInput | CrashInput
+Mail = Input | StoredInput | Malformed | Terms
+INPUT: TypeAdapter[Input | StoredInput] = TypeAdapter(Annotated[Input | StoredInput, Field(discriminator="type")])
+
+
+def read(signal: str) -> Mail:
+    """Make sense of a signal's JSON, whatever it holds."""
+    try:
+        value = parse_json(signal)
+    except ValueError as error:
+        return Malformed(None, f"an input must be one JSON object: {error}", digest(signal))
+    fields = value if isinstance(value, dict) else {}
+    try:
+        if "images" not in fields:
+            return Terms.model_validate(value) if fields.get("type") == "terms" else INPUT.validate_python(value)
+        reason = "images: an input has no such field. Put them in the payload, as parts"
+    except ValidationError as error:
+        reason = explain(error)
+    settings = read_settings(fields.get("settings"))
+    return Malformed(usable_id(value), reason, digest(signal), settings, _usable_target(fields))
+
+
+def read_input(text: str) -> Input:
+    """An input as a sender may write it, or UsageError. The other kinds of mail are Dawam's own."""
+    mail = read(text)
+    if isinstance(mail, Malformed):
+        raise UsageError(f"the input is malformed: {mail.reason}")
+    if isinstance(mail, StoredInput | Terms):
+        raise UsageError("the input is malformed: its type must be external-input, control or crash")
+    return mail
+
+
+def has_raw_images(mail: Mail) -> bool:
+    return isinstance(mail, ExternalInput) and bool(images_in(mail.payload))
+
+
+def _usable_target(fields: dict[str, Any]) -> ReplyTo | None:
+    try:
+        return ReplyTo.model_validate(fields.get("reply_to"))
+    except ValidationError:
+        return None
+
+
+def usable_id(value: Any) -> str | None:
+    """The id of a signal's JSON, if it has one that an input could have."""
+    given = value.get("id") if isinstance(value, dict) else None
+    return given if isinstance(given, str) and 0 < len(given) <= MAX_ID_LENGTH else None
+
+
+def read_settings(given: Any) -> SettingsPatch:
+    """Settings that nobody has checked. What is no object is kept under a name that no setting has, to be refused."""
+    try:
+        settings = parse_json(json.dumps(given, default=repr))
+    except ValueError as error:
+        settings = str(error)
+    if settings is None:
+        return {}
+    return settings if isinstance(settings, dict) else {"(not an object)": settings}
+
+
+def are_valid(settings: SettingsPatch) -> bool:
+    try:
+        Settings.model_validate(settings)
+    except ValidationError:
+        return False
+    return True
+
+
+def settings_of(mail: Mail) -> SettingsPatch:
+    return mail.settings or {} if isinstance(mail, ExternalInput | ControlInput | Malformed) else {}

@@ -1,0 +1,1 @@
+"""The log: its items, and what forks, gaps and imports do to it."""

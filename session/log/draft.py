@@ -1,0 +1,52 @@
+"""Items that have been decided on but not yet recorded, and the state that they would lead to."""
+
+from collections.abc import Sequence
+
+from dawam.session.budget import spending
+from dawam.session.inputs import inbox, queue
+from dawam.session.state import State
+
+from . import items as log
+from .items import AnswerState, Item
+
+
+class Draft:
+    def __init__(self, state: State, now: float) -> None:
+        self.state = state.draft()
+        self.now = round(now, 3)
+        self.items: list[Item] = []
+
+    def add(self, item: Item) -> None:
+        item = item.model_copy(update={"seq": self.state.seq + 1, "at": self.now})
+        self.state.apply(item)
+        self.items.append(item)
+
+    def answer(self, inputs: Sequence[str], state: AnswerState, text: str) -> None:
+        if inputs:
+            self.add(log.Answered(inputs=tuple(inputs), state=state, text=text))
+
+    def abort_turn(self) -> None:
+        if turn := self.state.turn:
+            self.add(log.Aborted(cause="interrupt", turn=turn.number, cut_off=spending.estimate(self.state)))
+
+    def join_text(self, text: inbox.ExternalInput) -> None:
+        """Add an external input to the conversation, whether or not it was queued."""
+        entry = self.state.queued.get(text.id)
+        if entry and entry.received:
+            self.add(log.Dequeued(id=text.id, text=text.text))
+        else:
+            delivery, interim = None if text.delivery == "queue" else text.delivery, text.interim or None
+            self.add(log.Received(id=text.id, text=text.text, delivery=delivery, interim=interim, images=text.images))
+
+    def abandon_inputs(self, why: str) -> None:
+        """Give up answering.
+
+        Queued text joins the conversation first, so that no later turn misses it. That ends at the first input that
+        needs other settings, since a later turn would act on it, and on those behind it, without them.
+        """
+        for entry in list(self.state.queued.values()):
+            if not isinstance(entry.input, inbox.ExternalInput) or queue.needs_worker(self.state, entry.input):
+                break
+            self.join_text(entry.input)
+        compactions = [control.id for control in self.state.compact_controls]
+        self.answer([*self.state.unanswered, *self.state.queued, *compactions], "stopped", why)

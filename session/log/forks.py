@@ -1,0 +1,114 @@
+"""Forks, and reading a log that has them."""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+from dawam.session.calls import background
+from dawam.session.commands import Rewound
+from dawam.session.settings.fields import SettingsPatch
+from dawam.session.state import State
+
+from . import items as log
+from .draft import Draft
+from .items import Item
+
+_OPEN_AT_FORK = (
+    "Outcome unknown: the session was forked while this call was open. It was not run again, but it may have taken "
+    "effect."
+)
+
+
+def rewind(state: State, items: Sequence[Item]) -> Rewound:
+    """What a fork needs of a session's state and items, both as of the fork point."""
+    point = log.ForkPoint(
+        seq=state.seq,
+        configuration=state.configuration,
+        requested=state.settings.requested or {},
+        unfinished=bool(state.news or state.waiting or (state.turn and not state.turn.compaction)),
+        reply=state.reply,
+        tokens=state.tokens + state.unsent_tokens,
+        files=state.files,
+        unseen=_unseen_inputs(items) or None,
+    )
+    open_calls = {call_id: call.tool for call_id, call in state.calls.items()}
+    return Rewound(point=point, open_calls=open_calls, background=tuple(state.background) or None)
+
+
+def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
+    """The log has these before the reply that it ends with, but the conversation has them after it."""
+    match items[-1]:
+        case log.Responded() | log.Answered(state="answered"):
+            since_turn = list(takewhile(lambda item: not isinstance(item, log.Turn), reversed(items)))[::-1]
+        case _:
+            return ()
+    if not any(isinstance(item, log.Responded) for item in since_turn):
+        return ()
+    return tuple(item.seq for item in since_turn if isinstance(item, log.Received | log.Dequeued))
+
+
+def with_sandbox(state: State, settings: SettingsPatch) -> SettingsPatch:
+    """A fork's settings, with the sandbox that its session has now. The fork point may lie before it got one."""
+    holding = state.settings.restrictions({})
+    sandbox = {name: holding.get(name) for name in ("sandbox", "sandbox_network")}
+    return sandbox | settings if holding.get("sandbox") else settings
+
+
+def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent: str | None = None) -> None:
+    point = rewound.point.model_copy(update={"requested": rewound.point.requested | settings})
+    draft.add(log.Forked(point=point, parent=parent, open_calls=rewound.open_calls or None))
+    for call_id, tool in rewound.open_calls.items():
+        draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True, cause="lost"))
+    gone = [call_id for call_id in rewound.background or () if call_id not in draft.state.background]
+    background.disown(
+        draft, gone, "it stayed with the session that this one was forked from" if parent else "it has ended"
+    )
+
+
+def fork_beside(
+    items: Sequence[Item], parent: str, settings: SettingsPatch, task_queue: str, now: float, present: State
+) -> Draft:
+    """The first items of a session that leaves its parent, whose log had these items at the fork point.
+
+    `present` is the parent's state now. The fork point may lie before it got its bounds, or its host's rules.
+    """
+    state = State.of(items)
+    draft = Draft(state, now)
+    record_fork(draft, rewind(state, items), settings, parent)
+    draft.add(log.Opened(task_queue=task_queue, settings={}))
+    if present.settings.bounds or present.settings.host_rules:
+        draft.add(log.Bound(bounds=present.settings.bounds, host_rules=present.settings.host_rules))
+    why = "the session was forked before this was answered"
+    draft.abandon_inputs(why)
+    controls = [input_id for input_id, answer in draft.state.answers.items() if answer.state == "pending"]
+    draft.answer(controls, "stopped", why)
+    return draft
+
+
+def own_items(items: Sequence[Item]) -> Sequence[Item]:
+    """A whole log, without what it took over from the session that it was forked from."""
+    forks = [index for index, item in enumerate(items) if isinstance(item, log.Forked) and item.parent]
+    return items[forks[-1] :] if forks else items
+
+
+class Branch:
+    """Picks the current branch out of a log that is read from its end."""
+
+    def __init__(self) -> None:
+        self.through: float = float("inf")
+        """No earlier item above this seq is on the branch."""
+        self._unseen: set[int] = set()
+
+    def backwards(self, items: Sequence[Item]) -> Iterable[Item]:
+        """The branch's share of the next older stretch of the log, newest first."""
+        for item in reversed(items):
+            if item.seq <= self.through:
+                self.through = item.seq - 1
+                if isinstance(item, log.Forked):
+                    self.through = item.point.seq
+                    self._unseen.update(item.point.unseen or ())
+                if item.seq not in self._unseen:
+                    yield item
+
+
+def current_branch(items: Sequence[Item]) -> list[Item]:
+    return list(Branch().backwards(items))[::-1]

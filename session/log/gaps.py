@@ -1,0 +1,125 @@
+"""Going on without a part of the past: after a reset in Temporal, or after a part of the log was lost.
+
+Either way the model no longer sees work that has taken effect, and would do it again. So the task under way is stopped,
+nothing runs until a new input, and a note lists what is known to have happened. The lost inputs' ids stay used.
+"""
+
+import math
+from collections.abc import Container, Iterable, Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from dawam.session.budget.spent import Estimate, Spent
+from dawam.session.calls.lifecycle import Calls
+from dawam.session.calls.operations import Outcome
+from dawam.session.calls.state import Answer
+from dawam.session.record import Record
+from dawam.session.settings.fields import SettingsPatch
+from dawam.session.state import State
+from dawam.session.text import shorten
+
+from . import items as log
+from .draft import Draft
+from .items import Item, used_ids
+
+_MISSING = (
+    "Part of this session is missing, since neither Temporal nor the store has it any more. Inputs and work from that "
+    "time are not shown, though the work may have taken effect. Check before you repeat any of it."
+)
+_STILL_KNOWN = "This much is known of it:"
+_TAKEN_BACK = "The session was reset to this point. What happened afterwards was not undone, so do not repeat it:"
+_STOPPED = Answer(state="stopped", text="part of the session's log was lost, so this may have been done in part")
+_UNKNOWN = Outcome(
+    state="lost",
+    error="Outcome unknown: this call was waiting when a part of the log was lost. It may have run and taken effect.",
+)
+_RECAP_CHARACTERS = 30_000
+_ENTRY_CHARACTERS = 400
+_SKIPPED_CALLS = 1000
+"""Lost calls have had the next numbers, which their subagents and late approvals still bear."""
+
+
+class Loss(Record):
+    """What can still be read of the items that lie beyond a hole in the log."""
+
+    answers: dict[str, Answer] = {}
+    recap: str = ""
+    spent: Estimate | None = None
+    replies: tuple[Annotated[log.ReplyOwed | log.Replied, Field(discriminator="kind")], ...] = ()
+    earlier_gaps: int | None = None
+    """How many runs went on from this very hole, and were lost in their turn."""
+
+    @classmethod
+    def of(cls, items: Sequence[Item], doubtful: Iterable[str]) -> "Loss":
+        """`doubtful` has the ids of inputs that a lost step may have taken."""
+        answers = dict.fromkeys([*doubtful, *used_ids(items)], _STOPPED)
+        for item in items:
+            if isinstance(item, log.Answered):
+                answers |= dict.fromkeys(item.inputs, Answer(state=item.state, text=item.text))
+        paid = [Estimate(tokens=one.tokens, cost=one.cost or 0) for one in items if isinstance(one, log.Responded)]
+        replies = tuple(item for item in items if isinstance(item, log.ReplyOwed | log.Replied))
+        return cls(answers=answers, recap=_recap(items), spent=sum(paid, Estimate()) if paid else None, replies=replies)
+
+    def reaching(self, total: Spent, logged: Spent) -> "Loss":
+        """With all of a known total that the log does not account for."""
+        lost = Estimate(tokens=total.tokens - logged.tokens, cost=max(total.known_cost - logged.known_cost, 0))
+        return self.model_copy(update={"spent": lost.or_more(self.spent)}) if lost.tokens > 0 else self
+
+    def followed_by(self, later: "Loss") -> "Loss":
+        """The run that was to record this loss has been lost too."""
+        more = {"answers": later.answers | self.answers, "earlier_gaps": (self.earlier_gaps or 0) + 1}
+        return self.model_copy(update=more)
+
+
+def last_settings(items: Sequence[Item]) -> SettingsPatch:
+    """Those that lost items left the session with, so that no restriction goes with them."""
+    for item in reversed(items):
+        if isinstance(item, log.Configured) and item.configuration:
+            return State.of([item]).settings.to_keep
+    return {}
+
+
+def record_gap(draft: Draft, calls: Calls, loss: Loss) -> None:
+    state = draft.state
+    draft.abort_turn()
+    for call_id in [one for one in state.calls if one not in state.background]:
+        call = state.calls[call_id]
+        if call.running or (call.child and call.child.granted):
+            calls.cancel(call_id)  # Its host or its child knows what became of it.
+            continue
+        for job in call.jobs:
+            calls.end(call_id, job.operation.id, _UNKNOWN)
+    for input_id, answer in loss.answers.items():
+        is_waiting = input_id in (*state.unanswered, *state.queued)
+        if is_waiting or not state.has_seen(input_id):
+            draft.answer([input_id], answer.state, answer.text)
+    draft.abandon_inputs(_STOPPED.text)
+    for item in loss.replies:
+        draft.add(item)
+    text = f"{_MISSING} {_STILL_KNOWN}\n{loss.recap}" if loss.recap else _MISSING
+    thousands = math.ceil(state.calls_made / _SKIPPED_CALLS) + 1 + (loss.earlier_gaps or 0)
+    draft.add(log.Note(cause="gap", text=text, calls_made=thousands * _SKIPPED_CALLS))
+
+
+def recap_after(items: Sequence[Item], seq: int, open_calls: Container[str]) -> str | None:
+    """What to tell the model of the items that a fork at `seq` leaves behind, if anything happened in them."""
+    recap = _recap(items, seq, open_calls)
+    return f"{_TAKEN_BACK}\n{recap}" if recap else None
+
+
+def _recap(items: Sequence[Item], after: int = 0, open_calls: Container[str] = ()) -> str:
+    entries: list[tuple[str, str]] = []
+    for item in items:
+        match item:
+            case log.Responded():
+                calls = [call for call in item.calls or () if item.seq > after or call.id in open_calls]
+                entries += [(f"You called {call.name} as {call.id}", call.arguments) for call in calls]
+                if item.seq > after and item.text:
+                    entries.append(("You said", item.text))
+            case log.Received() if item.seq > after:
+                entries.append(("The user said", item.text))
+            case log.Resulted() | log.Exited() if item.seq > after:
+                entries.append((f"The result of {item.call_id}", item.text))
+    lines = (f"- {what}: {shorten(text, _ENTRY_CHARACTERS)}" for what, text in entries)
+    return shorten("\n".join(lines), _RECAP_CHARACTERS)

@@ -1,0 +1,88 @@
+"""What an exported log becomes when it is imported: a copy that has no tie to the original's tree or callers."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from dawam.session.calls import background
+from dawam.session.calls.state import OpenCall
+from dawam.session.inputs import inbox
+from dawam.session.settings import restrictions
+from dawam.session.state import State
+from dawam.session.subagents.protocol import FROM_PARENT, CallStatus, Terms, child_id
+
+from . import items as log
+from .draft import Draft
+from .forks import own_items
+from .items import Item
+
+_WAS_OPEN = (
+    "Outcome unknown: the session was exported while this call was open. It was not run again, but it may have taken "
+    "effect."
+)
+_WAS_WAITING = "The session was exported while this call waited. No result will come to this copy."
+
+
+def renamed(items: Sequence[Item], session: str, parent: str | None, root: str) -> list[Item]:
+    """The log of a session that has this id, parent and root. What it took over in a fork still names the originals."""
+    own = own_items(items)
+    return [*items[: len(items) - len(own)], *(_renamed(item, session, parent, root) for item in own)]
+
+
+def _renamed(item: Item, session: str, parent: str | None, root: str) -> Item:
+    match item:
+        case log.Spawned():
+            return item.model_copy(update={"session": child_id(session, item.call_id)})
+        case log.Heard(bulletin=bulletin):
+            child = child_id(session, bulletin.call_id)
+            calls = bulletin.calls and tuple(_renamed_call(call, child) for call in bulletin.calls)
+            return item.model_copy(update={"bulletin": bulletin.model_copy(update={"session": child, "calls": calls})})
+        case log.Bound(parent=tie) if tie:
+            names = {"session": parent, "child": session, "root": None if root == parent else root}
+            new_tie = tie.model_copy(update=names) if parent else None
+            return item.model_copy(update={"parent": new_tie})
+    return item
+
+
+def _renamed_call(call: CallStatus, session: str) -> CallStatus:
+    *above, call_id = call.call_id.split("/")
+    owner = reduce(child_id, above, session)
+    return call.model_copy(update={"session": call.session and owner, "child": call.child and child_id(owner, call_id)})
+
+
+def cut_loose(draft: Draft, mail: Sequence[str], operation: str | None) -> list[str]:
+    """End what was under way, and return the mail that is left. `operation` is the one that started it as a child."""
+    state, kept = draft.state, []
+    for text in mail:
+        letter = inbox.read(text)
+        if isinstance(letter, Terms):
+            bounds = state.settings.bounds | restrictions.both(state.settings.bounds, letter.bounds)
+            if letter.operation == operation and bounds != state.settings.bounds:
+                draft.add(log.Bound(bounds=bounds))
+        elif not (isinstance(letter, inbox.Malformed) or (operation and letter.id.startswith(FROM_PARENT))):
+            kept.append(letter.model_copy(update={"reply_to": None}).to_json().decode() if letter.reply_to else text)
+    # The request is made again once the settings are resolved here.
+    draft.abort_turn()
+    for call_id, call in list(state.calls.items()):
+        draft.add(log.Resulted(call_id=call_id, tool=call.tool, text=_result_of(call), is_error=True, cause="lost"))
+    background.disown(draft, state.background, "it stayed with the session that was exported")
+    for owed in state.replies:
+        draft.add(log.Replied(id=owed.id, to=owed.to, owed=True, failure="an imported copy sends no reply"))
+    if state.answers_to_parent:
+        # The call that awaited it has just been ended too. A child that has closed reports to nobody.
+        draft.abandon_inputs("the session was exported before this was answered")
+        draft.add(log.Closed(reason="stop"))
+    return [*kept, *_back_in_the_sandbox(draft.state)]
+
+
+def _back_in_the_sandbox(state: State) -> list[str]:
+    """Whoever let a command leave the sandbox did so for another machine."""
+    allow = state.settings.restrictions({}).get("allow") or ()
+    inside = [rule for rule in allow if restrictions.parse_rule(rule)[0] != restrictions.UNSANDBOXED]
+    if len(inside) == len(allow):
+        return []
+    change = inbox.ControlInput(id=f"import-{state.seq}", payload=inbox.ChangeSettings(settings={"allow": inside}))
+    return [change.to_json().decode()]
+
+
+def _result_of(call: OpenCall) -> str:
+    return _WAS_WAITING if call.waits and not call.child else _WAS_OPEN

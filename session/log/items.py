@@ -1,0 +1,542 @@
+"""The items of the session log. This is a stored format: see docs/versions.md before changing it."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue
+
+from dawam.session.budget.spent import Estimate
+from dawam.session.calls.files_read import FilesRead, FileUse
+from dawam.session.calls.operations import Operation, OperationState, Outcome, ResultCause, Wait
+from dawam.session.context.messages import Image, ToolCall, Usage
+from dawam.session.inputs.inbox import Control, Delivery, ExternalInput, Input, ReplyTo
+from dawam.session.record import Record, check_version
+from dawam.session.settings.configuration import Configuration, RuleLists
+from dawam.session.settings.fields import SettingsPatch
+from dawam.session.subagents.protocol import Bulletin, Diff, Parent
+
+ITEM_VERSION = 1
+
+AnswerState = Literal["unknown", "pending", "answered", "failed", "limit", "stopped", "rejected", "waiting"]
+CompactionCause = Literal["usage", "control", "overflow"]
+Remedy = Literal[
+    "resend", "reasoning", "images", "order", "last-trial", "shrink-1", "shrink-2", "unseen", "reasoning-again",
+    "shrink-3", "omit",
+]  # fmt: skip
+"""In the order in which they are tried, unless there is a hint. docs/recovery.md says what each does."""
+StopReason = Literal["stop", "stop-when-idle"]
+RefusalCause = Literal["settings", "context", "approved", "denied"]
+"""A worker refused the settings, the host's own check refused the `context`, or the call had been decided already."""
+
+
+class _Item(Record):
+    v: int = ITEM_VERSION
+    seq: int = 0
+    """Counts from 1. Only after a gap are the numbers of lost items used again."""
+    at: FiniteFloat = 0
+    """Seconds since the Unix epoch."""
+
+
+class Opened(_Item):
+    """The session began or was resumed."""
+
+    kind: Literal["opened"] = "opened"
+    task_queue: str
+    settings: SettingsPatch
+    cut_off: Estimate | None = None
+    """For the request that was in flight when the last run was terminated. It is sent again."""
+
+
+class Configured(_Item):
+    """Settings were resolved. `configuration` is left out if that changed nothing."""
+
+    kind: Literal["settings"] = "settings"
+    configuration: Configuration | None = None
+    host: str
+    warnings: tuple[str, ...] | None = None
+
+
+class Deployed(_Item):
+    """The worker's tools or default prompt are not the session's. It takes them up before its next turn."""
+
+    kind: Literal["deploy"] = "deploy"
+
+
+class Arrived(_Item):
+    """An input that cannot join the conversation yet. The item that records it as usual follows when it does."""
+
+    kind: Literal["arrived"] = "arrived"
+    input: Annotated[Input, Field(discriminator="type")]
+
+
+class Accepted(_Item):
+    """A worker has found nothing wrong with the settings of an input that must still wait."""
+
+    kind: Literal["accepted"] = "accepted"
+    id: str
+    after_answers: Literal[True] | None = None
+    """Its settings must not reach earlier inputs, so it waits until those are answered."""
+
+
+class Received(_Item):
+    """An external input."""
+
+    kind: Literal["input"] = "input"
+    id: str
+    text: str
+    delivery: Delivery | None = None
+    interim: Literal[True] | None = None
+    images: tuple[Image, ...] | None = None
+
+
+class Dequeued(_Item):
+    """An input that waited for the session to be idle joins the conversation."""
+
+    kind: Literal["dequeued"] = "dequeued"
+    id: str
+    text: str
+
+
+class Controlled(_Item):
+    kind: Literal["control"] = "control"
+    id: str
+    control: Control
+    refusal: str | None = None
+    """Why it had no effect."""
+    cause: RefusalCause | None = None
+    under_way: Literal[True] | None = None
+    """Its effect takes time, and an `answer` item will tell of it."""
+    allow: tuple[str, ...] | None = None
+    """For an approval with `always`: what the session's `allow` becomes, as by a `settings` control."""
+
+
+class Crashed(_Item):
+    """The application reported a failure."""
+
+    kind: Literal["crash"] = "crash"
+    id: str
+    reason: str
+
+
+class Rejected(_Item):
+    """A malformed input, or one whose settings a worker refused. Its id stays free."""
+
+    kind: Literal["rejected"] = "rejected"
+    id: str | None = None
+    reason: str
+    digest: str | None = None
+    """Of a malformed signal."""
+    cause: RefusalCause | None = None
+
+
+class Note(_Item):
+    """The coordinator's own word to the model."""
+
+    kind: Literal["note"] = "note"
+    cause: Literal["heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date", "reset"]
+    text: str
+    date: str | None = None
+    calls_made: int | None = None
+    """After a gap: the number from which calls are counted on."""
+
+
+class Checking(_Item):
+    """The last reply is being checked against the output schema."""
+
+    kind: Literal["check"] = "check"
+
+
+class Remedies(Record):
+    """How a request differs from the plain one, so that its provider takes it."""
+
+    reasoning: int | None = None
+    """Responses up to this seq go without their opaque parts."""
+    images: int | None = None
+    """Images up to this seq are notes."""
+    order: Literal[True] | None = None
+    unseen: tuple[int, ...] | None = None
+    """The results and failed inputs between each of these seqs and the response before it are notes."""
+    trial: int | None = None
+    """The seq of the trial whose compaction is in effect."""
+
+
+class Turn(_Item):
+    """A request began. It is made from the items before this one."""
+
+    kind: Literal["turn"] = "turn"
+    number: int
+    compaction: CompactionCause | None = None
+    model: str | None = None
+    """The fallback that is asked in place of the session's model."""
+    remedies: Remedies | None = None
+    waits: dict[str, str] | None = None
+    """What calls wait for, where that is not what the model was last told. Empty text says that a call runs again."""
+
+
+class Report(Record):
+    """What the context builder left out of one request."""
+
+    compacted_through: int | None = None
+    """Items up to this seq were sent as a summary."""
+    omitted_through: int | None = None
+    """Items up to this seq were left out, since summarizing failed."""
+    truncated: tuple[int, ...] | None = None
+    """The seqs of items whose middle was cut."""
+    omitted_images: tuple[str, ...] | None = None
+
+
+class Responded(_Item):
+    kind: Literal["response"] = "response"
+    model: str
+    text: str | None = None
+    calls: tuple[ToolCall, ...] | None = None
+    stop: Literal["length", "refusal"] | None = None
+    replay: JsonValue = None
+    usage: Usage | None = None
+    cost: float | None = None
+    """In US dollars, estimated if there is no usage. None if the price is unknown."""
+    tokens: int
+    """The size of request and response, reported or else estimated."""
+    report: Report | None = None
+    attempts: int | None = None
+    """How often the request was sent, if more than once."""
+    cut_off: Estimate | None = None
+    """For those of the attempts that broke off, which a provider bills too."""
+
+
+class Instruction(Record):
+    seq: int
+    text: str
+
+
+class Compacted(_Item):
+    """From here on, requests hold this item in place of those before `keep_from`."""
+
+    kind: Literal["compaction"] = "compaction"
+    keep_from: int
+    summary: str | None = None
+    failure: str | None = None
+    """Why there is no summary of the newest items dropped."""
+    instructions: tuple[Instruction, ...]
+    """The dropped inputs of the current task, verbatim."""
+    skills: tuple[Instruction, ...] | None = None
+    """The skills that were loaded, verbatim."""
+    open_calls: tuple[str, ...]
+    limit: int | None = None
+    """The characters kept of each earlier message other than an input."""
+    input_limit: int | None = None
+    configuration: Configuration
+    """A copy, so that no reader need look further back than `keep_from`."""
+    usage: Usage | None = None
+    cost: float | None = None
+    estimated_tokens: int | None = None
+    """Of the request and the summary, if the provider reported no usage."""
+    tokens: int
+    """The estimated size of what is left."""
+    attempts: int | None = None
+    cut_off: Estimate | None = None
+
+
+class Trial(_Item):
+    """A compaction that holds only for the turns that name it. If it proves needed, it is recorded again as one."""
+
+    kind: Literal["trial"] = "trial"
+    compaction: Compacted
+
+
+class Recovery(_Item):
+    """What the session does about a provider's error."""
+
+    kind: Literal["recovery"] = "recovery"
+    action: Literal["try", "helped", "keep", "skip", "fallback"]
+    """To try a remedy, to note that it helped once, to keep it, to go without a summary, or to ask another model."""
+    text: str
+    remedy: Remedy | None = None
+    then: tuple[Remedy, ...] | None = None
+    """Those that could follow it."""
+    named: Literal[True] | None = None
+    """The error's words point to this remedy."""
+    after_retries: Literal[True] | None = None
+    """The error might have been an outage, and outlasted `retry_for`."""
+    model: str | None = None
+
+
+class Aborted(_Item):
+    """A turn ended without a response."""
+
+    kind: Literal["aborted"] = "aborted"
+    cause: Literal["error", "overflow", "interrupt"]
+    message: str | None = None
+    attempts: int | None = None
+    turn: int | None = None
+    text: str | None = None
+    """What the model had written of its reply. It stays for people to read, and the model does not see it again."""
+    cut_off: Estimate | None = None
+
+
+class Translated(_Item):
+    """A tool call's status: an error, or its operations. A call that is held after all, or changed, gets a second."""
+
+    kind: Literal["call"] = "call"
+    call_id: str
+    tool: str
+    error: str | None = None
+    operations: tuple[Operation, ...] | None = None
+    held: Literal[True] | None = None
+    """The operations are pending until the call is approved. Otherwise they are running."""
+    arguments: str | None = None
+    """Those that an approver put in place of the model's."""
+    reason: str | None = None
+    """The approver's, for that change."""
+    always: tuple[str, ...] | None = None
+    """For a held call: the rules that an approval with `always` would add to the session's `allow`."""
+    unsandboxed: Literal[True] | None = None
+    """For a held call: it would run outside the sandbox."""
+    wants_diff: Literal[True] | None = None
+    """For a held call: the host is to say how it would change its file."""
+
+
+class Previewed(_Item):
+    """What a held call would do to its file, for its approver. The model does not see it."""
+
+    kind: Literal["diff"] = "diff"
+    call_id: str
+    diff: Diff
+
+
+class OperationChanged(_Item):
+    kind: Literal["operation"] = "operation"
+    call_id: str
+    id: str
+    state: OperationState
+    host: str | None = None
+    """The host of this and later operations, if it has changed."""
+    outcome: Outcome | None = None
+    """Kept only if the call's result does not follow at once. Otherwise the result tells it."""
+
+
+class Cancelling(_Item):
+    kind: Literal["cancelling"] = "cancelling"
+    call_id: str
+    reason: str | None = None
+    """Given if nobody asked for it."""
+
+
+class Waiting(_Item):
+    """An operation has begun to wait, and needs no activity any more."""
+
+    kind: Literal["waiting"] = "waiting"
+    call_id: str
+    id: str
+    wait: Wait
+
+
+class Granted(_Item):
+    """The root's word on whether an `Agent` call, this session's own or a descendant's, may start its child."""
+
+    kind: Literal["grant"] = "grant"
+    call_id: str
+    refusal: str | None = None
+
+
+class Reserved(_Item):
+    """The requests that the tree's budget has room for, named as in a bulletin. See `spending.py`."""
+
+    kind: Literal["reserved"] = "reserved"
+    call_id: str | None = None
+    """At the top of a tree, the call whose descendants these are. Without it, they are all that the parent allows."""
+    requests: tuple[str, ...]
+
+
+class Spawned(_Item):
+    """A call has started its child."""
+
+    kind: Literal["child"] = "child"
+    call_id: str
+    session: str
+
+
+class Heard(_Item):
+    """A child's bulletin, without the verdicts and the outcome, which have items of their own."""
+
+    kind: Literal["bulletin"] = "bulletin"
+    bulletin: Bulletin
+
+
+class Bound(_Item):
+    """What a child inherits: at its start, and again whenever its parent has lost a right."""
+
+    kind: Literal["bounds"] = "bounds"
+    bounds: SettingsPatch
+    tentative: SettingsPatch | None = None
+    """Tighter ones, which hold until the parent's worker has accepted or rejected the settings that brought them."""
+    parent: Parent | None = None
+    host: str | None = None
+    host_rules: RuleLists | None = None
+    began: float | None = None
+    """These four come only with the first."""
+
+
+class ReplyOwed(_Item):
+    """An input's answer is to be sent to a workflow."""
+
+    kind: Literal["reply-to"] = "reply-to"
+    id: str
+    to: ReplyTo
+
+
+class Replied(_Item):
+    """An input's answer is sent to a workflow. If it cannot be delivered, a second such item says why."""
+
+    kind: Literal["reply"] = "reply"
+    id: str | None = None
+    to: ReplyTo
+    owed: Literal[True] | None = None
+    """It settles a `reply-to` item. The reply to a malformed signal does not, though it may bear the same id."""
+    failure: str | None = None
+
+
+class Resulted(_Item):
+    """The one result of a call, as the model is told it."""
+
+    kind: Literal["result"] = "result"
+    call_id: str
+    tool: str
+    text: str
+    is_error: Literal[True] | None = None
+    images: tuple[Image, ...] | None = None
+    cause: ResultCause | None = None
+    """What kind of error it is."""
+    file: FileUse | None = None
+
+
+class Backgrounded(_Item):
+    """A call's command goes on after the call's result."""
+
+    kind: Literal["background"] = "background"
+    call_id: str
+
+
+class Exited(_Item):
+    """A command in the background has ended. `text` has what it printed since the model last looked, and its end."""
+
+    kind: Literal["exit"] = "exit"
+    call_id: str
+    text: str
+    is_error: Literal[True] | None = None
+
+
+class Answered(_Item):
+    kind: Literal["answer"] = "answer"
+    inputs: tuple[str, ...]
+    state: AnswerState
+    text: str
+
+
+class ForkPoint(Record):
+    """What a fork takes over from the state that the session had at `seq`."""
+
+    seq: int
+    configuration: Configuration | None = None
+    requested: SettingsPatch
+    unfinished: bool
+    reply: str
+    tokens: int
+    files: FilesRead | None = None
+    unseen: tuple[int, ...] | None = None
+    """For a reply or its answer: the seqs of the inputs that came while it was written. The fork leaves them out."""
+
+
+class Forked(_Item):
+    """The items between the point and this one are an abandoned branch."""
+
+    kind: Literal["fork"] = "fork"
+    point: ForkPoint
+    parent: str | None = None
+    """The session that this one left, unless the fork is in place."""
+    open_calls: dict[str, str] | None = None
+    """The tool of each call that had no result at the point. Their results follow."""
+
+
+class Closed(_Item):
+    kind: Literal["closed"] = "closed"
+    reason: StopReason
+
+
+def _as_stored(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return data
+    check_version(data.get("v", ITEM_VERSION), [ITEM_VERSION], "a log item")
+    words = {"rejected": "reason", "control": "refusal"}.get(str(data.get("kind")))
+    return with_cause(data, words) if words else data
+
+
+def with_cause(refusal: dict[str, Any], words: str) -> dict[str, Any]:
+    """Releases through c5df38a marked the refusal of a context only by the first of its words."""
+    is_unmarked = refusal.get("state", "rejected") == "rejected" and "cause" not in refusal
+    return refusal | {"cause": "context"} if is_unmarked and str(refusal.get(words)).startswith("context:") else refusal
+
+
+Item = Annotated[
+    Opened
+    | Configured
+    | Deployed
+    | Arrived
+    | Accepted
+    | Received
+    | Dequeued
+    | Controlled
+    | Crashed
+    | Rejected
+    | Note
+    | Checking
+    | Turn
+    | Responded
+    | Compacted
+    | Trial
+    | Recovery
+    | Aborted
+    | Translated
+    | Previewed
+    | OperationChanged
+    | Cancelling
+    | Waiting
+    | Granted
+    | Reserved
+    | Spawned
+    | Heard
+    | Bound
+    | ReplyOwed
+    | Replied
+    | Resulted
+    | Backgrounded
+    | Exited
+    | Answered
+    | Forked
+    | Closed,
+    Field(discriminator="kind"),
+    BeforeValidator(_as_stored),
+]
+
+
+def images_of(item: Item) -> tuple[Image, ...]:
+    holder = item.input if isinstance(item, Arrived) else item
+    return holder.images or () if isinstance(holder, Resulted | Received | ExternalInput) else ()
+
+
+def input_id(item: Item) -> str | None:
+    """The id that this item uses up, if it records an input."""
+    return item.id if isinstance(item, Received | Controlled | Crashed) else None
+
+
+def used_ids(items: Iterable[Item]) -> dict[str, int]:
+    """The input ids that these items use up, each with the seq of the first item to do so.
+
+    An input that was stopped before it joined the conversation is named only by its answer.
+    """
+    used: dict[str, int] = {}
+    for item in items:
+        for one in item.inputs if isinstance(item, Answered) else [input_id(item)]:
+            if one:
+                used.setdefault(one, item.seq)
+    return used

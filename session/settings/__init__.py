@@ -1,0 +1,1 @@
+"""A session's settings: how they are declared, changed, compared and resolved into a configuration."""

@@ -1,0 +1,237 @@
+"""A session's settings: those in effect, and those that are on their way. No other code merges them.
+
+Only a worker can resolve settings into a configuration, so a change waits here until one has. It waits in one of three
+places, and they take effect in this order:
+
+    requested   from an opening or a fork
+    changes     from `settings` controls
+    of_inputs   from inputs that are queued
+
+`now` is what is in effect, `upcoming` is what the next turn will have, and `after_inputs` is what an input that is sent
+now will have. A change that takes a right away does not wait: `restrictions` has it from the moment that it arrives.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self, cast
+
+from pydantic import ValidationError
+
+from dawam.session.inputs import inbox
+from dawam.session.record import Record
+
+from . import restrictions
+from .configuration import Configuration, RuleLists
+from .fields import Settings, SettingsPatch
+from .restrictions import CallRules, Restrictions
+
+
+class InputSettings(Record):
+    patch: SettingsPatch
+    accepted: bool = False
+    """Until a worker has accepted them, they may yet be rejected."""
+
+
+class SessionSettings(Record):
+    configuration: Configuration | None = None
+    requested: SettingsPatch | None = None
+    """If resolving these fails they stay, since they may be restrictions."""
+    changes: dict[str, SettingsPatch] = {}
+    of_inputs: dict[str, InputSettings] = {}
+    """These two are by input id."""
+    bounds: SettingsPatch = {}
+    """What a subagent has inherited, and cannot loosen."""
+    tentative_bounds: SettingsPatch = {}
+    host_rules: RuleLists | None = None
+    """As in the latest configuration. A fork does not take them back, and a child starts with its parent's."""
+
+    # What the settings are, and will be
+
+    @property
+    def now(self) -> Settings:
+        """The session's own, without any input's overrides."""
+        return self.configuration.session_settings if self.configuration else Settings()
+
+    @property
+    def upcoming(self) -> Settings:
+        return _merged(self.now, self.requested or {}, *self.changes.values())
+
+    def after_inputs(self, *later: SettingsPatch) -> Settings:
+        """Once every queued input has joined, and then these patches have taken effect."""
+        queued = (one.patch for one in self.of_inputs.values())
+        return _merged(self.now, self.requested or {}, *self.changes.values(), *queued, *later)
+
+    @property
+    def to_keep(self) -> SettingsPatch:
+        """What a fork needs in order to keep these settings, in place of those of its point."""
+        kept = self.now.model_dump(mode="json") if self.configuration else {}
+        if self.configuration and self.configuration.default_prompt:
+            # The default prompt is there as its text, and would stay on as if someone had chosen it.
+            kept["system_prompt"] = None
+        return kept | _known(self.requested or {})
+
+    @property
+    def to_hand_over(self) -> SettingsPatch:
+        """`to_keep` for a new session. What else is on its way stays behind, so its restrictions are added here."""
+        kept, holding = self.to_keep, self._restrictions_now | restrictions.within(self.requested or {})
+        for patch in (*self.changes.values(), *(one.patch for one in self.of_inputs.values()), self.tentative_bounds):
+            tighter = restrictions.tightening(holding, patch)
+            kept, holding = kept | tighter, holding | tighter
+        return kept
+
+    @property
+    def overrides(self) -> SettingsPatch:
+        """Those in effect. They outlast their input, until another needs different ones."""
+        return (self.configuration and self.configuration.overrides) or {}
+
+    def labels(self, unread: Iterable[SettingsPatch] = ()) -> dict[str, str]:
+        """Those of an opening or a fork count at once, and so do a first input's, so a new session has its labels."""
+        patches = [self.requested or {}]
+        if not self.configuration:
+            patches += [*(one.patch for one in self.of_inputs.values()), *unread]
+        for patch in patches:
+            if "labels" in patch:
+                with suppress(ValidationError):
+                    return Settings(labels=patch["labels"]).labels or {}
+        return self.now.labels or {}
+
+    def sent_with(self, one: inbox.Input) -> SettingsPatch:
+        """An input's settings, as far as later restrictions have left them."""
+        return self.of_inputs[one.id].patch if one.id in self.of_inputs else inbox.settings_of(one)
+
+    def has_in_effect(self, patch: SettingsPatch) -> bool:
+        """Whether the patch would change nothing, now or later."""
+        if not self.configuration or self.requested is not None or self.changes:
+            return False
+        return self.now.model_dump(mode="json", include=set(patch)) == patch
+
+    def to_resolve(self, patch: SettingsPatch) -> SettingsPatch:
+        """`requested`, and then the patch. It replaces settings with a wrong name, which no later value could mend."""
+        return _known(self.requested or {}) | patch if patch else dict(self.requested or {})
+
+    def first_change(self) -> tuple[str, SettingsPatch] | None:
+        """The control to resolve next, and its patch."""
+        # A change waits for a worker on its operations queue. If that was mistyped, only a later change can mend it.
+        mend = {name: patch[name] for patch in self.changes.values() for name in patch.keys() & {"operations_queue"}}
+        for input_id, patch in self.changes.items():
+            return input_id, self.to_resolve(patch | mend)
+        return None
+
+    # What holds meanwhile
+
+    def restrictions(
+        self, overrides: SettingsPatch, unread: Iterable[SettingsPatch] = (), *, accepted_only: bool = False
+    ) -> Restrictions:
+        """What holds under these overrides. Settings that are still on their way count as far as they tighten.
+
+        With `accepted_only`, those that a worker may yet reject are left out.
+        """
+        holding = dict(self._restrictions_now)
+        patches = [one.patch for one in self.of_inputs.values() if one.accepted or not accepted_only]
+        if not accepted_only:
+            patches += [self.requested or {}, *self.changes.values(), *unread]
+        tightenings = [restrictions.tightening(holding, patch) for patch in patches if patch]
+        for patch in (*tightenings, overrides, self.bounds, {} if accepted_only else self.tentative_bounds):
+            holding |= restrictions.both(holding, patch) if patch else {}
+        return cast("Restrictions", holding)
+
+    def rules_on_calls(
+        self, overrides: SettingsPatch, unread: Iterable[SettingsPatch] = (), *, accepted_only: bool = False
+    ) -> CallRules:
+        return {
+            **self.restrictions(overrides, unread, accepted_only=accepted_only),
+            "host_rules": self.host_rules,
+            "workspace_rules": self.configuration.workspace_rules if self.configuration else None,
+            "no_sandbox": self.configuration.no_sandbox if self.configuration else None,
+        }
+
+    @cached_property
+    def _restrictions_now(self) -> SettingsPatch:
+        return restrictions.of(self.now) if self.configuration else {}
+
+    # How items change them
+
+    def changed(self, **fields: Any) -> Self:
+        """`model_copy` would carry the cached property along."""
+        present = {name: getattr(self, name) for name in type(self).model_fields}
+        return cast("Self", self.model_construct(**present | fields))
+
+    def opened(self, patch: SettingsPatch) -> Self:
+        changes = {input_id: change | patch for input_id, change in self.changes.items()}
+        return self.changed(requested=self.to_resolve(patch), changes=changes)
+
+    def configured(self, configuration: Configuration | None) -> Self:
+        """None says that the configuration is as it was."""
+        configuration = configuration or self.configuration
+        return self.changed(
+            configuration=configuration, requested=None, host_rules=configuration and configuration.host_rules
+        )
+
+    def with_change(self, input_id: str, patch: SettingsPatch) -> Self:
+        return self.changed(changes=self.changes | {input_id: patch})
+
+    def with_input(self, input_id: str, patch: SettingsPatch) -> Self:
+        if not patch:
+            return self
+
+        def mended(earlier: SettingsPatch) -> SettingsPatch:
+            """Settings that name a mistyped queue wait for its worker for ever, and only later ones can mend them."""
+            return earlier | {name: patch[name] for name in earlier.keys() & patch.keys() & {"operations_queue"}}
+
+        return self.changed(
+            requested=self.requested and mended(self.requested),
+            changes={change_id: mended(change) for change_id, change in self.changes.items()},
+            of_inputs=self.of_inputs | {input_id: InputSettings(patch=patch)},
+        )
+
+    def accepted(self, input_id: str) -> Self:
+        if input_id not in self.of_inputs:
+            return self
+        accepted = InputSettings(patch=self.of_inputs[input_id].patch, accepted=True)
+        return self.changed(of_inputs=self.of_inputs | {input_id: accepted})
+
+    def without_input(self, input_id: str) -> Self:
+        """The input has joined, or was rejected."""
+        if input_id not in self.of_inputs:
+            return self
+        return self.changed(of_inputs={key: one for key, one in self.of_inputs.items() if key != input_id})
+
+    def settled(self, input_id: str, *, took_effect: bool) -> Self:
+        """A control or a queued input has had its answer."""
+        if input_id in self.changes:
+            rest = self.changed(changes={key: one for key, one in self.changes.items() if key != input_id})
+            return rest._restricting_inputs(self.changes[input_id]) if took_effect else rest
+        if input_id not in self.of_inputs:
+            return self
+        # What a queued input tightened has held since it arrived, so a stop or a failure does not undo it.
+        holding = self._restrictions_now | restrictions.within(self.requested or {})
+        tighter = restrictions.tightening(holding, self.of_inputs[input_id].patch)
+        rest = self.without_input(input_id)
+        return rest.changed(requested=(self.requested or {}) | tighter) if tighter else rest
+
+    def _restricting_inputs(self, change: SettingsPatch) -> Self:
+        """A `settings` control passes queued inputs, whose older settings must not undo its restrictions."""
+        of_inputs = {
+            input_id: InputSettings(patch=restrictions.keeping(change, one.patch), accepted=one.accepted)
+            for input_id, one in self.of_inputs.items()
+        }
+        return self.changed(of_inputs=of_inputs) if change else self
+
+
+def _known(patch: SettingsPatch) -> SettingsPatch:
+    return {name: value for name, value in patch.items() if name in Settings.model_fields}
+
+
+def _merged(settings: Settings, *patches: SettingsPatch) -> Settings:
+    """A wrong value is passed over: resolving its patch will report it."""
+    if not any(patches):
+        return settings
+    merged = settings.model_dump(mode="json", exclude_none=True)
+    for patch in patches:
+        merged |= _known(patch)
+    try:
+        return Settings.model_validate(merged)
+    except ValidationError:
+        valid = ({name: value for name, value in one.items() if inbox.are_valid({name: value})} for one in patches)
+        return _merged(settings, *valid)

@@ -1,0 +1,155 @@
+"""The signals that a session sends: replies to other workflows, and its messages to its parent and children.
+
+A step records its posts, and the workflow sends them before it takes the next. So they arrive in order, and replay
+does not depend on this file.
+
+A reply is sent once, by the step that logs it. The others follow from the state: each is sent when it differs from the
+last of its kind, and again by each new run, which makes up for any that a terminated run lost.
+"""
+
+from typing import Annotated, Self
+
+from pydantic import Field
+
+from .budget import spending
+from .calls.operations import Outcome
+from .calls.state import Answer
+from .inputs import inbox
+from .inputs.interim import is_at_rest
+from .log.items import AnswerState
+from .record import Record
+from .settings import restrictions
+from .settings.fields import SettingsPatch
+from .state import State
+from .status import calls_of
+from .subagents.protocol import FROM_PARENT, Bulletin, Terms
+from .text import digest
+
+MAX_REPLY_BYTES = 256 * 1024
+STOP = inbox.ControlInput(id=f"{FROM_PARENT}stop", payload=inbox.Stop())
+_MOST_LISTED = 200
+
+
+class Reply(Record):
+    """The argument of the signal that `reply_to` names."""
+
+    public = foreign = True
+
+    id: str | None = None
+    """Null only for a malformed input that had no usable id."""
+    session: str = ""
+    state: AnswerState
+    text: str
+    truncated: bool = False
+    """Whether `text` is less than the whole answer."""
+
+    @classmethod
+    def of(cls, input_id: str | None, answer: Answer) -> Self:
+        text = answer.text.encode()[:MAX_REPLY_BYTES].decode(errors="ignore")
+        return cls(id=input_id, state=answer.state, text=text, truncated=text != answer.text)
+
+    def without_content(self) -> Self:
+        return self.model_copy(update={"text": "", "truncated": self.truncated or bool(self.text)})
+
+
+class ReplyPost(Record):
+    to: inbox.ReplyTo
+    reply: Reply
+
+
+class TreePost(Record):
+    session: str
+    message: Annotated[inbox.ControlInput | Terms | Bulletin, Field(discriminator="type")]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """A later post with the same key takes the place of this one."""
+        return self.session, self.message.id if isinstance(self.message, inbox.ControlInput) else self.message.type
+
+    def repeats(self, earlier: "TreePost") -> bool:
+        message = self.message
+        return message.says_the_same(earlier.message) if isinstance(message, Bulletin) else self == earlier
+
+
+Post = ReplyPost | TreePost
+
+
+def relayed_id(input_id: str) -> str:
+    return FROM_PARENT + digest(input_id)
+
+
+def to_children(state: State) -> list[TreePost]:
+    posts, reserved = [], spending.by_call(state.reserved)
+    for call_id, call in state.calls.items():
+        child, job = call.child, call.waiting_job
+        if not (child and child.session and child.granted and job and state.task_queue):
+            continue
+        messages: list[inbox.ControlInput | Terms] = []
+        if child.grants or call_id in reserved or state.changed_at > child.granted:
+            bounds = _handed_down(state.settings.restrictions(call.overrides, accepted_only=True))
+            holding = _handed_down(state.settings.restrictions(call.overrides))
+            terms = Terms(
+                operation=job.operation.id,
+                bounds=bounds,
+                tentative=None if holding == bounds else holding,
+                task_queue=state.task_queue,
+                grants=child.grants,
+                reserved=tuple(name.partition("/")[2] for name in reserved.get(call_id, ())) or None,
+            )
+            messages.append(terms)
+        for input_id, one in state.under_way.items():
+            if isinstance(one.control, inbox.CallControl) and one.control.call_id.startswith(f"{call_id}/"):
+                below = one.control.model_copy(update={"call_id": one.control.call_id.partition("/")[2]})
+                messages.append(inbox.ControlInput(id=relayed_id(input_id), payload=below))
+        if call.cancelling:
+            messages.append(STOP)
+        posts += [TreePost(session=child.session, message=message) for message in messages]
+    return posts
+
+
+def _handed_down(holding: restrictions.Restrictions) -> SettingsPatch:
+    return {
+        name: value for name, value in holding.items() if name in (*restrictions.RIGHTS, "max_depth", *spending.BUDGETS)
+    }
+
+
+def to_parent(state: State) -> list[TreePost]:
+    assert state.parent
+    bulletin = bulletin_of(state)
+    has_news = bulletin.turns or bulletin.requests or bulletin.verdicts or bulletin.outcome
+    return [TreePost(session=state.parent.session, message=bulletin)] if has_news else []
+
+
+def bulletin_of(state: State) -> Bulletin:
+    assert state.parent
+    verdicts = [
+        (input_id, answer.text if answer.state == "rejected" else "")
+        for input_id, answer in state.answers.items()
+        if input_id.startswith(FROM_PARENT) and answer.state != "pending"
+    ]
+    calls = [one for one in calls_of(state) if one.waits_for]
+    if len(calls) > _MOST_LISTED:
+        # Those that something can be done about go first. The rest show once these have ended.
+        calls.sort(key=lambda one: (one.waits_for != "slot", one.waits_for not in ("approval", "question")))
+    return Bulletin(
+        seq=state.seq,
+        call_id=state.parent.call_id,
+        operation=state.parent.operation,
+        session=state.parent.child,
+        spent=state.spent,
+        turns=state.turns - bool(state.turn) + state.descendants_turns,
+        doing=state.doing,
+        calls=tuple(calls[:_MOST_LISTED]) or None,
+        rests=is_at_rest(state) or None,
+        requests=spending.for_parent(state) or None,
+        verdicts=dict(verdicts[-_MOST_LISTED:]) or None,
+        outcome=_outcome(state.task_answer) if state.has_returned else None,
+    )
+
+
+def _outcome(answer: Answer | None) -> Outcome:
+    if answer and answer.state == "answered":
+        return Outcome(output=answer.text)
+    why = f" ({answer.state}): {answer.text}" if answer else "."
+    error = f"The agent gave no answer{why}\nIts work so far may have taken effect."
+    return Outcome(state="failed", error=error, cause="limit" if answer and answer.state == "limit" else None)

@@ -1,0 +1,234 @@
+"""One run's loop, without Temporal. The workflow drives it, and so does the tests' simulation.
+
+Temporal rebuilds a workflow by running its code again, perhaps years later and in another release, and that code must
+then start the same activities and timers. So a step has two halves:
+
+    decide    The coordinator says what should happen. Any release may say something else.
+    commit    The step comes back from history, as it was first recorded, and only that is acted on.
+
+A recorded step holds all that the run acts on: the items, how much mail was taken, the signals to send, and when the
+next step is due. Every step is recorded, even one with no items, or replay would depend on whether today's coordinator
+has anything to say.
+
+What is left to the code is how a state turns into activities. RULES numbers that. A run records the number that it
+starts with, and a step records it again if it has changed. So replay follows the old rules just as far as they were in
+force, and the first live step of an old run moves it on to the new ones. See docs/versions.md.
+"""
+
+from collections.abc import Callable, Container
+from contextlib import suppress
+from typing import Literal
+
+from pydantic import FiniteFloat, ValidationError, field_validator
+
+from .budget.spending import has_budget
+from .budget.spent import Spent
+from .calls.lifecycle import Tools
+from .commands import Command, CommandResult, Event, Operate, Preview, commands
+from .compat.workflow_v1 import Rules1
+from .coordinator import Coordinator, Opening
+from .inputs import inbox
+from .inputs.pending import Letter, Mailbox, Screened, Screening, screening_for, with_fetched
+from .log.items import Item
+from .record import Record, check_version
+from .settings import restrictions
+from .settings.configuration import Isolation
+from .settings.restrictions import CallRules
+from .signals import Post, TreePost
+from .state import State
+from .subagents.protocol import Bulletin, Terms
+from .summary import gist
+
+RULES = 2
+
+
+def check_rules(rules: int | None) -> int | None:
+    if rules is not None:
+        check_version(rules, range(1, RULES + 1), "the workflow's set of rules")
+    return rules
+
+
+class Step(Record):
+    items: tuple[Item, ...]
+    taken: int | None = None
+    """How many letters it took."""
+    cursor: int | None = None
+    """Tells a reader of history which signals are still unread: see `Mailbox.cursor_after`."""
+    due: FiniteFloat | None = None
+    """When the next step is due even if nothing happens."""
+    posts: tuple[Post, ...] | None = None
+    rules: int | None = None
+    """The rules from here on, if they have changed."""
+    publish: Literal[True] | None = None
+    """The session's summary is out of date after this step."""
+
+    spent: Spent | None = None
+    """Under a budget, the session's new total. The store keeps a copy, and the marker leaves it out."""
+
+    _known_rules = field_validator("rules")(check_rules)
+
+
+class Stepper:
+    def __init__(self, tools: Tools) -> None:
+        self.tools = tools
+        self.session = ""
+        self.state = State()
+        self.opening: Opening | None = None
+        """How the session was started or resumed, until that is in the log."""
+        self.mailbox = Mailbox()
+        self.rules = RULES
+        self.due: float | None = None
+        self.under_way: dict[str, Command] = {}
+        self._events: dict[str, Event] = {}
+        self._letters: list[Letter] = []
+        self._posted: dict[tuple[str, str], TreePost] = {}
+        self.bulletins: list[str] = []
+        """The JSON of those that no step has taken yet."""
+        self.undelivered: list[tuple[Post, str]] = []
+        """Posts that found no workflow, each with the cause, until a step has taken them."""
+        self._published: object = None
+        self._rules_1 = Rules1()
+
+    # A step
+
+    @property
+    def has_work(self) -> bool:
+        """Whether something other than the time calls for a step."""
+        has_mail = self.mailbox.letters and self.state.takes_mail
+        return bool(self._events or self.bulletins or self.undelivered or has_mail)
+
+    def next_mail(self, segment: str | None, awaited: Container[str] = ()) -> tuple[list[Letter], Screening | None]:
+        """The letters for the next step, and what the store must be asked first. Rules 1 screened no images."""
+        letters = self.mailbox.next_letters(self.state, knows_images=self.rules > 1)
+        return letters, screening_for(letters, self.state, segment, awaited, knows_images=self.rules > 1)
+
+    def decide(
+        self, letters: list[Letter], screened: Screened, now: float, task_queue: str, new_id: Callable[[], str]
+    ) -> tuple[Step, bool]:
+        """The step to record, and whether the rules in force record it. The first release's skipped empty ones."""
+        self._letters, state, seen = with_fetched(letters, screened), self.state, screened.seen
+        events, self._events = self._events, {}
+        for key in events:
+            del self.under_way[key]
+        coordinator = Coordinator(state, now, self.tools, new_id, self.session)
+        mail = [letter.mail for letter in self._letters]
+        if self.opening or state.closed:
+            mail = coordinator.open(task_queue, self.opening or Opening(settings={}), mail, seen)
+        while self.bulletins:
+            with suppress(ValidationError):
+                coordinator.hear(Bulletin.model_validate_json(self.bulletins.pop(0)))
+        while self.undelivered:
+            coordinator.undelivered(*self.undelivered.pop(0))
+        taken = coordinator.step(events.values(), mail, seen, screened.answers or {})
+        posts = [one for one in coordinator.posts() if not (isinstance(one, TreePost) and self._was_posted(one))]
+        outcome = coordinator.outcome
+        step = Step.model_construct(
+            items=tuple(coordinator.items),
+            taken=taken or None,
+            cursor=self.mailbox.cursor_after(taken) if taken else None,
+            due=coordinator.deadline(),
+            posts=tuple(posts) or None,
+            rules=None if self.rules == RULES else RULES,
+            publish=gist(outcome) != self._published or None,
+            spent=outcome.spent if outcome.spent != state.spent and has_budget(outcome) else None,
+        )
+        opens = bool(self.opening) and not state.closed
+        is_recorded = self.rules > 1 or opens or bool(events) or self._rules_1.records(state, self._letters, seen, now)
+        return step, is_recorded
+
+    def _was_posted(self, post: TreePost) -> bool:
+        return post.key in self._posted and post.repeats(self._posted[post.key])
+
+    def commit(self, step: Step) -> None:
+        """Act on the step that was recorded in place of the one that `decide` gave."""
+        self.rules = step.rules or self.rules
+        self._posted |= {post.key: post for post in step.posts or () if isinstance(post, TreePost)}
+        for item in step.items:
+            self.state.apply(item)
+            if item.kind == "opened":
+                self.opening = None
+        if step.publish:
+            self._published = gist(self.state)
+        if self.rules == 1:
+            self.mailbox.remove(self._rules_1.take(self._letters, step.items))
+            self.due = self._rules_1.deadline(self.state)
+        else:
+            self.mailbox.remove(step.taken or 0)
+            self.due = step.due
+
+    @property
+    def has_unread_mail(self) -> bool:
+        """Whether a session that has closed needs another run, for mail that may be new or that wants a reply."""
+        if self.rules == 1:
+            return self._rules_1.has_new(self.state, self.mailbox.letters, ())
+        return any(one.mail.reply_to or not self.state.has_seen(one.mail.id or "") for one in self.mailbox.letters)
+
+    # Commands
+
+    def drop_unwanted(self) -> list[str]:
+        """Forget the commands that the state no longer wants, and return their keys."""
+        wanted = commands(self.state)
+        unwanted = [key for key in self.under_way if key not in wanted]
+        for key in unwanted:
+            del self.under_way[key]
+            self._events.pop(key, None)
+        return unwanted
+
+    def start_wanted(self) -> dict[str, Command]:
+        """The commands to start now. Each is under way until a step has taken its result, or it is dropped."""
+        starting = {key: command for key, command in commands(self.state).items() if key not in self.under_way}
+        self.under_way |= starting
+        return starting
+
+    def ended(self, key: str, result: CommandResult) -> None:
+        self._events[key] = Event(self.under_way[key], result)
+
+    def may_start(self, command: Operate) -> bool:
+        """Whether the rules still allow an operation that was let through earlier, in case it has not started.
+
+        This and `isolation` may use what is not recorded, since they shape only an activity's argument, which replay
+        does not compare.
+        """
+        call = self.state.calls.get(command.call_id)
+        if call is None or not self.tools.offers(call.tool, command.job.operation):
+            return False
+        policy = self.tools.policy(
+            call.tool, [command.job.operation], command.job.workspace, self._restrictions(command)
+        )
+        return policy == "allow" or (policy == "ask" and call.approved is not False)
+
+    def may_leave_sandbox(self, command: Operate | Preview) -> bool:
+        """Whether the operation was judged as one that leaves. If that does not let it start, `may_start` says so."""
+        call, job, rules = self.state.calls.get(command.call_id), command.job, self._restrictions(command)
+        if call is None or not self.tools.leaves_sandbox(call.tool, [job.operation], job.workspace, rules):
+            return False
+        # An approval counts only if its card said that the call would leave.
+        return bool(call.unsandboxed) or self.tools.policy(call.tool, [job.operation], job.workspace, rules) == "allow"
+
+    def judged_path(self, command: Operate) -> str | None:
+        call = self.state.calls.get(command.call_id)
+        return self.tools.judged_path(call.tool, command.job.operation, self._restrictions(command)) if call else None
+
+    def has_shell(self, command: Operate | Preview) -> bool:
+        return self.tools.has_shell(self._restrictions(command))
+
+    def isolation(self, command: Operate | Preview) -> Isolation | None:
+        return restrictions.isolation(self._restrictions(command))
+
+    def has_strict_sandbox(self, command: Operate | Preview) -> bool:
+        return self._restrictions(command).get("sandbox") is True
+
+    def _restrictions(self, command: Operate | Preview) -> CallRules:
+        """Unread mail counts too: a worker that comes back learns of it and of a broken watch in the same moment."""
+        call, unread = self.state.calls.get(command.call_id), []
+        for letter in self.mailbox.letters:
+            match letter.mail:
+                case inbox.ExternalInput() | inbox.ControlInput() if self.state.has_seen(letter.mail.id):
+                    continue
+                case inbox.ControlInput(payload=inbox.ChangeSettings(settings=settings)):
+                    unread.append(settings)
+                case inbox.ExternalInput() | inbox.ControlInput():
+                    unread.append(inbox.settings_of(letter.mail))
+                case Terms(bounds=bounds, tentative=tentative):
+                    unread.append(tentative or bounds)
+        return self.state.settings.rules_on_calls(call.overrides if call else {}, unread)

@@ -1,0 +1,150 @@
+"""A session's place in its tree: what it does for its children, and for its parent. `tree.py` has their messages.
+
+1. An `Agent` call waits for a slot. Only the root grants one, so the count is exact however the tree branches. A
+   descendant's call shows in the bulletins, and the root's word comes back down in the terms.
+2. Once the call is granted, `Spawn` starts the child, and the call is open until the child has closed. So a session
+   that has closed has no descendant left, and a cancel that has ended has reached them all.
+3. A control that names a descendant's call is passed down, and is answered with that descendant's verdict.
+4. What a child spends is added to its parent's sum. `spending.py` says how they share a budget. When it is spent, the
+   children are stopped.
+5. A child closes once its task is settled, or once it finds its parent gone.
+6. A tighter rule goes down in the step in which it arrives, and so ahead of any approval that was sent after it.
+"""
+
+from dawam.session.budget import limits, spending
+from dawam.session.calls.lifecycle import Calls
+from dawam.session.calls.operations import Outcome
+from dawam.session.calls.state import OpenCall
+from dawam.session.inputs import inbox
+from dawam.session.inputs.admission import Admission
+from dawam.session.log import items as log
+from dawam.session.log.draft import Draft
+from dawam.session.settings import restrictions
+from dawam.session.signals import relayed_id
+from dawam.session.state import State
+from dawam.session.status import calls_of
+
+from .protocol import TASK, Brief, Bulletin, Terms
+
+
+class Children:
+    def __init__(self, draft: Draft, calls: Calls, admission: Admission) -> None:
+        self._log = draft
+        self._state = draft.state
+        self._calls = calls
+        self._admission = admission
+
+    # As a parent
+
+    def started(self, call_id: str, session: str) -> None:
+        call = self._state.calls.get(call_id)
+        if call and call.child and not call.child.session:
+            self._log.add(log.Spawned(call_id=call_id, session=session))
+
+    def hear(self, bulletin: Bulletin) -> None:
+        call_id = bulletin.call_id
+        call = self._state.calls.get(call_id)
+        if not (call and call.child and call.waiting_job and call.waiting_job.operation.id == bulletin.operation):
+            return
+        self.started(call_id, bulletin.session)
+        standing, known = bulletin.model_copy(update={"verdicts": None, "outcome": None}), call.child.bulletin
+        if not (known and (known.seq > standing.seq or standing.says_the_same(known))):
+            self._log.add(log.Heard(bulletin=standing))
+        for input_id in list(self._state.under_way):
+            if (refusal := (bulletin.verdicts or {}).get(relayed_id(input_id))) is not None:
+                self._log.answer([input_id], "rejected" if refusal else "answered", refusal)
+        if bulletin.outcome:
+            self._calls.end_wait(call_id, _as_seen_by(call, bulletin.outcome))
+
+    def advance(self) -> None:
+        state = self._state
+        for call_id, call in list(state.calls.items()):
+            if not (call.child and call.waiting_job) or call.cancelling:
+                continue
+            if not call.child.granted and (obstacle := _obstacle(state, call)):
+                self._refuse(call_id, obstacle)
+            elif spent := spending.budget_spent(state, call.overrides):
+                self._calls.cancel(call_id, spent)
+        if not state.answers_to_parent:
+            for path in self._wanting_slots():
+                self._grant(path, limits.too_many(state, state.calls[path.partition("/")[0]]))
+
+    def reserve_requests(self) -> None:
+        if not spending.shares_budget(self._state):
+            for call_id, requests in spending.to_reserve(self._state).items():
+                self._log.add(log.Reserved(call_id=call_id, requests=requests))
+
+    def _wanting_slots(self) -> list[str]:
+        def is_undecided(path: str) -> bool:
+            call_id, _, below = path.partition("/")
+            child = self._state.calls[call_id].child
+            return child is not None and below not in child.grants
+
+        if not any(call.child for call in self._state.calls.values()):
+            return []
+        return [one.call_id for one in calls_of(self._state) if one.waits_for == "slot" and is_undecided(one.call_id)]
+
+    def _grant(self, path: str, refusal: str | None) -> None:
+        self._log.add(log.Granted(call_id=path, refusal=refusal))
+        if refusal and "/" not in path:
+            self._refuse(path, refusal)
+
+    def _refuse(self, call_id: str, why: str) -> None:
+        self._calls.end_wait(call_id, Outcome(state="failed", error=f"Not started: {why}.", cause="not-run"))
+
+    # As a child
+
+    def begin(self, brief: Brief) -> None:
+        self._log.add(
+            log.Bound(
+                bounds=brief.bounds,
+                parent=brief.parent,
+                host=brief.host,
+                host_rules=brief.host_rules,
+                began=brief.began,
+            )
+        )
+        self._log.add(log.Received(id=TASK, text=brief.task))
+
+    def obey(self, terms: Terms) -> None:
+        state = self._state
+        if not (state.parent and state.answers_to_parent and state.parent.operation == terms.operation):
+            return
+        bounds = state.settings.bounds | restrictions.both(state.settings.bounds, terms.bounds)
+        if (bounds, terms.tentative or {}) != (state.settings.bounds, state.settings.tentative_bounds):
+            self._log.add(log.Bound(bounds=bounds, tentative=terms.tentative))
+        for path in self._wanting_slots():
+            if path in terms.grants:
+                self._grant(path, terms.grants[path] or None)
+        if terms.reserved and terms.reserved != state.reserved:
+            self._log.add(log.Reserved(requests=terms.reserved))
+        if terms.task_queue != state.task_queue:
+            self._control(inbox.Move(task_queue=terms.task_queue))
+
+    def close_if_done(self, *, is_orphan: bool) -> None:
+        state = self._state
+        if not state.answers_to_parent or not state.takes_mail:
+            return
+        # After a failure or a limit, calls may run on or be held, and nobody would be left to look at them.
+        if is_orphan or (state.task_answer and state.calls and not state.unanswered):
+            self._control(inbox.Stop())
+        elif state.task_answer and not state.stopping:
+            self._control(inbox.StopWhenIdle())
+
+    def _control(self, control: inbox.Control) -> None:
+        self._admission.take(inbox.ControlInput(id=f"child-{control.action}-{self._state.seq}", payload=control))
+
+
+def _obstacle(state: State, call: OpenCall) -> str | None:
+    """What keeps a call from starting its child, of the things that this session can tell by itself."""
+    names = [agent.name for agent in (state.configuration and state.configuration.agents) or ()]
+    if (name := call.errand[1]) not in (None, *names):
+        return f"there is no agent {str(name)[:80]!r}. Leave the name out, or pick from: {', '.join(names) or 'none'}"
+    return limits.too_deep(state, call.overrides) or spending.budget_spent(state, call.overrides)
+
+
+def _as_seen_by(call: OpenCall, outcome: Outcome) -> Outcome:
+    if not call.cancelling or outcome.state == "completed":
+        return outcome
+    why = f"The agent was stopped, since {call.why_cancelled}." if call.why_cancelled else "The agent was cancelled."
+    return Outcome(state="cancelled", error=f"{why} Its work so far may have taken effect.")

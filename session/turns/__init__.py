@@ -1,0 +1,1 @@
+"""Turns: starting a request to the model, and handling its response or failure."""

@@ -1,0 +1,256 @@
+"""Starting a turn, and what follows from the way in which it ends: a response, a refusal or an outage."""
+
+from typing import Literal
+
+from dawam.session.budget import spending
+from dawam.session.calls.lifecycle import Calls
+from dawam.session.commands import Failure
+from dawam.session.context import sizes
+from dawam.session.context.compaction import SHARES
+from dawam.session.context.prompt import date_at
+from dawam.session.log import items as log
+from dawam.session.log.draft import Draft
+from dawam.session.log.items import Remedy
+from dawam.session.text import one_line
+
+from .recovery import SHRINKS, family
+
+MAX_NUDGES = 3
+"""How often in a row the model is asked to mend a reply that is cut off, empty or unreadable."""
+MAX_CUT_OFF_TURNS = 3
+"""How often in a row a turn under a budget is started again, because its attempts broke off."""
+
+_HOW: dict[str, str] = {
+    "resend": "once more as it is",
+    "reasoning": "without earlier reasoning",
+    "images": "with notes in place of images",
+    "order": "in the plainest order of messages",
+    "shrink": "with a smaller context",
+    "unseen": "without the latest results and failed inputs",
+    "omit": "with nothing but the current input",
+}
+_CUT_OFF = "Your reply was cut off by the output limit. Go on from the very character where it stopped. Repeat nothing."
+
+
+class Turns:
+    def __init__(self, draft: Draft, calls: Calls) -> None:
+        self._log = draft
+        self._state = draft.state
+        self._calls = calls
+
+    def start_next(self) -> None:
+        """Start the model's turn, or the compaction that must go before it."""
+        state = self._state
+        ladder = state.ladder.for_model(state.next_model)
+        compaction: log.CompactionCause | None
+        if ladder.tries:
+            compaction = "overflow" if ladder.needs_trial else None
+        else:
+            compaction = state.compaction or ("usage" if self._is_nearly_full() else None)
+        if not (compaction or ladder.tries):
+            self._tell_date()
+        waits = {call_id: call.awaits for call_id, call in state.calls.items() if call.awaits != call.told}
+        turn = log.Turn(number=state.turns + 1, compaction=compaction, model=state.fallback, remedies=ladder.remedies)
+        self._log.add(turn if compaction else turn.model_copy(update={"waits": waits or None}))
+
+    def _tell_date(self) -> None:
+        """A change of the system prompt would break the provider's cache, so a later date comes in a note."""
+        state, today = self._state, date_at(self._log.now)
+        configuration = state.configuration
+        if configuration and configuration.surroundings and today != (state.date or configuration.date):
+            self._log.add(log.Note(cause="date", text=f"Today is {today}.", date=today))
+
+    def end(self, result: log.Responded | log.Compacted | Failure) -> None:
+        match result:
+            case log.Responded():
+                self._credit_remedy()
+                self._responded(result)
+            case log.Compacted():
+                self._compacted(result)
+            case Failure():
+                self._failed(result)
+
+    def _compacted(self, compaction: log.Compacted) -> None:
+        state, asked_for = self._state, self._asked_for_compaction()
+        was_paid_for = compaction.usage or compaction.estimated_tokens
+        lacks_summary = compaction.failure and was_paid_for
+        if state.ladder.needs_trial:
+            self._log.add(log.Trial(compaction=compaction))
+        elif lacks_summary and (asked_for or not state.ladder.skipped):
+            # A trial that no turn names records the cost, and changes nothing.
+            self._log.add(log.Trial(compaction=compaction))
+            self._log.add(log.Recovery(action="skip", text="The model wrote no summary, so the context stays whole"))
+            self._log.answer(asked_for, "failed", compaction.failure or "")
+        else:
+            self._adopt(compaction)
+            self._log.answer(asked_for, "answered", "")
+
+    def _is_nearly_full(self) -> bool:
+        state = self._state
+        assert state.configuration
+        size = state.tokens + state.unsent_tokens
+        return size > state.configuration.context_window * sizes.COMPACT_AT and not state.just_compacted
+
+    def _asked_for_compaction(self) -> list[str]:
+        """The `compact` controls that the compaction in flight carries out."""
+        turn = self._state.turn
+        assert turn
+        return [one.id for one in self._state.compact_controls if one.seq < turn.seq]
+
+    def _adopt(self, compaction: log.Compacted) -> None:
+        # The settings may have changed while the summary was written, and readers look no further back.
+        self._log.add(compaction.model_copy(update={"configuration": self._state.configuration}))
+
+    # A request passed
+
+    def _credit_remedy(self) -> None:
+        ladder = self._state.ladder
+        last = ladder.tries[-1] if ladder.tries else None
+        if last is None or last.remedy in (None, "resend"):
+            return
+        assert last.remedy
+        passed = f"The request passed {_how(last.remedy)}"
+        if not ladder.deserves_keeping:
+            text = f"{passed}. That may be chance, so the next one is sent whole"
+            self._log.add(log.Recovery(action="helped", remedy=last.remedy, text=text))
+            return
+        self._log.add(log.Recovery(action="keep", remedy=last.remedy, text=f"{passed}, and the session goes on so"))
+        if last.remedy in SHRINKS and ladder.trial:
+            paid_already = dict.fromkeys(("usage", "cost", "estimated_tokens", "attempts", "cut_off"))
+            self._adopt(ladder.trial.compaction.model_copy(update=paid_already))
+
+    def _responded(self, response: log.Responded) -> None:
+        state, text = self._state, (response.text or "").strip()
+        if response.calls:
+            self._calls.start(response)
+            return
+        self._log.add(response)
+        if response.stop == "refusal":
+            self._fail(f"the model refused the request{f': {one_line(text, 1000)}' if text else ''}")
+        elif response.stop == "length" and not text:
+            self._fail("the model reached its output limit before it wrote text")
+        elif response.stop == "length" and state.nudges < MAX_NUDGES:
+            self._log.add(log.Note(cause="cut-off", text=_CUT_OFF))
+        elif response.stop == "length":
+            self._fail(
+                f"the reply is incomplete: it reached the output limit {MAX_NUDGES + 1} times. The log has what was "
+                "written. Raise max_output_tokens, or ask for less at a time"
+            )
+
+    # A request failed
+
+    def _failed(self, failure: Failure) -> None:
+        state, ladder = self._state, self._state.ladder
+        assert state.turn
+        is_summary = bool(state.turn.compaction)
+        is_refusal = self._blames_content(failure)
+        left = self._remedies_left(failure) if is_refusal else []
+        # A fallback that cannot be used at all must not keep the next one from being asked.
+        is_unusable = failure.down or ladder.is_hasty or (state.turn.model and not is_refusal)
+        # A server error may lie in the content. Once a fallback has not got round that, remedies go first.
+        remedies_go_first = left and (state.stuck or ladder.tries or ladder.helped)
+        if failure.may_retry and state.cut_off_turns < MAX_CUT_OFF_TURNS:
+            self._abort(failure)
+        elif is_refusal and failure.omission and ladder.needs_trial and SHARES.keys().isdisjoint(left):
+            self._log.add(log.Trial(compaction=failure.omission))
+        elif is_unusable and failure.cause != "call" and not remedies_go_first and (fallback := self._next_fallback()):
+            why = f"{ladder.model} is not available: {_gist(failure)}"
+            self._abort(failure)
+            self._log.add(log.Recovery(action="fallback", model=fallback, text=f"{why}. Asking {fallback}"))
+        elif state.turn.compaction == "control":
+            asked_for = self._asked_for_compaction()
+            self._abort(failure, is_last=True)
+            self._log.answer(asked_for, "failed", failure.message)
+        elif failure.cause == "call" and not is_summary and state.nudges < MAX_NUDGES:
+            self._abort(failure)
+            text = f"The provider could not read your tool call, so nothing ran. Try again. It said: {failure.message}"
+            self._log.add(log.Note(cause="call", text=text))
+        elif left:
+            self._try(left, failure)
+        elif is_summary and failure.cause and not ladder.tries:
+            self._abort(failure)
+            self._log.add(log.Recovery(action="skip", text="The summary was refused, so the context stays whole"))
+        else:
+            # Inputs that wait behind a compaction would start it again, and it counts toward no limit.
+            failed, message = state.working + (state.waiting if is_summary else []), self._explain(failure)
+            self._abort(failure, is_last=True)
+            self._log.answer(failed, "failed", message)
+
+    def _blames_content(self, failure: Failure) -> bool:
+        state, ladder = self._state, self._state.ladder
+        assert state.turn
+        if failure.cause in (None, "call") or (state.turn.compaction and failure.down):
+            return False
+        # An error that most likely has another cause is believed once. If the next input meets one too, it is not.
+        return failure.cause != "doubtful" or bool(state.stuck or ladder.is_hasty or ladder.helped)
+
+    def _next_fallback(self) -> str | None:
+        state = self._state
+        assert state.configuration
+        models = list(dict.fromkeys([state.configuration.model, *(state.configuration.settings.fallback_models or ())]))
+        later = models[models.index(state.ladder.model) + 1 :] if state.ladder.model in models else []
+        return next(iter(later), None)
+
+    def _remedies_left(self, failure: Failure) -> list[Remedy]:
+        state = self._state
+        assert state.turn
+        if not state.turn.compaction:
+            return state.ladder.left(failure.remedies or (), _named(failure))
+        # The summary for a trial was refused, and a smaller one may not be.
+        left = list(state.ladder.tries[-1].then or ()) if state.ladder.needs_trial else []
+        return sorted(left, key=lambda remedy: remedy not in SHARES)
+
+    def _try(self, left: list[Remedy], failure: Failure) -> None:
+        remedy, *then = left
+        self._abort(failure)
+        self._log.add(
+            log.Recovery(
+                action="try",
+                remedy=remedy,
+                then=tuple(then) or None,
+                named=family(remedy) == _named(failure) or None,
+                after_retries=failure.down,
+                text=f"The provider refused the request: {_gist(failure)}. Trying {_how(remedy)}",
+            )
+        )
+
+    def _abort(self, failure: Failure, *, is_last: bool = False) -> None:
+        """The cause `overflow` says that something will be done about one."""
+        cause: Literal["overflow", "error"] = "overflow" if failure.overflow and not is_last else "error"
+        assert self._state.turn
+        self._log.add(
+            log.Aborted(
+                cause=cause,
+                message=failure.message,
+                attempts=failure.attempts,
+                turn=self._state.turn.number,
+                text=failure.text,
+                cut_off=spending.estimate(self._state) * failure.cut_off if failure.cut_off else None,
+            )
+        )
+
+    def _explain(self, failure: Failure) -> str:
+        state, lines = self._state, [failure.message]
+        if tried := dict.fromkeys(_how(one.remedy) for one in state.ladder.tries if one.remedy):
+            lines.append(f"It was also tried {', then '.join(tried)}. That did not help, so the context is left whole")
+        if state.fallback and state.configuration:
+            lines.append(f"That was the fallback {state.fallback}, since {state.configuration.model} is not available")
+        return "\n".join(lines)
+
+    def _fail(self, why: str) -> None:
+        self._log.answer(self._state.working, "failed", why)
+
+
+def _how(remedy: Remedy) -> str:
+    return _HOW.get(remedy) or _HOW[family(remedy)]
+
+
+def _named(failure: Failure) -> str | None:
+    """The family of the remedy that the error's words point to. It is `content` for unknown words that came once."""
+    if failure.down:
+        return None
+    return "shrink" if failure.cause == "size" else failure.cause
+
+
+def _gist(failure: Failure) -> str:
+    return one_line(failure.message.partition("\n")[0], 200).rstrip(".")

@@ -1,0 +1,1 @@
+"""Blob stores, encryption, and the codec that moves large payloads out of history."""

@@ -1,0 +1,111 @@
+"""The blob store: a small protocol, a folder that meets it, and content addressing on top."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from dawam.session.errors import BlobError
+
+from .disk import read_if_present, write_atomically, write_if_unchanged
+from .room import with_room
+
+Change = Callable[[bytes | None], Awaitable[bytes]]
+
+
+class BlobStore(Protocol):
+    """Bytes by key. A key is made of ASCII letters, digits and `/`."""
+
+    async def get(self, key: str) -> bytes | None:
+        """The bytes, or None if there are none."""
+
+    async def put(self, key: str, data: bytes) -> None:
+        """Store durably, replacing what was there. A reader sees the old bytes or the new, never a part."""
+
+    async def delete(self, key: str) -> None:
+        """Remove the key if it exists."""
+
+    async def keys(self, folder: str) -> list[str]:
+        """Every key that starts with `folder` and a slash."""
+
+
+@runtime_checkable
+class _Conditional(Protocol):
+    """A store with a conditional put. An application's own need not have one."""
+
+    async def put_conditionally(self, key: str, change: Change) -> None: ...
+
+
+class FolderStore:
+    """While its disk is full, a put waits."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    async def get(self, key: str) -> bytes | None:
+        return await asyncio.to_thread(read_if_present, self._root / key)
+
+    async def put(self, key: str, data: bytes) -> None:
+        await with_room(self._root, partial(asyncio.to_thread, write_atomically, self._root / key, data))
+
+    async def put_conditionally(self, key: str, change: Change) -> None:
+        while True:
+            old = await self.get(key)
+            write = partial(asyncio.to_thread, write_if_unchanged, self._root / key, await change(old), old)
+            if await with_room(self._root, write):
+                return
+
+    async def delete(self, key: str) -> None:
+        def delete() -> None:
+            (path := self._root / key).unlink(missing_ok=True)
+            if key.count("/") > 1:
+                with suppress(OSError):  # The folder goes with its last file.
+                    path.parent.rmdir()
+
+        await asyncio.to_thread(delete)
+
+    async def keys(self, folder: str) -> list[str]:
+        paths = await asyncio.to_thread(lambda: [path for path in (self._root / folder).rglob("*") if path.is_file()])
+        return [path.relative_to(self._root).as_posix() for path in paths if not path.name.startswith(".")]
+
+
+async def update_blob(store: BlobStore, key: str, change: Change) -> None:
+    """Store what `change` makes of a key's bytes. If another writer came between, it is asked again with theirs."""
+    if isinstance(store, _Conditional):
+        await store.put_conditionally(key, change)
+    else:
+        await store.put(key, await change(await store.get(key)))
+
+
+def session_key(session: str) -> str:
+    """Stands for a session in keys and file names, since its id may be any text."""
+    return hashlib.sha256(session.encode()).hexdigest()[:32]
+
+
+def blob_folder(session: str) -> str:
+    """Where a session's log and images go. `removal.py` says why each has its own."""
+    return f"blobs/{session_key(session)}"
+
+
+def owner_of(key: str) -> str | None:
+    """The key of the session in whose folder a blob is, if it is in any."""
+    return key.split("/")[1] if key.count("/") == 2 else None
+
+
+async def put_blob(store: BlobStore, data: bytes, folder: str = "blobs") -> str:
+    """Store bytes under their hash, and return the key."""
+    key = f"{folder}/{hashlib.sha256(data).hexdigest()}"
+    await store.put(key, data)
+    return key
+
+
+async def get_blob(store: BlobStore, key: str) -> bytes:
+    data = await store.get(key)
+    if data is None:
+        raise BlobError(f"blob {key} is missing from the store. Check DAWAM_HOME or DAWAM_STORE, or restore it")
+    if hashlib.sha256(data).hexdigest() != key.rpartition("/")[2]:
+        raise BlobError(f"blob {key} is damaged: its hash differs. Restore it from a backup")
+    return data

@@ -1,0 +1,210 @@
+"""How values cross Temporal: as readable JSON, by reference when large, and encrypted when there are keys."""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from typing import Any
+
+import pydantic_core
+from pydantic import TypeAdapter
+from temporalio.api.common.v1 import Payload
+from temporalio.api.failure.v1 import Failure
+from temporalio.client import Client
+from temporalio.converter import (
+    BinaryNullPayloadConverter,
+    BinaryPlainPayloadConverter,
+    BinaryProtoPayloadConverter,
+    CompositePayloadConverter,
+    DataConverter,
+    DefaultFailureConverter,
+    DefaultFailureConverterWithEncodedAttributes,
+    EncodingPayloadConverter,
+    FailureConverter,
+    JSONProtoPayloadConverter,
+    PayloadCodec,
+    PayloadConverter,
+    SerializationContext,
+)
+from temporalio.exceptions import ApplicationError
+
+from dawam.session.errors import BlobError, StoreUnavailableError
+from dawam.session.record import Record
+from dawam.store.lru import Lru
+from dawam.workflows.payloads import INLINE_BYTES
+
+from .base import BlobStore, get_blob, put_blob, session_key
+from .encryption import Keyring
+
+PUBLIC_INLINE_BYTES = 1_500_000
+_JSON, _STORED, _ENCRYPTED = b"json/plain", b"json/dawam-stored", b"binary/dawam-encrypted"
+
+
+def data_converter(store: BlobStore, keyring: Keyring | None) -> DataConverter:
+    failures = _EncryptingFailures if keyring else DefaultFailureConverter
+    return _DataConverter(_PayloadConverter, _Codec(keyring, LargePayloads(store)), failures)
+
+
+def payload_folder(session: str) -> str:
+    """Large payloads are kept by session, since only its histories refer to them."""
+    return f"payloads/{session_key(session)}"
+
+
+class MissingPayloadError(BlobError):
+    """A history refers to a large payload that the store does not have."""
+
+
+async def get_if_present(store: BlobStore, key: str) -> bytes | None:
+    """As `get_blob`, for what a restored store may lack. Damage is still an error."""
+    try:
+        return await get_blob(store, key)
+    except StoreUnavailableError:
+        raise
+    except BlobError:
+        if await store.get(key) is not None:
+            raise
+        return None
+
+
+class LargePayloads:
+    """Those that this process has written or read, by which a worker can tell that the store has lost some."""
+
+    def __init__(self, store: BlobStore) -> None:
+        self._store = store
+        self._keys: Lru[set[str]] = Lru(10_000)
+        self.listeners: list[Callable[[str], Awaitable[None]]] = []
+        """One for each worker. The first is told the session whose payload is found missing."""
+
+    async def put(self, session: str, data: bytes) -> str:
+        return self._note(session, await put_blob(self._store, data, payload_folder(session)))
+
+    async def get(self, session: str, key: str) -> bytes:
+        if (data := await get_if_present(self._store, self._note(session, key))) is not None:
+            return data
+        if session and self.listeners:
+            await self.listeners[0](session)
+        raise MissingPayloadError(
+            f"blob {key} is missing from the store. Check DAWAM_HOME or DAWAM_STORE, or restore it"
+        )
+
+    async def has_lost_any(self, session: str) -> bool:
+        keys = set(self._keys.get(session) or ())
+        return bool(keys and keys.difference(await self._store.keys(payload_folder(session))))
+
+    def forget(self, session: str) -> None:
+        self._keys.discard(session)
+
+    def _note(self, session: str, key: str) -> str:
+        if key.startswith(payload_folder(session)):
+            keys = self._keys.get(session) or set()
+            keys.add(key)
+            self._keys.put(session, keys, len(keys))
+        return key
+
+
+def large_payloads(temporal: Client) -> LargePayloads:
+    codec = temporal.data_converter.payload_codec
+    assert isinstance(codec, _Codec)
+    return codec.large
+
+
+class ForeignError(ApplicationError):
+    """An error for a workflow that may lack our codec. Its message is never encrypted, so it must hold no secret."""
+
+
+class _EncryptingFailures(DefaultFailureConverterWithEncodedAttributes):
+    def to_failure(self, exception: BaseException, payload_converter: PayloadConverter, failure: Failure) -> None:
+        if isinstance(exception, ForeignError):
+            DefaultFailureConverter().to_failure(exception, payload_converter, failure)
+        else:
+            super().to_failure(exception, payload_converter, failure)
+
+
+class _JsonConverter(EncodingPayloadConverter):
+    @property
+    def encoding(self) -> str:
+        return _JSON.decode()
+
+    def to_payload(self, value: Any) -> Payload:
+        if not isinstance(value, Record):
+            return Payload(metadata={"encoding": _JSON}, data=pydantic_core.to_json(value))
+        if value.foreign:
+            # Only the codec knows whether there are keys, so it is given both forms.
+            clear = value.without_content().to_json()
+            return Payload(metadata={"encoding": _JSON, "foreign": clear}, data=value.to_json())
+        metadata = {"encoding": _JSON, "public": b"true"} if value.public else {"encoding": _JSON}
+        return Payload(metadata=metadata, data=value.to_json())
+
+    def from_payload(self, payload: Payload, type_hint: Any = None) -> Any:
+        if type_hint is None or type_hint is Any:
+            return json.loads(payload.data)
+        return _adapter(type_hint).validate_json(payload.data)
+
+
+@cache
+def _adapter(type_hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(type_hint)
+
+
+class _PayloadConverter(CompositePayloadConverter):
+    """The SDK makes several of these for each workflow task, so they share their parts, which hold no state."""
+
+    _PARTS = CompositePayloadConverter(
+        BinaryNullPayloadConverter(),
+        BinaryPlainPayloadConverter(),
+        JSONProtoPayloadConverter(),
+        BinaryProtoPayloadConverter(),
+        _JsonConverter(),
+    ).converters
+
+    def __init__(self) -> None:
+        self.converters = self._PARTS
+
+
+class _DataConverter(DataConverter):
+    """The SDK asks for a converter dozens of times a turn, and making one is slow. Ours differ only by session."""
+
+    def with_context(self, context: SerializationContext) -> Any:
+        return _for_session(self.payload_codec, self.failure_converter_class, getattr(context, "workflow_id", None))
+
+
+@lru_cache(maxsize=1000)
+def _for_session(codec: "_Codec", failures: type[FailureConverter], session: str | None) -> _DataConverter:
+    return _DataConverter(_PayloadConverter, replace(codec, session=session or ""), failures)
+
+
+@dataclass(frozen=True)
+class _Codec(PayloadCodec):
+    keyring: Keyring | None
+    large: LargePayloads
+    session: str = ""
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [await self._encode(payload) for payload in payloads]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        return [await self._decode(payload) for payload in payloads]
+
+    async def _encode(self, payload: Payload) -> Payload:
+        if "foreign" in payload.metadata:
+            data = payload.metadata["foreign"] if self.keyring else payload.data
+            return Payload(metadata={"encoding": _JSON}, data=data)
+        # Temporal's CLI and UI show a payload as JSON only if it has no metadata but its encoding.
+        if public := "public" in payload.metadata:
+            payload = Payload(metadata={"encoding": _JSON}, data=payload.data)
+        if len(payload.data) > (PUBLIC_INLINE_BYTES if public else INLINE_BYTES):
+            key = await self.large.put(self.session, payload.SerializeToString(deterministic=True))
+            reference = {"blob": key, "bytes": len(payload.data)}
+            payload = Payload(metadata={"encoding": _STORED}, data=json.dumps(reference).encode())
+        if self.keyring:
+            payload = Payload(metadata={"encoding": _ENCRYPTED}, data=self.keyring.encrypt(payload.SerializeToString()))
+        return payload
+
+    async def _decode(self, payload: Payload) -> Payload:
+        if payload.metadata.get("encoding") == _ENCRYPTED:
+            if not self.keyring:
+                raise BlobError("this session's history is encrypted. Set DAWAM_ENCRYPTION_KEYS")
+            payload = Payload.FromString(self.keyring.decrypt(payload.data))
+        if payload.metadata.get("encoding") == _STORED:
+            payload = Payload.FromString(await self.large.get(self.session, json.loads(payload.data)["blob"]))
+        return payload

@@ -1,0 +1,81 @@
+"""Making a new session of items, or of a part of another."""
+
+import time
+from collections.abc import Sequence
+
+from dawam.session.errors import UsageError
+from dawam.session.log.forks import fork_beside, with_sandbox
+from dawam.session.log.items import Item
+from dawam.session.settings.fields import SettingsPatch
+from dawam.session.state import State
+from dawam.store.blobs.base import blob_folder
+from dawam.workflows.payloads import Checkpoint
+
+from .reader import Logs, Tail
+from .removal import register_user
+from .segments import Head
+
+_SEGMENT_ITEMS = 2000
+
+
+async def require_unused(logs: Logs, session: str) -> None:
+    if (await logs.tail(session)).exists:
+        raise _taken(session)
+
+
+def _taken(session: str) -> UsageError:
+    return UsageError(f"the session {session!r} exists already. Choose another id")
+
+
+async def create(
+    logs: Logs,
+    session: str,
+    previous: str | None,
+    items: Sequence[Item],
+    state: State,
+    mail: Sequence[str] = (),
+    *,
+    is_new: bool = False,
+) -> None:
+    """Make a session that no run has served yet. Its first input starts one.
+
+    With `is_new`, it refuses if another writer has taken the id meanwhile.
+    """
+    for start in range(0, len(items), _SEGMENT_ITEMS):
+        previous = await logs.segments.append(previous, items[start : start + _SEGMENT_ITEMS], blob_folder(session))
+    await register_user(logs, session, previous)
+
+    async def require_no_head(replaced: Head | None) -> None:
+        if replaced and not replaced.is_empty:
+            raise _taken(session)
+
+    checkpoint = Checkpoint(state=state.trimmed(), segment=previous, mail=tuple(mail))
+    await logs.segments.write_head(await logs.fresh_head(session, checkpoint), require_no_head if is_new else None)
+
+
+async def fork(
+    logs: Logs, parent: str, tail: Tail, at: int, child: str, settings: SettingsPatch, queue: str | None
+) -> None:
+    """The child shares the parent's sealed segments, and gets a copy only of what is not sealed yet.
+
+    With no queue, the child goes on that of its first input.
+    """
+    if not 0 < at <= tail.state.seq:
+        raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {tail.state.seq}")
+    await require_unused(logs, child)
+    kept = [item for item in await logs.read(tail) if item.seq <= at]
+    draft = fork_beside(kept, parent, with_sandbox(tail.state, settings), queue or "", time.time(), tail.state)
+    draft.state.task_queue = queue
+    configuration = draft.state.configuration
+    has_remote_host = configuration and configuration.settings.operations_queue
+    if (queue is None or queue != tail.state.task_queue) and not has_remote_host:
+        # The parent's host may not serve this queue, and the fork would wait for it until `host_timeout`.
+        draft.state.host = None
+    shared = None
+    async for key, segment, _ in logs.segments.chain(tail.segment):
+        if segment.first <= at:
+            shared = key
+            break
+    await create(
+        logs, child, shared, [item for item in tail.items if item.seq <= at] + draft.items, draft.state, is_new=True
+    )

@@ -1,0 +1,104 @@
+"""Finding a session's descendants, with no worker.
+
+An id proves nothing: anyone may name a session `a/call00001`, and the id of a removed child can be used again. So a
+child is a session that its parent's log names, and whose own log names the same parent and the same operation.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dawam.session.errors import BlobError, StoreUnavailableError
+from dawam.session.log.forks import own_items
+from dawam.session.log.items import Item, Note, Spawned, Waiting
+from dawam.session.subagents.protocol import Parent, child_id
+
+from .reader import Logs, Tail
+from .segments import Head
+
+
+@dataclass
+class Descendants:
+    sessions: list[str] = field(default_factory=list)
+    """Each comes after its parent."""
+    absent: list[str] = field(default_factory=list)
+    """The ids of children that were removed, or that never started."""
+
+
+async def descendants(logs: Logs, session: str) -> Descendants:
+    """Those of abandoned branches count. Those of the session that this one was forked from do not."""
+    found, parents = Descendants(), [session]
+    while parents:
+        children = await _children(logs, parents.pop(0))
+        # Only damage can lead back to a session that was met before.
+        new = [child for child in children.sessions if child != session and child not in found.sessions]
+        found.sessions += new
+        found.absent += children.absent
+        parents += new
+    return found
+
+
+def errands(items: Iterable[Item]) -> dict[str, str]:
+    """The operation of each call that asked for a child. A run may be terminated before it records the start."""
+    return {item.call_id: item.id for item in items if isinstance(item, Waiting) and item.wait.on == "agent"}
+
+
+async def parent_of(logs: Logs, session: str) -> str | None:
+    tail = await _tail_unless_damaged(logs, session) or Tail(None, exists=True)
+    if not tail.exists:
+        return None
+    if tie := _tie(tail):
+        return tie.session
+    return await _starter(logs, session, tail)
+
+
+async def _children(logs: Logs, parent: str) -> Descendants:
+    try:
+        tail = await logs.tail(parent)
+        items = own_items(await logs.read(tail))
+    except StoreUnavailableError:
+        raise
+    except BlobError:
+        return Descendants(await _claiming(logs, parent))
+    found, started = Descendants(), {item.call_id for item in items if isinstance(item, Spawned)}
+    for call_id, operation in errands(items).items():
+        child = child_id(parent, call_id)
+        own = await _tail_unless_damaged(logs, child)
+        if own is None:
+            is_child = call_id in started
+        elif not own.exists:
+            found.absent.append(child)
+            continue
+        elif tie := _tie(own):
+            is_child = (tie.session, tie.operation) == (parent, operation)
+        else:
+            is_child = await _starter(logs, child, own) == parent
+        if is_child:
+            found.sessions.append(child)
+    if tail.gap or any(isinstance(item, Note) and item.cause == "gap" for item in items):
+        found.sessions += [child for child in await _claiming(logs, parent) if child not in found.sessions]
+    return found
+
+
+async def _claiming(logs: Logs, parent: str) -> list[str]:
+    """A log that is not whole may not name all its children, so every session is asked for its parent."""
+    heads = [head async for head in logs.segments.heads() if isinstance(head, Head)]
+    return sorted(head.session for head in heads if head.parent and head.parent.session == parent)
+
+
+def _tie(tail: Tail) -> Parent | None:
+    return tail.state.parent or (tail.head.parent if tail.head else None)
+
+
+async def _starter(logs: Logs, session: str, tail: Tail) -> str | None:
+    """While a child has no log that can be read, only Temporal knows its parent."""
+    latest = None if tail.state.seq else await logs.history.describe(session)
+    return latest.parent_id if latest else None
+
+
+async def _tail_unless_damaged(logs: Logs, session: str) -> Tail | None:
+    try:
+        return await logs.tail(session)
+    except StoreUnavailableError:
+        raise
+    except BlobError:
+        return None

@@ -1,0 +1,223 @@
+"""Following a session's log as it grows, by long polls of its history. It needs no worker."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
+from itertools import takewhile
+
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.service import RPCError, RPCStatusCode
+
+from dawam.session.calls.state import Answer
+from dawam.session.errors import DawamError, StoreUnavailableError
+from dawam.session.inputs import inbox
+from dawam.session.inputs.interim import interim_answer
+from dawam.session.log.items import Closed, Controlled, Item, Opened, Rejected
+from dawam.session.state import State
+
+from .reader import Logs, Tail
+
+OUTAGE = {
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.UNKNOWN,
+    RPCStatusCode.INTERNAL,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+}
+PAUSE = 0.25
+_LONGEST_REST = 1.0
+UNSETTLED = ("unknown", "pending")
+
+
+class HaltedError(DawamError):
+    """The session's workflow failed or was terminated. The next input resumes it."""
+
+
+class Follower:
+    """`state` is always that of the last batch given out."""
+
+    def __init__(self, logs: Logs, session: str, tail: Tail) -> None:
+        self.session = session
+        self.state: State = tail.state.draft()
+        self.trouble: str | None = None
+        """Why workers fail this session's workflow tasks, while they do."""
+        self.awaits_worker = False
+        """Whether Temporal has a workflow task that no worker has completed."""
+        self._logs = logs
+        self._tail = tail
+        self._rest: Callable[[], float] = lambda: 0
+
+    async def answer(self, input_id: str) -> Answer:
+        """What the log says of an input so far, however old it is."""
+        answer = self.state.answer(input_id)
+        if self.state.has_seen(input_id) or not self.state.forgetful:
+            return answer
+        seq = (await self._logs.segments.find_inputs(self._tail.segment, [input_id])).get(input_id)
+        return answer if seq is None else await self._logs.sealed_answer(self._tail.segment, input_id, seq)
+
+    async def settled(self, input_id: str) -> Answer:
+        """Wait for an input's answer, or else for the workflow to end."""
+        # Each step wakes a long poll three times. Resting as a turn or call begins seldom delays the answer.
+        began = time.monotonic()
+        self._rest = lambda: min((time.monotonic() - began) / 10, _LONGEST_REST)
+        return await self._until(input_id, lambda answer: answer.state not in UNSETTLED)
+
+    async def interim(self, input_id: str) -> Answer:
+        """As `settled`, but give the reply so far as soon as the input must wait for a person, a result or a timer."""
+        answer = await self._until(
+            input_id, lambda answer: answer.state not in UNSETTLED or bool(interim_answer(self.state, input_id))
+        )
+        return interim_answer(self.state, input_id) or answer
+
+    async def checked(self, input_id: str) -> Answer:
+        """Wait for a worker to accept or reject an input's settings, and return what the log then says of the input."""
+
+        def is_checked(answer: Answer) -> bool:
+            entry = self.state.queued.get(input_id)
+            return answer.state != "unknown" and (entry is None or entry.checked)
+
+        return await self._until(input_id, is_checked)
+
+    async def _until(self, input_id: str, is_reached: Callable[[Answer], bool]) -> Answer:
+        answer = await self.answer(input_id)
+        is_stale = answer.state == "rejected" and not self.state.has_seen(input_id) and await self._is_resent(input_id)
+        if is_stale or not is_reached(answer):
+            async with aclosing(self.batches()) as batches:
+                async for batch in batches:
+                    was_rejected = any(isinstance(item, Rejected) and item.id == input_id for item in batch)
+                    is_stale = is_stale and not (was_rejected or self.state.has_seen(input_id))
+                    now = self.state.answer(input_id)
+                    if answer.state == "pending" and now.state == "unknown":
+                        raise HaltedError(f"the input {input_id!r} was lost with a part of the session's log")
+                    if not is_stale and now.state != "unknown":
+                        answer = now
+                    if not is_stale and is_reached(answer):
+                        break
+        return answer
+
+    async def closed_after(self, stop_id: str) -> None:
+        """Wait for a stop to end the workflow, or for an input behind it to open the session again."""
+        taken = closed = False
+        async with aclosing(self.batches()) as batches:
+            async for batch in batches:
+                for item in batch:
+                    if closed and isinstance(item, Opened):
+                        return
+                    taken = taken or (isinstance(item, Controlled) and item.id == stop_id)
+                    closed = closed or (taken and isinstance(item, Closed))
+
+    async def _is_resent(self, input_id: str) -> bool:
+        """Whether a well-formed input has come under the id of a rejected one."""
+        now = await self._logs.tail(self.session, mail=True)
+        is_unread = any(
+            not isinstance(mail, inbox.Malformed) and mail.id == input_id for mail in map(inbox.read, now.mail)
+        )
+        return is_unread or now.state.answer(input_id) != self.state.answer(input_id)
+
+    async def batches(self, *, forever: bool = False) -> AsyncGenerator[list[Item], None]:
+        """New items, as they were recorded together, until the workflow ends or else through every resume."""
+        while True:
+            try:
+                async for batch in self._until_closed():
+                    yield batch
+            except HaltedError:
+                if not forever:
+                    raise
+            if not forever:
+                return
+            await self._resumed()
+
+    async def _until_closed(self) -> AsyncIterator[list[Item]]:
+        while True:
+            try:
+                if missed := await self._catch_up():
+                    yield missed
+                run, known = self._tail.run, self._tail.events
+                copies = {reset.run for reset in self._tail.resets}
+                while run:
+                    successor = None
+                    async for page in self._logs.history.pages(self.session, run):
+                        seq = self.state.seq
+                        for event in page:
+                            is_new = event.event_id > known and run not in copies
+                            if is_new and (batch := await self._take_event(event)):
+                                yield batch
+                            successor = await self._note(event)
+                        if self.state.seq > seq and self.state.busy:
+                            await asyncio.sleep(self._rest())
+                    run, known = successor, 0
+                    self._tail.run, self._tail.events = run or self._tail.run, 0
+                if not await self._has_later_run():
+                    return
+            except RPCError as error:
+                if error.status == RPCStatusCode.NOT_FOUND:
+                    raise HaltedError(f"Temporal no longer has the run of session {self.session!r}") from None
+                if error.status not in OUTAGE:
+                    raise
+                await asyncio.sleep(PAUSE)
+            except StoreUnavailableError:
+                await asyncio.sleep(PAUSE)
+
+    async def _catch_up(self) -> list[Item]:
+        """Whole runs may have come and gone unseen."""
+        if not await self._has_later_run():
+            return []
+        tail = await self._logs.tail(self.session)
+        missed = await self._take(await self._logs.read(tail, max(self.state.seq - 1, 0)))
+        self._tail = tail
+        return missed
+
+    async def _take_event(self, event: HistoryEvent) -> list[Item]:
+        return await self._take(await self._logs.history.items(event))
+
+    async def _take(self, items: Sequence[Item]) -> list[Item]:
+        """Apply those that carry the log on. After a gap, it goes on from a seq that may have been given out before."""
+        given = (
+            one for one in items if one.seq == self.state.seq or (one.seq < self.state.seq and one.kind == "opened")
+        )
+        if any(item.at > self.state.at for item in given):
+            items = await self._logs.read(await self._logs.tail(self.session))
+            self.state = State.of(takewhile(lambda item: item.at <= self.state.at, items))
+        new = []
+        for item in items:
+            if item.seq == self.state.seq + 1:
+                self.state.apply(item)
+                new.append(item)
+        return new
+
+    async def _note(self, event: HistoryEvent) -> str | None:
+        """See what an event says of the workflow itself, and return the run that it continues as."""
+        match event.WhichOneof("attributes"):
+            case "workflow_task_failed_event_attributes":
+                failure = event.workflow_task_failed_event_attributes.failure
+                # Of a payload that it cannot decode, Temporal's SDK gives the reason only as the cause.
+                self.trouble = await self._logs.history.message(failure.cause if failure.HasField("cause") else failure)
+            case "workflow_task_scheduled_event_attributes":
+                self.awaits_worker = True
+            case "workflow_task_completed_event_attributes":
+                self.trouble, self.awaits_worker = None, False
+            case "workflow_execution_continued_as_new_event_attributes":
+                return event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+            case "workflow_execution_failed_event_attributes" if not await self._has_later_run():
+                failure = event.workflow_execution_failed_event_attributes.failure
+                raise HaltedError(await self._logs.history.message(failure))
+            case "workflow_execution_terminated_event_attributes" | "workflow_execution_timed_out_event_attributes":
+                if not await self._has_later_run():
+                    raise HaltedError("the session's workflow was terminated. Any input resumes it")
+        return None
+
+    async def _has_later_run(self) -> bool:
+        latest = await self._logs.history.describe(self.session)
+        return latest is not None and latest.run_id not in (self._tail.run, self._tail.disowned)
+
+    async def _resumed(self) -> None:
+        while True:
+            try:
+                if await self._has_later_run():
+                    return
+            except RPCError as error:
+                if error.status not in OUTAGE:
+                    raise
+            await asyncio.sleep(PAUSE)

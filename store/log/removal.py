@@ -1,0 +1,155 @@
+"""Removing a session from the store and from Temporal, at a cost that other sessions do not add to.
+
+A session writes blobs only to its own folder. A fork or an imported copy that needs blobs of another folder says so
+with a key under `users/`. So only a folder's owner and its users can need a blob in it. The first release kept all
+blobs in one folder and recorded no users, so for those blobs every session must be asked.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+
+from dawam.session.errors import BlobError, DawamError, StoreUnavailableError, UnknownSessionError
+from dawam.session.log.items import Configured, Forked, Item, OperationChanged, Translated
+from dawam.session.state import State
+from dawam.store.blobs.base import blob_folder, owner_of, session_key
+from dawam.store.blobs.codec import payload_folder
+from dawam.workflows.payloads import Checkpoint
+
+from . import copies, deletion_requests
+from .reader import Logs
+from .segments import REMOVED_HEADS, Head, child_key, images_of
+
+_HEADS_A_REMOVAL = 10
+
+
+async def register_user(logs: Logs, session: str, segment: str | None) -> None:
+    """Keep the removal of other sessions from taking blobs of this chain."""
+    for key in _user_keys(session, await logs.segments.blobs(segment)):
+        await logs.segments.store.put(key, b"")
+
+
+async def remove(logs: Logs, session: str) -> list[str]:
+    """Delete a session's histories, and each blob that no other needs. Return the hosts that were left a notice."""
+    store = logs.segments.store
+    blobs, hosts = set(await store.keys(blob_folder(session))), set[str]()
+    is_whole = await _take_stock(logs, session, blobs, hosts)
+    try:
+        spared = await _needed_by_others(logs, session, blobs)
+    except StoreUnavailableError:
+        raise
+    except DawamError as error:
+        if is_whole:
+            raise DawamError(f"nothing was removed, since another session may need its blobs: {error}") from None
+        # This session is damaged too, so remove it and keep its blobs. A refusal would leave two damaged sessions
+        # blocking each other.
+        spared = blobs
+    await _drop_empty_heads(logs)
+    await store.delete(child_key(session))
+    await copies.forget(store, session)
+    await store.delete(_finished_key(session))  # An earlier session of this id may have left one.
+    await logs.segments.write_head(await logs.fresh_head(session, Checkpoint(state=State())))
+    for host in hosts:
+        await deletion_requests.leave(store, host, session)
+    # Two sessions that are removed at once must not each spare a blob for the other.
+    with suppress(DawamError):
+        spared = await _needed_by_others(logs, session, spared)
+    for key in [*(blobs - spared), *await store.keys(payload_folder(session)), *_user_keys(session, blobs)]:
+        await store.delete(key)
+    # Temporal deletes in the background. While any run remains, the empty head hides it.
+    if await logs.history.delete(session):
+        await logs.segments.delete_head(session)
+    else:
+        await store.put(_finished_key(session), b"")
+    return sorted(hosts)
+
+
+async def was_cut_off(logs: Logs, session: str) -> bool:
+    """Whether a removal has hidden the session, and has not finished. Another `remove` does that."""
+    head = await logs.segments.head(session)
+    if not (head and head.is_empty) or await logs.segments.store.get(_finished_key(session)) is not None:
+        return False
+    return not (await logs.tail(session)).exists
+
+
+def _finished_key(session: str) -> str:
+    return f"{REMOVED_HEADS}/{session_key(session)}"
+
+
+async def _take_stock(logs: Logs, session: str, blobs: set[str], hosts: set[str]) -> bool:
+    """Find as many of a session's blobs and hosts as damage allows, and say whether that is all."""
+    tail = None
+    try:
+        tail = await logs.tail(session)
+        if not (tail.exists or await was_cut_off(logs, session)):
+            raise UnknownSessionError(session)
+        blobs.update(images_of(tail.items))
+        async for key, segment, _ in logs.segments.chain(tail.segment):
+            blobs.update((key, *segment.blobs))
+        hosts.update(_hosts_of(await logs.read(tail)))
+    except StoreUnavailableError:
+        raise
+    except BlobError:
+        if tail and tail.state.host:
+            hosts.add(tail.state.host)
+        return False
+    return True
+
+
+def _hosts_of(items: Iterable[Item]) -> set[str]:
+    """Those that may hold claims of this session, and not only of one that it was forked from."""
+    hosts, has_operations = set[str](), False
+    for item in items:
+        match item:
+            case Forked(parent=str()):
+                hosts, has_operations = set(), False
+            case Configured(host=host) | OperationChanged(host=str(host)):
+                hosts.add(host)
+            case Translated(operations=operations) if operations:
+                has_operations = True
+    return hosts if has_operations else set()
+
+
+async def _needed_by_others(logs: Logs, session: str, blobs: set[str]) -> set[str]:
+    by_owner: dict[str | None, set[str]] = defaultdict(set)
+    for key in blobs:
+        by_owner[owner_of(key)].add(key)
+    for owner, unneeded in by_owner.items():
+        async for other in _possible_users(logs, owner):
+            if other != session_key(session) and (head := await logs.segments.head_at(other)):
+                unneeded -= await _blobs_of(logs, head)
+            if not unneeded:
+                break
+    return blobs.difference(*by_owner.values())
+
+
+async def _possible_users(logs: Logs, owner: str | None) -> AsyncIterator[str]:
+    """The owner comes first, since it most often needs all that a fork of it does."""
+    if owner:
+        yield owner
+    for key in await logs.segments.store.keys(f"users/{owner}" if owner else "heads"):
+        yield key.rpartition("/")[2]
+
+
+async def _blobs_of(logs: Logs, head: Head) -> set[str]:
+    if head.sealed:
+        return await logs.segments.blobs(head.checkpoint.segment)
+    tail = await logs.tail(head.session)
+    return await logs.segments.blobs(tail.segment) | set(images_of(tail.items))
+
+
+def _user_keys(session: str, blobs: Iterable[str]) -> list[str]:
+    user = session_key(session)
+    return [f"users/{owner}/{user}" for owner in set(map(owner_of, blobs)) - {None, user}]
+
+
+async def _drop_empty_heads(logs: Logs) -> None:
+    """Finish a few earlier removals, if Temporal has deleted their runs by now."""
+    for key in (await logs.segments.store.keys(REMOVED_HEADS))[:_HEADS_A_REMOVAL]:
+        with suppress(DawamError):
+            head = await logs.segments.head_at(key.rpartition("/")[2])
+            if head and head.is_empty:
+                if await logs.history.has_runs(head.session):
+                    continue
+                await logs.segments.delete_head(head.session)
+            await logs.segments.store.delete(key)

@@ -1,0 +1,220 @@
+"""Sealed logs: chains of immutable segments, and for each session one head that points to its newest."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
+from functools import cache
+
+from pydantic import TypeAdapter, ValidationError
+
+from dawam.session.errors import BlobError, DawamError, StoreUnavailableError
+from dawam.session.log import items as log
+from dawam.session.log.items import Item, used_ids
+from dawam.session.record import Versioned, explain
+from dawam.session.subagents.protocol import Parent
+from dawam.store.blobs.base import BlobStore, get_blob, put_blob, session_key, update_blob
+from dawam.store.lru import Lru
+from dawam.workflows.payloads import Checkpoint
+
+from .id_index import PAGE_IDS, Index, Indexes, cut
+
+REMOVED_HEADS = "heads/removed"
+"""Has a key for each empty head, so that those can be deleted without reading the others."""
+CHILDREN = "children"
+"""Has a key for each subagent that may be at work: see `activities/orphans.py`."""
+_INDEX_EVERY = 8
+
+
+class Segment(Versioned):
+    """A stretch of a log. It hides what `previous` holds from `first` on, which is how a fork shares its parent's."""
+
+    previous: str | None = None
+    first: int
+    items: str
+    """A blob of JSON Lines."""
+    ids: tuple[str, ...]
+    """The input ids that its items use up."""
+    id_seqs: tuple[int, ...]
+    images: tuple[str, ...]
+    index: Index | None = None
+    """Of its ids and those of all segments before it. Every few segments have one."""
+
+    @property
+    def blobs(self) -> list[str]:
+        return [self.items, *self.images, *(page for table in self.index or () for page in table.pages)]
+
+    def ids_before(self, hidden: float) -> dict[str, int]:
+        return {used: seq for used, seq in zip(self.ids, self.id_seqs, strict=True) if seq < hidden}
+
+
+class Head(Versioned):
+    session: str
+    checkpoint: Checkpoint
+    run: str | None = None
+    """The last run to register."""
+    started: float = 0
+    """When that run began."""
+    sealed: bool = True
+    """Whether all that run's items are in the checkpoint."""
+
+    @property
+    def is_empty(self) -> bool:
+        """The session was removed, and this only hides its runs until Temporal has deleted them."""
+        return self.run is None and not self.checkpoint.state.seq and not self.checkpoint.mail
+
+    @property
+    def parent(self) -> Parent | None:
+        """The head of a child's first run has it only in the opening."""
+        state, opening = self.checkpoint.state, self.checkpoint.opening
+        return opening.brief.parent if opening and opening.brief and not state.seq else state.parent
+
+
+@cache
+def item_adapter() -> TypeAdapter[Item]:
+    return TypeAdapter(Item)
+
+
+def parse_items(lines: bytes) -> list[Item]:
+    return [item_adapter().validate_json(line) for line in lines.splitlines()]
+
+
+class Segments:
+    def __init__(self, store: BlobStore) -> None:
+        self.store = store
+        self._segments: Lru[Segment] = Lru(500_000)
+        self._indexes = Indexes(store)
+
+    async def head(self, session: str) -> Head | None:
+        return await self._read_head(_head_key(session))
+
+    async def head_at(self, key: str) -> Head | None:
+        """The head of the session that has this `session_key`."""
+        return await self._read_head(f"heads/{key}")
+
+    async def heads(self) -> AsyncIterator[Head | DawamError]:
+        """Every session's head, or the reason that it cannot be read."""
+        for key in await self.store.keys("heads"):
+            try:
+                if not key.startswith(REMOVED_HEADS) and (head := await self._read_head(key)):
+                    yield head
+            except DawamError as error:
+                yield error
+
+    async def _read_head(self, key: str) -> Head | None:
+        data = await self.store.get(key)
+        try:
+            return None if data is None else Head.model_validate_json(data)
+        except ValidationError as error:
+            raise BlobError(f"blob {key} is damaged: {explain(error)}. Restore it from a backup") from None
+
+    async def write_head(self, head: Head, check: Callable[[Head | None], Awaitable[None]] | None = None) -> None:
+        """`check` gets the very head that is replaced, or None if there is no sound one, and may refuse by raising."""
+        key, data = _head_key(head.session), head.to_json()
+        if check is None:
+            await self.store.put(key, data)
+            return
+
+        async def checked(old: bytes | None) -> bytes:
+            replaced = None
+            with suppress(ValidationError):
+                replaced = Head.model_validate_json(old or b"")
+            # A put whose reply was lost is tried again, and then finds its own bytes.
+            if old != data:
+                await check(replaced)
+            return data
+
+        await update_blob(self.store, key, checked)
+
+    async def delete_head(self, session: str) -> None:
+        await self.store.delete(_head_key(session))
+
+    async def append(self, previous: str | None, items: Sequence[Item], folder: str = "blobs") -> str | None:
+        """Seal items behind a segment, and return the newest segment."""
+        if not items:
+            return previous
+        inputs = used_ids(items)
+        try:
+            index = await self._index_if_due(previous, items[0].seq, inputs, folder)
+        except StoreUnavailableError:
+            raise
+        except BlobError:
+            index = None  # Damage to older blobs must not keep these items from the store.
+        segment = Segment(
+            previous=previous,
+            first=items[0].seq,
+            items=await put_blob(self.store, b"".join(item.to_json() + b"\n" for item in items), folder),
+            ids=tuple(inputs),
+            id_seqs=tuple(inputs.values()),
+            images=tuple(images_of(items)),
+            index=index,
+        )
+        return await put_blob(self.store, segment.to_json(), folder)
+
+    async def _index_if_due(self, previous: str | None, first: int, new: dict[str, int], folder: str) -> Index | None:
+        unindexed, segments = dict(new), 1
+        index: Index = ()
+        async for _, segment, hidden in self.chain(previous):
+            if segment.index is not None:
+                index = cut(segment.index, min(hidden, first))
+                break
+            unindexed |= segment.ids_before(min(hidden, first))
+            segments += 1
+        is_due = segments >= _INDEX_EVERY or len(unindexed) >= PAGE_IDS
+        return await self._indexes.add(index, unindexed, folder) if is_due else None
+
+    async def links(self, key: str | None) -> list[str | None]:
+        """A segment's key, with those of its items and of the segment before it, as far as the store tells them."""
+        if not (key and (data := await self.store.get(key))):
+            return [key]
+        segment = Segment.model_validate_json(data)
+        return [key, segment.items, segment.previous]
+
+    async def blobs(self, key: str | None) -> set[str]:
+        """All that a chain needs."""
+        return {blob async for own, segment, _ in self.chain(key) for blob in (own, *segment.blobs)}
+
+    async def chain(self, key: str | None) -> AsyncIterator[tuple[str, Segment, float]]:
+        """Newest first: each segment's key, the segment, and the seq from which newer ones hide it."""
+        hidden = float("inf")
+        while key:
+            if (segment := self._segments.get(key)) is None:
+                segment = Segment.model_validate_json(await get_blob(self.store, key))
+                self._segments.put(key, segment, len(segment.ids) + 10)
+            yield key, segment, hidden
+            key, hidden = segment.previous, min(hidden, segment.first)
+
+    async def items(self, segment: Segment, hidden: float) -> list[Item]:
+        items = await asyncio.to_thread(parse_items, await get_blob(self.store, segment.items))
+        return [item for item in items if item.seq < hidden]
+
+    async def read(self, key: str | None, after: int = 0) -> list[Item]:
+        stretches = []
+        async for _, segment, hidden in self.chain(key):
+            stretches.append(await self.items(segment, hidden))
+            if segment.first <= after + 1:
+                break
+        return [item for items in reversed(stretches) for item in items if item.seq > after]
+
+    async def find_inputs(self, key: str | None, ids: Collection[str]) -> dict[str, int]:
+        """The seq of each of these input ids that the chain holds."""
+        found: dict[str, int] = {}
+        wanted = set(ids)
+        async for _, segment, hidden in self.chain(key):
+            if segment.index is not None:
+                return found | await self._indexes.find(cut(segment.index, hidden), wanted)
+            if not wanted.isdisjoint(segment.ids):
+                found |= {used: seq for used, seq in segment.ids_before(hidden).items() if used in wanted}
+        return found
+
+
+def child_key(child: str) -> str:
+    return f"{CHILDREN}/{session_key(child)}"
+
+
+def _head_key(session: str) -> str:
+    return f"heads/{session_key(session)}"
+
+
+def images_of(items: Sequence[Item]) -> list[str]:
+    """The blobs that these items refer to."""
+    return sorted({image.blob for item in items for image in log.images_of(item)})

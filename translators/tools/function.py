@@ -1,0 +1,34 @@
+"""The translator of a tool that is a typed Python function."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel
+
+from dawam.session.calls.operations import FUNCTION, Work
+from dawam.session.text import digest
+from dawam.translators.base import ModelTranslator, extra_of
+
+
+class FunctionTranslator(ModelTranslator[BaseModel]):
+    def __init__(
+        self, name: str, description: str, arguments: type[BaseModel], *, retry_safe: bool, version: int
+    ) -> None:
+        self.name = name
+        self.arguments = arguments
+        described = {"description": description or self.definition.description}
+        self.definition = self.definition.model_copy(update=described | {"version": None if version == 1 else version})
+        is_strict = extra_of(arguments) == "forbid"
+        self.work = Work(
+            type=FUNCTION + name,
+            version=version,
+            retry_safe=retry_safe,
+            schema_digest=None if is_strict else digest(json.dumps(self.definition.parameters, sort_keys=True)),
+        )
+
+    def translate(self, arguments: dict[str, Any]) -> list[Work]:
+        # The arguments go on as they were written: not every model reads back what it dumps.
+        return [work.model_copy(update={"input": arguments}) for work in super().translate(arguments)]
+
+    def plan(self, call: BaseModel) -> list[Work]:
+        return [self.work]

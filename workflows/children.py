@@ -1,0 +1,148 @@
+"""Starting children and attending to them, and sending a step's posts. `session/subagents/children.py` has the rules."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from temporalio import workflow
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import ActivityError, FailureError, WorkflowAlreadyStartedError
+
+from dawam.session.commands import Attend, Failure, Spawn, Started
+from dawam.session.signals import STOP, Post, ReplyPost, TreePost
+from dawam.session.step_loop import Stepper
+from dawam.session.subagents.inheritance import inheritance
+from dawam.session.subagents.protocol import Bulletin
+
+from .display import label
+from .payloads import BULLETIN, INLINE_BYTES, SIGNAL, WORKFLOW, Activity, Search, Sighting
+from .resets import halt_if_reset
+from .scheduling import run_activity, task_timeout
+
+_LOOK_SECONDS = 3600
+"""A rollover cuts the tie by which Temporal tells of a child's end. Workers make up for it: see `orphans.py`."""
+_SEAL_SECONDS = 5
+"""How long a closed session waits for its children's workflows. Someone may have resumed one."""
+_BYTES_A_TASK = 2**20
+_SIGNALS_A_TASK = 500
+_HALTED = (
+    "The agent's session {} was terminated or has failed, so it gave no answer. Its work so far may have taken effect."
+)
+
+
+class Tree:
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper = stepper
+        self._handles: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
+        """Of the children that this run has started, while their workflows are open."""
+        self._unreached: set[str] = set()
+
+    async def spawn(self, command: Spawn) -> Started | Failure:
+        """Start the child, unless an earlier run has. Temporal forgets old ids, so the store is asked too."""
+        info = workflow.info()
+        settings, brief = inheritance(self._stepper.state, info.workflow_id, command.call_id)
+        child = brief.parent.child
+        while (found := await self._look(child, command.operation)).state == "absent":
+            await halt_if_reset()
+            try:
+                handle = await workflow.start_child_workflow(
+                    WORKFLOW,
+                    args=[settings, None, brief],
+                    id=child,
+                    task_timeout=task_timeout(info.task_queue),
+                    id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                    # Temporal would end a child at each rollover. The parent stops it with a control.
+                    parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                    cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+                    static_summary=label(f"{brief.parent.agent or 'agent'}: {brief.task}"),
+                )
+            except WorkflowAlreadyStartedError:
+                await workflow.sleep(5, summary="wait for a removed session's id")
+                continue
+            handle.add_done_callback(partial(self._forget, child))
+            self._handles[child] = handle
+            break
+        if found.state == "taken":
+            return Failure(message=f"Not started: another session or workflow has the agent's id, {child}.")
+        return Started(child)
+
+    async def attend(self, command: Attend) -> Failure:
+        """A child that ends well ends its call with a bulletin, and this is cancelled."""
+        child = command.session
+        await workflow.wait_condition(lambda: child not in self._handles)
+        while (found := await self._look(child, command.operation, is_ours=True)).state == "ours":
+            if found.bulletin:
+                self._stepper.bulletins.append(found.bulletin.to_json().decode())
+                if found.bulletin.outcome:
+                    await _until_cancelled()
+            with suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: child in self._unreached, timeout=_LOOK_SECONDS, timeout_summary="look for an agent"
+                )
+        return Failure(message=_HALTED.format(child))
+
+    def look_for(self, child: str) -> None:
+        """A worker has found that the child's workflow has died."""
+        self._handles.pop(child, None)
+        self._unreached.add(child)
+
+    async def outlast_children(self) -> None:
+        """A child seals its log after its last bulletin, and a worker that serves one family leaves with the root."""
+        if self._handles:
+            with suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: not self._handles, timeout=_SEAL_SECONDS, timeout_summary="wait for agents to end"
+                )
+
+    def _forget(self, child: str, ended: asyncio.Future[Any]) -> None:
+        # How the child ended is read from its log. This only keeps asyncio from warning of an unread failure.
+        if not ended.cancelled():
+            ended.exception()
+        self._handles.pop(child, None)
+
+    async def send(self, posts: Sequence[Post]) -> None:
+        """Posts for different workflows go out together, as far as one workflow task has room for them."""
+        while posts:
+            now: dict[str, Post] = {}
+            later, size = [], 0
+            for post in posts:
+                target = post.to.workflow_id if isinstance(post, ReplyPost) else post.session
+                if target in now or size > _BYTES_A_TASK or len(now) == _SIGNALS_A_TASK:
+                    later.append(post)
+                else:
+                    now[target] = post
+                    size += len(post.reply.text.encode()) if isinstance(post, ReplyPost) else INLINE_BYTES
+            await asyncio.gather(*(self._send(target, post) for target, post in now.items()))
+            posts = later
+
+    async def _send(self, target: str, post: Post) -> None:
+        await halt_if_reset()
+        handle = workflow.get_external_workflow_handle(target)
+        try:
+            if isinstance(post, ReplyPost):
+                reply = post.reply.model_copy(update={"session": workflow.info().workflow_id})
+                await handle.signal(post.to.signal, args=[] if post.to.empty else [reply])
+            else:
+                await handle.signal(BULLETIN if isinstance(post.message, Bulletin) else SIGNAL, post.message)
+        except FailureError as error:
+            self._unreached |= set() if isinstance(post, ReplyPost) else {target}
+            self._stepper.undelivered.append((post, error.message))
+
+    async def _look(self, child: str, operation: str, *, is_ours: bool = False) -> Sighting:
+        self._unreached.discard(child)
+        search = Search(session=child, operation=operation)
+        try:
+            found: Sighting = await run_activity(Activity.FIND, search, Sighting, "look for an agent")
+        except ActivityError:
+            # The call is about to end with this error, and a child that is known to be ours must not outlive it.
+            if is_ours:
+                await self._send(child, TreePost(session=child, message=STOP))
+            raise
+        return found
+
+
+async def _until_cancelled() -> NoReturn:
+    while True:
+        await workflow.wait_condition(lambda: False)

@@ -1,0 +1,55 @@
+"""How a worker sets up each session's workflow."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.worker import (
+    ActivityInboundInterceptor,
+    ExecuteWorkflowInput,
+    Interceptor,
+    StartActivityInput,
+    WorkflowInboundInterceptor,
+    WorkflowInterceptorClassInput,
+    WorkflowOutboundInterceptor,
+)
+
+from dawam.session.calls.lifecycle import Tools
+
+from .payloads import WATCH, WATCH_SECONDS, WORKFLOW
+from .resets import OwnRunOnly, run_header
+
+
+class Equip(Interceptor):
+    """Gives a session what belongs to the worker, which Temporal's own way of making a workflow has no room for.
+
+    None of it need be recorded: replay compares no timeouts or headers, and a query leaves no trace.
+    """
+
+    def __init__(
+        self, tools: Tools, worker_timeout: float = 30, ring: Callable[[str, float], None] = lambda *_: None
+    ) -> None:
+        class Outbound(WorkflowOutboundInterceptor):
+            def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
+                input.heartbeat_timeout = timedelta(seconds=worker_timeout)
+                input.headers = {**input.headers, **run_header(workflow.info().run_id)}
+                return super().start_activity(input)
+
+        class Inbound(WorkflowInboundInterceptor):
+            def init(self, outbound: WorkflowOutboundInterceptor) -> None:
+                super().init(Outbound(outbound))
+
+            async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
+                if workflow.info().workflow_type == WORKFLOW:
+                    workflow.instance().stepper.tools = tools
+                    workflow.set_query_handler(WATCH, lambda: ring(workflow.info().workflow_id, WATCH_SECONDS))
+                return await super().execute_workflow(input)
+
+        self._inbound = Inbound
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return OwnRunOnly(next)
+
+    def workflow_interceptor_class(self, input: WorkflowInterceptorClassInput) -> type[WorkflowInboundInterceptor]:
+        return self._inbound
