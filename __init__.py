@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from .frontends.web.access import Access
     from .plugin import Plugin
     from .session.calls.operations import Assignment, Operation, Outcome, Result, Work
-    from .session.calls.state import Answer
     from .session.context.builder import Context, ContextBuilder, build_context
     from .session.context.messages import (
         AssistantMessage,
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
         UserMessage,
     )
     from .session.errors import DawamError, UnknownSessionError, UsageError
+    from .session.inputs.state import Answer
     from .session.log.items import Item
     from .session.settings.fields import Settings
     from .session.status import Status
@@ -61,7 +61,7 @@ _MODULES = {
     "frontends.web.access": "Access",
     "plugin": "Plugin",
     "session.calls.operations": "Assignment Operation Outcome Result Work",
-    "session.calls.state": "Answer",
+    "session.inputs.state": "Answer",
     "session.context.builder": "Context ContextBuilder build_context",
     "session.context.messages": "AssistantMessage Reply Request ToolCall ToolDefinition ToolMessage Usage UserMessage",
     "session.errors": "DawamError UnknownSessionError UsageError",

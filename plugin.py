@@ -21,8 +21,8 @@ from .client import plugged, sending
 from .client.client import Client
 from .client.delivery import Deliverer, telling_the_caller
 from .config import Config
-from .session.calls.state import Answer
 from .session.errors import DawamError, UsageError
+from .session.inputs.state import Answer
 from .session.signals import Reply
 from .store.blobs.base import BlobStore
 from .worker import Worker

@@ -29,7 +29,7 @@ from dawam.activities.mcp.servers import McpServers
 from dawam.activities.names import check_name
 from dawam.activities.operations.base import ErrorHook, OperationManager
 from dawam.activities.operations.bugs import log_bug
-from dawam.activities.operations.cleanup import Janitor
+from dawam.activities.operations.cleanup import ClaimCleanup
 from dawam.activities.operations.guard import GuardedManager
 from dawam.activities.operations.host import Host, no_host
 from dawam.activities.operations.manager import LocalManager
@@ -40,9 +40,9 @@ from dawam.activities.tools.builtin import builtin_executors
 from dawam.client.client import Client
 from dawam.client.connection import keyring_of
 from dawam.client.delivery import Deliverer
-from dawam.client.firing import Firer
+from dawam.client.firing import FiringSender
 from dawam.client.presence import announced, host_id
-from dawam.client.takeover import Noting, take_over_from_the_dead
+from dawam.client.takeover import ActivityTracker, take_over_from_the_dead
 from dawam.config import Config
 from dawam.session.budget.price import read_prices
 from dawam.session.context.builder import ContextBuilder, build_context
@@ -53,7 +53,7 @@ from dawam.session.settings.fields import Policy, Settings
 from dawam.session.settings.resolving import Resolver
 from dawam.session.settings.restrictions import guards_bash
 from dawam.session.settings.rule_checks import idle_rules, impossible_rules, misspelt_rules
-from dawam.session.step_loop import RULES
+from dawam.session.step_loop import WORKFLOW_VERSION
 from dawam.tools import Agent, Tool, check_tools, context_types, define_agents, executors_of, load_tools
 from dawam.translators.base import Translator
 from dawam.translators.registry import Registry
@@ -62,7 +62,7 @@ from dawam.translators.tools.bash import BashTranslator
 from dawam.translators.tools.builtin import Toolbox
 from dawam.translators.tools.skill_use import SkillUseTranslator
 from dawam.translators.tools.waiting import AskUserTranslator
-from dawam.workflows.interceptor import Equip
+from dawam.workflows.interceptor import SessionInterceptor
 from dawam.workflows.payloads import Limits, host_queue
 from dawam.workflows.relay import Relay
 from dawam.workflows.session import Session
@@ -190,8 +190,8 @@ class Worker:
             stack.callback(asyncio.create_task(take_over_from_the_dead(self._connection)).cancel)
             interceptors = [
                 *self._filters,
-                Noting(self._connection, lock),
-                Equip(self._registry, self._config.worker_timeout, bell.ring),
+                ActivityTracker(self._connection, lock),
+                SessionInterceptor(self._registry, self._config.worker_timeout, bell.ring),
             ]
             make = partial(self._temporal_worker, identity, interceptors)
             running, keyring = self._config.folder(RUNNING), keyring_of(self._config)
@@ -199,7 +199,7 @@ class Worker:
             host = None if self._role == "sessions" else await self._host(stack, bell, orphans)
             await stack.enter_async_context(orphans.working())
             held: list[Callable[..., Any]] = (
-                [host.locate, host.survey, host.preview, host.operate] if host else [no_host]
+                [host.locate, host.inspect, host.preview, host.operate] if host else [no_host]
             )
             workers = [make(host_queue(self._queue, host.id), held)] if host else []
             if self._role == "operations":
@@ -293,9 +293,9 @@ class Worker:
             )
             executors.append(servers)
             stack.push_async_callback(servers.aclose)
-        janitor = Janitor(self._connection.logs, host_id(config), folder)
-        await stack.enter_async_context(janitor.working())
-        local = LocalManager(folder, executors, self._credentials, janitor.note_activity, self._on_tool_error)
+        claim_cleanup = ClaimCleanup(self._connection.logs, host_id(config), folder)
+        await stack.enter_async_context(claim_cleanup.working())
+        local = LocalManager(folder, executors, self._credentials, claim_cleanup.note_activity, self._on_tool_error)
         stack.push_async_callback(local.aclose)
         manager = GuardedManager(self._wrap_manager(local), self._credentials) if self._wrap_manager else local
         return Host(
@@ -319,7 +319,9 @@ class Worker:
             self._adapters, prices=self._prices, stall_timeout=config.stall_timeout, is_local=bool(self._filters)
         )
         stack.push_async_callback(providers.aclose)
-        limits = Limits(rollover_events=config.rollover_events, host_timeout=config.host_timeout, rules=RULES)
+        limits = Limits(
+            rollover_events=config.rollover_events, host_timeout=config.host_timeout, workflow_version=WORKFLOW_VERSION
+        )
         probe = Probe(partial(search_attributes.problem, connection.temporal))
         restores = Restores(connection.temporal, connection.logs)
         restores.payloads.listeners.append(restores.payload_is_missing)
@@ -349,13 +351,13 @@ class Worker:
             journal.open,
             journal.register,
             journal.record,
-            journal.screen,
+            journal.prefetch,
             journal.seal,
             journal.rewind,
             probe.allows,
             Finder(connection.logs, orphans).find,
         ]
-        sending: list[Callable[..., Any]] = [Deliverer(connection).deliver, Firer(connection).fire]
+        sending: list[Callable[..., Any]] = [Deliverer(connection).deliver, FiringSender(connection).fire]
         return [*keeping, *sending, model.ask, checker.check, configurator.configure]
 
     def _temporal_worker(

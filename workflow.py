@@ -26,9 +26,9 @@ with workflow.unsafe.imports_passed_through():
 
     from .client import plugged
     from .client.typed import ModelT, TypedAnswer, ask_typed, schema_of
-    from .session.calls.state import Answer
     from .session.errors import DawamError, UsageError
     from .session.inputs import inbox
+    from .session.inputs.state import Answer
     from .session.record import explain
     from .session.settings.fields import Settings
     from .session.text import clean_json

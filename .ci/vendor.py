@@ -1,4 +1,4 @@
-"""Copy the page's libraries, unchanged and with their licences, from their npm packages into frontends/web/page/vendor/.
+"""Copy the page's libraries, unchanged and with their licences, from npm into frontends/web/page/vendor/.
 
 To update one, change its version in frontends/web/page/vendor/package.json and run this. With --check it only compares.
 """

@@ -13,12 +13,12 @@ from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
 from dawam.session.settings import restrictions
-from dawam.session.settings.configuration import Site
+from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.settings.resolving import Configuring, Resolver
 from dawam.store.log.reader import Logs
 from dawam.translators.registry import Registry
-from dawam.workflows.payloads import Activity, Survey
+from dawam.workflows.payloads import Activity, InspectWorkspace
 
 from .checker import Checker
 from .heartbeat import heartbeating
@@ -51,7 +51,7 @@ class Configurator:
         self._logs = logs
 
     @activity.defn(name=Activity.CONFIGURE)
-    async def configure(self, request: Configuring) -> Resolution | Survey | Failure:
+    async def configure(self, request: Configuring) -> Resolution | InspectWorkspace | Failure:
         """Resolve the settings, or ask for a survey first if the workspace is on another host."""
         try:
             with heartbeating():
@@ -61,18 +61,23 @@ class Configurator:
                 model, schema = self._usable_model(choice.settings), choice.settings.output_schema
                 if schema is not None and (problem := await self._checker.schema_problem(schema)):
                     raise UsageError(problem)
-                if request.site and await self._logs.segments.store.get(mark_of(request.site.host)) is None:
+                if (
+                    request.workspace_info
+                    and await self._logs.segments.store.get(mark_of(request.workspace_info.host)) is None
+                ):
                     raise UsageError(_OTHER_STORE)
-                site = request.site or await self._survey(request, choice.settings)
-                if not isinstance(site, Site):
-                    return site
+                workspace_info = request.workspace_info or await self._inspect(request, choice.settings)
+                if not isinstance(workspace_info, WorkspaceInfo):
+                    return workspace_info
                 of_agent: list[str] = []
                 if request.agent:
-                    request, of_agent = self._resolver.as_agent(request, site)
+                    request, of_agent = self._resolver.as_agent(request, workspace_info)
                     choice = self._resolver.choose(request)
                     model = self._usable_model(choice.settings)
                 price = _price_of(model, self._providers.prices)
-                resolution = self._resolver.resolve(request, choice, site, prices.context_window(model), price)
+                resolution = self._resolver.resolve(
+                    request, choice, workspace_info, prices.context_window(model), price
+                )
                 unlisted = _unlisted(choice.settings, request.current, self._providers.prices)
                 warnings = (*resolution.warnings, *of_agent, *unlisted)
                 return resolution.model_copy(update={"warnings": warnings})
@@ -83,7 +88,7 @@ class Configurator:
         """The first release did not record where a session's prompt came from, but its log shows who gave one."""
         if request.current is None:
             return False
-        items = await self._logs.read(await self._logs.tail(activity.info().workflow_id or ""))
+        items = await self._logs.read(await self._logs.view(activity.info().workflow_id or ""))
         prompt = request.current.system_prompt
         return any(_settings_in(item).get("system_prompt") == prompt for item in items)
 
@@ -104,25 +109,25 @@ class Configurator:
             advice = "Use max_tokens, or give the worker its price in DAWAM_PRICES"
             raise UsageError(f"the price of {model} is unknown, so max_cost cannot be kept. {advice}")
 
-    async def _survey(self, request: Configuring, settings: Settings) -> Site | Survey | Failure:
+    async def _inspect(self, request: Configuring, settings: Settings) -> WorkspaceInfo | InspectWorkspace | Failure:
         moved = request.current is None or request.current.operations_queue != settings.operations_queue
         host = None if moved and not request.inherits else request.host
-        survey = Survey(
+        inspection = InspectWorkspace(
             queue=settings.operations_queue,
             host=host,
             workspace=settings.workspace,
-            confined=None if self._tools.has_shell(restrictions.on_calls(settings, request.host_rules)) else True,
+            confined=None if self._tools.has_shell(restrictions.on_calls(settings, request.worker_rules)) else True,
             sandbox=restrictions.isolation(restrictions.of(settings)),
         )
         if self._resolver.agents is not None:
-            survey = survey.model_copy(update={"agents": True})
-        if settings.system_prompt == DEFAULT_PROMPT and settings.workspace not in (request.surroundings or ()):
-            survey = survey.model_copy(update={"surroundings": True})
+            inspection = inspection.model_copy(update={"agents": True})
+        if settings.system_prompt == DEFAULT_PROMPT and settings.workspace not in (request.host_description or ()):
+            inspection = inspection.model_copy(update={"host_description": True})
         if settings.operations_queue:
-            return survey
+            return inspection
         if self._host is None:
             raise UsageError("this worker runs no operations. Name a queue for them with --operations-queue")
-        return await self._host.look(survey) if host in (None, self._host.id) else survey
+        return await self._host.look(inspection) if host in (None, self._host.id) else inspection
 
 
 def _price_of(model: str, own: Mapping[str, Price]) -> Price | None:

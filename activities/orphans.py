@@ -226,11 +226,11 @@ class Orphans:
             return False
         runs.add(latest.run_id)
         if session not in asked.states:
-            asked.states[session] = (await self._logs.tail(session)).state
+            asked.states[session] = (await self._logs.view(session)).state
         state = asked.states[session]
-        if operation not in state.open_operations:
+        if operation not in state.calls.operation_ids:
             return False
-        parent = state.parent if state.answers_to_parent else None
+        parent = state.tree.parent if state.tree.answers_to_parent else None
         return parent is None or await self._is_wanted(parent.session, parent.operation, grace, asked, runs)
 
     async def _judge_child(self, work: _Work, child: str, grace: float, asked: _Round, runs: set[str]) -> bool:
@@ -240,14 +240,14 @@ class Orphans:
         runs.update([latest.run_id] if latest else [])
         if is_wanted and latest and lives(latest) and latest.parent_id == work.session:
             return True
-        tail = await self._logs.tail(child)
+        view = await self._logs.view(child)
         now = await self._logs.history.describe(child)
         if (now and now.run_id) != (latest and latest.run_id):
             return False
-        parent, state = await self._latest(work.session, asked), tail.state
-        tie = state.parent or (tail.head.parent if tail.head else None)
+        parent, state = await self._latest(work.session, asked), view.state
+        tie = state.tree.parent or (view.head.parent if view.head else None)
         # A child that has lost the beginning of its log no longer knows its parent, and would never report.
-        is_adrift = not tie and any(item.kind == "note" and item.cause == "gap" for item in await self._logs.read(tail))
+        is_adrift = not tie and any(item.kind == "note" and item.cause == "gap" for item in await self._logs.read(view))
         if is_wanted and lives(latest) and not is_adrift:
             return bool(tie)
         is_opening = not tie and latest is not None and latest.parent_id == work.session
@@ -255,7 +255,7 @@ class Orphans:
         # A workflow that has failed by itself would only fail again.
         has_failed = latest is not None and latest.status == WorkflowExecutionStatus.FAILED
         queue = state.task_queue or next((run.task_queue for run in (latest, parent) if run), "")
-        if is_open := bool(is_ours and queue and not (state.has_returned or state.closed or has_failed)):
+        if is_open := bool(is_ours and queue and not (state.tree.has_returned or state.closed or has_failed)):
             await stop_child(self._temporal, child, queue)
         if is_wanted and lives(parent) and (end := (work.operation, latest and latest.run_id)) != self._told.get(child):
             await self._temporal.get_workflow_handle(work.session).signal(LOOK, child)

@@ -1,6 +1,5 @@
 """Finding the programs that Dawam itself runs, and fetching one from conda-forge into the user's cache."""
 
-import fcntl
 import os
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from dawam.store.blobs.disk import sync
+from dawam.store.locks import locked
 
 
 def path_outside(workspace: Path) -> str:
@@ -29,8 +29,7 @@ def fetched(title: str, package: str, part: str, name: str) -> Path:
     target = cache_folder() / name
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with target.with_name("fetch.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(target.with_name("fetch.lock")):
             if not target.exists():
                 print(f"Fetching {title} from conda-forge into {target.parent} (once)...", file=sys.stderr, flush=True)
                 _fetch(package, part, target)

@@ -207,5 +207,5 @@ class Campaign:
         witness.log = await self.log(session)
         for deletion in witness.deletions:
             deletion.compare_with(witness.log)
-        witness.ends_in_gap = (await _through_restores(self.client._connection.logs.tail, session)).gap
+        witness.ends_in_gap = (await _through_restores(self.client._connection.logs.view, session)).gap
         witness.status = await patiently(self.client.status, session) if witness.log else None

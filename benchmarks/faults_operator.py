@@ -58,7 +58,7 @@ class Operator:
         if not runs or session in self.deleting:
             return False
         run, witness = chance.choice(sorted(runs, key=runs.get)[-3:]), self.campaign.witness(session)
-        has_log = (await patiently(self.logs.tail, session)).state.seq
+        has_log = (await patiently(self.logs.view, session)).state.seq
         try:
             events = (await patiently(self.temporal.get_workflow_handle(session, run_id=run).fetch_history)).events
             tasks = [one.event_id for one in events if one.HasField("workflow_task_completed_event_attributes")]
@@ -148,13 +148,13 @@ class Operator:
 
     async def _note_down(self, run):
         history = await self.logs.history.read(run.id, run.run_id, signals=True)
-        tail = await self.logs.tail(run.id, mail=True)
+        view = await self.logs.view(run.id, with_pending=True)
         # The run of a reset has only copies of earlier items.
         items = [] if history.reset else history.items
-        earlier = [item for item in await self.logs.read(tail) if not items or item.seq < items[0].seq]
+        earlier = [item for item in await self.logs.read(view) if not items or item.seq < items[0].seq]
         signals = [inbox.read(text) for text in history.signals]
-        handed_on = [inbox.read(text) for text in (tail.head.checkpoint.mail if tail.head else ())]
-        ids = {*used_ids(items), *(one.id for one in signals + handed_on), *(f"reset-{one.run}" for one in tail.resets)}
+        handed_on = [inbox.read(text) for text in (view.head.run_start.pending if view.head else ())]
+        ids = {*used_ids(items), *(one.id for one in signals + handed_on), *(f"reset-{one.run}" for one in view.resets)}
         malformed = sum(isinstance(one, inbox.Malformed) for one in signals)
         wanted_replies = {one.id for one in signals if one.reply_to}
         return Deletion(run, items, ids - used_ids(earlier).keys(), wanted_replies, malformed)

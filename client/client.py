@@ -16,17 +16,17 @@ from pydantic import JsonValue
 from temporalio.client import Client as TemporalClient
 from temporalio.client import Interceptor
 
-from dawam.activities.operations.cleanup import Janitor
+from dawam.activities.operations.cleanup import ClaimCleanup
 from dawam.activities.tools.images import pictures
 from dawam.activities.tools.images.pictures import Image as Image
 from dawam.activities.tools.images.pictures import as_parts as as_parts
 from dawam.config import Config
-from dawam.session.calls.state import PENDING, Answer
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import TextPart
 from dawam.session.inputs.interim import interim_answer
 from dawam.session.inputs.pending import is_new
+from dawam.session.inputs.state import PENDING, Answer
 from dawam.session.log.forks import current_branch
 from dawam.session.log.items import Controlled, Item, images_of
 from dawam.session.settings.fields import Settings, SettingsPatch
@@ -37,7 +37,7 @@ from dawam.store.blobs.base import BlobStore, get_blob
 from dawam.store.live import Live, awaited, fresh_lines, with_live
 from dawam.store.log import archive, catalog, deletion_requests, removal
 from dawam.store.log.follower import Follower
-from dawam.store.log.reader import Tail
+from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 
 from . import finding, removing, schedules, sending, watching
@@ -134,7 +134,7 @@ class Client:
         awaits_check = has_settings and (await sending.locate(self._connection, session)).is_open
         queue = await sending.deliver(self._connection, session, message, self._task_queue)
         if awaits_check:
-            follower = Follower(self._logs, session, await self._tail(session))
+            follower = Follower(self._logs, session, await self._view(session))
             # Senders may race to start a session that no worker serves yet. The loser waits no more than the winner.
             if follower.state.seq or await is_polled(self._connection, queue):
                 _unless_rejected(await follower.checked(message.id))
@@ -167,7 +167,7 @@ class Client:
         async def ask(message: inbox.ExternalInput) -> Answer:
             await sending.deliver(self._connection, session, message, self._task_queue)
             if interim:
-                return await Follower(self._logs, session, await self._tail(session)).interim(message.id)
+                return await Follower(self._logs, session, await self._view(session)).interim(message.id)
             return await Wait(self._connection, session, message.id, is_new=input_id is None).answer()
 
         patch = sending.patch(overrides) | ({} if output is None else {"output_schema": schema_of(output)})
@@ -179,7 +179,7 @@ class Client:
     @_explained
     async def wait(self, session: str, input_id: str) -> Answer:
         """The answer to an input of any age. It is `unknown` if the session closes without having seen the id."""
-        return await Wait(self._connection, session, input_id).from_tail(await self._tail(session))
+        return await Wait(self._connection, session, input_id).from_view(await self._view(session))
 
     @_explained
     async def answer(self, session: str, input_id: str, *, wait: float = 0, interim: bool = False) -> Answer:
@@ -187,18 +187,18 @@ class Client:
         with suppress(TimeoutError):
             async with asyncio.timeout(wait):
                 if wait and interim:
-                    return await Follower(self._logs, session, await self._tail(session)).interim(input_id)
+                    return await Follower(self._logs, session, await self._view(session)).interim(input_id)
                 if wait:
                     return await self.wait(session, input_id)
-        tail = await self._tail(session)
-        answer = await Follower(self._logs, session, tail).answer(input_id)
+        view = await self._view(session)
+        answer = await Follower(self._logs, session, view).answer(input_id)
         if answer.state in ("unknown", "rejected"):
-            tail = await self._tail(session, mail=True)
-            answer = await Follower(self._logs, session, tail).answer(input_id)
+            view = await self._view(session, with_pending=True)
+            answer = await Follower(self._logs, session, view).answer(input_id)
         is_unread = answer.state in ("unknown", "rejected") and any(
-            mail.id == input_id and is_new(tail.state, mail, ()) for mail in map(inbox.read, tail.mail)
+            incoming.id == input_id and is_new(view.state, incoming, ()) for incoming in map(inbox.read, view.pending)
         )
-        so_far = interim_answer(tail.state, input_id) if interim else None
+        so_far = interim_answer(view.state, input_id) if interim else None
         return PENDING if is_unread else so_far or answer
 
     @_explained
@@ -266,12 +266,12 @@ class Client:
     async def stop(self, session: str, *, when_idle: bool = False) -> None:
         """Close the session. Unless `when_idle`, its request and its calls are cancelled."""
         with self._connection.explaining():
-            found, tail = await sending.require_session(self._connection, session), await self._tail(session)
-            if not found.is_open and tail.state.closed:
+            found, view = await sending.require_session(self._connection, session), await self._view(session)
+            if not found.is_open and view.state.closed:
                 return
             message = sending.control(inbox.StopWhenIdle() if when_idle else inbox.Stop())
             await sending.deliver(self._connection, session, message, self._task_queue)
-            await Follower(self._logs, session, tail).closed_after(message.id)
+            await Follower(self._logs, session, view).closed_after(message.id)
 
     async def interrupt(self, session: str) -> None:
         """Cancel the request and the calls, and leave the session open."""
@@ -368,12 +368,12 @@ class Client:
             await self._control(session, sending.checked(inbox.ForkAt, at=at, settings=patch or None))
             return
         check_session_id(new)
-        tail = await self._tail(session)
+        view = await self._view(session)
         if (queue := self._queue_for_copy(task_queue)) is None:
-            queue = tail.state.task_queue or (await sending.locate(self._connection, session)).queue
+            queue = view.state.task_queue or (await sending.locate(self._connection, session)).queue
             queue = sending.own_queue(new) if queue == sending.own_queue(session) else queue
-        sandbox = await unlogged_sandbox(self._connection, session, tail.state)
-        await catalog.fork(self._logs, session, tail, at, new, sandbox | patch, queue)
+        sandbox = await unlogged_sandbox(self._connection, session, view.state)
+        await catalog.fork(self._logs, session, view, at, new, sandbox | patch, queue)
 
     # Schedules
 
@@ -406,15 +406,15 @@ class Client:
     @_explained
     async def log(self, session: str, *, abandoned: bool = False) -> list[Item]:
         """The current branch, or with `abandoned` every item."""
-        items = await self._logs.read(await self._tail(session))
+        items = await self._logs.read(await self._view(session))
         return items if abandoned else current_branch(items)
 
     async def follow(self, session: str, *, after: int = 0, live: bool = False) -> AsyncGenerator[Item | Live, None]:
         """Each item after a seq, once and in order, until the session closes. `live` adds streamed text."""
         with self._connection.explaining():
-            tail = await self._tail(session)
-            follower = Follower(self._logs, session, tail)
-            for item in await self._logs.read(tail, after):
+            view = await self._view(session)
+            follower = Follower(self._logs, session, view)
+            for item in await self._logs.read(view, after):
                 yield item
             interval = self._connection.config.stream_interval
             updates = with_live(follower, self._logs.history, interval) if live else follower.batches()
@@ -438,7 +438,7 @@ class Client:
     @_explained
     async def image(self, session: str, seq: int, index: int = 0) -> Image:
         """One of the images of the item `seq`, as the model was shown it."""
-        items = await self._logs.read(await self._tail(session), max(seq - 1, 0))
+        items = await self._logs.read(await self._view(session), max(seq - 1, 0))
         images = images_of(items[0]) if items and items[0].seq == seq else ()
         if not 0 <= index < len(images):
             raise UsageError(f"the item {seq} has no image {index}")
@@ -452,15 +452,15 @@ class Client:
     @_explained
     async def status(self, session: str, *, output: bool = False) -> Status:
         """With `output`, running commands come with their latest lines, which takes a second."""
-        tail, latest = await asyncio.gather(self._tail(session), self._logs.history.describe(session))
+        view, latest = await asyncio.gather(self._view(session), self._logs.history.describe(session))
         if latest is None or latest.close_time:
-            return Status.of(tail.state).model_copy(update={"state": "closed"})
+            return Status.of(view.state).model_copy(update={"state": "closed"})
         waiting_for = await awaited(latest.raw_description, self._logs.history, None)
-        status = Status.of(tail.state, waiting_for)
-        if output and (lines := await fresh_lines(self._logs.history, session, tail.state)):
+        status = Status.of(view.state, waiting_for)
+        if output and (lines := await fresh_lines(self._logs.history, session, view.state)):
             calls = tuple(call.model_copy(update={"output": lines.get(call.call_id)}) for call in status.running_calls)
             status = status.model_copy(update={"running_calls": calls})
-        return status.model_copy(update={"state": "running"}) if waiting_for and tail.state.idle else status
+        return status.model_copy(update={"state": "running"}) if waiting_for and view.state.idle else status
 
     @_explained
     async def sessions(self, *, descendants: bool = False) -> list[str]:
@@ -543,7 +543,7 @@ class Client:
         for member in reversed(members):
             hosts[member] = await removal.remove(self._logs, member)
             if (claims := config.folder() / "operations").exists():
-                await Janitor(self._logs, host_id(config), claims).clear(member)
+                await ClaimCleanup(self._logs, host_id(config), claims).clear(member)
         behind = await asyncio.gather(
             *(deletion_requests.ring(self._connection.store, hosts[one], one) for one in members)
         )
@@ -555,12 +555,12 @@ class Client:
             return self._named_queue
         return sending.checked(inbox.Move, task_queue=given).task_queue
 
-    async def _tail(self, session: str, *, mail: bool = False) -> Tail:
+    async def _view(self, session: str, *, with_pending: bool = False) -> SessionView:
         check_session_id(session)
-        tail = await self._logs.tail(session, mail=mail)
-        if not tail.exists:
+        view = await self._logs.view(session, with_pending=with_pending)
+        if not view.exists:
             raise UnknownSessionError(session)
-        return tail
+        return view
 
     @_explained
     async def _control(
@@ -575,11 +575,11 @@ class Client:
 
     async def _check_retry(self, session: str, message: inbox.ControlInput) -> None:
         """Under the id of another input, a control would be dropped, and that input's answer taken for its verdict."""
-        tail = await self._tail(session)
-        if (await Follower(self._logs, session, tail).answer(message.id)).state in ("unknown", "rejected"):
+        view = await self._view(session)
+        if (await Follower(self._logs, session, view).answer(message.id)).state in ("unknown", "rejected"):
             return
         aim = {"action", "call_id"}
-        earlier = [one for one in await self._logs.read(tail) if isinstance(one, Controlled) and one.id == message.id]
+        earlier = [one for one in await self._logs.read(view) if isinstance(one, Controlled) and one.id == message.id]
         if message.payload.model_dump(include=aim) not in [one.control.model_dump(include=aim) for one in earlier]:
             raise UsageError(
                 f"input_id: {message.id!r} is that of another input of this session. Give this one its own"

@@ -36,7 +36,7 @@ async def unlogged_sandbox(connection: Connection, session: str, state: State) -
         if not state.lineage or state.lineage.parent in seen:
             return {}
         seen.add(session := state.lineage.parent)
-        state = (await connection.logs.tail(session)).state
+        state = (await connection.logs.view(session)).state
     try:
         hosted = _Record.model_validate_json(path.read_bytes()).settings
     except ValidationError as error:

@@ -121,13 +121,13 @@ async def labels(connection: Connection, session: str) -> dict[str, str]:
         latest = latest if head and head.run == latest.run_id else None
     if latest and (summary := await _summary(latest)):
         return summary.labels
-    tail = await connection.logs.tail(session, mail=True)
-    if not tail.exists:
+    view = await connection.logs.view(session, with_pending=True)
+    if not view.exists:
         raise UnknownSessionError(session)
     # Between a run's registration and its first step, only the head has what it was started with.
-    opening = tail.head.checkpoint.opening if tail.head and not tail.state.seq else None
-    unread = (inbox.settings_of(inbox.read(text)) for text in tail.mail)
-    return tail.state.settings.labels([opening.settings if opening else {}, tail.settings, *unread])
+    opening = view.head.run_start.opening if view.head and not view.state.seq else None
+    unread = (inbox.settings_of(inbox.read(text)) for text in view.pending)
+    return view.state.settings.labels([opening.settings if opening else {}, view.settings, *unread])
 
 
 async def _list(

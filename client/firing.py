@@ -6,7 +6,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from dawam.activities.heartbeat import heartbeating
 from dawam.session.inputs import inbox
 from dawam.session.state import State
-from dawam.store.log.reader import Tail
+from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import Activity, Firing, firing_prefix
 
 from . import schedules, sending
@@ -14,7 +14,7 @@ from .connection import Connection
 from .delivery import telling_the_caller
 
 
-class Firer:
+class FiringSender:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -25,22 +25,33 @@ class Firer:
             # Temporal lets a relay outlive its schedule. That one must not bring a removed session back.
             if await schedules.is_removed(connection, session):
                 return
-            found, tail = await sending.locate(connection, session), await connection.logs.tail(session, mail=True)
+            found, view = (
+                await sending.locate(connection, session),
+                await connection.logs.view(session, with_pending=True),
+            )
             # A session whose run was terminated answers nothing until an input resumes it.
-            if found.is_open and (earlier := _unanswered(session, tail) - {firing.id}):
+            if found.is_open and (earlier := _unanswered(session, view) - {firing.id}):
                 raise ApplicationError(
                     f"waiting for the answer to {min(earlier)}",
                     type="Overlap",
                     category=ApplicationErrorCategory.BENIGN,
                 )
-            await sending.deliver(connection, session, _input(firing, tail.state), activity.info().task_queue)
+            await sending.deliver(connection, session, _input(firing, view.state), activity.info().task_queue)
 
 
-def _unanswered(session: str, tail: Tail) -> set[str]:
+def _unanswered(session: str, view: SessionView) -> set[str]:
     """The ids of the firings that the session works on, has queued, or has yet to read."""
-    state = tail.state
-    unread = [mail.id for mail in map(inbox.read, tail.mail) if mail.id and state.answer(mail.id).state == "unknown"]
-    return {one for one in (*state.unanswered, *state.queued, *unread) if one.startswith(firing_prefix(session))}
+    state = view.state
+    unread = [
+        incoming.id
+        for incoming in map(inbox.read, view.pending)
+        if incoming.id and state.inputs.answer(incoming.id).state == "unknown"
+    ]
+    return {
+        one
+        for one in (*state.inputs.unanswered, *state.inputs.queued, *unread)
+        if one.startswith(firing_prefix(session))
+    }
 
 
 def _input(firing: Firing, state: State) -> inbox.ExternalInput:

@@ -4,7 +4,6 @@ Temporal lists a dead poller for minutes. So each worker holds a lock that its i
 whether a worker of this machine lives. One elsewhere is taken to live while it keeps polling.
 """
 
-import fcntl
 import os
 import re
 import socket
@@ -20,6 +19,7 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 
 from dawam.config import Config
 from dawam.store.blobs.disk import write_atomically
+from dawam.store.locks import is_locked, locked
 
 from .connection import Connection
 
@@ -32,30 +32,10 @@ _IDENTITY = re.compile(r"\((\w+)/(\w+)(, one session)?\)$")
 def host_id(config: Config) -> str:
     """Names the disk that holds the operations' claims, and so lives on it."""
     path = config.folder("operations") / "host-id"
-    with path.with_suffix(".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(path.with_suffix(".lock")):
         if not path.exists():
             write_atomically(path, uuid.uuid4().hex[:12].encode())
     return path.read_text().strip()
-
-
-@contextmanager
-def holding(path: Path, *, shared: bool = False) -> Iterator[bool]:
-    """Try to lock a file, and tell whether that worked. A shared lock is waited for."""
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = True
-        except BlockingIOError:
-            held = False
-        yield held
-
-
-def is_held(path: Path) -> bool:
-    if not path.exists():
-        return False
-    with holding(path) as free:
-        return not free
 
 
 @contextmanager
@@ -64,7 +44,7 @@ def announced(config: Config, *, whole_queue: bool) -> Iterator[tuple[str, Path]
     lock = config.folder("workers") / uuid.uuid4().hex[:8]
     scope = "" if whole_queue else ", one session"
     try:
-        with holding(lock, shared=True):
+        with locked(lock, shared=True):
             yield f"{os.getpid()}@{socket.gethostname()} ({host_id(config)[:_HOST_DIGITS]}/{lock.name}{scope})", lock
     finally:
         lock.unlink(missing_ok=True)
@@ -90,7 +70,7 @@ async def is_polled(connection: Connection, queue: str) -> bool:
         if named and named[3]:
             continue
         if lock := lock_of(connection.config, poller.identity):
-            if is_held(lock):
+            if is_locked(lock):
                 return True
         elif time.time() - poller.last_access_time.ToSeconds() < _LONG_POLL_SECONDS:
             return True

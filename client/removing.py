@@ -77,7 +77,7 @@ async def _is_there(connection: Connection, session: str) -> bool:
 async def _closes_by_itself(connection: Connection, child: str) -> bool:
     """A child tells its parent that it has closed, and only then seals its log. So its parent's run may end first."""
     with connection.explaining():
-        has_closed = (await connection.logs.tail(child)).state.closed
+        has_closed = (await connection.logs.view(child)).state.closed
     for _ in range(_POLLS if has_closed else 0):
         await asyncio.sleep(_POLL_SECONDS)
         if not await is_open(connection, child):

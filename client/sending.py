@@ -102,9 +102,9 @@ async def locate(connection: Connection, session: str) -> Whereabouts:
         return Whereabouts(True, True, latest.task_queue)
     head = await connection.logs.segments.head(session)
     if latest and not (head and head.sealed and head.started >= latest.start_time.timestamp()):
-        return Whereabouts(True, False, (head and head.checkpoint.state.task_queue) or latest.task_queue)
+        return Whereabouts(True, False, (head and head.run_start.state.task_queue) or latest.task_queue)
     if head and not head.is_empty:
-        return Whereabouts(True, False, head.checkpoint.state.task_queue)
+        return Whereabouts(True, False, head.run_start.state.task_queue)
     return Whereabouts(False, False, None)
 
 

@@ -21,16 +21,17 @@ from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
 from dawam.session.text import digest
+from dawam.store.locks import is_locked
 from dawam.workflows.payloads import WORKER_DIED
 
 from .connection import Connection
-from .presence import is_held, lock_of
+from .presence import lock_of
 
 _MOST_NOTED = 5000
 _INTERVAL = 1.0
 
 
-class Noting(Interceptor):
+class ActivityTracker(Interceptor):
     """Writes down the session of each activity, local ones too, since those come before any that a task starts."""
 
     def __init__(self, connection: Connection, lock: Path) -> None:
@@ -68,7 +69,7 @@ async def take_over_from_the_dead(connection: Connection) -> None:
         with suppress(OSError, ValueError, RPCError):
             for lock in list(folder.iterdir()):
                 # A new worker's file is empty until it holds the lock.
-                if lock.stat().st_size and not is_held(lock):
+                if lock.stat().st_size and not is_locked(lock):
                     heading, *sessions = lock.read_text().split()
                     if heading == _heading(connection):
                         for session in reversed(sessions):

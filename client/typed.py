@@ -10,10 +10,10 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 
-from dawam.session.calls.state import Answer
 from dawam.session.coordinator import CORRECTION, MAX_CORRECTIONS
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
+from dawam.session.inputs.state import Answer
 from dawam.session.record import explain
 from dawam.session.text import clean, digest
 from dawam.session.turns.output_schema import CHECKED_BY_SENDER

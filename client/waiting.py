@@ -18,11 +18,11 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.service import RPCError
 
-from dawam.session.calls.state import Answer
 from dawam.session.errors import StoreUnavailableError, UnknownSessionError
+from dawam.session.inputs.state import Answer
 from dawam.session.text import clean_json, digest
 from dawam.store.log.follower import OUTAGE, PAUSE, UNSETTLED, Follower
-from dawam.store.log.reader import Tail
+from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import Update
 
 from .connection import Connection
@@ -48,10 +48,10 @@ class Wait:
         self._run: str | None = None
         """The latest run to accept the Update."""
 
-    async def from_tail(self, tail: Tail) -> Answer:
+    async def from_view(self, view: SessionView) -> Answer:
         """The answer to an input of any age. Workers are left alone if the log has it."""
-        self._follower = Follower(self._logs, self._session, tail)
-        is_awaited = tail.run and (await self._follower.answer(self._input_id)).state in UNSETTLED
+        self._follower = Follower(self._logs, self._session, view)
+        is_awaited = view.run and (await self._follower.answer(self._input_id)).state in UNSETTLED
         return await (self.answer() if is_awaited else self._follow())
 
     async def answer(self) -> Answer:
@@ -113,13 +113,13 @@ class Wait:
 
     async def _follow(self, after: float = 0) -> Answer:
         await asyncio.sleep(after)
-        self._follower = self._follower or Follower(self._logs, self._session, await self._tail())
+        self._follower = self._follower or Follower(self._logs, self._session, await self._view())
         return await self._follower.settled(self._input_id)
 
-    async def _tail(self) -> Tail:
+    async def _view(self) -> SessionView:
         while True:
             try:
-                tail = await self._logs.tail(self._session)
+                view = await self._logs.view(self._session)
                 break
             except RPCError as error:
                 if error.status not in OUTAGE:
@@ -128,7 +128,7 @@ class Wait:
                 pass
             await asyncio.sleep(PAUSE)
         # If Temporal has deleted the run that was waited on, the follower finds that out and says so.
-        tail.run = tail.run or self._run
-        if not (tail.exists or tail.run):
+        view.run = view.run or self._run
+        if not (view.exists or view.run):
             raise UnknownSessionError(self._session)
-        return tail
+        return view

@@ -28,8 +28,8 @@ async def watch(connection: Connection, session: str, after: int) -> AsyncGenera
     while True:
         # Taken before the log is read, so that whatever begins after that read differs from it.
         mark = await _mark(connection, session)
-        tail = await logs.tail(session)
-        items = await logs.read(tail, last.seq - 1 if last else after)
+        view = await logs.view(session)
+        items = await logs.read(view, last.seq - 1 if last else after)
         if last and (not items or items.pop(0) != last):
             raise DawamError(f"the session {session!r} was removed, or its log was rewritten")
         last = items[-1] if items else last
@@ -37,8 +37,8 @@ async def watch(connection: Connection, session: str, after: int) -> AsyncGenera
             yield items
         is_first, items = False, []
         meanwhile = Live()
-        if tail.exists:
-            follower, interval = Follower(logs, session, tail), connection.config.stream_interval
+        if view.exists:
+            follower, interval = Follower(logs, session, view), connection.config.stream_interval
             try:
                 async with aclosing(with_live(follower, logs.history, interval, rests=True)) as updates:
                     async for update in updates:

@@ -10,7 +10,6 @@ The file `wanted` is there from a start until a stop. It tells a server that has
 """
 
 import errno
-import fcntl
 import json
 import os
 import signal
@@ -18,14 +17,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from dawam.session.errors import DawamError
 from dawam.store.blobs.disk import write_atomically
 from dawam.store.blobs.room import is_full, outages
+from dawam.store.locks import is_locked, locked
 
 from .temporal_cli import temporal_binary
 
@@ -88,17 +87,19 @@ def is_wanted(folder: Path) -> bool:
 def is_at(folder: Path, address: str) -> bool:
     """Whether the address is that of the folder's server, which runs, is being restarted or has died."""
     names = [f"{host}:{port}" for port in _numbers(folder / "ports")[:1] for host in _HOST_NAMES]
-    return address.lower() in names and (_alive(folder) or _is_held(folder / "change.lock") or _has_died(folder))
+    return address.lower() in names and (
+        _alive(folder) or is_locked(folder / "change.lock", exclusively=True) or _has_died(folder)
+    )
 
 
 def is_private(folder: Path) -> bool:
     """Whether the folder's server runs, and refuses other users and sandboxed commands."""
-    return _is_held(folder / _PRIVATE)
+    return is_locked(folder / _PRIVATE, exclusively=True)
 
 
 def warning(folder: Path) -> str | None:
     """What to tell the owner, if the folder's server runs where the system allows no gate."""
-    if not _is_held(folder / _OPEN):
+    if not is_locked(folder / _OPEN, exclusively=True):
         return None
     advice = "Set TEMPORAL_ADDRESS to a server that authenticates"
     if sys.platform == "linux":
@@ -120,7 +121,7 @@ def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Serv
             return server
         binary = temporal_binary()
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with _locked(folder / "change.lock"):
+        with locked(folder / "change.lock"):
             if _is_outdated(folder):
                 _tell("Restarting the embedded Temporal server, which an earlier release left open to other users...")
                 _end(folder)
@@ -139,7 +140,7 @@ def restart(folder: Path, *, stuck: Server | None) -> None:
 
     It keeps its ports, since those who wait for it know no others.
     """
-    with _locked(folder / "change.lock"):
+    with locked(folder / "change.lock"):
         if not is_wanted(folder) or running(folder) not in (None, stuck):
             return
         if stuck and _alive(folder):
@@ -158,7 +159,7 @@ def stop(folder: Path) -> bool:
     """End the folder's server, and say whether there was one. Its database stays."""
     if not folder.is_dir():
         return False
-    with _locked(folder / "change.lock"):
+    with locked(folder / "change.lock"):
         was_alive = _alive(folder)
         (folder / _WANTED).unlink(missing_ok=True)
         _end(folder)
@@ -172,7 +173,7 @@ def _has_died(folder: Path) -> bool:
 
 
 def _is_outdated(folder: Path) -> bool:
-    return not (is_private(folder) or _is_held(folder / _OPEN)) and _alive(folder)
+    return not (is_private(folder) or is_locked(folder / _OPEN, exclusively=True)) and _alive(folder)
 
 
 def _tell(text: str) -> None:
@@ -215,7 +216,7 @@ def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
     obstacle = gate.find_obstacle([binary, folder / "ports"])
     if obstacle:
         _write(folder / _OPEN, obstacle)
-    with _locked(folder / (_OPEN if obstacle else _PRIVATE)) as access, _locked(folder / "alive.lock") as alive:
+    with locked(folder / (_OPEN if obstacle else _PRIVATE)) as access, locked(folder / "alive.lock") as alive:
         if not obstacle:
             command = gate.behind_gate(command, port, ui_port, [access, alive])
         subprocess.run(
@@ -354,29 +355,7 @@ def _listening_in_namespace(pid: int) -> set[int]:
 
 
 def _alive(folder: Path) -> bool:
-    return _is_held(folder / "alive.lock")
-
-
-def _is_held(lock: Path) -> bool:
-    try:
-        with lock.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[int]:
-    """Closes the file and never unlocks it, so that a child that inherits it keeps the lock."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    return is_locked(folder / "alive.lock", exclusively=True)
 
 
 def _write(path: Path, text: str) -> None:

@@ -16,11 +16,11 @@ from typing import NoReturn
 from dawam.client import sending
 from dawam.client.client import Client
 from dawam.client.connection import Connection, ServerError, home_of
-from dawam.client.presence import holding, is_held
-from dawam.session.calls.state import Answer
 from dawam.session.errors import DawamError
 from dawam.session.inputs import inbox
+from dawam.session.inputs.state import Answer
 from dawam.store.blobs.room import has_room, wait_for_room
+from dawam.store.locks import is_locked, locked
 from dawam.store.log.follower import Follower
 
 from .checkpoints.recording import Recorder
@@ -45,7 +45,7 @@ class BackgroundWorkerError(DawamError):
 @contextmanager
 def attached(target: Target) -> Iterator[None]:
     """Keep any background worker from closing the session."""
-    with holding(local_file(target.connection.config, target.session, "attached"), shared=True):
+    with locked(local_file(target.connection.config, target.session, "attached"), shared=True):
         yield
 
 
@@ -107,7 +107,7 @@ async def serve_until_idle(connection: Connection, hosting: Hosting, queue: str,
             await asyncio.sleep(WATCH_INTERVAL * 2)
         while serving.is_set() and not ending.is_set():
             try:
-                if is_held(local_file(connection.config, session, "attached")):
+                if is_locked(local_file(connection.config, session, "attached")):
                     has_asked_to_close = False
                 elif not (found := await sending.locate(connection, session)).is_open or found.queue != queue:
                     break

@@ -16,7 +16,7 @@ from dawam.session.settings.fields import Settings
 from dawam.session.subagents.protocol import check_session_id
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 
-from .checkpoints.timeline import Keeper
+from .checkpoints.timeline import SnapshotStore
 from .hosting import Hosting, forget
 from .serving import taking_care
 
@@ -52,7 +52,7 @@ async def fork(
     else:
         if keep_settings:
             with connection.explaining():
-                kept = (await connection.logs.tail(session)).state.settings.to_hand_over
+                kept = (await connection.logs.view(session)).state.settings.to_hand_over
             chosen = sending.checked(Settings, **kept | dict(settings))
         await Client(connection).fork(session, at, new=new, settings=chosen)
     if hosting:
@@ -79,7 +79,7 @@ async def remove(connection: Connection, session: str) -> list[str]:
     behind = await Client(connection).remove(session)
     for member in stopped:
         forget(connection.config, member)
-        await Keeper(connection.config, member).remove()
+        await SnapshotStore(connection.config, member).remove()
     return behind
 
 

@@ -70,17 +70,23 @@ class Foreground:
         async with aclosing(follower.batches()) as batches:
             async for batch in batches:
                 yield batch
-                is_interrupted = follower.state.has_seen(message.id) and not follower.state.calls
+                is_interrupted = follower.state.inputs.has_seen(message.id) and not follower.state.calls.open
                 if is_interrupted and not self._serving.is_set():
                     return
 
     def _is_done(self, input_id: str) -> bool:
         state = self._follower.state
-        if not state.has_seen(input_id):
+        if not state.inputs.has_seen(input_id):
             return False
-        answer = state.answer(input_id)
+        answer = state.inputs.answer(input_id)
         if answer.state == "pending" or state.stopping == "now" or state.closed:
             return False
         # After a failure or a limit, calls may run on though no input waits for them. They are not waited for.
-        more_is_coming = state.unanswered or state.queued or state.turn or state.forking or answer.state == "stopped"
+        more_is_coming = (
+            state.inputs.unanswered
+            or state.inputs.queued
+            or state.turns.current
+            or state.forking
+            or answer.state == "stopped"
+        )
         return state.idle or not more_is_coming

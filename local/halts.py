@@ -22,7 +22,7 @@ async def halts(
     while True:
         await asyncio.sleep(_INTERVAL)
         state, is_halted = follower.state, False
-        if state.unanswered or state.turn or state.calls or state.background or is_awaited():
+        if state.inputs.unanswered or state.turns.current or state.calls.open or state.calls.background or is_awaited():
             try:
                 latest = await connection.logs.history.describe(follower.session)
             except RPCError:

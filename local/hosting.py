@@ -54,7 +54,7 @@ class Hosting(Versioned):
         while ancestor and ancestor not in seen:
             if inherited := cls.load(connection.config, ancestor):
                 with connection.explaining():
-                    configuration = (await connection.logs.tail(session)).state.configuration
+                    configuration = (await connection.logs.view(session)).state.configuration
                 # The ancestor may have gone on to another workspace since.
                 is_local = configuration and not configuration.settings.operations_queue
                 workspace = (
@@ -107,5 +107,5 @@ def forget(config: Config, session: str) -> None:
 async def _origin(connection: Connection, session: str) -> str | None:
     """The session that this one was forked from, or else the one that started it as a child."""
     with connection.explaining():
-        lineage = (await connection.logs.tail(session)).state.lineage
+        lineage = (await connection.logs.view(session)).state.lineage
     return lineage.parent if lineage else await anext(parents(connection, session), None)

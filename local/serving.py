@@ -12,14 +12,15 @@ from functools import partial
 
 from dawam.client import sending
 from dawam.client.connection import Connection, ServerError, home_of
-from dawam.client.presence import holding, is_held, is_polled
+from dawam.client.presence import is_polled
 from dawam.store.blobs.room import with_room
+from dawam.store.locks import is_locked, locked_if_free
 from dawam.worker import Worker
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 
 from .hosting import local_file
 from .session_tree import parents
-from .workers import Caretaker
+from .workers import ControlOnlyWorker
 
 WATCH_INTERVAL = 0.5
 
@@ -38,7 +39,7 @@ async def standing_in(
     async def serve_if_free() -> None:
         if await _is_served_with_others(connection, session, queue):
             return
-        with holding(local_file(connection.config, session, "lock")) as held:
+        with locked_if_free(local_file(connection.config, session, "lock")) as held:
             if held:
                 async with make_worker():
                     serving.set()
@@ -66,12 +67,14 @@ async def standing_in(
 async def taking_care(connection: Connection, session: str) -> AsyncIterator[asyncio.Event]:
     """Stand in with a caretaker, so that a control takes effect though the session has no worker."""
     queue = (await sending.locate(connection, session)).queue or DEFAULT_TASK_QUEUE
-    async with standing_in(connection, session, queue, partial(Caretaker, connection, session, queue)) as serving:
+    async with standing_in(
+        connection, session, queue, partial(ControlOnlyWorker, connection, session, queue)
+    ) as serving:
         yield serving
 
 
 def _is_locked(connection: Connection, session: str) -> bool:
-    return is_held(local_file(connection.config, session, "lock"))
+    return is_locked(local_file(connection.config, session, "lock"))
 
 
 async def _is_served_with_others(connection: Connection, session: str, queue: str) -> bool:

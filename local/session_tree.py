@@ -32,7 +32,7 @@ from dawam.activities.heartbeat import handover, heartbeating
 from dawam.client.connection import Connection
 from dawam.session.errors import DawamError
 from dawam.store.log.descendants import parent_of
-from dawam.workflows.payloads import RELAY, Activity, Firing, Order, ScheduledInput
+from dawam.workflows.payloads import RELAY, Activity, Firing, OperationRequest, ScheduledInput
 
 _SENDING = (Activity.DELIVER, Activity.FIRE)
 _BLOCKING_SECONDS = 1
@@ -57,7 +57,7 @@ async def parents(connection: Connection, session: str) -> AsyncIterator[str]:
         yield session
 
 
-class Family(Interceptor):
+class SessionTreeFilter(Interceptor):
     def __init__(self, connection: Connection, session: str, *, paused: bool) -> None:
         """While `paused`, the family's own requests and operations are not started either."""
         self._connection = connection
@@ -125,6 +125,6 @@ def _addressee(arguments: Sequence[Any]) -> object:
 
 
 def _starts_work(input: ExecuteActivityInput) -> bool:
-    if isinstance(order := input.args[0], Order):
+    if isinstance(order := input.args[0], OperationRequest):
         return not order.cancel
-    return activity.info().activity_type in (Activity.ASK, Activity.CONFIGURE, Activity.SURVEY, Activity.FIRE)
+    return activity.info().activity_type in (Activity.ASK, Activity.CONFIGURE, Activity.INSPECT, Activity.FIRE)

@@ -21,7 +21,7 @@ from dawam.session.settings.configuration import RuleLists
 from dawam.session.settings.fields import Policy, SettingsPatch
 from dawam.session.state import State
 from dawam.session.subagents.protocol import check_session_id
-from dawam.store.log.reader import Tail
+from dawam.store.log.reader import SessionView
 
 from .checkpoints.taking import Snapshots
 from .hosting import Hosting, leave_trace, local_file, used_in
@@ -87,7 +87,7 @@ class Target:
 
     connection: Connection
     session: str
-    tail: Tail
+    view: SessionView
     """The session as it stood when it was found."""
     queue: str
     hosting: Hosting | None
@@ -105,7 +105,7 @@ class Target:
     @property
     def model(self) -> str | None:
         """The one that the next input is for."""
-        return self.tail.state.settings.after_inputs(self.settings).model or self.connection.config.model
+        return self.view.state.settings.after_inputs(self.settings).model or self.connection.config.model
 
     async def is_served(self) -> bool:
         return await is_served(self.connection, self.session, self.queue)
@@ -121,7 +121,11 @@ class Target:
         Call this before any worker starts here, so that a tighter rule reaches calls that have not started.
         """
         # What is chosen for a resume, or for this machine's own worker, is meant for the unfinished task too.
-        if self.settings and self.tail.state.unanswered and (self.hosting or isinstance(message, inbox.ControlInput)):
+        if (
+            self.settings
+            and self.view.state.inputs.unanswered
+            and (self.hosting or isinstance(message, inbox.ControlInput))
+        ):
             await self.send(sending.control(inbox.ChangeSettings(settings=self.settings)))
         await self.send(sending.with_settings(message, self.settings))
 
@@ -156,7 +160,7 @@ class Target:
     def _note_use(self) -> None:
         """Leave a trace for `latest_session`, which goes by the times of these files."""
         config = self.connection.config
-        if not self.hosting or _is_remote(self.settings, self.tail.state):
+        if not self.hosting or _is_remote(self.settings, self.view.state):
             leave_trace(config, self.session, (self.choices.workspace or Path()).expanduser().resolve())
         for path in (local_file(config, self.session, "json"), local_file(config, self.session, "from")):
             if path.exists():
@@ -164,14 +168,14 @@ class Target:
 
     def _check_worker(self, hosting: Hosting, *, can_ask: bool) -> None:
         worker = SessionWorker(self.connection, hosting, self.queue)
-        kept = self.tail.state.settings
+        kept = self.view.state.settings
         settings = kept.after_inputs(self.settings)
         is_remote = settings.operations_queue
         # The tools of MCP servers are known only later, when the worker checks the rules again.
         if not (is_remote or self.connection.config.mcp_config or hosting.mcp_servers):
             worker.check_rules([rule for rules in self.choices.rules.values() for rule in rules])
         if not (is_remote or can_ask):
-            worker.require_sandbox(restrictions.on_calls(settings, kept.host_rules))
+            worker.require_sandbox(restrictions.on_calls(settings, kept.worker_rules))
 
     async def _unmet_worker_settings(self) -> list[str]:
         earlier = await Hosting.recall(self.connection, self.session) if self.hosting else None
@@ -210,7 +214,7 @@ class Target:
 
     async def _open_children(self, session: str) -> list[str]:
         with self.connection.explaining():
-            calls = (await self.connection.logs.tail(session)).state.calls.values()
+            calls = (await self.connection.logs.view(session)).state.calls.open.values()
         children = [call.child.session for call in calls if call.child and call.child.session and not call.ended]
         return [child for child in children if (await sending.locate(self.connection, child)).is_open]
 
@@ -223,8 +227,8 @@ async def find_target(
     check_session_id(session)
     earlier = await Hosting.recall(connection, session)
     with connection.explaining():
-        tail, found = await connection.logs.tail(session), await sending.locate(connection, session)
-    settings = _settings_to_send(choices, tail.state, connection.config.session_defaults(only_chosen=True))
+        view, found = await connection.logs.view(session), await sending.locate(connection, session)
+    settings = _settings_to_send(choices, view.state, connection.config.session_defaults(only_chosen=True))
     worker_settings = _worker_settings(choices, earlier, connection.config)
     connection = replace(connection, config=connection.config.changed(**worker_settings))
     queue = (
@@ -240,7 +244,7 @@ async def find_target(
     if may_serve:
         hosting = Hosting(
             session=session,
-            workspace=_local_workspace(settings, tail.state, earlier),
+            workspace=_local_workspace(settings, view.state, earlier),
             folder=earlier.folder if earlier and not choices.worker_settings.get("tools") else str(Path.cwd()),
             settings=worker_settings,
             attended=True if choices.attended or (earlier and earlier.attended) else None,
@@ -253,7 +257,7 @@ async def find_target(
         check_name(hosting.workspace, "the workspace")
         check_name(hosting.folder, "the current folder")
     snapshots = Snapshots(connection, session, hosting, notify) if checkpoints else None
-    return Target(connection, session, tail, queue, hosting, settings, choices, snapshots)
+    return Target(connection, session, view, queue, hosting, settings, choices, snapshots)
 
 
 async def latest_session(connection: Connection, workspace: Path) -> str:

@@ -15,7 +15,7 @@ from dawam.session.settings.rule_checks import misspelt_rules
 from dawam.worker import Worker
 
 from .hosting import Hosting
-from .session_tree import Family
+from .session_tree import SessionTreeFilter
 
 
 class SessionWorker(Worker):
@@ -31,7 +31,7 @@ class SessionWorker(Worker):
         self._mcp_servers = hosting.mcp_servers or {}
         self._given_rules = hosting.replaced_rules or RuleLists()
         super().__init__(Client(hosted, queue), workspace=hosting.workspace)
-        self._filters += [Family(connection, hosting.session, paused=False), *interceptors]
+        self._filters += [SessionTreeFilter(connection, hosting.session, paused=False), *interceptors]
 
     def check_rules(self, rules: Collection[str]) -> None:
         """Refuse an approval rule that names none of this worker's tools."""
@@ -44,7 +44,7 @@ class SessionWorker(Worker):
             raise NoSandboxError(self._no_sandbox)
 
 
-class Caretaker(Worker):
+class ControlOnlyWorker(Worker):
     """Takes controls and cancels calls. It starts nothing, since it may lack the session's keys and sandbox."""
 
     _given_rules = RuleLists()
@@ -63,4 +63,4 @@ class Caretaker(Worker):
         }
         bare = connection.config.model_copy(update=nothing)
         super().__init__(Client(replace(connection, config=bare), queue), workspace="/")
-        self._filters.append(Family(connection, session, paused=True))
+        self._filters.append(SessionTreeFilter(connection, session, paused=True))

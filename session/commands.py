@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from .calls.operations import Outcome
-from .calls.state import Job
+from .calls.state import OpenOperation
 from .inputs import queue
 from .inputs.inbox import ForkAt
 from .log.items import Compacted, CompactionCause, ForkPoint, Remedy, Responded
@@ -44,7 +44,7 @@ class Check(Record):
 @dataclass(frozen=True)
 class Operate:
     call_id: str
-    job: Job
+    open_op: OpenOperation
     cancel: bool
     summary: str
     in_background: bool = False
@@ -55,7 +55,7 @@ class Preview:
     """Ask the host how a held call would change its file."""
 
     call_id: str
-    job: Job
+    open_op: OpenOperation
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Spawn:
 
 
 @dataclass(frozen=True)
-class Attend:
+class MonitorChild:
     """Make up for bulletins that did not get through, and notice a child that was terminated."""
 
     call_id: str
@@ -78,7 +78,7 @@ class Attend:
     session: str
 
 
-Command = Configure | Ask | Check | Operate | Preview | Rewind | Spawn | Attend
+Command = Configure | Ask | Check | Operate | Preview | Rewind | Spawn | MonitorChild
 
 
 class Resolution(Record):
@@ -155,22 +155,22 @@ def commands(state: State) -> dict[str, Command]:
     wanted: dict[str, Command] = {}
     if configure := pending_change(state):
         wanted[f"settings {configure}"] = configure
-    if state.turn:
-        wanted[f"turn {state.turn.number}"] = Ask(state.turn.number, state.turn.compaction)
+    if state.turns.current:
+        wanted[f"turn {state.turns.current.number}"] = Ask(state.turns.current.number, state.turns.current.compaction)
     if check := pending_check(state):
-        wanted[f"check {state.checking}"] = check
-    if state.forking and isinstance(state.forking.control, ForkAt) and not state.is_ending_calls:
+        wanted[f"check {state.turns.checking}"] = check
+    if state.forking and isinstance(state.forking.control, ForkAt) and not state.calls.are_ending:
         wanted[f"fork {state.forking.seq}"] = Rewind(state.forking.control.at)
     for operate in _operations(state)[:MAX_RUNNING_OPERATIONS]:
-        wanted[f"operation {operate.job.operation.id} {operate.job.since} {operate.cancel}"] = operate
-    for call_id in [call_id for call_id, call in state.calls.items() if call.awaits_diff][:_MOST_PREVIEWS]:
-        job = state.calls[call_id].jobs[0]
-        wanted[f"diff {job.operation.id}"] = Preview(call_id, job)
-    for call_id, call in state.calls.items():
-        if call.child and call.child.granted and call.waiting_job:
-            operation = call.waiting_job.operation.id
+        wanted[f"operation {operate.open_op.id} {operate.open_op.since} {operate.cancel}"] = operate
+    for call_id in [call_id for call_id, call in state.calls.open.items() if call.awaits_diff][:_MOST_PREVIEWS]:
+        open_op = state.calls.open[call_id].operations[0]
+        wanted[f"diff {open_op.id}"] = Preview(call_id, open_op)
+    for call_id, call in state.calls.open.items():
+        if call.child and call.child.granted and call.waiting_operation:
+            operation = call.waiting_operation.id
             if call.child.session:
-                wanted[f"attend {operation}"] = Attend(call_id, operation, call.child.session)
+                wanted[f"attend {operation}"] = MonitorChild(call_id, operation, call.child.session)
             else:
                 wanted[f"spawn {operation}"] = Spawn(call_id, operation)
     return wanted
@@ -179,28 +179,33 @@ def commands(state: State) -> dict[str, Command]:
 def _operations(state: State) -> list[Operate]:
     """Those to watch or cancel now."""
     sent = [
-        Operate(call_id, job, call.cancelling, f"{call.tool}: {call.preview}", calls is state.background)
-        for calls in (state.calls, state.background)
+        Operate(call_id, open_op, call.cancelling, f"{call.tool}: {call.preview}", calls is state.calls.background)
+        for calls in (state.calls.open, state.calls.background)
         for call_id, call in calls.items()
-        for job in call.jobs
-        if job.host and not (job.outcome or job.wait) and not _follows_a_change(state, call_id, job)
+        for open_op in call.operations
+        if open_op.host and not (open_op.outcome or open_op.wait) and not _follows_a_change(state, call_id, open_op)
     ]
-    first_in_order = min((one.job.since for one in sent if one.job.operation.in_order), default=math.inf)
-    return [one for one in sent if one.job.since <= first_in_order or one.cancel or one.in_background]
+    first_in_order = min((one.open_op.since for one in sent if one.open_op.operation.in_order), default=math.inf)
+    return [one for one in sent if one.open_op.since <= first_in_order or one.cancel or one.in_background]
 
 
-def _follows_a_change(state: State, call_id: str, job: Job) -> bool:
+def _follows_a_change(state: State, call_id: str, open_op: OpenOperation) -> bool:
     """Whether an earlier call of the same response has yet to change the same file."""
-    if not job.operation.file or state.calls[call_id].cancelling:
+    if not open_op.operation.file or state.calls.open[call_id].cancelling:
         return False
-    earlier = [state.calls[other] for other in takewhile(lambda other: other != call_id, state.calls)]
-    jobs = [one for call in earlier if call.turn == state.calls[call_id].turn and not call.ended for one in call.jobs]
-    return any(one.operation.file == job.operation.file and not one.outcome for one in jobs)
+    earlier = [state.calls.open[other] for other in takewhile(lambda other: other != call_id, state.calls.open)]
+    operations = [
+        one
+        for call in earlier
+        if call.turn == state.calls.open[call_id].turn and not call.ended
+        for one in call.operations
+    ]
+    return any(one.operation.file == open_op.operation.file and not one.outcome for one in operations)
 
 
 def pending_check(state: State) -> Check | None:
     schema = state.configuration.settings.output_schema if state.configuration else None
-    return Check(reply=state.reply, output_schema=schema) if state.checking and schema is not None else None
+    return Check(reply=state.turns.reply, output_schema=schema) if state.turns.checking and schema is not None else None
 
 
 def pending_change(state: State) -> Configure | None:
@@ -209,18 +214,18 @@ def pending_change(state: State) -> Configure | None:
     A control goes first, since it may correct what the others would fail on. Then comes what the inputs in the
     conversation need, then a queued or parked input, and last a deploy, which any of those would take up on the way.
     """
-    if state.closed or not state.takes_mail:
+    if state.closed or not state.reads_inputs:
         return None
     settings = state.settings
     if change := settings.first_change():
         return Configure(*change, state.overrides)
-    if settings.requested is not None and (state.busy or state.compaction):
+    if settings.requested is not None and (state.busy or state.context.compaction):
         return Configure(None, settings.requested, state.overrides)
     if entry := queue.to_resolve(state):
         patch = settings.to_resolve(settings.sent_with(entry.input))
         return Configure(entry.input.id, patch, queue.overrides_of(state, entry.input))
-    if (overrides := queue.to_unpark(state)) is not None:
+    if (overrides := queue.to_unsuspend(state)) is not None:
         return Configure(None, settings.requested or {}, overrides)
-    if state.outdated and state.busy:
+    if state.has_old_deploy and state.busy:
         return Configure(None, {}, state.overrides)
     return None

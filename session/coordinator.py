@@ -24,20 +24,21 @@ The rules:
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
+from pydantic import Field
+
 from .budget import spending
 from .budget.limits import limit_reached
 from .calls import background
 from .calls.lifecycle import Calls, Tools
 from .calls.operations import Outcome
-from .calls.state import Answer
 from .commands import (
     Ask,
-    Attend,
     Check,
     Configure,
     Event,
     Failure,
     HostAway,
+    MonitorChild,
     Operate,
     Preview,
     Resolution,
@@ -51,9 +52,10 @@ from .commands import (
 )
 from .inputs import inbox
 from .inputs.admission import Admission
-from .inputs.inbox import Mail
+from .inputs.inbox import Incoming
 from .inputs.pending import awaits_images, is_new
 from .inputs.replies import Replies
+from .inputs.state import Answer
 from .log import items as log
 from .log.draft import Draft
 from .log.forks import record_fork, with_sandbox
@@ -61,10 +63,10 @@ from .log.gaps import Loss, record_gap
 from .record import Record
 from .settings import restrictions
 from .settings.fields import SettingsPatch
-from .signals import Post, ReplyPost, to_children, to_parent
+from .signals import OutgoingSignal, ReplySignal, to_children, to_parent
 from .state import State
 from .subagents.children import Children
-from .subagents.protocol import Brief, Bulletin, Diff, Terms
+from .subagents.protocol import Bulletin, ChildArguments, ChildLimits, Diff
 from .turns import repeats
 from .turns.lifecycle import MAX_NUDGES, Turns
 
@@ -89,7 +91,7 @@ class Opening(Record):
 
     settings: SettingsPatch
     gap: bool = False
-    brief: Brief | None = None
+    child_arguments: ChildArguments | None = Field(None, alias="brief")
     loss: Loss | None = None
     """What is known of the gap."""
     after: str | None = None
@@ -107,62 +109,70 @@ class Coordinator:
         self._turns = Turns(self._log, self._calls)
         self._children = Children(self._log, self._calls, self._admission)
         self._replies = Replies(self._log)
-        self._has_parent, self._is_orphan = state.answers_to_parent, False
+        self._has_parent, self._is_orphan = state.tree.answers_to_parent, False
         self._now = self._log.now
         self.items = self._log.items
         self.outcome = self._state
         """The state with those items."""
 
-    def open(self, task_queue: str, opening: Opening, mail: Sequence[Mail], seen: Container[str]) -> list[Mail]:
+    def open(
+        self, task_queue: str, opening: Opening, incoming: Sequence[Incoming], seen: Container[str]
+    ) -> list[Incoming]:
         """Open the session if it is due, and return the mail to go on with.
 
         The settings of the input that opens a session become those of the opening, unless earlier inputs are still to
         be answered. If they are wrong, they then fail every input until they are corrected.
         """
-        state, mail, loss = self._state, list(mail), opening.loss or Loss()
-        if opening.brief and not state.seq:
+        state, incoming, loss = self._state, list(incoming), opening.loss or Loss()
+        if opening.child_arguments and not state.seq:
             self._log.add(log.Opened(task_queue=task_queue, settings=opening.settings))
-            self._children.begin(opening.brief)
+            self._children.begin(opening.child_arguments)
             self._has_parent = True
             if opening.gap:
                 record_gap(self._log, self._calls, loss)
-            return mail
-        new = [index for index, one in enumerate(mail) if is_new(state, one, seen) and not isinstance(one, Terms)]
+            return incoming
+        new = [
+            index for index, one in enumerate(incoming) if is_new(state, one, seen) and not isinstance(one, ChildLimits)
+        ]
         if state.closed:
-            new = [index for index in new if not self._is_refused(mail[index])]
+            new = [index for index in new if not self._is_refused(incoming[index])]
             if not new:
-                return mail
-        settings = {} if opening.brief else opening.settings
-        if new and not (state.unanswered or state.queued):
-            first = mail[new[0]]
+                return incoming
+        settings = {} if opening.child_arguments else opening.settings
+        if new and not (state.inputs.unanswered or state.inputs.queued):
+            first = incoming[new[0]]
             own = inbox.settings_of(first)
             if isinstance(first, inbox.ExternalInput | inbox.ControlInput) and not first.overrides:
-                mail[new[0]] = first.model_copy(update={"settings": None})
+                incoming[new[0]] = first.model_copy(update={"settings": None})
             elif inbox.are_valid(own):
                 # The input may be rejected for another fault, and must then leave nothing behind but restrictions.
                 own = restrictions.tightening(state.settings.restrictions({}), own)
             settings = settings | own
         # A request that is aborted counts by that item.
-        is_sent_again = state.turn and not opening.gap and not (new and _is_fork(mail[new[0]]))
+        is_sent_again = state.turns.current and not opening.gap and not (new and _is_fork(incoming[new[0]]))
         cut_off = spending.estimate(state) if is_sent_again else loss.spent
         self._log.add(log.Opened(task_queue=task_queue, settings=settings, cut_off=cut_off))
-        if state.turn and is_sent_again and (spent := spending.budget_spent(state, state.overrides)):
-            self._log.add(log.Aborted(cause="error", message=spent, turn=state.turn.number))
+        if state.turns.current and is_sent_again and (spent := spending.budget_spent(state, state.overrides)):
+            self._log.add(log.Aborted(cause="error", message=spent, turn=state.turns.current.number))
         if opening.gap:
             record_gap(self._log, self._calls, loss)
-        return mail
+        return incoming
 
     def hear(self, bulletin: Bulletin) -> None:
         self._children.hear(bulletin)
 
-    def undelivered(self, post: Post, why: str) -> None:
-        if isinstance(post, ReplyPost):
-            self._replies.undelivered(post, why)
-        elif isinstance(post.message, Bulletin):
+    def undelivered(self, signal: OutgoingSignal, why: str) -> None:
+        if isinstance(signal, ReplySignal):
+            self._replies.undelivered(signal, why)
+        elif isinstance(signal.message, Bulletin):
             self._is_orphan = True
 
     def step(
-        self, events: Iterable[Event], mail: Sequence[Mail], seen: Container[str], recalled: Mapping[str, Answer]
+        self,
+        events: Iterable[Event],
+        incoming: Sequence[Incoming],
+        seen: Container[str],
+        recalled: Mapping[str, Answer],
     ) -> int:
         """Decide, and return how much of the mail was taken.
 
@@ -172,39 +182,41 @@ class Coordinator:
             self._handle(event)
         taken = 0
         # An input whose images have not been screened is left for the next step, which screens them.
-        while taken < len(mail) and self._state.takes_mail and not awaits_images(self._state, mail[taken]):
-            self._take(mail[taken], seen)
-            self._replies.note(mail[taken], recalled)
+        while taken < len(incoming) and self._state.reads_inputs and not awaits_images(self._state, incoming[taken]):
+            self._take(incoming[taken], seen)
+            self._replies.note(incoming[taken], recalled)
             taken += 1
         self._advance()
         self._replies.send_settled()
         return taken
 
-    def posts(self) -> list[Post]:
+    def outgoing(self) -> list[OutgoingSignal]:
         """The replies of this step, and all that the parent and the children should have heard by now."""
         state = self._state
-        return [*self._replies.posts, *to_children(state), *(to_parent(state) if self._has_parent else ())]
+        return [*self._replies.outgoing, *to_children(state), *(to_parent(state) if self._has_parent else ())]
 
-    def _take(self, mail: Mail, seen: Container[str]) -> None:
-        if isinstance(mail, Terms):
-            self._children.obey(mail)
-        elif is_new(self._state, mail, seen):
-            self._admission.take(mail)
+    def _take(self, incoming: Incoming, seen: Container[str]) -> None:
+        if isinstance(incoming, ChildLimits):
+            self._children.obey(incoming)
+        elif is_new(self._state, incoming, seen):
+            self._admission.take(incoming)
 
     def deadline(self) -> float | None:
         """When the next step is due even if nothing happens."""
         state = self._state
-        if state.closed or not state.takes_mail:
+        if state.closed or not state.reads_inputs:
             return None
-        only_grace_holds_turn = (state.wants_turn or state.compaction) and not _is_held_up(state)
+        only_grace_holds_turn = (state.wants_turn or state.context.compaction) and not _is_held_up(state)
         grace = _grace_ends(state) if only_grace_holds_turn else None
-        waits = [job.until for call in state.calls.values() for job in call.jobs if not job.outcome]
+        waits = [
+            open_op.until for call in state.calls.open.values() for open_op in call.operations if not open_op.outcome
+        ]
         return min(filter(None, (grace, _reminder_due(state), _time_budget_ends(state), *waits)), default=None)
 
-    def _is_refused(self, mail: Mail) -> bool:
-        if isinstance(mail, inbox.ControlInput):
-            return self._admission.refusal(mail.payload) is not None
-        return isinstance(mail, inbox.Malformed)
+    def _is_refused(self, incoming: Incoming) -> bool:
+        if isinstance(incoming, inbox.ControlInput):
+            return self._admission.refusal(incoming.payload) is not None
+        return isinstance(incoming, inbox.Malformed)
 
     # Events
 
@@ -214,22 +226,22 @@ class Coordinator:
         match event.command, event.result:
             case Configure() as command, Resolution() | Failure() as result if command == pending_change(state):
                 self._admission.configured(command, result)
-            case Ask(turn=number), result if state.turn and state.turn.number == number:
+            case Ask(turn=number), result if state.turns.current and state.turns.current.number == number:
                 assert isinstance(result, log.Responded | log.Compacted | Failure)
                 self._turns.end(result)
             case Check() as command, Verdict() as verdict if command == pending_check(state) and _is_answered(state):
                 self._judge(verdict)
-            case Check(), Failure(message=message) if state.checking:
-                self._log.answer(state.working, "failed", message)
-            case Operate(call_id=call_id, job=job), Outcome() as outcome:
-                self._calls.operated(call_id, job.operation.id, outcome)
-            case Operate(call_id=call_id, job=job), HostAway() as away:
-                self._calls.reassign(call_id, job.operation.id, away)
-            case Preview(call_id=call_id, job=job), Diff() | Failure() as result:
-                self._calls.previewed(call_id, job.operation.id, result)
+            case Check(), Failure(message=message) if state.turns.checking:
+                self._log.answer(state.inputs.working, "failed", message)
+            case Operate(call_id=call_id, open_op=open_op), Outcome() as outcome:
+                self._calls.operated(call_id, open_op.id, outcome)
+            case Operate(call_id=call_id, open_op=open_op), HostAway() as away:
+                self._calls.reassign(call_id, open_op.id, away)
+            case Preview(call_id=call_id, open_op=open_op), Diff() | Failure() as result:
+                self._calls.previewed(call_id, open_op.id, result)
             case Spawn(call_id=call_id), Started(session=session):
                 self._children.started(call_id, session)
-            case Spawn(call_id=call_id) | Attend(call_id=call_id), Failure(message=message):
+            case Spawn(call_id=call_id) | MonitorChild(call_id=call_id), Failure(message=message):
                 self._calls.end_wait(call_id, Outcome(state="failed", error=message))
             case Rewind(), Rewound() as rewound if state.forking:
                 fork = state.forking.control
@@ -245,11 +257,11 @@ class Coordinator:
     def _judge(self, verdict: Verdict) -> None:
         state, problem = self._state, verdict.problem
         if problem is None:
-            self._log.answer(state.working, "answered", verdict.answer)
-        elif state.corrections < MAX_CORRECTIONS:
+            self._log.answer(state.inputs.working, "answered", verdict.answer)
+        elif state.task.corrections < MAX_CORRECTIONS:
             self._log.add(log.Note(cause="correction", text=CORRECTION.format(problem)))
         else:
-            self._log.answer(state.working, "failed", f"the answer does not meet the output schema: {problem}")
+            self._log.answer(state.inputs.working, "failed", f"the answer does not meet the output schema: {problem}")
 
     # What follows from the state
 
@@ -258,14 +270,14 @@ class Coordinator:
         self._calls.end_overdue_waits()
         self._children.advance()
         self._calls.settle()
-        if state.takes_mail and not state.closed:
+        if state.reads_inputs and not state.closed:
             self._work()
         self._children.reserve_requests()
         self._children.close_if_done(is_orphan=self._is_orphan)
         self._admission.answer_controls()
-        if state.stopping == "now" and not state.is_ending_calls:
+        if state.stopping == "now" and not state.calls.are_ending:
             self._log.add(log.Closed(reason="stop"))
-        elif state.stopping == "when-idle" and state.idle and state.background:
+        elif state.stopping == "when-idle" and state.idle and state.calls.background:
             background.cancel_all(self._log)
         elif state.stopping == "when-idle" and state.idle:
             self._log.add(log.Closed(reason="stop-when-idle"))
@@ -297,14 +309,14 @@ class Coordinator:
             return False
         elif state.wants_turn and (limit := limit_reached(state)):
             self._reach_limit(limit)
-        elif state.wants_turn and state.repeats.is_hopeless:
+        elif state.wants_turn and state.task.repeats.is_hopeless:
             why = "the model keeps making calls that fail in the same way or cannot be run. The log has their errors"
-            self._log.answer(state.working + state.waiting, "failed", why)
-        elif state.wants_turn and state.repeats.count >= repeats.TOLD_AT and not state.repeats.told:
-            self._log.add(log.Note(cause="repeat", text=_REPEATING.format(state.repeats.count)))
-        elif state.compact_controls and (spent := spending.budget_spent(state, state.overrides)):
-            self._log.answer([control.id for control in state.compact_controls], "failed", spent)
-        elif state.compaction or state.wants_turn:
+            self._log.answer(state.inputs.working + state.inputs.waiting, "failed", why)
+        elif state.wants_turn and state.task.repeats.count >= repeats.TOLD_AT and not state.task.repeats.told:
+            self._log.add(log.Note(cause="repeat", text=_REPEATING.format(state.task.repeats.count)))
+        elif state.inputs.compact_controls and (spent := spending.budget_spent(state, state.overrides)):
+            self._log.answer([control.id for control in state.inputs.compact_controls], "failed", spent)
+        elif state.context.compaction or state.wants_turn:
             self._turns.start_next()
         else:
             return False
@@ -313,60 +325,62 @@ class Coordinator:
     def _answer(self) -> bool:
         """Make the last reply the answer if it can be one, and say whether anything was done."""
         state = self._state
-        is_empty = state.is_cut_off or not state.reply.strip()
-        if is_empty and state.nudges < MAX_NUDGES:
+        is_empty = state.turns.is_cut_off or not state.turns.reply.strip()
+        if is_empty and state.task.nudges < MAX_NUDGES:
             self._log.add(log.Note(cause="empty", text=_EMPTY))
         elif is_empty:
-            self._log.answer(state.working, "failed", f"the model's reply was empty {MAX_NUDGES + 1} times in a row")
+            self._log.answer(
+                state.inputs.working, "failed", f"the model's reply was empty {MAX_NUDGES + 1} times in a row"
+            )
         elif not state.configuration or state.configuration.settings.output_schema is None:
-            self._log.answer(state.working, "answered", state.reply)
-        elif state.checking:
+            self._log.answer(state.inputs.working, "answered", state.turns.reply)
+        elif state.turns.checking:
             return False
         else:
             self._log.add(log.Checking())
         return True
 
     def _reach_limit(self, text: str) -> None:
-        self._log.answer(self._state.working + self._state.waiting, "limit", text)
+        self._log.answer(self._state.inputs.working + self._state.inputs.waiting, "limit", text)
 
 
-def _is_fork(mail: Mail) -> bool:
-    return isinstance(mail, inbox.ControlInput) and isinstance(mail.payload, inbox.ForkAt)
+def _is_fork(incoming: Incoming) -> bool:
+    return isinstance(incoming, inbox.ControlInput) and isinstance(incoming.payload, inbox.ForkAt)
 
 
 def _is_answered(state: State) -> bool:
     """Whether the last reply is the answer to the inputs being worked on."""
-    return bool(state.working) and not (state.turn or state.news or state.own_calls)
+    return bool(state.inputs.working) and not (state.turns.current or state.turns.has_unseen_results or state.own_calls)
 
 
 def _is_held_up(state: State) -> bool:
     """Whether the next turn or limit must wait. Whoever hears of a spent budget may take the tree's worker away."""
-    is_stopping_agents = any(call.child and call.why_cancelled and not call.ended for call in state.calls.values())
-    return bool(state.turn or pending_change(state) or is_stopping_agents or spending.awaits_room(state))
+    is_stopping_agents = any(call.child and call.why_cancelled and not call.ended for call in state.calls.open.values())
+    return bool(state.turns.current or pending_change(state) or is_stopping_agents or spending.awaits_room(state))
 
 
 def _grace_ends(state: State) -> float:
     calls = state.own_calls
-    ends = max((call.started + GRACE for call in calls if call.turn == state.turns), default=0)
+    ends = max((call.started + GRACE for call in calls if call.turn == state.turns.count), default=0)
     starts = [call.started for call in calls if call.running]
-    if state.most_calls <= MANY_CALLS or state.waiting or not starts:
+    if state.calls.most_open <= MANY_CALLS or state.inputs.waiting or not starts:
         return ends
     # The longer the calls have taken, the further apart their results lie. The fewer are left, the less a wait saves.
-    pause = min(max((state.last_result_at - max(starts)) / 2, GRACE), len(starts) * GRACE, LONGEST_GATHERING)
-    return max(ends, state.last_result_at + pause)
+    pause = min(max((state.calls.last_result_at - max(starts)) / 2, GRACE), len(starts) * GRACE, LONGEST_GATHERING)
+    return max(ends, state.calls.last_result_at + pause)
 
 
 def _reminder_due(state: State) -> float | None:
-    is_asleep = state.working and not state.turn and not state.wants_turn
+    is_asleep = state.inputs.working and not state.turns.current and not state.wants_turn
     starts = [call.released or call.started for call in state.own_calls if call.running and not call.child]
     if not (is_asleep and starts):
         return None
-    newest_has_run = state.quiet_since - max(starts)
-    return state.quiet_since + min(max(REMINDER, REMINDER_GROWTH * newest_has_run), LONGEST_SLEEP)
+    newest_has_run = state.turns.quiet_since - max(starts)
+    return state.turns.quiet_since + min(max(REMINDER, REMINDER_GROWTH * newest_has_run), LONGEST_SLEEP)
 
 
 def _time_budget_ends(state: State) -> float | None:
     if not state.busy or pending_change(state):
         return None
     seconds = state.settings.restrictions(state.overrides).get("max_seconds")
-    return seconds and state.task_started + seconds
+    return seconds and state.task.started + seconds

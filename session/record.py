@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.alias_generators import to_snake
 
 from .errors import VersionError
 
@@ -13,7 +14,10 @@ Migration = Callable[[dict[str, Any]], dict[str, Any]]
 class Record(BaseModel):
     """An immutable value. Its JSON leaves out what is None, so only None may be an optional field's default."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    # A field whose Python name has changed keeps its stored name as an alias.
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, validate_by_name=True, serialize_by_alias=True
+    )
 
     public: ClassVar[bool] = False
     """Whether clients that know nothing of Dawam read or write it, so that it must stay plain JSON, nulls and all."""
@@ -26,6 +30,17 @@ class Record(BaseModel):
 
     def to_json(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_none=not self.public)
+
+
+class StatePart(Record):
+    """One concern's share of a session's `State`. It changes in place, so the coordinator works on a draft."""
+
+    model_config = ConfigDict(frozen=False)
+
+    def draft(self) -> Self:
+        """A copy that can change on its own. What the lists and dicts hold is immutable, so it is shared."""
+        containers = {name: value.copy() for name, value in vars(self).items() if isinstance(value, dict | list)}
+        return self.model_copy(update=containers)
 
 
 class Versioned(Record):
@@ -42,7 +57,7 @@ class Versioned(Record):
         current = cls.model_fields["v"].default
         if not isinstance(data, dict) or data.get("v", current) == current:
             return data
-        check_version(data["v"], [*cls.migrations, current], f"the stored {cls.__name__.lower()}")
+        check_version(data["v"], [*cls.migrations, current], f"the stored {to_snake(cls.__name__).replace('_', ' ')}")
         for version in range(data["v"], current):
             data = cls.migrations[version](data)
         return data | {"v": current}

@@ -13,16 +13,16 @@ from pydantic import Field
 
 from .budget import spending
 from .calls.operations import Outcome
-from .calls.state import Answer
 from .inputs import inbox
 from .inputs.interim import is_at_rest
+from .inputs.state import Answer
 from .log.items import AnswerState
 from .record import Record
 from .settings import restrictions
 from .settings.fields import SettingsPatch
 from .state import State
 from .status import calls_of
-from .subagents.protocol import FROM_PARENT, Bulletin, Terms
+from .subagents.protocol import FROM_PARENT, Bulletin, ChildLimits
 from .text import digest
 
 MAX_REPLY_BYTES = 256 * 1024
@@ -52,59 +52,59 @@ class Reply(Record):
         return self.model_copy(update={"text": "", "truncated": self.truncated or bool(self.text)})
 
 
-class ReplyPost(Record):
+class ReplySignal(Record):
     to: inbox.ReplyTo
     reply: Reply
 
 
-class TreePost(Record):
+class TreeSignal(Record):
     session: str
-    message: Annotated[inbox.ControlInput | Terms | Bulletin, Field(discriminator="type")]
+    message: Annotated[inbox.ControlInput | ChildLimits | Bulletin, Field(discriminator="type")]
 
     @property
     def key(self) -> tuple[str, str]:
         """A later post with the same key takes the place of this one."""
         return self.session, self.message.id if isinstance(self.message, inbox.ControlInput) else self.message.type
 
-    def repeats(self, earlier: "TreePost") -> bool:
+    def repeats(self, earlier: "TreeSignal") -> bool:
         message = self.message
         return message.says_the_same(earlier.message) if isinstance(message, Bulletin) else self == earlier
 
 
-Post = ReplyPost | TreePost
+OutgoingSignal = ReplySignal | TreeSignal
 
 
 def relayed_id(input_id: str) -> str:
     return FROM_PARENT + digest(input_id)
 
 
-def to_children(state: State) -> list[TreePost]:
-    posts, reserved = [], spending.by_call(state.reserved)
-    for call_id, call in state.calls.items():
-        child, job = call.child, call.waiting_job
-        if not (child and child.session and child.granted and job and state.task_queue):
+def to_children(state: State) -> list[TreeSignal]:
+    outgoing, reserved = [], spending.by_call(state.budget.reserved)
+    for call_id, call in state.calls.open.items():
+        child, open_op = call.child, call.waiting_operation
+        if not (child and child.session and child.granted and open_op and state.task_queue):
             continue
-        messages: list[inbox.ControlInput | Terms] = []
-        if child.grants or call_id in reserved or state.changed_at > child.granted:
+        messages: list[inbox.ControlInput | ChildLimits] = []
+        if child.grants or call_id in reserved or state.tree.changed_at > child.granted:
             bounds = _handed_down(state.settings.restrictions(call.overrides, accepted_only=True))
             holding = _handed_down(state.settings.restrictions(call.overrides))
-            terms = Terms(
-                operation=job.operation.id,
+            child_limits = ChildLimits(
+                operation=open_op.id,
                 bounds=bounds,
                 tentative=None if holding == bounds else holding,
                 task_queue=state.task_queue,
                 grants=child.grants,
                 reserved=tuple(name.partition("/")[2] for name in reserved.get(call_id, ())) or None,
             )
-            messages.append(terms)
-        for input_id, one in state.under_way.items():
+            messages.append(child_limits)
+        for input_id, one in state.inputs.open_controls.items():
             if isinstance(one.control, inbox.CallControl) and one.control.call_id.startswith(f"{call_id}/"):
                 below = one.control.model_copy(update={"call_id": one.control.call_id.partition("/")[2]})
                 messages.append(inbox.ControlInput(id=relayed_id(input_id), payload=below))
         if call.cancelling:
             messages.append(STOP)
-        posts += [TreePost(session=child.session, message=message) for message in messages]
-    return posts
+        outgoing += [TreeSignal(session=child.session, message=message) for message in messages]
+    return outgoing
 
 
 def _handed_down(holding: restrictions.Restrictions) -> SettingsPatch:
@@ -113,18 +113,18 @@ def _handed_down(holding: restrictions.Restrictions) -> SettingsPatch:
     }
 
 
-def to_parent(state: State) -> list[TreePost]:
-    assert state.parent
+def to_parent(state: State) -> list[TreeSignal]:
+    assert state.tree.parent
     bulletin = bulletin_of(state)
-    has_news = bulletin.turns or bulletin.requests or bulletin.verdicts or bulletin.outcome
-    return [TreePost(session=state.parent.session, message=bulletin)] if has_news else []
+    has_anything = bulletin.turns or bulletin.requests or bulletin.verdicts or bulletin.outcome
+    return [TreeSignal(session=state.tree.parent.session, message=bulletin)] if has_anything else []
 
 
 def bulletin_of(state: State) -> Bulletin:
-    assert state.parent
+    assert state.tree.parent
     verdicts = [
         (input_id, answer.text if answer.state == "rejected" else "")
-        for input_id, answer in state.answers.items()
+        for input_id, answer in state.inputs.answers.items()
         if input_id.startswith(FROM_PARENT) and answer.state != "pending"
     ]
     calls = [one for one in calls_of(state) if one.waits_for]
@@ -133,17 +133,17 @@ def bulletin_of(state: State) -> Bulletin:
         calls.sort(key=lambda one: (one.waits_for != "slot", one.waits_for not in ("approval", "question")))
     return Bulletin(
         seq=state.seq,
-        call_id=state.parent.call_id,
-        operation=state.parent.operation,
-        session=state.parent.child,
-        spent=state.spent,
-        turns=state.turns - bool(state.turn) + state.descendants_turns,
-        doing=state.doing,
+        call_id=state.tree.parent.call_id,
+        operation=state.tree.parent.operation,
+        session=state.tree.parent.child,
+        spent=state.budget.spent,
+        turns=state.turns.count - bool(state.turns.current) + state.tree.descendants_turns,
+        doing=state.tree.doing,
         calls=tuple(calls[:_MOST_LISTED]) or None,
         rests=is_at_rest(state) or None,
         requests=spending.for_parent(state) or None,
         verdicts=dict(verdicts[-_MOST_LISTED:]) or None,
-        outcome=_outcome(state.task_answer) if state.has_returned else None,
+        outcome=_outcome(state.tree.task_answer) if state.tree.has_returned else None,
     )
 
 

@@ -2,10 +2,10 @@
 
 from typing import Literal, Self
 
-from .calls.state import Lineage, OpenCall
+from .calls.state import OpenCall
 from .log.items import AnswerState, StopReason
 from .record import Record
-from .state import State
+from .state import Lineage, State
 from .subagents.protocol import CallStatus, WaitsFor
 from .text import parse_arguments
 
@@ -52,7 +52,7 @@ class Status(Record):
     @classmethod
     def of(cls, state: State, waiting_for: str | None = None) -> Self:
         calls = calls_of(state)
-        spent, configuration = state.spent, state.configuration
+        spent, configuration = state.budget.spent, state.configuration
         settings = configuration and (configuration.settings if state.busy else state.settings.now)
         upcoming = settings if state.busy else state.settings.upcoming
         return cls(
@@ -61,11 +61,11 @@ class Status(Record):
             model=upcoming.model if settings and upcoming else None,
             workspace=settings.workspace if settings else None,
             task_queue=state.task_queue,
-            turn=state.turn.number if state.turn else None,
+            turn=state.turns.current.number if state.turns.current else None,
             running_calls=tuple(call for call in calls if call.waits_for != "approval"),
             pending_approvals=tuple(call for call in calls if call.waits_for == "approval"),
             usage=UsageStatus(
-                turns=state.turns + state.descendants_turns,
+                turns=state.turns.count + state.tree.descendants_turns,
                 input_tokens=spent.input_tokens,
                 output_tokens=spent.output_tokens,
                 cache_read_tokens=spent.cache_read_tokens,
@@ -73,10 +73,10 @@ class Status(Record):
                 cost=None if spent.unpriced_turns else spent.known_cost,
             ),
             lineage=state.lineage,
-            retries=state.retries,
+            retries=state.turns.retries,
             waiting_for=waiting_for,
-            parent=state.parent.session if state.parent else None,
-            agents=state.agents,
+            parent=state.tree.parent.session if state.tree.parent else None,
+            agents=state.tree.agents,
             labels=state.settings.labels(),
         )
 
@@ -84,8 +84,8 @@ class Status(Record):
 def calls_of(state: State) -> list[CallStatus]:
     """The open calls, each followed by those of its descendants that are held or wait, and then the background."""
     calls = []
-    for call_id, call in state.calls.items():
-        child, job = call.child, call.waiting_job
+    for call_id, call in state.calls.open.items():
+        child, open_op = call.child, call.waiting_operation
         bulletin = child.bulletin if child else None
         calls.append(
             CallStatus(
@@ -94,9 +94,9 @@ def calls_of(state: State) -> list[CallStatus]:
                 preview=call.preview,
                 started=call.started,
                 waits_for=_waits_for(call),
-                detail=_progress(call) if child else (job and job.wait and job.wait.what) or None,
+                detail=_progress(call) if child else (open_op and open_op.wait and open_op.wait.what) or None,
                 doing=bulletin.doing if bulletin else None,
-                until=job.until if job else None,
+                until=open_op.until if open_op else None,
                 child=child.session if child else None,
                 arguments=parse_arguments(call.arguments) if call.held and call.arguments is not None else None,
                 always=call.always if call.held else None,
@@ -105,7 +105,7 @@ def calls_of(state: State) -> list[CallStatus]:
             )
         )
         # Nothing can be approved or answered any more in a child that is being stopped.
-        if bulletin and job and not call.cancelling:
+        if bulletin and open_op and not call.cancelling:
             calls += [
                 one.model_copy(
                     update={"call_id": f"{call_id}/{one.call_id}", "session": one.session or bulletin.session}
@@ -114,18 +114,18 @@ def calls_of(state: State) -> list[CallStatus]:
             ]
     return calls + [
         CallStatus(call_id=call_id, tool=call.tool, preview=call.preview, started=call.started, background=True)
-        for call_id, call in state.background.items()
-        if call_id not in state.calls
+        for call_id, call in state.calls.background.items()
+        if call_id not in state.calls.open
     ]
 
 
 def _waits_for(call: OpenCall) -> WaitsFor | None:
-    job = call.waiting_job
+    open_op = call.waiting_operation
     if call.held:
         return "approval"
-    if job and call.child and not call.child.granted:
+    if open_op and call.child and not call.child.granted:
         return "slot"
-    return job.wait.on if job and job.wait else None
+    return open_op.wait.on if open_op and open_op.wait else None
 
 
 def _progress(call: OpenCall) -> str | None:

@@ -19,33 +19,33 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Literal
 
-from pydantic import FiniteFloat, ValidationError, field_validator
+from pydantic import Field, FiniteFloat, ValidationError, field_validator
 
 from .budget.spending import has_budget
 from .budget.spent import Spent
 from .calls.lifecycle import Tools
 from .commands import Command, CommandResult, Event, Operate, Preview, commands
-from .compat.workflow_v1 import Rules1
+from .compat.workflow_v1 import WorkflowV1
 from .coordinator import Coordinator, Opening
 from .inputs import inbox
-from .inputs.pending import Letter, Mailbox, Screened, Screening, screening_for, with_fetched
+from .inputs.pending import PendingInput, PendingInputs, Prefetch, Prefetched, prefetch_for, with_fetched
 from .log.items import Item
 from .record import Record, check_version
 from .settings import restrictions
 from .settings.configuration import Isolation
 from .settings.restrictions import CallRules
-from .signals import Post, TreePost
+from .signals import OutgoingSignal, TreeSignal
 from .state import State
-from .subagents.protocol import Bulletin, Terms
-from .summary import gist
+from .subagents.protocol import Bulletin, ChildLimits
+from .summary import summary_key
 
-RULES = 2
+WORKFLOW_VERSION = 2
 
 
-def check_rules(rules: int | None) -> int | None:
-    if rules is not None:
-        check_version(rules, range(1, RULES + 1), "the workflow's set of rules")
-    return rules
+def check_workflow_version(workflow_version: int | None) -> int | None:
+    if workflow_version is not None:
+        check_version(workflow_version, range(1, WORKFLOW_VERSION + 1), "the workflow")
+    return workflow_version
 
 
 class Step(Record):
@@ -56,8 +56,8 @@ class Step(Record):
     """Tells a reader of history which signals are still unread: see `Mailbox.cursor_after`."""
     due: FiniteFloat | None = None
     """When the next step is due even if nothing happens."""
-    posts: tuple[Post, ...] | None = None
-    rules: int | None = None
+    outgoing: tuple[OutgoingSignal, ...] | None = Field(None, alias="posts")
+    workflow_version: int | None = Field(None, alias="rules")
     """The rules from here on, if they have changed."""
     publish: Literal[True] | None = None
     """The session's summary is out of date after this step."""
@@ -65,103 +65,118 @@ class Step(Record):
     spent: Spent | None = None
     """Under a budget, the session's new total. The store keeps a copy, and the marker leaves it out."""
 
-    _known_rules = field_validator("rules")(check_rules)
+    _known_version = field_validator("workflow_version")(check_workflow_version)
 
 
-class Stepper:
+class StepLoop:
     def __init__(self, tools: Tools) -> None:
         self.tools = tools
         self.session = ""
         self.state = State()
         self.opening: Opening | None = None
         """How the session was started or resumed, until that is in the log."""
-        self.mailbox = Mailbox()
-        self.rules = RULES
+        self.pending_inputs = PendingInputs()
+        self.workflow_version = WORKFLOW_VERSION
         self.due: float | None = None
         self.under_way: dict[str, Command] = {}
         self._events: dict[str, Event] = {}
-        self._letters: list[Letter] = []
-        self._posted: dict[tuple[str, str], TreePost] = {}
+        self._entries: list[PendingInput] = []
+        self._sent: dict[tuple[str, str], TreeSignal] = {}
         self.bulletins: list[str] = []
         """The JSON of those that no step has taken yet."""
-        self.undelivered: list[tuple[Post, str]] = []
+        self.undelivered: list[tuple[OutgoingSignal, str]] = []
         """Posts that found no workflow, each with the cause, until a step has taken them."""
         self._published: object = None
-        self._rules_1 = Rules1()
+        self._workflow_v1 = WorkflowV1()
 
     # A step
 
     @property
     def has_work(self) -> bool:
         """Whether something other than the time calls for a step."""
-        has_mail = self.mailbox.letters and self.state.takes_mail
-        return bool(self._events or self.bulletins or self.undelivered or has_mail)
+        has_inputs = self.pending_inputs.entries and self.state.reads_inputs
+        return bool(self._events or self.bulletins or self.undelivered or has_inputs)
 
-    def next_mail(self, segment: str | None, awaited: Container[str] = ()) -> tuple[list[Letter], Screening | None]:
+    def next_inputs(
+        self, segment: str | None, awaited: Container[str] = ()
+    ) -> tuple[list[PendingInput], Prefetch | None]:
         """The letters for the next step, and what the store must be asked first. Rules 1 screened no images."""
-        letters = self.mailbox.next_letters(self.state, knows_images=self.rules > 1)
-        return letters, screening_for(letters, self.state, segment, awaited, knows_images=self.rules > 1)
+        entries = self.pending_inputs.next_entries(self.state, knows_images=self.workflow_version > 1)
+        return entries, prefetch_for(entries, self.state, segment, awaited, knows_images=self.workflow_version > 1)
 
     def decide(
-        self, letters: list[Letter], screened: Screened, now: float, task_queue: str, new_id: Callable[[], str]
+        self,
+        entries: list[PendingInput],
+        prefetched: Prefetched,
+        now: float,
+        task_queue: str,
+        new_id: Callable[[], str],
     ) -> tuple[Step, bool]:
         """The step to record, and whether the rules in force record it. The first release's skipped empty ones."""
-        self._letters, state, seen = with_fetched(letters, screened), self.state, screened.seen
+        self._entries, state, seen = with_fetched(entries, prefetched), self.state, prefetched.seen
         events, self._events = self._events, {}
         for key in events:
             del self.under_way[key]
         coordinator = Coordinator(state, now, self.tools, new_id, self.session)
-        mail = [letter.mail for letter in self._letters]
+        incoming = [entry.parsed for entry in self._entries]
         if self.opening or state.closed:
-            mail = coordinator.open(task_queue, self.opening or Opening(settings={}), mail, seen)
+            incoming = coordinator.open(task_queue, self.opening or Opening(settings={}), incoming, seen)
         while self.bulletins:
             with suppress(ValidationError):
                 coordinator.hear(Bulletin.model_validate_json(self.bulletins.pop(0)))
         while self.undelivered:
             coordinator.undelivered(*self.undelivered.pop(0))
-        taken = coordinator.step(events.values(), mail, seen, screened.answers or {})
-        posts = [one for one in coordinator.posts() if not (isinstance(one, TreePost) and self._was_posted(one))]
+        taken = coordinator.step(events.values(), incoming, seen, prefetched.answers or {})
+        outgoing = [one for one in coordinator.outgoing() if not (isinstance(one, TreeSignal) and self._was_sent(one))]
         outcome = coordinator.outcome
         step = Step.model_construct(
             items=tuple(coordinator.items),
             taken=taken or None,
-            cursor=self.mailbox.cursor_after(taken) if taken else None,
+            cursor=self.pending_inputs.cursor_after(taken) if taken else None,
             due=coordinator.deadline(),
-            posts=tuple(posts) or None,
-            rules=None if self.rules == RULES else RULES,
-            publish=gist(outcome) != self._published or None,
-            spent=outcome.spent if outcome.spent != state.spent and has_budget(outcome) else None,
+            outgoing=tuple(outgoing) or None,
+            workflow_version=None if self.workflow_version == WORKFLOW_VERSION else WORKFLOW_VERSION,
+            publish=summary_key(outcome) != self._published or None,
+            spent=outcome.budget.spent if outcome.budget.spent != state.budget.spent and has_budget(outcome) else None,
         )
         opens = bool(self.opening) and not state.closed
-        is_recorded = self.rules > 1 or opens or bool(events) or self._rules_1.records(state, self._letters, seen, now)
+        is_recorded = (
+            self.workflow_version > 1
+            or opens
+            or bool(events)
+            or self._workflow_v1.records(state, self._entries, seen, now)
+        )
         return step, is_recorded
 
-    def _was_posted(self, post: TreePost) -> bool:
-        return post.key in self._posted and post.repeats(self._posted[post.key])
+    def _was_sent(self, signal: TreeSignal) -> bool:
+        return signal.key in self._sent and signal.repeats(self._sent[signal.key])
 
     def commit(self, step: Step) -> None:
         """Act on the step that was recorded in place of the one that `decide` gave."""
-        self.rules = step.rules or self.rules
-        self._posted |= {post.key: post for post in step.posts or () if isinstance(post, TreePost)}
+        self.workflow_version = step.workflow_version or self.workflow_version
+        self._sent |= {signal.key: signal for signal in step.outgoing or () if isinstance(signal, TreeSignal)}
         for item in step.items:
             self.state.apply(item)
             if item.kind == "opened":
                 self.opening = None
         if step.publish:
-            self._published = gist(self.state)
-        if self.rules == 1:
-            self.mailbox.remove(self._rules_1.take(self._letters, step.items))
-            self.due = self._rules_1.deadline(self.state)
+            self._published = summary_key(self.state)
+        if self.workflow_version == 1:
+            self.pending_inputs.remove(self._workflow_v1.take(self._entries, step.items))
+            self.due = self._workflow_v1.deadline(self.state)
         else:
-            self.mailbox.remove(step.taken or 0)
+            self.pending_inputs.remove(step.taken or 0)
             self.due = step.due
 
     @property
-    def has_unread_mail(self) -> bool:
+    def has_unread_inputs(self) -> bool:
         """Whether a session that has closed needs another run, for mail that may be new or that wants a reply."""
-        if self.rules == 1:
-            return self._rules_1.has_new(self.state, self.mailbox.letters, ())
-        return any(one.mail.reply_to or not self.state.has_seen(one.mail.id or "") for one in self.mailbox.letters)
+        if self.workflow_version == 1:
+            return self._workflow_v1.has_new(self.state, self.pending_inputs.entries, ())
+        return any(
+            one.parsed.reply_to or not self.state.inputs.has_seen(one.parsed.id or "")
+            for one in self.pending_inputs.entries
+        )
 
     # Commands
 
@@ -189,25 +204,30 @@ class Stepper:
         This and `isolation` may use what is not recorded, since they shape only an activity's argument, which replay
         does not compare.
         """
-        call = self.state.calls.get(command.call_id)
-        if call is None or not self.tools.offers(call.tool, command.job.operation):
+        call = self.state.calls.open.get(command.call_id)
+        if call is None or not self.tools.offers(call.tool, command.open_op.operation):
             return False
         policy = self.tools.policy(
-            call.tool, [command.job.operation], command.job.workspace, self._restrictions(command)
+            call.tool, [command.open_op.operation], command.open_op.workspace, self._restrictions(command)
         )
         return policy == "allow" or (policy == "ask" and call.approved is not False)
 
     def may_leave_sandbox(self, command: Operate | Preview) -> bool:
         """Whether the operation was judged as one that leaves. If that does not let it start, `may_start` says so."""
-        call, job, rules = self.state.calls.get(command.call_id), command.job, self._restrictions(command)
-        if call is None or not self.tools.leaves_sandbox(call.tool, [job.operation], job.workspace, rules):
+        call, open_op, rules = self.state.calls.open.get(command.call_id), command.open_op, self._restrictions(command)
+        if call is None or not self.tools.leaves_sandbox(call.tool, [open_op.operation], open_op.workspace, rules):
             return False
         # An approval counts only if its card said that the call would leave.
-        return bool(call.unsandboxed) or self.tools.policy(call.tool, [job.operation], job.workspace, rules) == "allow"
+        return (
+            bool(call.unsandboxed)
+            or self.tools.policy(call.tool, [open_op.operation], open_op.workspace, rules) == "allow"
+        )
 
     def judged_path(self, command: Operate) -> str | None:
-        call = self.state.calls.get(command.call_id)
-        return self.tools.judged_path(call.tool, command.job.operation, self._restrictions(command)) if call else None
+        call = self.state.calls.open.get(command.call_id)
+        return (
+            self.tools.judged_path(call.tool, command.open_op.operation, self._restrictions(command)) if call else None
+        )
 
     def has_shell(self, command: Operate | Preview) -> bool:
         return self.tools.has_shell(self._restrictions(command))
@@ -220,15 +240,15 @@ class Stepper:
 
     def _restrictions(self, command: Operate | Preview) -> CallRules:
         """Unread mail counts too: a worker that comes back learns of it and of a broken watch in the same moment."""
-        call, unread = self.state.calls.get(command.call_id), []
-        for letter in self.mailbox.letters:
-            match letter.mail:
-                case inbox.ExternalInput() | inbox.ControlInput() if self.state.has_seen(letter.mail.id):
+        call, unread = self.state.calls.open.get(command.call_id), []
+        for entry in self.pending_inputs.entries:
+            match entry.parsed:
+                case inbox.ExternalInput() | inbox.ControlInput() if self.state.inputs.has_seen(entry.parsed.id):
                     continue
                 case inbox.ControlInput(payload=inbox.ChangeSettings(settings=settings)):
                     unread.append(settings)
                 case inbox.ExternalInput() | inbox.ControlInput():
-                    unread.append(inbox.settings_of(letter.mail))
-                case Terms(bounds=bounds, tentative=tentative):
+                    unread.append(inbox.settings_of(entry.parsed))
+                case ChildLimits(bounds=bounds, tentative=tentative):
                     unread.append(tentative or bounds)
         return self.state.settings.rules_on_calls(call.overrides if call else {}, unread)

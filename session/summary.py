@@ -49,7 +49,7 @@ class Summary(Record):
         )
 
 
-def gist(state: State) -> object:
+def summary_key(state: State) -> object:
     """The part of a summary whose change is worth a write to Temporal's visibility."""
     held = [(call.call_id, call.waits_for) for call in _held(state)]
     return state.settings.labels(), phase_of(state), held, _usage(state)
@@ -58,10 +58,10 @@ def gist(state: State) -> object:
 def _usage(state: State) -> object:
     """The exact figures of a session at rest. While it works, only a doubling of its cost counts as a change."""
     if state.idle or is_at_rest(state):
-        return state.spent
-    if state.spent.unpriced_turns:
+        return state.budget.spent
+    if state.budget.spent.unpriced_turns:
         return None
-    return state.spent.known_cost and (math.frexp(state.spent.known_cost)[1],)
+    return state.budget.spent.known_cost and (math.frexp(state.budget.spent.known_cost)[1],)
 
 
 def _held(state: State) -> list[CallStatus]:

@@ -89,7 +89,7 @@ async def with_live(
         pending = asyncio.ensure_future(anext(batches, None))
         try:
             while True:
-                await asyncio.wait([pending], timeout=interval if follower.state.turn else _QUIET_INTERVAL)
+                await asyncio.wait([pending], timeout=interval if follower.state.turns.current else _QUIET_INTERVAL)
                 if pending.done():
                     if (batch := pending.result()) is None:
                         return
@@ -107,7 +107,7 @@ async def with_live(
 
 def _does_nothing(follower: Follower) -> bool:
     state = follower.state
-    return (state.idle or is_at_rest(state)) and not (state.running_commands or follower.awaits_worker)
+    return (state.idle or is_at_rest(state)) and not (state.calls.running_commands or follower.awaits_worker)
 
 
 async def _look(follower: Follower, history: History, last: Live, watch: _Watch) -> Live:
@@ -120,10 +120,10 @@ async def _look(follower: Follower, history: History, last: Live, watch: _Watch)
         return Live(waiting_for="the Temporal server, which does not answer")
     if latest is None or latest.close_time:
         return Live()
-    described, turn = latest.raw_description, follower.state.turn
+    described, turn = latest.raw_description, follower.state.turns.current
     live = await _waiting(described, history, follower.trouble)
     requests = _pending(described, Activity.ASK) if turn else []
-    watch.keep_up(requests + (_pending(described, Activity.OPERATE) if follower.state.running_commands else []))
+    watch.keep_up(requests + (_pending(described, Activity.OPERATE) if follower.state.calls.running_commands else []))
     if turn and (progress := await progress_of(described, history, turn.number)):
         live = _extend(last, progress, live)
     return live.model_copy(update={"output": await latest_lines(described, history, follower.state) or None})
@@ -145,7 +145,7 @@ async def progress_of(described: DescribeWorkflowExecutionResponse, history: His
 
 async def latest_lines(described: DescribeWorkflowExecutionResponse, history: History, state: State) -> dict[str, str]:
     """What each running command had printed last as of its heartbeat, by its call's id."""
-    calls, found = {operation: call_id for call_id, operation in state.running_commands.items()}, {}
+    calls, found = {operation: call_id for call_id, operation in state.calls.running_commands.items()}, {}
     for pending in _pending(described, Activity.OPERATE):
         if pending.heartbeat_details.payloads:
             lines: LatestLines = await history.decode(pending.heartbeat_details.payloads, LatestLines)
@@ -156,7 +156,7 @@ async def latest_lines(described: DescribeWorkflowExecutionResponse, history: Hi
 
 async def fresh_lines(history: History, session: str, state: State) -> dict[str, str]:
     """`latest_lines`, once the hosts have had the time to send them."""
-    if not state.running_commands:
+    if not state.calls.running_commands:
         return {}
     with suppress(TimeoutError):
         async with asyncio.timeout(_PATIENCE):
@@ -204,7 +204,7 @@ async def _waiting(described: DescribeWorkflowExecutionResponse, history: Histor
         due = max(pending.scheduled_time.ToSeconds(), pending.next_attempt_schedule_time.ToSeconds())
         if pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED and due < long_ago:
             shared, at, host = (pending.activity_options.task_queue.name or queue).rpartition("@")
-            if at and name in (Activity.OPERATE, Activity.SURVEY):
+            if at and name in (Activity.OPERATE, Activity.INSPECT):
                 return Live(waiting_for=f"the worker of the host {host} on the queue {shared}")
             target = shared + at + host
             return unserved if target == queue else Live(waiting_for=f"an operations worker on the queue {target}")

@@ -139,6 +139,7 @@ def test_build_context_has_the_whole_package_and_nothing_private():
     assert context - set(ROOT.glob("LICENSE*")) == needed
 
 
+@pytest.mark.slow
 async def test_namespace_job_sets_a_long_retention_and_the_search_attributes_and_can_run_again(tmp_path):
     job = SERVICES["namespace"]
     command = [*job["entrypoint"], job["command"][0].replace("$$", "$")]

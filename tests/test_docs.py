@@ -58,6 +58,7 @@ async def test_python_program_runs(rig, page, printed):
     assert [text for text in printed if text not in process.out] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("index", "told"), [(0, '"paid": false'), (2, "3 bytes and 3 bytes")])
 async def test_tools_of_the_extending_page_work(rig, index, told):
     rig.provider.script = model
@@ -68,6 +69,7 @@ async def test_tools_of_the_extending_page_work(rig, index, told):
         assert told in (await rig.client.ask(rig.session, "Go")).text
 
 
+@pytest.mark.slow
 async def test_first_shell_examples_run(rig):
     rig.provider.script = model
     real_model, temporal_cli = blocks("README.md", "sh")[2], blocks("docs/interface.md", "sh")[0]

@@ -92,6 +92,7 @@ async def retention(server):
     return namespace.config.workflow_execution_retention_ttl.ToTimedelta()
 
 
+@pytest.mark.slow
 async def test_server_is_ready_private_and_deaf_to_the_users_settings(folder, tmp_path, monkeypatch):
     settings = tmp_path / ".config" / "temporalio"
     settings.mkdir(parents=True)
@@ -118,6 +119,7 @@ async def test_server_is_ready_private_and_deaf_to_the_users_settings(folder, tm
     assert [path for path in [folder, *folder.iterdir()] if path.stat().st_mode & 0o077] == []
 
 
+@pytest.mark.slow
 async def test_killed_server_comes_back_on_its_ports_and_spares_the_heir_of_its_pid(folder):
     first = embedded.start(folder, ports=None)
     await start_workflow(first, "kept")
@@ -132,6 +134,7 @@ async def test_killed_server_comes_back_on_its_ports_and_spares_the_heir_of_its_
     assert await is_open(second, "kept")
 
 
+@pytest.mark.slow
 def test_server_waits_for_a_port_that_is_still_being_let_go(folder, monkeypatch):
     first = embedded.start(folder, ports=None)
     kill(first.pid)
@@ -169,12 +172,14 @@ async def test_stopped_server_keeps_its_workflows_and_moves_when_its_ports_are_t
     await start_workflow(second, "new")
 
 
+@pytest.mark.slow
 def test_commands_started_at_once_share_one_server(folder):
     commands = [subprocess.Popen([sys.executable, "-c", START, folder], stdout=subprocess.PIPE) for _ in range(5)]
     pids = {int(command.communicate()[0]) for command in commands}
     assert [server.pid for server in servers_in(folder)] == list(pids)
 
 
+@pytest.mark.slow
 async def test_folders_that_race_for_a_port_each_get_their_own_server(folder):
     ports = free_ports()
     with ThreadPoolExecutor() as pool:
@@ -197,6 +202,7 @@ async def test_next_command_finishes_the_job_of_a_killed_starter(folder):
     assert [each.pid for each in servers_in(folder)] == [server.pid]
 
 
+@pytest.mark.slow
 async def test_server_killed_while_it_makes_its_database_starts_afresh(folder):
     with subprocess.Popen([sys.executable, "-c", START, folder]) as starter:
         wait_until((folder / "temporal.db").exists)
@@ -209,6 +215,7 @@ async def test_server_killed_while_it_makes_its_database_starts_afresh(folder):
     assert await is_open(server, "first")
 
 
+@pytest.mark.slow
 @needs_gate
 @pytest.mark.parametrize("victims", [[0], [1], [2], [1, 2]], ids=["server", "relay", "gate", "relay and gate"])
 def test_only_the_gate_listens_and_it_ends_together_with_the_relay_and_the_server(folder, victims):
@@ -226,6 +233,7 @@ def test_only_the_gate_listens_and_it_ends_together_with_the_relay_and_the_serve
     wait_until(lambda: not embedded.is_private(folder))
 
 
+@pytest.mark.slow
 @needs_gate
 @pytest.mark.parametrize("host", [pytest.param(None, marks=pytest.mark.slow), "localhost"])
 async def test_open_server_of_an_earlier_release_is_restarted_on_its_ports(folder, monkeypatch, capfd, host):
@@ -250,6 +258,7 @@ async def test_open_server_of_an_earlier_release_is_restarted_on_its_ports(folde
     assert set(json.loads((folder / "server/ready.json").read_text())) == {"address", "ui", "pid"}
 
 
+@pytest.mark.slow
 async def test_without_namespaces_the_server_runs_open_and_says_so_once(rig, folder):
     forbid = 'for kind in user net; do echo 0 >/proc/sys/user/max_${kind}_namespaces || exit; done; exec "$@"'
     confined = ["unshare", "--user", "--map-root-user", "sh", "-c", forbid, "sh"]
@@ -277,6 +286,7 @@ def test_damaged_database_is_left_alone_and_the_error_quotes_the_log(folder):
     assert (folder / "temporal.db").read_bytes() == b"precious" * 1000
 
 
+@pytest.mark.slow
 def test_fetch_without_a_network_says_what_to_do_and_leaves_no_binary(tmp_path, monkeypatch, capfd):
     for name in ("PATH", "HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path))

@@ -195,6 +195,7 @@ def test_client_that_does_not_read_holds_back_nobody_else_and_leaves_nothing_beh
     echo.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_thousand_connections_at_once_whatever_the_soft_limit_on_files(stack):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))

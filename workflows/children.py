@@ -1,4 +1,4 @@
-"""Starting children and attending to them, and sending a step's posts. `session/subagents/children.py` has the rules."""
+"""Starting and monitoring children, and sending a step's signals. `session/subagents/` decides when."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from temporalio import workflow
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ActivityError, FailureError, WorkflowAlreadyStartedError
 
-from dawam.session.commands import Attend, Failure, Spawn, Started
-from dawam.session.signals import STOP, Post, ReplyPost, TreePost
-from dawam.session.step_loop import Stepper
+from dawam.session.commands import Failure, MonitorChild, Spawn, Started
+from dawam.session.signals import STOP, OutgoingSignal, ReplySignal, TreeSignal
+from dawam.session.step_loop import StepLoop
 from dawam.session.subagents.inheritance import inheritance
 from dawam.session.subagents.protocol import Bulletin
 
 from .display import label
-from .payloads import BULLETIN, INLINE_BYTES, SIGNAL, WORKFLOW, Activity, Search, Sighting
+from .payloads import BULLETIN, INLINE_BYTES, SIGNAL, WORKFLOW, Activity, ChildStatus, FindChild
 from .resets import halt_if_reset
 from .scheduling import run_activity, task_timeout
 
@@ -33,8 +33,8 @@ _HALTED = (
 
 
 class Tree:
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
+    def __init__(self, step_loop: StepLoop) -> None:
+        self._step_loop = step_loop
         self._handles: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
         """Of the children that this run has started, while their workflows are open."""
         self._unreached: set[str] = set()
@@ -42,21 +42,21 @@ class Tree:
     async def spawn(self, command: Spawn) -> Started | Failure:
         """Start the child, unless an earlier run has. Temporal forgets old ids, so the store is asked too."""
         info = workflow.info()
-        settings, brief = inheritance(self._stepper.state, info.workflow_id, command.call_id)
-        child = brief.parent.child
+        settings, child_arguments = inheritance(self._step_loop.state, info.workflow_id, command.call_id)
+        child = child_arguments.parent.child
         while (found := await self._look(child, command.operation)).state == "absent":
             await halt_if_reset()
             try:
                 handle = await workflow.start_child_workflow(
                     WORKFLOW,
-                    args=[settings, None, brief],
+                    args=[settings, None, child_arguments],
                     id=child,
                     task_timeout=task_timeout(info.task_queue),
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                     # Temporal would end a child at each rollover. The parent stops it with a control.
                     parent_close_policy=workflow.ParentClosePolicy.ABANDON,
                     cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
-                    static_summary=label(f"{brief.parent.agent or 'agent'}: {brief.task}"),
+                    static_summary=label(f"{child_arguments.parent.agent or 'agent'}: {child_arguments.task}"),
                 )
             except WorkflowAlreadyStartedError:
                 await workflow.sleep(5, summary="wait for a removed session's id")
@@ -68,13 +68,13 @@ class Tree:
             return Failure(message=f"Not started: another session or workflow has the agent's id, {child}.")
         return Started(child)
 
-    async def attend(self, command: Attend) -> Failure:
+    async def monitor(self, command: MonitorChild) -> Failure:
         """A child that ends well ends its call with a bulletin, and this is cancelled."""
         child = command.session
         await workflow.wait_condition(lambda: child not in self._handles)
         while (found := await self._look(child, command.operation, is_ours=True)).state == "ours":
             if found.bulletin:
-                self._stepper.bulletins.append(found.bulletin.to_json().decode())
+                self._step_loop.bulletins.append(found.bulletin.to_json().decode())
                 if found.bulletin.outcome:
                     await _until_cancelled()
             with suppress(TimeoutError):
@@ -102,43 +102,43 @@ class Tree:
             ended.exception()
         self._handles.pop(child, None)
 
-    async def send(self, posts: Sequence[Post]) -> None:
+    async def send(self, outgoing: Sequence[OutgoingSignal]) -> None:
         """Posts for different workflows go out together, as far as one workflow task has room for them."""
-        while posts:
-            now: dict[str, Post] = {}
+        while outgoing:
+            now: dict[str, OutgoingSignal] = {}
             later, size = [], 0
-            for post in posts:
-                target = post.to.workflow_id if isinstance(post, ReplyPost) else post.session
+            for signal in outgoing:
+                target = signal.to.workflow_id if isinstance(signal, ReplySignal) else signal.session
                 if target in now or size > _BYTES_A_TASK or len(now) == _SIGNALS_A_TASK:
-                    later.append(post)
+                    later.append(signal)
                 else:
-                    now[target] = post
-                    size += len(post.reply.text.encode()) if isinstance(post, ReplyPost) else INLINE_BYTES
-            await asyncio.gather(*(self._send(target, post) for target, post in now.items()))
-            posts = later
+                    now[target] = signal
+                    size += len(signal.reply.text.encode()) if isinstance(signal, ReplySignal) else INLINE_BYTES
+            await asyncio.gather(*(self._send(target, signal) for target, signal in now.items()))
+            outgoing = later
 
-    async def _send(self, target: str, post: Post) -> None:
+    async def _send(self, target: str, signal: OutgoingSignal) -> None:
         await halt_if_reset()
         handle = workflow.get_external_workflow_handle(target)
         try:
-            if isinstance(post, ReplyPost):
-                reply = post.reply.model_copy(update={"session": workflow.info().workflow_id})
-                await handle.signal(post.to.signal, args=[] if post.to.empty else [reply])
+            if isinstance(signal, ReplySignal):
+                reply = signal.reply.model_copy(update={"session": workflow.info().workflow_id})
+                await handle.signal(signal.to.signal, args=[] if signal.to.empty else [reply])
             else:
-                await handle.signal(BULLETIN if isinstance(post.message, Bulletin) else SIGNAL, post.message)
+                await handle.signal(BULLETIN if isinstance(signal.message, Bulletin) else SIGNAL, signal.message)
         except FailureError as error:
-            self._unreached |= set() if isinstance(post, ReplyPost) else {target}
-            self._stepper.undelivered.append((post, error.message))
+            self._unreached |= set() if isinstance(signal, ReplySignal) else {target}
+            self._step_loop.undelivered.append((signal, error.message))
 
-    async def _look(self, child: str, operation: str, *, is_ours: bool = False) -> Sighting:
+    async def _look(self, child: str, operation: str, *, is_ours: bool = False) -> ChildStatus:
         self._unreached.discard(child)
-        search = Search(session=child, operation=operation)
+        search = FindChild(session=child, operation=operation)
         try:
-            found: Sighting = await run_activity(Activity.FIND, search, Sighting, "look for an agent")
+            found: ChildStatus = await run_activity(Activity.FIND, search, ChildStatus, "look for an agent")
         except ActivityError:
             # The call is about to end with this error, and a child that is known to be ours must not outlive it.
             if is_ours:
-                await self._send(child, TreePost(session=child, message=STOP))
+                await self._send(child, TreeSignal(session=child, message=STOP))
             raise
         return found
 

@@ -14,14 +14,14 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
 from temporalio.workflow import ActivityCancellationType as Cancellation
 
-from dawam.session.calls.dispatch import Locate, Move, Try, Watch
+from dawam.session.calls.dispatch import Dispatch, Locate, Move, Try
 from dawam.session.calls.operations import Assignment, Outcome
 from dawam.session.commands import Failure, HostAway, Operate, Preview
-from dawam.session.settings.configuration import Site
+from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.subagents.protocol import Diff
 
 from .display import label
-from .payloads import HANDOVER, INLINE_BYTES, WORKER_DIED, Activity, Order, Survey, host_queue
+from .payloads import HANDOVER, INLINE_BYTES, WORKER_DIED, Activity, InspectWorkspace, OperationRequest, host_queue
 from .scheduling import cause_of, run_activity
 
 _TASK_BYTES = 2**20
@@ -36,49 +36,58 @@ class Hosts:
         self.awaited: list[str] = []
         """The queues on which no worker has answered yet."""
 
-    async def survey(self, survey: Survey) -> Site | Failure:
+    async def inspect(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         """Ask the session's host while it is there, so that a session stays with its files."""
-        queue = survey.queue or workflow.info().task_queue
-        site: Site | Failure | None = None
-        if survey.host:
+        queue = inspection.queue or workflow.info().task_queue
+        workspace_info: WorkspaceInfo | Failure | None = None
+        if inspection.host:
             with suppress(ActivityError):
-                site = await self._await(queue, Activity.SURVEY, survey, Site | Failure, survey.host)
-        return site or await self._await(queue, Activity.SURVEY, survey, Site | Failure)
+                workspace_info = await self._await(
+                    queue, Activity.INSPECT, inspection, WorkspaceInfo | Failure, inspection.host
+                )
+        return workspace_info or await self._await(queue, Activity.INSPECT, inspection, WorkspaceInfo | Failure)
 
-    async def preview(self, order: Order, queue: str | None) -> Diff:
+    async def preview(self, request: OperationRequest, queue: str | None) -> Diff:
         shared = queue or workflow.info().task_queue
-        diff: Diff = await self._await(shared, Activity.PREVIEW, order, Diff, order.host)
+        diff: Diff = await self._await(shared, Activity.PREVIEW, request, Diff, request.host)
         return diff
 
-    async def operate(self, command: Operate, order: Callable[[Try], Order], *, fresh: bool) -> Outcome | HostAway:
+    async def operate(
+        self, command: Operate, request: Callable[[Try], OperationRequest], *, fresh: bool
+    ) -> Outcome | HostAway:
         """Watch or cancel an operation. `fresh` says that no earlier run can have sent it to its host."""
-        job = command.job
-        assert job.host
-        shared, remote = job.queue or workflow.info().task_queue, job.queue is not None or job.host in self._remote
+        open_op = command.open_op
+        assert open_op.host
+        shared, remote = (
+            open_op.queue or workflow.info().task_queue,
+            open_op.queue is not None or open_op.host in self._remote,
+        )
         timeout = self._timeout.total_seconds()
-        watch = Watch(job.host, timeout, cancel=command.cancel, fresh=fresh, remote=remote, moves=job.moves)
+        dispatch = Dispatch(
+            open_op.host, timeout, cancel=command.cancel, fresh=fresh, remote=remote, moves=open_op.moves
+        )
         summary = label(f"cancel {command.summary}" if command.cancel else command.summary)
-        move: Move = watch.first()
+        move: Move = dispatch.first()
         while True:
             match move:
                 case Try():
                     if move.after:
                         await workflow.sleep(move.after, summary="retry the operation manager")
                     await self._pace(_size(command))
-                    move = await self._try(watch, move, order(move), shared, summary)
+                    move = await self._try(dispatch, move, request(move), shared, summary)
                 case Locate():
-                    move = watch.located(await self._await(shared, Activity.LOCATE, None, str))
+                    move = dispatch.located(await self._await(shared, Activity.LOCATE, None, str))
                 case _:
                     return move
 
-    async def _try(self, watch: Watch, move: Try, order: Order, shared: str, summary: str) -> Move:
+    async def _try(self, dispatch: Dispatch, move: Try, request: OperationRequest, shared: str, summary: str) -> Move:
         try:
             outcome: Outcome | None = await run_activity(
                 Activity.OPERATE,
-                order,
+                request,
                 Outcome | None,
                 summary,
-                task_queue=host_queue(shared, order.host) if move.direct else None,
+                task_queue=host_queue(shared, request.host) if move.direct else None,
                 schedule_to_start_timeout=timedelta(seconds=move.patience),
                 retry_policy=RetryPolicy(maximum_attempts=1),
                 # Left in an absent host's queue, a watch would start its operation after the cancel.
@@ -87,17 +96,17 @@ class Hosts:
         except ActivityError as error:
             match error.cause:
                 case TimeoutError(type=TimeoutType.SCHEDULE_TO_START):
-                    return watch.not_taken()
+                    return dispatch.not_taken()
                 case ApplicationError(type=kind) if kind == HANDOVER:
-                    return watch.handed_over()
+                    return dispatch.handed_over()
                 case ApplicationError(type=kind) if kind != WORKER_DIED:
-                    return watch.manager_failed(cause_of(error))
+                    return dispatch.manager_failed(cause_of(error))
                 case _:
-                    return watch.worker_died()
+                    return dispatch.worker_died()
         if outcome:
-            return watch.ended(outcome)
-        self._remote.add(order.host)
-        return watch.reached_another_host()
+            return dispatch.ended(outcome)
+        self._remote.add(request.host)
+        return dispatch.reached_another_host()
 
     async def _await(self, queue: str, name: str, argument: object, result_type: Any, host: str | None = None) -> Any:
         self.awaited.append(queue)
@@ -126,11 +135,15 @@ class Hosts:
 
 def _size(command: Operate) -> int:
     """About the bytes of an order. Replay depends on this, so it counts only what is recorded."""
-    job = command.job
-    assert job.host
-    return len(Order(assignment=assignment_of(command), host=job.host, cancel=command.cancel or None).to_json())
+    open_op = command.open_op
+    assert open_op.host
+    return len(
+        OperationRequest(assignment=assignment_of(command), host=open_op.host, cancel=command.cancel or None).to_json()
+    )
 
 
 def assignment_of(command: Operate | Preview) -> Assignment:
-    job, session = command.job, workflow.info().workflow_id
-    return Assignment(operation=job.operation, session=session, workspace=job.workspace, context=job.context)
+    open_op, session = command.open_op, workflow.info().workflow_id
+    return Assignment(
+        operation=open_op.operation, session=session, workspace=open_op.workspace, context=open_op.context
+    )

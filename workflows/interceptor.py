@@ -21,7 +21,7 @@ from .payloads import WATCH, WATCH_SECONDS, WORKFLOW
 from .resets import OwnRunOnly, run_header
 
 
-class Equip(Interceptor):
+class SessionInterceptor(Interceptor):
     """Gives a session what belongs to the worker, which Temporal's own way of making a workflow has no room for.
 
     None of it need be recorded: replay compares no timeouts or headers, and a query leaves no trace.
@@ -42,7 +42,7 @@ class Equip(Interceptor):
 
             async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
                 if workflow.info().workflow_type == WORKFLOW:
-                    workflow.instance().stepper.tools = tools
+                    workflow.instance().step_loop.tools = tools
                     workflow.set_query_handler(WATCH, lambda: ring(workflow.info().workflow_id, WATCH_SECONDS))
                 return await super().execute_workflow(input)
 

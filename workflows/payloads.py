@@ -13,7 +13,7 @@ from dawam.session.record import Record, Versioned
 from dawam.session.settings.configuration import Isolation
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
-from dawam.session.step_loop import Step, check_rules
+from dawam.session.step_loop import Step, check_workflow_version
 from dawam.session.subagents.protocol import Bulletin
 from dawam.session.turns.asking import Compacting
 
@@ -43,14 +43,14 @@ class Activity:
 
     OPEN = "Open"
     REGISTER = "Register"
-    SCREEN = "Screen"
+    PREFETCH = "Screen"
     RECORD = "Record"
     SEAL = "Seal"
     REWIND = "Rewind"
     CONFIGURE = "Configure"
     ASK = "Ask"
     CHECK = "Check"
-    SURVEY = "Survey"
+    INSPECT = "Survey"
     LOCATE = "Locate"
     OPERATE = "Operate"
     PREVIEW = "Preview"
@@ -104,12 +104,12 @@ class Batch(Step):
     """Record found that a restored head does not name this run. The run rolls over, which writes the head."""
 
 
-class Checkpoint(Versioned):
+class RunStart(Versioned):
     """All that a run starts from. The log up to `state.seq` is sealed in `segment` and those before it."""
 
     state: State
     segment: str | None = None
-    mail: tuple[str, ...] = ()
+    pending: tuple[str, ...] = Field((), alias="mail")
     """Signals that are not in the log yet."""
     opening: Opening | None = None
     """How the session was started or resumed, if that is not in the log yet."""
@@ -120,9 +120,9 @@ class Limits(Record):
 
     rollover_events: int
     host_timeout: float
-    rules: int = 1
+    workflow_version: int = Field(1, alias="rules")
 
-    _known_rules = field_validator("rules")(check_rules)
+    _known_version = field_validator("workflow_version")(check_workflow_version)
 
 
 class Registration(Record):
@@ -132,7 +132,7 @@ class Registration(Record):
 
 
 class Resumption(Registration):
-    checkpoint: Checkpoint
+    run_start: RunStart = Field(alias="checkpoint")
     store: str | None = None
     """The id of the blob store, for the memo."""
 
@@ -183,7 +183,7 @@ class Progress(Record):
     """How many of the failures came after the response had begun."""
 
 
-class Survey(Record):
+class InspectWorkspace(Record):
     """Asks the worker that holds a workspace what is there."""
 
     queue: str | None = None
@@ -193,13 +193,13 @@ class Survey(Record):
     """As in `Assignment`."""
     agents: Literal[True] | None = None
     """Whether to read agent files too."""
-    surroundings: Literal[True] | None = None
+    host_description: Literal[True] | None = Field(None, alias="surroundings")
     """Whether to find the date, the system and the repository's state too."""
     sandbox: Isolation | None = None
     """The loosest sandbox that the session may have, if it needs one."""
 
 
-class Order(Record):
+class OperationRequest(Record):
     """Tells a host to watch an operation, or to cancel it."""
 
     assignment: Assignment
@@ -250,14 +250,14 @@ class Firing(Record):
     scheduled: ScheduledInput
 
 
-class Search(Record):
+class FindChild(Record):
     """Asks for the child that an operation has started, or is about to."""
 
     session: str
     operation: str
 
 
-class Sighting(Record):
+class ChildStatus(Record):
     state: Literal["absent", "taken", "ours", "halted"]
     """With `taken`, another has its id. With `halted`, its workflow has ended though the session has not closed."""
     bulletin: Bulletin | None = None

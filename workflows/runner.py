@@ -12,12 +12,12 @@ from dawam.session.calls.dispatch import Try
 from dawam.session.calls.operations import BASH, without_restart
 from dawam.session.commands import (
     Ask,
-    Attend,
     Check,
     Command,
     CommandResult,
     Configure,
     Failure,
+    MonitorChild,
     Operate,
     Preview,
     Resolution,
@@ -29,21 +29,21 @@ from dawam.session.commands import (
 from dawam.session.inputs.inbox import ForkAt
 from dawam.session.log.items import Compacted, Responded
 from dawam.session.settings.resolving import Configuring
-from dawam.session.step_loop import Stepper
+from dawam.session.step_loop import StepLoop
 from dawam.session.turns.asking import Compacting
 
 from .children import Tree
 from .hosts import Hosts, assignment_of
-from .payloads import Activity, ForkPosition, Order, Position, Question, Survey
+from .payloads import Activity, ForkPosition, InspectWorkspace, OperationRequest, Position, Question
 from .scheduling import cause_of, run_activity
 
 
 class Runner:
-    def __init__(self, stepper: Stepper, hosts: Hosts, tree: Tree) -> None:
+    def __init__(self, step_loop: StepLoop, hosts: Hosts, tree: Tree) -> None:
         self._tree = tree
-        self._stepper = stepper
+        self._step_loop = step_loop
         self._hosts = hosts
-        self._first_seq = stepper.state.seq + 1
+        self._first_seq = step_loop.state.seq + 1
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def cancel(self, keys: Iterable[str]) -> None:
@@ -63,10 +63,10 @@ class Runner:
         # An activity can end in the same moment in which its task is cancelled.
         if self._tasks.get(key) is asyncio.current_task():
             del self._tasks[key]
-            self._stepper.ended(key, result)
+            self._step_loop.ended(key, result)
 
     async def _carry_out(self, command: Command, position: Position) -> CommandResult:
-        state = self._stepper.state
+        state = self._step_loop.state
         result: CommandResult
         match command:
             case Configure():
@@ -76,7 +76,7 @@ class Runner:
                 question = Question(
                     **dict(position),
                     compacting=compacting,
-                    hasty=state.ladder.is_hasty or None,
+                    hasty=state.turns.recovery.is_hasty or None,
                     budgeted=has_budget(state) or None,
                 )
                 summary = f"turn {turn}: compaction" if cause else f"turn {turn}"
@@ -84,72 +84,78 @@ class Runner:
             case Check():
                 result = await run_activity(Activity.CHECK, command, Verdict, "check the answer")
             case Operate():
-                fresh = command.job.since >= self._first_seq and not command.in_background
-                result = await self._hosts.operate(command, partial(self._order, command), fresh=fresh)
+                fresh = command.open_op.since >= self._first_seq and not command.in_background
+                result = await self._hosts.operate(command, partial(self._request, command), fresh=fresh)
             case Preview():
                 assert state.host
-                result = await self._hosts.preview(self._plain_order(command, state.host), command.job.queue)
+                result = await self._hosts.preview(self._plain_request(command, state.host), command.open_op.queue)
             case Rewind(seq=seq):
                 assert state.forking and isinstance(state.forking.control, ForkAt)
                 at = ForkPosition(**dict(position) | {"seq": seq}, recap=state.forking.control.recap)
                 result = await run_activity(Activity.REWIND, at, Rewound | Failure, f"fork at {seq}")
             case Spawn():
                 result = await self._tree.spawn(command)
-            case Attend():
-                result = await self._tree.attend(command)
+            case MonitorChild():
+                result = await self._tree.monitor(command)
             case _:
                 assert_never(command)
         return result
 
     async def _configure(self, configuring: Configuring) -> Resolution | Failure:
         while True:
-            result: Resolution | Survey | Failure = await run_activity(
-                Activity.CONFIGURE, configuring, Resolution | Survey | Failure, "settings"
+            result: Resolution | InspectWorkspace | Failure = await run_activity(
+                Activity.CONFIGURE, configuring, Resolution | InspectWorkspace | Failure, "settings"
             )
-            if not isinstance(result, Survey):
+            if not isinstance(result, InspectWorkspace):
                 return result
-            site = await self._hosts.survey(result)
-            if isinstance(site, Failure):
-                return site
-            configuring = configuring.model_copy(update={"site": site})
+            workspace_info = await self._hosts.inspect(result)
+            if isinstance(workspace_info, Failure):
+                return workspace_info
+            configuring = configuring.model_copy(update={"workspace_info": workspace_info})
 
-    def _order(self, command: Operate, move: Try) -> Order:
+    def _request(self, command: Operate, move: Try) -> OperationRequest:
         """Made anew for each try, so that it has the restrictions of that moment."""
-        assert command.job.host
-        order = self._plain_order(command, command.job.host)
-        assignment = order.assignment
+        assert command.open_op.host
+        request = self._plain_request(command, command.open_op.host)
+        assignment = request.assignment
         # A plain command has no use for these, so history need not hold them.
-        is_plain_command = (command.job.operation.type, command.job.operation.version) == (BASH, 1)
-        if not is_plain_command and (call := self._stepper.state.calls.get(command.call_id)):
+        is_plain_command = (command.open_op.operation.type, command.open_op.operation.version) == (BASH, 1)
+        if not is_plain_command and (call := self._step_loop.state.calls.open.get(command.call_id)):
             assignment = assignment.model_copy(update={"call_id": command.call_id, "input_id": call.input_id})
-        if about := command.job.operation.about:
-            assignment = assignment.model_copy(update={"subject": self._stepper.state.running_commands.get(about)})
+        if about := command.open_op.operation.about:
+            assignment = assignment.model_copy(
+                update={"subject": self._step_loop.state.calls.running_commands.get(about)}
+            )
         if command.in_background:
             assignment = assignment.model_copy(update={"in_background": True})
-        return order.model_copy(
+        return request.model_copy(
             update={
                 "assignment": assignment if move.may_restart else without_restart(assignment),
                 "cancel": command.cancel or None,
-                "withhold": None if self._stepper.may_start(command) else True,
-                "judged_path": self._stepper.judged_path(command),
+                "withhold": None if self._step_loop.may_start(command) else True,
+                "judged_path": self._step_loop.judged_path(command),
             }
         )
 
-    def _plain_order(self, command: Operate | Preview, host: str) -> Order:
+    def _plain_request(self, command: Operate | Preview, host: str) -> OperationRequest:
         """The operation, and what it may reach."""
-        stepper = self._stepper
+        step_loop = self._step_loop
         # The activity knows its session, so history need not hold the id again for every call.
-        known = {"session": "", "root": stepper.state.root, "confined": None if stepper.has_shell(command) else True}
-        call, files = stepper.state.calls.get(command.call_id), None
-        if call and command.job.operation.file:
-            files = stepper.state.files.for_change(command.job.operation.file, call.turn)
-            tools = stepper.state.configuration.tools if stepper.state.configuration else ()
+        known = {
+            "session": "",
+            "root": step_loop.state.tree.root,
+            "confined": None if step_loop.has_shell(command) else True,
+        }
+        call, files = step_loop.state.calls.open.get(command.call_id), None
+        if call and command.open_op.operation.file:
+            files = step_loop.state.calls.files.for_change(command.open_op.operation.file, call.turn)
+            tools = step_loop.state.configuration.tools if step_loop.state.configuration else ()
             if all(tool.name != "Read" for tool in tools):
                 files = files.model_copy(update={"lacks_read": True})
-        return Order(
+        return OperationRequest(
             assignment=assignment_of(command).model_copy(update=known | {"files": files}),
             host=host,
-            sandbox=stepper.isolation(command),
-            strict=stepper.has_strict_sandbox(command) or None,
-            may_leave=stepper.may_leave_sandbox(command) or None,
+            sandbox=step_loop.isolation(command),
+            strict=step_loop.has_strict_sandbox(command) or None,
+            may_leave=step_loop.may_leave_sandbox(command) or None,
         )

@@ -20,17 +20,17 @@ from temporalio.exceptions import ActivityError, ApplicationError
 with workflow.unsafe.imports_passed_through():
     from pydantic import ValidationError
 
-    from dawam.session.calls.state import PENDING, Answer
-    from dawam.session.commands import Attend, Operate, Spawn
+    from dawam.session.commands import MonitorChild, Operate, Spawn
     from dawam.session.coordinator import Opening
     from dawam.session.errors import VersionError
     from dawam.session.inputs import inbox
-    from dawam.session.inputs.pending import Screened
+    from dawam.session.inputs.pending import Prefetched
+    from dawam.session.inputs.state import PENDING, Answer
     from dawam.session.log.items import Forked
     from dawam.session.state import State
     from dawam.session.status import Ending, Status
-    from dawam.session.step_loop import Step, Stepper
-    from dawam.session.subagents.protocol import Brief
+    from dawam.session.step_loop import Step, StepLoop
+    from dawam.session.subagents.protocol import ChildArguments
     from dawam.translators.registry import Registry
 
     from . import display, visibility
@@ -44,11 +44,11 @@ with workflow.unsafe.imports_passed_through():
         WORKFLOW,
         Activity,
         Batch,
-        Checkpoint,
         Limits,
         Position,
         Registration,
         Resumption,
+        RunStart,
         signal_text,
     )
     from .resets import until_reset, was_reset
@@ -67,11 +67,11 @@ _EVENTS_A_WATCH = 4
 @workflow.defn(name=WORKFLOW)
 class Session:
     def __init__(self) -> None:
-        self.stepper = Stepper(Registry())
+        self.step_loop = StepLoop(Registry())
         """The worker gives it its own registry."""
-        self._mailbox = self.stepper.mailbox
-        self._tree = Tree(self.stepper)
-        self._updates = Updates(self.stepper)
+        self._pending_inputs = self.step_loop.pending_inputs
+        self._tree = Tree(self.step_loop)
+        self._updates = Updates(self.step_loop)
         self._loaded = False
         self._segment: str | None = None
         self._digest = self._queue = ""
@@ -83,15 +83,15 @@ class Session:
 
     @property
     def _state(self) -> State:
-        return self.stepper.state
+        return self.step_loop.state
 
     # A handler with a name would fail every workflow task after a signal with the wrong number of arguments.
     @workflow.signal(dynamic=True)
     def signal(self, name: str, arguments: Sequence[RawValue]) -> None:
         if name == SIGNAL:
-            self._mailbox.add(signal_text([argument.payload for argument in arguments]))
+            self._pending_inputs.add(signal_text([argument.payload for argument in arguments]))
         elif name == BULLETIN:
-            self.stepper.bulletins.append(signal_text([argument.payload for argument in arguments]))
+            self.step_loop.bulletins.append(signal_text([argument.payload for argument in arguments]))
         elif name == LOOK:
             with suppress(ValueError, RecursionError):
                 self._tree.look_for(str(json.loads(signal_text([argument.payload for argument in arguments]))))
@@ -106,113 +106,119 @@ class Session:
 
     @workflow.query
     def answer(self, input_id: str) -> Answer:
-        return self._mailbox.answer(self._state, input_id) if self._loaded else PENDING
+        return self._pending_inputs.answer(self._state, input_id) if self._loaded else PENDING
 
     @workflow.query
     def status(self) -> Status:
         queues = self._hosts.awaited if self._hosts else []
         status = Status.of(self._state, f"an operations worker on the queue {queues[0]}" if queues else None)
-        unread = self._mailbox.letters or not self._loaded
+        unread = self._pending_inputs.entries or not self._loaded
         return status.model_copy(update={"state": "running"}) if unread and self._state.idle else status
 
     @workflow.run
-    async def run(self, settings: Any = None, checkpoint: Any = None, brief: Any = None) -> Ending:
-        life = asyncio.create_task(self._live(settings, checkpoint, brief))
+    async def run(self, settings: Any = None, run_start: Any = None, child_arguments: Any = None) -> Ending:
+        life = asyncio.create_task(self._live(settings, run_start, child_arguments))
         try:
-            await _unless_reset(life, brief)
+            await _unless_reset(life, child_arguments)
         except asyncio.CancelledError:
             # Cancelling the workflow is a stop, so that the log is sealed and can be resumed.
             stop = inbox.ControlInput(id=f"cancel-{workflow.info().run_id}", payload=inbox.Stop())
-            self._mailbox.add(stop.to_json().decode(), "workflow")
-            await _unless_reset(life, brief)
+            self._pending_inputs.add(stop.to_json().decode(), "workflow")
+            await _unless_reset(life, child_arguments)
             self._hand_over()
             raise
         self._hand_over()
-        last = self._state.last_answer or Answer(state="unknown")
+        last = self._state.inputs.last_answer or Answer(state="unknown")
         assert self._state.closed
         return Ending(state=last.state, answer=last.text, reason=self._state.closed)
 
-    async def _live(self, settings: Any, checkpoint: Any, brief: Any) -> None:
+    async def _live(self, settings: Any, run_start: Any, child_arguments: Any) -> None:
         try:
-            limits = await self._begin(settings, checkpoint, brief)
+            limits = await self._begin(settings, run_start, child_arguments)
             if self._belongs_here():
                 await self._work(limits)
-            self._segment = await run_activity(Activity.SEAL, self._checkpoint(), str | None, "seal the log")
+            self._segment = await run_activity(Activity.SEAL, self._run_start(), str | None, "seal the log")
             self._next_attributes = await visibility.for_next_run(is_closed=bool(self._state.closed))
         except (ActivityError, VersionError) as error:
             # The run's history keeps its items and signals, and the next run takes them up.
             message = cause_of(error) if isinstance(error, ActivityError) else str(error)
             raise ApplicationError(message, type="DawamError", non_retryable=True) from None
 
-    async def _begin(self, settings: Any, carried: Any, brief: Any) -> Limits:
+    async def _begin(self, settings: Any, carried: Any, child_arguments: Any) -> Limits:
         registration: Registration
         if carried is not None and workflow.info().continued_run_id:
-            checkpoint = Checkpoint.model_validate(carried)
-            self._load(checkpoint)
-            registration = await run_local(Activity.REGISTER, checkpoint, Registration, "register this run")
+            run_start = RunStart.model_validate(carried)
+            self._load(run_start)
+            registration = await run_local(Activity.REGISTER, run_start, Registration, "register this run")
         else:
             after = workflow.info().continued_run_id
-            opening = Opening(settings=inbox.read_settings(settings), brief=_own_brief(brief), after=after)
+            opening = Opening(
+                settings=inbox.read_settings(settings),
+                child_arguments=_own_child_arguments(child_arguments),
+                after=after,
+            )
             resumption: Resumption = await run_activity(Activity.OPEN, opening, Resumption, "open the session")
-            self._load(resumption.checkpoint)
+            self._load(resumption.run_start)
             registration = resumption
             if memo := display.memo(self.status()) | ({STORE_MEMO: resumption.store} if resumption.store else {}):
                 workflow.upsert_memo(memo)
-        self._queue, self.stepper.rules = registration.task_queue, registration.limits.rules
+        self._queue, self.step_loop.workflow_version = registration.task_queue, registration.limits.workflow_version
         return registration.limits
 
-    def _load(self, checkpoint: Checkpoint) -> None:
-        self.stepper.state, self.stepper.opening = checkpoint.state.draft(), checkpoint.opening
-        self._segment, self._digest = checkpoint.segment, workflow.info().run_id
-        self._mailbox.put_first(checkpoint.mail)
-        self.stepper.session, self._loaded = workflow.info().workflow_id, True
+    def _load(self, run_start: RunStart) -> None:
+        self.step_loop.state, self.step_loop.opening = run_start.state.draft(), run_start.opening
+        self._segment, self._digest = run_start.segment, workflow.info().run_id
+        self._pending_inputs.put_first(run_start.pending)
+        self.step_loop.session, self._loaded = workflow.info().workflow_id, True
         self._updates.begin()
 
     def _belongs_here(self) -> bool:
         """Signal-with-start resumes a closed session on the sender's queue, whose workers may have other keys."""
-        controls = (one.mail.payload for one in self._mailbox.letters if isinstance(one.mail, inbox.ControlInput))
+        controls = (
+            one.parsed.payload for one in self._pending_inputs.entries if isinstance(one.parsed, inbox.ControlInput)
+        )
         return self._state.task_queue in (None, self._queue) or inbox.Move(task_queue=self._queue) in controls
 
     async def _work(self, limits: Limits) -> None:
-        stepper, self._hosts = self.stepper, Hosts(limits.host_timeout)
+        step_loop, self._hosts = self.step_loop, Hosts(limits.host_timeout)
         tree = self._tree
-        runner = Runner(stepper, self._hosts, tree)
+        runner = Runner(step_loop, self._hosts, tree)
         has_worked = False
         while True:
             step = await self._step()
             state = self._state
-            runner.cancel(stepper.drop_unwanted())
+            runner.cancel(step_loop.drop_unwanted())
             # A run does some work before it rolls over, or a flood of signals would keep every run from any.
-            is_over = self._must_end() or (has_worked and _should_roll_over(limits, stepper, self._head_is_old))
+            is_over = self._must_end() or (has_worked and _should_roll_over(limits, step_loop, self._head_is_old))
             if not is_over:
                 has_worked = True
                 position = Position(segment=self._segment, seq=state.seq, digest=self._digest)
-                runner.start(stepper.start_wanted(), position)
+                runner.start(step_loop.start_wanted(), position)
                 self._set_timer()
                 workflow.set_current_details(display.details(self.status()))
-            await tree.send(step.posts or ())
-            if is_over and not stepper.undelivered:
+            await tree.send(step.outgoing or ())
+            if is_over and not step_loop.undelivered:
                 break
-            await workflow.wait_condition(lambda: stepper.has_work or self._timer_fired())
-        runner.cancel(stepper.under_way)
+            await workflow.wait_condition(lambda: step_loop.has_work or self._timer_fired())
+        runner.cancel(step_loop.under_way)
         if self._state.closed:
             await tree.outlast_children()
         workflow.set_current_details(display.details(self.status()))
 
     def _must_end(self) -> bool:
         # Temporal may never schedule a child whose parent's run ends before it has recorded the start.
-        is_spawning = any(isinstance(command, Spawn) for command in self.stepper.under_way.values())
+        is_spawning = any(isinstance(command, Spawn) for command in self.step_loop.under_way.values())
         return bool(self._state.closed or self._forked or (self._state.task_queue != self._queue and not is_spawning))
 
     async def _step(self) -> Step:
-        (letters, screening), screened = self.stepper.next_mail(self._segment, self._updates.awaited), Screened()
-        if screening:
-            screened = await run_local(Activity.SCREEN, screening, Screened, "look up inputs")
+        (entries, prefetch), prefetched = self.step_loop.next_inputs(self._segment, self._updates.awaited), Prefetched()
+        if prefetch:
+            prefetched = await run_local(Activity.PREFETCH, prefetch, Prefetched, "look up inputs")
         # One draw a step, however many operations there are: a replay under other translators draws the same.
         base, count = workflow.uuid4(), itertools.count()
         with workflow.unsafe.imports_passed_through():
-            step, is_recorded = self.stepper.decide(
-                letters, screened, workflow.time(), self._queue, lambda: uuid.uuid5(base, str(next(count))).hex
+            step, is_recorded = self.step_loop.decide(
+                entries, prefetched, workflow.time(), self._queue, lambda: uuid.uuid5(base, str(next(count))).hex
             )
         self._steps += 1
         # Where rules 1 recorded nothing, only a patch marker can tell their history from a step that is taken now.
@@ -221,10 +227,10 @@ class Session:
         else:
             step = Step(items=())
         with workflow.unsafe.imports_passed_through():
-            self.stepper.commit(step)
+            self.step_loop.commit(step)
         if isinstance(step, Batch) and step.publish:
             visibility.publish(self._state, with_attributes=bool(step.attributes))
-        self._updates.settle(screened.answers or {})
+        self._updates.settle(prefetched.answers or {})
         self._forked = self._forked or any(isinstance(item, Forked) for item in step.items)
         return step
 
@@ -240,7 +246,7 @@ class Session:
 
     def _set_timer(self) -> None:
         """A timer that is too early is left to fire, which costs less history than a new one for every turn."""
-        due = self.stepper.due
+        due = self.step_loop.due
         is_too_late = self._timer and due and due < self._timer[0]
         if self._timer and (self._timer_fired() or not self._state.busy or is_too_late):
             self._timer[1].cancel()
@@ -253,18 +259,23 @@ class Session:
     def _timer_fired(self) -> bool:
         return self._timer is not None and self._timer[1].done()
 
-    def _checkpoint(self) -> Checkpoint:
-        mail = tuple(letter.text for letter in self._mailbox.letters)
-        return Checkpoint(state=self._state.trimmed(), segment=self._segment, mail=mail, opening=self.stepper.opening)
+    def _run_start(self) -> RunStart:
+        pending = tuple(entry.text for entry in self._pending_inputs.entries)
+        return RunStart(
+            state=self._state.trimmed(),
+            segment=self._segment,
+            pending=pending,
+            opening=self.step_loop.opening,
+        )
 
     def _hand_over(self) -> None:
         """Continue as new, unless the session is closed and nothing arrived while it was being sealed."""
         with workflow.unsafe.imports_passed_through():
-            goes_on = not self._state.closed or self.stepper.has_unread_mail
+            goes_on = not self._state.closed or self.step_loop.has_unread_inputs
         if goes_on:
             queue = self._state.task_queue or self._queue
             workflow.continue_as_new(
-                args=[None, self._checkpoint()],
+                args=[None, self._run_start()],
                 task_queue=queue,
                 task_timeout=task_timeout(queue),
                 memo={key: RawValue(value) for key, value in workflow.info().raw_memo.items()},
@@ -272,7 +283,7 @@ class Session:
             )
 
 
-async def _unless_reset(life: asyncio.Task[None], brief: Any) -> None:
+async def _unless_reset(life: asyncio.Task[None], child_arguments: Any) -> None:
     """Wait for the run's work to end. After a reset, hand over at once, with nothing but a child's brief."""
     reset = asyncio.create_task(until_reset())
     waiting = asyncio.shield(life)
@@ -283,27 +294,27 @@ async def _unless_reset(life: asyncio.Task[None], brief: Any) -> None:
         if not was_reset():
             raise
     if was_reset():
-        workflow.continue_as_new(args=[None, None, brief])
+        workflow.continue_as_new(args=[None, None, child_arguments])
 
 
-def _own_brief(given: Any) -> Brief | None:
+def _own_child_arguments(given: Any) -> ChildArguments | None:
     """Only the workflow that Temporal names as the parent can make a session its child."""
     parent = workflow.info().parent
     if given is None or parent is None:
         return None
     with suppress(ValidationError):
-        if (brief := Brief.model_validate(given)).parent.session == parent.workflow_id:
-            return brief
+        if (child_arguments := ChildArguments.model_validate(given)).parent.session == parent.workflow_id:
+            return child_arguments
     return None
 
 
-def _should_roll_over(limits: Limits, stepper: Stepper, head_is_old: bool) -> bool:
+def _should_roll_over(limits: Limits, step_loop: StepLoop, head_is_old: bool) -> bool:
     info = workflow.info()
     events, size = info.get_current_history_length(), info.get_current_history_size()
     # The next run can attach to operations and children, but would have to send a request again.
-    if not all(isinstance(command, Operate | Attend) for command in stepper.under_way.values()):
+    if not all(isinstance(command, Operate | MonitorChild) for command in step_loop.under_way.values()):
         return events > _MOST_EVENTS or size > _MOST_BYTES
     # The next run starts every watch anew, so a run that they alone fill would gain nothing by ending.
-    events -= _EVENTS_A_WATCH * len(stepper.under_way)
+    events -= _EVENTS_A_WATCH * len(step_loop.under_way)
     is_long = events > limits.rollover_events or size > _ROLLOVER_BYTES or info.is_continue_as_new_suggested()
     return is_long or head_is_old

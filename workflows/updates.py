@@ -21,10 +21,10 @@ from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 with workflow.unsafe.imports_passed_through():
-    from dawam.session.calls.state import PENDING, Answer
     from dawam.session.inputs import inbox
     from dawam.session.inputs.interim import interim_answer
-    from dawam.session.step_loop import Stepper
+    from dawam.session.inputs.state import PENDING, Answer
+    from dawam.session.step_loop import StepLoop
 
     from .payloads import Update, signal_text
 
@@ -44,8 +44,8 @@ class _Waiter:
 
 
 class Updates:
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
+    def __init__(self, step_loop: StepLoop) -> None:
+        self._step_loop = step_loop
         self._waiters: list[_Waiter] = []
         self._has_state = False
         self._returning = asyncio.Lock()
@@ -61,9 +61,9 @@ class Updates:
         """Refuse an Update, which then leaves nothing in history."""
         text = _text(arguments)
         if name == Update.ASK:
-            if isinstance(mail := inbox.read(text), inbox.Malformed):
-                raise ApplicationError(mail.reason, type="MalformedInput")
-            if mail.id is None:
+            if isinstance(incoming := inbox.read(text), inbox.Malformed):
+                raise ApplicationError(incoming.reason, type="MalformedInput")
+            if incoming.id is None:
                 raise ApplicationError("an input needs an id", type="MalformedInput")
         elif name != Update.ANSWER:
             raise ApplicationError(f"a session has no Update {name[:80]!r}. Send an input with `{Update.ASK}`")
@@ -75,9 +75,11 @@ class Updates:
         if name == Update.ANSWER:
             # As a plain value, a long answer goes to the store and not into history once more.
             return dict(await self._wait(name, _input_id(text)))
-        self._stepper.mailbox.add(text)
-        mail = self._stepper.mailbox.letters[-1].mail
-        answer = await self._wait(name, mail.id or "", isinstance(mail, inbox.ExternalInput) and bool(mail.interim))
+        self._step_loop.pending_inputs.add(text)
+        incoming = self._step_loop.pending_inputs.entries[-1].parsed
+        answer = await self._wait(
+            name, incoming.id or "", isinstance(incoming, inbox.ExternalInput) and bool(incoming.interim)
+        )
         await self._find_room(len(answer.to_json()))
         return answer
 
@@ -89,7 +91,7 @@ class Updates:
     def settle(self, recalled: Mapping[str, Answer]) -> None:
         """Complete the Updates whose inputs are settled. `recalled` has answers that only the store remembers."""
         for waiter in list(self._waiters):
-            interim = interim_answer(self._stepper.state, waiter.input_id) if waiter.takes_interim else None
+            interim = interim_answer(self._step_loop.state, waiter.input_id) if waiter.takes_interim else None
             if (answer := interim or recalled.get(waiter.input_id) or self._so_far(waiter.input_id)).state != "pending":
                 self._release(waiter, answer)
 
@@ -107,7 +109,7 @@ class Updates:
         waiter.answer.set_result(answer)
 
     def _so_far(self, input_id: str) -> Answer:
-        return self._stepper.mailbox.answer(self._stepper.state, input_id) if self._has_state else PENDING
+        return self._step_loop.pending_inputs.answer(self._step_loop.state, input_id) if self._has_state else PENDING
 
     async def _find_room(self, size: int) -> None:
         """Wait for another workflow task, if this one may be too full for a result of this size."""

@@ -51,7 +51,7 @@ def publish(state: State, *, with_attributes: bool) -> None:
                 LABELS.value_set([term(*label) for label in summary.labels.items()]),
                 STATE.value_set(summary.state),
                 # A child's held calls are answered at its root.
-                HELD.value_set(bool(summary.held) and not state.answers_to_parent),
+                HELD.value_set(bool(summary.held) and not state.tree.answers_to_parent),
                 *([PARENT.value_set(summary.parent)] if summary.parent else []),
             ]
         )

@@ -7,8 +7,6 @@ from dawam.session.context.messages import Reply, Request
 from dawam.session.errors import DawamError
 from dawam.session.turns.asking import Cause, Kind
 
-__all__ = ["Adapter", "Cause", "Kind", "ProviderError"]
-
 
 class ProviderError(DawamError):
     """A request failed. The message is the provider's, free of credentials and addresses."""

@@ -11,8 +11,9 @@ from typing import Any
 
 from dawam.session.context.sizes import COMPACT_AT
 from dawam.session.text import shorten
+from dawam.session.turns.asking import Cause, Kind
 
-from .base import Cause, Kind, ProviderError
+from .base import ProviderError
 from .wordings import DELAY, MOST_OUTPUT, REFUSED_IN_STREAM, ROOM_FOR_OUTPUT, STATUSES, WORDINGS
 
 _LONGEST_SEARCHED = 4000

@@ -13,8 +13,9 @@ from pydantic_core import to_json
 
 from dawam.session.context.messages import Reply, Request
 from dawam.session.text import clean, shorten
+from dawam.session.turns.asking import Kind
 
-from .base import Kind, ProviderError
+from .base import ProviderError
 from .chat.thought import LiveAnswer
 from .events import Body
 from .failures import classify, lower_output_limit

@@ -8,13 +8,13 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
+from cachetools import LRUCache
 from temporalio import activity
 from temporalio.service import RPCError
 
 from dawam.session.log.items import Aborted, Compacted, Item, Responded
 from dawam.store.live import progress_of
 from dawam.store.log.history import History
-from dawam.store.lru import Lru
 
 from .attempt import Attempt
 
@@ -26,15 +26,15 @@ _PATIENCE = 1
 class PartialReplies:
     def __init__(self, history: History) -> None:
         self._history = history
-        self._attempts: Lru[Attempt] = Lru(_MOST_REQUESTS)
+        self._attempts: LRUCache[str, Attempt] = LRUCache(_MOST_REQUESTS)
         """By run. One stays until its turn's end is recorded, since an interrupt can overtake a complete response."""
 
     def add(self, attempt: Attempt) -> None:
-        self._attempts.put(_run(), attempt, 1)
+        self._attempts[_run()] = attempt
 
     def forget(self, items: Sequence[Item]) -> None:
         if any(isinstance(item, Responded | Compacted | Aborted) for item in items):
-            self._attempts.discard(_run())
+            self._attempts.pop(_run(), None)
 
     async def kept_in(self, items: Sequence[Item]) -> tuple[Item, ...]:
         kept = list(items)

@@ -8,7 +8,8 @@ recovering: keep those narrow.
 import re
 from dataclasses import dataclass
 
-from .base import Cause, Kind
+from dawam.session.turns.asking import Cause, Kind
+
 from .wire import Stop
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from cachetools import LRUCache
 from temporalio import activity
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import ApplicationError
@@ -21,7 +22,7 @@ from dawam.session.commands import Failure, Rewound
 from dawam.session.coordinator import Opening
 from dawam.session.errors import BlobError, DawamError, StoreUnavailableError, UsageError
 from dawam.session.inputs import inbox
-from dawam.session.inputs.pending import Screened, Screening
+from dawam.session.inputs.pending import Prefetch, Prefetched
 from dawam.session.log.forks import rewind
 from dawam.session.log.gaps import Loss, last_settings, recap_after
 from dawam.session.log.items import Aborted, Closed, Compacted, Forked, Item, Opened, Received
@@ -30,19 +31,19 @@ from dawam.session.state import State
 from dawam.session.subagents.protocol import TASK
 from dawam.store.blobs.base import blob_folder, get_blob
 from dawam.store.blobs.codec import payload_folder
+from dawam.store.cache import weighted_cache
 from dawam.store.log import copies
-from dawam.store.log.reader import Logs, Tail
+from dawam.store.log.reader import Logs, SessionView
 from dawam.store.log.segments import Head, child_key
-from dawam.store.lru import Lru
 from dawam.workflows.payloads import (
     Activity,
     Batch,
-    Checkpoint,
     ForkPosition,
     Limits,
     Position,
     Registration,
     Resumption,
+    RunStart,
 )
 
 from .probe import Probe
@@ -75,7 +76,7 @@ class Journal:
         self._segments = logs.segments
         self._limits = limits
         self.partial_replies = PartialReplies(logs.history)
-        self._windows: Lru[_Window] = Lru(_CACHE_BYTES)
+        self._windows: LRUCache[str, _Window] = weighted_cache(_CACHE_BYTES, lambda window: window.weight)
 
     @activity.defn(name=Activity.OPEN)
     async def open(self, opening: Opening) -> Resumption:
@@ -83,49 +84,51 @@ class Journal:
         session, run = _this_run()
         with heartbeating(), permanent_errors():
             async with self._restores.opening(session):
-                tail = await self._logs.tail(session, before=run, after=opening.after, mail=True)
-                self._end_request_of_ended_run(tail.state)
+                view = await self._logs.view(session, before=run, after=opening.after, with_pending=True)
+                self._end_request_of_ended_run(view.state)
                 # What the next turn would fail on is named now, before anything has changed.
-                await self._logs.window(tail.segment, tail.items)
-                forks = await self._forks_for_resets(tail)
-            settings, spent = await copies.read(self._segments.store, session) if tail.gap else ({}, Spent())
-            checkpoint = Checkpoint(
-                state=tail.state.trimmed(),
-                segment=await self._segments.append(tail.segment, tail.items, blob_folder(session)),
-                mail=(*forks, *tail.mail),
-                opening=_with_unrecorded(opening, tail, settings, spent),
+                await self._logs.window(view.segment, view.items)
+                forks = await self._forks_for_resets(view)
+            settings, spent = await copies.read(self._segments.store, session) if view.gap else ({}, Spent())
+            run_start = RunStart(
+                state=view.state.trimmed(),
+                segment=await self._segments.append(view.segment, view.items, blob_folder(session)),
+                pending=(*forks, *view.pending),
+                opening=_with_unrecorded(opening, view, settings, spent),
             )
-            for reply in tail.replies:
+            for reply in view.replies:
                 await resend(activity.client(), session, reply)
-            if tail.state.parent and any(isinstance(item, Closed) for item in tail.items):
-                await tell_of_close(activity.client(), tail.state.parent)
-            await self._write_head(checkpoint, sealed=False, has_appended=bool(tail.items))
+            if view.state.tree.parent and any(isinstance(item, Closed) for item in view.items):
+                await tell_of_close(activity.client(), view.state.tree.parent)
+            await self._write_head(run_start, sealed=False, has_appended=bool(view.items))
             queue, store = activity.info().task_queue, await self._restores.store_id()
-            return Resumption(checkpoint=checkpoint, limits=self._limits, task_queue=queue, store=store)
+            return Resumption(run_start=run_start, limits=self._limits, task_queue=queue, store=store)
 
-    async def _forks_for_resets(self, tail: Tail) -> list[str]:
+    async def _forks_for_resets(self, view: SessionView) -> list[str]:
         """The controls that record Temporal's resets. They go before all other mail, so nothing starts meanwhile."""
         controls: list[tuple[str, inbox.Control]] = []
-        for reset in tail.resets if tail.state.seq else ():
-            seq = reset.seq or sum(item.at < reset.began for item in await self._logs.read(tail))
+        for reset in view.resets if view.state.seq else ():
+            seq = reset.seq or sum(item.at < reset.began for item in await self._logs.read(view))
             # The present settings stay, since those of the point may lack a restriction.
-            fork = inbox.ForkAt(at=min(max(seq, 1), tail.state.seq), keep_settings=True, recap=True)
+            fork = inbox.ForkAt(at=min(max(seq, 1), view.state.seq), keep_settings=True, recap=True)
             controls.append((f"reset-{reset.run}", fork))
             # A child that is stopping closes before it takes the fork, which would then open it for good.
-            is_over = tail.state.closed or tail.state.stopping
-            if tail.state.parent and (is_over or (tail.state.has_returned and not await self._has_later_input(tail))):
+            is_over = view.state.closed or view.state.stopping
+            if view.state.tree.parent and (
+                is_over or (view.state.tree.has_returned and not await self._has_later_input(view))
+            ):
                 controls.append((f"stop-after-reset-{reset.run}", inbox.StopWhenIdle()))
         return [inbox.ControlInput(id=name, payload=control).to_json().decode() for name, control in controls]
 
-    async def _has_later_input(self, tail: Tail) -> bool:
+    async def _has_later_input(self, view: SessionView) -> bool:
         """Whether someone has gone on with a child after its task. If not, only a reset has opened it again."""
-        return any(isinstance(item, Received) and item.id != TASK for item in await self._logs.read(tail))
+        return any(isinstance(item, Received) and item.id != TASK for item in await self._logs.read(view))
 
     @activity.defn(name=Activity.REGISTER)
-    async def register(self, checkpoint: Checkpoint) -> Registration:
+    async def register(self, run_start: RunStart) -> Registration:
         with permanent_errors():
-            await self._restores.require_segment(checkpoint.segment)
-            await self._write_head(checkpoint, sealed=False)
+            await self._restores.require_segment(run_start.segment)
+            await self._write_head(run_start, sealed=False)
             return Registration(limits=self._limits, task_queue=activity.info().task_queue)
 
     @activity.defn(name=Activity.RECORD)
@@ -144,27 +147,29 @@ class Journal:
         news = {"attributes": attributes or None, "head_is_old": head_is_old or None}
         return batch.model_copy(update={"parent": None, "segment": None, "spent": None, **news})
 
-    @activity.defn(name=Activity.SCREEN)
-    async def screen(self, screening: Screening) -> Screened:
+    @activity.defn(name=Activity.PREFETCH)
+    async def prefetch(self, prefetch: Prefetch) -> Prefetched:
         with permanent_errors():
-            await self._restores.require_segment(screening.segment)
-            async with self._restores.reading(screening.segment):
-                seqs = await self._segments.find_inputs(screening.segment, screening.ids) if screening.ids else {}
+            await self._restores.require_segment(prefetch.segment)
+            async with self._restores.reading(prefetch.segment):
+                seqs = await self._segments.find_inputs(prefetch.segment, prefetch.ids) if prefetch.ids else {}
                 answers = {
-                    input_id: await self._logs.sealed_answer(screening.segment, input_id, seqs[input_id])
-                    for input_id in seqs.keys() & (screening.awaited or ())
+                    input_id: await self._logs.sealed_answer(prefetch.segment, input_id, seqs[input_id])
+                    for input_id in seqs.keys() & (prefetch.awaited or ())
                 }
-        screened = partial(Screened, seen=tuple(seqs), answers=answers or None)
+        prefetched = partial(Prefetched, seen=tuple(seqs), answers=answers or None)
         try:
-            text = await self._fetch(screening.blob) if screening.blob else screening.with_images
-            mail = inbox.read(text) if text else None
-            if not (isinstance(mail, inbox.ExternalInput) and inbox.has_raw_images(mail)):
-                return screened(fetched=text)
-            raw = [] if mail.id in seqs else pictures.images_of(mail)
+            text = await self._fetch(prefetch.blob) if prefetch.blob else prefetch.with_images
+            incoming = inbox.read(text) if text else None
+            if not (isinstance(incoming, inbox.ExternalInput) and inbox.has_raw_images(incoming)):
+                return prefetched(fetched=text)
+            raw = [] if incoming.id in seqs else pictures.images_of(incoming)
             images = await pictures.keep(raw, self._segments.store, _this_run()[0])
         except UsageError as error:
-            return screened(error=str(error))
-        return screened(fetched=mail.model_copy(update={"payload": mail.text}).to_json().decode(), images=images)
+            return prefetched(error=str(error))
+        return prefetched(
+            fetched=incoming.model_copy(update={"payload": incoming.text}).to_json().decode(), images=images
+        )
 
     async def _fetch(self, blob: str) -> str:
         if not blob.startswith(payload_folder(_this_run()[0])):
@@ -181,17 +186,17 @@ class Journal:
         return data.decode(errors="replace")
 
     @activity.defn(name=Activity.SEAL)
-    async def seal(self, checkpoint: Checkpoint) -> str | None:
+    async def seal(self, run_start: RunStart) -> str | None:
         """Temporal drops closed runs after retention, so a run's items go to the store before it closes."""
         with heartbeating(), permanent_errors():
-            self._end_request_of_ended_run(checkpoint.state)
-            items = await self._recorded(checkpoint.segment, checkpoint.state.seq)
-            segment = await self._segments.append(checkpoint.segment, items, blob_folder(_this_run()[0]))
-            ending = checkpoint.model_copy(update={"segment": segment})
+            self._end_request_of_ended_run(run_start.state)
+            items = await self._recorded(run_start.segment, run_start.state.seq)
+            segment = await self._segments.append(run_start.segment, items, blob_folder(_this_run()[0]))
+            ending = run_start.model_copy(update={"segment": segment})
             await self._write_head(ending, sealed=True, has_appended=bool(items))
-            if checkpoint.state.closed:
-                self._windows.discard(_this_run()[0])
-            if checkpoint.state.closed and checkpoint.state.parent:
+            if run_start.state.closed:
+                self._windows.pop(_this_run()[0], None)
+            if run_start.state.closed and run_start.state.tree.parent:
                 await self._segments.store.delete(child_key(_this_run()[0]))
             return segment
 
@@ -215,22 +220,22 @@ class Journal:
             async with self._restores.reading(position.segment):
                 items = await self._logs.window(position.segment, recorded)
             window = _Window.of(items, deque([position.digest], maxlen=100))
-            self._windows.put(session, window, window.weight)
+            self._windows[session] = window
         return [item for item in window.items if item.seq <= position.seq]
 
     def _extend(self, session: str, window: _Window, batch: Batch) -> None:
         if window.digests[-1] != batch.parent or any(isinstance(item, Forked) for item in batch.items):
-            self._windows.discard(session)
+            self._windows.pop(session, None)
             return
         window.items += batch.items
         window.digests.append(batch.digest)
         window.weight += _weight(batch.items)
         for compaction in [item for item in batch.items if isinstance(item, Compacted)]:
             window = _Window.of([item for item in window.items if item.seq >= compaction.keep_from], window.digests)
-        self._windows.put(session, window, window.weight)
+        self._windows[session] = window
 
     def _end_request_of_ended_run(self, state: State) -> None:
-        if state.turn:
+        if state.turns.current:
             self._bell.ring(_this_run()[0], CANCEL_SECONDS)
 
     async def _recorded(self, segment: str | None, through: float = math.inf) -> list[Item]:
@@ -243,7 +248,7 @@ class Journal:
             raise await self._restores.replace_this_run()
         return [item for item in run.items if item.seq <= through]
 
-    async def _write_head(self, checkpoint: Checkpoint, *, sealed: bool, has_appended: bool = False) -> None:
+    async def _write_head(self, run_start: RunStart, *, sealed: bool, has_appended: bool = False) -> None:
         session, run = _this_run()
 
         async def require_latest() -> WorkflowExecutionDescription:
@@ -261,20 +266,20 @@ class Journal:
                 await require_latest()
             is_sealed = replaced and replaced.run == run and replaced.sealed
             is_removed = replaced and replaced.run is None and replaced.started == started
-            is_further = replaced and replaced.checkpoint.state.seq > checkpoint.state.seq
+            is_further = replaced and replaced.run_start.state.seq > run_start.state.seq
             # A restore can bring back the head of a removed session that had the same id, and a longer log.
             is_obsolete = replaced and replaced.started < started and not _was_reset(latest)
             if (sealed and (is_removed or (is_further and not is_obsolete))) or (is_sealed and not sealed):
                 raise ApplicationError("this run has ended", non_retryable=True)
             # A head must not come to name what a restore has just taken away. The next attempt starts afresh.
-            needed = await self._segments.links(checkpoint.segment) if has_appended else [checkpoint.segment]
-            for key in set(needed) - {replaced.checkpoint.segment if replaced else None}:
+            needed = await self._segments.links(run_start.segment) if has_appended else [run_start.segment]
+            for key in set(needed) - {replaced.run_start.segment if replaced else None}:
                 if key and await self._segments.store.get(key) is None:
                     raise ApplicationError("the store has lost a blob while the head was being written")
 
         latest = await require_latest()
         started = latest.start_time.timestamp()
-        head = Head(session=session, checkpoint=checkpoint, run=run, started=started, sealed=sealed)
+        head = Head(session=session, run_start=run_start, run=run, started=started, sealed=sealed)
         await self._segments.write_head(head, check)
         self._restores.payloads.forget(session)
 
@@ -287,19 +292,27 @@ def _weight(items: Sequence[Item]) -> int:
     return sum(len(item.to_json()) + _ITEM_OVERHEAD for item in items)
 
 
-def _with_unrecorded(opening: Opening, tail: Tail, kept: SettingsPatch, spent: Spent) -> Opening:
+def _with_unrecorded(opening: Opening, view: SessionView, kept: SettingsPatch, spent: Spent) -> Opening:
     """Add what earlier runs were opened with, if they ended before it was in the log."""
-    head, settings, gap = tail.head, kept | tail.settings | last_settings(tail.stranded) | opening.settings, tail.gap
-    doubtful = [mail.id for mail in map(inbox.read, tail.doubtful) if mail.id]
-    brief, loss = opening.brief, Loss.of(tail.stranded, doubtful) if gap else None
-    if head and head.checkpoint.opening and not any(isinstance(item, Opened) for item in tail.items):
-        gap, brief = gap or head.checkpoint.opening.gap, brief or head.checkpoint.opening.brief
-        if earlier := head.checkpoint.opening.loss:
+    head, settings, gap = view.head, kept | view.settings | last_settings(view.stranded) | opening.settings, view.gap
+    doubtful = [incoming.id for incoming in map(inbox.read, view.doubtful) if incoming.id]
+    child_arguments, loss = opening.child_arguments, Loss.of(view.stranded, doubtful) if gap else None
+    if head and head.run_start.opening and not any(isinstance(item, Opened) for item in view.items):
+        gap, child_arguments = (
+            gap or head.run_start.opening.gap,
+            child_arguments or head.run_start.opening.child_arguments,
+        )
+        if earlier := head.run_start.opening.loss:
             loss = earlier.followed_by(loss) if loss else earlier
         # A closed session that only had a redelivery drops the settings that came with it.
-        if not (head.sealed and tail.state.closed and not head.checkpoint.mail):
-            settings = head.checkpoint.opening.settings | settings
-    return Opening(settings=settings, gap=gap, brief=brief, loss=loss and loss.reaching(spent, tail.state.spent))
+        if not (head.sealed and view.state.closed and not head.run_start.pending):
+            settings = head.run_start.opening.settings | settings
+    return Opening(
+        settings=settings,
+        gap=gap,
+        child_arguments=child_arguments,
+        loss=loss and loss.reaching(spent, view.state.budget.spent),
+    )
 
 
 def _this_run() -> tuple[str, str]:

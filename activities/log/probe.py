@@ -10,10 +10,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
+from cachetools import LRUCache
 from temporalio import activity
 from temporalio.service import RPCError
 
-from dawam.store.lru import Lru
 from dawam.workflows.payloads import Activity
 
 NO_SECONDS = 10
@@ -32,8 +32,8 @@ class Probe:
         self._is_registered: bool | None = None
         self._checked = float("-inf")
         self._lock = asyncio.Lock()
-        self._times_asked: Lru[int] = Lru(_REMEMBERED)
-        self._resting_until: Lru[float] = Lru(_REMEMBERED)
+        self._times_asked: LRUCache[str, int] = LRUCache(_REMEMBERED)
+        self._resting_until: LRUCache[str, float] = LRUCache(_REMEMBERED)
 
     @activity.defn(name=Activity.PROBE)
     async def allows(self, _: None = None) -> bool:
@@ -41,10 +41,10 @@ class Probe:
         run = info.workflow_run_id or ""
         question = f"{run} {info.activity_id}"
         times = 1 + (self._times_asked.get(question) or 0)
-        self._times_asked.put(question, times, 1)
+        self._times_asked[question] = times
         if times > 2 and self._is_registered:
             logger.warning("a task of %s keeps failing, so it goes without search attributes", info.workflow_id)
-            self._resting_until.put(run, now + _REST_SECONDS, 1)
+            self._resting_until[run] = now + _REST_SECONDS
         if times > 2 or now < (self._resting_until.get(run) or 0):
             return False
         async with self._lock:

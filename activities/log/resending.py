@@ -14,12 +14,12 @@ from dawam.workflows.payloads import LOOK
 
 async def resend(temporal: Client, session: str, unconfirmed: UnconfirmedReply) -> None:
     """Safe to repeat, since Temporal takes a request's id once."""
-    post = unconfirmed.post
-    arguments = [] if post.to.empty else [post.reply.model_copy(update={"session": session})]
+    signal = unconfirmed.signal
+    arguments = [] if signal.to.empty else [signal.reply.model_copy(update={"session": session})]
     request = SignalWorkflowExecutionRequest(
         namespace=temporal.namespace,
-        workflow_execution=WorkflowExecution(workflow_id=post.to.workflow_id),
-        signal_name=post.to.signal,
+        workflow_execution=WorkflowExecution(workflow_id=signal.to.workflow_id),
+        signal_name=signal.to.signal,
         input=Payloads(payloads=await temporal.data_converter.encode(arguments)),
         identity=temporal.identity,
         request_id=str(uuid.uuid5(uuid.UUID(unconfirmed.run), str(unconfirmed.number))),
@@ -46,7 +46,7 @@ async def _has_arrived(temporal: Client, unconfirmed: UnconfirmedReply) -> bool:
     """A run has one signal to a workflow under way at a time, so any that came from it since then is this one."""
     if unconfirmed.sent_at is None:
         return False
-    async for event in temporal.get_workflow_handle(unconfirmed.post.to.workflow_id).fetch_history_events():
+    async for event in temporal.get_workflow_handle(unconfirmed.signal.to.workflow_id).fetch_history_events():
         signal = event.workflow_execution_signaled_event_attributes
         is_ours = signal.external_workflow_execution.run_id == unconfirmed.run
         if is_ours and event.event_time.ToNanoseconds() >= unconfirmed.sent_at:

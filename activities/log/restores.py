@@ -21,6 +21,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
+from cachetools import LRUCache
 from temporalio import activity
 from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.common import WorkflowIDConflictPolicy
@@ -33,7 +34,6 @@ from dawam.session.errors import BlobError, DawamError, StoreUnavailableError
 from dawam.store.blobs.base import BlobStore, update_blob
 from dawam.store.blobs.codec import get_if_present, large_payloads
 from dawam.store.log.reader import Logs
-from dawam.store.lru import Lru
 from dawam.workflows.payloads import STORE_MEMO, WORKFLOW
 from dawam.workflows.scheduling import task_timeout
 
@@ -75,7 +75,7 @@ class Restores:
         self._temporal = temporal
         self._logs = logs
         self.payloads = large_payloads(temporal)
-        self._replaced_at: Lru[float] = Lru(1000)
+        self._replaced_at: LRUCache[str, float] = LRUCache(1000)
         self._store_id: str | None = None
 
     async def store_id(self) -> str:
@@ -94,7 +94,7 @@ class Restores:
         """For an activity of the run that began from this segment. One that the head names is only damaged."""
         segments, session = self._logs.segments, activity.info().workflow_id or ""
         head = await segments.head(session) if segment else None
-        if segment and not (head and head.checkpoint.segment == segment) and await segments.store.get(segment) is None:
+        if segment and not (head and head.run_start.segment == segment) and await segments.store.get(segment) is None:
             raise await self.replace_this_run()
 
     @asynccontextmanager
@@ -150,7 +150,7 @@ class Restores:
     async def payload_is_missing(self, session: str) -> None:
         """The worker cannot read a workflow task or an activity's argument, so no activity will notice."""
         if time.time() - (self._replaced_at.get(session) or 0) > _QUIET_SECONDS:
-            self._replaced_at.put(session, time.time(), 1)
+            self._replaced_at[session] = time.time()
             with suppress(RPCError, StoreUnavailableError):  # Temporal hands the task out again.
                 await self._replace(session)
 
@@ -159,7 +159,7 @@ class Restores:
         if not latest or latest.close_time or latest.workflow_type != WORKFLOW or run not in (None, latest.run_id):
             return
         is_of_another_store = await _store_of(latest) not in (None, await self.store_id())
-        if is_of_another_store and (await self._logs.tail(session)).gap:
+        if is_of_another_store and (await self._logs.view(session)).gap:
             raise StoreUnavailableError(_OTHER_STORE)
         logger.warning("the store lacks blobs of session %r, which is rebuilt from Temporal's histories", session)
         await self._temporal.start_workflow(

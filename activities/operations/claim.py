@@ -10,7 +10,6 @@ is no longer needed is deleted, and a ledger then says that its operation is spe
 """
 
 import asyncio
-import fcntl
 import hashlib
 import os
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from typing import Protocol, runtime_checkable
 
 from dawam.session.calls.operations import Assignment, Outcome
 from dawam.store.blobs.disk import read_if_present, sync, write_atomically
+from dawam.store.locks import try_lock
 
 from .base import Executor, ToolContext
 
@@ -56,11 +56,7 @@ class Claim:
         return self.folder / f"{self.operation_id}.{kind}"
 
     def try_lock(self) -> bool:
-        try:
-            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
+        return try_lock(self.descriptor)
 
     def close(self) -> None:
         # LOCK_UN would also take the lock from a child that has inherited it.

@@ -32,7 +32,7 @@ _EXPIRY_SECONDS = 3600
 logger = logging.getLogger(__name__)
 
 
-class Janitor:
+class ClaimCleanup:
     def __init__(self, logs: Logs, host: str, folder: Path) -> None:
         self._logs = logs
         self._store = logs.segments.store
@@ -66,10 +66,10 @@ class Janitor:
     async def clear(self, session: str) -> None:
         """Delete what this disk holds of a removed session. The notice stays if some of it cannot go yet."""
         claims = await self._claims(session)
-        tail = await self._logs.tail(session)
-        if not tail.exists:
+        view = await self._logs.view(session)
+        if not view.exists:
             forget_operations(self._folder.parent / RUNNING, session)
-        if await asyncio.to_thread(claims.clear, tail.state.open_operations if tail.exists else None):
+        if await asyncio.to_thread(claims.clear, view.state.calls.operation_ids if view.exists else None):
             await deletion_requests.take_down(self._store, self._host, session)
 
     async def _try(self, chore: Awaitable[object]) -> None:
@@ -99,9 +99,9 @@ class Janitor:
         if session in self._room:
             self._room[session] = SWEEP_AT - claims.ended
         if claims.ended >= SWEEP_AT:
-            tail = await self._logs.tail(session)
-            if tail.exists and not tail.gap:
-                await asyncio.to_thread(claims.sweep, tail.state.open_operations)
+            view = await self._logs.view(session)
+            if view.exists and not view.gap:
+                await asyncio.to_thread(claims.sweep, view.state.calls.operation_ids)
 
     async def _claims(self, session: str) -> Claims:
         return await asyncio.to_thread(Claims, self._folder / session_key(session))

@@ -16,16 +16,16 @@ from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.activities.start_time import StartTime
 from dawam.activities.tools.files.preview import preview
 from dawam.activities.tools.files.reading import Bounds
-from dawam.activities.workspace.inspection import survey_workspace
+from dawam.activities.workspace.inspection import inspect_workspace
 from dawam.activities.workspace.own_folders import make_own_folder, worker_folder_of
 from dawam.session.calls.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
 from dawam.session.commands import Failure
 from dawam.session.errors import UsageError
-from dawam.session.settings.configuration import Site
+from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.subagents.protocol import Diff
 from dawam.session.text import clean
 from dawam.store.blobs.base import BlobStore
-from dawam.workflows.payloads import Activity, Order, Survey
+from dawam.workflows.payloads import Activity, InspectWorkspace, OperationRequest
 
 from .base import OperationManager
 from .claim import NEVER_STARTED
@@ -38,7 +38,7 @@ _MAY_NOT_LEAVE = Outcome(
 
 
 @activity.defn(name=Activity.OPERATE)
-async def no_host(_: Order) -> None:
+async def no_host(_: OperationRequest) -> None:
     """A worker that holds no workspace is no operation's host."""
 
 
@@ -89,35 +89,37 @@ class Host:
     async def locate(self, _: None) -> str:
         return self.id
 
-    @activity.defn(name=Activity.SURVEY)
-    async def survey(self, survey: Survey) -> Site | Failure:
+    @activity.defn(name=Activity.INSPECT)
+    async def inspect(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         with heartbeating():
             await self._store.put(mark_of(self.id), self.id.encode())
-            return await self.look(survey)
+            return await self.look(inspection)
 
-    async def look(self, survey: Survey) -> Site | Failure:
+    async def look(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         try:
-            workspace = self._workspace(survey.workspace or "", may_lack_own_folder=bool(survey.confined))
-            site = await asyncio.to_thread(
-                survey_workspace, survey, self.id, workspace, self._sandboxes, looks_above=not self._is_shared
+            workspace = self._workspace(inspection.workspace or "", may_lack_own_folder=bool(inspection.confined))
+            workspace_info = await asyncio.to_thread(
+                inspect_workspace, inspection, self.id, workspace, self._sandboxes, looks_above=not self._is_shared
             )
             offer = await self._servers.offer() if self._servers else Offer()
         except UsageError as error:
             return Failure(message=clean(str(error)))
         # Only prose is redacted. A weak password such as `postgres` may also be part of a path or a name.
         redact = self._credentials.redact
-        agents = site.agents and tuple(
+        agents = workspace_info.agents and tuple(
             agent.model_copy(
                 update={"description": redact(agent.description), "system_prompt": redact(agent.system_prompt)}
             )
-            for agent in site.agents
+            for agent in workspace_info.agents
         )
-        skills = tuple(skill.model_copy(update={"description": redact(skill.description)}) for skill in site.skills)
-        warnings = [*site.warnings, *offer.warnings, *map(clean, self._credentials.warnings())]
-        return site.model_copy(
+        skills = tuple(
+            skill.model_copy(update={"description": redact(skill.description)}) for skill in workspace_info.skills
+        )
+        warnings = [*workspace_info.warnings, *offer.warnings, *map(clean, self._credentials.warnings())]
+        return workspace_info.model_copy(
             update={
-                "instructions": redact(site.instructions),
-                "surroundings": redact(site.surroundings),
+                "instructions": redact(workspace_info.instructions),
+                "host_description": redact(workspace_info.host_description),
                 "skills": skills,
                 "agents": agents,
                 "tools": offer.tools,
@@ -127,9 +129,9 @@ class Host:
         )
 
     @activity.defn(name=Activity.PREVIEW)
-    async def preview(self, order: Order) -> Diff:
+    async def preview(self, request: OperationRequest) -> Diff:
         with heartbeating():
-            assignment = await self._assignment(order)
+            assignment = await self._assignment(request)
             workspace = Path(assignment.workspace)
             sandbox = self._sandboxes.open(workspace, assignment.session, assignment.confinement, assignment.root)
             # Whoever may read the session sees the diff, and on a shared worker that may be a customer.
@@ -142,22 +144,22 @@ class Host:
             return diff.model_copy(update={"text": self._credentials.redact(diff.text)})
 
     @activity.defn(name=Activity.OPERATE)
-    async def operate(self, order: Order) -> Outcome | None:
+    async def operate(self, request: OperationRequest) -> Outcome | None:
         """Watch or cancel an operation. None means that it belongs to another host."""
-        if order.host != self.id:
+        if request.host != self.id:
             return None
         if activity.is_worker_shutdown():
             raise handover()
-        assignment = await self._assignment(order)
+        assignment = await self._assignment(request)
         # A cancel comes as an order of its own, so a watch need not heartbeat to hear of it.
         with self._heartbeating(assignment):
-            if order.cancel:
+            if request.cancel:
                 return await self._manager.cancel(assignment)
             try:
                 self._workspace(assignment.workspace, must_exist=False)
             except UsageError as error:
                 return Outcome(state="failed", error=str(error))
-            refusal = self._refusal(order, assignment)
+            refusal = self._refusal(request, assignment)
             if self._local.has_started(assignment):
                 return await self._watch(without_restart(assignment) if refusal else assignment)
             info = activity.info()
@@ -174,26 +176,26 @@ class Host:
             return heartbeating(slow_interval)
         return showing(assignment, self._local.printout(assignment), self._credentials, self._bell)
 
-    async def _assignment(self, order: Order) -> Assignment:
+    async def _assignment(self, request: OperationRequest) -> Assignment:
         """With its session, and with the stricter of the sandbox that the order needs and this host's own."""
         assignment, confinement = (
-            order.assignment,
-            self._sandboxes.confinement(order.sandbox, strict=bool(order.strict)),
+            request.assignment,
+            self._sandboxes.confinement(request.sandbox, strict=bool(request.strict)),
         )
-        if order.may_leave and not confinement.is_strict:
+        if request.may_leave and not confinement.is_strict:
             # A call that has not asked to leave does so only if there is still no sandbox to be had.
             problem = await asyncio.to_thread(self._sandboxes.problem, Path(assignment.workspace))
             if assignment.operation.unsandboxed or problem:
                 confinement = Confinement(isolation="none")
         return assignment.model_copy(update={"session": activity.info().workflow_id, "confinement": confinement})
 
-    def _refusal(self, order: Order, assignment: Assignment) -> Outcome | None:
+    def _refusal(self, request: OperationRequest, assignment: Assignment) -> Outcome | None:
         """Why the operation may not start here."""
-        if order.withhold:
+        if request.withhold:
             return WITHHELD
         if assignment.operation.unsandboxed and assignment.confinement and assignment.confinement.isolation != "none":
             return _MAY_NOT_LEAVE
-        if order.judged_path and (problem := _detour(order.judged_path, Path(order.assignment.workspace))):
+        if request.judged_path and (problem := _detour(request.judged_path, Path(request.assignment.workspace))):
             return Outcome(state="failed", error=f"Not run: {problem}")
         return None
 

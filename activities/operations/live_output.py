@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dawam.activities.bell import Bell
 from dawam.activities.credentials import Credentials
 from dawam.activities.heartbeat import heartbeating, slow_interval
-from dawam.activities.tools.bash.output_buffer import Printout
+from dawam.activities.tools.bash.output_buffer import OutputBuffer
 from dawam.session.calls.operations import Assignment
 from dawam.workflows.payloads import LatestLines
 
@@ -15,7 +15,7 @@ _INTERVAL = 0.4
 
 
 @contextmanager
-def showing(assignment: Assignment, printout: Printout, credentials: Credentials, bell: Bell) -> Iterator[None]:
+def showing(assignment: Assignment, printout: OutputBuffer, credentials: Credentials, bell: Bell) -> Iterator[None]:
     """Heartbeat slowly, and at once if there is new output while someone watches."""
 
     def lines() -> LatestLines:

@@ -18,7 +18,7 @@ from typing import Any
 
 from dawam.activities.credentials import Credentials, mask_passwords
 from dawam.activities.spans import Spans
-from dawam.activities.tools.bash.output_buffer import Printout
+from dawam.activities.tools.bash.output_buffer import OutputBuffer
 from dawam.activities.tools.function.executor import FunctionExecutor
 from dawam.activities.tools.function.returned import UnusableResultError
 from dawam.session.calls.operations import Assignment, Operation, Outcome
@@ -79,8 +79,8 @@ class LocalManager:
         with closing(self._claim(assignment)) as claim:
             return claim.started or claim.spent
 
-    def printout(self, assignment: Assignment) -> Printout:
-        return Printout(self._folder / session_key(assignment.session), assignment.operation.id)
+    def printout(self, assignment: Assignment) -> OutputBuffer:
+        return OutputBuffer(self._folder / session_key(assignment.session), assignment.operation.id)
 
     async def watch(self, assignment: Assignment) -> Outcome:
         return await self._attach(assignment, cancel=False)

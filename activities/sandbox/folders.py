@@ -1,12 +1,13 @@
 """Where a session's /tmp and home are kept on its host, and how they end."""
 
-import fcntl
 import os
 import shutil
 import stat
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from dawam.store.locks import locked
 
 from .running import SUPERVISORS, living_supervisors
 
@@ -31,8 +32,7 @@ def delete(folder: Path) -> None:
 def delete_unused(operations: Path) -> None:
     """Delete the folders that have not been used for `KEPT_DAYS`."""
     for supervisors in operations.glob(f"*/sandbox/{SUPERVISORS}"):
-        with suppress(FileNotFoundError), (supervisors.parent / "lock").open("w") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        with suppress(FileNotFoundError), locked(supervisors.parent / "lock"):
             is_old = supervisors.stat().st_mtime < time.time() - KEPT_DAYS * 86400
             if is_old and not living_supervisors(supervisors.parent):
                 delete(supervisors.parent)

@@ -18,6 +18,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from dawam.store.locks import is_locked, locked, try_lock
+
 from .bubblewrap import Launch
 
 with suppress(ImportError):  # Some builds of Python lack it. Each command then gets a loopback of its own.
@@ -37,14 +39,14 @@ class Running:
         self._guard = launch.guard
         self._folder, self._notes = launch.folder, launch.folder / "notes"
         self._due = time.monotonic() + _CHECK_SECONDS
-        with (launch.folder / "lock").open("w") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+        with locked(launch.folder / "lock"):
             others = living_supervisors(launch.folder)
             if launch.network == "session" and not any(_join_network_of(other) for other in others):
                 _make_network()
             namespace = Path("/proc/self/ns/net").stat().st_ino if launch.network == "session" else 0
             self._entry = launch.folder / SUPERVISORS / f"{os.getpid()}.{namespace}"
-            fcntl.flock(os.open(self._entry, os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+            # The file is new, so its lock is free. It stays open, and so locked, until this process ends.
+            try_lock(os.open(self._entry, os.O_WRONLY | os.O_CREAT, 0o600))
 
     @property
     def is_deleted(self) -> bool:
@@ -90,20 +92,18 @@ def approved(folder: Path | None) -> Iterator[None]:
     with ExitStack() as stack:
         if folder:
             with suppress(FileNotFoundError):  # No command has run in the sandbox yet.
-                file = stack.enter_context((folder / "approved").open("a"))
-                fcntl.flock(file, fcntl.LOCK_SH)
-                stack.callback(os.utime, file.fileno())
+                descriptor = stack.enter_context(locked(folder / "approved", shared=True))
+                stack.callback(os.utime, descriptor)
         yield
 
 
 def _approved_until(folder: Path) -> float:
     try:
-        with (folder / "approved").open() as file, (folder / "lock").open("w") as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # Or one check could take the lock of another for a command's.
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return os.fstat(file.fileno()).st_ctime_ns
-    except OSError as error:
-        return math.inf if isinstance(error, BlockingIOError) else 0
+        # Checks take turns, or one could mistake the lock of another check for that of a command.
+        with (folder / "approved").open() as file, locked(folder / "lock"):
+            return os.fstat(file.fileno()).st_ctime_ns if try_lock(file.fileno()) else math.inf
+    except OSError:
+        return 0
 
 
 def _append(path: Path, text: str) -> None:
@@ -116,13 +116,10 @@ def living_supervisors(folder: Path) -> list[Path]:
     """The caller holds the folder's lock. The files of those that have ended are deleted."""
     living = []
     for entry in (folder / SUPERVISORS).iterdir():
-        with entry.open() as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                living.append(entry)
-            else:
-                entry.unlink()
+        if is_locked(entry, exclusively=True):
+            living.append(entry)
+        else:
+            entry.unlink()
     return living
 
 

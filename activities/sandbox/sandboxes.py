@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from cachetools import LRUCache
+
 from dawam.activities.operations.base import ToolContext
 from dawam.activities.operations.claim import output_folder
 from dawam.activities.programs import cache_folder
@@ -18,7 +20,7 @@ from dawam.session.errors import DawamError, UsageError
 from dawam.session.settings.configuration import Isolation
 from dawam.session.settings.fields import SandboxLevel
 from dawam.store.blobs.base import session_key
-from dawam.store.lru import Lru
+from dawam.store.cache import weighted_cache
 
 from .bubblewrap import Launch
 from .folders import folder_of
@@ -45,7 +47,7 @@ class Sandboxes:
             writable=_named("sandbox_write", config.sandbox_write),
             personal_skills=personal_skills,
         )
-        self._guards: Lru[Guard] = Lru(_REMEMBERED_FOLDERS)
+        self._guards: LRUCache[str, Guard] = weighted_cache(_REMEMBERED_FOLDERS, lambda guard: len(guard.listing) + 100)
         self._lock = threading.Lock()
 
     def problem(self, workspace: Path) -> str | None:
@@ -97,7 +99,7 @@ class Sandboxes:
             earlier = self._guards.get(str(sandbox.workspace))
         guard = sandbox.guard(earlier)
         with self._lock:
-            self._guards.put(str(sandbox.workspace), guard, len(guard.listing) + 100)
+            self._guards[str(sandbox.workspace)] = guard
         found = self.support
         network: Literal["host", "session", "command"] = "session" if found.shares_loopback else "command"
         if sandbox.isolation == "online":

@@ -31,7 +31,9 @@ git log --max-count=3 --no-show-signature --format='Commit %h %s' 2>/dev/null ||
 """
 
 
-def surroundings(workspace: Path, repository: Path | None, sandbox: Launch | None, date: str, *, confined: bool) -> str:
+def host_description(
+    workspace: Path, repository: Path | None, sandbox: Launch | None, date: str, *, confined: bool
+) -> str:
     """A session with no shell is told only the date."""
     lines = [f"This session began on {date}."]
     if not confined:

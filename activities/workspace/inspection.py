@@ -9,22 +9,24 @@ from dawam.activities.sandbox.sandbox import Sandbox
 from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.activities.tools.files.reading import Bounds
 from dawam.session.context.prompt import date_at
-from dawam.session.settings.configuration import Site
+from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.text import clean
-from dawam.workflows.payloads import Survey
+from dawam.workflows.payloads import InspectWorkspace
 
 from .agents.finding import discover_agents
-from .host_description import surroundings
+from .host_description import host_description
 from .instructions import read_instructions
 from .own_folders import worker_folder_of
 from .rules import read_rules
 from .skills import discover
 
 
-def survey_workspace(survey: Survey, host: str, workspace: Path, sandboxes: Sandboxes, *, looks_above: bool) -> Site:
+def inspect_workspace(
+    inspection: InspectWorkspace, host: str, workspace: Path, sandboxes: Sandboxes, *, looks_above: bool
+) -> WorkspaceInfo:
     """With `looks_above`, the repository around the workspace counts too. Raises UsageError."""
-    confined, personal = bool(survey.confined), sandboxes.paths.personal_skills
-    sandbox = sandboxes.open(workspace, "", sandboxes.confinement(survey.sandbox))
+    confined, personal = bool(inspection.confined), sandboxes.paths.personal_skills
+    sandbox = sandboxes.open(workspace, "", sandboxes.confinement(inspection.sandbox))
     # A session with no shell needs no bubblewrap.
     no_sandbox = sandboxes.problem(workspace) if sandbox and not confined else None
     repository = repository_of(workspace)
@@ -37,17 +39,17 @@ def survey_workspace(survey: Survey, host: str, workspace: Path, sandboxes: Sand
     rules, rule_warnings = read_rules(workspace, top, Bounds(sandbox, confined, personal))
     found: dict[str, Any] = {}
     agent_warnings: tuple[str, ...] = ()
-    if survey.agents:
+    if inspection.agents:
         found["agents"], agent_warnings = discover_agents(workspace, sandbox, confined=confined, personal=personal)
-    if survey.surroundings:
+    if inspection.host_description:
         launch = sandboxes.launch_once(sandbox) if sandbox and repository and not (confined or no_sandbox) else None
         found["date"] = date_at(time.time())
-        found["surroundings"] = surroundings(workspace, repository, launch, found["date"], confined=confined)
+        found["host_description"] = host_description(workspace, repository, launch, found["date"], confined=confined)
     if sandbox and (sandboxes.setting or not confined):
         found |= {"sandbox": sandbox.isolation, "sandbox_level": sandboxes.level}
     if sandbox and not (confined or no_sandbox):
         found["sandbox_facts"] = _facts(sandbox, sandboxes)
-    return Site(
+    return WorkspaceInfo(
         host=host,
         workspace=str(workspace),
         instructions=instructions,

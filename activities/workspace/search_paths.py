@@ -18,7 +18,7 @@ MAX_NESTED_FOLDERS = 2000
 _CLIENTS = (".agents", ".claude")
 
 
-class Shelves:
+class SearchPaths:
     """One look through the folders of a kind, with the warnings that it has given so far."""
 
     def __init__(self, kind: str, workspace: Path, bounds: Bounds, more_clients: Sequence[str] = ()) -> None:

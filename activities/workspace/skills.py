@@ -13,7 +13,7 @@ from dawam.session.settings.configuration import Skill
 from dawam.session.text import clean, one_line
 from dawam.translators.tools.skill_use import SKILL_USE, SkillUse
 
-from .search_paths import Shelves, checked_name
+from .search_paths import SearchPaths, checked_name
 from .skill_file import SkillFile, parse_skill
 
 
@@ -58,11 +58,11 @@ class SkillUseExecutor:
         )
 
 
-def _shelves(workspace: Path, bounds: Bounds) -> Shelves:
-    return Shelves("skills", workspace, bounds, more_clients=[".harness"])
+def _shelves(workspace: Path, bounds: Bounds) -> SearchPaths:
+    return SearchPaths("skills", workspace, bounds, more_clients=[".harness"])
 
 
-def _scan(shelves: Shelves) -> dict[str, _Found]:
+def _scan(shelves: SearchPaths) -> dict[str, _Found]:
     """Each skill that the model may use, by its name. The first to have a name keeps it, even if it is not one."""
     found = {}
     for path, bounds in shelves.files(lambda path: path.name.lower() == "skill.md"):

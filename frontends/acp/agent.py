@@ -88,7 +88,7 @@ class _Agent:
                 raise UsageError(f"cwd must be an absolute path, not {cwd!r}")
             entries = dict(_server(one, cwd) for one in servers or ())
             target = await self._find(replace(self._choices, session=session, workspace=Path(cwd), mcp_servers=entries))
-            if session is not None and not target.tail.exists and session not in self.conversations:
+            if session is not None and not target.view.exists and session not in self.conversations:
                 raise UnknownSessionError(session)
             earlier, conversation = (
                 self.conversations.pop(target.session, None),

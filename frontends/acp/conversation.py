@@ -35,12 +35,12 @@ class Conversation:
     def __init__(self, editor: Client, target: Target, workspace: str) -> None:
         self._editor = editor
         self._target = target
-        self._follower = Follower(target.connection.logs, target.session, target.tail)
+        self._follower = Follower(target.connection.logs, target.session, target.view)
         self._updates = Updates(workspace)
         self._permissions = Permissions(editor, target, self._updates, self._control)
         self._settings = target.settings
         """Each prompt carries these until one has been accepted, so that none can run without them."""
-        self._shown = target.tail.state.draft()
+        self._shown = target.view.state.draft()
         """The state as of the last update that the editor was sent. A prompt ends only on what it has seen."""
         self._questions: list[str] = []
         self._open_prompts = 0
@@ -57,7 +57,7 @@ class Conversation:
         target = self._target
         self._stack.enter_context(background.attached(target))
         await target.prepare(needs_key=True)
-        for item in current_branch(await target.connection.logs.read(target.tail)):
+        for item in current_branch(await target.connection.logs.read(target.view)):
             await self._tell(self._updates.of_item(item))
         if self._settings and not self._shown.idle:
             await self._control(inbox.ChangeSettings(settings=self._settings))
@@ -80,19 +80,19 @@ class Conversation:
         cancels, self._failure = len(self._cancels), None
         async with self._sending:
             messages = self._inputs(await as_parts(content))
-            awaited = [*(self._shown.unanswered if self._questions else ()), *(one.id for one in messages)]
+            awaited = [*(self._shown.inputs.unanswered if self._questions else ()), *(one.id for one in messages)]
             for message in messages:
                 await self._send(message)
         self._start()
         self._permissions.ask_again(self._shown)
 
         def has_settled(ids: Iterable[str]) -> bool:
-            return all(self._shown.answer(one).state not in UNSETTLED for one in ids)
+            return all(self._shown.inputs.answer(one).state not in UNSETTLED for one in ids)
 
         def is_over() -> bool:
             state = self._shown
-            is_taken = state.answer(messages[-1].id).state != "unknown"
-            has_more_to_say = state.turn or state.wants_turn or queue.next_to_join(state)
+            is_taken = state.inputs.answer(messages[-1].id).state != "unknown"
+            has_more_to_say = state.turns.current or state.wants_turn or queue.next_to_join(state)
             has_question = self._questions and is_taken and not has_more_to_say
             return bool(self._failure or self._cancels[cancels:] or has_settled(awaited) or has_question)
 
@@ -109,7 +109,7 @@ class Conversation:
                 return "cancelled"
         if self._failure and not has_settled(awaited):
             raise self._failure
-        answer = self._shown.answer(awaited[0])
+        answer = self._shown.inputs.answer(awaited[0])
         if answer.state == "rejected":
             raise UsageError(answer.text)
         if isinstance(messages[0], inbox.ExternalInput):
@@ -131,8 +131,10 @@ class Conversation:
             fork = sending.control(inbox.ForkAt(at=at, keep_settings=True))
             await self._send(fork)
         async with self._changed:
-            await self._changed.wait_for(lambda: self._failure or self._shown.answer(fork.id).state not in UNSETTLED)
-        return self._shown.answer(fork.id).state == "answered"
+            await self._changed.wait_for(
+                lambda: self._failure or self._shown.inputs.answer(fork.id).state not in UNSETTLED
+            )
+        return self._shown.inputs.answer(fork.id).state == "answered"
 
     def _inputs(self, parts: str | Parts) -> list[inbox.Input]:
         """A question's result can hold no image, so a prompt that has one is sent as an input too."""
@@ -181,7 +183,7 @@ class Conversation:
 
     async def _catch_up(self) -> None:
         state = self._follower.state.draft()
-        if (state.tokens, state.spent) != (self._shown.tokens, self._shown.spent):
+        if (state.context.tokens, state.budget.spent) != (self._shown.context.tokens, self._shown.budget.spent):
             await self._tell(usage(state))
         calls = calls_of(state)
         questions = {call.call_id: call.detail for call in calls if call.waits_for == "question"}

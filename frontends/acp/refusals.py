@@ -20,7 +20,9 @@ def point_before(items: Sequence[log.Item], input_id: str) -> int | None:
     if start is None:
         return None
     before = State.of(items[:start])
-    if before.unanswered or before.queued or before.calls or any(_must_stay(one, input_id) for one in items[start:]):
+    if before.inputs.unanswered or before.inputs.queued or before.calls.open:
+        return None
+    if any(_must_stay(one, input_id) for one in items[start:]):
         return None
     return before.seq
 

@@ -175,7 +175,7 @@ def usage(state: State) -> Iterator[Update]:
     if state.configuration:
         dollars = Status.of(state).usage.cost
         cost = None if dollars is None else schema.Cost(amount=dollars, currency="USD")
-        yield schema.UsageUpdate(used=state.tokens, size=state.configuration.context_window, cost=cost)
+        yield schema.UsageUpdate(used=state.context.tokens, size=state.configuration.context_window, cost=cost)
 
 
 def card(call: CallStatus, facts: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,13 +12,14 @@ from dawam.client import sending
 from dawam.client.client import Client
 from dawam.client.connection import Connection
 from dawam.local.serving import is_served
-from dawam.session.calls.state import Answer, Decision
+from dawam.session.calls.state import Decision
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.admission import agent_has_ended, already_decided, earlier_decision, why_no_result
+from dawam.session.inputs.state import Answer
 from dawam.session.log.items import Controlled, used_ids
 from dawam.session.text import parse_arguments
-from dawam.store.log.reader import Tail
+from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 
 from .connecting import connected
@@ -30,7 +31,7 @@ from .text import note
 _PATIENCE = 5
 
 
-_Way = list[tuple[str, Tail]]
+_Way = list[tuple[str, SessionView]]
 
 
 async def approve(
@@ -84,13 +85,13 @@ async def _answer(
     message, connection = sending.control(control, input_id), await connected()
     await sending.require_session(connection, session)
     way = await _way_to(connection, session, control.call_id)
-    tail = way[0][1]
-    is_in_log = bool(input_id) and await _was_taken(connection, tail, message)
-    if is_in_log and tail.state.answer(message.id).state != "pending":
+    view = way[0][1]
+    is_in_log = bool(input_id) and await _was_taken(connection, view, message)
+    if is_in_log and view.state.inputs.answer(message.id).state != "pending":
         # The verdict needs no worker, and a second delivery would start a run of a session that has closed.
         _tell(await Client(connection).wait(session, message.id), success)
         return
-    is_retry = is_in_log or message in await _on_their_way(connection, tail)
+    is_retry = is_in_log or message in await _on_their_way(connection, view)
     if not is_retry:
         if isinstance(control, inbox.Complete):
             await _check_result(connection, control.call_id, way)
@@ -116,43 +117,45 @@ def _tell(verdict: Answer, success: str) -> None:
 async def _way_to(connection: Connection, session: str, path: str) -> _Way:
     """Each session from this one down toward the call, as far as agents are at work, with its name for the call."""
     with connection.explaining():
-        tail = await connection.logs.tail(session, mail=True)
+        view = await connection.logs.view(session, with_pending=True)
     first, _, below = path.partition("/")
-    call = tail.state.calls.get(first)
+    call = view.state.calls.open.get(first)
     if below and call and call.child and call.child.session and not (call.cancelling or call.ended):
-        return [(path, tail), *await _way_to(connection, call.child.session, below)]
-    return [(path, tail)]
+        return [(path, view), *await _way_to(connection, call.child.session, below)]
+    return [(path, view)]
 
 
-async def _on_their_way(connection: Connection, tail: Tail) -> list[inbox.Input]:
+async def _on_their_way(connection: Connection, view: SessionView) -> list[inbox.Input]:
     """The inputs that a session has yet to read, and the controls that it has passed down to a child."""
-    passed_down = [inbox.ControlInput(id=one.id, payload=one.control) for one in tail.state.under_way.values()]
+    passed_down = [
+        inbox.ControlInput(id=one.id, payload=one.control) for one in view.state.inputs.open_controls.values()
+    ]
     with connection.explaining():
-        unread = map(inbox.read, await connection.logs.unread(tail))
-    return [*passed_down, *(letter for letter in unread if isinstance(letter, inbox.Input))]
+        unread = map(inbox.read, await connection.logs.unread(view))
+    return [*passed_down, *(entry for entry in unread if isinstance(entry, inbox.Input))]
 
 
-async def _was_taken(connection: Connection, tail: Tail, message: inbox.ControlInput) -> bool:
+async def _was_taken(connection: Connection, view: SessionView, message: inbox.ControlInput) -> bool:
     """Whether the log has this very control. The session would drop it if another input had used its id."""
     with connection.explaining():
-        items = await connection.logs.read(tail)
+        items = await connection.logs.read(view)
     if any(isinstance(one, Controlled) and (one.id, one.control) == (message.id, message.payload) for one in items):
         return True
-    others = [letter.id for letter in await _on_their_way(connection, tail) if letter != message]
-    if message.id in others or message.id in used_ids(items) or tail.state.has_seen(message.id):
+    others = [entry.id for entry in await _on_their_way(connection, view) if entry != message]
+    if message.id in others or message.id in used_ids(items) or view.state.inputs.has_seen(message.id):
         raise UsageError(f"another input has used the id {message.id!r}, so this one changes nothing")
     return False
 
 
 async def _check_result(connection: Connection, call_id: str, way: _Way) -> None:
-    path, tail = way[-1]
+    path, view = way[-1]
     inside = f"in {call_id.removesuffix(path).rstrip('/')}, " if path != call_id else ""
-    if refusal := agent_has_ended(path) if "/" in path else why_no_result(tail.state, path):
+    if refusal := agent_has_ended(path) if "/" in path else why_no_result(view.state, path):
         raise UsageError(inside + refusal)
-    job = tail.state.calls[path].waiting_job
-    if job and job.wait and job.wait.on == "question":
+    open_op = view.state.calls.open[path].waiting_operation
+    if open_op and open_op.wait and open_op.wait.on == "question":
         require_a_person("answer a question")
-    if job and job.until is not None and job.until <= time.time():
+    if open_op and open_op.until is not None and open_op.until <= time.time():
         raise UsageError(f"the call {call_id!r} has run out of time, so this result changes nothing")
     if any(isinstance(earlier, inbox.Complete) for earlier in await _sent_to_call(connection, way)):
         raise UsageError(f"the call {call_id!r} has a result already, so this one changes nothing")
@@ -165,7 +168,7 @@ async def _check_decision(
     held = {call.call_id: call for call in (await Client(connection).status(session)).pending_approvals}
     if call_id not in held:
         # A session above the call's own knows only of the decisions that were sent through it.
-        if earlier := next(filter(None, (earlier_decision(tail.state, path) for path, tail in way)), None):
+        if earlier := next(filter(None, (earlier_decision(view.state, path) for path, view in way)), None):
             raise UsageError(already_decided(call_id, earlier))
         raise UsageError(f"no call {call_id!r} awaits approval. Those that do: {', '.join(held) or 'none'}")
     if isinstance(decision, inbox.Approve) and decision.always and not held[call_id].always:
@@ -194,8 +197,8 @@ async def _check_unread(connection: Connection, decision: inbox.Approve | inbox.
 async def _sent_to_call(connection: Connection, way: _Way) -> list[inbox.CallControl]:
     """The controls for the call that are on their way to it, through any session above it. The nearest come first."""
     return [
-        letter.payload
-        for path, tail in reversed(way)
-        for letter in await _on_their_way(connection, tail)
-        if isinstance(letter.payload, inbox.CallControl) and letter.payload.call_id == path
+        entry.payload
+        for path, view in reversed(way)
+        for entry in await _on_their_way(connection, view)
+        if isinstance(entry.payload, inbox.CallControl) and entry.payload.call_id == path
     ]

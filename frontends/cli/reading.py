@@ -122,10 +122,10 @@ async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> i
         try:
             async with gate:
                 with connection.explaining():
-                    statuses[session], tail = await asyncio.gather(
-                        client.status(session), connection.logs.tail(session)
+                    statuses[session], view = await asyncio.gather(
+                        client.status(session), connection.logs.view(session)
                     )
-                updated[session] = tail.state.at
+                updated[session] = view.state.at
         except DawamError as error:
             errors.append(DawamError(f"{session}: {error}"))
 

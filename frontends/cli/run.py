@@ -10,10 +10,10 @@ from dawam.client import sending
 from dawam.local import background
 from dawam.local.foreground import Foreground
 from dawam.local.target import Choices, Target
-from dawam.session.calls.state import PENDING, Answer
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import Parts
+from dawam.session.inputs.state import PENDING, Answer
 from dawam.session.log.items import Answered, Item
 from dawam.store.live import Live
 from dawam.store.log.follower import Follower
@@ -42,14 +42,14 @@ async def run(
         raise UsageError("give a prompt, or --session ID or --continue to carry one on")
     target = await target_of(chosen, latest)
     connection, session = target.connection, target.session
-    if prompt is None and not target.tail.exists:
+    if prompt is None and not target.view.exists:
         raise UnknownSessionError(session)
-    follower = Follower(connection.logs, session, target.tail)
+    follower = Follower(connection.logs, session, target.view)
     progress = Progress(target, follower, json=json)
     with connection.explaining():
         answer = await follower.answer(message.id)
         if answer.state in ("unknown", "pending", "rejected"):
-            await prepare(target, needs_key=not target.tail.exists, can_ask=progress.can_ask and not detach)
+            await prepare(target, needs_key=not target.view.exists, can_ask=progress.can_ask and not detach)
             progress.introduce()
             if not detach:
                 answer = await _Run(target, follower, progress, message).see_through()

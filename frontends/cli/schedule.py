@@ -131,7 +131,7 @@ async def _who_serves(connection: Connection, schedule: Schedule) -> str:
 
 async def _workspace(connection: Connection, session: str) -> str | None:
     with connection.explaining():
-        configuration = (await connection.logs.tail(session)).state.configuration
+        configuration = (await connection.logs.view(session)).state.configuration
     is_local = configuration and not configuration.settings.operations_queue
     return configuration.session_settings.workspace if configuration and is_local else None
 
@@ -147,9 +147,11 @@ async def _unserved_queue(connection: Connection, schedule: Schedule) -> str | N
 async def _last_firing(connection: Connection, session: str) -> str | None:
     """The state of the answer to the latest firing that the session remembers."""
     with connection.explaining():
-        state = (await connection.logs.tail(session)).state
-    firings = [one for one in (*state.answers, *state.malformed) if one.startswith(firing_prefix(session))]
-    return state.answer(max(firings)).state if firings else None
+        state = (await connection.logs.view(session)).state
+    firings = [
+        one for one in (*state.inputs.answers, *state.inputs.malformed) if one.startswith(firing_prefix(session))
+    ]
+    return state.inputs.answer(max(firings)).state if firings else None
 
 
 def _when(schedule: Schedule) -> str:

@@ -57,7 +57,7 @@ async def target_of(chosen: Choices, latest: bool) -> Target:
     if latest:
         chosen = replace(chosen, session=await latest_session(connection, chosen.workspace or Path()))
     target = await find_target(connection, chosen, note)
-    if target.tail.exists and (chosen.attended or chosen.rules or chosen.worker_settings):
+    if target.view.exists and (chosen.attended or chosen.rules or chosen.worker_settings):
         require_a_person("approve a session's calls, or change its rules or its sandbox")
     if target.hosting and not target.model and not await target.is_served():
         return await find_target(connection, _with_default_model(chosen), note)

@@ -9,9 +9,9 @@ from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
 from dawam.client.finding import MAX_PAGE, Page
-from dawam.session.calls.state import Answer
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
+from dawam.session.inputs.state import Answer
 from dawam.session.record import Record
 from dawam.session.settings.fields import Settings
 from dawam.session.status import Phase, Status

@@ -10,8 +10,8 @@ the words of providers and of the host's own code, which may quote a prompt or a
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dawam.session.calls.state import Answer
 from dawam.session.inputs import inbox
+from dawam.session.inputs.state import Answer
 from dawam.session.log import items as log
 from dawam.session.status import Status
 from dawam.session.subagents.protocol import AGENT_TOOL, CallStatus, Diff

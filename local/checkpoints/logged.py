@@ -98,7 +98,7 @@ async def work_of_tree(logs: Logs, done: Sequence[Item], point: int) -> Work:
     work = work_in(done, point)
     unread = list(work.children.items())
     for session, call in unread:
-        if not (items := await logs.read(await logs.tail(session))):
+        if not (items := await logs.read(await logs.view(session))):
             # The subagent was removed, so nothing tells what it did.
             work.calls[session] = call
             continue
@@ -117,19 +117,19 @@ async def claimed_by_others(logs: Logs, ours: Collection[str], workspace: Path, 
     slots = asyncio.Semaphore(_AT_ONCE)
 
     async def claims(head: Head) -> list[FileUse]:
-        state = head.checkpoint.state
+        state = head.run_start.state
         # A log that cannot be read claims nothing, and the person is asked about its files.
         with suppress(DawamError):
             async with slots:
-                tail = await logs.tail(head.session)
-                if tail.state.at >= since and _may_reach(tail.state.configuration, workspace):
-                    items = own_items(await logs.read(tail, state.seq if state.at < since else 0))
+                view = await logs.view(head.session)
+                if view.state.at >= since and _may_reach(view.state.configuration, workspace):
+                    items = own_items(await logs.read(view, state.seq if state.at < since else 0))
                     results = [item for item in items if isinstance(item, Resulted) and item.at >= since]
                     return [one.file for one in results if one.file and one.file.changed]
         return []
 
     heads = [head async for head in logs.segments.heads() if isinstance(head, Head) and head.session not in ours]
-    active = [head for head in heads if not head.sealed or head.checkpoint.state.at >= since]
+    active = [head for head in heads if not head.sealed or head.run_start.state.at >= since]
     return [use for uses in await asyncio.gather(*map(claims, active)) for use in uses]
 
 

@@ -11,7 +11,7 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, 
 from dawam.activities.heartbeat import heartbeating
 from dawam.activities.tools.files.reading import named_path
 from dawam.session.calls.operations import Outcome
-from dawam.workflows.payloads import Activity, Order
+from dawam.workflows.payloads import Activity, OperationRequest
 
 from .logged import may_write, path_of
 from .taking import Snapshots
@@ -32,7 +32,7 @@ class Recorder(Interceptor):
         class Activities(ActivityInboundInterceptor):
             async def execute_activity(self, input: ExecuteActivityInput) -> Any:
                 info, order = activity.info(), input.args[0] if input.args else None
-                is_operation = info.activity_type == Activity.OPERATE and isinstance(order, Order)
+                is_operation = info.activity_type == Activity.OPERATE and isinstance(order, OperationRequest)
                 if not (is_operation and order and may_write(operation := order.assignment.operation)):
                     return await super().execute_activity(input)
                 await mark(order, Mark(snapshot="", started=operation.id, session=info.workflow_id))
@@ -43,7 +43,7 @@ class Recorder(Interceptor):
 
         return Activities(next)
 
-    async def _mark(self, order: Order, mark: Mark) -> None:
+    async def _mark(self, order: OperationRequest, mark: Mark) -> None:
         try:
             with heartbeating():
                 await self._snapshots.mark(mark, order.sandbox, _file_of(order))
@@ -51,6 +51,6 @@ class Recorder(Interceptor):
             logger.info("no snapshot was taken at a call: %s", error)
 
 
-def _file_of(order: Order) -> Path | None:
+def _file_of(order: OperationRequest) -> Path | None:
     path = path_of(order.assignment.operation)
     return Path(os.path.realpath(named_path(path, Path(order.assignment.workspace)))) if path else None

@@ -31,14 +31,14 @@ from dawam.session.settings.configuration import Isolation
 from dawam.session.state import State
 from dawam.store.blobs.base import session_key
 from dawam.store.log.follower import Follower
-from dawam.store.log.reader import Tail
+from dawam.store.log.reader import SessionView
 
 from .files import Snapshot
 from .git import Git, SnapshotError, UnfitError
 from .logged import work_in
 from .points import ended_at
 from .scan import Scope
-from .timeline import Keeper, Mark, Stretch, in_thread
+from .timeline import Mark, SnapshotStore, Stretch, in_thread
 
 _WATCH_SECONDS = 0.1
 _LATE_SECONDS = 1
@@ -57,7 +57,7 @@ class Snapshots:
         hosting: Hosting | None,
         notify: Callable[[str], None] = logger.warning,
     ) -> None:
-        self.keeper = Keeper(connection.config, session)
+        self.keeper = SnapshotStore(connection.config, session)
         self._connection = connection
         self._session = session
         self._hosting = hosting
@@ -105,9 +105,9 @@ class Snapshots:
             await asyncio.wait([watch])
         await self.after()
 
-    async def tail(self) -> Tail:
+    async def view(self) -> SessionView:
         with self._connection.explaining():
-            return await self._connection.logs.tail(self._session)
+            return await self._connection.logs.view(self._session)
 
     def scope(self, workspace: str, isolation: Isolation | None, earlier: Snapshot | None = None) -> Scope:
         config, root = self._config, Path(workspace)
@@ -154,13 +154,13 @@ class Snapshots:
                     self._too_large_in = input_id
                     raise
 
-    async def finish(self, tail: Tail) -> None:
+    async def finish(self, view: SessionView) -> None:
         """Take the snapshots that are overdue, and close the open stretch if all work is done. It needs the lock."""
-        keeper, state = self.keeper, tail.state
+        keeper, state = self.keeper, view.state
         stretch, ended, is_unwatched = keeper.timeline.open, None, False
-        if stretch and not (state.unanswered or state.queued or state.calls):
+        if stretch and not (state.inputs.unanswered or state.inputs.queued or state.calls.open):
             with self._connection.explaining():
-                items = await self._connection.logs.read(tail, stretch.seq)
+                items = await self._connection.logs.read(view, stretch.seq)
             ended, work = ended_at(stretch, items), work_in(items, stretch.seq)
             is_unwatched = stretch.marks is None or bool(work.children or work.calls.keys() - keeper.timeline.started)
 
@@ -192,7 +192,9 @@ class Snapshots:
         With the time of an answer, only those that had ended by then.
         """
         ends = []
-        lasting = {job.operation.id for call in state.background.values() for job in call.jobs} if state else set()
+        lasting = (
+            {open_op.id for call in state.calls.background.values() for open_op in call.operations} if state else set()
+        )
         for operation, start in self.keeper.timeline.running.items():
             folder = self._config.folder() / "operations" / session_key(start.session or self._session)
             try:
@@ -201,7 +203,7 @@ class Snapshots:
                 if at < time.time() - _LATE_SECONDS or state:
                     ends.append((at, operation))
             except OSError:
-                if state and not state.calls and operation not in lasting:
+                if state and not state.calls.open and operation not in lasting:
                     ends.append((answered or time.time(), operation))
         for at, operation in sorted(end for end in ends if not answered or end[0] <= answered):
             until = at if at < time.time() - _LATE_SECONDS else None
@@ -226,12 +228,12 @@ class Snapshots:
         return config.changed(**self._hosting.settings) if self._hosting else config
 
     async def _begin(self, message: inbox.Input) -> None:
-        keeper, tail = self.keeper, await self.tail()
-        settings = tail.state.settings.after_inputs(inbox.settings_of(message))
+        keeper, view = self.keeper, await self.view()
+        settings = view.state.settings.after_inputs(inbox.settings_of(message))
         if not self._hosting or settings.operations_queue:
             raise UnfitError("this session's commands are left to the workers of a queue")
         with self._connection.explaining():
-            answer = await Follower(self._connection.logs, self._session, tail).answer(message.id)
+            answer = await Follower(self._connection.logs, self._session, view).answer(message.id)
         root = Path(self._hosting.workspace).resolve()
         # Another sender may have confined the session to a part of the worker's workspace.
         part = (root / (settings.workspace or "")).resolve()
@@ -243,15 +245,15 @@ class Snapshots:
                 keeper.trim_others()
             goes_on = at_work and at_work.workspace == workspace
             earlier = keeper.load(git, at_work.last_whole) if at_work and goes_on else None
-            before = keeper.take(git, self.scope(workspace, isolation_of(tail.state), earlier))
+            before = keeper.take(git, self.scope(workspace, isolation_of(view.state), earlier))
             if at_work:
                 keeper.update_last(after=before if goes_on else at_work.last_whole)
             others = [one for one in keeper.timeline.stretches if one.input_id != message.id or one.marks]
-            stretch = Stretch(input_id=message.id, seq=tail.state.seq, workspace=workspace, before=before, marks=())
+            stretch = Stretch(input_id=message.id, seq=view.state.seq, workspace=workspace, before=before, marks=())
             keeper.update(stretches=(*others, stretch))
 
         async with keeper.locked():
-            await self.finish(tail)
+            await self.finish(view)
             is_on_its_way = (latest := keeper.timeline.open) and latest.input_id == message.id
             if answer.state in ("unknown", "rejected") and not is_on_its_way:
                 await in_thread(begin)
@@ -263,29 +265,29 @@ class Snapshots:
             with suppress(DawamError, RPCError, OSError):
                 if (stretch := self.keeper.timeline.open) in (None, given_up):
                     continue
-                if not (tail := await self.after()):
+                if not (view := await self.after()):
                     given_up = stretch
                 elif self.keeper.timeline.open:
-                    await self._next_answer(tail)
+                    await self._next_answer(view)
 
-    async def _next_answer(self, tail: Tail) -> None:
-        follower = Follower(self._connection.logs, self._session, tail)
+    async def _next_answer(self, view: SessionView) -> None:
+        follower = Follower(self._connection.logs, self._session, view)
         async with aclosing(follower.batches()) as batches:
             async for batch in batches:
-                if not follower.state.unanswered or any(isinstance(item, Answered | Rejected) for item in batch):
+                if not follower.state.inputs.unanswered or any(isinstance(item, Answered | Rejected) for item in batch):
                     return
 
-    async def after(self) -> Tail | None:
+    async def after(self) -> SessionView | None:
         """If this fails, the next input or `undo` tries again, and tells the person."""
         try:
             if not self.keeper.timeline.open:
                 return None
             async with self.keeper.locked():
-                await self.finish(tail := await self.tail())
+                await self.finish(view := await self.view())
         except (DawamError, OSError) as error:
             logger.info("no snapshot was taken after the answer: %s", error)
             return None
-        return tail
+        return view
 
 
 def isolation_of(state: State) -> Isolation | None:

@@ -12,11 +12,11 @@ from typing import Literal, TypeVar, TypeVarTuple
 
 from pydantic import ValidationError
 
-from dawam.client.presence import holding
 from dawam.config import Config
 from dawam.session.record import Record, Versioned
 from dawam.store.blobs.base import session_key
 from dawam.store.blobs.disk import read_if_present, write_atomically
+from dawam.store.locks import locked_if_free
 
 from .files import Snapshot, named_in
 from .git import Git, SnapshotError
@@ -104,7 +104,7 @@ class Timeline(Versioned):
         return {mark.started: mark for mark in marks if mark.started and mark.started not in ended}
 
 
-class Keeper:
+class SnapshotStore:
     """One session's snapshots. Only `timeline` may be read without the lock, and the other methods block."""
 
     def __init__(self, config: Config, session: str) -> None:
@@ -139,7 +139,7 @@ class Keeper:
     async def locked(self) -> AsyncIterator[None]:
         """The kernel frees this lock when its holder dies, so it is never stale."""
         while True:
-            with holding(self._config.folder("snapshots", self._folder.name) / "lock") as held:
+            with locked_if_free(self._config.folder("snapshots", self._folder.name) / "lock") as held:
                 if held:
                     try:
                         yield
@@ -202,7 +202,7 @@ class Keeper:
             total += _size(folder)
             is_old = time.time() - used[folder] > KEPT_DAYS * 86400
             if is_old or total > TOTAL_BYTES:
-                with suppress(OSError), holding(folder / "lock") as is_unused:
+                with suppress(OSError), locked_if_free(folder / "lock") as is_unused:
                     if is_unused:
                         _delete(folder)
 

@@ -118,7 +118,7 @@ async def undo(
     past = await _Past.of(connection, session)
     async with past.locked():
         # What cannot be done is refused before any work is ended for it.
-        if at is not None or not past.state.unanswered:
+        if at is not None or not past.state.inputs.unanswered:
             point = points.last_point(past.branch) if at is None else at
             points.stretches_after(point, past.branch, past.keeper.timeline.stretches)
     await past.interrupt()
@@ -175,7 +175,7 @@ async def redo(connection: Connection, session: str, *, force: bool = False) -> 
         undone = [one for one in keeper.timeline.undone if one.changes or not past.has_input_after(one.seq)]
         if not undone:
             raise UsageError("there is nothing to redo")
-        if past.state.unanswered or past.state.calls:
+        if past.state.inputs.unanswered or past.state.calls.open:
             raise UsageError("the session is at work. Let it finish or interrupt it, and then redo")
         last = undone[-1]
         git, files_only = keeper.git(workspace := Path(last.workspace)), past.has_input_after(last.seq)
@@ -223,11 +223,11 @@ class _Past:
     async def locked(self) -> AsyncIterator[None]:
         """Hold the snapshots' lock, and read the log as it is now."""
         async with self.keeper.locked():
-            tail = await self._snapshots.tail()
-            await self._snapshots.finish(tail)
+            view = await self._snapshots.view()
+            await self._snapshots.finish(view)
             with self._connection.explaining():
-                self.items = await self._connection.logs.read(tail)
-            self.state, self.branch = tail.state, current_branch(self.items)
+                self.items = await self._connection.logs.read(view)
+            self.state, self.branch = view.state, current_branch(self.items)
             yield
 
     @property
@@ -240,25 +240,25 @@ class _Past:
     async def interrupt(self) -> None:
         """End the work, so that no command writes behind the undo. An input that still waited gets into the log."""
         connection, session = self._connection, self._session
-        is_at_work = self.keeper.timeline.open or self.state.unanswered or self.state.calls
+        is_at_work = self.keeper.timeline.open or self.state.inputs.unanswered or self.state.calls.open
         if is_at_work and (await sending.locate(connection, session)).is_open:
             async with taking_care(connection, session):
                 await Client(connection).interrupt(session)
 
     def in_background(self, point: int) -> set[str]:
         """The commands that a fork at this point would end too late."""
-        return {call_id for call_id, call in self.state.background.items() if call.jobs[0].since > point}
+        return {call_id for call_id, call in self.state.calls.background.items() if call.operations[0].since > point}
 
     async def end_background(self, lasting: set[str]) -> None:
         connection, session = self._connection, self._session
         if not (found := await sending.locate(connection, session)).is_open:
             return
-        follower = Follower(connection.logs, session, await self._snapshots.tail())
+        follower = Follower(connection.logs, session, await self._snapshots.view())
         async with taking_care(connection, session), aclosing(follower.batches()) as batches:
             for call_id in lasting:
                 cancel = sending.control(inbox.CancelCall(call_id=call_id))
                 await sending.deliver(connection, session, cancel, str(found.queue))
-            while lasting & follower.state.background.keys() and await anext(batches, None) is not None:
+            while lasting & follower.state.calls.background.keys() and await anext(batches, None) is not None:
                 pass
 
     async def task_after(self, point: int, *, late: bool = False) -> Task:

@@ -52,11 +52,11 @@ def has_budget(state: State) -> bool:
 def shares_budget(state: State) -> bool:
     """Whether the session's requests need room in a budget of its parent's."""
     inherited = (state.settings.bounds, state.settings.tentative_bounds)
-    return state.answers_to_parent and any(bounds.get(name) for bounds in inherited for name in BUDGETS)
+    return state.tree.answers_to_parent and any(bounds.get(name) for bounds in inherited for name in BUDGETS)
 
 
 def budget_spent(state: State, overrides: SettingsPatch) -> str | None:
-    limits, spent = state.settings.restrictions(overrides), state.spent
+    limits, spent = state.settings.restrictions(overrides), state.budget.spent
     if (tokens := limits.get("max_tokens")) and spent.tokens >= tokens:
         return f"the session has used {spent.tokens} tokens of its {tokens}: raise max_tokens to go on"
     if (cost := limits.get("max_cost")) and spent.known_cost >= cost:
@@ -66,8 +66,8 @@ def budget_spent(state: State, overrides: SettingsPatch) -> str | None:
 
 def estimate(state: State) -> Estimate:
     """Of the request in flight, or else the next: what the last one came to, and what the context has gained since."""
-    size = state.tokens + state.unsent_tokens
-    if last := state.last_request:
+    size = state.context.tokens + state.context.unsent_tokens
+    if last := state.budget.last_request:
         return last + _priced(state, max(size - last.tokens, 0))
     return _priced(state, size + _prompt_tokens(state))
 
@@ -118,21 +118,21 @@ def _with_room(state: State) -> list[_Request]:
 
 
 def _own_request(state: State) -> _Request | None:
-    is_due = state.configuration and (state.wants_turn or state.compaction) and state.takes_mail
-    if not (state.turn or (is_due and not pending_change(state))):
+    is_due = state.configuration and (state.wants_turn or state.context.compaction) and state.reads_inputs
+    if not (state.turns.current or (is_due and not pending_change(state))):
         return None
-    name = str(state.turn.number if state.turn else state.turns + 1)
+    name = str(state.turns.current.number if state.turns.current else state.turns.count + 1)
     planned = PlannedRequest(
         estimate=estimate(state),
-        if_large=_priced(state, _LARGE_INPUT, _LARGE_OUTPUT) if state.answers_to_parent else None,
-        started=True if state.turn and name not in state.reserved else None,
+        if_large=_priced(state, _LARGE_INPUT, _LARGE_OUTPUT) if state.tree.answers_to_parent else None,
+        started=True if state.turns.current and name not in state.budget.reserved else None,
     )
-    return _Request(name, planned, state.overrides, bool(state.turn) or name in state.reserved)
+    return _Request(name, planned, state.overrides, bool(state.turns.current) or name in state.budget.reserved)
 
 
 def _requests_of_children(state: State) -> list[_Request]:
-    requests, reserved = [], set(state.reserved)
-    for call_id, call in state.calls.items():
+    requests, reserved = [], set(state.budget.reserved)
+    for call_id, call in state.calls.open.items():
         bulletin = call.child.bulletin if call.child and not call.ended else None
         for below, planned in ((bulletin and bulletin.requests) or {}).items():
             name = f"{call_id}/{below}"
@@ -141,19 +141,21 @@ def _requests_of_children(state: State) -> list[_Request]:
 
 
 def _room_for(state: State, request: _Request) -> Estimate:
-    room, sizes = request.planned.estimate * RESERVED_ATTEMPTS, state.request_sizes
+    room, sizes = request.planned.estimate * RESERVED_ATTEMPTS, state.budget.request_sizes
     if request.planned.if_large is None:
         return room
     room = room.or_more(sizes.largest * RESERVED_ATTEMPTS)
     if sizes.samples(request.name) >= _ENOUGH_SAMPLES:
         return room
-    return room.or_more(request.planned.if_large).or_more(state.last_request and state.last_request * RESERVED_ATTEMPTS)
+    return room.or_more(request.planned.if_large).or_more(
+        state.budget.last_request and state.budget.last_request * RESERVED_ATTEMPTS
+    )
 
 
 def _fits(state: State, needed: Estimate, limits: Restrictions) -> bool:
     tokens, cost = limits.get("max_tokens"), limits.get("max_cost")
-    has_tokens = not tokens or state.spent.tokens + needed.tokens <= tokens
-    return has_tokens and (not cost or state.spent.known_cost + needed.cost <= cost)
+    has_tokens = not tokens or state.budget.spent.tokens + needed.tokens <= tokens
+    return has_tokens and (not cost or state.budget.spent.known_cost + needed.cost <= cost)
 
 
 def _prompt_tokens(state: State) -> int:

@@ -19,14 +19,14 @@ HOST_AWAY = Result(text="Outcome unknown: its host stayed away. It may still be 
 
 
 def cancel(draft: Draft, call_id: str) -> None:
-    if not draft.state.background[call_id].cancelling:
+    if not draft.state.calls.background[call_id].cancelling:
         draft.add(log.Cancelling(call_id=call_id))
 
 
 def cancel_all(draft: Draft, *, after: int = 0) -> None:
     """Cancel those that went into the background after a seq."""
-    for call_id, call in draft.state.background.items():
-        if call.jobs[0].since > after:
+    for call_id, call in draft.state.calls.background.items():
+        if call.operations[0].since > after:
             cancel(draft, call_id)
 
 
@@ -36,13 +36,13 @@ def end(draft: Draft, call_id: str, result: Result) -> None:
 
 def disown(draft: Draft, call_ids: Iterable[str], why: str) -> None:
     """Tell the model of commands that it believes to be running, and that this session does not have."""
-    for call_id in call_ids:
+    for call_id in list(call_ids):
         end(draft, call_id, Result(text=f"This session no longer has the command: {why}.", is_error=True))
 
 
 def missing_subject(state: State, work: Iterable[Work]) -> str | None:
     """The error for work that is about a command that does not run."""
-    running = state.running_commands
+    running = state.calls.running_commands
     for part in work:
         if part.about is not None and part.about not in running:
             return (

@@ -51,7 +51,7 @@ class Locate:
 Move = Try | Locate | Outcome | HostAway
 
 
-class Watch:
+class Dispatch:
     """`first` gives the first move, and each other method tells how the last one went and gives the next."""
 
     def __init__(self, host: str, host_timeout: float, *, cancel: bool, fresh: bool, remote: bool, moves: int) -> None:

@@ -20,7 +20,7 @@ from dawam.session.text import clean, parse_arguments
 from . import background
 from .dispatch import MAX_TRIES
 from .operations import AGENT, CANCEL, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work, cause_of
-from .state import Job, OpenCall
+from .state import OpenCall, OpenOperation
 
 _NOT_RUN = {
     "length": "Not run: the reply was cut off by the output limit. Make the call again, shorter if you can.",
@@ -112,12 +112,12 @@ class Calls:
         # Nine letters and digits is the one form of id that every provider takes.
         calls = [
             call.model_copy(update={"id": f"call{number:05}"})
-            for number, call in enumerate(response.calls or (), self._state.calls_made + 1)
+            for number, call in enumerate(response.calls or (), self._state.calls.made + 1)
         ]
         self._log.add(response.model_copy(update={"calls": tuple(calls)}))
         state = self._state
         assert state.configuration
-        shown = state.configuration.tools if state.shown is None else state.shown
+        shown = state.configuration.tools if state.turns.shown_tools is None else state.turns.shown_tools
         rules, workspace = state.settings.rules_on_calls(state.overrides), state.configuration.workspace
         for call in calls:
             plan = _NOT_RUN[response.stop] if response.stop else self._tools.translate(call, shown, rules, workspace)
@@ -130,7 +130,7 @@ class Calls:
             elif self._is_held_by_tool(call):
                 self._plan(call.id, plan.work, held=True)
             else:
-                always = self._always(state.calls[call.id], plan.work, workspace) if plan.needs_approval else None
+                always = self._always(state.calls.open[call.id], plan.work, workspace) if plan.needs_approval else None
                 self._plan(call.id, plan.work, held=plan.needs_approval, always=always)
                 if plan.needs_approval:
                     self.notice_deploy()  # The rule may be a new one of the worker's, which the session is to keep.
@@ -141,7 +141,7 @@ class Calls:
     def notice_deploy(self) -> None:
         """Have the session take up the worker's tools and default prompt, if it has others."""
         state = self._state
-        is_resolved = state.settings.requested is None and not state.outdated
+        is_resolved = state.settings.requested is None and not state.has_old_deploy
         if is_resolved and state.configuration and state.configuration.deploy != self._tools.deploy:
             self._log.add(log.Deployed())
 
@@ -149,7 +149,7 @@ class Calls:
         """What an approver's changes make of a held call, or why it cannot have them."""
         if not approval.changes_arguments:
             return None
-        call, configuration = self._state.calls[approval.call_id], self._state.configuration
+        call, configuration = self._state.calls.open[approval.call_id], self._state.configuration
         assert configuration
         if call.arguments is None:
             return "this call's arguments were not kept, so they cannot be changed. Deny it, and say what to change"
@@ -159,34 +159,34 @@ class Calls:
         known = (*self._tools.definitions, *configuration.tools)
         changed = ToolCall(name=call.tool, arguments=arguments)
         plan = self._tools.translate(
-            changed, known, self._state.settings.rules_on_calls(call.overrides), call.jobs[0].workspace
+            changed, known, self._state.settings.rules_on_calls(call.overrides), call.operations[0].workspace
         )
         return f"the call is still held. {clean(plan)}" if isinstance(plan, str) else Amendment(arguments, plan.work)
 
     def why_not_outside(self, approval: inbox.Approve, amendment: Amendment | None) -> str | None:
-        call = self._state.calls[approval.call_id]
-        work = amendment.work if amendment else [job.operation for job in call.jobs]
+        call = self._state.calls.open[approval.call_id]
+        work = amendment.work if amendment else [open_op.operation for open_op in call.operations]
         if approval.sandboxed_only and self._leaves_sandbox(call, work):
             return "the call is still held: it would run outside the sandbox, which this approver may not allow"
         return None
 
     def previewed(self, call_id: str, operation_id: str, result: Diff | Failure) -> None:
-        call = self._state.calls.get(call_id)
+        call = self._state.calls.open.get(call_id)
         if isinstance(result, Failure):
             result = Diff(state="partial", text="[No diff: the host did not give one]")
-        if call and call.awaits_diff and call.jobs[0].operation.id == operation_id:
+        if call and call.awaits_diff and call.operations[0].id == operation_id:
             self._log.add(log.Previewed(call_id=call_id, diff=result))
 
     def approve(self, approval: inbox.Approve, amendment: Amendment | None) -> None:
         call_id = approval.call_id
         if amendment:
             self._plan(call_id, amendment.work, held=True, arguments=amendment.arguments, reason=approval.reason)
-        for job in self._unfinished(call_id):
-            self._log.add(log.OperationChanged(call_id=call_id, id=job.operation.id, state="running"))
+        for open_op in self._unfinished(call_id):
+            self._log.add(log.OperationChanged(call_id=call_id, id=open_op.id, state="running"))
         self._run_own_operations(call_id)
 
     def why_not_always(self, approval: inbox.Approve) -> str | None:
-        call = self._state.calls.get(approval.call_id)
+        call = self._state.calls.open.get(approval.call_id)
         if "/" in approval.call_id or self._state.settings.bounds:
             why = "a subagent cannot be given a right that it did not inherit"
         elif call is None or not call.held:
@@ -207,7 +207,7 @@ class Calls:
         if not (approval.always and state.configuration):
             return None
         present = state.settings.upcoming.allow
-        return tuple(dict.fromkeys([*(present or ()), *(state.calls[approval.call_id].always or ())]))
+        return tuple(dict.fromkeys([*(present or ()), *(state.calls.open[approval.call_id].always or ())]))
 
     def deny(self, call_id: str, reason: str | None) -> None:
         self._withdraw(
@@ -215,27 +215,27 @@ class Calls:
         )
 
     def cancel(self, call_id: str, reason: str | None = None) -> None:
-        if call_id in self._state.background:
+        if call_id in self._state.calls.background:
             background.cancel(self._log, call_id)
             return
-        call = self._state.calls[call_id]
+        call = self._state.calls.open[call_id]
         if call.held:
             self._withdraw(call_id, "Not run: cancelled while it awaited approval.")
             return
         has_child = call.child and call.child.granted
-        for job in self._unfinished(call_id):
-            if job.wait and not has_child:
-                self.end(call_id, job.operation.id, _CANCELLED_WAIT)
+        for open_op in self._unfinished(call_id):
+            if open_op.wait and not has_child:
+                self.end(call_id, open_op.id, _CANCELLED_WAIT)
         if self._unfinished(call_id) and not call.cancelling:
             self._log.add(log.Cancelling(call_id=call_id, reason=reason))
 
     def operated(self, call_id: str, operation_id: str, outcome: Outcome) -> None:
         """A host has done its part of an operation."""
-        if lasting := self._state.background.get(call_id):
+        if lasting := self._state.calls.background.get(call_id):
             background.end(self._log, call_id, self._tools.format(lasting.tool, [outcome]))
             return
-        call = self._state.calls.get(call_id)
-        if call is None or operation_id not in [job.operation.id for job in self._unfinished(call_id)]:
+        call = self._state.calls.open.get(call_id)
+        if call is None or operation_id not in [open_op.id for open_op in self._unfinished(call_id)]:
             return
         # A result that has come already is better than any guess at an outcome that was lost.
         if call.early and (outcome.wait or outcome.state == "lost"):
@@ -254,22 +254,22 @@ class Calls:
             self.end(call_id, operation_id, outcome)
 
     def end_wait(self, call_id: str, outcome: Outcome) -> None:
-        call = self._state.calls.get(call_id)
-        if call and call.waiting_job:
-            self.end(call_id, call.waiting_job.operation.id, outcome)
+        call = self._state.calls.open.get(call_id)
+        if call and call.waiting_operation:
+            self.end(call_id, call.waiting_operation.id, outcome)
 
     def end_overdue_waits(self) -> None:
-        for call_id in list(self._state.calls):
-            for job in self._unfinished(call_id):
-                if job.wait and job.until is not None and job.until <= self._log.now:
-                    self.end(call_id, job.operation.id, _overdue(job.wait))
+        for call_id in list(self._state.calls.open):
+            for open_op in self._unfinished(call_id):
+                if open_op.wait and open_op.until is not None and open_op.until <= self._log.now:
+                    self.end(call_id, open_op.id, _overdue(open_op.wait))
 
     def end(self, call_id: str, operation_id: str, outcome: Outcome, host: str | None = None) -> None:
-        unfinished = [job.operation.id for job in self._unfinished(call_id)]
+        unfinished = [open_op.id for open_op in self._unfinished(call_id)]
         if operation_id not in unfinished:
             return
-        call, is_last = self._state.calls[call_id], len(unfinished) == 1
-        outcomes = [job.outcome or outcome for job in call.jobs]
+        call, is_last = self._state.calls.open[call_id], len(unfinished) == 1
+        outcomes = [open_op.outcome or outcome for open_op in call.operations]
         ends_now = is_last and self._may_be_seen(call)
         kept = None if ends_now else outcome
         self._log.add(
@@ -278,33 +278,33 @@ class Calls:
         was_withheld = is_last and not call.cancelling and all(one == WITHHELD for one in outcomes)
         if was_withheld and not call.approved and self._policy(call) == "ask":
             # The withheld operations can never start, so the call is held with new ones.
-            work = [job.operation for job in call.jobs]
-            self._plan(call_id, work, held=True, always=self._always(call, work, call.jobs[0].workspace))
+            work = [open_op.operation for open_op in call.operations]
+            self._plan(call_id, work, held=True, always=self._always(call, work, call.operations[0].workspace))
         elif ends_now:
             self._finish(call_id, self._tools.format(call.tool, outcomes), outcomes)
 
     def settle(self) -> None:
         """Decide held calls that are now denied or allowed, and give the results kept from other inputs' turns."""
-        for call_id, call in list(self._state.calls.items()):
+        for call_id, call in list(self._state.calls.open.items()):
             # Settings that may yet be rejected must not cost anyone an approval. They do keep a call from starting.
             if call.held and self._policy(call, accepted_only=True) == "deny":
                 self._withdraw(call_id, f"Not run: policy denies the use of {call.tool}.")
             elif call.held and self._is_now_allowed(call):
                 self.approve(inbox.Approve(call_id=call_id), None)
             elif call.ended and self._may_be_seen(call):
-                outcomes = [job.outcome for job in call.jobs if job.outcome]
-                was_withdrawn = call.jobs[0].host is None
+                outcomes = [open_op.outcome for open_op in call.operations if open_op.outcome]
+                was_withdrawn = call.operations[0].host is None
                 refusal = Result(text=outcomes[0].error or "", is_error=True)
                 self._finish(call_id, refusal if was_withdrawn else self._tools.format(call.tool, outcomes), outcomes)
 
     def reassign(self, call_id: str, operation_id: str, away: HostAway) -> None:
-        if call_id in self._state.background:
+        if call_id in self._state.calls.background:
             background.end(self._log, call_id, background.HOST_AWAY)
-        for job in self._unfinished(call_id):
-            if job.operation.id != operation_id:
+        for open_op in self._unfinished(call_id):
+            if open_op.id != operation_id:
                 continue
-            may_start_again = job.operation.retry_safe and job.moves + 1 < MAX_TRIES
-            if self._state.calls[call_id].cancelling or (away.may_have_started and not may_start_again):
+            may_start_again = open_op.operation.retry_safe and open_op.moves + 1 < MAX_TRIES
+            if self._state.calls.open[call_id].cancelling or (away.may_have_started and not may_start_again):
                 self.end(call_id, operation_id, Outcome(state="lost", error=_LOST), away.successor)
             else:
                 self._log.add(
@@ -315,13 +315,13 @@ class Calls:
         lines = [
             f"- {call_id} {call.tool}: {call.preview} "
             f"({call.awaits or f'{(self._log.now - call.started) / 60:.0f} minutes'})"
-            for call_id, call in self._state.calls.items()
+            for call_id, call in self._state.calls.open.items()
         ]
         return "\n".join(["Heartbeat. These calls are still running:", *lines, "Reply without calls to go on waiting."])
 
     def _plan(self, call_id: str, work: Sequence[Work], *, held: bool, **fields: object) -> None:
         operations = tuple(Operation(**dict(part) | {"id": self._new_id()}) for part in work)
-        call = self._state.calls[call_id]
+        call = self._state.calls.open[call_id]
         if held:
             # A call that an approver has changed runs at once.
             wants_diff = "arguments" not in fields and len(work) == 1 and work[0].file is not None
@@ -331,13 +331,13 @@ class Calls:
 
     def _leaves_sandbox(self, call: OpenCall, work: Sequence[Work]) -> bool:
         assert self._state.configuration
-        workspace = call.jobs[0].workspace if call.jobs else self._state.configuration.workspace
+        workspace = call.operations[0].workspace if call.operations else self._state.configuration.workspace
         return self._tools.leaves_sandbox(
             call.tool, work, workspace, self._state.settings.rules_on_calls(call.overrides)
         )
 
     def _is_held_by_tool(self, call: ToolCall) -> bool:
-        configuration, input_id = self._state.configuration, self._state.calls[call.id].input_id
+        configuration, input_id = self._state.configuration, self._state.calls.open[call.id].input_id
         assert configuration
         around = configuration.workspace, configuration.settings.context
         return self._tools.holds(call, Circumstances(self._session, *around, call.id, input_id or ""))
@@ -346,8 +346,8 @@ class Calls:
         restrictions = self._state.settings.rules_on_calls(call.overrides, accepted_only=accepted_only) | (
             supposing or {}
         )
-        work = [job.operation for job in call.jobs]
-        return self._tools.policy(call.tool, work, call.jobs[0].workspace, restrictions)
+        work = [open_op.operation for open_op in call.operations]
+        return self._tools.policy(call.tool, work, call.operations[0].workspace, restrictions)
 
     def _always(self, call: OpenCall, work: Sequence[Work], workspace: str) -> tuple[str, ...] | None:
         """A child's bounds, or overrides with an `allow` of their own, would keep a new rule from holding."""
@@ -363,16 +363,16 @@ class Calls:
 
     def _may_be_seen(self, call: OpenCall) -> bool:
         """The model would act on a result under whatever overrides the next turn has."""
-        return call.overrides == self._state.overrides or not self._state.unanswered
+        return call.overrides == self._state.overrides or not self._state.inputs.unanswered
 
-    def _unfinished(self, call_id: str) -> list[Job]:
-        call = self._state.calls.get(call_id)
-        return [job for job in call.jobs if not job.outcome] if call else []
+    def _unfinished(self, call_id: str) -> list[OpenOperation]:
+        call = self._state.calls.open.get(call_id)
+        return [open_op for open_op in call.operations if not open_op.outcome] if call else []
 
     def _run_own_operations(self, call_id: str) -> None:
-        for job in self._unfinished(call_id):
-            operation = job.operation
-            if not job.host:
+        for open_op in self._unfinished(call_id):
+            operation = open_op.operation
+            if not open_op.host:
                 continue
             if operation.type == CANCEL:
                 self.end(call_id, operation.id, self._cancel_another(call_id, str(operation.input)))
@@ -381,10 +381,10 @@ class Calls:
                 self._log.add(log.Waiting(call_id=call_id, id=operation.id, wait=wait))
 
     def _is_cancel(self, call_id: str) -> bool:
-        return any(job.operation.type == CANCEL for job in self._unfinished(call_id))
+        return any(open_op.operation.type == CANCEL for open_op in self._unfinished(call_id))
 
     def _cancel_another(self, call_id: str, target: str) -> Outcome:
-        running = [one for one in self._state.calls | self._state.background if one != call_id]
+        running = [one for one in self._state.calls.open | self._state.calls.background if one != call_id]
         if target in running:
             self.cancel(target)
             return Outcome(output=f"Cancelling {target}. Its result follows.")
@@ -392,15 +392,15 @@ class Calls:
         return Outcome(state="failed", error=f"No call {target[:80]!r} is running. These are: {others}.")
 
     def _withdraw(self, call_id: str, text: str) -> None:
-        ends_now = self._may_be_seen(self._state.calls[call_id])
+        ends_now = self._may_be_seen(self._state.calls.open[call_id])
         kept = None if ends_now else Outcome(state="cancelled", error=text, cause="not-run")
-        for job in self._unfinished(call_id):
-            self._log.add(log.OperationChanged(call_id=call_id, id=job.operation.id, state="cancelled", outcome=kept))
+        for open_op in self._unfinished(call_id):
+            self._log.add(log.OperationChanged(call_id=call_id, id=open_op.id, state="cancelled", outcome=kept))
         if ends_now:
             self._finish(call_id, Result(text=text, is_error=True), [_NOT_STARTED])
 
     def _finish(self, call_id: str, result: Result, outcomes: Sequence[Outcome]) -> None:
-        call, text = self._state.calls[call_id], clean(result.text) if result.text.strip() else "(no output)"
+        call, text = self._state.calls.open[call_id], clean(result.text) if result.text.strip() else "(no output)"
         self._log.add(
             log.Resulted(
                 call_id=call_id,

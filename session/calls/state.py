@@ -1,30 +1,36 @@
-"""The values that a session's state is made of. Checkpoints and heads store them with it."""
+"""The calls' part of a session's state: the calls that are open, their operations and their children.
+
+A call is open from the response that makes it until its result. Each of its operations goes through these stages:
+
+    held        It has no host yet, because the call awaits approval.
+    running     It has been sent to its host.
+    waiting     Its host is done with it, or it never needed one. It awaits a result, a timer, a person or a child.
+    ended       It has an outcome.
+
+Once every operation has ended, the call's result follows as soon as the model may see it. A command that outlives that
+result moves to `background`, where no answer waits for it: see `background.py`.
+"""
 
 from typing import Literal
 
-from pydantic import Field, JsonValue
+from pydantic import JsonValue
 
 from dawam.session.inputs import inbox
-from dawam.session.log.items import AnswerState, RefusalCause
-from dawam.session.record import Record
+from dawam.session.log import items as log
+from dawam.session.record import Record, StatePart
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.subagents.protocol import Bulletin, Diff
+from dawam.session.text import digest, preview
 
-from .operations import Operation, Outcome, Wait
+from .files_read import FilesRead
+from .operations import BASH, Operation, Outcome, Wait
 
-
-class Answer(Record):
-    public = True
-
-    state: AnswerState
-    text: str = ""
-    cause: RefusalCause | None = Field(None, exclude_if=lambda cause: cause is None)
+REMEMBERED_DECISIONS = 50
+KEPT_ARGUMENTS = 20_000
+"""The most characters of a call's arguments that the state keeps, for an approver to see and change."""
 
 
-PENDING = Answer(state="pending")
-
-
-class Job(Record):
+class OpenOperation(Record):
     """An operation of an open call."""
 
     operation: Operation
@@ -43,6 +49,10 @@ class Job(Record):
     wait: Wait | None = None
     until: float | None = None
     """When the wait runs out."""
+
+    @property
+    def id(self) -> str:
+        return self.operation.id
 
 
 class Child(Record):
@@ -66,7 +76,7 @@ class OpenCall(Record):
     turn: int
     digest: str = ""
     """Of its name and arguments."""
-    jobs: tuple[Job, ...] = ()
+    operations: tuple[OpenOperation, ...] = ()
     cancelling: bool = False
     approved: bool | None = None
     """None if the first release stored the call, and so did not say."""
@@ -90,9 +100,12 @@ class OpenCall(Record):
     """It was held as a call that would run outside the sandbox."""
     diff: Diff | None = None
 
+    def operation(self, operation_id: str) -> OpenOperation:
+        return next(open_op for open_op in self.operations if open_op.id == operation_id)
+
     @property
     def held(self) -> bool:
-        return any(job.host is None and job.outcome is None for job in self.jobs)
+        return any(open_op.host is None and open_op.outcome is None for open_op in self.operations)
 
     @property
     def awaits_diff(self) -> bool:
@@ -100,16 +113,16 @@ class OpenCall(Record):
 
     @property
     def ended(self) -> bool:
-        return bool(self.jobs) and all(job.outcome for job in self.jobs)
+        return bool(self.operations) and all(open_op.outcome for open_op in self.operations)
 
     @property
-    def waiting_job(self) -> Job | None:
-        return next((job for job in self.jobs if job.wait and not job.outcome), None)
+    def waiting_operation(self) -> OpenOperation | None:
+        return next((open_op for open_op in self.operations if open_op.wait and not open_op.outcome), None)
 
     @property
-    def errand(self) -> tuple[str, str | None]:
+    def subagent_task(self) -> tuple[str, str | None]:
         """The task of an `Agent` call, and the name of its agent."""
-        given = self.jobs[0].operation.input
+        given = self.operations[0].operation.input
         assert isinstance(given, dict)
         return str(given["task"]), str(given["agent"]) if given.get("agent") else None
 
@@ -118,7 +131,7 @@ class OpenCall(Record):
         """Whether nothing will come of it until a result, a timer or a person moves it on."""
         if self.child:
             return bool(self.child.bulletin and self.child.bulletin.rests) and not (self.cancelling or self.ended)
-        return bool(self.waiting_job) and all(job.wait or job.outcome for job in self.jobs)
+        return bool(self.waiting_operation) and all(open_op.wait or open_op.outcome for open_op in self.operations)
 
     @property
     def running(self) -> bool:
@@ -129,36 +142,14 @@ class OpenCall(Record):
         """What the model is told of a call that is held or waits. It is empty for any other."""
         if self.held:
             return "has not started, and waits for a person to approve it"
-        if not (self.waits and (job := self.waiting_job) and job.wait):
+        if not (self.waits and (open_op := self.waiting_operation) and open_op.wait):
             return ""
         if self.child and self.child.bulletin:
             calls = [one for one in self.child.bulletin.calls or () if one.waits_for != "agent"][:5]
             return f"waits, since its agent does: {', '.join(f'{one.tool} ({one.waits_for})' for one in calls)}"
-        limit = "" if job.wait.seconds is None else f", for {job.wait.seconds:.10g} seconds at most"
+        limit = "" if open_op.wait.seconds is None else f", for {open_op.wait.seconds:.10g} seconds at most"
         words = {"question": "waits for the user's answer", "timer": "waits for its time to pass"}
-        return words.get(job.wait.on) or f"waits for {job.wait.what}{limit}"
-
-
-class Queued(Record):
-    """An input that has not joined the conversation."""
-
-    input: inbox.Input
-    checked: bool = True
-    """False until a worker has accepted its settings and overrides."""
-    after_answers: bool = False
-    """Its settings must not reach earlier inputs."""
-    received: bool = False
-    """Whether an `input` item holds it already, as for plain text that was sent to wait."""
-
-    @classmethod
-    def plain(cls, input_id: str, text: str) -> "Queued":
-        return cls(input=inbox.ExternalInput(id=input_id, payload=text, delivery="queue"), received=True)
-
-
-class Rejection(Record):
-    reason: str
-    digest: str | None = None
-    cause: RefusalCause | None = None
+        return words.get(open_op.wait.on) or f"waits for {open_op.wait.what}{limit}"
 
 
 class Decision(Record):
@@ -168,6 +159,152 @@ class Decision(Record):
     by: str | None = None
 
 
-class Lineage(Record):
-    parent: str
-    seq: int
+class CallsState(StatePart):
+    open: dict[str, OpenCall] = {}
+    background: dict[str, OpenCall] = {}
+    """Calls whose commands run on after their results."""
+    made: int = 0
+    """How many calls the session has made. The next one takes its id from this."""
+    most_open: int = 0
+    """The most calls that have been open at once, since the last response that found none open."""
+    last_result_at: float = 0
+    """When the latest result came. It is 0 if that result was the last one of the latest response."""
+    decisions: dict[str, Decision] = {}
+    """For the latest calls that were approved or denied."""
+    files: FilesRead = FilesRead()
+
+    @property
+    def are_ending(self) -> bool:
+        """Whether a stop or a fork must still wait for a call or a command that it has cancelled."""
+        return bool(self.open) or any(call.cancelling for call in self.background.values())
+
+    @property
+    def running_commands(self) -> dict[str, str]:
+        """The operation id of each command that has been sent to its host and has not ended, by its call's id."""
+        return {
+            call_id: open_op.id
+            for call_id, call in (self.open | self.background).items()
+            for open_op in call.operations
+            if open_op.operation.type == BASH and open_op.host and not open_op.outcome
+        }
+
+    @property
+    def operation_ids(self) -> set[str]:
+        return {open_op.id for call in (self.open | self.background).values() for open_op in call.operations}
+
+    # Changes, which only `State` makes
+
+    def add(self, response: log.Responded, turn: int, overrides: SettingsPatch, input_id: str | None) -> None:
+        calls = response.calls or ()
+        if not self.open:
+            self.most_open = 0
+        self.most_open = max(self.most_open, len(self.open) + len(calls))
+        self.made += len(calls)
+        for call in calls:
+            self.open[call.id] = OpenCall(
+                tool=call.name,
+                preview=preview(call.arguments),
+                started=response.at,
+                turn=turn,
+                digest=digest(call.name + call.arguments),
+                overrides=overrides,
+                arguments=call.arguments if len(call.arguments) <= KEPT_ARGUMENTS else None,
+                input_id=input_id,
+            )
+
+    def update(self, call_id: str, **fields: object) -> None:
+        self.open[call_id] = self.open[call_id].model_copy(update=fields)
+
+    def plan(self, item: log.Translated, operations: tuple[OpenOperation, ...]) -> None:
+        self.update(
+            item.call_id,
+            operations=operations,
+            approved=False,
+            always=item.always,
+            unsandboxed=item.unsandboxed,
+            diff=Diff(state="pending") if item.wants_diff else None,
+        )
+        if item.arguments is not None:
+            why = f" Their reason: {item.reason}" if item.reason else ""
+            amendment = f"[The approver changed the arguments to {item.arguments}.{why}]"
+            self.update(item.call_id, arguments=item.arguments, preview=preview(item.arguments), amendment=amendment)
+
+    def replace_operation(self, call_id: str, open_op: OpenOperation, **fields: object) -> None:
+        """Put `open_op`, with these fields changed, in place of the call's operation of the same id."""
+        new = open_op.model_copy(update=fields)
+        self.update(
+            call_id, operations=tuple(new if old.id == new.id else old for old in self.open[call_id].operations)
+        )
+
+    def decide(self, control: inbox.Control) -> None:
+        """Remember an approval or a denial that has taken effect."""
+        if not isinstance(control, inbox.Approve | inbox.Deny):
+            return
+        decision = Decision(verdict="approved" if isinstance(control, inbox.Approve) else "denied", by=control.by)
+        self.decisions = dict([*self.decisions.items(), (control.call_id, decision)][-REMEMBERED_DECISIONS:])
+        if isinstance(control, inbox.Approve) and control.reason and control.call_id in self.open:
+            self.update(control.call_id, amendment=f"[The approver allowed this, and said: {control.reason}]")
+
+    def keep_early_result(self, control: inbox.Complete) -> None:
+        """A webhook may answer before the tool that called it has returned and begun to wait."""
+        if control.call_id in self.open and not self.open[control.call_id].waiting_operation:
+            self.update(control.call_id, early=control.outcome)
+
+    def cancel(self, item: log.Cancelling) -> None:
+        if call := self.background.get(item.call_id):
+            self.background[item.call_id] = call.model_copy(update={"cancelling": True})
+        else:
+            self.update(item.call_id, cancelling=True, why_cancelled=item.reason)
+
+    def wait(self, item: log.Waiting) -> None:
+        until = None if item.wait.seconds is None else item.at + item.wait.seconds
+        self.replace_operation(item.call_id, self.open[item.call_id].operation(item.id), wait=item.wait, until=until)
+        self.update(item.call_id, early=None, child=Child() if item.wait.on == "agent" else None)
+
+    def move_to_background(self, item: log.Backgrounded) -> None:
+        call = self.open[item.call_id]
+        operations = tuple(open_op.model_copy(update={"since": item.seq}) for open_op in call.operations)
+        self.background[item.call_id] = call.model_copy(update={"operations": operations})
+
+    def end(self, item: log.Resulted, turn: int, *, is_cut: bool) -> OpenCall | None:
+        """Close a call and return it. `turn` is the latest, and `is_cut` says that the model gets part of the text."""
+        self.last_result_at = item.at
+        if (call := self.open.pop(item.call_id, None)) is None:
+            return None
+        if call.turn == turn and not any(other.turn == turn for other in self.open.values()):
+            self.last_result_at = 0
+        if item.file:
+            self.files = self.files.after(item.file, made_in=call.turn, shown_in=turn + 1, is_cut=is_cut)
+        return call
+
+    def rewind(self, item: log.Forked) -> None:
+        self.files = item.point.files or FilesRead(since=self.files.since)
+        self.open = {
+            call_id: OpenCall(tool=tool, preview="", started=item.at, turn=0)
+            for call_id, tool in (item.open_calls or {}).items()
+        }
+
+    def update_child(self, call_id: str, **fields: object) -> None:
+        self.update(call_id, child=self._child(call_id).model_copy(update=fields))
+
+    def grant(self, item: log.Granted) -> OpenCall:
+        """Remember the root's decision on an `Agent` call. Returns this session's own call that leads to that one."""
+        call_id, _, below = item.call_id.partition("/")
+        if below:
+            self.update_child(call_id, grants=self._child(call_id).grants | {below: item.refusal or ""})
+        elif not item.refusal:
+            self.update_child(call_id, granted=item.seq)
+        return self.open[call_id]
+
+    def hear(self, bulletin: Bulletin) -> Bulletin | None:
+        """Keep a child's bulletin, and return the one before it."""
+        child = self._child(bulletin.call_id)
+        asking = {one.call_id for one in bulletin.calls or () if one.waits_for == "slot"}
+        grants = {path: refusal for path, refusal in child.grants.items() if path in asking}
+        self.update_child(bulletin.call_id, bulletin=bulletin, grants=grants)
+        return child.bulletin
+
+    def _child(self, call_id: str) -> Child:
+        child = self.open[call_id].child
+        assert child
+        return child

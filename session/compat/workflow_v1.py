@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, create
 
 from dawam.session.commands import pending_change
 from dawam.session.inputs import inbox
-from dawam.session.inputs.pending import Letter
+from dawam.session.inputs.pending import PendingInput
 from dawam.session.log import items as log
 from dawam.session.record import Record, explain
 from dawam.session.state import State
@@ -22,57 +22,62 @@ _GRACE = 1.0
 _REMINDER = 600.0
 
 
-class Rules1:
+class WorkflowV1:
     def __init__(self) -> None:
         self._faults: dict[str, str] = {}
         """By id, the fault of the last malformed signal of this run, in the words of today's libraries."""
 
-    def records(self, state: State, letters: Sequence[Letter], seen: Container[str], now: float) -> bool:
+    def records(self, state: State, entries: Sequence[PendingInput], seen: Container[str], now: float) -> bool:
         """Whether a step with no event and no opening had items."""
         due = self.deadline(state)
-        return self.has_new(state, letters, seen) or (due is not None and round(now, 3) >= due)
+        return self.has_new(state, entries, seen) or (due is not None and round(now, 3) >= due)
 
-    def has_new(self, state: State, letters: Sequence[Letter], seen: Container[str]) -> bool:
-        return any(self._is_new(state, letter, seen) for letter in letters)
+    def has_new(self, state: State, entries: Sequence[PendingInput], seen: Container[str]) -> bool:
+        return any(self._is_new(state, entry, seen) for entry in entries)
 
-    def take(self, letters: Sequence[Letter], items: Sequence[log.Item]) -> int:
+    def take(self, entries: Sequence[PendingInput], items: Sequence[log.Item]) -> int:
         """How many letters a step took: all, or those through the stop or fork that it recorded."""
         last = {
             item.id
             for item in items
             if isinstance(item, log.Controlled) and item.control.action in ("stop", "fork") and not item.refusal
         }
-        for count, letter in enumerate(letters, 1):
-            input_id, fault = letter.mail.id, _fault(letter)
+        for count, entry in enumerate(entries, 1):
+            input_id, fault = entry.parsed.id, _fault(entry)
             if input_id and fault:
                 self._faults[input_id] = fault
             elif input_id in last:
                 return count
-        return len(letters)
+        return len(entries)
 
     def deadline(self, state: State) -> float | None:
-        if state.closed or not state.takes_mail:
+        if state.closed or not state.reads_inputs:
             return None
-        is_resolving, calls, times = pending_change(state), state.calls.values(), []
-        if (state.wants_turn or state.compaction) and not state.turn and not is_resolving:
-            times.append(max((call.started + _GRACE for call in calls if call.turn == state.turns), default=0))
-        if state.working and not state.turn and not state.wants_turn and any(not call.held for call in calls):
-            times.append(state.quiet_since + _REMINDER)
+        is_resolving, calls, times = pending_change(state), state.calls.open.values(), []
+        if (state.wants_turn or state.context.compaction) and not state.turns.current and not is_resolving:
+            times.append(max((call.started + _GRACE for call in calls if call.turn == state.turns.count), default=0))
+        if (
+            state.inputs.working
+            and not state.turns.current
+            and not state.wants_turn
+            and any(not call.held for call in calls)
+        ):
+            times.append(state.turns.quiet_since + _REMINDER)
         if state.configuration and state.configuration.settings.max_seconds and state.busy and not is_resolving:
-            times.append(state.task_started + state.configuration.settings.max_seconds)
+            times.append(state.task.started + state.configuration.settings.max_seconds)
         return min(filter(None, times), default=None)
 
-    def _is_new(self, state: State, letter: Letter, seen: Container[str]) -> bool:
+    def _is_new(self, state: State, entry: PendingInput, seen: Container[str]) -> bool:
         """That release dropped a malformed signal if its id had been rejected in the same words."""
-        input_id, fault = letter.mail.id, _fault(letter)
+        input_id, fault = entry.parsed.id, _fault(entry)
         if input_id is None:
             return True
         if fault is None:
-            return not state.has_seen(input_id) and input_id not in seen
+            return not state.inputs.has_seen(input_id) and input_id not in seen
         if input_id in self._faults:
             return self._faults[input_id] != fault
         # An earlier run left only the words, which a library may since have changed. The fields' names are ours.
-        earlier = state.malformed.get(input_id)
+        earlier = state.inputs.malformed.get(input_id)
         return earlier is None or _fields(earlier.reason) != _fields(fault)
 
 
@@ -81,15 +86,15 @@ def _fields(reason: str) -> list[str]:
     return [place for place in places if " " not in place]
 
 
-def _fault(letter: Letter) -> str | None:
+def _fault(entry: PendingInput) -> str | None:
     """Why that release rejected the letter, if it did."""
     try:
-        signal = _input().validate_python(parse_json(letter.text))
+        signal = _input().validate_python(parse_json(entry.text))
     except ValidationError as error:
         return explain(error)
     except ValueError as error:
         return str(error)
-    could_not_be_fetched = signal.type == "stored" and isinstance(letter.mail, inbox.Malformed)
+    could_not_be_fetched = signal.type == "stored" and isinstance(entry.parsed, inbox.Malformed)
     return "the stored input cannot be fetched" if could_not_be_fetched else None
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from dawam.session.settings.configuration import AgentSummary, Site
+from dawam.session.settings.configuration import AgentSummary, WorkspaceInfo
 from dawam.session.settings.fields import Settings
 
 from .messages import ToolDefinition
@@ -49,10 +49,10 @@ _NO_SANDBOX = (
 
 def system_prompt(
     settings: Settings,
-    site: Site,
+    workspace_info: WorkspaceInfo,
     tools: Sequence[ToolDefinition],
     agents: Sequence[AgentSummary] = (),
-    surroundings: str | None = None,
+    host_description: str | None = None,
 ) -> str:
     """The session's own prompt, then what the model must know of the harness and the workspace."""
     names = {tool.name for tool in tools}
@@ -61,22 +61,22 @@ def system_prompt(
     if is_default and names & {"Bash", "Edit"}:
         parts.append(_IN_A_REPOSITORY)
     if names & _WORKSPACE_TOOLS:
-        parts.append(f"The workspace is {site.workspace}.")
+        parts.append(f"The workspace is {workspace_info.workspace}.")
     if "Bash" in names and settings.sandbox:
-        parts.append(_NO_SANDBOX if site.no_sandbox else _sandbox(settings, site))
+        parts.append(_NO_SANDBOX if workspace_info.no_sandbox else _sandbox(settings, workspace_info))
     servers = {tool.route[0] for tool in tools if tool.route}
-    for server, text in (site.server_instructions or {}).items():
+    for server, text in (workspace_info.server_instructions or {}).items():
         if server in servers:
             parts.append(f"What the MCP server {server!r} says of its own tools:\n\n{text}")
-    parts.append(site.instructions)
-    if site.skills and "SkillUse" in names:
-        skills = "\n".join(f"- {skill.name}: {skill.description}" for skill in site.skills)
+    parts.append(workspace_info.instructions)
+    if workspace_info.skills and "SkillUse" in names:
+        skills = "\n".join(f"- {skill.name}: {skill.description}" for skill in workspace_info.skills)
         parts.append(f"Skills. Load one with SkillUse when its description fits the task:\n{skills}")
     if agents:
         lines = "\n".join(f"- {agent.name}: {agent.description}" for agent in agents)
         parts.append(f"Agents. Name one in a call of Agent when its description fits the task:\n{lines}")
     if is_default:
-        parts.append(surroundings)
+        parts.append(host_description)
     if settings.output_schema is not None:
         schema = json.dumps(settings.output_schema, ensure_ascii=False)
         parts.append(f"Your final answer must be only JSON that meets this JSON Schema:\n{schema}")
@@ -88,6 +88,8 @@ def date_at(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).astimezone().strftime("%Y-%m-%d, a %A")
 
 
-def _sandbox(settings: Settings, site: Site) -> str:
+def _sandbox(settings: Settings, workspace_info: WorkspaceInfo) -> str:
     way_out = _NO_WAY_OUT if settings.sandbox is True else _WAY_OUT
-    return " ".join(filter(None, (_SANDBOX, _NETWORK[bool(settings.sandbox_network)], site.sandbox_facts, way_out)))
+    return " ".join(
+        filter(None, (_SANDBOX, _NETWORK[bool(settings.sandbox_network)], workspace_info.sandbox_facts, way_out))
+    )

@@ -9,7 +9,7 @@ from typing import assert_never
 from dawam.session.calls import background
 from dawam.session.calls.lifecycle import Calls, Tools
 from dawam.session.calls.operations import FUNCTION
-from dawam.session.calls.state import Decision, Queued
+from dawam.session.calls.state import Decision
 from dawam.session.commands import Configure, Failure, Resolution
 from dawam.session.log import items as log
 from dawam.session.log.draft import Draft
@@ -19,6 +19,7 @@ from dawam.session.status import calls_of
 
 from . import inbox, queue
 from .inbox import Input
+from .state import Queued
 
 _INTERRUPTED = "The user interrupted you here, which cancelled your open calls. Go on with that work only if asked."
 
@@ -30,25 +31,23 @@ class Admission:
         self._state = draft.state
         self._calls = calls
 
-    def take(self, mail: Input | inbox.StoredInput | inbox.Malformed) -> None:
+    def take(self, incoming: Input | inbox.StoredInput | inbox.Malformed) -> None:
         """Record mail that the session has not seen."""
-        match mail:
+        match incoming:
             case inbox.Malformed():
-                self._log.add(log.Rejected(id=mail.id, reason=mail.reason, digest=mail.digest))
+                self._log.add(log.Rejected(id=incoming.id, reason=incoming.reason, digest=incoming.digest))
             case inbox.StoredInput():
-                self._log.add(log.Rejected(id=mail.id, reason="a stored input cannot refer to another"))
+                self._log.add(log.Rejected(id=incoming.id, reason="a stored input cannot refer to another"))
             case inbox.ControlInput(payload=control) if not isinstance(control, inbox.Continue):
-                self._control(mail.id, control)
-            case inbox.ExternalInput() | inbox.ControlInput() if problem := self._context_problem(mail):
-                self._log.add(log.Rejected(id=mail.id, reason=problem, cause="context"))
-            case inbox.ExternalInput(delivery="queue", settings=None, overrides=None, interim=None, images=None):
-                self._log.add(log.Received(id=mail.id, text=mail.text, delivery="queue"))
+                self._control(incoming.id, control)
+            case inbox.ExternalInput() | inbox.ControlInput() if problem := self._context_problem(incoming):
+                self._log.add(log.Rejected(id=incoming.id, reason=problem, cause="context"))
             case _:
-                self._give_up_other_queues(inbox.settings_of(mail))
-                if queue.joins_at_once(self._state, mail):
-                    self._join(mail)
+                self._give_up_other_queues(inbox.settings_of(incoming))
+                if queue.joins_at_once(self._state, incoming):
+                    self._join(incoming)
                 else:
-                    self._log.add(log.Arrived(input=mail))
+                    self._log.add(log.Arrived(input=incoming))
 
     def join_next(self) -> bool:
         """Let one queued input join if it needs nothing of a worker, and say whether one did."""
@@ -60,10 +59,10 @@ class Admission:
 
     def answer_controls(self) -> None:
         """Answer each `cancel` and `interrupt` whose calls have ended, and what a child can no longer answer."""
-        calls = self._state.calls
-        open_calls = calls | self._state.background
+        calls = self._state.calls.open
+        open_calls = calls | self._state.calls.background
         cancelling = [call_id for call_id, call in open_calls.items() if call.cancelling and not call.ended]
-        for one in list(self._state.under_way.values()):
+        for one in list(self._state.inputs.open_controls.values()):
             match one.control:
                 case control if isinstance(control, inbox.CallControl) and "/" in control.call_id:
                     call = calls.get(control.call_id.partition("/")[0])
@@ -76,7 +75,7 @@ class Admission:
 
     def configured(self, command: Configure, result: Resolution | Failure) -> None:
         state = self._state
-        if entry := state.queued.get(command.input_id or ""):
+        if entry := state.inputs.queued.get(command.input_id or ""):
             self._checked(entry, result)
         elif isinstance(result, Resolution):
             self._adopt(result)
@@ -84,16 +83,18 @@ class Admission:
         elif command.input_id:
             self._log.answer([command.input_id], "rejected", result.message)
         elif command.overrides != state.overrides:
-            parked = [input_id for input_id, overrides in state.parked.items() if overrides == command.overrides]
-            self._log.answer(parked, "failed", result.message)
+            suspended = [
+                input_id for input_id, overrides in state.inputs.suspended.items() if overrides == command.overrides
+            ]
+            self._log.answer(suspended, "failed", result.message)
         else:
             # A resume or a move can find a request in flight, made under the settings that were to be replaced.
             self._log.abort_turn()
-            if state.compaction:
-                self._log.add(log.Turn(number=state.turns + 1, compaction=state.compaction))
+            if state.context.compaction:
+                self._log.add(log.Turn(number=state.turns.count + 1, compaction=state.context.compaction))
                 self._log.add(log.Aborted(cause="error", message=result.message))
-            compactions = [control.id for control in state.compact_controls]
-            self._log.answer([*state.working, *state.waiting, *compactions], "failed", result.message)
+            compactions = [control.id for control in state.inputs.compact_controls]
+            self._log.answer([*state.inputs.working, *state.inputs.waiting, *compactions], "failed", result.message)
 
     def _context_problem(self, one: inbox.ExternalInput | inbox.ControlInput) -> str | None:
         """Judged by the context that the input will have once all settings before it are in effect."""
@@ -110,7 +111,7 @@ class Admission:
                 self._log.add(log.Rejected(id=input_id, reason=result.message, cause="settings"))
             return
         after_answers = queue.must_follow_answers(state.configuration, result.configuration)
-        if queue.next_to_join(state) is entry and not (after_answers and state.unanswered):
+        if queue.next_to_join(state) is entry and not (after_answers and state.inputs.unanswered):
             self._adopt(result)
             self._join(entry.input)
         else:
@@ -138,7 +139,7 @@ class Admission:
         """An input that names a mistyped operations queue would wait for ever, with this one behind it."""
         if "operations_queue" not in settings:
             return
-        for input_id, entry in list(self._state.queued.items()):
+        for input_id, entry in list(self._state.inputs.queued.items()):
             named = inbox.settings_of(entry.input).get("operations_queue")
             if not entry.checked and named not in (None, settings["operations_queue"]):
                 reason = f"operations_queue: later settings replaced {named!r} before any of its workers answered"
@@ -178,9 +179,9 @@ class Admission:
 
     def _break_off(self, control: inbox.Stop | inbox.Interrupt | inbox.ForkAt) -> None:
         state = self._state
-        was_at_work = bool(state.unanswered or state.calls)
+        was_at_work = bool(state.inputs.unanswered or state.calls.open)
         self._log.abort_turn()
-        for call_id in [one for one in state.calls if one not in state.background]:
+        for call_id in [one for one in state.calls.open if one not in state.calls.background]:
             self._calls.cancel(call_id)
         self._log.abandon_inputs(f"stopped by the {control.action} control")
         if isinstance(control, inbox.ForkAt):
@@ -188,8 +189,8 @@ class Admission:
         elif isinstance(control, inbox.Stop):
             background.cancel_all(self._log)
         elif was_at_work:
-            left = f" These commands still run in the background: {', '.join(state.background)}."
-            self._log.add(log.Note(cause="interrupt", text=_INTERRUPTED + (left if state.background else "")))
+            left = f" These commands still run in the background: {', '.join(state.calls.background)}."
+            self._log.add(log.Note(cause="interrupt", text=_INTERRUPTED + (left if state.calls.background else "")))
 
     def _cause_of_refusal(self, control: inbox.Control) -> log.RefusalCause | None:
         if isinstance(control, inbox.Approve | inbox.Deny) and (
@@ -202,19 +203,19 @@ class Admission:
         state = self._state
         match control:
             case inbox.Approve() | inbox.Deny() if decision := earlier_decision(state, control.call_id):
-                return already_decided(control.call_id, decision, names_approver=not state.answers_to_parent)
+                return already_decided(control.call_id, decision, names_approver=not state.tree.answers_to_parent)
             case inbox.Approve(always=True) if why_not := self._calls.why_not_always(control):
                 return why_not
             case _ if isinstance(control, inbox.CallControl) and "/" in control.call_id:
-                call = state.calls.get(control.call_id.partition("/")[0])
+                call = state.calls.open.get(control.call_id.partition("/")[0])
                 if not (call and call.child and call.child.session) or call.cancelling or call.ended:
                     return agent_has_ended(control.call_id)
             case inbox.Complete(call_id=call_id):
                 return why_no_result(state, call_id)
-            case inbox.CancelCall(call_id=call_id) if call_id not in state.calls | state.background:
+            case inbox.CancelCall(call_id=call_id) if call_id not in state.calls.open | state.calls.background:
                 return f"no call {call_id[:80]!r} is running"
             case inbox.Approve(call_id=call_id) | inbox.Deny(call_id=call_id):
-                if call_id not in state.calls or not state.calls[call_id].held:
+                if call_id not in state.calls.open or not state.calls.open[call_id].held:
                     return f"no call {call_id[:80]!r} awaits approval"
             case inbox.ChangeSettings(settings={"context": context}) if context is not None:
                 return self._tools.context_problem(context)
@@ -223,7 +224,9 @@ class Admission:
             case inbox.ForkAt(settings=patch) if patch and (unknown := patch.keys() - Settings.model_fields.keys()):
                 # A wrong value is mended by the right one, but a wrong name would stay and fail every input.
                 return f"there is no setting {min(unknown)[:80]!r}"
-            case inbox.Continue() | inbox.Compact() if not (state.tokens or state.news or state.busy):
+            case inbox.Continue() | inbox.Compact() if not (
+                state.context.tokens or state.turns.has_unseen_results or state.busy
+            ):
                 return "the session has no conversation yet"
         return None
 
@@ -231,7 +234,7 @@ class Admission:
 def earlier_decision(state: State, call_id: str) -> Decision | None:
     """A call that a tighter rule has held again is open to a new one."""
     is_held = any(call.call_id == call_id and call.waits_for == "approval" for call in calls_of(state))
-    return None if is_held else state.decisions.get(call_id)
+    return None if is_held else state.calls.decisions.get(call_id)
 
 
 def already_decided(call_id: str, decision: Decision, *, names_approver: bool = True) -> str:
@@ -245,16 +248,16 @@ def agent_has_ended(path: str) -> str:
 
 
 def why_no_result(state: State, call_id: str) -> str | None:
-    name, call = repr(call_id[:80]), state.calls.get(call_id)
+    name, call = repr(call_id[:80]), state.calls.open.get(call_id)
     if call is None or call.ended or call.cancelling:
         number = re.fullmatch(r"call([0-9]{5,12})", call_id)
-        has_ended = number and 0 < int(number[1]) <= state.calls_made
+        has_ended = number and 0 < int(number[1]) <= state.calls.made
         return f"the call {name} has ended, so this result changes nothing" if has_ended else f"there is no call {name}"
     if call.held:
         return f"the call {name} has not started: it awaits approval"
     if call.early:
         return f"the call {name} has a result already, so this one changes nothing"
-    may_come_to_wait = any(job.operation.type.startswith(FUNCTION) for job in call.jobs)
-    if call.child or not (call.waiting_job or may_come_to_wait):
+    may_come_to_wait = any(open_op.operation.type.startswith(FUNCTION) for open_op in call.operations)
+    if call.child or not (call.waiting_operation or may_come_to_wait):
         return f"the call {name} does not wait for a result"
     return None

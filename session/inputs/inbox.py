@@ -12,7 +12,7 @@ from dawam.session.context.messages import Image
 from dawam.session.errors import UsageError
 from dawam.session.record import Record, explain
 from dawam.session.settings.fields import Settings, SettingsPatch
-from dawam.session.subagents.protocol import Terms
+from dawam.session.subagents.protocol import ChildLimits
 from dawam.session.text import digest, parse_json
 
 from .content import Content, images_in, text_of
@@ -242,11 +242,11 @@ class Malformed:
 
 
 Input = ExternalInput | ControlInput | CrashInput
-Mail = Input | StoredInput | Malformed | Terms
+Incoming = Input | StoredInput | Malformed | ChildLimits
 INPUT: TypeAdapter[Input | StoredInput] = TypeAdapter(Annotated[Input | StoredInput, Field(discriminator="type")])
 
 
-def read(signal: str) -> Mail:
+def read(signal: str) -> Incoming:
     """Make sense of a signal's JSON, whatever it holds."""
     try:
         value = parse_json(signal)
@@ -255,7 +255,7 @@ def read(signal: str) -> Mail:
     fields = value if isinstance(value, dict) else {}
     try:
         if "images" not in fields:
-            return Terms.model_validate(value) if fields.get("type") == "terms" else INPUT.validate_python(value)
+            return ChildLimits.model_validate(value) if fields.get("type") == "terms" else INPUT.validate_python(value)
         reason = "images: an input has no such field. Put them in the payload, as parts"
     except ValidationError as error:
         reason = explain(error)
@@ -265,16 +265,16 @@ def read(signal: str) -> Mail:
 
 def read_input(text: str) -> Input:
     """An input as a sender may write it, or UsageError. The other kinds of mail are Dawam's own."""
-    mail = read(text)
-    if isinstance(mail, Malformed):
-        raise UsageError(f"the input is malformed: {mail.reason}")
-    if isinstance(mail, StoredInput | Terms):
+    incoming = read(text)
+    if isinstance(incoming, Malformed):
+        raise UsageError(f"the input is malformed: {incoming.reason}")
+    if isinstance(incoming, StoredInput | ChildLimits):
         raise UsageError("the input is malformed: its type must be external-input, control or crash")
-    return mail
+    return incoming
 
 
-def has_raw_images(mail: Mail) -> bool:
-    return isinstance(mail, ExternalInput) and bool(images_in(mail.payload))
+def has_raw_images(incoming: Incoming) -> bool:
+    return isinstance(incoming, ExternalInput) and bool(images_in(incoming.payload))
 
 
 def _usable_target(fields: dict[str, Any]) -> ReplyTo | None:
@@ -309,5 +309,5 @@ def are_valid(settings: SettingsPatch) -> bool:
     return True
 
 
-def settings_of(mail: Mail) -> SettingsPatch:
-    return mail.settings or {} if isinstance(mail, ExternalInput | ControlInput | Malformed) else {}
+def settings_of(incoming: Incoming) -> SettingsPatch:
+    return incoming.settings or {} if isinstance(incoming, ExternalInput | ControlInput | Malformed) else {}

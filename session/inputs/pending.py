@@ -4,26 +4,26 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from dawam.session.calls.state import PENDING, Answer
 from dawam.session.context.messages import Image
 from dawam.session.record import Record
 from dawam.session.state import State
 from dawam.session.text import digest
 
 from . import inbox
-from .inbox import Mail, Malformed, StoredInput
+from .inbox import Incoming, Malformed, StoredInput
+from .state import PENDING, Answer
 
 _MOST_IN_A_STEP = 500
 
 
 @dataclass(frozen=True)
-class Letter:
+class PendingInput:
     text: str
-    mail: Mail
-    source: Literal["signal", "checkpoint", "workflow"]
+    parsed: Incoming
+    source: Literal["signal", "run_start", "workflow"]
 
 
-class Screening(Record):
+class Prefetch(Record):
     """Asks the store which of these ids it remembers, for the text of a stored input, and to keep an input's images."""
 
     segment: str | None = None
@@ -35,7 +35,7 @@ class Screening(Record):
     """The JSON of an input whose images are to be checked and stored."""
 
 
-class Screened(Record):
+class Prefetched(Record):
     seen: tuple[str, ...] = ()
     fetched: str | None = None
     error: str | None = None
@@ -44,82 +44,87 @@ class Screened(Record):
     """Those that were taken out of `fetched`."""
 
 
-def is_new(state: State, mail: Mail, seen: Container[str]) -> bool:
+def is_new(state: State, incoming: Incoming, seen: Container[str]) -> bool:
     """The inbox's rule: an id takes effect once, and the same malformed signal is recorded once."""
-    if isinstance(mail, Malformed):
-        earlier = state.malformed.get(mail.id) if mail.id else None
-        return earlier is None or earlier.digest != mail.digest
-    return mail.id is None or (not state.has_seen(mail.id) and mail.id not in seen)
+    if isinstance(incoming, Malformed):
+        earlier = state.inputs.malformed.get(incoming.id) if incoming.id else None
+        return earlier is None or earlier.digest != incoming.digest
+    return incoming.id is None or (not state.inputs.has_seen(incoming.id) and incoming.id not in seen)
 
 
-class Mailbox:
+class PendingInputs:
     def __init__(self) -> None:
-        self.letters: list[Letter] = []
+        self.entries: list[PendingInput] = []
         self._signals_taken = 0
 
     def add(self, text: str, source: Literal["signal", "workflow"] = "signal") -> None:
-        self.letters.append(Letter(text, inbox.read(text), source))
+        self.entries.append(PendingInput(text, inbox.read(text), source))
 
     def put_first(self, texts: Iterable[str]) -> None:
         """Add what the last run left unread."""
-        self.letters[:0] = [Letter(text, inbox.read(text), "checkpoint") for text in texts]
+        self.entries[:0] = [PendingInput(text, inbox.read(text), "run_start") for text in texts]
 
     def remove(self, count: int) -> None:
-        self._signals_taken += sum(letter.source == "signal" for letter in self.letters[:count])
-        del self.letters[:count]
+        self._signals_taken += sum(entry.source == "signal" for entry in self.entries[:count])
+        del self.entries[:count]
 
     def cursor_after(self, count: int) -> int:
         """How many of this run's signals will have been read. Below zero, that many of the checkpoint's are unread."""
-        signals = sum(letter.source == "signal" for letter in self.letters[:count])
-        return self._signals_taken + signals - sum(letter.source == "checkpoint" for letter in self.letters[count:])
+        signals = sum(entry.source == "signal" for entry in self.entries[:count])
+        return self._signals_taken + signals - sum(entry.source == "run_start" for entry in self.entries[count:])
 
     def answer(self, state: State, input_id: str) -> Answer:
         """What the state says of an input, unless that is still to be read."""
-        is_unread = not state.has_seen(input_id) and any(letter.mail.id == input_id for letter in self.letters)
-        return PENDING if is_unread else state.answer(input_id)
+        is_unread = not state.inputs.has_seen(input_id) and any(entry.parsed.id == input_id for entry in self.entries)
+        return PENDING if is_unread else state.inputs.answer(input_id)
 
-    def next_letters(self, state: State, *, knows_images: bool = True) -> list[Letter]:
+    def next_entries(self, state: State, *, knows_images: bool = True) -> list[PendingInput]:
         """Those for the next step. Only the last can have a blob to fetch, or images to store."""
-        letters: list[Letter] = []
-        for letter in self.letters[:_MOST_IN_A_STEP] if state.takes_mail else ():
-            letters.append(letter)
-            if _blob_to_fetch(state, letter.mail) or (knows_images and awaits_images(state, letter.mail)):
+        entries: list[PendingInput] = []
+        for entry in self.entries[:_MOST_IN_A_STEP] if state.reads_inputs else ():
+            entries.append(entry)
+            if _blob_to_fetch(state, entry.parsed) or (knows_images and awaits_images(state, entry.parsed)):
                 break
-        return letters
+        return entries
 
 
-def screening_for(
-    letters: list[Letter], state: State, segment: str | None, awaited: Container[str] = (), *, knows_images: bool = True
-) -> Screening | None:
+def prefetch_for(
+    entries: list[PendingInput],
+    state: State,
+    segment: str | None,
+    awaited: Container[str] = (),
+    *,
+    knows_images: bool = True,
+) -> Prefetch | None:
     """What the store must be asked before a step can take these letters."""
-    unknown = [letter.mail.id for letter in letters if letter.mail.id and not state.has_seen(letter.mail.id)]
-    ids = tuple(unknown) if state.forgetful else ()
-    blob = _blob_to_fetch(state, letters[-1].mail) if letters else None
-    replying = {letter.mail.id for letter in letters if letter.mail.reply_to}
+    unknown = [entry.parsed.id for entry in entries if entry.parsed.id and not state.inputs.has_seen(entry.parsed.id)]
+    ids = tuple(unknown) if state.inputs.has_ids_in_store else ()
+    blob = _blob_to_fetch(state, entries[-1].parsed) if entries else None
+    replying = {entry.parsed.id for entry in entries if entry.parsed.reply_to}
     wanted = tuple(input_id for input_id in ids if input_id in awaited or input_id in replying)
-    raw = letters[-1].text if letters and knows_images and awaits_images(state, letters[-1].mail) else None
-    screening = Screening(segment=segment, ids=ids, blob=blob, awaited=wanted or None, with_images=raw)
-    return screening if ids or blob or raw else None
+    raw = entries[-1].text if entries and knows_images and awaits_images(state, entries[-1].parsed) else None
+    prefetch = Prefetch(segment=segment, ids=ids, blob=blob, awaited=wanted or None, with_images=raw)
+    return prefetch if ids or blob or raw else None
 
 
-def with_fetched(letters: list[Letter], screened: Screened) -> list[Letter]:
+def with_fetched(entries: list[PendingInput], prefetched: Prefetched) -> list[PendingInput]:
     """The letters, with a stored input in place of the reference to it."""
-    if screened.error:
-        last = letters[-1]
-        settings = inbox.settings_of(last.mail)
-        unreadable = Malformed(last.mail.id, screened.error, digest(last.text), settings, last.mail.reply_to)
-        return [*letters[:-1], replace(last, mail=unreadable)]
-    if screened.fetched is not None:
-        mail = inbox.read(screened.fetched)
-        if isinstance(mail, inbox.ExternalInput):
-            mail = mail.model_copy(update={"images": screened.images})
-        return [*letters[:-1], replace(letters[-1], text=screened.fetched, mail=mail)]
-    return letters
+    if prefetched.error:
+        last = entries[-1]
+        settings = inbox.settings_of(last.parsed)
+        unreadable = Malformed(last.parsed.id, prefetched.error, digest(last.text), settings, last.parsed.reply_to)
+        return [*entries[:-1], replace(last, parsed=unreadable)]
+    if prefetched.fetched is not None:
+        incoming = inbox.read(prefetched.fetched)
+        if isinstance(incoming, inbox.ExternalInput):
+            incoming = incoming.model_copy(update={"images": prefetched.images})
+        return [*entries[:-1], replace(entries[-1], text=prefetched.fetched, parsed=incoming)]
+    return entries
 
 
-def awaits_images(state: State, mail: Mail) -> bool:
-    return inbox.has_raw_images(mail) and not state.has_seen(mail.id or "")
+def awaits_images(state: State, incoming: Incoming) -> bool:
+    return inbox.has_raw_images(incoming) and not state.inputs.has_seen(incoming.id or "")
 
 
-def _blob_to_fetch(state: State, mail: Mail) -> str | None:
-    return mail.payload if isinstance(mail, StoredInput) and not state.has_seen(mail.id) else None
+def _blob_to_fetch(state: State, incoming: Incoming) -> str | None:
+    return incoming.payload if isinstance(incoming, StoredInput) and not state.inputs.has_seen(incoming.id) else None

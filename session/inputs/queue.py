@@ -11,7 +11,6 @@ must stay out of the conversation, and is queued until they can be:
 5. A parked input takes the session back once one of its calls has ended, before any queued input does.
 """
 
-from dawam.session.calls.state import Queued
 from dawam.session.settings import restrictions
 from dawam.session.settings.configuration import Configuration
 from dawam.session.settings.fields import SettingsPatch
@@ -19,6 +18,7 @@ from dawam.session.state import State
 
 from . import inbox
 from .inbox import Input
+from .state import Queued
 
 _IDENTITY = ("context", "workspace", "operations_queue")
 
@@ -29,8 +29,10 @@ def overrides_of(state: State, one: Input) -> SettingsPatch:
         case inbox.CrashInput():
             return state.overrides if state.busy else {}
         case inbox.ControlInput(overrides=None):
-            has_unfinished = state.busy or state.news
-            inherited = state.overrides if has_unfinished else next(iter(state.parked.values()), state.overrides)
+            has_unfinished = state.busy or state.turns.has_unseen_results
+            inherited = (
+                state.overrides if has_unfinished else next(iter(state.inputs.suspended.values()), state.overrides)
+            )
             replaced = inbox.settings_of(one).keys() - restrictions.RIGHTS
             return {name: value for name, value in inherited.items() if name not in replaced}
         case _:
@@ -47,7 +49,7 @@ def needs_worker(state: State, one: Input) -> bool:
 
 def joins_at_once(state: State, one: Input) -> bool:
     takes_up_task = not isinstance(one, inbox.ExternalInput) and not inbox.settings_of(one)
-    is_behind_another = any(not _was_sent_to_wait(entry.input) for entry in state.queued.values())
+    is_behind_another = any(not _was_sent_to_wait(entry.input) for entry in state.inputs.queued.values())
     must_wait = _was_sent_to_wait(one) or (is_behind_another and not takes_up_task)
     return not must_wait and not needs_worker(state, one)
 
@@ -64,30 +66,30 @@ def must_follow_answers(before: Configuration | None, after: Configuration) -> b
 
 def next_to_join(state: State) -> Queued | None:
     """The queued input that nothing holds back any more, apart from resolving its settings."""
-    has_earlier = bool(state.unanswered)
-    for entry in state.queued.values():
+    has_earlier = bool(state.inputs.unanswered)
+    for entry in state.inputs.queued.values():
         if has_earlier and _was_sent_to_wait(entry.input):
             continue
         if has_earlier and entry.after_answers:
             return None
         overrides = overrides_of(state, entry.input)
-        may_switch = _may_switch(state, overrides) and to_unpark(state) in (None, overrides)
+        may_switch = _may_switch(state, overrides) and to_unsuspend(state) in (None, overrides)
         return entry if overrides == state.overrides or may_switch else None
     return None
 
 
 def to_resolve(state: State) -> Queued | None:
     """The queued input whose settings a worker should look at now: to check them, or to put them into effect."""
-    if unchecked := next((entry for entry in state.queued.values() if not entry.checked), None):
+    if unchecked := next((entry for entry in state.inputs.queued.values() if not entry.checked), None):
         return unchecked
     entry = next_to_join(state)
     return entry if entry and needs_worker(state, entry.input) else None
 
 
-def to_unpark(state: State) -> SettingsPatch | None:
+def to_unsuspend(state: State) -> SettingsPatch | None:
     """The overrides of parked inputs that have a result to see, if the session can turn to them now."""
-    for call in state.calls.values():
-        if call.ended and call.overrides in state.parked.values() and _may_switch(state, call.overrides):
+    for call in state.calls.open.values():
+        if call.ended and call.overrides in state.inputs.suspended.values() and _may_switch(state, call.overrides):
             return call.overrides
     return None
 
@@ -97,7 +99,7 @@ def _was_sent_to_wait(one: Input) -> bool:
 
 
 def _may_switch(state: State, overrides: SettingsPatch) -> bool:
-    others_run = any(call.running and call.overrides != overrides for call in state.calls.values())
+    others_run = any(call.running and call.overrides != overrides for call in state.calls.open.values())
     # Only the end of a call brings a parked input back, so one with no call must be answered first.
-    is_about_to_be_answered = state.working and not state.own_calls
-    return not (state.turn or state.wants_turn or others_run or is_about_to_be_answered)
+    is_about_to_be_answered = state.inputs.working and not state.own_calls
+    return not (state.turns.current or state.wants_turn or others_run or is_about_to_be_answered)

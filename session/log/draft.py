@@ -26,12 +26,12 @@ class Draft:
             self.add(log.Answered(inputs=tuple(inputs), state=state, text=text))
 
     def abort_turn(self) -> None:
-        if turn := self.state.turn:
+        if turn := self.state.turns.current:
             self.add(log.Aborted(cause="interrupt", turn=turn.number, cut_off=spending.estimate(self.state)))
 
     def join_text(self, text: inbox.ExternalInput) -> None:
         """Add an external input to the conversation, whether or not it was queued."""
-        entry = self.state.queued.get(text.id)
+        entry = self.state.inputs.queued.get(text.id)
         if entry and entry.received:
             self.add(log.Dequeued(id=text.id, text=text.text))
         else:
@@ -44,9 +44,9 @@ class Draft:
         Queued text joins the conversation first, so that no later turn misses it. That ends at the first input that
         needs other settings, since a later turn would act on it, and on those behind it, without them.
         """
-        for entry in list(self.state.queued.values()):
+        for entry in list(self.state.inputs.queued.values()):
             if not isinstance(entry.input, inbox.ExternalInput) or queue.needs_worker(self.state, entry.input):
                 break
             self.join_text(entry.input)
-        compactions = [control.id for control in self.state.compact_controls]
-        self.answer([*self.state.unanswered, *self.state.queued, *compactions], "stopped", why)
+        compactions = [control.id for control in self.state.inputs.compact_controls]
+        self.answer([*self.state.inputs.unanswered, *self.state.inputs.queued, *compactions], "stopped", why)

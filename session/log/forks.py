@@ -24,14 +24,18 @@ def rewind(state: State, items: Sequence[Item]) -> Rewound:
         seq=state.seq,
         configuration=state.configuration,
         requested=state.settings.requested or {},
-        unfinished=bool(state.news or state.waiting or (state.turn and not state.turn.compaction)),
-        reply=state.reply,
-        tokens=state.tokens + state.unsent_tokens,
-        files=state.files,
+        unfinished=bool(
+            state.turns.has_unseen_results
+            or state.inputs.waiting
+            or (state.turns.current and not state.turns.current.compaction)
+        ),
+        reply=state.turns.reply,
+        tokens=state.context.tokens + state.context.unsent_tokens,
+        files=state.calls.files,
         unseen=_unseen_inputs(items) or None,
     )
-    open_calls = {call_id: call.tool for call_id, call in state.calls.items()}
-    return Rewound(point=point, open_calls=open_calls, background=tuple(state.background) or None)
+    open_calls = {call_id: call.tool for call_id, call in state.calls.open.items()}
+    return Rewound(point=point, open_calls=open_calls, background=tuple(state.calls.background) or None)
 
 
 def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
@@ -58,7 +62,7 @@ def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent:
     draft.add(log.Forked(point=point, parent=parent, open_calls=rewound.open_calls or None))
     for call_id, tool in rewound.open_calls.items():
         draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True, cause="lost"))
-    gone = [call_id for call_id in rewound.background or () if call_id not in draft.state.background]
+    gone = [call_id for call_id in rewound.background or () if call_id not in draft.state.calls.background]
     background.disown(
         draft, gone, "it stayed with the session that this one was forked from" if parent else "it has ended"
     )
@@ -75,11 +79,11 @@ def fork_beside(
     draft = Draft(state, now)
     record_fork(draft, rewind(state, items), settings, parent)
     draft.add(log.Opened(task_queue=task_queue, settings={}))
-    if present.settings.bounds or present.settings.host_rules:
-        draft.add(log.Bound(bounds=present.settings.bounds, host_rules=present.settings.host_rules))
+    if present.settings.bounds or present.settings.worker_rules:
+        draft.add(log.Bound(bounds=present.settings.bounds, worker_rules=present.settings.worker_rules))
     why = "the session was forked before this was answered"
     draft.abandon_inputs(why)
-    controls = [input_id for input_id, answer in draft.state.answers.items() if answer.state == "pending"]
+    controls = [input_id for input_id, answer in draft.state.inputs.answers.items() if answer.state == "pending"]
     draft.answer(controls, "stopped", why)
     return draft
 

@@ -13,7 +13,7 @@ from pydantic import Field
 from dawam.session.budget.spent import Estimate, Spent
 from dawam.session.calls.lifecycle import Calls
 from dawam.session.calls.operations import Outcome
-from dawam.session.calls.state import Answer
+from dawam.session.inputs.state import Answer
 from dawam.session.record import Record
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
@@ -83,22 +83,22 @@ def last_settings(items: Sequence[Item]) -> SettingsPatch:
 def record_gap(draft: Draft, calls: Calls, loss: Loss) -> None:
     state = draft.state
     draft.abort_turn()
-    for call_id in [one for one in state.calls if one not in state.background]:
-        call = state.calls[call_id]
+    for call_id in [one for one in state.calls.open if one not in state.calls.background]:
+        call = state.calls.open[call_id]
         if call.running or (call.child and call.child.granted):
             calls.cancel(call_id)  # Its host or its child knows what became of it.
             continue
-        for job in call.jobs:
-            calls.end(call_id, job.operation.id, _UNKNOWN)
+        for open_op in call.operations:
+            calls.end(call_id, open_op.id, _UNKNOWN)
     for input_id, answer in loss.answers.items():
-        is_waiting = input_id in (*state.unanswered, *state.queued)
-        if is_waiting or not state.has_seen(input_id):
+        is_waiting = input_id in (*state.inputs.unanswered, *state.inputs.queued)
+        if is_waiting or not state.inputs.has_seen(input_id):
             draft.answer([input_id], answer.state, answer.text)
     draft.abandon_inputs(_STOPPED.text)
     for item in loss.replies:
         draft.add(item)
     text = f"{_MISSING} {_STILL_KNOWN}\n{loss.recap}" if loss.recap else _MISSING
-    thousands = math.ceil(state.calls_made / _SKIPPED_CALLS) + 1 + (loss.earlier_gaps or 0)
+    thousands = math.ceil(state.calls.made / _SKIPPED_CALLS) + 1 + (loss.earlier_gaps or 0)
     draft.add(log.Note(cause="gap", text=text, calls_made=thousands * _SKIPPED_CALLS))
 
 

@@ -8,7 +8,7 @@ from dawam.session.calls.state import OpenCall
 from dawam.session.inputs import inbox
 from dawam.session.settings import restrictions
 from dawam.session.state import State
-from dawam.session.subagents.protocol import FROM_PARENT, CallStatus, Terms, child_id
+from dawam.session.subagents.protocol import FROM_PARENT, CallStatus, ChildLimits, child_id
 
 from . import items as log
 from .draft import Draft
@@ -49,25 +49,27 @@ def _renamed_call(call: CallStatus, session: str) -> CallStatus:
     return call.model_copy(update={"session": call.session and owner, "child": call.child and child_id(owner, call_id)})
 
 
-def cut_loose(draft: Draft, mail: Sequence[str], operation: str | None) -> list[str]:
+def cut_loose(draft: Draft, pending: Sequence[str], operation: str | None) -> list[str]:
     """End what was under way, and return the mail that is left. `operation` is the one that started it as a child."""
     state, kept = draft.state, []
-    for text in mail:
-        letter = inbox.read(text)
-        if isinstance(letter, Terms):
-            bounds = state.settings.bounds | restrictions.both(state.settings.bounds, letter.bounds)
-            if letter.operation == operation and bounds != state.settings.bounds:
+    for text in pending:
+        incoming = inbox.read(text)
+        if isinstance(incoming, ChildLimits):
+            bounds = state.settings.bounds | restrictions.both(state.settings.bounds, incoming.bounds)
+            if incoming.operation == operation and bounds != state.settings.bounds:
                 draft.add(log.Bound(bounds=bounds))
-        elif not (isinstance(letter, inbox.Malformed) or (operation and letter.id.startswith(FROM_PARENT))):
-            kept.append(letter.model_copy(update={"reply_to": None}).to_json().decode() if letter.reply_to else text)
+        elif not (isinstance(incoming, inbox.Malformed) or (operation and incoming.id.startswith(FROM_PARENT))):
+            kept.append(
+                incoming.model_copy(update={"reply_to": None}).to_json().decode() if incoming.reply_to else text
+            )
     # The request is made again once the settings are resolved here.
     draft.abort_turn()
-    for call_id, call in list(state.calls.items()):
+    for call_id, call in list(state.calls.open.items()):
         draft.add(log.Resulted(call_id=call_id, tool=call.tool, text=_result_of(call), is_error=True, cause="lost"))
-    background.disown(draft, state.background, "it stayed with the session that was exported")
-    for owed in state.replies:
+    background.disown(draft, state.calls.background, "it stayed with the session that was exported")
+    for owed in state.inputs.replies_owed:
         draft.add(log.Replied(id=owed.id, to=owed.to, owed=True, failure="an imported copy sends no reply"))
-    if state.answers_to_parent:
+    if state.tree.answers_to_parent:
         # The call that awaited it has just been ended too. A child that has closed reports to nobody.
         draft.abandon_inputs("the session was exported before this was answered")
         draft.add(log.Closed(reason="stop"))

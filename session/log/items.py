@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue
 from dawam.session.budget.spent import Estimate
 from dawam.session.calls.files_read import FilesRead, FileUse
 from dawam.session.calls.operations import Operation, OperationState, Outcome, ResultCause, Wait
+from dawam.session.compat.migrations import with_cause
 from dawam.session.context.messages import Image, ToolCall, Usage
 from dawam.session.inputs.inbox import Control, Delivery, ExternalInput, Input, ReplyTo
 from dawam.session.record import Record, check_version
@@ -372,7 +373,7 @@ class Bound(_Item):
     """Tighter ones, which hold until the parent's worker has accepted or rejected the settings that brought them."""
     parent: Parent | None = None
     host: str | None = None
-    host_rules: RuleLists | None = None
+    worker_rules: RuleLists | None = None
     began: float | None = None
     """These four come only with the first."""
 
@@ -469,12 +470,6 @@ def _as_stored(data: Any) -> Any:
     check_version(data.get("v", ITEM_VERSION), [ITEM_VERSION], "a log item")
     words = {"rejected": "reason", "control": "refusal"}.get(str(data.get("kind")))
     return with_cause(data, words) if words else data
-
-
-def with_cause(refusal: dict[str, Any], words: str) -> dict[str, Any]:
-    """Releases through c5df38a marked the refusal of a context only by the first of its words."""
-    is_unmarked = refusal.get("state", "rejected") == "rejected" and "cause" not in refusal
-    return refusal | {"cause": "context"} if is_unmarked and str(refusal.get(words)).startswith("context:") else refusal
 
 
 Item = Annotated[

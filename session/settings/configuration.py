@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import FiniteFloat, PositiveInt
+from pydantic import Field, FiniteFloat, PositiveInt
 
 from dawam.session.budget.price import Price
 from dawam.session.context.messages import ToolDefinition
@@ -60,14 +60,14 @@ class RuleLists(Record):
         return RuleLists(**{name: rules or None for name, rules in lists.items()}) if any(lists.values()) else None
 
 
-class Site(Record):
+class WorkspaceInfo(Record):
     """What the worker that holds a workspace finds there."""
 
     host: str
     workspace: str
     instructions: str = ""
     """Those of AGENTS.md and its like."""
-    surroundings: str | None = None
+    host_description: str | None = Field(None, alias="surroundings")
     """The date, the system and the repository's state, if the survey asked for them."""
     date: str | None = None
     """The date that they name."""
@@ -111,13 +111,13 @@ class Configuration(Record):
     deploy: str | None = None
     """A digest of the tools and default prompt of the worker that resolved this."""
     agents: tuple[AgentSummary, ...] | None = None
-    surroundings: str | None = None
+    host_description: str | None = Field(None, alias="surroundings")
     """What the default prompt says of the host. It is found once, so that the provider's cache lasts."""
     date: str | None = None
     """The date that it names. The model hears of a later one in a note."""
     price: Price | None = None
     """The model's, to estimate requests by."""
-    host_rules: RuleLists | None = None
+    worker_rules: RuleLists | None = None
     """Those of the workers that have served the session. They hold under any other, until its flags replace them."""
     workspace_rules: RuleLists | None = None
     no_sandbox: str | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from dawam.session.budget.price import Price
 from dawam.session.calls.operations import WITH_BASH
@@ -20,7 +20,7 @@ from dawam.session.subagents import inheritance
 from dawam.session.subagents.protocol import AGENT_TOOL
 
 from . import restrictions
-from .configuration import AgentDefinition, AgentSummary, Configuration, RuleLists, Site
+from .configuration import AgentDefinition, AgentSummary, Configuration, RuleLists, WorkspaceInfo
 from .fields import Settings, SettingsPatch
 from .rule_checks import idle_rules, misspelt_rules
 
@@ -36,14 +36,14 @@ class Configuring(Record):
     keep: Literal[True] | None = None
     """Nobody asked for a change, so a default that the worker has gained does not fill what is unset."""
     host: str | None = None
-    site: Site | None = None
+    workspace_info: WorkspaceInfo | None = Field(None, alias="site")
     bounds: SettingsPatch | None = None
     agent: str | None = None
     """The agent that a new child is to be."""
-    surroundings: dict[str, str] | None = None
+    host_description: dict[str, str] | None = Field(None, alias="surroundings")
     """What the prompt has said of the host so far, by the workspace."""
     date: str | None = None
-    host_rules: RuleLists | None = None
+    worker_rules: RuleLists | None = None
 
     @property
     def inherits(self) -> bool:
@@ -62,11 +62,11 @@ class Configuring(Record):
             keep=True if is_unasked else None,
             date=configuration.date if configuration else None,
             host=state.host,
-            host_rules=state.settings.host_rules,
+            worker_rules=state.settings.worker_rules,
             bounds=state.settings.bounds or None,
-            agent=state.parent.agent if state.parent and not configuration else None,
-            surroundings={configuration.workspace: told}
-            if configuration and (told := configuration.surroundings)
+            agent=state.tree.parent.agent if state.tree.parent and not configuration else None,
+            host_description={configuration.workspace: told}
+            if configuration and (told := configuration.host_description)
             else None,
         )
 
@@ -105,12 +105,12 @@ class Resolver:
     given_rules: RuleLists = field(default_factory=RuleLists)
     """The lists that replace those which a session has kept of earlier workers."""
 
-    def as_agent(self, request: Configuring, site: Site) -> tuple[Configuring, list[str]]:
+    def as_agent(self, request: Configuring, workspace_info: WorkspaceInfo) -> tuple[Configuring, list[str]]:
         """The request with the settings of its agent, and any warnings. Raises UsageError."""
-        agent = self._agents(site).get(request.agent or "")
+        agent = self._agents(workspace_info).get(request.agent or "")
         if agent is None:
             raise UsageError(f"the agent {request.agent!r} is no longer defined")
-        patch, warnings = inheritance.as_agent(agent, request.patch, self._exposed(site), self.agent_models)
+        patch, warnings = inheritance.as_agent(agent, request.patch, self._exposed(workspace_info), self.agent_models)
         return request.model_copy(update={"patch": patch}), warnings
 
     def choose(self, request: Configuring) -> Choice:
@@ -138,21 +138,27 @@ class Resolver:
         return Choice(base, settings, "system_prompt" not in own, warnings)
 
     def resolve(
-        self, request: Configuring, choice: Choice, site: Site, context_window: int | None, price: Price | None = None
+        self,
+        request: Configuring,
+        choice: Choice,
+        workspace_info: WorkspaceInfo,
+        context_window: int | None,
+        price: Price | None = None,
     ) -> Resolution:
         """`context_window` and `price` are the model's, if they are known. Raises UsageError."""
-        found = _sandbox_at(site, choice.settings)
-        if site.no_sandbox and found.get("sandbox") is True:
+        found = _sandbox_at(workspace_info, choice.settings)
+        if workspace_info.no_sandbox and found.get("sandbox") is True:
             raise UsageError(
-                f"this session runs its commands only in a sandbox, which cannot be had here: {site.no_sandbox}. "
+                "this session runs its commands only in a sandbox, which cannot be had here: "
+                f"{workspace_info.no_sandbox}. "
                 "To do without, use --no-sandbox, or the setting sandbox: false"
             )
-        settings = choice.settings.model_copy(update=found | {"workspace": site.workspace})
-        own_workspace = {} if "workspace" in (request.overrides or {}) else {"workspace": site.workspace}
-        base = choice.base.model_copy(update=_sandbox_at(site, choice.base) | own_workspace)
+        settings = choice.settings.model_copy(update=found | {"workspace": workspace_info.workspace})
+        own_workspace = {} if "workspace" in (request.overrides or {}) else {"workspace": workspace_info.workspace}
+        base = choice.base.model_copy(update=_sandbox_at(workspace_info, choice.base) | own_workspace)
         assert settings.model and settings.max_turns and settings.retry_for is not None
-        exposed, agents = self._exposed(site), self._agents(site)
-        known = [*self.known, *(tool.name for tool in site.tools), *exposed]
+        exposed, agents = self._exposed(workspace_info), self._agents(workspace_info)
+        known = [*self.known, *(tool.name for tool in workspace_info.tools), *exposed]
         of_client, unusable = _client_tools(request, settings, known)
         exposed, known = exposed | of_client, list(dict.fromkeys([*known, *of_client]))
         # A patch that tightens the rules repeats those that the session has, which must not get it refused.
@@ -167,19 +173,21 @@ class Resolver:
             *unusable,
             *idle_rules([*self.rules, *_rules_in(restrictions.of(settings))], known),
         )
-        if self.needs_skills and not site.skills:
+        if self.needs_skills and not workspace_info.skills:
             exposed.pop("SkillUse", None)
-        told = (request.surroundings or {}).get(site.workspace)
-        surroundings, date = (told, request.date) if told else (site.surroundings, site.date)
+        told = (request.host_description or {}).get(workspace_info.workspace)
+        host_description, date = (
+            (told, request.date) if told else (workspace_info.host_description, workspace_info.date)
+        )
         tools = tuple(tool for name, tool in exposed.items() if settings.tools is None or name in settings.tools)
         delegates = self.agents is not None and any(tool.name == AGENT_TOOL for tool in tools)
         listed = [AgentSummary(name=one.name, description=one.description) for one in agents.values() if delegates]
         configuration = Configuration(
             settings=settings,
             model=settings.model,
-            system=system_prompt(settings, site, tools, listed, surroundings),
+            system=system_prompt(settings, workspace_info, tools, listed, host_description),
             tools=tools,
-            workspace=site.workspace,
+            workspace=workspace_info.workspace,
             context_window=settings.context_window or context_window or DEFAULT_CONTEXT_WINDOW,
             max_turns=settings.max_turns,
             retry_for=settings.retry_for,
@@ -188,34 +196,41 @@ class Resolver:
             default_prompt=choice.default_prompt,
             deploy=self.deploy,
             agents=tuple(listed) or None,
-            surroundings=surroundings,
+            host_description=host_description,
             date=date,
             price=price,
-            host_rules=self.given_rules.replacing(request.host_rules),
-            workspace_rules=site.rules,
-            no_sandbox=site.no_sandbox,
+            worker_rules=self.given_rules.replacing(request.worker_rules),
+            workspace_rules=workspace_info.rules,
+            no_sandbox=workspace_info.no_sandbox,
         )
-        unprotected = site.no_sandbox and f"no sandbox can be had, so each command is asked about: {site.no_sandbox}"
-        warnings = (*site.warnings, *choice.warnings, *filter(None, (*gone, unprotected)))
-        return Resolution(configuration=configuration, host=site.host, warnings=warnings)
+        unprotected = (
+            workspace_info.no_sandbox
+            and f"no sandbox can be had, so each command is asked about: {workspace_info.no_sandbox}"
+        )
+        warnings = (*workspace_info.warnings, *choice.warnings, *filter(None, (*gone, unprotected)))
+        return Resolution(configuration=configuration, host=workspace_info.host, warnings=warnings)
 
-    def _exposed(self, site: Site) -> dict[str, ToolDefinition]:
+    def _exposed(self, workspace_info: WorkspaceInfo) -> dict[str, ToolDefinition]:
         exposed = {tool.name: tool for tool in self.tools}
-        if self.agents is not None and self.needs_agents and not self._agents(site):
+        if self.agents is not None and self.needs_agents and not self._agents(workspace_info):
             exposed.pop(AGENT_TOOL, None)
-        for tool in site.tools:
+        for tool in workspace_info.tools:
             if self.expose is None or any(fnmatchcase(tool.name, pattern) for pattern in self.expose):
                 exposed.setdefault(tool.name, tool)
         return exposed
 
-    def _agents(self, site: Site) -> dict[str, AgentDefinition]:
+    def _agents(self, workspace_info: WorkspaceInfo) -> dict[str, AgentDefinition]:
         """A file cannot take the name of an agent that the host defines."""
-        return {one.name: one for one in (*(site.agents or ()), *(self.agents or ()))}
+        return {one.name: one for one in (*(workspace_info.agents or ()), *(self.agents or ()))}
 
 
-def _sandbox_at(site: Site, settings: Settings) -> SettingsPatch:
+def _sandbox_at(workspace_info: WorkspaceInfo, settings: Settings) -> SettingsPatch:
     """The stricter of the host's sandbox and the session's, as settings, which the session then keeps."""
-    of_host = {"sandbox": site.sandbox_level, "sandbox_network": site.sandbox == "online"} if site.sandbox else {}
+    of_host = (
+        {"sandbox": workspace_info.sandbox_level, "sandbox_network": workspace_info.sandbox == "online"}
+        if workspace_info.sandbox
+        else {}
+    )
     found = restrictions.both(restrictions.of(settings), of_host)
     return found if found.get("sandbox") else {}
 

@@ -43,7 +43,7 @@ class Restrictions(TypedDict, total=False):
 class CallRules(Restrictions, total=False):
     """The restrictions, and what else a call is judged by, which no sender can set."""
 
-    host_rules: RuleLists | None
+    worker_rules: RuleLists | None
     workspace_rules: RuleLists | None
     no_sandbox: str | None
 
@@ -128,8 +128,8 @@ def of(settings: Settings) -> SettingsPatch:
     return {"allow": None} | settings.model_dump(mode="json", include=set(NAMES), exclude_none=True)
 
 
-def on_calls(settings: Settings, host_rules: RuleLists | None) -> CallRules:
-    return cast("CallRules", of(settings) | {"host_rules": host_rules})
+def on_calls(settings: Settings, worker_rules: RuleLists | None) -> CallRules:
+    return cast("CallRules", of(settings) | {"worker_rules": worker_rules})
 
 
 def within(patch: SettingsPatch) -> SettingsPatch:

@@ -43,7 +43,7 @@ class SessionSettings(Record):
     bounds: SettingsPatch = {}
     """What a subagent has inherited, and cannot loosen."""
     tentative_bounds: SettingsPatch = {}
-    host_rules: RuleLists | None = None
+    worker_rules: RuleLists | None = None
     """As in the latest configuration. A fork does not take them back, and a child starts with its parent's."""
 
     # What the settings are, and will be
@@ -141,7 +141,7 @@ class SessionSettings(Record):
     ) -> CallRules:
         return {
             **self.restrictions(overrides, unread, accepted_only=accepted_only),
-            "host_rules": self.host_rules,
+            "worker_rules": self.worker_rules,
             "workspace_rules": self.configuration.workspace_rules if self.configuration else None,
             "no_sandbox": self.configuration.no_sandbox if self.configuration else None,
         }
@@ -165,7 +165,7 @@ class SessionSettings(Record):
         """None says that the configuration is as it was."""
         configuration = configuration or self.configuration
         return self.changed(
-            configuration=configuration, requested=None, host_rules=configuration and configuration.host_rules
+            configuration=configuration, requested=None, worker_rules=configuration and configuration.worker_rules
         )
 
     def with_change(self, input_id: str, patch: SettingsPatch) -> Self:

@@ -24,7 +24,7 @@ from dawam.session.signals import relayed_id
 from dawam.session.state import State
 from dawam.session.status import calls_of
 
-from .protocol import TASK, Brief, Bulletin, Terms
+from .protocol import TASK, Bulletin, ChildArguments, ChildLimits
 
 
 class Children:
@@ -37,20 +37,20 @@ class Children:
     # As a parent
 
     def started(self, call_id: str, session: str) -> None:
-        call = self._state.calls.get(call_id)
+        call = self._state.calls.open.get(call_id)
         if call and call.child and not call.child.session:
             self._log.add(log.Spawned(call_id=call_id, session=session))
 
     def hear(self, bulletin: Bulletin) -> None:
         call_id = bulletin.call_id
-        call = self._state.calls.get(call_id)
-        if not (call and call.child and call.waiting_job and call.waiting_job.operation.id == bulletin.operation):
+        call = self._state.calls.open.get(call_id)
+        if not (call and call.child and call.waiting_operation and call.waiting_operation.id == bulletin.operation):
             return
         self.started(call_id, bulletin.session)
         standing, known = bulletin.model_copy(update={"verdicts": None, "outcome": None}), call.child.bulletin
         if not (known and (known.seq > standing.seq or standing.says_the_same(known))):
             self._log.add(log.Heard(bulletin=standing))
-        for input_id in list(self._state.under_way):
+        for input_id in list(self._state.inputs.open_controls):
             if (refusal := (bulletin.verdicts or {}).get(relayed_id(input_id))) is not None:
                 self._log.answer([input_id], "rejected" if refusal else "answered", refusal)
         if bulletin.outcome:
@@ -58,16 +58,16 @@ class Children:
 
     def advance(self) -> None:
         state = self._state
-        for call_id, call in list(state.calls.items()):
-            if not (call.child and call.waiting_job) or call.cancelling:
+        for call_id, call in list(state.calls.open.items()):
+            if not (call.child and call.waiting_operation) or call.cancelling:
                 continue
             if not call.child.granted and (obstacle := _obstacle(state, call)):
                 self._refuse(call_id, obstacle)
             elif spent := spending.budget_spent(state, call.overrides):
                 self._calls.cancel(call_id, spent)
-        if not state.answers_to_parent:
+        if not state.tree.answers_to_parent:
             for path in self._wanting_slots():
-                self._grant(path, limits.too_many(state, state.calls[path.partition("/")[0]]))
+                self._grant(path, limits.too_many(state, state.calls.open[path.partition("/")[0]]))
 
     def reserve_requests(self) -> None:
         if not spending.shares_budget(self._state):
@@ -77,10 +77,10 @@ class Children:
     def _wanting_slots(self) -> list[str]:
         def is_undecided(path: str) -> bool:
             call_id, _, below = path.partition("/")
-            child = self._state.calls[call_id].child
+            child = self._state.calls.open[call_id].child
             return child is not None and below not in child.grants
 
-        if not any(call.child for call in self._state.calls.values()):
+        if not any(call.child for call in self._state.calls.open.values()):
             return []
         return [one.call_id for one in calls_of(self._state) if one.waits_for == "slot" and is_undecided(one.call_id)]
 
@@ -94,41 +94,43 @@ class Children:
 
     # As a child
 
-    def begin(self, brief: Brief) -> None:
+    def begin(self, child_arguments: ChildArguments) -> None:
         self._log.add(
             log.Bound(
-                bounds=brief.bounds,
-                parent=brief.parent,
-                host=brief.host,
-                host_rules=brief.host_rules,
-                began=brief.began,
+                bounds=child_arguments.bounds,
+                parent=child_arguments.parent,
+                host=child_arguments.host,
+                worker_rules=child_arguments.worker_rules,
+                began=child_arguments.began,
             )
         )
-        self._log.add(log.Received(id=TASK, text=brief.task))
+        self._log.add(log.Received(id=TASK, text=child_arguments.task))
 
-    def obey(self, terms: Terms) -> None:
+    def obey(self, child_limits: ChildLimits) -> None:
         state = self._state
-        if not (state.parent and state.answers_to_parent and state.parent.operation == terms.operation):
+        if not (
+            state.tree.parent and state.tree.answers_to_parent and state.tree.parent.operation == child_limits.operation
+        ):
             return
-        bounds = state.settings.bounds | restrictions.both(state.settings.bounds, terms.bounds)
-        if (bounds, terms.tentative or {}) != (state.settings.bounds, state.settings.tentative_bounds):
-            self._log.add(log.Bound(bounds=bounds, tentative=terms.tentative))
+        bounds = state.settings.bounds | restrictions.both(state.settings.bounds, child_limits.bounds)
+        if (bounds, child_limits.tentative or {}) != (state.settings.bounds, state.settings.tentative_bounds):
+            self._log.add(log.Bound(bounds=bounds, tentative=child_limits.tentative))
         for path in self._wanting_slots():
-            if path in terms.grants:
-                self._grant(path, terms.grants[path] or None)
-        if terms.reserved and terms.reserved != state.reserved:
-            self._log.add(log.Reserved(requests=terms.reserved))
-        if terms.task_queue != state.task_queue:
-            self._control(inbox.Move(task_queue=terms.task_queue))
+            if path in child_limits.grants:
+                self._grant(path, child_limits.grants[path] or None)
+        if child_limits.reserved and child_limits.reserved != state.budget.reserved:
+            self._log.add(log.Reserved(requests=child_limits.reserved))
+        if child_limits.task_queue != state.task_queue:
+            self._control(inbox.Move(task_queue=child_limits.task_queue))
 
     def close_if_done(self, *, is_orphan: bool) -> None:
         state = self._state
-        if not state.answers_to_parent or not state.takes_mail:
+        if not state.tree.answers_to_parent or not state.reads_inputs:
             return
         # After a failure or a limit, calls may run on or be held, and nobody would be left to look at them.
-        if is_orphan or (state.task_answer and state.calls and not state.unanswered):
+        if is_orphan or (state.tree.task_answer and state.calls.open and not state.inputs.unanswered):
             self._control(inbox.Stop())
-        elif state.task_answer and not state.stopping:
+        elif state.tree.task_answer and not state.stopping:
             self._control(inbox.StopWhenIdle())
 
     def _control(self, control: inbox.Control) -> None:
@@ -138,7 +140,7 @@ class Children:
 def _obstacle(state: State, call: OpenCall) -> str | None:
     """What keeps a call from starting its child, of the things that this session can tell by itself."""
     names = [agent.name for agent in (state.configuration and state.configuration.agents) or ()]
-    if (name := call.errand[1]) not in (None, *names):
+    if (name := call.subagent_task[1]) not in (None, *names):
         return f"there is no agent {str(name)[:80]!r}. Leave the name out, or pick from: {', '.join(names) or 'none'}"
     return limits.too_deep(state, call.overrides) or spending.budget_spent(state, call.overrides)
 

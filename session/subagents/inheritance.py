@@ -9,44 +9,47 @@ from dawam.session.settings.configuration import AgentDefinition
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
 
-from .protocol import Brief, Parent, child_id
+from .protocol import ChildArguments, Parent, child_id
 
 _LONG_AGO = 1.0
 """For a parent that an earlier release began, and that does not know when."""
 _FIXED = ("context", "workspace", "operations_queue")
 
 
-def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch, Brief]:
+def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch, ChildArguments]:
     """The settings and the brief of a call's child. They follow the turn that made the call, however long ago."""
-    call, configuration = state.calls[call_id], state.configuration
+    call, configuration = state.calls.open[call_id], state.configuration
     assert configuration
-    job, (task, agent) = call.jobs[0], call.errand
+    open_op, (task, agent) = call.operations[0], call.subagent_task
     bounds: SettingsPatch = dict(state.settings.restrictions(call.overrides))
     # A budget that is spent keeps a call from being granted, and has a granted one stopped.
-    for name, used, least in (("max_tokens", state.spent.tokens, 1), ("max_cost", state.spent.known_cost, 1e-9)):
+    for name, used, least in (
+        ("max_tokens", state.budget.spent.tokens, 1),
+        ("max_cost", state.budget.spent.known_cost, 1e-9),
+    ):
         if bounds.get(name):
             bounds[name] = max(bounds[name] - used, least)
-    bounds |= {"context": job.context, "workspace": job.workspace, "operations_queue": job.queue}
+    bounds |= {"context": open_op.context, "workspace": open_op.workspace, "operations_queue": open_op.queue}
     unwanted = {"output_schema", "system_prompt"} if configuration.default_prompt else {"output_schema"}
     own = configuration.session_settings.model_dump(mode="json", exclude=unwanted, exclude_none=True)
     overrides = {name: value for name, value in call.overrides.items() if name != "output_schema"}
     parent = Parent(
         session=session,
         call_id=call_id,
-        operation=job.operation.id,
+        operation=open_op.id,
         child=child_id(session, call_id),
         agent=agent,
-        depth=1 + (state.parent.depth if state.parent else 0),
-        root=state.root,
+        depth=1 + (state.tree.parent.depth if state.tree.parent else 0),
+        root=state.tree.root,
     )
     # A client's tools act on what its user sees, so they are for the agent that the user talks to.
     settings = {name: value for name, value in (own | overrides).items() if name != "client_tools"}
-    return settings | bounds, Brief(
+    return settings | bounds, ChildArguments(
         parent=parent,
         bounds=bounds,
-        host=job.host,
-        host_rules=state.settings.host_rules,
-        began=state.files.since or _LONG_AGO,
+        host=open_op.host,
+        worker_rules=state.settings.worker_rules,
+        began=state.calls.files.since or _LONG_AGO,
         task=task,
     )
 

@@ -6,7 +6,6 @@ all its descendants, and names their calls by a path such as `call00001/call0000
 """
 
 import re
-from collections import Counter
 from typing import ClassVar, Literal
 
 from pydantic import Field, JsonValue
@@ -88,12 +87,12 @@ class Parent(Record):
     """The session at the top of the tree, if that is not the parent."""
 
 
-class Brief(Record):
+class ChildArguments(Record):
     parent: Parent
     bounds: SettingsPatch
     """The settings that the child inherits and cannot loosen or change."""
     host: str | None = None
-    host_rules: RuleLists | None = None
+    worker_rules: RuleLists | None = None
     began: float | None = None
     """When the root began. A file that has changed since then must be read before it is replaced."""
     task: str
@@ -136,30 +135,7 @@ class Bulletin(Record):
         return isinstance(other, Bulletin) and other.model_copy(update={"seq": self.seq}) == self
 
 
-class RequestSizes(Record):
-    """What the requests of a session's descendants have shown. Agents that start together tend to work alike."""
-
-    largest: Estimate = Estimate()
-    ended: dict[int, int] = {}
-    """How many have ended, by the number of their turn."""
-
-    def after(self, before: Bulletin, now: Bulletin) -> "RequestSizes":
-        names = (before.requests or {}).keys() - (now.requests or {}).keys()
-        if not names or now.spent == before.spent:
-            return self
-        tokens, cost = now.spent.tokens - before.spent.tokens, now.spent.known_cost - before.spent.known_cost
-        each = Estimate(tokens=tokens // len(names), cost=cost / len(names))
-        return RequestSizes(largest=each.or_more(self.largest), ended=Counter(self.ended) + Counter(map(_turn, names)))
-
-    def samples(self, request: str) -> int:
-        return self.ended.get(_turn(request), 0)
-
-
-def _turn(request: str) -> int:
-    return int(request.rpartition("/")[2])
-
-
-class Terms(Record):
+class ChildLimits(Record):
     """What a parent now requires of a child."""
 
     id: ClassVar[None] = None

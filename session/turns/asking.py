@@ -53,12 +53,12 @@ class Compacting(Record):
         # A wait may change during the compaction. The next turn tells how it differs from what the model was told.
         calls = tuple(
             f"- {call_id} {call.tool}: {call.preview}{call.told and f' ({call.told})'}"
-            for call_id, call in state.calls.items()
+            for call_id, call in state.calls.open.items()
         )
         calls += tuple(
-            f"- {one} {call.tool}: {call.preview} (in the background)" for one, call in state.background.items()
+            f"- {one} {call.tool}: {call.preview} (in the background)" for one, call in state.calls.background.items()
         )
-        return cls(cause=cause, tokens=state.tokens, open_calls=calls, remedy=state.ladder.shrink)
+        return cls(cause=cause, tokens=state.context.tokens, open_calls=calls, remedy=state.turns.recovery.shrink)
 
     def plan(self, window: Sequence[Item]) -> Plan:
         return plan_compaction(remedied(window), self.cause, self.tokens, self.open_calls, self.remedy)

@@ -41,23 +41,25 @@ class Turns:
     def start_next(self) -> None:
         """Start the model's turn, or the compaction that must go before it."""
         state = self._state
-        ladder = state.ladder.for_model(state.next_model)
+        recovery = state.turns.recovery.for_model(state.next_model)
         compaction: log.CompactionCause | None
-        if ladder.tries:
-            compaction = "overflow" if ladder.needs_trial else None
+        if recovery.tries:
+            compaction = "overflow" if recovery.needs_trial else None
         else:
-            compaction = state.compaction or ("usage" if self._is_nearly_full() else None)
-        if not (compaction or ladder.tries):
+            compaction = state.context.compaction or ("usage" if self._is_nearly_full() else None)
+        if not (compaction or recovery.tries):
             self._tell_date()
-        waits = {call_id: call.awaits for call_id, call in state.calls.items() if call.awaits != call.told}
-        turn = log.Turn(number=state.turns + 1, compaction=compaction, model=state.fallback, remedies=ladder.remedies)
+        waits = {call_id: call.awaits for call_id, call in state.calls.open.items() if call.awaits != call.told}
+        turn = log.Turn(
+            number=state.turns.count + 1, compaction=compaction, model=state.turns.fallback, remedies=recovery.remedies
+        )
         self._log.add(turn if compaction else turn.model_copy(update={"waits": waits or None}))
 
     def _tell_date(self) -> None:
         """A change of the system prompt would break the provider's cache, so a later date comes in a note."""
         state, today = self._state, date_at(self._log.now)
         configuration = state.configuration
-        if configuration and configuration.surroundings and today != (state.date or configuration.date):
+        if configuration and configuration.host_description and today != (state.context.date or configuration.date):
             self._log.add(log.Note(cause="date", text=f"Today is {today}.", date=today))
 
     def end(self, result: log.Responded | log.Compacted | Failure) -> None:
@@ -74,9 +76,9 @@ class Turns:
         state, asked_for = self._state, self._asked_for_compaction()
         was_paid_for = compaction.usage or compaction.estimated_tokens
         lacks_summary = compaction.failure and was_paid_for
-        if state.ladder.needs_trial:
+        if state.turns.recovery.needs_trial:
             self._log.add(log.Trial(compaction=compaction))
-        elif lacks_summary and (asked_for or not state.ladder.skipped):
+        elif lacks_summary and (asked_for or not state.turns.recovery.skipped):
             # A trial that no turn names records the cost, and changes nothing.
             self._log.add(log.Trial(compaction=compaction))
             self._log.add(log.Recovery(action="skip", text="The model wrote no summary, so the context stays whole"))
@@ -88,14 +90,14 @@ class Turns:
     def _is_nearly_full(self) -> bool:
         state = self._state
         assert state.configuration
-        size = state.tokens + state.unsent_tokens
-        return size > state.configuration.context_window * sizes.COMPACT_AT and not state.just_compacted
+        size = state.context.tokens + state.context.unsent_tokens
+        return size > state.configuration.context_window * sizes.COMPACT_AT and not state.context.just_compacted
 
     def _asked_for_compaction(self) -> list[str]:
         """The `compact` controls that the compaction in flight carries out."""
-        turn = self._state.turn
+        turn = self._state.turns.current
         assert turn
-        return [one.id for one in self._state.compact_controls if one.seq < turn.seq]
+        return [one.id for one in self._state.inputs.compact_controls if one.seq < turn.seq]
 
     def _adopt(self, compaction: log.Compacted) -> None:
         # The settings may have changed while the summary was written, and readers look no further back.
@@ -104,20 +106,20 @@ class Turns:
     # A request passed
 
     def _credit_remedy(self) -> None:
-        ladder = self._state.ladder
-        last = ladder.tries[-1] if ladder.tries else None
+        recovery = self._state.turns.recovery
+        last = recovery.tries[-1] if recovery.tries else None
         if last is None or last.remedy in (None, "resend"):
             return
         assert last.remedy
         passed = f"The request passed {_how(last.remedy)}"
-        if not ladder.deserves_keeping:
+        if not recovery.deserves_keeping:
             text = f"{passed}. That may be chance, so the next one is sent whole"
             self._log.add(log.Recovery(action="helped", remedy=last.remedy, text=text))
             return
         self._log.add(log.Recovery(action="keep", remedy=last.remedy, text=f"{passed}, and the session goes on so"))
-        if last.remedy in SHRINKS and ladder.trial:
+        if last.remedy in SHRINKS and recovery.trial:
             paid_already = dict.fromkeys(("usage", "cost", "estimated_tokens", "attempts", "cut_off"))
-            self._adopt(ladder.trial.compaction.model_copy(update=paid_already))
+            self._adopt(recovery.trial.compaction.model_copy(update=paid_already))
 
     def _responded(self, response: log.Responded) -> None:
         state, text = self._state, (response.text or "").strip()
@@ -129,7 +131,7 @@ class Turns:
             self._fail(f"the model refused the request{f': {one_line(text, 1000)}' if text else ''}")
         elif response.stop == "length" and not text:
             self._fail("the model reached its output limit before it wrote text")
-        elif response.stop == "length" and state.nudges < MAX_NUDGES:
+        elif response.stop == "length" and state.task.nudges < MAX_NUDGES:
             self._log.add(log.Note(cause="cut-off", text=_CUT_OFF))
         elif response.stop == "length":
             self._fail(
@@ -140,64 +142,67 @@ class Turns:
     # A request failed
 
     def _failed(self, failure: Failure) -> None:
-        state, ladder = self._state, self._state.ladder
-        assert state.turn
-        is_summary = bool(state.turn.compaction)
+        state, recovery = self._state, self._state.turns.recovery
+        assert state.turns.current
+        is_summary = bool(state.turns.current.compaction)
         is_refusal = self._blames_content(failure)
         left = self._remedies_left(failure) if is_refusal else []
         # A fallback that cannot be used at all must not keep the next one from being asked.
-        is_unusable = failure.down or ladder.is_hasty or (state.turn.model and not is_refusal)
+        is_unusable = failure.down or recovery.is_hasty or (state.turns.current.model and not is_refusal)
         # A server error may lie in the content. Once a fallback has not got round that, remedies go first.
-        remedies_go_first = left and (state.stuck or ladder.tries or ladder.helped)
-        if failure.may_retry and state.cut_off_turns < MAX_CUT_OFF_TURNS:
+        remedies_go_first = left and (state.turns.is_stuck or recovery.tries or recovery.helped)
+        if failure.may_retry and state.task.cut_off_turns < MAX_CUT_OFF_TURNS:
             self._abort(failure)
-        elif is_refusal and failure.omission and ladder.needs_trial and SHARES.keys().isdisjoint(left):
+        elif is_refusal and failure.omission and recovery.needs_trial and SHARES.keys().isdisjoint(left):
             self._log.add(log.Trial(compaction=failure.omission))
         elif is_unusable and failure.cause != "call" and not remedies_go_first and (fallback := self._next_fallback()):
-            why = f"{ladder.model} is not available: {_gist(failure)}"
+            why = f"{recovery.model} is not available: {_gist(failure)}"
             self._abort(failure)
             self._log.add(log.Recovery(action="fallback", model=fallback, text=f"{why}. Asking {fallback}"))
-        elif state.turn.compaction == "control":
+        elif state.turns.current.compaction == "control":
             asked_for = self._asked_for_compaction()
             self._abort(failure, is_last=True)
             self._log.answer(asked_for, "failed", failure.message)
-        elif failure.cause == "call" and not is_summary and state.nudges < MAX_NUDGES:
+        elif failure.cause == "call" and not is_summary and state.task.nudges < MAX_NUDGES:
             self._abort(failure)
             text = f"The provider could not read your tool call, so nothing ran. Try again. It said: {failure.message}"
             self._log.add(log.Note(cause="call", text=text))
         elif left:
             self._try(left, failure)
-        elif is_summary and failure.cause and not ladder.tries:
+        elif is_summary and failure.cause and not recovery.tries:
             self._abort(failure)
             self._log.add(log.Recovery(action="skip", text="The summary was refused, so the context stays whole"))
         else:
             # Inputs that wait behind a compaction would start it again, and it counts toward no limit.
-            failed, message = state.working + (state.waiting if is_summary else []), self._explain(failure)
+            failed, message = (
+                state.inputs.working + (state.inputs.waiting if is_summary else []),
+                self._explain(failure),
+            )
             self._abort(failure, is_last=True)
             self._log.answer(failed, "failed", message)
 
     def _blames_content(self, failure: Failure) -> bool:
-        state, ladder = self._state, self._state.ladder
-        assert state.turn
-        if failure.cause in (None, "call") or (state.turn.compaction and failure.down):
+        state, recovery = self._state, self._state.turns.recovery
+        assert state.turns.current
+        if failure.cause in (None, "call") or (state.turns.current.compaction and failure.down):
             return False
         # An error that most likely has another cause is believed once. If the next input meets one too, it is not.
-        return failure.cause != "doubtful" or bool(state.stuck or ladder.is_hasty or ladder.helped)
+        return failure.cause != "doubtful" or bool(state.turns.is_stuck or recovery.is_hasty or recovery.helped)
 
     def _next_fallback(self) -> str | None:
         state = self._state
         assert state.configuration
         models = list(dict.fromkeys([state.configuration.model, *(state.configuration.settings.fallback_models or ())]))
-        later = models[models.index(state.ladder.model) + 1 :] if state.ladder.model in models else []
+        later = models[models.index(state.turns.recovery.model) + 1 :] if state.turns.recovery.model in models else []
         return next(iter(later), None)
 
     def _remedies_left(self, failure: Failure) -> list[Remedy]:
         state = self._state
-        assert state.turn
-        if not state.turn.compaction:
-            return state.ladder.left(failure.remedies or (), _named(failure))
+        assert state.turns.current
+        if not state.turns.current.compaction:
+            return state.turns.recovery.left(failure.remedies or (), _named(failure))
         # The summary for a trial was refused, and a smaller one may not be.
-        left = list(state.ladder.tries[-1].then or ()) if state.ladder.needs_trial else []
+        left = list(state.turns.recovery.tries[-1].then or ()) if state.turns.recovery.needs_trial else []
         return sorted(left, key=lambda remedy: remedy not in SHARES)
 
     def _try(self, left: list[Remedy], failure: Failure) -> None:
@@ -217,13 +222,13 @@ class Turns:
     def _abort(self, failure: Failure, *, is_last: bool = False) -> None:
         """The cause `overflow` says that something will be done about one."""
         cause: Literal["overflow", "error"] = "overflow" if failure.overflow and not is_last else "error"
-        assert self._state.turn
+        assert self._state.turns.current
         self._log.add(
             log.Aborted(
                 cause=cause,
                 message=failure.message,
                 attempts=failure.attempts,
-                turn=self._state.turn.number,
+                turn=self._state.turns.current.number,
                 text=failure.text,
                 cut_off=spending.estimate(self._state) * failure.cut_off if failure.cut_off else None,
             )
@@ -231,14 +236,16 @@ class Turns:
 
     def _explain(self, failure: Failure) -> str:
         state, lines = self._state, [failure.message]
-        if tried := dict.fromkeys(_how(one.remedy) for one in state.ladder.tries if one.remedy):
+        if tried := dict.fromkeys(_how(one.remedy) for one in state.turns.recovery.tries if one.remedy):
             lines.append(f"It was also tried {', then '.join(tried)}. That did not help, so the context is left whole")
-        if state.fallback and state.configuration:
-            lines.append(f"That was the fallback {state.fallback}, since {state.configuration.model} is not available")
+        if state.turns.fallback and state.configuration:
+            lines.append(
+                f"That was the fallback {state.turns.fallback}, since {state.configuration.model} is not available"
+            )
         return "\n".join(lines)
 
     def _fail(self, why: str) -> None:
-        self._log.answer(self._state.working, "failed", why)
+        self._log.answer(self._state.inputs.working, "failed", why)
 
 
 def _how(remedy: Remedy) -> str:

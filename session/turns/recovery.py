@@ -37,7 +37,7 @@ def family(remedy: Remedy) -> str:
     return "shrink" if remedy in SHRINKS else remedy.removesuffix("-again")
 
 
-class Ladder(Record):
+class RecoveryState(Record):
     model: str | None = None
     kept: Remedies = Remedies()
     tries: tuple[log.Recovery, ...] = ()
@@ -51,8 +51,8 @@ class Ladder(Record):
     skipped: bool = False
     """Whether the compaction that is due has been put off for want of a summary."""
 
-    def for_model(self, model: str) -> "Ladder":
-        return self if model == self.model else Ladder(model=model)
+    def for_model(self, model: str) -> "RecoveryState":
+        return self if model == self.model else RecoveryState(model=model)
 
     @property
     def shrink(self) -> Remedy | None:
@@ -107,7 +107,7 @@ class Ladder(Record):
             (one for one in get_args(Remedy) if (one in offered or also.get(one)) and one not in spent), key=rank
         )
 
-    def after(self, item: log.Item) -> "Ladder":
+    def after(self, item: log.Item) -> "RecoveryState":
         match item:
             case log.Recovery(action="try", remedy="unseen") if self.suspect:
                 return self._but(tries=(*self.tries, item.model_copy(update={"seq": self.suspect})), suspect=None)
@@ -138,14 +138,14 @@ class Ladder(Record):
                 )
         return self
 
-    def settled(self) -> "Ladder":
+    def settled(self) -> "RecoveryState":
         """The inputs have their answer. If remedies were still on trial, they did not help."""
-        return Ladder(model=self.model, kept=self.kept) if self.tries else self._but(omissions=0)
+        return RecoveryState(model=self.model, kept=self.kept) if self.tries else self._but(omissions=0)
 
     def _is_backed(self, tried: log.Recovery) -> bool:
         return bool(tried.named or (tried.remedy and family(tried.remedy) in self.helped))
 
-    def _but(self, **fields: object) -> "Ladder":
+    def _but(self, **fields: object) -> "RecoveryState":
         return self.model_copy(update=fields)
 
 

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import pydantic_core
+from cachetools import LRUCache
 from pydantic import TypeAdapter
 from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
@@ -30,7 +31,7 @@ from temporalio.exceptions import ApplicationError
 
 from dawam.session.errors import BlobError, StoreUnavailableError
 from dawam.session.record import Record
-from dawam.store.lru import Lru
+from dawam.store.cache import weighted_cache
 from dawam.workflows.payloads import INLINE_BYTES
 
 from .base import BlobStore, get_blob, put_blob, session_key
@@ -71,7 +72,7 @@ class LargePayloads:
 
     def __init__(self, store: BlobStore) -> None:
         self._store = store
-        self._keys: Lru[set[str]] = Lru(10_000)
+        self._keys: LRUCache[str, set[str]] = weighted_cache(10_000, len)
         self.listeners: list[Callable[[str], Awaitable[None]]] = []
         """One for each worker. The first is told the session whose payload is found missing."""
 
@@ -92,13 +93,13 @@ class LargePayloads:
         return bool(keys and keys.difference(await self._store.keys(payload_folder(session))))
 
     def forget(self, session: str) -> None:
-        self._keys.discard(session)
+        self._keys.pop(session, None)
 
     def _note(self, session: str, key: str) -> str:
         if key.startswith(payload_folder(session)):
             keys = self._keys.get(session) or set()
             keys.add(key)
-            self._keys.put(session, keys, len(keys))
+            self._keys[session] = keys
         return key
 
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.log import importing
@@ -41,7 +41,7 @@ UnloggedSandbox = Callable[[str, State], Awaitable[SettingsPatch]]
 class Entry(Record):
     session: str
     seq: int
-    mail: tuple[str, ...]
+    pending: tuple[str, ...] = Field(alias="mail")
     """Inputs that were delivered, but that no worker had put in the log."""
     sandbox: SettingsPatch | None = None
     """The settings of a sandbox that the log does not have."""
@@ -63,7 +63,7 @@ class _Copy:
     items: list[Item]
     draft: Draft
     """What the import adds to those items."""
-    mail: list[str]
+    pending: list[str]
 
 
 def _log_name(number: int) -> str:
@@ -76,15 +76,15 @@ async def export(logs: Logs, session: str, path: Path, unlogged_sandbox: Unlogge
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for member in (session, *(await descendants(logs, session)).sessions):
-            tail = await logs.tail(member, mail=True)
-            if not tail.exists:
+            view = await logs.view(member, with_pending=True)
+            if not view.exists:
                 raise UnknownSessionError(member)
-            if member != session and not tail.state.seq:
+            if member != session and not view.state.seq:
                 continue  # No worker has opened this child, so its parent's log has all there is of it.
-            items, sandbox = await logs.read(tail), await unlogged_sandbox(member, tail.state)
+            items, sandbox = await logs.read(view), await unlogged_sandbox(member, view.state)
             archive.writestr(_log_name(len(entries)), b"".join(item.to_json() + b"\n" for item in items))
-            mail = tuple(await logs.unread(tail))
-            entries.append(Entry(session=member, seq=tail.state.seq, mail=mail, sandbox=sandbox or None))
+            pending = tuple(await logs.unread(view))
+            entries.append(Entry(session=member, seq=view.state.seq, pending=pending, sandbox=sandbox or None))
             images.update(images_of(items))
         found = {key: await get_if_present(logs.segments.store, key) for key in sorted(images)}
         lost = tuple(key for key, image in found.items() if image is None)
@@ -121,7 +121,7 @@ async def restore(
             for key in images.keys() & images_of(copy.items):
                 await logs.segments.store.put(key, images[key])
             items = copy.items + copy.draft.items
-            await catalog.create(logs, copy.session, None, items, copy.draft.state, copy.mail, is_new=True)
+            await catalog.create(logs, copy.session, None, items, copy.draft.state, copy.pending, is_new=True)
             made.append(copy.session)
     except BaseException:
         with suppress(DawamError, OSError):
@@ -162,7 +162,7 @@ def _read(path: Path, session: str | None) -> tuple[list[_Copy], dict[str, bytes
 
 def _copy(entry: Entry, items: list[Item], earlier: dict[str, _Copy], root: str) -> _Copy:
     """`earlier` has the copies that were made so far, by their originals' ids."""
-    tie = State.of(items).parent
+    tie = State.of(items).tree.parent
     if not earlier:
         session, parent = root, None
     elif (
@@ -178,4 +178,6 @@ def _copy(entry: Entry, items: list[Item], earlier: dict[str, _Copy], root: str)
         raise ValueError(f"{entry.session[:200]!r} is no child of a session before it")
     items = importing.renamed(items, session, parent, root)
     draft = Draft(State.of(items), time.time())
-    return _Copy(session, entry, items, draft, importing.cut_loose(draft, entry.mail, tie.operation if tie else None))
+    return _Copy(
+        session, entry, items, draft, importing.cut_loose(draft, entry.pending, tie.operation if tie else None)
+    )

@@ -9,9 +9,9 @@ from dawam.session.log.items import Item
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
 from dawam.store.blobs.base import blob_folder
-from dawam.workflows.payloads import Checkpoint
+from dawam.workflows.payloads import RunStart
 
-from .reader import Logs, Tail
+from .reader import Logs, SessionView
 from .removal import register_user
 from .segments import Head
 
@@ -19,7 +19,7 @@ _SEGMENT_ITEMS = 2000
 
 
 async def require_unused(logs: Logs, session: str) -> None:
-    if (await logs.tail(session)).exists:
+    if (await logs.view(session)).exists:
         raise _taken(session)
 
 
@@ -33,7 +33,7 @@ async def create(
     previous: str | None,
     items: Sequence[Item],
     state: State,
-    mail: Sequence[str] = (),
+    pending: Sequence[str] = (),
     *,
     is_new: bool = False,
 ) -> None:
@@ -49,33 +49,33 @@ async def create(
         if replaced and not replaced.is_empty:
             raise _taken(session)
 
-    checkpoint = Checkpoint(state=state.trimmed(), segment=previous, mail=tuple(mail))
-    await logs.segments.write_head(await logs.fresh_head(session, checkpoint), require_no_head if is_new else None)
+    run_start = RunStart(state=state.trimmed(), segment=previous, pending=tuple(pending))
+    await logs.segments.write_head(await logs.fresh_head(session, run_start), require_no_head if is_new else None)
 
 
 async def fork(
-    logs: Logs, parent: str, tail: Tail, at: int, child: str, settings: SettingsPatch, queue: str | None
+    logs: Logs, parent: str, view: SessionView, at: int, child: str, settings: SettingsPatch, queue: str | None
 ) -> None:
     """The child shares the parent's sealed segments, and gets a copy only of what is not sealed yet.
 
     With no queue, the child goes on that of its first input.
     """
-    if not 0 < at <= tail.state.seq:
-        raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {tail.state.seq}")
+    if not 0 < at <= view.state.seq:
+        raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {view.state.seq}")
     await require_unused(logs, child)
-    kept = [item for item in await logs.read(tail) if item.seq <= at]
-    draft = fork_beside(kept, parent, with_sandbox(tail.state, settings), queue or "", time.time(), tail.state)
+    kept = [item for item in await logs.read(view) if item.seq <= at]
+    draft = fork_beside(kept, parent, with_sandbox(view.state, settings), queue or "", time.time(), view.state)
     draft.state.task_queue = queue
     configuration = draft.state.configuration
     has_remote_host = configuration and configuration.settings.operations_queue
-    if (queue is None or queue != tail.state.task_queue) and not has_remote_host:
+    if (queue is None or queue != view.state.task_queue) and not has_remote_host:
         # The parent's host may not serve this queue, and the fork would wait for it until `host_timeout`.
         draft.state.host = None
     shared = None
-    async for key, segment, _ in logs.segments.chain(tail.segment):
+    async for key, segment, _ in logs.segments.chain(view.segment):
         if segment.first <= at:
             shared = key
             break
     await create(
-        logs, child, shared, [item for item in tail.items if item.seq <= at] + draft.items, draft.state, is_new=True
+        logs, child, shared, [item for item in view.items if item.seq <= at] + draft.items, draft.state, is_new=True
     )

@@ -12,7 +12,7 @@ from dawam.session.log.forks import own_items
 from dawam.session.log.items import Item, Note, Spawned, Waiting
 from dawam.session.subagents.protocol import Parent, child_id
 
-from .reader import Logs, Tail
+from .reader import Logs, SessionView
 from .segments import Head
 
 
@@ -37,32 +37,32 @@ async def descendants(logs: Logs, session: str) -> Descendants:
     return found
 
 
-def errands(items: Iterable[Item]) -> dict[str, str]:
+def subagent_tasks(items: Iterable[Item]) -> dict[str, str]:
     """The operation of each call that asked for a child. A run may be terminated before it records the start."""
     return {item.call_id: item.id for item in items if isinstance(item, Waiting) and item.wait.on == "agent"}
 
 
 async def parent_of(logs: Logs, session: str) -> str | None:
-    tail = await _tail_unless_damaged(logs, session) or Tail(None, exists=True)
-    if not tail.exists:
+    view = await _view_unless_damaged(logs, session) or SessionView(None, exists=True)
+    if not view.exists:
         return None
-    if tie := _tie(tail):
+    if tie := _tie(view):
         return tie.session
-    return await _starter(logs, session, tail)
+    return await _starter(logs, session, view)
 
 
 async def _children(logs: Logs, parent: str) -> Descendants:
     try:
-        tail = await logs.tail(parent)
-        items = own_items(await logs.read(tail))
+        view = await logs.view(parent)
+        items = own_items(await logs.read(view))
     except StoreUnavailableError:
         raise
     except BlobError:
         return Descendants(await _claiming(logs, parent))
     found, started = Descendants(), {item.call_id for item in items if isinstance(item, Spawned)}
-    for call_id, operation in errands(items).items():
+    for call_id, operation in subagent_tasks(items).items():
         child = child_id(parent, call_id)
-        own = await _tail_unless_damaged(logs, child)
+        own = await _view_unless_damaged(logs, child)
         if own is None:
             is_child = call_id in started
         elif not own.exists:
@@ -74,7 +74,7 @@ async def _children(logs: Logs, parent: str) -> Descendants:
             is_child = await _starter(logs, child, own) == parent
         if is_child:
             found.sessions.append(child)
-    if tail.gap or any(isinstance(item, Note) and item.cause == "gap" for item in items):
+    if view.gap or any(isinstance(item, Note) and item.cause == "gap" for item in items):
         found.sessions += [child for child in await _claiming(logs, parent) if child not in found.sessions]
     return found
 
@@ -85,19 +85,19 @@ async def _claiming(logs: Logs, parent: str) -> list[str]:
     return sorted(head.session for head in heads if head.parent and head.parent.session == parent)
 
 
-def _tie(tail: Tail) -> Parent | None:
-    return tail.state.parent or (tail.head.parent if tail.head else None)
+def _tie(view: SessionView) -> Parent | None:
+    return view.state.tree.parent or (view.head.parent if view.head else None)
 
 
-async def _starter(logs: Logs, session: str, tail: Tail) -> str | None:
+async def _starter(logs: Logs, session: str, view: SessionView) -> str | None:
     """While a child has no log that can be read, only Temporal knows its parent."""
-    latest = None if tail.state.seq else await logs.history.describe(session)
+    latest = None if view.state.seq else await logs.history.describe(session)
     return latest.parent_id if latest else None
 
 
-async def _tail_unless_damaged(logs: Logs, session: str) -> Tail | None:
+async def _view_unless_damaged(logs: Logs, session: str) -> SessionView | None:
     try:
-        return await logs.tail(session)
+        return await logs.view(session)
     except StoreUnavailableError:
         raise
     except BlobError:

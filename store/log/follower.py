@@ -9,14 +9,14 @@ from itertools import takewhile
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.service import RPCError, RPCStatusCode
 
-from dawam.session.calls.state import Answer
 from dawam.session.errors import DawamError, StoreUnavailableError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.interim import interim_answer
+from dawam.session.inputs.state import Answer
 from dawam.session.log.items import Closed, Controlled, Item, Opened, Rejected
 from dawam.session.state import State
 
-from .reader import Logs, Tail
+from .reader import Logs, SessionView
 
 OUTAGE = {
     RPCStatusCode.UNAVAILABLE,
@@ -38,24 +38,24 @@ class HaltedError(DawamError):
 class Follower:
     """`state` is always that of the last batch given out."""
 
-    def __init__(self, logs: Logs, session: str, tail: Tail) -> None:
+    def __init__(self, logs: Logs, session: str, view: SessionView) -> None:
         self.session = session
-        self.state: State = tail.state.draft()
+        self.state: State = view.state.draft()
         self.trouble: str | None = None
         """Why workers fail this session's workflow tasks, while they do."""
         self.awaits_worker = False
         """Whether Temporal has a workflow task that no worker has completed."""
         self._logs = logs
-        self._tail = tail
+        self._view = view
         self._rest: Callable[[], float] = lambda: 0
 
     async def answer(self, input_id: str) -> Answer:
         """What the log says of an input so far, however old it is."""
-        answer = self.state.answer(input_id)
-        if self.state.has_seen(input_id) or not self.state.forgetful:
+        answer = self.state.inputs.answer(input_id)
+        if self.state.inputs.has_seen(input_id) or not self.state.inputs.has_ids_in_store:
             return answer
-        seq = (await self._logs.segments.find_inputs(self._tail.segment, [input_id])).get(input_id)
-        return answer if seq is None else await self._logs.sealed_answer(self._tail.segment, input_id, seq)
+        seq = (await self._logs.segments.find_inputs(self._view.segment, [input_id])).get(input_id)
+        return answer if seq is None else await self._logs.sealed_answer(self._view.segment, input_id, seq)
 
     async def settled(self, input_id: str) -> Answer:
         """Wait for an input's answer, or else for the workflow to end."""
@@ -75,20 +75,22 @@ class Follower:
         """Wait for a worker to accept or reject an input's settings, and return what the log then says of the input."""
 
         def is_checked(answer: Answer) -> bool:
-            entry = self.state.queued.get(input_id)
+            entry = self.state.inputs.queued.get(input_id)
             return answer.state != "unknown" and (entry is None or entry.checked)
 
         return await self._until(input_id, is_checked)
 
     async def _until(self, input_id: str, is_reached: Callable[[Answer], bool]) -> Answer:
         answer = await self.answer(input_id)
-        is_stale = answer.state == "rejected" and not self.state.has_seen(input_id) and await self._is_resent(input_id)
+        is_stale = (
+            answer.state == "rejected" and not self.state.inputs.has_seen(input_id) and await self._is_resent(input_id)
+        )
         if is_stale or not is_reached(answer):
             async with aclosing(self.batches()) as batches:
                 async for batch in batches:
                     was_rejected = any(isinstance(item, Rejected) and item.id == input_id for item in batch)
-                    is_stale = is_stale and not (was_rejected or self.state.has_seen(input_id))
-                    now = self.state.answer(input_id)
+                    is_stale = is_stale and not (was_rejected or self.state.inputs.has_seen(input_id))
+                    now = self.state.inputs.answer(input_id)
                     if answer.state == "pending" and now.state == "unknown":
                         raise HaltedError(f"the input {input_id!r} was lost with a part of the session's log")
                     if not is_stale and now.state != "unknown":
@@ -110,11 +112,12 @@ class Follower:
 
     async def _is_resent(self, input_id: str) -> bool:
         """Whether a well-formed input has come under the id of a rejected one."""
-        now = await self._logs.tail(self.session, mail=True)
+        now = await self._logs.view(self.session, with_pending=True)
         is_unread = any(
-            not isinstance(mail, inbox.Malformed) and mail.id == input_id for mail in map(inbox.read, now.mail)
+            not isinstance(incoming, inbox.Malformed) and incoming.id == input_id
+            for incoming in map(inbox.read, now.pending)
         )
-        return is_unread or now.state.answer(input_id) != self.state.answer(input_id)
+        return is_unread or now.state.inputs.answer(input_id) != self.state.inputs.answer(input_id)
 
     async def batches(self, *, forever: bool = False) -> AsyncGenerator[list[Item], None]:
         """New items, as they were recorded together, until the workflow ends or else through every resume."""
@@ -134,8 +137,8 @@ class Follower:
             try:
                 if missed := await self._catch_up():
                     yield missed
-                run, known = self._tail.run, self._tail.events
-                copies = {reset.run for reset in self._tail.resets}
+                run, known = self._view.run, self._view.events
+                copies = {reset.run for reset in self._view.resets}
                 while run:
                     successor = None
                     async for page in self._logs.history.pages(self.session, run):
@@ -148,7 +151,7 @@ class Follower:
                         if self.state.seq > seq and self.state.busy:
                             await asyncio.sleep(self._rest())
                     run, known = successor, 0
-                    self._tail.run, self._tail.events = run or self._tail.run, 0
+                    self._view.run, self._view.events = run or self._view.run, 0
                 if not await self._has_later_run():
                     return
             except RPCError as error:
@@ -164,9 +167,9 @@ class Follower:
         """Whole runs may have come and gone unseen."""
         if not await self._has_later_run():
             return []
-        tail = await self._logs.tail(self.session)
-        missed = await self._take(await self._logs.read(tail, max(self.state.seq - 1, 0)))
-        self._tail = tail
+        view = await self._logs.view(self.session)
+        missed = await self._take(await self._logs.read(view, max(self.state.seq - 1, 0)))
+        self._view = view
         return missed
 
     async def _take_event(self, event: HistoryEvent) -> list[Item]:
@@ -178,7 +181,7 @@ class Follower:
             one for one in items if one.seq == self.state.seq or (one.seq < self.state.seq and one.kind == "opened")
         )
         if any(item.at > self.state.at for item in given):
-            items = await self._logs.read(await self._logs.tail(self.session))
+            items = await self._logs.read(await self._logs.view(self.session))
             self.state = State.of(takewhile(lambda item: item.at <= self.state.at, items))
         new = []
         for item in items:
@@ -210,7 +213,7 @@ class Follower:
 
     async def _has_later_run(self) -> bool:
         latest = await self._logs.history.describe(self.session)
-        return latest is not None and latest.run_id not in (self._tail.run, self._tail.disowned)
+        return latest is not None and latest.run_id not in (self._view.run, self._view.disowned)
 
     async def _resumed(self) -> None:
         while True:

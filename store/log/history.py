@@ -24,7 +24,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from dawam.session.inputs.inbox import read_settings
 from dawam.session.log.items import Item
 from dawam.session.settings.fields import SettingsPatch
-from dawam.session.signals import ReplyPost
+from dawam.session.signals import ReplySignal
 from dawam.store.blobs.codec import MissingPayloadError
 from dawam.workflows.payloads import SIGNAL, WATCH, WORKFLOW, Activity, Batch, Update, signal_text
 
@@ -71,7 +71,7 @@ class UnconfirmedReply:
 
     run: str
     number: int
-    post: ReplyPost
+    signal: ReplySignal
     sent_at: int | None = None
     """In nanoseconds, if the run got as far as sending it."""
 
@@ -108,7 +108,7 @@ def _follow_replies(run: Run, event: HistoryEvent) -> None:
     if not run.replies or kind not in _SIGNAL_EVENTS:
         return
     target = getattr(event, kind).workflow_execution.workflow_id
-    if reply := next((one for one in run.replies if one.post.to.workflow_id == target), None):
+    if reply := next((one for one in run.replies if one.signal.to.workflow_id == target), None):
         if kind == _SIGNAL_EVENTS[0]:
             reply.sent_at = event.event_time.ToNanoseconds()
         else:
@@ -230,9 +230,9 @@ class History:
         if batch:
             run.items += batch.items
             run.cursor = run.cursor if batch.cursor is None else batch.cursor
-            for number, post in enumerate(batch.posts or (), event.event_id << 32):
-                if isinstance(post, ReplyPost):
-                    run.replies.append(UnconfirmedReply(run.id, number, post))
+            for number, signal in enumerate(batch.outgoing or (), event.event_id << 32):
+                if isinstance(signal, ReplySignal):
+                    run.replies.append(UnconfirmedReply(run.id, number, signal))
 
     async def _settings(self, payload: Payload) -> SettingsPatch:
         try:

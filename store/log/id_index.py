@@ -7,11 +7,12 @@ those that are not much larger. An id's hash picks its page in a table, so a sea
 import zlib
 from collections.abc import Collection, Mapping
 
+from cachetools import LRUCache
 from pydantic import TypeAdapter
 
 from dawam.session.record import Record
 from dawam.store.blobs.base import BlobStore, get_blob, put_blob
-from dawam.store.lru import Lru
+from dawam.store.cache import weighted_cache
 
 PAGE_IDS = 1000
 _PAGE = TypeAdapter(dict[str, int])
@@ -35,7 +36,7 @@ def cut(index: Index, before: float) -> Index:
 class Indexes:
     def __init__(self, store: BlobStore) -> None:
         self._store = store
-        self._pages: Lru[dict[str, int]] = Lru(200 * PAGE_IDS)
+        self._pages: LRUCache[str, dict[str, int]] = weighted_cache(200 * PAGE_IDS, lambda page: len(page) + 10)
 
     async def find(self, index: Index, ids: Collection[str]) -> dict[str, int]:
         found: dict[str, int] = {}
@@ -63,7 +64,7 @@ class Indexes:
     async def _page(self, key: str) -> dict[str, int]:
         if (page := self._pages.get(key)) is None:
             page = _PAGE.validate_json(await get_blob(self._store, key))
-            self._pages.put(key, page, len(page) + 10)
+            self._pages[key] = page
         return page
 
 

@@ -19,24 +19,24 @@ from dataclasses import dataclass, field
 
 from temporalio.client import Client
 
-from dawam.session.calls.state import Answer
 from dawam.session.errors import DawamError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.pending import is_new
+from dawam.session.inputs.state import Answer
 from dawam.session.log.forks import Branch
 from dawam.session.log.items import Answered, Compacted, Item, Note
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
 from dawam.store.blobs.base import BlobStore
 from dawam.store.blobs.codec import get_if_present
-from dawam.workflows.payloads import Checkpoint
+from dawam.workflows.payloads import RunStart
 
 from .history import History, Reset, Run, UnconfirmedReply
 from .segments import Head, Segments
 
 
 @dataclass
-class Tail:
+class SessionView:
     """A session as it stands: what is sealed, and what has happened since."""
 
     head: Head | None
@@ -44,7 +44,7 @@ class Tail:
     segment: str | None = None
     items: list[Item] = field(default_factory=list)
     """Not yet sealed."""
-    mail: list[str] = field(default_factory=list)
+    pending: list[str] = field(default_factory=list)
     """Signals that may not be in the log. The inbox drops those that are."""
     gap: bool = False
     """An unsealed run has expired, or cannot be read whole."""
@@ -66,7 +66,7 @@ class Tail:
     def skip_missing_run(self) -> None:
         """The next run's history is gone. It may have taken any of the mail so far."""
         self.gap = True
-        self.doubtful += self.mail
+        self.doubtful += self.pending
 
     def add(self, run: Run) -> None:
         """Take in the next run."""
@@ -78,12 +78,12 @@ class Tail:
             self.resets.append(run.reset)
         if run.damage and not is_sealed and not run.reset:
             self.gap = True
-            self.doubtful += [*self.mail, *run.signals[max(run.cursor or 0, 0) : run.doubtful]]
+            self.doubtful += [*self.pending, *run.signals[max(run.cursor or 0, 0) : run.doubtful]]
         if run.cursor is not None and not is_sealed and not run.reset:
             # An input that was rejected has left its id free, so the inbox would take it for a new one.
-            self.mail = self.mail[run.cursor :] if run.cursor < 0 else []
+            self.pending = self.pending[run.cursor :] if run.cursor < 0 else []
         if not run.completed:
-            self.mail += run.signals[max(run.cursor or 0, 0) :]
+            self.pending += run.signals[max(run.cursor or 0, 0) :]
         if not is_heads:
             self.settings |= run.settings
         self.replies += run.replies
@@ -108,39 +108,39 @@ class Logs:
         self.segments = Segments(store)
         self.history = History(temporal)
 
-    async def tail(
-        self, session: str, *, before: str | None = None, after: str | None = None, mail: bool = False
-    ) -> Tail:
+    async def view(
+        self, session: str, *, before: str | None = None, after: str | None = None, with_pending: bool = False
+    ) -> SessionView:
         """The session as it stands, or as it stood when the run `before` began. `after` is a run not to be missed."""
-        if mail and before is None:
+        if with_pending and before is None:
             await self.history.wait_for_buffered_signals(session)
         head = await self.segments.head(session)
-        tail = Tail(head, exists=head is not None and not head.is_empty)
+        view = SessionView(head, exists=head is not None and not head.is_empty)
         if head:
-            checkpoint = head.checkpoint
-            tail.state, tail.segment, tail.mail = checkpoint.state.draft(), checkpoint.segment, list(checkpoint.mail)
-        runs, missing = await self._unsealed_runs(session, tail, before, after, mail)
+            run_start = head.run_start
+            view.state, view.segment, view.pending = run_start.state.draft(), run_start.segment, list(run_start.pending)
+        runs, missing = await self._unsealed_runs(session, view, before, after, with_pending)
         # Each missing run counts at its place, since a gap note in the log accounts only for those before it.
         if head and head.run in missing:
-            tail.skip_missing_run()
+            view.skip_missing_run()
         for run in runs:
             if run.predecessor in missing:
-                tail.skip_missing_run()
-            tail.add(run)
+                view.skip_missing_run()
+            view.add(run)
             if run.successor in missing:
-                tail.skip_missing_run()
-        return tail
+                view.skip_missing_run()
+        return view
 
     async def _unsealed_runs(
-        self, session: str, tail: Tail, before: str | None, after: str | None, signals: bool
+        self, session: str, view: SessionView, before: str | None, after: str | None, signals: bool
     ) -> tuple[list[Run], set[str]]:
         """The last run to register and those after it, oldest first. And the ids of those that Temporal has deleted."""
-        head = tail.head
+        head = view.head
         if head and head.run and head.run == before:
             return [], set()
         listed = await self.history.runs(session, since=head.started if head else 0)
         if before is None and (latest := await self.history.describe(session)):
-            tail.disowned = latest.run_id if head and latest.start_time.timestamp() <= head.started else None
+            view.disowned = latest.run_id if head and latest.start_time.timestamp() <= head.started else None
             listed[latest.run_id] = latest.start_time.timestamp()
         since, until = head.started if head else 0, listed.get(before or "", float("inf"))
         unread = [run for run, started in listed.items() if since < started < until]
@@ -162,10 +162,10 @@ class Logs:
         missing = {run_id for run_id in needed if run_id not in runs and run_id != before}
         return sorted(runs.values(), key=lambda run: run.started), missing
 
-    async def fresh_head(self, session: str, checkpoint: Checkpoint) -> Head:
+    async def fresh_head(self, session: str, run_start: RunStart) -> Head:
         """A head that disowns the runs that Temporal still has under this id."""
         latest = await self.history.describe(session)
-        return Head(session=session, checkpoint=checkpoint, started=latest.start_time.timestamp() if latest else 0)
+        return Head(session=session, run_start=run_start, started=latest.start_time.timestamp() if latest else 0)
 
     async def sessions(self) -> tuple[dict[str, str | None], list[DawamError]]:
         """All sessions, the latest to start or resume first, each with its parent. And why any head cannot be read."""
@@ -176,26 +176,28 @@ class Logs:
             if isinstance(head, DawamError):
                 errors.append(head)
             elif not head.is_empty:
-                started.setdefault(head.session, max(head.started, head.checkpoint.state.at))
+                started.setdefault(head.session, max(head.started, head.run_start.state.at))
                 parents[head.session] = head.parent.session if head.parent else None
         # A child whose parent cannot be listed stands on its own, or nothing would show it.
         ids = sorted(started, key=started.__getitem__, reverse=True)
         return {session: parents[session] if parents[session] in started else None for session in ids}, errors
 
-    async def read(self, tail: Tail, after: int = 0) -> list[Item]:
+    async def read(self, view: SessionView, after: int = 0) -> list[Item]:
         """Every item after a seq, those of abandoned branches too."""
-        sealed = tail.head.checkpoint.state.seq if tail.head else 0
-        items = await self.segments.read(tail.segment, after) if after < sealed else []
-        return items + [item for item in tail.items if item.seq > after]
+        sealed = view.head.run_start.state.seq if view.head else 0
+        items = await self.segments.read(view.segment, after) if after < sealed else []
+        return items + [item for item in view.items if item.seq > after]
 
-    async def unread(self, tail: Tail) -> list[str]:
+    async def unread(self, view: SessionView) -> list[str]:
         """Of a tail that was read with its mail: what the session has yet to take, with large inputs fetched."""
-        store, letters = self.segments.store, {text: inbox.read(text) for text in tail.mail}
-        seen = await self.segments.find_inputs(tail.segment, [mail.id for mail in letters.values() if mail.id])
+        store, entries = self.segments.store, {text: inbox.read(text) for text in view.pending}
+        seen = await self.segments.find_inputs(
+            view.segment, [incoming.id for incoming in entries.values() if incoming.id]
+        )
         texts = [
-            await get_if_present(store, mail.payload) if isinstance(mail, inbox.StoredInput) else text.encode()
-            for text, mail in letters.items()
-            if not isinstance(mail, inbox.Malformed) and is_new(tail.state, mail, seen)
+            await get_if_present(store, incoming.payload) if isinstance(incoming, inbox.StoredInput) else text.encode()
+            for text, incoming in entries.items()
+            if not isinstance(incoming, inbox.Malformed) and is_new(view.state, incoming, seen)
         ]
         return [text.decode() for text in texts if text is not None]
 
@@ -205,7 +207,7 @@ class Logs:
         answers = (item for item in items if isinstance(item, Answered) and input_id in item.inputs)
         if answered := next(answers, None):
             return Answer(state=answered.state, text=answered.text)
-        return State.of(items[:1]).answer(input_id)
+        return State.of(items[:1]).inputs.answer(input_id)
 
     async def window(self, segment: str | None, unsealed: list[Item]) -> list[Item]:
         """The current branch from where its last compaction keeps, reading no older segment than that needs."""

@@ -14,7 +14,7 @@ from dawam.session.log.items import Configured, Forked, Item, OperationChanged, 
 from dawam.session.state import State
 from dawam.store.blobs.base import blob_folder, owner_of, session_key
 from dawam.store.blobs.codec import payload_folder
-from dawam.workflows.payloads import Checkpoint
+from dawam.workflows.payloads import RunStart
 
 from . import copies, deletion_requests
 from .reader import Logs
@@ -48,7 +48,7 @@ async def remove(logs: Logs, session: str) -> list[str]:
     await store.delete(child_key(session))
     await copies.forget(store, session)
     await store.delete(_finished_key(session))  # An earlier session of this id may have left one.
-    await logs.segments.write_head(await logs.fresh_head(session, Checkpoint(state=State())))
+    await logs.segments.write_head(await logs.fresh_head(session, RunStart(state=State())))
     for host in hosts:
         await deletion_requests.leave(store, host, session)
     # Two sessions that are removed at once must not each spare a blob for the other.
@@ -69,7 +69,7 @@ async def was_cut_off(logs: Logs, session: str) -> bool:
     head = await logs.segments.head(session)
     if not (head and head.is_empty) or await logs.segments.store.get(_finished_key(session)) is not None:
         return False
-    return not (await logs.tail(session)).exists
+    return not (await logs.view(session)).exists
 
 
 def _finished_key(session: str) -> str:
@@ -78,20 +78,20 @@ def _finished_key(session: str) -> str:
 
 async def _take_stock(logs: Logs, session: str, blobs: set[str], hosts: set[str]) -> bool:
     """Find as many of a session's blobs and hosts as damage allows, and say whether that is all."""
-    tail = None
+    view = None
     try:
-        tail = await logs.tail(session)
-        if not (tail.exists or await was_cut_off(logs, session)):
+        view = await logs.view(session)
+        if not (view.exists or await was_cut_off(logs, session)):
             raise UnknownSessionError(session)
-        blobs.update(images_of(tail.items))
-        async for key, segment, _ in logs.segments.chain(tail.segment):
+        blobs.update(images_of(view.items))
+        async for key, segment, _ in logs.segments.chain(view.segment):
             blobs.update((key, *segment.blobs))
-        hosts.update(_hosts_of(await logs.read(tail)))
+        hosts.update(_hosts_of(await logs.read(view)))
     except StoreUnavailableError:
         raise
     except BlobError:
-        if tail and tail.state.host:
-            hosts.add(tail.state.host)
+        if view and view.state.host:
+            hosts.add(view.state.host)
         return False
     return True
 
@@ -133,9 +133,9 @@ async def _possible_users(logs: Logs, owner: str | None) -> AsyncIterator[str]:
 
 async def _blobs_of(logs: Logs, head: Head) -> set[str]:
     if head.sealed:
-        return await logs.segments.blobs(head.checkpoint.segment)
-    tail = await logs.tail(head.session)
-    return await logs.segments.blobs(tail.segment) | set(images_of(tail.items))
+        return await logs.segments.blobs(head.run_start.segment)
+    view = await logs.view(head.session)
+    return await logs.segments.blobs(view.segment) | set(images_of(view.items))
 
 
 def _user_keys(session: str, blobs: Iterable[str]) -> list[str]:

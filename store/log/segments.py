@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequ
 from contextlib import suppress
 from functools import cache
 
-from pydantic import TypeAdapter, ValidationError
+from cachetools import LRUCache
+from pydantic import Field, TypeAdapter, ValidationError
 
 from dawam.session.errors import BlobError, DawamError, StoreUnavailableError
 from dawam.session.log import items as log
@@ -13,8 +14,8 @@ from dawam.session.log.items import Item, used_ids
 from dawam.session.record import Versioned, explain
 from dawam.session.subagents.protocol import Parent
 from dawam.store.blobs.base import BlobStore, get_blob, put_blob, session_key, update_blob
-from dawam.store.lru import Lru
-from dawam.workflows.payloads import Checkpoint
+from dawam.store.cache import weighted_cache
+from dawam.workflows.payloads import RunStart
 
 from .id_index import PAGE_IDS, Index, Indexes, cut
 
@@ -49,7 +50,7 @@ class Segment(Versioned):
 
 class Head(Versioned):
     session: str
-    checkpoint: Checkpoint
+    run_start: RunStart = Field(alias="checkpoint")
     run: str | None = None
     """The last run to register."""
     started: float = 0
@@ -60,13 +61,17 @@ class Head(Versioned):
     @property
     def is_empty(self) -> bool:
         """The session was removed, and this only hides its runs until Temporal has deleted them."""
-        return self.run is None and not self.checkpoint.state.seq and not self.checkpoint.mail
+        return self.run is None and not self.run_start.state.seq and not self.run_start.pending
 
     @property
     def parent(self) -> Parent | None:
         """The head of a child's first run has it only in the opening."""
-        state, opening = self.checkpoint.state, self.checkpoint.opening
-        return opening.brief.parent if opening and opening.brief and not state.seq else state.parent
+        state, opening = self.run_start.state, self.run_start.opening
+        return (
+            opening.child_arguments.parent
+            if opening and opening.child_arguments and not state.seq
+            else state.tree.parent
+        )
 
 
 @cache
@@ -81,7 +86,7 @@ def parse_items(lines: bytes) -> list[Item]:
 class Segments:
     def __init__(self, store: BlobStore) -> None:
         self.store = store
-        self._segments: Lru[Segment] = Lru(500_000)
+        self._segments: LRUCache[str, Segment] = weighted_cache(500_000, lambda segment: len(segment.ids) + 10)
         self._indexes = Indexes(store)
 
     async def head(self, session: str) -> Head | None:
@@ -179,7 +184,7 @@ class Segments:
         while key:
             if (segment := self._segments.get(key)) is None:
                 segment = Segment.model_validate_json(await get_blob(self.store, key))
-                self._segments.put(key, segment, len(segment.ids) + 10)
+                self._segments[key] = segment
             yield key, segment, hidden
             key, hidden = segment.previous, min(hidden, segment.first)
 

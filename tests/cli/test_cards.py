@@ -143,6 +143,7 @@ async def test_a_command_that_leaves_the_sandbox_says_so_and_always_offers_only_
     await screen.shows("Done")
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_status_and_the_log_show_the_diff_and_the_whole_command(rig, inline):
     command = f"echo {'long ' * 100}end"

@@ -118,6 +118,7 @@ async def test_missing_key_fails_a_detached_run_at_once_and_the_resume_keeps_its
     assert [seen.protocol for seen in rig.provider.requests] == ["chat", "messages"]
 
 
+@pytest.mark.slow
 async def test_closed_pipe_ends_quietly(rig):
     code = "import os, sys; r, w = os.pipe(); os.close(r); os.dup2(w, 1); os.execv(sys.executable, sys.argv[1:])"
     ended = await rig.start(sys.executable, "-c", code, sys.executable, "-m", "dawam", "run", "hi", "--json").ended()

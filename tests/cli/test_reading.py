@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
@@ -12,6 +13,7 @@ from support.durable import handle, run_id
 from support.rig import until
 
 
+@pytest.mark.slow
 async def test_log_status_ls_export_import_and_rm(rig, inline):
     session, child, copy = rig.session, f"{rig.session}-子", f"{rig.session}-copy"
 

@@ -24,6 +24,7 @@ def colour() -> str:
 '''
 
 
+@pytest.mark.slow
 async def test_stdin_json_and_a_redelivered_input(rig, inline):
     arguments = ("--session", rig.session, "--input-id", "evt-1")
     run = await rig.dawam("run", "-", *arguments, "--json", stdin="say \x1b[2J مرحبا 你好")
@@ -68,6 +69,7 @@ async def test_resume_from_another_folder_keeps_workspace_tools_and_any_sandbox(
     assert (rig.folder / "outside").exists() != sandboxed
 
 
+@pytest.mark.slow
 async def test_output_schema_gives_json_that_meets_it(rig):
     schema = {"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"]}
     (rig.workspace / "schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
@@ -76,6 +78,7 @@ async def test_output_schema_gives_json_that_meets_it(rig):
     assert (run.code, json.loads(run.out)) == (0, {"total": 7})
 
 
+@pytest.mark.slow
 async def test_ctrl_c_ends_the_command_and_says_how_to_resume(rig):
     run = rig.spawn("run", f"bash {WAIT}", "--session", rig.session)
     await until((rig.workspace / "started").exists)
@@ -103,6 +106,7 @@ async def test_detached_task_is_finished_by_a_background_worker_that_then_ends(r
     await until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.slow
 async def test_without_a_terminal_it_prints_the_commands_that_answer_and_waits(rig, inline):
     run = rig.spawn("run", "bash touch made", "--session", rig.session, "--ask", "Bash")
     await until(lambda: f"dawam approve {rig.session} call00001" in run.err)

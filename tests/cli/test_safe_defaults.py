@@ -52,6 +52,7 @@ async def held(rig):
     return await until(pending)
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_run_neither_deletes_nor_reads_home_and_refuses_to_leave_with_no_terminal(rig):
     (key := Path.home() / ".ssh" / "id_test").parent.mkdir()
@@ -74,6 +75,7 @@ async def test_approved_command_runs_outside_and_the_next_inside_again(rig):
         assert "my-notes" not in (await rig.client.ask(rig.session, "bash cat ~/notes")).text
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_subagent_shares_the_tmp_of_its_parent(rig):
     async with await rig.worker(expose=["Bash", "Agent"]):

@@ -67,6 +67,7 @@ async def test_task_queue_moves_a_session_to_python_worker_py_and_leaves_it_open
     assert (await worker.ended()).code == 0
 
 
+@pytest.mark.slow
 async def test_with_no_worker_inputs_wait_but_fork_and_stop_work(rig, inline):
     async with await rig.worker(policy={"Bash": "ask"}):
         await rig.client.ask(rig.session, "say One")

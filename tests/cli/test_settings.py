@@ -46,10 +46,11 @@ def python(folder, *arguments, **variables):
     return subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_one_new_field_gives_a_flag_a_variable_a_key_a_schema_and_a_row(tmp_path):
     copy = tmp_path / "dawam"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".venv", ".git", ".*_cache", "tests", "build"))
-    with (copy / "session/settings.py").open("a") as file:
+    with (copy / "session/settings/fields.py").open("a") as file:
         file.write(OF_SESSION)
     source = (copy / "config.py").read_text()
     (copy / "config.py").write_text(source.replace("\n    rollover_events:", f"{OF_PROCESS}    rollover_events:"))

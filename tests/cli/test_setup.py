@@ -15,6 +15,7 @@ from dawam.embedded import server as embedded
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 async def test_help_version_and_completion_need_no_temporal(rig):
     helped = await rig.start(sys.executable, "-X", "importtime", "-m", "dawam", "run", "--help").ended()
     assert (helped.code, "--session" in helped.out) == (0, True)

@@ -105,6 +105,7 @@ async def test_run_asks_in_place_and_shows_live_progress_without_colour(rig, ter
     assert {"1", "2"} <= styles <= {"", "0", "1", "2", "39", "49"}
 
 
+@pytest.mark.slow
 async def test_chat_without_a_key_says_so_before_anything_is_typed(rig, terminal):
     screen = terminal(160, ANTHROPIC_API_KEY="")
     screen.dawam("chat", "--model", "anthropic:scripted")

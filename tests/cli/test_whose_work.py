@@ -8,7 +8,7 @@ from dawam.client.connection import connect
 from dawam.config import Config
 from dawam.local import control
 from dawam.local.checkpoints import logged
-from dawam.local.checkpoints.timeline import Keeper
+from dawam.local.checkpoints.timeline import SnapshotStore
 from dawam.session.settings.fields import Settings
 from support import durable
 from support.obedient import WAIT, obedient
@@ -301,7 +301,7 @@ async def test_what_changes_after_the_answer_beside_a_background_command_stays_i
     server = Call("Bash", {"command": "echo up | tee log built; sleep 600", "background": True, "until": "up"})
     desk.plan("work", write("by-tool"), server, bash("until test -s built; do sleep 0.05; done"))
     terminal(120).dawam("chat", "--session", desk.rig.session, "work")
-    keeper = Keeper(Config.load(), desk.rig.session)
+    keeper = SnapshotStore(Config.load(), desk.rig.session)
     await until(lambda: keeper.timeline.stretches and not keeper.timeline.open)
     desk.sh("echo more >> mine; echo more >> log; echo more > notes")
     patch = await desk.dawam("diff")

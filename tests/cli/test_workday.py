@@ -106,7 +106,7 @@ async def test_only_key_picks_its_providers_model_and_no_key_leaves_no_session(r
     for arguments in ((), ("--session", rig.session), model, (*model, "--session", rig.session)):
         refused = await inline("run", "say Hello", *arguments)
         assert (refused.code, "ANTHROPIC_API_KEY" in refused.err, "worker" in refused.err) == (2, True, False)
-    assert not (await rig.client._connection.logs.tail(rig.session)).exists
+    assert not (await rig.client._connection.logs.view(rig.session)).exists
 
     monkeypatch.setenv("ANTHROPIC_API_KEY", rig.provider.key)
     answered = await rig.dawam("run", "say Hello", "--session", rig.session)

@@ -3,13 +3,14 @@
 import pytest
 
 from dawam import Settings, ToolContext, UsageError, tool
-from dawam.session.settings.configuration import Site
+from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.settings.resolving import Configuring, Resolver
 from support.hosts import calling, held, results, run_calls
 from support.provider import Call, bash
 from support.rig import until
 
 
+@pytest.mark.slow
 async def test_only_approved_calls_run_once_each_across_a_restart_and_rollovers(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=30)
     rig.provider.script = calling(*(bash(f"echo {number} >> ran") for number in (1, 2, 3)))
@@ -47,6 +48,7 @@ async def test_held_call_runs_with_the_workspace_and_context_that_it_was_made_in
     assert (await results(rig))[0].text == "workspace first"
 
 
+@pytest.mark.slow
 async def test_session_can_tighten_the_policy_but_not_loosen_it(rig):
     ran = []
     names = ("asked", "marked", "denied", "free", "tightened", "banned")
@@ -108,7 +110,7 @@ def test_rule_that_a_session_already_has_gives_a_warning_and_can_be_tightened():
     resolver = Resolver(Settings(model="chat:m", max_turns=1, retry_for=0), [], "", known=["Bash", "mcp__git__push"])
     old = {"Bash()": "deny", "mcp__git": "ask"}
     request = Configuring(current=Settings(approvals=old), patch={"approvals": old | {"Bash": "deny"}})
-    resolution = resolver.resolve(request, resolver.choose(request), Site(host="h", workspace="/w"), None)
+    resolution = resolver.resolve(request, resolver.choose(request), WorkspaceInfo(host="h", workspace="/w"), None)
     on_arguments, on_server = resolution.warnings
     assert "Write 'Bash'" in on_arguments and "write 'mcp__git__*'" in on_server
 

@@ -70,6 +70,7 @@ async def replay(history):
     await Replayer(workflows=[Order], debug_mode=True).replay_workflow(history)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activities", [[], [pack]], ids=["no activities", "other activities"])
 async def test_without_the_plugin_the_input_is_rejected(rig, theirs, activities):
     async with worker(rig, theirs, plugged=False, activities=activities):
@@ -77,6 +78,7 @@ async def test_without_the_plugin_the_input_is_rejected(rig, theirs, activities)
     assert (cause.type, "dawam.Plugin" in cause.message) == ("Rejected", True)
 
 
+@pytest.mark.slow
 async def test_late_delivery_and_late_answer_are_waited_for(rig, theirs):
     async with worker(rig, theirs, no_remote_activities=True):
         ordered = await order(rig, theirs)
@@ -96,6 +98,7 @@ async def test_late_delivery_and_late_answer_are_waited_for(rig, theirs):
     await replay(await ordered.fetch_history())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_removed", [False, True], ids=["terminated", "removed"])
 async def test_session_that_has_gone_gives_an_error(rig, theirs, is_removed):
     async with worker(rig, theirs):

@@ -36,6 +36,7 @@ async def test_twenty_subagents_pass_their_budget_by_two_requests_at_most(rig, b
         assert (await rig.client.status(rig.session)).usage.cost == pytest.approx(billed, rel=0.02)
 
 
+@pytest.mark.slow
 async def test_stream_that_breaks_off_is_counted_and_a_refused_request_is_not(rig):
     rig.provider.script = [Fail(503, "busy"), Say("Hel", cut=True), Say("Hello", usage=USAGE)]
     async with await rig.worker():

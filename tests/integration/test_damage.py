@@ -61,6 +61,7 @@ async def test_missing_or_damaged_blob_is_named_and_inputs_wait_until_it_is_rest
     assert rig.provider.requests[-1].user_texts == ["One", "Two", "Three", "Four", "Five"]
 
 
+@pytest.mark.slow
 async def test_damaged_sessions_protect_the_blobs_of_others_and_can_themselves_be_removed(rig, head):
     sound, broken = f"{rig.session}-sound", f"{rig.session}-broken"
     for child in (sound, broken):
@@ -120,6 +121,7 @@ async def test_follower_is_told_of_a_worker_too_old_for_an_open_run_which_a_newe
         assert (await rig.client.wait(rig.session, sent)).text == "re: One"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("member", ["manifest.json", "log.jsonl"])
 async def test_export_of_an_unknown_version(rig, head, member):
     file, later = rig.folder / "export.zip", rig.folder / "later.zip"

@@ -14,7 +14,7 @@ from temporalio.client import Client
 from temporalio.exceptions import ActivityError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from dawam.local.workers import Caretaker
+from dawam.local.workers import ControlOnlyWorker
 from dawam.workflows.payloads import HANDOVER
 from support.durable import control, echo, said
 from support.rig import until
@@ -106,7 +106,7 @@ async def test_worker_of_one_session_delivers_only_to_that_session(rig):
         return False
 
     async with calling(rig) as deliver:
-        async with Caretaker(rig.client._connection, rig.session, rig.queue):
+        async with ControlOnlyWorker(rig.client._connection, rig.session, rig.queue):
             assert (await deliver({"session": rig.session, "input": said("a")}))["id"] == "a"
             theirs = asyncio.create_task(deliver({"session": other, "input": said("b")}))
             await until(handed_back)

@@ -23,6 +23,7 @@ def credit_tool(field, credited, extra=None, **options):
     return tool(needs_approval=True, **options)(credit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("extra", "field", "version", "told"),
     [

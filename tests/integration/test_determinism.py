@@ -38,6 +38,7 @@ async def test_calls_that_end_in_reverse_order_with_the_workflow_cache_off(rig, 
     assert task_failures(await histories(rig, first.result_run_id)) == []
 
 
+@pytest.mark.slow
 async def test_open_session_outlives_a_deploy_that_changes_its_tools_and_prompt(rig):
     @tool(name="Bash")
     def other(script: int) -> str:

@@ -53,6 +53,7 @@ def test_invoice_assistant_is_under_60_lines():
     assert len((EXAMPLES / "invoices.py").read_text().splitlines()) < 60
 
 
+@pytest.mark.slow
 async def test_translator_with_two_operations(rig):
     (rig.workspace / "a.txt").write_text("one\ntwo\n")
     calls = [Call("DescribeFile", {"name": name}) for name in ("a.txt", "b.txt", "../a.txt")]
@@ -68,6 +69,7 @@ async def test_translator_with_two_operations(rig):
     assert len((await rig.items("call", session))[0].operations) == 2
 
 
+@pytest.mark.slow
 async def test_bare_client_imports_nothing_of_ours_and_may_redeliver(rig):
     rig.provider.script = [Say("Paid")]
     command = [sys.executable, "-X", "importtime", EXAMPLES / "bare_client.py", rig.session, "evt-1", "Is 7 paid?"]

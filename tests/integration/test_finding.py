@@ -150,6 +150,7 @@ async def test_label_text_stays_text_and_pages_come_newest_first(rig):
             await rig.client.find_page(**wrong)
 
 
+@pytest.mark.slow
 async def test_root_is_found_while_a_descendant_has_a_held_call_or_a_question_and_only_labels_are_in_the_clear(rig):
     def script(request):
         if request.turn:

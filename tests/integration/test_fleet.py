@@ -82,6 +82,7 @@ async def test_command_of_a_host_that_stays_away_is_lost_and_later_ones_go_to_an
     assert later.text == "later\n[exit code 0]"
 
 
+@pytest.mark.slow
 async def test_two_hosts_on_one_queue_keep_a_session_with_its_files(rig):
     for name in "ab":
         (rig.folder / name).mkdir()
@@ -120,6 +121,7 @@ async def test_sigterm_lets_the_request_end_and_leaves_the_command_to_the_next_w
     assert [seen.turn for seen in rig.provider.requests] == [0, 1, 2]
 
 
+@pytest.mark.slow
 async def test_work_that_outlasts_the_shutdown_timeout_is_taken_up_by_the_next_worker(rig):
     rig.setenv(DAWAM_SHUTDOWN_TIMEOUT=0.1)
     starts = []
@@ -154,6 +156,7 @@ async def test_worker_and_waiting_client_ride_out_a_server_restart(rig):
         assert (rig.workspace / "a.ran").read_text() == "x\n"
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_sandbox_bounds_a_session_and_its_command_outlives_the_worker(rig):
     # Not under /tmp: the sandbox's private /tmp would hide everything, whatever its other rules.

@@ -62,6 +62,7 @@ async def copy(rig, way, queue):
 COMMANDS = [pytest.param(way, marks=pytest.mark.slow) for way in ("dawam fork", "dawam import")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["client", "argument", "import", "fork of an import", "http", *COMMANDS])
 async def test_copy_runs_on_the_named_queue_whoever_resumes_it(rig, refunds, way):
     # A copy that looked for its parent's host on the new queue would wait a minute for it.

@@ -31,6 +31,7 @@ def images_sent(rig):
     return sum(message.images for message in rig.provider.requests[-1].messages)
 
 
+@pytest.mark.slow
 async def test_fork_in_place_goes_on_from_an_earlier_point_and_keeps_the_abandoned_branch(rig):
     async with await rig.worker():
         await rig.client.ask(rig.session, "One")
@@ -55,6 +56,7 @@ async def test_fork_in_place_goes_on_from_an_earlier_point_and_keeps_the_abandon
     assert [item.seq for item in items] == list(range(1, len(items) + 1))
 
 
+@pytest.mark.slow
 async def test_fork_beside_a_running_command_neither_reruns_nor_ends_it(rig):
     child = f"{rig.session}-child"
     async with await rig.worker():
@@ -78,6 +80,7 @@ async def test_fork_beside_a_running_command_neither_reruns_nor_ends_it(rig):
     assert (ours.call_id, ours.text[:6], theirs.text[:5]) == (theirs.call_id, "parent", "child")
 
 
+@pytest.mark.slow
 async def test_fork_shares_its_parents_segments_and_outlives_its_removal(rig):
     child = f"{rig.session}-child"
     async with await rig.worker():

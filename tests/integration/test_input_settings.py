@@ -42,6 +42,7 @@ async def test_sender_that_loses_the_race_to_start_a_session_keeps_its_restricti
     assert not (rig.workspace / "made").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", ["settings", "overrides"])
 async def test_queued_messages_each_run_as_their_own_user(rig, field):
     rig.provider.script = asks_who
@@ -72,6 +73,7 @@ async def test_extraction_leaves_a_session_as_it_was(rig):
     assert (await rig.items("settings"))[-1].configuration.settings.approvals is None
 
 
+@pytest.mark.slow
 async def test_rejected_input_can_be_sent_again_under_its_id_and_no_resume_revives_it(rig):
     wrong = Settings(approvals={"bash": "deny"})
     async with await rig.worker():
@@ -102,6 +104,7 @@ class Busy(client.Interceptor, worker.Interceptor):
             return await super().execute_activity(input)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tighter", ["deny", "ask", "the worker's"])
 async def test_call_that_has_not_started_keeps_to_a_rule_that_came_later(rig, tighter):
     queue = f"{rig.queue}-operations"
@@ -136,6 +139,7 @@ async def test_run_with_deny_stops_a_call_that_was_approved_while_no_worker_ran(
     assert not (rig.workspace / "made").exists()
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_no_worker_runs_a_sandboxed_session_or_a_copy_of_it_without_a_sandbox(rig):
     fork, restored = f"{rig.session}-fork", f"{rig.session}-restored"

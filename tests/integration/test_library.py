@@ -32,6 +32,7 @@ async def history_bytes(rig):
     return len((await rig.temporal.get_workflow_handle(rig.session).fetch_history()).to_json())
 
 
+@pytest.mark.slow
 async def test_clients_image_is_scaled_shown_kept_out_of_history_and_exported(rig):
     rig.provider.script = lambda _: Say("Seen")
     async with await rig.worker():
@@ -48,6 +49,7 @@ async def test_clients_image_is_scaled_shown_kept_out_of_history_and_exported(ri
     assert "Like this\n[Image: shot.png]" in rig.provider.requests[0].text
 
 
+@pytest.mark.slow
 async def test_plain_signal_carries_images_and_what_is_no_image_is_rejected_by_name(rig):
     rig.provider.script = lambda _: Say("Seen")
     good = part(base64.encodebytes(png()).decode())
@@ -131,6 +133,7 @@ class Resolution(BaseModel):
         return amount
 
 
+@pytest.mark.slow
 async def test_typed_answer_has_tools_earns_corrections_and_is_the_same_on_a_retry(rig):
     replies = [Say(calls=[Call("look")]), Say("Seven"), Say('{"amount": 7}'), Say('{"amount": 10}'), Say("Plain")]
     rig.provider.script = lambda _: replies.pop(0)
@@ -237,6 +240,7 @@ def raising(error):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "told"),
     [

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from dawam.embedded.temporal_cli import temporal_binary
 from support.provider import Say, bash
 from support.rig import until
@@ -37,6 +39,7 @@ async def test_command_outlives_a_killed_run_and_delivers_its_exit_code(rig):
     assert len(await rig.items("result")) == 1
 
 
+@pytest.mark.slow
 async def test_slow_call_gets_a_placeholder_and_no_request_is_made_to_wait(rig):
     slow = bash("until [ -e go ]; do sleep 0.05; done; echo slow-done")
     rig.provider.script = [Say(calls=[slow, bash("echo fast-done")]), Say("Waiting"), Say("Done")]

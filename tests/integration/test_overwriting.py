@@ -23,6 +23,7 @@ async def call(rig, one):
     return (await run_calls(rig, one))[0]
 
 
+@pytest.mark.slow
 async def test_write_over_the_users_change_is_refused_until_it_is_read_and_the_log_has_what_it_replaced(rig, file):
     async with await rig.worker():
         await call(rig, READ)
@@ -85,6 +86,7 @@ async def test_subagents_change_is_not_known_to_its_parent(rig, file):
     assert file.read_text() == "child\n"
 
 
+@pytest.mark.slow
 async def test_held_write_is_refused_if_the_user_saved_meanwhile_though_the_model_has_read_that_since(rig, file):
     async with await rig.worker(policy={"Write": "ask"}):
         await call(rig, READ)
@@ -102,6 +104,7 @@ async def test_held_write_is_refused_if_the_user_saved_meanwhile_though_the_mode
     assert ("had not been read" in (await results(rig))[1].text, file.read_text()) == (True, "user\n")
 
 
+@pytest.mark.slow
 async def test_worker_without_read_shows_the_text_in_its_refusal(rig, file):
     async with await rig.worker(expose=["Write"]):
         assert not (await call(rig, WRITE)).is_error
@@ -111,6 +114,7 @@ async def test_worker_without_read_shows_the_text_in_its_refusal(rig, file):
     assert file.read_text() == "model\n"
 
 
+@pytest.mark.slow
 async def test_subagent_does_not_write_over_what_the_user_saved_before_it_began(rig, file):
     async with await rig.worker(expose=["Read", "Write", "Agent"]):
         await call(rig, READ)

@@ -74,6 +74,7 @@ async def test_call_under_the_providers_id_is_cancelled_by_the_id_that_its_place
     assert list(rig.provider.requests[-1].results) == ["functions.Bash:0", "call00002", "functions.Cancel:1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS.values())
 async def test_broken_replies_are_retried_and_none_of_their_calls_runs(rig, model):
     half = [bash("touch ran")]
@@ -90,6 +91,7 @@ async def test_broken_replies_are_retried_and_none_of_their_calls_runs(rig, mode
     assert not (rig.workspace / "ran").exists()
 
 
+@pytest.mark.slow
 async def test_retries_are_bounded_and_the_session_goes_on(rig):
     rig.provider.script = lambda _: Fail(500, "it broke")
     async with await rig.worker():
@@ -124,6 +126,7 @@ async def test_stalled_stream_is_a_failure_and_not_an_empty_answer(rig):
     assert answer.state == "failed" and "stalled" in answer.text
 
 
+@pytest.mark.slow
 async def test_usage_and_cost_add_up_until_a_price_is_unknown(rig):
     usage = {"input_tokens": 10_000, "output_tokens": 1000, "cache_read_tokens": 6000, "cache_write_tokens": 2000}
     rig.provider.script = lambda _: Say("Hi", usage=usage)
@@ -139,6 +142,7 @@ async def test_usage_and_cost_add_up_until_a_price_is_unknown(rig):
     assert dict(total) == {name: count * 3 for name, count in usage.items()} | {"turns": 3, "cost": None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "value"), [("max_tokens", 15_000), ("max_cost", 0.05)])
 async def test_budget_stops_the_session_until_it_is_raised(rig, budget, value):
     rig.provider.script = lambda _: Say(calls=[Call("Missing")], usage=(10_000, 100))
@@ -152,6 +156,7 @@ async def test_budget_stops_the_session_until_it_is_raised(rig, budget, value):
         assert (await rig.client.resume(rig.session)).text == "Done"
 
 
+@pytest.mark.slow
 async def test_time_budget_ends_the_request_in_flight(rig):
     rig.provider.script = [Say(stall=True)]
     async with await rig.worker():
@@ -167,6 +172,7 @@ async def test_cost_budget_on_an_unpriced_model_is_refused(rig):
     assert rig.provider.requests == []
 
 
+@pytest.mark.slow
 async def test_hosts_own_prices_count_in_summaries_and_budgets_and_come_before_the_tables(rig):
     usage = {"input_tokens": 10_000, "output_tokens": 1000, "cache_read_tokens": 6000, "cache_write_tokens": 2000}
     rig.provider.script = lambda _: Say("Hi", usage=usage)
@@ -207,6 +213,7 @@ class Invoice(BaseModel):
     customer: str
 
 
+@pytest.mark.slow
 async def test_extraction_costs_one_request_and_corrections_are_bounded(rig):
     good, bad = Say('<think>\n\n</think>\n\n{"number": 7, "customer": "Acme"}'), Say('{"number": "seven"}')
     rig.provider.script = [good, bad, good, bad, bad, bad]
@@ -221,6 +228,7 @@ async def test_extraction_costs_one_request_and_corrections_are_bounded(rig):
     assert len(rig.provider.requests) == 6
 
 
+@pytest.mark.slow
 async def test_hosts_own_adapter_gets_retries_tools_and_its_replay(rig):
     requests, times = [], []
 

@@ -33,6 +33,7 @@ async def test_text_only_model_gets_a_note_for_the_image_and_the_terminal_and_lo
     assert "notes in place of images" in (await rig.dawam("log", rig.session)).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 async def test_stale_reasoning_is_dropped_once(rig, model):
     def script(seen):
@@ -47,6 +48,7 @@ async def test_stale_reasoning_is_dropped_once(rig, model):
     assert [message.text for message in rig.provider.requests[-1].messages if message.reasoning] == ["Two"]
 
 
+@pytest.mark.slow
 async def test_late_result_reaches_a_server_that_takes_no_user_after_a_tool(rig):
     def script(seen):
         roles = " ".join(message.role for message in seen.messages)
@@ -64,6 +66,7 @@ async def test_late_result_reaches_a_server_that_takes_no_user_after_a_tool(rig)
     assert [item.remedy for item in await rig.items("recovery")] == ["order", "order"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "refusal", [Fail(400, "E42"), Fail(429, "Request too large: tokens must be reduced")], ids=["unlisted", "rate"]
 )
@@ -142,6 +145,7 @@ async def test_costly_schema_ends_its_input_and_stalls_no_other_session(rig):
     assert not any(event.HasField("workflow_task_failed_event_attributes") for event in history.events)
 
 
+@pytest.mark.slow
 async def test_model_that_the_price_tables_lack_gets_one_warning(rig):
     rig.provider.script = lambda seen: Say("Hello")
     async with await rig.worker(defaults=Settings(model="anthropic:claude-of-tomorrow")):

@@ -54,6 +54,7 @@ class Remote:
         assert PERSONAL in bytes_under(self.home)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ['{}"x', "{}\\x", "{}'x", '"{}\\'])
 async def test_every_run_goes_whatever_the_id_holds_and_a_like_id_keeps_its_own(rig, form, monkeypatch):
     session = form.format(rig.session)
@@ -84,6 +85,7 @@ async def test_every_run_goes_whatever_the_id_holds_and_a_like_id_keeps_its_own(
     assert deleted == expected
 
 
+@pytest.mark.slow
 async def test_claims_are_swept_while_a_session_lives_and_go_with_it(rig, monkeypatch):
     monkeypatch.setattr(cleanup, "SWEEP_AT", 5)
     folder = rig.home / "operations" / session_key(rig.session)
@@ -130,6 +132,7 @@ async def test_late_notice_spares_a_new_session_of_the_same_id(rig):
     assert (rig.workspace / "f").read_text() == "x\n"
 
 
+@pytest.mark.slow
 async def test_removal_reads_no_other_session_than_one_that_shares_its_blobs(rig):
     class Watched(FolderStore):
         async def get(self, key):

@@ -35,6 +35,7 @@ async def test_cancel_before_any_worker_loses_no_input(rig):
     assert rig.provider.requests[-1].user_texts == ["One", "Two"]
 
 
+@pytest.mark.slow
 async def test_resume_after_a_terminate_attaches_to_the_command_and_takes_up_unread_signals(rig):
     async with await rig.worker():
         await rig.client.ask(rig.session, "One", input_id="one")
@@ -65,6 +66,7 @@ async def test_input_of_a_run_that_no_worker_saw_keeps_the_settings_it_came_with
     assert (seen.user_texts, seen.model, len(seen.tools)) == (["One", "Two"], "second", 1)
 
 
+@pytest.mark.slow
 async def test_terminated_run_that_expires_unsealed_is_reported_as_a_gap(rig):
     async with await rig.worker():
         await rig.client.ask(rig.session, "One", input_id="one")
@@ -100,6 +102,7 @@ async def test_resume_on_a_server_with_an_empty_database(rig):
     assert ["kept" in result for result in last.results.values()] == [True]
 
 
+@pytest.mark.slow
 async def test_session_resumed_on_a_senders_queue_goes_back_to_its_own(rig):
     other = f"{rig.queue}-other"
     async with await rig.worker(task_queue=other, expose=["ViewImage"]), await rig.worker():

@@ -136,6 +136,7 @@ async def test_input_id_counts_once_at_once_after_a_rollover_and_after_a_close(r
     assert [seen.user_texts for seen in rig.provider.requests] == [["Hello"], ["Hello", "Hello"]]
 
 
+@pytest.mark.slow
 async def test_command_and_python_tool_run_once_across_three_rollovers(rig):
     starts, go = [], asyncio.Event()
 
@@ -171,6 +172,7 @@ async def test_request_in_flight_is_not_repeated_by_a_rollover(rig):
     assert len(await histories(rig, first.result_run_id)) > 1
 
 
+@pytest.mark.slow
 async def test_approval_and_stop_at_the_boundary_both_apply_and_the_client_follows(rig):
     rig.setenv(DAWAM_ASK="Bash")
     async with await rig.worker():

@@ -29,7 +29,8 @@ async def rig(rig):
 
 async def inputs(rig):
     with suppress(UnknownSessionError):
-        return [item.id for item in await rig.items() if item.kind in ("input", "arrived")]
+        ids = [getattr(item, "input", item).id for item in await rig.items() if item.kind in ("input", "arrived")]
+        return list(dict.fromkeys(ids))
     return []
 
 
@@ -157,7 +158,7 @@ async def test_firing_that_its_session_has_not_read_holds_the_next_back(rig):
         relay = await until(lambda: waiting_relay(rig))
         await rig.client.unschedule(rig.session)
         assert (await relay.describe()).status.name == "TERMINATED"
-    assert len((await rig.client._logs.tail(rig.session, mail=True)).mail) == 1
+    assert len((await rig.client._logs.view(rig.session, with_pending=True)).pending) == 1
 
 
 @pytest.mark.slow

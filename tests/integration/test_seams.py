@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from PIL import Image
 
 from dawam import Outcome, Worker, build_context
@@ -25,6 +26,7 @@ async def test_own_context_builder_shapes_requests_and_its_fault_fails_one_input
     assert [(seen.system, seen.text) for seen in rig.provider.requests] == [("Be brief.", "One"), ("Be brief.", "Two")]
 
 
+@pytest.mark.slow
 async def test_own_operation_manager_decides_what_runs_and_leaks_no_key(rig):
     class Manager:
         def __init__(self, local):

@@ -56,6 +56,7 @@ async def test_rejected_id_is_free_for_a_corrected_input(rig):
         assert await waiting == Answer(state="answered", text="re: Seven")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "named"), [("text", "not an object"), ({"modle": "x"}, "modle")])
 async def test_wrong_settings_argument_fails_the_input_by_name_and_can_be_mended(rig, settings, named):
     async with await rig.worker():
@@ -83,6 +84,7 @@ async def test_crash_report_is_shown_to_the_model_once(rig):
     assert len(rig.provider.requests) == 2
 
 
+@pytest.mark.slow
 async def test_stop_ends_a_stalled_request_twice_and_the_next_turn_works(rig):
     rig.provider.script = [Say(stall=True), Say(stall=True), Say("Here")]
     async with await rig.worker():
@@ -97,6 +99,7 @@ async def test_stop_ends_a_stalled_request_twice_and_the_next_turn_works(rig):
         assert (await rig.client.ask(rig.session, "Now?")).text == "Here"
 
 
+@pytest.mark.slow
 async def test_stop_with_one_of_two_calls_finished_leaves_each_one_result(rig):
     async with await rig.worker():
         await rig.client.send(rig.session, f"$ echo quick\n$ {GATED}")

@@ -32,6 +32,7 @@ async def test_six_signals_of_900_kb_in_one_workflow_task_are_all_answered(rig):
     assert largest_event(runs) < 100_000
 
 
+@pytest.mark.slow
 async def test_input_of_9_mb_is_kept_whole_and_the_session_goes_on(rig):
     rig.provider.script = echo
     text = "start " + "é" * 4_500_000 + " end"
@@ -104,6 +105,7 @@ async def test_hundred_running_calls_hold_back_no_turn_and_requests_stay_out_of_
     assert sum(map(size, runs)) < 3 * 1_300_000
 
 
+@pytest.mark.slow
 async def test_image_and_result_of_3_mb_are_stored_by_reference(rig):
     @tool
     async def dump() -> str:

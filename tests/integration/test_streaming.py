@@ -28,6 +28,7 @@ async def following(rig):
         task.cancel()
 
 
+@pytest.mark.slow
 async def test_text_of_a_dropped_attempt_is_replaced_and_not_doubled(rig):
     rig.provider.script = [Say("Hel", stall=True), Say(pieces=["Hel", "lo"], stall=True)]
     rig.setenv(DAWAM_STALL_TIMEOUT=1.5)
@@ -41,6 +42,7 @@ async def test_text_of_a_dropped_attempt_is_replaced_and_not_doubled(rig):
     assert all("Hello".startswith(text) for _, text in texts)
 
 
+@pytest.mark.slow
 async def test_follower_sees_why_it_waits_and_retry_after_is_kept(rig):
     rig.provider.script = [Fail(429, "RESOURCE_EXHAUSTED: check quota", headers={"retry-after": "2"}), Say("Hello")]
     async with await rig.worker():
@@ -85,6 +87,7 @@ async def test_stop_and_interrupts_close_the_request_and_the_next_turn_works(rig
     assert [item.text for item in await rig.items("response")] == ["Hello"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["interrupt", "stop", "urgent input"])
 async def test_reply_that_is_cut_off_stays_in_the_log_whole_and_is_not_sent_to_the_model(rig, how):
     pieces = [f"{number:04} " * 20 for number in range(200)]

@@ -85,6 +85,7 @@ async def test_grandchilds_call_is_approved_at_the_root_after_rollovers_and_a_ne
     assert sum(request.turn == 0 for request in rig.provider.requests) == 3
 
 
+@pytest.mark.slow
 async def test_stop_returns_once_no_descendant_is_left_to_pay_a_held_refund(rig, desk):
     paid, options = desk
     grandchild = f"{rig.session}/{ONE}/{ONE}"
@@ -146,7 +147,7 @@ async def test_stop_returns_only_once_a_child_that_is_slow_to_seal_its_log_has_e
     write_head = Segments.write_head
 
     async def slowly(segments, head, *more):
-        await asyncio.sleep(1 if head.sealed and head.checkpoint.state.parent else 0)
+        await asyncio.sleep(1 if head.sealed and head.run_start.state.tree.parent else 0)
         return await write_head(segments, head, *more)
 
     monkeypatch.setattr(Segments, "write_head", slowly)

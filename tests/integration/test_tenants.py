@@ -48,6 +48,7 @@ async def reach(rig, globex, **settings):
     return {*(not one.is_error for one in ordered[len(inside) :]), "Globex's rules" in prompt, "Globex's way" in prompt}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("worker", "session", "is_read"),
     [
@@ -65,6 +66,7 @@ async def test_other_tenants_files_are_within_reach_only_of_a_shell_with_no_sand
         assert await reach(rig, globex, **session) == {is_read}
 
 
+@pytest.mark.slow
 async def test_operations_worker_keeps_the_bounds_too(rig, globex):
     queue = f"{rig.queue}-operations"
     async with (

@@ -120,7 +120,7 @@ async def test_ask_that_a_rollover_cuts_off_is_sent_again_and_replays(rig, monke
 
 @pytest.mark.slow
 async def test_ask_gets_an_answer_that_only_the_store_remembers(rig, monkeypatch):
-    monkeypatch.setattr("dawam.session.state.REMEMBERED_INPUTS", 1)
+    monkeypatch.setattr("dawam.session.inputs.state.REMEMBERED_INPUTS", 1)
     async with await rig.worker():
         await ask(rig, said("a"))
         await rig.client.stop(rig.session)

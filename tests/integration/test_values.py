@@ -46,6 +46,7 @@ async def test_answer_that_the_class_accepts_is_accepted_and_no_other(rig):
     assert "multiple of 0.01" in rig.provider.requests[1].new[-1].text
 
 
+@pytest.mark.slow
 async def test_agents_answer_that_its_class_accepts_is_accepted_and_no_other(rig):
     replies = [Say(WRONG), Say(json.dumps(ORDER))]
 

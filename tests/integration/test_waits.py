@@ -32,6 +32,7 @@ def tracking(request):
     return Say(calls=[Call("await_carrier")]) if request.turn == 0 else Say(request.new[-1].text)
 
 
+@pytest.mark.slow
 async def test_waiting_call_holds_no_activity_and_outlasts_its_worker_and_rollovers(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=30)
     rig.provider.script, seen = tracking, []
@@ -76,6 +77,7 @@ async def test_timeout_fires_after_a_restart_of_the_server(rig):
         assert (await results(rig))[0].is_error
 
 
+@pytest.mark.slow
 async def test_update_ask_gives_the_interim_reply_if_its_input_wants_one(rig):
     rig.provider.script = tracking
     async with await rig.worker(tools=[carrier_tool([])]):
@@ -100,6 +102,7 @@ class Order:
         return self.answers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [None, KEY])
 async def test_workflow_without_dawams_codec_gets_its_replies_and_no_secret_in_the_clear(rig, server, keys):
     rig.setenv(DAWAM_ENCRYPTION_KEYS=keys)

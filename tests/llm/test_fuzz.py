@@ -62,6 +62,7 @@ def places(value):
             yield from places(value[key])
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data())
 def test_damaged_stream_gives_an_error_or_a_reply_that_can_be_stored_and_sent_back(attempt, data):
@@ -80,6 +81,7 @@ def test_damaged_stream_gives_an_error_or_a_reply_that_can_be_stored_and_sent_ba
         assert attempt.wire.body(replace(REQUEST, messages=[*REQUEST.messages, *turn, UserMessage("Go on")]))
 
 
+@pytest.mark.slow
 @seeded
 @given(st.data())
 def test_stream_cut_anywhere_gives_an_error_or_the_whole_reply(attempt, data):

@@ -206,6 +206,7 @@ async def test_connections_are_reused_by_sessions_that_take_turns_together(serve
     assert len({seen.port for seen in server.requests}) < 20
 
 
+@pytest.mark.slow
 async def test_many_sessions_stream_at_once(server, ask):
     together = threading.Barrier(120, timeout=30)
     server.script = lambda seen: Say(str(together.wait()))

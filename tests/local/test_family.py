@@ -7,10 +7,10 @@ from temporalio import activity, workflow
 from temporalio.api.enums.v1 import EventType
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from dawam.client.presence import holding
 from dawam.local.hosting import Hosting, local_file
 from dawam.local.serving import is_served
-from dawam.local.session_tree import Family
+from dawam.local.session_tree import SessionTreeFilter
+from dawam.store.locks import locked_if_free
 from dawam.workflows.payloads import HANDOVER
 from support.rig import until
 
@@ -47,7 +47,7 @@ def worker(connection, queue, session=None):
         workflows=[Chain],
         activities=[served],
         workflow_runner=UnsandboxedWorkflowRunner(),
-        interceptors=[Family(connection, session, paused=False)] if session else [],
+        interceptors=[SessionTreeFilter(connection, session, paused=False)] if session else [],
     )
 
 
@@ -57,12 +57,14 @@ async def start(connection, ids, queues):
     )
 
 
+@pytest.mark.slow
 async def test_descendants_are_served_whatever_their_ids(rig, connection):
     ids = [rig.session, f"{rig.session}/call00001", f"hashed-{rig.session}"]
     async with worker(connection, rig.queue, rig.session):
         assert await (await start(connection, ids, [rig.queue] * 4)).result() == ids[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_tasks", [1, 2], ids=["only its activity", "its workflow too"])
 async def test_grandchild_is_served_though_the_session_is_no_root_and_its_child_ran_elsewhere(
     rig, connection, own_tasks
@@ -74,6 +76,7 @@ async def test_grandchild_is_served_though_the_session_is_no_root_and_its_child_
         assert await chain.result() == ids[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("children", [0, 1])
 async def test_namesake_and_its_children_are_handed_back(rig, connection, children):
     other = f"{rig.queue}-other"
@@ -111,7 +114,7 @@ async def test_child_counts_as_served_and_hosted_with_its_parent_but_a_namesake_
         await start(connection, [namesake], [unpolled, unpolled])
         await until(lambda: connection.logs.history.describe(child))
     assert not await is_served(connection, child, unpolled)
-    with holding(local_file(connection.config, rig.session, "lock")):
+    with locked_if_free(local_file(connection.config, rig.session, "lock")):
         assert await is_served(connection, child, unpolled)
         assert not await is_served(connection, namesake, unpolled)
     assert (await Hosting.recall(connection, child)).settings == {"sandbox": True}

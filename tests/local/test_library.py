@@ -25,7 +25,7 @@ def colour() -> str:
 async def ask(connection, choices, text):
     target = await find_target(connection, choices)
     await target.prepare()
-    follower, message = Follower(connection.logs, target.session, target.tail), sending.external(text)
+    follower, message = Follower(connection.logs, target.session, target.view), sending.external(text)
     foreground = Foreground(target, follower)
     await target.send_first(message)
     async with foreground.serving():
@@ -34,6 +34,7 @@ async def ask(connection, choices, text):
     return await follower.answer(message.id)
 
 
+@pytest.mark.slow
 async def test_fork_of_a_fork_that_a_client_made_is_hosted_as_its_ancestor(rig, connection, monkeypatch, capsys):
     (rig.workspace / "palette.py").write_text(TOOLS)
     monkeypatch.chdir(rig.workspace)

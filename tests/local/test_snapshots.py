@@ -353,6 +353,7 @@ def test_what_an_undo_replaced_and_the_snapshots_of_calls_last_as_long_as_their_
         again.load(git, blobs[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filled", ["before", "meanwhile"])
 def test_full_disk_is_named_and_the_snapshot_leaves_nothing_on_it(bench, tmp_path, monkeypatch, filled):
     for number in range(6):

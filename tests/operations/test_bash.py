@@ -144,6 +144,7 @@ async def test_timeout_ends_the_command_and_keeps_its_output(bench):
     await bench.until(lambda: not bench.processes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prelude", "last_words"), [("trap 'echo tidied; exit' TERM", "tidied\n"), ("trap '' TERM", "")]
 )
@@ -202,6 +203,7 @@ async def test_killed_supervisor_does_not_hang_the_watcher(bench):
     assert "Outcome unknown" in (await bench.bash("kill -9 $PPID; sleep 600")).text
 
 
+@pytest.mark.slow
 async def test_timeout_holds_with_no_worker_alive(bench):
     assignment = bench.command("echo x > f; sleep 600", timeout=1)
     host = bench.host(assignment)

@@ -69,6 +69,7 @@ async def test_cancelling_a_watcher_leaves_the_operation_running(bench):
     assert tool.starts == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("retry_safe", [False, True])
 async def test_work_of_a_killed_process_runs_again_only_if_that_is_safe(bench, retry_safe):
     tool, assignment = Tool(), bench.assign("tool", retry_safe=retry_safe)
@@ -151,6 +152,7 @@ async def test_cancel_after_the_end_keeps_the_outcome(bench):
     assert await manager.cancel(assignment) == Outcome(output="done")
 
 
+@pytest.mark.slow
 async def test_cancel_does_not_wait_for_work_that_ignores_it(bench):
     class Stubborn(Tool):
         async def run(self, operation, context):

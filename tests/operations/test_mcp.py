@@ -123,6 +123,7 @@ def transport(request):
         server.stop()
 
 
+@pytest.mark.slow
 async def test_calls_share_a_connection_and_one_that_waits_or_fails_holds_back_no_other(transport, connect, tmp_path):
     host = await connect(test=transport[0])
     assert (host.warnings, host.instructions) == ((), {"test": "Count before you wait."})
@@ -240,6 +241,7 @@ async def test_error_of_the_http_library_is_told_by_its_type_alone(connect):
     assert warning.endswith("LocalProtocolError")
 
 
+@pytest.mark.slow
 async def test_bad_servers_cost_a_warning_each_and_leak_nothing(connect, monkeypatch, caplog, capfd):
     monkeypatch.setattr(servers, "CONNECT_SECONDS", 2)
     caplog.set_level(logging.INFO)
@@ -262,6 +264,7 @@ async def test_bad_servers_cost_a_warning_each_and_leak_nothing(connect, monkeyp
     assert live_children() == []
 
 
+@pytest.mark.slow
 async def test_stdio_server_gets_only_the_credentials_that_its_entry_passes(connect, monkeypatch):
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GITHUB_TOKEN", "ORDINARY"):
         monkeypatch.setenv(name, f"made-up-{name}")
@@ -272,6 +275,7 @@ async def test_stdio_server_gets_only_the_credentials_that_its_entry_passes(conn
     assert {name for name, value in environment.items() if value.startswith("made-up-")} == {"GIVEN", "ORDINARY"}
 
 
+@pytest.mark.slow
 async def test_images_are_scaled_and_stored(connect, tmp_path):
     Image.new("RGB", (4000, 100), "red").save(tmp_path / "wide.png")
     host = await connect(test=STDIO)

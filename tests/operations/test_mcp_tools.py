@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dawam.activities.mcp.definitions import alias, define_tools
 from dawam.session.context.messages import ToolDefinition
 from dawam.session.context.prompt import system_prompt
-from dawam.session.settings.configuration import Site
+from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.settings.fields import Settings
 from dawam.translators.base import InvalidCallError
 from dawam.translators.tools.mcp import McpTranslator
@@ -29,6 +29,7 @@ def translator(schema):
     return McpTranslator(ToolDefinition(name="t", description="", parameters=schema, route=("server", "tool")))
 
 
+@pytest.mark.slow
 @given(st.sets(st.tuples(*[st.text("a_-.é\n", max_size=4) | st.text(min_size=20, max_size=80)] * 2), max_size=30))
 def test_aliases_are_valid_and_distinct(routes):
     aliases = {alias(*route) for route in routes}
@@ -158,8 +159,8 @@ def test_remote_reference_is_never_fetched():
 
 def test_first_translation_of_a_process_does_no_io_but_imports():
     code = """
-from dawam.session.messages import ToolDefinition
-from dawam.translators.mcp import McpTranslator
+from dawam.session.context.messages import ToolDefinition
+from dawam.translators.tools.mcp import McpTranslator
 from dawam.translators.purity import no_io
 with no_io():
     definition = ToolDefinition(name="t", description="", parameters={"required": ["a"]}, route=("s", "t"))
@@ -169,6 +170,8 @@ with no_io():
 
 
 def test_prompt_has_the_instructions_of_just_the_servers_whose_tools_it_offers():
-    site = Site(host="h", workspace="/w", server_instructions={"server": "Search first.", "hidden": "Never mind."})
-    prompt = system_prompt(Settings(), site, [translator({}).definition])
+    workspace_info = WorkspaceInfo(
+        host="h", workspace="/w", server_instructions={"server": "Search first.", "hidden": "Never mind."}
+    )
+    prompt = system_prompt(Settings(), workspace_info, [translator({}).definition])
     assert ("Search first." in prompt, "Never mind." in prompt) == (True, False)

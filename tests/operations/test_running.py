@@ -161,6 +161,7 @@ async def test_until_and_looks_and_live_lines_read_what_a_terminal_shows(bench):
     assert await server.end() == "end\n[exit code 0]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 async def test_newline_is_the_enter_key_for_a_program_that_reads_single_keys(bench, newline):
     program = "import os, tty; tty.setraw(0); print('Ready'); print(os.read(0, 99)); os.read(0, 1)"

@@ -284,6 +284,7 @@ async def test_where_only_bubblewrap_may_make_namespaces_a_command_still_has_no_
     assert not result.is_error
 
 
+@pytest.mark.slow
 async def test_command_its_tmp_and_its_server_survive_a_killed_worker(bench):
     bench.isolate()
     wait = "until [ -e go ]; do sleep 0.02; done"
@@ -327,6 +328,7 @@ async def test_output_file_is_readable_to_its_own_session_alone(bench):
     assert (await bench.bash(f"cat {path}", session="other")).is_error
 
 
+@pytest.mark.slow
 async def test_cancel_ends_even_a_child_that_left_the_group(bench):
     bench.isolate()
     manager, assignment = bench.manager(), bench.command("setsid sh -c 'echo x > f; exec sleep 600' & sleep 600")

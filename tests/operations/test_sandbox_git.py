@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from dawam.activities.workspace.inspection import survey_workspace
+from dawam.activities.workspace.inspection import inspect_workspace
 from dawam.session.calls.operations import Confinement
-from dawam.workflows.payloads import Survey
+from dawam.workflows.payloads import InspectWorkspace
 from support.sandbox import needs_sandbox
 
 pytestmark = needs_sandbox
@@ -85,8 +85,14 @@ async def test_repository_above_the_workspace_gives_its_instructions_and_state(b
     (bench.workspace / "AGENTS.md").write_text("Use tabs")
     bench.workspace /= "src"
     bench.workspace.mkdir()
-    site = survey_workspace(Survey(surroundings=True), "host", bench.workspace, bench.sandboxes(), looks_above=True)
-    assert "Use tabs" in site.instructions and "trunk" in site.surroundings and not site.warnings
+    workspace_info = inspect_workspace(
+        InspectWorkspace(host_description=True), "host", bench.workspace, bench.sandboxes(), looks_above=True
+    )
+    assert (
+        "Use tabs" in workspace_info.instructions
+        and "trunk" in workspace_info.host_description
+        and not workspace_info.warnings
+    )
 
 
 async def test_tenant_never_gets_the_repository_that_its_folder_lies_in(bench):
@@ -111,6 +117,7 @@ async def test_records_of_hidden_worktrees_are_not_pruned(bench):
     assert git(bench.home / "topic", "branch", "--show-current") == "topic"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path",
     [

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from dawam.activities.sandbox.git_setup import repository_of
-from dawam.activities.workspace.host_description import surroundings
+from dawam.activities.workspace.host_description import host_description
 from dawam.activities.workspace.instructions import read_instructions
 
 
@@ -24,7 +24,7 @@ def repository(bench):
 
 
 def told(workspace, confined=False):
-    return surroundings(workspace, repository_of(workspace), None, "2031-02-03", confined=confined)
+    return host_description(workspace, repository_of(workspace), None, "2031-02-03", confined=confined)
 
 
 async def test_state_is_told_and_no_program_that_the_repository_names_is_run(repository, bench):

@@ -102,6 +102,7 @@ async def test_large_image_is_scaled_and_its_original_size_told(bench, format, s
     assert text.endswith("{}x{}, shown at {}x{}".format(*size, *shown))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("side", "format"), [(1000, "PNG"), (2000, "JPEG")])
 async def test_noise_is_stored_by_reference_within_the_size_limit(bench, side, format):
     noise = Image.frombytes("RGB", (side, side), random.Random(1).randbytes(side * side * 3))

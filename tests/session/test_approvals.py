@@ -30,7 +30,7 @@ def test_unknown_call_id_is_reported(session, action):
 
 def test_held_call_waits_at_no_cost_and_heartbeats_count_from_its_approval(session):
     (held,) = session.model_calls("deploy")
-    assert session.stepper.due is None
+    assert session.step_loop.due is None
     session.advance(seconds=3 * 86400)
     session.control("approve", call_id=held)
     session.advance(seconds=599)

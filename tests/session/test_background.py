@@ -69,7 +69,7 @@ def test_session_closes_only_once_its_background_has_ended(session, action):
         session.model_says("It is up.")
     assert (session.cancelling, session.state.closed) == ([server], None)
     session.confirm_cancels()
-    assert (session.state.closed, session.state.background) == (action, {})
+    assert (session.state.closed, session.state.calls.background) == (action, {})
 
 
 def test_model_and_user_can_cancel_it(session):
@@ -111,7 +111,7 @@ def test_fork_beside_and_import_leave_it_with_the_original_and_say_so(session):
     session.model_says("Up.")
     fork, copy = session.fork_beside(session.state.seq), Draft(session.state, session.now)
     cut_loose(copy, [], None)
-    assert (fork.running, copy.state.background, session.running) == ([], {}, [server])
+    assert (fork.running, copy.state.calls.background, session.running) == ([], {}, [server])
     assert "forked from" in fork.items("exit")[0].text and "exported" in copy.items[0].text
 
 

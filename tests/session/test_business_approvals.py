@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 
 from dawam import ToolContext, UsageError, tool
 from dawam.session.calls.operations import Outcome
-from dawam.session.state import KEPT_ARGUMENTS
+from dawam.session.calls.state import KEPT_ARGUMENTS
 from dawam.tools import context_types
 from dawam.translators.registry import Registry
 from support.simulation import Simulation, call, working
@@ -23,7 +23,7 @@ def refund(order: int, call: ToolContext[Tenant], amount: int = Field(gt=0), not
 def serving(one, **settings):
     session = Simulation(unopened=True, **settings)
     predicates = {one.translator.name: one.holds} if one.holds else {}
-    session.stepper.tools = Registry([one.translator], predicates=predicates, context_types=context_types([one]))
+    session.step_loop.tools = Registry([one.translator], predicates=predicates, context_types=context_types([one]))
     return session
 
 
@@ -74,8 +74,8 @@ def test_changed_arguments_are_run_once_shown_to_the_model_and_logged_with_who_a
     session.roll_over()
     for _ in range(2):
         session.control("approve", id="a", call_id=call_id, arguments={"amount": 120}, by="u-1", reason="Half is used")
-    (job,) = session.state.calls[call_id].jobs
-    assert (job.operation.input, session.starts, session.answer("a")[0]) == (
+    (open_op,) = session.state.calls.open[call_id].operations
+    assert (open_op.operation.input, session.starts, session.answer("a")[0]) == (
         {"order": 7, "amount": 120}, {call_id: 1}, "answered"
     )  # fmt: skip
     session.finish(call_id)
@@ -108,8 +108,8 @@ def test_descendants_call_is_changed_at_the_root():
     tree["call00001"].model_calls("rm -r x")
     (shown,) = tree.settle().status.pending_approvals
     tree.root.control("approve", call_id=shown.call_id, arguments={"command": "rm x"}, by="u-1")
-    (job,) = tree["call00001"].state.calls["call00001"].jobs
-    assert (shown.arguments, job.operation.input) == ({"command": "rm -r x"}, {"command": "rm x"})
+    (open_op,) = tree["call00001"].state.calls.open["call00001"].operations
+    assert (shown.arguments, open_op.operation.input) == ({"command": "rm -r x"}, {"command": "rm x"})
 
 
 @pytest.mark.parametrize("how", ["settings", "overrides"])
@@ -156,7 +156,7 @@ def test_empty_replacement_does_not_run_the_models_arguments():
 def test_whoever_decides_too_late_is_told_the_verdict_and_who_gave_it(first, verdict, second):
     session, held = held_refund()
     session.control(first, call_id=held, by="ann")
-    answer = session.state.answer(session.control(second, call_id=held, by="bob"))
+    answer = session.state.inputs.answer(session.control(second, call_id=held, by="bob"))
     assert (answer.state, answer.cause) == ("rejected", verdict)
     assert answer.text.endswith(f"it was already {verdict} by ann")
 

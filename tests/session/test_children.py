@@ -8,7 +8,7 @@ from dawam.session.context.messages import Usage
 from dawam.session.inputs.interim import interim_answer
 from dawam.session.settings.configuration import AgentDefinition
 from dawam.session.subagents.protocol import child_id
-from support.simulation import SITE, call
+from support.simulation import WORKSPACE_INFO, call
 from support.tree import Tree, agent
 
 DAY = 86400
@@ -191,7 +191,7 @@ def test_spent_budget_is_the_answer_only_once_every_child_has_stopped():
     tree[ONE].model_calls("sleep 600", usage=Usage(input_tokens=600))
     tree[TWO].model_calls(call("Sleep", seconds=9), usage=Usage(input_tokens=600))
     tree.settle().advance(1)
-    assert (tree.open, tree.root.answer("task")[0], tree.root.stepper.due) == (["root", ONE], "pending", None)
+    assert (tree.open, tree.root.answer("task")[0], tree.root.step_loop.due) == (["root", ONE], "pending", None)
     tree[ONE].confirm_cancels()
     assert (tree.open, tree.root.answer("task")[0]) == (["root"], "limit")
 
@@ -221,7 +221,7 @@ def test_child_has_the_settings_of_the_input_that_made_the_call_however_late_it_
     ],
 )
 def test_child_refuses_settings_that_loosen_what_it_inherited(patch, monkeypatch):
-    monkeypatch.setattr("support.simulation.SITE", SITE.model_copy(update={"sandbox": "offline"}))
+    monkeypatch.setattr("support.simulation.WORKSPACE_INFO", WORKSPACE_INFO.model_copy(update={"sandbox": "offline"}))
     tree = Tree(approvals={"Bash": "ask"}, tools=["Agent", "Bash"], context="ann", max_depth=1)
     tree.root.model_calls(agent())
     child = tree[ONE]
@@ -238,7 +238,7 @@ def test_fork_of_a_child_keeps_the_bounds_that_it_has_now_and_reports_to_nobody(
     fork = tree[ONE].fork_beside(at)
     fork.control("settings", settings={"approvals": None})
     fork.send("Go on")
-    assert (fork.last_request.settings.approvals, fork.posts) == ({"Bash": "deny"}, [])
+    assert (fork.last_request.settings.approvals, fork.outgoing) == ({"Bash": "deny"}, [])
 
 
 def test_right_that_the_root_loses_is_lost_by_its_running_descendants():
@@ -256,8 +256,8 @@ def test_descendant_loses_a_right_as_soon_as_the_root_does_which_is_before_a_wor
             "settings", settings=tighter
         )
         tree.root.control("approve", call_id=held.call_id)
-    stepper = tree[GRANDCHILD].stepper
-    assert [stepper.may_start(one) for one in stepper.under_way.values()] == [False]
+    step_loop = tree[GRANDCHILD].step_loop
+    assert [step_loop.may_start(one) for one in step_loop.under_way.values()] == [False]
 
 
 def test_settings_that_the_root_rejects_cost_a_descendant_neither_a_right_nor_an_approval():
@@ -266,8 +266,8 @@ def test_settings_that_the_root_rejects_cost_a_descendant_neither_a_right_nor_an
     tree.root.send("No more", settings={"approvals": {"Bash": "deny"}, "tools": ["Agent", "Bsh"]})
     tree.settle().worker_answers()
     tree.settle().control("approve", call_id=held.call_id)
-    stepper = tree[GRANDCHILD].stepper
-    assert [stepper.may_start(one) for one in stepper.under_way.values()] == [True]
+    step_loop = tree[GRANDCHILD].step_loop
+    assert [step_loop.may_start(one) for one in step_loop.under_way.values()] == [True]
 
 
 def test_agents_count_for_the_input_that_led_to_them_whatever_inputs_come_between():
@@ -359,5 +359,5 @@ def test_random_tree_keeps_its_bounds_and_always_comes_to_an_end(seed):
     spent = sum(one.usage.input_tokens for session in sessions for one in session.items("response") if one.usage)
     assert (tree.open, tree.root.status.usage.input_tokens) == ([], spent)
     assert len(sessions) <= 7
-    assert all(answer.state != "pending" for session in sessions for answer in session.state.answers.values())
-    assert all(len(session.items("result")) == session.state.calls_made for session in sessions)
+    assert all(answer.state != "pending" for session in sessions for answer in session.state.inputs.answers.values())
+    assert all(len(session.items("result")) == session.state.calls.made for session in sessions)

@@ -19,7 +19,7 @@ def test_a_call_waits_for_its_result_with_no_activity():
     session.send("Make it blue", overrides=PAINT)
     (call_id,) = session.model_calls(call("paint", colour="blue"))
     session.roll_over()
-    assert ([one.waits_for for one in session.status.running_calls], session.stepper.under_way) == (["client"], {})
+    assert ([one.waits_for for one in session.status.running_calls], session.step_loop.under_way) == (["client"], {})
     session.control("result", call_id=call_id, text="painted")
     assert session.last_request.results == {call_id: "painted"}
 

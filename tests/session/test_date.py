@@ -1,14 +1,16 @@
 """The model knows today's date, however long ago its session began."""
 
 from dawam.session.context.prompt import date_at
-from support.simulation import SITE, Simulation
+from support.simulation import WORKSPACE_INFO, Simulation
 
 DAY = 86_400
 
 
 def began_today():
     session = Simulation(unopened=True)
-    session.site = SITE.model_copy(update={"surroundings": "It began today.", "date": date_at(session.now)})
+    session.workspace_info = WORKSPACE_INFO.model_copy(
+        update={"host_description": "It began today.", "date": date_at(session.now)}
+    )
     session.send("Hello")
     session.model_says("Hello")
     return session

@@ -95,6 +95,6 @@ def test_own_prompt_and_own_list_of_tools_stay(prompt):
 def test_operation_of_a_tool_that_is_no_longer_exposed_may_not_start():
     session = started()
     session.model_calls(AS_SHOWN)
-    (operate,) = session.stepper.under_way.values()
+    (operate,) = session.step_loop.under_way.values()
     session.deploy(*BUILT_IN)
-    assert not session.stepper.may_start(operate)
+    assert not session.step_loop.may_start(operate)

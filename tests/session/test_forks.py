@@ -1,7 +1,7 @@
 import pytest
 
-from dawam.session.calls.state import Lineage
 from dawam.session.log.forks import current_branch
+from dawam.session.state import Lineage
 
 
 @pytest.fixture

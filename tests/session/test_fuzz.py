@@ -1,6 +1,7 @@
 """Whatever a signal or a stored log holds, its reader gives a sound value or a known error."""
 
 import json
+import math
 from functools import cache
 
 from hypothesis import HealthCheck, given, settings
@@ -11,6 +12,7 @@ from dawam.session.calls.operations import Outcome
 from dawam.session.context.messages import Usage
 from dawam.session.errors import VersionError
 from dawam.session.inputs import inbox
+from dawam.session.log.items import Dequeued
 from dawam.session.text import clean
 from dawam.store.log.segments import item_adapter, parse_items
 from dawam.translators.tools.files import WriteTranslator
@@ -79,7 +81,9 @@ def sample_lines():
     tree.settle().control("stop")
     writing = working(WriteTranslator(), approvals={"Write": "ask"})
     writing.model_calls(call("Write", path="a", content="b"))
-    return [json.loads(item.to_json()) for one in (session, writing, *tree.sessions.values()) for item in one.log]
+    items = [item for one in (session, writing, *tree.sessions.values()) for item in one.log]
+    only_in_older_logs = Dequeued(id="a", text="Later")
+    return [json.loads(item.to_json()) for item in (*items, only_in_older_logs)]
 
 
 def changed(draw, value):
@@ -112,16 +116,16 @@ def damaged(draw, samples):
 @given(damaged(lambda: INPUTS))
 def test_any_signal_is_recorded_and_leaves_a_session_that_goes_on(data):
     text = data.decode(errors="replace")
-    mail = inbox.read(text)
-    if isinstance(mail, inbox.Malformed):
-        assert mail.reason and clean(mail.reason) == mail.reason
+    incoming = inbox.read(text)
+    if isinstance(incoming, inbox.Malformed):
+        assert incoming.reason and clean(incoming.reason) == incoming.reason
     else:
-        assert inbox.read(mail.to_json().decode()) == mail
+        assert inbox.read(incoming.to_json().decode()) == incoming
     session = working()
     before = len(session.log)
     session.signal(text)
     recorded = session.log[before]
-    assert (recorded.input if recorded.kind == "arrived" else recorded).id == mail.id
+    assert (recorded.input if recorded.kind == "arrived" else recorded).id == incoming.id
     session.control("interrupt")
     session.control("settings", settings={"max_turns": None, "model": None})
     session.send("Still there?")
@@ -135,6 +139,15 @@ def test_samples_have_every_kind_of_item():
     assert {line["kind"] for line in sample_lines()} == set(kinds)
 
 
+def as_stored(value):
+    """JSON has no NaN or Infinity, so where a field can be null, they are stored as that."""
+    if isinstance(value, dict):
+        return {key: as_stored(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(as_stored, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 @seeded
 @given(damaged(sample_lines))
 def test_damaged_line_is_refused_or_reads_as_items_that_can_be_stored_again(data):
@@ -143,8 +156,7 @@ def test_damaged_line_is_refused_or_reads_as_items_that_can_be_stored_again(data
     except (ValidationError, VersionError):
         return
     again = parse_items(b"\n".join(item.to_json() for item in items))
-    # JSON has no NaN or Infinity, so where a field can be null, they are stored as that.
-    assert again == items or b"NaN" in data or b"inf" in data.lower()
+    assert [item.model_dump() for item in again] == [as_stored(item.model_dump()) for item in items]
 
 
 @seeded

@@ -3,7 +3,7 @@
 from dawam.session.inputs import inbox
 from dawam.session.log.draft import Draft
 from dawam.session.log.importing import cut_loose
-from dawam.session.subagents.protocol import FROM_PARENT, Terms
+from dawam.session.subagents.protocol import FROM_PARENT, ChildLimits
 from support.tree import Tree, agent
 
 
@@ -11,18 +11,18 @@ def test_child_takes_on_its_parents_unread_terms_but_not_its_controls():
     tree = Tree()
     tree.root.model_calls(agent())
     state = tree["call00001"].state
-    operation = state.parent.operation
-    mail = [
-        Terms(operation=operation, bounds={"approvals": {"Bash": "deny"}}, task_queue="theirs", grants={}),
-        Terms(operation="another", bounds={"tools": []}, task_queue="theirs", grants={}),
+    operation = state.tree.parent.operation
+    incoming = [
+        ChildLimits(operation=operation, bounds={"approvals": {"Bash": "deny"}}, task_queue="theirs", grants={}),
+        ChildLimits(operation="another", bounds={"tools": []}, task_queue="theirs", grants={}),
         inbox.ControlInput(id=f"{FROM_PARENT}stop", payload=inbox.Stop()),
         inbox.ExternalInput(id="a", payload="Hello"),
     ]
     draft = Draft(state, state.at)
-    kept = cut_loose(draft, [letter.to_json().decode() for letter in mail], operation)
-    assert list(map(inbox.read, kept)) == mail[-1:]
+    kept = cut_loose(draft, [entry.to_json().decode() for entry in incoming], operation)
+    assert list(map(inbox.read, kept)) == incoming[-1:]
     assert (draft.state.settings.bounds["approvals"], draft.state.settings.bounds.get("tools")) == (
         {"Bash": "deny"},
         None,
     )
-    assert not draft.state.answers_to_parent
+    assert not draft.state.tree.answers_to_parent

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dawam.session.state import REMEMBERED_INPUTS
+from dawam.session.inputs.state import REMEMBERED_INPUTS
 
 
 def test_redelivered_input_makes_one_turn(session):
@@ -52,7 +52,7 @@ def test_id_that_the_state_has_forgotten_is_still_dropped(session):
     for _ in range(REMEMBERED_INPUTS):
         session.control("interrupt")
     session.roll_over()
-    assert len(session.state.answers) == REMEMBERED_INPUTS and not session.state.has_seen("task")
+    assert len(session.state.inputs.answers) == REMEMBERED_INPUTS and not session.state.inputs.has_seen("task")
     session.send("Do the task", id="task")
     assert len(session.items("input")) == 1
 

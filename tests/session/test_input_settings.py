@@ -7,9 +7,9 @@ import pytest
 
 from dawam.session.calls.operations import WITHHELD
 from dawam.session.commands import Operate
+from dawam.session.inputs.state import REMEMBERED_INPUTS
 from dawam.session.settings import restrictions
-from dawam.session.settings.configuration import Site
-from dawam.session.state import REMEMBERED_INPUTS
+from dawam.session.settings.configuration import WorkspaceInfo
 from support.simulation import BUILT_IN, Simulation, working
 from support.simulation_rules import RUNNING
 
@@ -24,7 +24,7 @@ def user(session):
 
 def order(session, call_id):
     (command,) = [
-        one for one in session.stepper.under_way.values() if isinstance(one, Operate) and one.call_id == call_id
+        one for one in session.step_loop.under_way.values() if isinstance(one, Operate) and one.call_id == call_id
     ]
     return command
 
@@ -62,7 +62,7 @@ def test_each_message_runs_as_its_own_user(session, delivery):
     staff = session.send("From the staff", delivery=delivery, settings=STAFF)
     for expected in (None, "customer", "staff"):
         (call,) = session.model_calls("whoami")
-        assert (order(session, call).job.context or {}).get("user") == user(session) == expected
+        assert (order(session, call).open_op.context or {}).get("user") == user(session) == expected
         assert session.last_request.user_texts[-1] == (f"From the {expected}" if expected else "Do the task")
         session.finish(call)
         session.model_says(f"For {expected}")
@@ -195,10 +195,10 @@ def test_rejected_input_that_opens_a_session_leaves_only_its_restrictions(fault)
 
 def test_operation_may_not_start_once_a_tighter_rule_is_so_much_as_delivered(session):
     (call,) = session.model_calls("deploy")
-    assert session.stepper.may_start(order(session, call))
+    assert session.step_loop.may_start(order(session, call))
     with session.at_once():
         session.send("Careful now", settings=DENY)
-        assert not session.stepper.may_start(order(session, call))
+        assert not session.step_loop.may_start(order(session, call))
     session.end(call, WITHHELD)
     assert "tightened before it started" in session.last_request.results[call]
 
@@ -206,14 +206,14 @@ def test_operation_may_not_start_once_a_tighter_rule_is_so_much_as_delivered(ses
 def test_withheld_call_is_held_if_the_tighter_rule_only_asks():
     session = working(**CUSTOMER)
     (call,) = session.model_calls("deploy")
-    first = order(session, call).job.operation.id
+    first = order(session, call).open_op.id
     session.control("settings", settings=ASK | STAFF)
     session.end(call, WITHHELD)
     assert [one.call_id for one in session.status.pending_approvals] == [call]
     session.control("approve", call_id=call)
     again = order(session, call)
-    assert session.stepper.may_start(again) and again.job.operation.id != first
-    assert again.job.context == CUSTOMER["context"]
+    assert session.step_loop.may_start(again) and again.open_op.id != first
+    assert again.open_op.context == CUSTOMER["context"]
 
 
 WRONG = [
@@ -358,7 +358,7 @@ def test_equal_overrides_share_a_turn_and_others_wait_for_the_request_and_the_ru
 
 
 @pytest.fixture
-def parked(idle):
+def suspended(idle):
     """The input `customer` has call00001 held, and the request for the input `staff` is in flight."""
     idle.send("Refund me", id="customer", overrides=CUSTOMER | ASK)
     idle.model_calls("refund")
@@ -367,27 +367,27 @@ def parked(idle):
     return idle
 
 
-def test_other_overrides_do_not_wait_for_a_held_call_and_get_their_own_answer(parked):
-    parked.model_says("Not yet.")
-    assert (parked.answer("staff"), parked.answer("customer")[0]) == (("answered", "Not yet."), "pending")
-    parked.roll_over()
-    parked.control("approve", call_id="call00001")
-    assert order(parked, "call00001").job.context == CUSTOMER["context"]
-    parked.finish("call00001", "refunded")
-    assert user(parked) == "customer" and "refunded" in parked.last_request.user_texts[-1]
-    parked.model_says("Refunded.")
-    assert (parked.answer("customer"), parked.status.state) == (("answered", "Refunded."), "idle")
+def test_other_overrides_do_not_wait_for_a_held_call_and_get_their_own_answer(suspended):
+    suspended.model_says("Not yet.")
+    assert (suspended.answer("staff"), suspended.answer("customer")[0]) == (("answered", "Not yet."), "pending")
+    suspended.roll_over()
+    suspended.control("approve", call_id="call00001")
+    assert order(suspended, "call00001").open_op.context == CUSTOMER["context"]
+    suspended.finish("call00001", "refunded")
+    assert user(suspended) == "customer" and "refunded" in suspended.last_request.user_texts[-1]
+    suspended.model_says("Refunded.")
+    assert (suspended.answer("customer"), suspended.status.state) == (("answered", "Refunded."), "idle")
 
 
 @pytest.mark.parametrize(("decision", "told"), [("approve", "refunded"), ("deny", "denied"), ("cancel", "cancelled")])
-def test_late_result_is_kept_from_the_turns_of_other_overrides(parked, decision, told):
-    parked.control(decision, call_id="call00001")
+def test_late_result_is_kept_from_the_turns_of_other_overrides(suspended, decision, told):
+    suspended.control(decision, call_id="call00001")
     if decision == "approve":
-        parked.finish("call00001", "refunded")
-    parked.finish(*parked.model_calls("ls"))
-    assert user(parked) == "staff" and not any(told in message.text for message in parked.last_request.messages)
-    parked.model_says("For the staff.")
-    assert user(parked) == "customer" and told in parked.last_request.user_texts[-1]
+        suspended.finish("call00001", "refunded")
+    suspended.finish(*suspended.model_calls("ls"))
+    assert user(suspended) == "staff" and not any(told in message.text for message in suspended.last_request.messages)
+    suspended.model_says("For the staff.")
+    assert user(suspended) == "customer" and told in suspended.last_request.user_texts[-1]
 
 
 def test_reply_that_lands_with_the_check_of_other_overrides_is_still_an_answer(session):
@@ -399,12 +399,12 @@ def test_reply_that_lands_with_the_check_of_other_overrides_is_still_an_answer(s
     assert session.answer("task") == ("answered", "Done.")
 
 
-def test_continue_waits_with_a_parked_input(parked):
-    parked.model_says("Not yet.")
-    again = parked.control("continue")
-    parked.control("deny", call_id="call00001")
-    parked.model_says("Refused.")
-    assert (user(parked), parked.answer(again)) == ("customer", ("answered", "Refused."))
+def test_continue_waits_with_a_parked_input(suspended):
+    suspended.model_says("Not yet.")
+    again = suspended.control("continue")
+    suspended.control("deny", call_id="call00001")
+    suspended.model_says("Refused.")
+    assert (user(suspended), suspended.answer(again)) == ("customer", ("answered", "Refused."))
 
 
 def test_settings_of_a_continue_replace_the_overrides_that_it_takes_up_but_lift_no_rule(idle):
@@ -419,16 +419,16 @@ def test_one_inputs_denial_does_not_refuse_anothers_held_call(idle):
     (held,) = idle.model_calls("refund")
     idle.send("Only talk", overrides=DENY)
     idle.control("approve", call_id=held)
-    assert idle.stepper.may_start(order(idle, held))
+    assert idle.step_loop.may_start(order(idle, held))
 
 
-def test_queued_input_waits_for_a_parked_one_and_a_stop_settles_all(parked):
-    queued = parked.send("Afterwards", delivery="queue")
-    parked.model_says("Not yet.")
-    assert not parked.asking
-    parked.control("stop")
-    assert [parked.answer(one)[0] for one in ("customer", queued)] == ["stopped", "stopped"]
-    assert parked.status.state == "closed" and len(parked.items("result")) == 1
+def test_queued_input_waits_for_a_parked_one_and_a_stop_settles_all(suspended):
+    queued = suspended.send("Afterwards", delivery="queue")
+    suspended.model_says("Not yet.")
+    assert not suspended.asking
+    suspended.control("stop")
+    assert [suspended.answer(one)[0] for one in ("customer", queued)] == ["stopped", "stopped"]
+    assert suspended.status.state == "closed" and len(suspended.items("result")) == 1
 
 
 def test_continue_keeps_the_overrides_of_the_input_that_failed(idle):
@@ -450,7 +450,7 @@ def test_crash_report_after_an_answer_does_not_run_as_the_last_user(idle):
 
 
 def sandboxed(session, sandbox):
-    session.site = Site(host="host-1", workspace="/workspace", sandbox=sandbox)
+    session.workspace_info = WorkspaceInfo(host="host-1", workspace="/workspace", sandbox=sandbox)
     session.resume()
 
 
@@ -479,6 +479,6 @@ def test_result_that_was_kept_from_anothers_turn_comes_when_the_time_budget_ends
     session.send("Hello", overrides={"context": "bob"})
     session.advance(seconds=2)
     session.control("deny", call_id=held)
-    assert session.asking and held in session.state.calls
+    assert session.asking and held in session.state.calls.open
     session.advance(seconds=30)
     assert [item.call_id for item in session.log if item.kind == "result"] == [held]

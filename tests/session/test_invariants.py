@@ -121,7 +121,7 @@ class World:
         call_id = self.pick(calls)
         if self.dice.random() < 0.15:
             result = HostAway(f"host-{self.session.state.seq}", may_have_started=True)
-        elif self.session.state.calls[call_id].tool == "ViewImage":
+        elif self.session.state.calls.open[call_id].tool == "ViewImage":
             result = Outcome(images=[image(f"{call_id}-{n}", 2**20) for n in range(self.pick([1, 9]))])
         else:
             result = Outcome(output={"text": self.pick(TEXTS).replace("\ud83d", ""), "exit_code": 0})
@@ -150,7 +150,7 @@ class World:
         return self.dice.choice(choices)
 
     def some_call(self):
-        return self.pick([*self.session.state.calls, f"call{self.session.state.calls_made + 1:05}"])
+        return self.pick([*self.session.state.calls.open, f"call{self.session.state.calls.made + 1:05}"])
 
     def some_seq(self):
         seq = self.session.state.seq
@@ -181,7 +181,7 @@ def settle(session, model):
             session.end(calls[0], Outcome(state="failed", error="it broke"))
         elif held := session.status.pending_approvals:
             session.control("approve", call_id=held[0].call_id)
-        elif due := session.stepper.due:
+        elif due := session.step_loop.due:
             session.advance(max(due - session.now, 0.001))
         else:
             assert session.status.state in ("idle", "closed"), "the session is stuck"
@@ -202,7 +202,7 @@ def check_log(session):
     assert set(used.values()) <= {1}, "an input id took effect twice"
     answered = Counter(one for item in session.items("answer") for one in item.inputs)
     assert set(answered.values()) <= {1}, "an input was answered twice"
-    pending = {one for one, answer in session.state.answers.items() if answer.state == "pending"}
+    pending = {one for one, answer in session.state.inputs.answers.items() if answer.state == "pending"}
     assert pending <= session.state.settings.changes.keys(), "an input was never answered"
 
     branch = current_branch(session.log)
@@ -230,8 +230,10 @@ def test_whatever_happens_the_invariants_hold_and_the_session_goes_on(actions, m
     world = World()
     for action, seed in actions:
         world.act(action, seed)
-        awaited = [call.overrides for call in world.session.state.calls.values()]
-        assert all(overrides in awaited for overrides in world.session.state.parked.values()), "parked for nothing"
+        awaited = [call.overrides for call in world.session.state.calls.open.values()]
+        assert all(overrides in awaited for overrides in world.session.state.inputs.suspended.values()), (
+            "parked for nothing"
+        )
         assert State.model_validate_json(world.session.state.to_json()) == world.session.state
     session = world.session
     assert State.of(session.log) == session.state

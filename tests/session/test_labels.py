@@ -4,7 +4,7 @@ import pytest
 from pydantic import ValidationError
 
 from dawam import Settings
-from dawam.session.summary import Summary, gist
+from dawam.session.summary import Summary, summary_key
 from support.simulation import call, working
 from support.tree import Tree, agent
 
@@ -55,15 +55,15 @@ def test_labels_past_their_limits_are_refused(wrong):
         Settings(labels=wrong)
 
 
-def test_ordinary_turns_and_calls_leave_the_gist_as_it_was(session):
+def test_ordinary_turns_and_calls_leave_the_summary_key_as_it_was(session):
     session.finish(*session.model_calls("pwd", cost=0.3))
-    before = gist(session.state)
+    before = summary_key(session.state)
     (listing,) = session.model_calls("ls", cost=0.1)
-    assert gist(session.state) == before
+    assert summary_key(session.state) == before
     session.finish(listing)
-    assert gist(session.state) == before
+    assert summary_key(session.state) == before
     session.model_says("Done")
-    assert gist(session.state) != before
+    assert summary_key(session.state) != before
 
 
 def test_summary_has_the_first_held_calls_and_questions_of_the_tree_in_short():

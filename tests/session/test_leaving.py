@@ -6,15 +6,17 @@ from dawam.session.log.draft import Draft
 from dawam.session.log.importing import cut_loose
 from dawam.session.settings.configuration import RuleLists
 from dawam.translators.tools.builtin import Toolbox
-from support.simulation import SITE, Simulation, call
+from support.simulation import WORKSPACE_INFO, Simulation, call
 
 FILE_TOOLS = [Toolbox([]).known[name] for name in ("Read", "Edit", "Write")]
 
 
-def hosted(level="default", policy=None, site=(), **settings):
+def hosted(level="default", policy=None, workspace_info=(), **settings):
     """A session at work on a host with this level of sandbox."""
     session = Simulation(*FILE_TOOLS, policy=policy, unopened=True, **settings)
-    session.site = SITE.model_copy(update={"sandbox": "offline", "sandbox_level": level, **dict(site)})
+    session.workspace_info = WORKSPACE_INFO.model_copy(
+        update={"sandbox": "offline", "sandbox_level": level, **dict(workspace_info)}
+    )
     session.send("Do the task")
     return session
 
@@ -57,9 +59,9 @@ def test_command_leaves_only_by_approval_or_a_rule_named_for_that(settings, comm
 def test_rule_that_a_worker_no_longer_has_lets_nothing_out():
     session = Simulation(unopened=True)
     session.offer = {"given_rules": RuleLists(allow=("Unsandboxed",))}
-    session.site = SITE.model_copy(update={"sandbox": "offline", "sandbox_level": "default"})
+    session.workspace_info = WORKSPACE_INFO.model_copy(update={"sandbox": "offline", "sandbox_level": "default"})
     session.send("Do the task")
-    assert session.state.settings.host_rules.allow == ("Unsandboxed",)
+    assert session.state.settings.worker_rules.allow == ("Unsandboxed",)
     assert fate(session, outside("git push")) == "held"
 
 
@@ -83,13 +85,13 @@ def test_strict_host_refuses_and_tells_the_model_what_to_do():
 
 
 def test_with_no_sandbox_on_purpose_there_is_nothing_to_leave():
-    assert fate(hosted(site={"sandbox": None}), outside("npm ci")) == "runs"
+    assert fate(hosted(workspace_info={"sandbox": None}), outside("npm ci")) == "runs"
 
 
 def test_session_stays_strict_on_a_looser_host():
     session = hosted(True)
     session.model_says("Done")
-    session.site = session.site.model_copy(update={"sandbox_level": "default"})
+    session.workspace_info = session.workspace_info.model_copy(update={"sandbox_level": "default"})
     session.resume()
     session.send("More")
     assert fate(session, outside("npm ci")) == "refused"
@@ -136,31 +138,34 @@ def test_approver_without_the_right_cannot_let_a_command_out(is_changed):
     ],
 )
 def test_where_no_sandbox_can_be_had_whatever_needs_one_is_asked_about(tool_call, expected):
-    session = hosted(site={"no_sandbox": "it needs Linux"}, allow=["Bash(pytest *)"])
+    session = hosted(workspace_info={"no_sandbox": "it needs Linux"}, allow=["Bash(pytest *)"])
     assert fate(session, tool_call) == expected
 
 
 @pytest.mark.parametrize(
-    ("site", "rule", "expected"),
+    ("workspace_info", "rule", "expected"),
     [
         ({"no_sandbox": "it needs Linux"}, "Bash(*)", "held"),
         ({"no_sandbox": "it needs Linux"}, "Unsandboxed(pytest *)", "runs"),
         ({}, "Bash(*)", "runs"),
     ],
 )
-def test_patterns_that_are_for_the_sandbox_only_let_nothing_run_without_one(site, rule, expected):
-    approvals = {} if site else {"Bash": "ask"}
-    assert fate(hosted(site=site, approvals=approvals, allow=[rule], sandboxed_only=True), "pytest -q") == expected
+def test_patterns_that_are_for_the_sandbox_only_let_nothing_run_without_one(workspace_info, rule, expected):
+    approvals = {} if workspace_info else {"Bash": "ask"}
+    assert (
+        fate(hosted(workspace_info=workspace_info, approvals=approvals, allow=[rule], sandboxed_only=True), "pytest -q")
+        == expected
+    )
 
 
 def test_strict_session_does_not_run_where_no_sandbox_can_be_had():
-    session = hosted(site={"no_sandbox": "it needs Linux"}, sandbox=True)
+    session = hosted(workspace_info={"no_sandbox": "it needs Linux"}, sandbox=True)
     assert not session.asking
     assert "it needs Linux" in session.answer("input-1")[1]
 
 
 @pytest.mark.parametrize(
-    ("level", "site", "told", "not_told"),
+    ("level", "workspace_info", "told", "not_told"),
     [
         ("default", {}, "`unsandboxed: true`", "No command can leave"),
         (True, {}, "No command can leave", "`unsandboxed: true`"),
@@ -168,14 +173,17 @@ def test_strict_session_does_not_run_where_no_sandbox_can_be_had():
         ("default", {"no_sandbox": "it needs Linux"}, "There is no sandbox here", "run in a sandbox"),
     ],
 )
-def test_prompt_tells_the_model_where_it_stands(level, site, told, not_told):
-    system = hosted(level, site=site).last_request.context.system
+def test_prompt_tells_the_model_where_it_stands(level, workspace_info, told, not_told):
+    system = hosted(level, workspace_info=workspace_info).last_request.context.system
     assert (told in system, not_told in system) == (True, False)
 
 
 def test_workspace_rules_tighten_and_no_allow_lifts_them():
     rules = RuleLists(ask=("Bash(make*)",), deny=("Bash(rm *)",))
-    fates = [fate(hosted(site={"rules": rules}, allow=["Bash", "Bash(make)"]), one) for one in ("rm x", "make", "ls")]
+    fates = [
+        fate(hosted(workspace_info={"rules": rules}, allow=["Bash", "Bash(make)"]), one)
+        for one in ("rm x", "make", "ls")
+    ]
     assert fates == ["refused", "held", "runs"]
 
 

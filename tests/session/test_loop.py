@@ -12,14 +12,14 @@ DONE = "done\n[exit code 0]"
 
 def test_new_session_is_idle_and_asks_nothing():
     session = Simulation()
-    assert (session.status.state, session.requests, session.stepper.due) == ("idle", [], None)
+    assert (session.status.state, session.requests, session.step_loop.due) == ("idle", [], None)
 
 
 def test_reply_without_calls_answers_the_input(session):
     assert session.answer("task") == ("pending", "")
     session.model_says("Done.")
     assert session.answer("task") == ("answered", "Done.")
-    assert (session.status.state, session.stepper.due) == ("idle", None)
+    assert (session.status.state, session.step_loop.due) == ("idle", None)
 
 
 def test_calls_start_at_once_and_their_results_share_a_turn(session):
@@ -200,7 +200,7 @@ def test_lost_host_loses_a_command_and_moves_a_call_that_is_safe_to_retry(sessio
     session.advance(seconds=2)
     assert "Outcome unknown" in session.last_request.results[command]
     assert session.starts == {command: 1, view: 2}
-    assert session.state.host == session.state.calls[view].jobs[0].host == "host-2"
+    assert session.state.host == session.state.calls.open[view].operations[0].host == "host-2"
 
 
 def test_command_that_never_reached_its_host_goes_to_the_next(session):

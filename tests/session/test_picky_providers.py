@@ -84,7 +84,7 @@ class World:
         return call("ViewImage", path=name) if self.dice.random() < 0.25 else call("Bash", command=f"cat {name}")
 
     def finish(self, call_id):
-        if self.session.state.calls[call_id].tool == "ViewImage":
+        if self.session.state.calls.open[call_id].tool == "ViewImage":
             self.session.end(call_id, Outcome(output="an image", images=[image(call_id)]))
         else:
             self.session.finish(call_id, self.dice.choice(["ok", "ok", "x" * 2000, "y" * 6000, "z" * 30_000, POISON]))
@@ -108,14 +108,14 @@ class World:
     def other_cause(self):
         """Every request fails for a while. Afterwards the session is as it was."""
         session, self.outage = self.session, self.dice.choice(OTHER_CAUSES)
-        seq, ladder = session.state.seq, session.state.ladder
+        seq, recovery = session.state.seq, session.state.turns.recovery
         state, text = self.ask("During the outage")
         assert state == "failed" and self.outage.message in text
         assert self.requests == 1 or self.outage.status == 400
         # A context that is nearly full may have had its long messages cut, which takes no request.
         new = [(before, item) for before, item in pairwise(session.log) if item.seq > seq]
         assert all(before.compaction == "usage" for before, item in new if item.kind == "compaction")
-        assert session.state.ladder.remedies in (None, ladder.remedies)
+        assert session.state.turns.recovery.remedies in (None, recovery.remedies)
         self.outage = None
 
 
@@ -139,7 +139,7 @@ def converse(seed):
         if world.dice.random() < 0.2:
             world.other_cause()
         world.between_inputs()
-    assert State.of(world.session.log) == world.session.state or world.session.state.forgetful
+    assert State.of(world.session.log) == world.session.state or world.session.state.inputs.has_ids_in_store
     return fates + Counter(item.remedy for item in world.session.items("recovery") if item.action == "keep")
 
 

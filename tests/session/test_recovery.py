@@ -343,7 +343,7 @@ def test_fallback_writes_the_summary_too():
     work(session, 8)
     session.finish(*session.model_calls("last", tokens=81_000))
     down(session)
-    assert session.compacting and session.state.turn.model == "test:second"
+    assert session.compacting and session.state.turns.current.model == "test:second"
     session.model_summarizes()
     assert session.last_request.model == "test:second"
 

@@ -6,7 +6,7 @@ import pytest
 
 from dawam.session.commands import Ask, Failure
 from dawam.session.context.messages import Usage
-from dawam.session.summary import Summary, gist
+from dawam.session.summary import Summary, summary_key
 from support.simulation import call, working
 from support.tree import Tree, agent
 
@@ -36,10 +36,15 @@ def spend_all(tree, chance, *, nested=False, size=lambda state: 1):
             continue
         session = chance.choice(asking(tree))
         cost = paid(size(session.state))
-        if nested and session.state.parent and session.state.parent.depth == 1 and session.state.turns == 1:
+        if (
+            nested
+            and session.state.tree.parent
+            and session.state.tree.parent.depth == 1
+            and session.state.turns.count == 1
+        ):
             session.model_calls(agent(), agent(), **cost)
         else:
-            session.finish(*session.model_calls(f"echo {session.state.turns}", **cost))
+            session.finish(*session.model_calls(f"echo {session.state.turns.count}", **cost))
     return most
 
 
@@ -84,17 +89,18 @@ def test_agents_of_unknown_size_start_few_at_a_time_until_three_have_had_a_respo
     assert len(asking(tree)) == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "is_cheap",
-    [lambda state: state.turns == 1, lambda state: state.parent.call_id == "call00001"],
+    [lambda state: state.turns.count == 1, lambda state: state.tree.parent.call_id == "call00001"],
     ids=["turn", "agent"],
 )
 def test_cheap_requests_do_not_let_dear_ones_through(seed, is_cheap):
     tree, dear = Tree(max_tokens=600_000, context_window=10**6), 10
     tree.root.model_calls(*[agent()] * 20, **paid(0.1))
-    spend_all(tree, random.Random(seed), size=lambda state: dear if state.parent and not is_cheap(state) else 0.1)
-    assert 600_000 <= tree.root.state.spent.tokens <= 600_000 + 2 * dear * TOKENS
+    spend_all(tree, random.Random(seed), size=lambda state: dear if state.tree.parent and not is_cheap(state) else 0.1)
+    assert 600_000 <= tree.root.state.budget.spent.tokens <= 600_000 + 2 * dear * TOKENS
     assert sum(len(one.items("aborted")) for one in tree.sessions.values()) <= 1
 
 
@@ -168,8 +174,8 @@ def test_published_cost_is_exact_at_rest_and_at_least_half_while_the_session_wor
     session, published, last = tree.root, None, None
     for turn in range(40):
         calls = session.model_calls("ls" if turn < 39 else call("Sleep", seconds=9), **paid(0.1))
-        if gist(session.state) != last:
-            published, last = Summary.of("root", session.state).usage.cost, gist(session.state)
+        if summary_key(session.state) != last:
+            published, last = Summary.of("root", session.state).usage.cost, summary_key(session.state)
         assert published > session.status.usage.cost / 2
         if turn < 39:
             session.finish(*calls)

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from dawam.session.errors import VersionError
-from dawam.session.inputs.pending import Screened
+from dawam.session.inputs.pending import Prefetched
 from dawam.session.state import State
-from dawam.session.step_loop import RULES, Step
+from dawam.session.step_loop import WORKFLOW_VERSION, Step
 from dawam.store.log.segments import parse_items
-from dawam.workflows.payloads import Checkpoint
+from dawam.workflows.payloads import RunStart
 
 
 def test_every_item_and_operation_carries_its_version(session):
@@ -33,9 +33,12 @@ def test_state_of_another_version_is_refused_with_both_versions():
 
 def test_each_format_has_a_version_of_its_own_and_an_old_state_is_migrated():
     old = {"v": 1, "answers": {"a": {"state": "pending"}}, "queued": {"a": "Later"}, "malformed": {"b": "why"}}
-    checkpoint = Checkpoint.model_validate_json(json.dumps({"v": 1, "state": old}))
-    assert (checkpoint.v, checkpoint.state.v) == (1, 3)
-    assert (checkpoint.state.queued["a"].input.payload, checkpoint.state.answer("b").text) == ("Later", "why")
+    run_start = RunStart.model_validate_json(json.dumps({"v": 1, "state": old}))
+    assert (run_start.v, run_start.state.v) == (1, 3)
+    assert (run_start.state.inputs.queued["a"].input.payload, run_start.state.inputs.answer("b").text) == (
+        "Later",
+        "why",
+    )
 
 
 def test_settings_that_were_on_their_way_in_a_state_of_version_2_still_hold():
@@ -49,21 +52,21 @@ def test_settings_that_were_on_their_way_in_a_state_of_version_2_still_hold():
 def test_refused_context_in_a_state_of_version_2_gets_its_cause():
     answers = {state: {"state": state, "text": "context: 7 is wrong"} for state in ("rejected", "answered")}
     state = State.model_validate({"v": 2, "answers": answers, "malformed": {"b": {"reason": "context: 7 is wrong"}}})
-    assert [state.answer(one).cause for one in ("rejected", "answered", "b")] == ["context", None, "context"]
+    assert [state.inputs.answer(one).cause for one in ("rejected", "answered", "b")] == ["context", None, "context"]
 
 
 def test_step_under_later_rules_is_refused():
-    with pytest.raises(VersionError, match=f"rules has version {RULES + 1}"):
-        Step.model_validate({"items": [], "rules": RULES + 1})
+    with pytest.raises(VersionError, match=f"workflow has version {WORKFLOW_VERSION + 1}"):
+        Step.model_validate({"items": [], "rules": WORKFLOW_VERSION + 1})
 
 
 def test_run_acts_on_the_recorded_step_and_not_on_what_it_would_decide_now(session):
-    stepper = session.stepper
+    step_loop = session.step_loop
     with session.at_once():
         first, second = session.send("One"), session.send("Two")
-        stepper.decide(stepper.mailbox.letters, Screened(), session.now, "dawam", str)
-        stepper.commit(Step(items=(), taken=1, due=7))
-        assert ([letter.mail.id for letter in stepper.mailbox.letters], stepper.due) == ([second], 7)
+        step_loop.decide(step_loop.pending_inputs.entries, Prefetched(), session.now, "dawam", str)
+        step_loop.commit(Step(items=(), taken=1, due=7))
+        assert ([entry.parsed.id for entry in step_loop.pending_inputs.entries], step_loop.due) == ([second], 7)
     assert session.answer(first)[0] == "unknown"
 
 

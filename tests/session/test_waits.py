@@ -34,7 +34,7 @@ def interim(session, input_id):
 
 
 def replies(session):
-    return [(post.reply.id, post.reply.state, post.reply.text) for post in session.posts]
+    return [(signal.reply.id, signal.reply.state, signal.reply.text) for signal in session.outgoing]
 
 
 def test_waiting_call_needs_no_activity_timer_or_turn_and_outlasts_a_rollover_and_a_deploy(session):
@@ -42,7 +42,7 @@ def test_waiting_call_needs_no_activity_timer_or_turn_and_outlasts_a_rollover_an
     session.advance(30 * DAY)
     session.deploy()
     session.roll_over()
-    assert (session.stepper.under_way, session.stepper.due, len(session.requests)) == ({}, None, 1)
+    assert (session.step_loop.under_way, session.step_loop.due, len(session.requests)) == ({}, None, 1)
     assert [(one.call_id, one.waits_for, one.detail) for one in session.status.running_calls] == [
         (call_id, "result", "the carrier")
     ]
@@ -102,7 +102,7 @@ def test_wait_is_cancelled_also_if_it_begins_after_the_cancel(session, action, h
     sent = session.control(action, **{"call_id": call_id} if action == "cancel" else {})
     if not has_begun:
         session.end(call_id, Outcome(wait=Wait(on="result")))
-    assert (session.state.calls, session.answer(sent)[0]) == ({}, "answered")
+    assert (session.state.calls.open, session.answer(sent)[0]) == ({}, "answered")
     assert "Cancelled while it waited" in session.items("result")[0].text
 
 
@@ -185,14 +185,14 @@ def test_reply_goes_once_when_the_input_is_settled_and_again_for_a_later_redeliv
 @pytest.mark.parametrize(("reply_to", "needs_a_run"), [(TO, True), (None, False)])
 def test_redelivery_that_comes_as_a_session_closes_gets_another_run_if_it_wants_a_reply(session, reply_to, needs_a_run):
     session.control("stop")
-    session.stepper.mailbox.add(
+    session.step_loop.pending_inputs.add(
         json.dumps({"id": "task", "type": "external-input", "payload": "Hi", "reply_to": reply_to})
     )
-    assert session.stepper.has_unread_mail == needs_a_run
+    assert session.step_loop.has_unread_inputs == needs_a_run
 
 
 def test_redelivery_of_an_input_that_only_the_store_remembers_gets_its_answer(monkeypatch):
-    monkeypatch.setattr("dawam.session.state.REMEMBERED_INPUTS", 1)
+    monkeypatch.setattr("dawam.session.inputs.state.REMEMBERED_INPUTS", 1)
     session = Simulation()
     for name in "ab":
         session.send("Hi", id=name)
@@ -217,13 +217,13 @@ def test_long_answer_is_cut_and_says_so_and_a_missing_target_is_only_a_note(sess
     session.send("Hi", reply_to=TO)
     session.model_says("First")
     session.model_says("é" * MAX_REPLY_BYTES)
-    (post,) = session.posts
-    assert (post.reply.text, post.reply.truncated) == ("é" * (MAX_REPLY_BYTES // 2), True)
-    session.stepper.undelivered.append((post, "not found"))
+    (signal,) = session.outgoing
+    assert (signal.reply.text, signal.reply.truncated) == ("é" * (MAX_REPLY_BYTES // 2), True)
+    session.step_loop.undelivered.append((signal, "not found"))
     session._run()
-    assert (session.items("reply")[-1].failure, len(session.posts), session.state.idle) == ("not found", 1, True)
+    assert (session.items("reply")[-1].failure, len(session.outgoing), session.state.idle) == ("not found", 1, True)
 
 
 def test_fork_does_not_answer_its_parents_callers(session):
     session.send("Hi", reply_to=TO)
-    assert session.fork_beside(session.state.seq).posts == []
+    assert session.fork_beside(session.state.seq).outgoing == []

@@ -13,7 +13,7 @@ from dawam.store.blobs.codec import data_converter
 from dawam.translators.registry import Registry
 from dawam.translators.tools.bash import BashTranslator
 from dawam.translators.tools.view_image import ViewImageTranslator
-from dawam.workflows.interceptor import Equip
+from dawam.workflows.interceptor import SessionInterceptor
 from dawam.workflows.relay import Relay
 from dawam.workflows.session import Session
 
@@ -59,7 +59,7 @@ def replayer(folder, registry=REGISTRIES["same"], **options):
     return Replayer(
         workflows=[Session, Relay],
         data_converter=data_converter(FolderStore(folder / "store"), None),
-        interceptors=[Equip(registry)],
+        interceptors=[SessionInterceptor(registry)],
         build_id="dawam",
         **options,
     )

@@ -19,6 +19,7 @@ ANSWERS = {"open-request": "re: In a request", "open-queued": "re: Queued", "ope
 FIRST, *LATER = archives("left-open")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "archive", [FIRST, *(pytest.param(one, marks=pytest.mark.slow) for one in LATER)], ids=release_of
 )

@@ -22,6 +22,7 @@ async def dawam(rig, *arguments):
     return process.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("archive", archives("exported-tree"), ids=release_of)
 async def test_export_of_a_tree_is_imported_whole_and_starts_another_child(rig, archive, tmp_path):
     shutil.unpack_archive(archive, tmp_path / "scene")

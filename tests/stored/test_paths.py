@@ -131,6 +131,7 @@ def case(archive):
     return pytest.param(archive, id=f"{release_of(archive)}/{scene}", marks=[pytest.mark.slow] if is_slow else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("archive", [case(archive) for archive in ARCHIVES])
 @pytest.mark.parametrize("registry", REGISTRY_CASES)
 async def test_scene_replays(archive, registry, tmp_path):

@@ -11,7 +11,7 @@ from dawam import Answer, Settings
 from dawam.session.coordinator import Opening
 from dawam.session.settings.resolving import Configuring
 from dawam.session.state import State
-from dawam.workflows.payloads import Activity, Checkpoint, Order, Position, Question
+from dawam.workflows.payloads import Activity, OperationRequest, Position, Question, RunStart
 from support.durable import echo
 
 pytestmark = pytest.mark.parametrize(
@@ -21,11 +21,11 @@ pytestmark = pytest.mark.parametrize(
 
 ARGUMENTS = {
     Activity.OPEN: Opening,
-    Activity.SEAL: Checkpoint,
+    Activity.SEAL: RunStart,
     Activity.REWIND: Position,
     Activity.CONFIGURE: Configuring,
     Activity.ASK: Question,
-    Activity.OPERATE: Order,
+    Activity.OPERATE: OperationRequest,
 }
 
 
@@ -64,9 +64,9 @@ async def test_histories_decode_to_their_logs_and_their_activities_arguments(rig
         return State.of([item for event in events for item in await reader.items(event)])
 
     assert (await state("idle")).idle
-    assert [call.held for call in (await state("mid-call")).calls.values()] == [False]
-    assert [call.held for call in (await state("awaiting-approval")).calls.values()] == [True]
-    assert [call.held for call in (await state("carried-over")).calls.values()] == [True]
+    assert [call.held for call in (await state("mid-call")).calls.open.values()] == [False]
+    assert [call.held for call in (await state("awaiting-approval")).calls.open.values()] == [True]
+    assert [call.held for call in (await state("carried-over")).calls.open.values()] == [True]
     assert (await state("rolled-over")).closed == "stop"
     assert len(runs(folder, "rolled-over")) > 1 and len(runs(folder, "carried-over")) > 1
     decoded = set()

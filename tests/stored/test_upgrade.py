@@ -17,6 +17,7 @@ from support.rig import until
 SCENES = Path(__file__).parent / "v1-paths"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scene", ["malformed", "malformed-rollover", "later-forms", "repeats"])
 async def test_rejections_replay_when_a_library_words_its_errors_otherwise(scene, tmp_path, monkeypatch):
     def reworded(error):
@@ -29,6 +30,7 @@ async def test_rejections_replay_when_a_library_words_its_errors_otherwise(scene
         await replayer(tmp_path, workflow_runner=UnsandboxedWorkflowRunner()).replay_workflow(history)
 
 
+@pytest.mark.slow
 async def test_old_run_takes_new_rules_at_a_redelivery_and_a_new_default_prompt_with_its_next_input(rig):
     shutil.unpack_archive(SCENES / "left-open.zip", rig.home)
     (rig.home / "server").rename(rig.folder / "server")

@@ -18,15 +18,15 @@ from dawam.session.context.messages import Image, ToolCall
 from dawam.session.context.sizes import CHARACTERS_PER_TOKEN
 from dawam.session.coordinator import Opening
 from dawam.session.errors import UsageError
-from dawam.session.inputs.pending import Screened
+from dawam.session.inputs.pending import Prefetched
 from dawam.session.log.forks import current_branch, fork_beside, rewind, with_sandbox
 from dawam.session.log.items import Responded, used_ids
-from dawam.session.settings.configuration import Site
+from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.settings.fields import Settings
 from dawam.session.settings.resolving import Configuring, Resolver
 from dawam.session.state import State
 from dawam.session.status import Status
-from dawam.session.step_loop import Step, Stepper
+from dawam.session.step_loop import Step, StepLoop
 from dawam.session.subagents.protocol import Diff
 from dawam.session.text import clean
 from dawam.session.turns.asking import Compacting, failure_of, with_omission, with_remedies
@@ -40,7 +40,7 @@ from dawam.translators.tools.view_image import ViewImageTranslator
 from .simulation_rules import Sent, check_complete, check_prefix, check_valid, signatures
 
 BUILT_IN = (BashTranslator(), CancelTranslator(), ViewImageTranslator())
-SITE = Site(host="host-1", workspace="/workspace")
+WORKSPACE_INFO = WorkspaceInfo(host="host-1", workspace="/workspace")
 
 
 def call(name, arguments=None, /, **fields):
@@ -58,9 +58,9 @@ class Simulation:
 
     def __init__(self, *translators, policy=None, unopened=False, **settings):
         """If `unopened`, the first input opens it, as with signal-with-start."""
-        self.stepper = Stepper(Registry())
+        self.step_loop = StepLoop(Registry())
         self.deploy(*BUILT_IN, *translators, policy=policy)
-        self.log, self.now, self.site = [], 1_700_000_000.0, SITE
+        self.log, self.now, self.workspace_info = [], 1_700_000_000.0, WORKSPACE_INFO
         self.requests = []
         """For the model's turns. Those for summaries are not among them."""
         self.starts = Counter()
@@ -69,16 +69,16 @@ class Simulation:
         """Whether settings, checks and forks wait for `worker_answers`."""
         self._dispatched, self._turn, self._batching, self._ids = set(), None, False, itertools.count(1)
         self._ended = set()
-        self.posts = []
+        self.outgoing = []
         """The signals that it has sent."""
-        self.stepper.opening = Opening(settings=settings)
+        self.step_loop.opening = Opening(settings=settings)
         if not unopened:
             self._run()
 
     # The senders
 
     def signal(self, text):
-        self.stepper.mailbox.add(text)
+        self.step_loop.pending_inputs.add(text)
         self._run()
 
     def send(self, payload, id=None, type="external-input", **fields):
@@ -94,7 +94,7 @@ class Simulation:
     def model_says(self, text, *calls, **fields):
         """End the request in flight with a response, and give the ids of its calls."""
         assert self.asking, "no request is in flight"
-        context, made = self._turn.context, self.state.calls_made
+        context, made = self._turn.context, self.state.calls.made
         calls = [ToolCall(name=clean(one.name), arguments=clean(one.arguments)) for one in calls]
         size = context.characters + len(text) + sum(len(one.arguments) for one in calls)
         defaults = {"tokens": size // CHARACTERS_PER_TOKEN, "replay": signatures(context)[-1], "report": context.report}
@@ -109,7 +109,7 @@ class Simulation:
 
     def model_fails(self, message="the key is wrong", kind="permanent", cause="setup"):
         """A transient error stands for one that has outlasted `retry_for`, unless the ladder does not retry it."""
-        was_retried = kind == "transient" and not (cause and self.state.ladder.is_hasty)
+        was_retried = kind == "transient" and not (cause and self.state.turns.recovery.is_hasty)
         failure = failure_of(message, kind, cause, was_retried=was_retried)
         if self.compacting:
             self._end(self._only(Ask), with_omission(failure, self._turn))
@@ -132,7 +132,7 @@ class Simulation:
     def deploy(self, *translators, policy=None, **defaults):
         """From here on, the worker has just these tools, this policy and these defaults."""
         self.defaults = Settings(**{"model": "test:first", "max_turns": 200, "retry_for": 0} | defaults)
-        self.stepper.tools = Registry(translators, policy or {}, self.defaults.system_prompt)
+        self.step_loop.tools = Registry(translators, policy or {}, self.defaults.system_prompt)
 
     def finish(self, call_id, text="done", exit_code=0):
         self.end(call_id, Outcome(output={"text": text, "exit_code": exit_code}))
@@ -151,7 +151,7 @@ class Simulation:
 
     def advance(self, seconds):
         until = self.now + seconds
-        while (due := self.stepper.due) and due <= until and self.now < until:
+        while (due := self.step_loop.due) and due <= until and self.now < until:
             self.now = max(due, self.now + 0.001)
             self._run()
         self.now = max(self.now, until)
@@ -166,25 +166,28 @@ class Simulation:
 
     def roll_over(self):
         """A new run knows only the stored state, and starts again what that wants."""
-        old, self.stepper = self.stepper, Stepper(self.stepper.tools)
-        self.stepper.state, self.stepper.opening = State.model_validate_json(old.state.trimmed().to_json()), old.opening
-        self.stepper.mailbox.put_first(letter.text for letter in old.mailbox.letters)
+        old, self.step_loop = self.step_loop, StepLoop(self.step_loop.tools)
+        self.step_loop.state, self.step_loop.opening = (
+            State.model_validate_json(old.state.trimmed().to_json()),
+            old.opening,
+        )
+        self.step_loop.pending_inputs.put_first(entry.text for entry in old.pending_inputs.entries)
         self._run()
 
     def resume(self, **settings):
         """A start by a client, as after a terminate."""
-        self.stepper.opening = Opening(settings=settings)
+        self.step_loop.opening = Opening(settings=settings)
         self.roll_over()
 
     def fork_beside(self, at, **settings):
         child = copy(self)
-        child.log, child.stepper = [item for item in self.log if item.seq <= at], Stepper(self.stepper.tools)
+        child.log, child.step_loop = [item for item in self.log if item.seq <= at], StepLoop(self.step_loop.tools)
         child.requests, child.starts = [sent for sent in self.requests if sent.turn <= at], Counter()
-        child._dispatched, child.posts = set(), []
+        child._dispatched, child.outgoing = set(), []
         settings = with_sandbox(self.state, settings)
         draft = fork_beside(child.log, "parent", settings, "dawam", self.now, self.state)
         child.log += draft.items
-        child.stepper.state = draft.state
+        child.step_loop.state = draft.state
         child.roll_over()
         return child
 
@@ -192,7 +195,7 @@ class Simulation:
 
     @property
     def state(self):
-        return self.stepper.state
+        return self.step_loop.state
 
     @property
     def asking(self):
@@ -227,7 +230,7 @@ class Simulation:
         return Status.of(self.state)
 
     def answer(self, id):
-        answer = self.state.answer(id)
+        answer = self.state.inputs.answer(id)
         return answer.state, answer.text
 
     def items(self, kind):
@@ -238,38 +241,38 @@ class Simulation:
     def _run(self):
         while not self._batching:
             self._step()
-            self.stepper.drop_unwanted()
-            for key, command in self.stepper.start_wanted().items():
+            self.step_loop.drop_unwanted()
+            for key, command in self.step_loop.start_wanted().items():
                 self._start(key, command)
-            if not self.stepper.has_work:
+            if not self.step_loop.has_work:
                 return
 
     def _step(self):
-        (letters, screening), screened = self.stepper.next_mail(None), Screened()
-        if screening:
-            seen, whole = tuple(used_ids(self.log)), State.of(self.log) if screening.awaited else None
-            answers = {id: whole.answer(id) for id in screening.awaited or () if id in seen}
-            screened = Screened(seen=seen, answers=answers or None)
-        step, _ = self.stepper.decide(letters, screened, self.now, "dawam", lambda: f"operation-{next(self._ids)}")
+        (entries, prefetch), prefetched = self.step_loop.next_inputs(None), Prefetched()
+        if prefetch:
+            seen, whole = tuple(used_ids(self.log)), State.of(self.log) if prefetch.awaited else None
+            answers = {id: whole.inputs.answer(id) for id in prefetch.awaited or () if id in seen}
+            prefetched = Prefetched(seen=seen, answers=answers or None)
+        step, _ = self.step_loop.decide(entries, prefetched, self.now, "dawam", lambda: f"operation-{next(self._ids)}")
         recorded = Step.model_validate_json(step.to_json())
         assert recorded.items == step.items, "an item changed on its way through JSON"
         assert [item.seq for item in step.items] == [self.state.seq + 1 + n for n in range(len(step.items))]
-        self.stepper.commit(recorded)
+        self.step_loop.commit(recorded)
         self.log += recorded.items
-        self.posts += recorded.posts or ()
+        self.outgoing += recorded.outgoing or ()
         self._ended = set()
 
     def _start(self, key, command):
         match command:
             case Ask():
                 self._ask(command)
-            case Operate(job=job, cancel=False) if (job.operation.id, job.since) not in self._dispatched:
-                self._dispatched.add((job.operation.id, job.since))
+            case Operate(open_op=open_op, cancel=False) if (open_op.id, open_op.since) not in self._dispatched:
+                self._dispatched.add((open_op.id, open_op.since))
                 self.starts[command.call_id] += 1
             case Configure() | Check() | Rewind() if not self.slow_worker:
                 self._report(key, self._carry_out(command))
             case Preview() if not self.slow_worker:
-                self._report(key, Diff(state="whole", text=f"+{command.job.operation.file}"))
+                self._report(key, Diff(state="whole", text=f"+{command.open_op.operation.file}"))
 
     def _end(self, key, result):
         self._report(key, result)
@@ -277,10 +280,10 @@ class Simulation:
 
     def _report(self, key, result):
         self._ended = self._ended | {key}
-        self.stepper.ended(key, result)
+        self.step_loop.ended(key, result)
 
     def _of(self, kind):
-        under_way = self.stepper.under_way.items()
+        under_way = self.step_loop.under_way.items()
         return {key: command for key, command in under_way if isinstance(command, kind) and key not in self._ended}
 
     def _only(self, kind):
@@ -290,11 +293,11 @@ class Simulation:
     # The activities
 
     def _ask(self, ask):
-        branch = [item for item in current_branch(self.log) if item.seq <= self.state.turn.seq]
+        branch = [item for item in current_branch(self.log) if item.seq <= self.state.turns.current.seq]
         keep_from = next((item.keep_from for item in reversed(branch) if item.kind == "compaction"), 0)
         self._window = window = [item for item in branch if item.seq >= keep_from]
         configuration = configuration_of(window)
-        if self.state.turn.seq == self.state.seq:
+        if self.state.turns.current.seq == self.state.seq:
             assert configuration == self.state.configuration, "the request is made under stale settings"
         if ask.compaction:
             self._turn = Compacting.of(ask.compaction, self.state).plan(window)
@@ -323,17 +326,20 @@ class Simulation:
         if isinstance(command, Rewind):
             kept = [item for item in self.log if item.seq <= command.seq]
             return rewind(State.of(kept), kept)
-        tools, request = self.stepper.tools, Configuring.of(command, self.state)
+        tools, request = self.step_loop.tools, Configuring.of(command, self.state)
         known = [one.name for one in tools.definitions]
         resolver = Resolver(self.defaults, tools.definitions, tools.deploy, known=known, **self.offer)
         try:
             choice = resolver.choose(request)
-            found = {"host": request.host or self.site.host, "workspace": choice.settings.workspace or SITE.workspace}
-            site = self.site.model_copy(update=found)
+            found = {
+                "host": request.host or self.workspace_info.host,
+                "workspace": choice.settings.workspace or WORKSPACE_INFO.workspace,
+            }
+            workspace_info = self.workspace_info.model_copy(update=found)
             if request.agent:
-                request, _ = resolver.as_agent(request, site)
+                request, _ = resolver.as_agent(request, workspace_info)
                 choice = resolver.choose(request)
-            return resolver.resolve(request, choice, site, None)
+            return resolver.resolve(request, choice, workspace_info, None)
         except UsageError as error:
             return Failure(message=str(error))
 

@@ -6,8 +6,9 @@ import zlib
 from dataclasses import dataclass
 
 from dawam.session.context import conversation
-from dawam.session.context.builder import MAX_IMAGE_BYTES, MAX_IMAGES, Context
+from dawam.session.context.builder import MAX_IMAGE_BYTES, Context
 from dawam.session.context.messages import AssistantMessage, ToolMessage, UserMessage
+from dawam.session.inputs.content import MAX_IMAGES
 from dawam.session.log.items import Remedies, Report
 from dawam.session.settings.fields import Settings
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from dawam.config import Config
 from dawam.local.checkpoints.restore import plan, restore, steps_of
 from dawam.local.checkpoints.scan import Scope
-from dawam.local.checkpoints.timeline import Keeper
+from dawam.local.checkpoints.timeline import SnapshotStore
 
 
 class Bench:
@@ -15,7 +15,7 @@ class Bench:
 
     def __init__(self, workspace, session="s"):
         self.workspace, config = workspace, Config.load()
-        self.keeper = Keeper(config, session)
+        self.keeper = SnapshotStore(config, session)
         self.git = self.keeper.git(workspace)
 
     def sh(self, script):

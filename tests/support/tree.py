@@ -2,7 +2,7 @@
 
 from dawam.session.commands import Spawn, Started
 from dawam.session.coordinator import Opening
-from dawam.session.signals import TreePost
+from dawam.session.signals import TreeSignal
 from dawam.session.subagents.inheritance import inheritance
 from dawam.session.subagents.protocol import Bulletin
 from dawam.translators.tools.agent import AgentTranslator
@@ -42,7 +42,7 @@ class Tree:
     def carry_one(self, pick=lambda moves: moves[0]):
         """Start one child or deliver one signal, and say whether there was any."""
         moves = [(name, key) for name, one in self.sessions.items() for key in one._of(Spawn)]
-        moves += [(name, None) for name, one in self.sessions.items() if one.posts[self._carried[name] :]]
+        moves += [(name, None) for name, one in self.sessions.items() if one.outgoing[self._carried[name] :]]
         if not moves:
             return False
         name, key = pick(moves)
@@ -50,32 +50,32 @@ class Tree:
             self._spawn(name, key)
         else:
             self._carried[name] += 1
-            self._deliver(self.sessions[name], self.sessions[name].posts[self._carried[name] - 1])
+            self._deliver(self.sessions[name], self.sessions[name].outgoing[self._carried[name] - 1])
         return True
 
     def _add(self, name, opening):
         session = Simulation(*self._translators, policy=self._policy, unopened=True)
-        session.offer, session.stepper.opening = self._offer, opening
+        session.offer, session.step_loop.opening = self._offer, opening
         self.sessions[name], self._carried[name] = session, 0
         session._run()
         return session
 
     def _spawn(self, name, key):
         parent = self.sessions[name]
-        settings, brief = inheritance(parent.state, name, parent._of(Spawn)[key].call_id)
-        assert brief.parent.child not in self.sessions, "a child was started twice"
-        self._add(brief.parent.child, Opening(settings=settings, brief=brief))
-        parent._end(key, Started(brief.parent.child))
+        settings, child_arguments = inheritance(parent.state, name, parent._of(Spawn)[key].call_id)
+        assert child_arguments.parent.child not in self.sessions, "a child was started twice"
+        self._add(child_arguments.parent.child, Opening(settings=settings, child_arguments=child_arguments))
+        parent._end(key, Started(child_arguments.parent.child))
 
-    def _deliver(self, sender, post):
-        if not isinstance(post, TreePost):
+    def _deliver(self, sender, signal):
+        if not isinstance(signal, TreeSignal):
             return
-        target, text = self.sessions.get(post.session), post.message.to_json().decode()
+        target, text = self.sessions.get(signal.session), signal.message.to_json().decode()
         if target is None or target.state.closed:
-            sender.stepper.undelivered.append((post, "not found"))
+            sender.step_loop.undelivered.append((signal, "not found"))
             sender._run()
-        elif isinstance(post.message, Bulletin):
-            target.stepper.bulletins.append(text)
+        elif isinstance(signal.message, Bulletin):
+            target.step_loop.bulletins.append(text)
             target._run()
         else:
             target.signal(text)

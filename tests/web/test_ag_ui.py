@@ -252,6 +252,7 @@ async def test_a_bad_run_gets_a_4xx_and_delivers_nothing(rig, caller):
     assert rig.session not in await rig.client.sessions()
 
 
+@pytest.mark.slow
 async def test_a_run_sets_no_prompt_or_context_and_cannot_read_anothers_thread(rig, caller):
     ann, bob = (caller(labels={"user": name + rig.session}, write=True, context="SECRET") for name in ("ann", "bob"))
     rig.provider.script = [Say(calls=[Call("Sleep", {"seconds": 0.3})]), Say("Hello")]

@@ -77,6 +77,7 @@ def mail():
     return mail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("edited", "sent"), [({"to": "bob"}, "bob and nobody"), ({}, "nobody and nobody")])
 async def test_edited_arguments_replace_all_of_the_calls_own(rig, run, mail, edited, sent):
     async with await rig.worker(tools=[mail]):
@@ -133,6 +134,7 @@ async def test_a_tools_result_keeps_its_text_and_its_error_whatever_else_it_has(
     assert [(one.text, bool(one.is_error)) for one in await rig.items("result")] == [(result, bool(error))]
 
 
+@pytest.mark.slow
 async def test_attachments_do_not_put_a_thread_over_the_limit_on_a_body(rig):
     huge = user([text("Read"), media("document", "QUJD" * 100_000)])
     async with mounted(rig.client, max_bytes=100_000) as caller, await rig.worker():

@@ -32,6 +32,7 @@ def followers():
     return [task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__qualname__", "") == "Feed._follow"]
 
 
+@pytest.mark.slow
 async def test_one_stream_lasts_from_before_the_session_through_a_fork_and_a_resume(rig, anyone):
     elsewhere = await rig.connect()
     async with anyone.following(rig.session) as stream, await rig.worker():
@@ -62,6 +63,7 @@ async def test_a_stream_goes_on_through_rollovers_and_a_termination(rig, anyone)
     assert stream.ids == [item.seq for item in await rig.items()]
 
 
+@pytest.mark.slow
 async def test_a_stream_ends_when_its_session_is_removed(rig, anyone):
     async with await rig.worker(), anyone.following(rig.session) as stream:
         await anyone.ask(rig.session, "say One")

@@ -37,6 +37,7 @@ async def assert_kept_out(rig, http, session):
     assert ["cannot read" in text.lower() and "SECRET" not in text for text in reads] == [True, True]
 
 
+@pytest.mark.slow
 async def test_a_session_that_text_starts(rig, ann):
     await assert_kept_out(rig, ann, rig.session)
     assert (await folder_of(rig)).parent == rig.workspace / "dawam-sessions"

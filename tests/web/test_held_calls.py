@@ -48,6 +48,7 @@ def granted(caller):
     return lambda grants: caller(sessions=True, write=True, grants=grants)
 
 
+@pytest.mark.slow
 @needs_sandbox
 @pytest.mark.parametrize("path", [ONE, pytest.param(f"{ONE}/{ONE}", marks=pytest.mark.slow)])
 async def test_only_a_caller_with_the_grant_lets_a_command_leave(rig, granted, path):
@@ -113,6 +114,7 @@ async def test_an_interrupt_says_that_it_leaves_and_resuming_takes_the_grant(rig
     assert (done["outcome"], has_left(rig)) == ({"type": "success"}, True)
 
 
+@pytest.mark.slow
 async def test_an_interrupt_the_status_and_the_events_have_the_diff(rig, granted):
     clerk, customer = granted(CLERK), granted(())
     async with await rig.worker(policy={"Write": "ask"}):

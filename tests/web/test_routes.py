@@ -106,6 +106,7 @@ async def test_another_sites_page_is_refused_though_it_has_the_login(rig):
             assert "access-control-allow-origin" not in response.headers
 
 
+@pytest.mark.slow
 async def test_the_description_has_every_route_and_none_is_open_to_a_stranger(rig, caller):
     anyone = caller(labels={"test": rig.session}, write=True)
     described, stranger = (await anyone.get("/openapi.json")).json(), caller()
@@ -157,6 +158,7 @@ async def test_an_operator_finds_a_held_call_and_approves_it(rig):
         assert (late["state"], late["cause"]) == ("rejected", "approved") and "already approved" in late["text"]
 
 
+@pytest.mark.slow
 async def test_the_list_comes_in_pages(rig, caller):
     async with await rig.worker():
         for name in "abc":
@@ -176,6 +178,7 @@ async def test_the_list_comes_in_pages(rig, caller):
     assert await until(listed)
 
 
+@pytest.mark.slow
 async def test_without_the_extra_the_package_imports_and_says_what_to_install(rig):
     program = """
 import sys

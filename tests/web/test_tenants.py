@@ -76,6 +76,7 @@ async def test_in_the_manuals_app_a_customer_cannot_approve_their_own_refund(rig
     assert (await rig.items("control"))[0].control.by == "clerk"
 
 
+@pytest.mark.slow
 async def test_anothers_session_and_its_subagent_are_not_seen_listed_or_written(rig, user):
     ann, bob, child = user("ann"), user("bob", grants=GRANTS), f"{rig.session}/call00001"
     async with await rig.worker(expose=["Agent"]):
@@ -93,6 +94,7 @@ async def test_anothers_session_and_its_subagent_are_not_seen_listed_or_written(
     assert "Send to" in (await ann.say(child, "Hi")).json()["error"]
 
 
+@pytest.mark.slow
 async def test_functions_choose_by_the_real_root_and_not_by_the_look_of_an_id(rig, caller):
     async def is_mine(session):
         return session == rig.session
@@ -126,6 +128,7 @@ async def start(http, session, input_id):
     return (await http.post(at(session, "inputs"), params={"new": True}, json=signal)).status_code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grants", [(), {"workspace"}])
 async def test_of_those_who_want_one_name_for_a_new_session_one_gets_it_and_may_retry(rig, caller, user, grants):
     anyone = caller(sessions=True, write=True, grants=grants)
@@ -146,6 +149,7 @@ async def test_a_start_that_broke_off_before_its_text_can_be_sent_again(rig, any
     assert [await start(anyone, rig.session, one) for one in ("other", "mine")] == [409, 202]
 
 
+@pytest.mark.slow
 async def test_a_fork_that_keeps_the_settings_changes_none_without_its_grant(rig, user):
     ann = user("ann", grants={"fork"})
     async with await rig.worker():
@@ -171,6 +175,7 @@ async def test_a_stream_ends_with_no_item_once_the_session_is_anothers(rig, user
         assert (await own.sees("error"))["status"] == 404
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["call00001", "call00001/call00001"])
 async def test_a_customer_answers_a_question_and_may_send_that_again(rig, user, path):
     ann, question = user("ann"), 'call AskUser {"question": "Which?"}'
@@ -182,6 +187,7 @@ async def test_a_customer_answers_a_question_and_may_send_that_again(rig, user, 
             assert "Blue" in (await ann.settled(rig.session, sent))["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["call00001", pytest.param("call00001/call00001", marks=pytest.mark.slow)])
 async def test_a_customer_cannot_give_a_webhooks_result_early_or_late(rig, user, path):
     ann, hook = user("ann"), user("ann", grants={"result"})
@@ -199,6 +205,7 @@ async def test_a_customer_cannot_give_a_webhooks_result_early_or_late(rig, user,
         assert (await ann.settled(rig.session, sent))["state"] == "answered"
 
 
+@pytest.mark.slow
 async def test_a_fork_from_before_the_labels_is_still_the_callers(rig, user):
     ann, new = user("ann", grants={"fork"}), f"{rig.session}-new"
     async with await rig.worker():

@@ -125,7 +125,7 @@ class Judge:
 
     @cached_property
     def _sources(self) -> list[Source]:
-        kept = self.given.replacing(self.session.get("host_rules")), self.session.get("workspace_rules")
+        kept = self.given.replacing(self.session.get("worker_rules")), self.session.get("workspace_rules")
         others = [Source(lists.policy, lists.allow or ()) for lists in kept if lists]
         return [self.host, *others, Source.of(self.session)]
 

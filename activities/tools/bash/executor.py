@@ -20,7 +20,7 @@ from dawam.store.blobs.disk import read_if_present, write_atomically
 from dawam.store.blobs.room import with_room
 from dawam.translators.tools.bash import Bash, Printed
 
-from .output_buffer import Printout
+from .output_buffer import OutputBuffer
 from .supervisor.request import Request
 from .supervisor.starting import start_supervisor
 
@@ -95,7 +95,7 @@ class BashExecutor:
             return Outcome.model_validate_json(stored)
         # On the wire the call has the provider's id, so only this text tells the model which one BashOutput takes.
         printout, state = (
-            Printout(claim.folder, operation.id),
+            OutputBuffer(claim.folder, operation.id),
             f"still running in the background as {assignment.call_id}",
         )
         while not claim.output.exists():  # noqa: ASYNC110
@@ -148,7 +148,7 @@ class BashExecutor:
     def _outcome(
         self, claim: Claim, state: FinalState, error: str | None, total: int = 0, exit_code: int | None = None
     ) -> Outcome:
-        printout = Printout(claim.folder, claim.operation_id)
+        printout = OutputBuffer(claim.folder, claim.operation_id)
         shown_path = OUTPUT_FOLDER / claim.output.name if claim.path("sandboxed").exists() else claim.output
         is_in_background = claim.path("early").exists()
         text = printout.unseen()[1] if is_in_background else printout.whole(total, shown_path)

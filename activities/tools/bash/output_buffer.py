@@ -22,7 +22,7 @@ _CONTEXT_BYTES = 2**16
 _LONGEST_LINE = 1000
 
 
-class Printout:
+class OutputBuffer:
     """Positions count all the bytes that were printed, whether or not they were kept."""
 
     def __init__(self, folder: Path, operation_id: str) -> None:

@@ -10,7 +10,7 @@ from dawam.session.calls.operations import Operation, Outcome
 from dawam.store.blobs.disk import read_if_present
 from dawam.translators.tools.bash import BASH_INPUT, BASH_OUTPUT
 
-from .output_buffer import Printout
+from .output_buffer import OutputBuffer
 
 _REPLY_SECONDS = 2.0
 _ENDED = "The command has ended, or runs on another host."
@@ -21,7 +21,7 @@ class BashOutputExecutor:
     versions = (1,)
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
-        return await _look(Printout(*_subject(context)))
+        return await _look(OutputBuffer(*_subject(context)))
 
 
 class BashInputExecutor:
@@ -42,7 +42,7 @@ class BashInputExecutor:
             way_on = "Start it again" if sandbox.is_strict else "Set `unsandboxed`, and the user will be asked"
             raise ToolError(f"Not typed: the command began outside the sandbox that now holds. {way_on}.")
         _type(folder / f"{command}.keys", str(operation.input))
-        printout = Printout(folder, command)
+        printout = OutputBuffer(folder, command)
         await printout.pauses(_REPLY_SECONDS)
         return await _look(printout)
 
@@ -67,7 +67,7 @@ def _type(keys: Path, text: str) -> None:
         os.close(pipe)
 
 
-async def _look(printout: Printout) -> Outcome:
+async def _look(printout: OutputBuffer) -> Outcome:
     if (text := await printout.look()) is None:
         return Outcome(output="[It has ended. Its last output follows]")
     gap = "" if text.endswith("\n") else "\n"

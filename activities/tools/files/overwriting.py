@@ -1,7 +1,7 @@
 """What `Write` makes of a file. It is refused wherever it would erase something that the model has not seen.
 
-session/calls/files_read.py says what the model knows. A file that it knows nothing of may be replaced only if nobody has
-touched it since the session began, and if the log can keep all of its text.
+session/calls/files_read.py says what the model knows. A file that it knows nothing of may be replaced only if nobody
+has touched it since the session began, and if the log can keep all of its text.
 """
 
 from codecs import BOM_UTF8

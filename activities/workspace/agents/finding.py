@@ -5,7 +5,7 @@ from pathlib import Path
 from dawam.activities.sandbox.sandbox import Sandbox
 from dawam.activities.tools.files.reading import Bounds, UnusableFileError
 from dawam.activities.workspace.front_matter import split
-from dawam.activities.workspace.search_paths import Shelves, checked_name
+from dawam.activities.workspace.search_paths import SearchPaths, checked_name
 from dawam.session.settings.configuration import AgentDefinition
 from dawam.session.text import clean
 
@@ -22,7 +22,7 @@ def discover_agents(
     workspace: Path, sandbox: Sandbox | None, *, confined: bool = False, personal: bool = True
 ) -> tuple[tuple[AgentDefinition, ...], tuple[str, ...]]:
     """The agents that files define, by name, and warnings."""
-    shelves = Shelves("agents", workspace, Bounds(sandbox, confined, personal))
+    shelves = SearchPaths("agents", workspace, Bounds(sandbox, confined, personal))
     found = _scan(shelves)
     agents, room = [], MAX_TOTAL_BYTES
     for name in shelves.listed(list(found)):
@@ -39,7 +39,7 @@ def discover_agents(
     return tuple(sorted(agents, key=lambda agent: agent.name)), tuple(shelves.warnings)
 
 
-def _scan(shelves: Shelves) -> dict[str, tuple[Path, AgentFile]]:
+def _scan(shelves: SearchPaths) -> dict[str, tuple[Path, AgentFile]]:
     found = {}
     for path, bounds in shelves.files(lambda path: path.suffix.lower() == ".md"):
         name, described = clean(path.stem), False

@@ -24,7 +24,7 @@ def status_lines(session: str, state: State, link: str | None, model: str | None
             "Tools": ", ".join(tool.name for tool in configuration.tools),
             "Approvals": json.dumps(settings.approvals, ensure_ascii=False) if settings.approvals else None,
             "Allowed": ", ".join(settings.allow or ()),
-            "Host's rules": _rules(configuration.host_rules),
+            "Host's rules": _rules(configuration.worker_rules),
             "Files' rules": _rules(configuration.workspace_rules),
             "Used": usage_line(state),
         }

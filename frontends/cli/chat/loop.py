@@ -90,7 +90,7 @@ def _call_id(word: str) -> str:
 class _Chat:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._follower = Follower(target.connection.logs, target.session, target.tail)
+        self._follower = Follower(target.connection.logs, target.session, target.view)
         self._narrator = Narrator(State(), lambda call_id: f"/show {call_id.removeprefix('call').lstrip('0')}")
         self._requests = Requests(target.connection, self._follower, self._print_requests)
         self._printed: set[Request] = set()
@@ -112,7 +112,7 @@ class _Chat:
         target = self._target
         link = target.connection.link(target.session)
         self._screen.print(Line(f"Session {target.session}" + (f" · Temporal UI: {link}" if link else ""), "dim"))
-        self._show(current_branch(await target.connection.logs.read(target.tail)), _RECALLED_LINES)
+        self._show(current_branch(await target.connection.logs.read(target.view)), _RECALLED_LINES)
         with self._screen:
             if self._settings and not self._follower.state.idle:
                 await target.send(sending.control(inbox.ChangeSettings(settings=self._settings)))
@@ -224,10 +224,10 @@ class _Chat:
         model = state.configuration.model if state.configuration else self._target.model
         if self._requests.is_halted:
             return "", [*lines, Line(f"stopped · {model} · Ctrl-D leaves · /help", "dim")]
-        hurry = "Ctrl-S sends now" if self._messages and state.turn else None
+        hurry = "Ctrl-S sends now" if self._messages and state.turns.current else None
         hints = [model, hurry, None if state.idle else "Esc interrupts", "Ctrl-D leaves", "/help"]
         lines += [*activity(state, live.output), Line(" · ".join(filter(None, hints)), "dim")]
-        return live.text if state.turn and state.turn.number == live.turn else "", lines
+        return live.text if state.turns.current and state.turns.current.number == live.turn else "", lines
 
     def _take(self, text: str) -> None:
         if text and self._answer_undo(text):
@@ -238,7 +238,7 @@ class _Chat:
             raise UsageError(f"{self._held()[0]} came up after you began to type. Read it, and answer again")
         match words:
             case []:
-                if self._screen.is_urgent and self._messages and self._follower.state.turn:
+                if self._screen.is_urgent and self._messages and self._follower.state.turns.current:
                     # An input cannot be changed once it is sent, but the request that this one starts has both.
                     self._say(_HURRY)
             case _ if text.startswith("!") and not question:

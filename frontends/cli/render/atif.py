@@ -1,8 +1,8 @@
 """A log as a trajectory in Harbor's Agent Trajectory Interchange Format.
 
-Steps are in the order in which the model learnt of things, as in `session/context/conversation.py`. So a call that outlasts
-the next turn has its placeholder as its result. The real one comes in a later step, which names the call in `extra`,
-since ATIF lets `source_call_id` name only a call of the same step.
+Steps are in the order in which the model learnt of things, as in `session/context/conversation.py`. So a call that
+outlasts the next turn has its placeholder as its result. The real one comes in a later step, which names the call in
+`extra`, since ATIF lets `source_call_id` name only a call of the same step.
 
 Each field is picked by name. No record is copied whole, because settings and operations hold the `context`.
 """
@@ -57,9 +57,9 @@ class Translation:
             version=self.version,
             model_name=state.configuration.model if state.configuration else None,
             tool_definitions=[_definition(tool) for tool in reader.tools.values()] or None,
-            extra={"agent": state.parent.agent} if state.parent and state.parent.agent else None,
+            extra={"agent": state.tree.parent.agent} if state.tree.parent and state.tree.parent.agent else None,
         )
-        spent = state.spent
+        spent = state.budget.spent
         totals = _some(
             total_prompt_tokens=spent.input_tokens,
             total_completion_tokens=spent.output_tokens,

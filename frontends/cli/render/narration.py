@@ -34,7 +34,7 @@ class Narrator:
     def __init__(self, state: State, where: Callable[[str], str] | None = None) -> None:
         """`where` says how to see all of a call's result."""
         self._where = where
-        self._calls = {call_id: (call.preview, call.started) for call_id, call in state.calls.items()}
+        self._calls = {call_id: (call.preview, call.started) for call_id, call in state.calls.open.items()}
         self._heard: dict[str, set[Line]] = {}
         """What the last bulletin of each agent said."""
         self._model = state.configuration.model if state.configuration else None
@@ -167,12 +167,12 @@ def _waiting(on: str, what: str | None, until: float | None) -> str:
 
 
 def _call_row(call: CallStatus, state: State) -> Line:
-    own, what = state.calls.get(call.call_id), f"{call.tool}: {call.preview}"
-    if call.unsandboxed or (own and any(job.operation.unsandboxed for job in own.jobs)):
+    own, what = state.calls.open.get(call.call_id), f"{call.tool}: {call.preview}"
+    if call.unsandboxed or (own and any(open_op.operation.unsandboxed for open_op in own.operations)):
         what = f"{call.tool}: {UNSANDBOXED_MARK} {call.preview}"
     doing = duration(time.time() - call.started, 0)
     if call.waits_for == "agent":
-        task, agent = own.errand if own else (call.preview, None)
+        task, agent = own.subagent_task if own else (call.preview, None)
         what = " · ".join(filter(None, [f"{agent or call.tool}: {one_line(task, 24)}", call.detail]))
     elif call.waits_for:
         doing = _waiting(call.waits_for, call.detail, call.until)
@@ -197,8 +197,9 @@ def activity(state: State, output: Mapping[str, str] | None = None) -> list[Line
             lines += output_lines(printed[call.call_id])[0 if is_newest else -1 :]
     if len(calls) > _SHOWN_CALLS:
         lines.append(Line(f"  and {len(calls) - _SHOWN_CALLS} more", "cyan"))
-    if state.turn:
-        doing = f"{'compacting' if state.turn.compaction else 'thinking'} {duration(now - state.turn.at, 0)}"
+    if state.turns.current:
+        turn = state.turns.current
+        doing = f"{'compacting' if turn.compaction else 'thinking'} {duration(now - turn.at, 0)}"
     else:
         doing = "idle" if state.idle else "waiting"
     return [*lines, Line(f"{doing} · {usage_line(state)}", "dim")]

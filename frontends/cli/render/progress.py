@@ -108,7 +108,7 @@ class Progress:
         self._live = live
 
     def answer(self, text: str) -> None:
-        if self._follower.state.turns:
+        if self._follower.state.turns.count:
             note(usage_line(self._follower.state))
         if self._json:
             return
@@ -122,7 +122,9 @@ class Progress:
 
     def _now(self) -> tuple[str, list[Line]]:
         state, live = self._follower.state.draft(), self._live
-        return live.text if state.turn and state.turn.number == live.turn else "", activity(state, live.output)
+        return live.text if state.turns.current and state.turns.current.number == live.turn else "", activity(
+            state, live.output
+        )
 
     def _print(self, line: Line) -> None:
         if self._display:

@@ -135,10 +135,10 @@ class Requests:
     async def _look_up(self, session: str, call_id: str) -> tuple[str | None, str | None]:
         """A call's arguments, and the name of the agent that made it."""
         logs = self._connection.logs
-        tail = await logs.tail(session)
-        responses = (item for item in reversed(await logs.read(tail)) if isinstance(item, Responded))
+        view = await logs.view(session)
+        responses = (item for item in reversed(await logs.read(view)) if isinstance(item, Responded))
         made = (call.arguments for item in responses for call in item.calls or () if call.id == call_id)
-        return next(made, None), tail.state.parent.agent if tail.state.parent else None
+        return next(made, None), view.state.tree.parent.agent if view.state.tree.parent else None
 
 
 def card_lines(call: CallStatus, arguments: Mapping[str, object] | None, session: str) -> list[Line]:

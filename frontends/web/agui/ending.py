@@ -31,7 +31,7 @@ def ending(
     waiting = {call.call_id for call in calls if call.waits_for}
     for one in sent:
         if isinstance(one.payload, inbox.CallControl):
-            verdict = state.answer(one.id)
+            verdict = state.inputs.answer(one.id)
             if verdict.state == "pending":
                 return None
             # If the call has moved on, someone else has decided first, and the run shows what came of that.
@@ -40,7 +40,7 @@ def ending(
 
     interrupts = [_interrupt(call) for call in calls if _is_interrupt(call, caller)]
     pending = [call.call_id for call in calls if call.waits_for == "client" and caller.may_answer(call)]
-    answers = [interim_answer(state, input_id) or state.answer(input_id) for input_id in awaited]
+    answers = [interim_answer(state, input_id) or state.inputs.answer(input_id) for input_id in awaited]
     states = {answer.state for answer in answers}
     too_soon = [call for call in calls if _is_interrupt(call, caller) and diff_wait.holds_back(call)]
     if too_soon or "pending" in states or ("waiting" in states and not (interrupts or pending)):

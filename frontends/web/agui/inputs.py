@@ -26,7 +26,9 @@ def latest_messages(run: ag.RunAgentInput, state: State) -> list[ag.UserMessage]
     latest = [message for message in since if isinstance(message, ag.UserMessage)]
     # A client keeps a message that was refused, and it must not fail every later run.
     return [
-        one for one in latest if one is latest[-1] or not (_is_blank(one) or state.answer(one.id).state == "rejected")
+        one
+        for one in latest
+        if one is latest[-1] or not (_is_blank(one) or state.inputs.answer(one.id).state == "rejected")
     ]
 
 
@@ -51,7 +53,7 @@ async def inputs_of(run: ag.RunAgentInput, state: State, warnings: list[str]) ->
     signals += [
         {"id": one.id, "type": "external-input", "payload": await user_content(one, warnings), "overrides": overrides}
         for one in latest_messages(run, state)
-        if not state.has_seen(one.id)
+        if not state.inputs.has_seen(one.id)
     ]
     return [inbox.read_input(json.dumps(signal)) for signal in signals]
 
@@ -89,4 +91,4 @@ def is_clients(call: CallStatus | None) -> bool:
 
 def _was_made(path: str, state: State) -> bool:
     number = re.fullmatch(r"call([0-9]{5,12})(/.+)?", path)
-    return number is not None and 0 < int(number[1]) <= state.calls_made
+    return number is not None and 0 < int(number[1]) <= state.calls.made

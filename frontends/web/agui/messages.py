@@ -56,7 +56,7 @@ class Thread:
     def __init__(self, mirror: Mirror, path: str | None = None) -> None:
         self.mirror = mirror
         self.path = path
-        self.errands: dict[str, Any] = {}
+        self.subagent_tasks: dict[str, Any] = {}
         """The task and the agent of each `Agent` call."""
         self._turn: log.Turn | None = None
         self._of_client: set[str] = set()
@@ -124,7 +124,7 @@ class Thread:
                 reply_id, self._turn = self._id(self._turn or item), None
                 return self._cut_off(reply_id, item)
             case log.Translated(operations=(operation,)) if operation.type == AGENT:
-                self.errands[item.call_id] = operation.input
+                self.subagent_tasks[item.call_id] = operation.input
             case log.Waiting() if item.wait.on == "client":
                 self._of_client.add(item.call_id)
             case log.Received() if not self.path:

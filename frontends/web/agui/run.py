@@ -91,7 +91,7 @@ async def _events(
     diff_wait = DiffWait(changed.set)
     exchange.stack.callback(diff_wait.close)
     # An id that was rejected before still has that verdict, until the session has read it again.
-    unread = {one.id for one in sent if not state.has_seen(one.id)}
+    unread = {one.id for one in sent if not state.inputs.has_seen(one.id)}
     root = _Member(exchange, changed, run.thread_id, Thread(Mirror(run.messages)))
     late = LateDecisions(run, names_approver=exchange.caller.access.details)
     for warning in warnings:
@@ -115,7 +115,7 @@ async def _events(
         for item in news:
             state.apply(item)
         rejected = {item.id for item in news if isinstance(item, log.Rejected)}
-        unread = {input_id for input_id in unread - rejected if not state.has_seen(input_id)}
+        unread = {input_id for input_id in unread - rejected if not state.inputs.has_seen(input_id)}
         async for event in root.take(news):
             yield event
         for event in root.thread.add(late.notices(news, state)):
@@ -140,8 +140,8 @@ def _awaited(run: ag.RunAgentInput, state: State, sent: Sequence[inbox.Input]) -
     if own and not any(isinstance(one, inbox.ControlInput) for one in sent):
         return own
     # With nothing under way, this may be a run that was sent again after its work had ended.
-    seen = [one.id for one in run.messages if isinstance(one, ag.UserMessage) and state.has_seen(one.id)]
-    return [*state.unanswered, *state.queued, *own] or seen[-1:]
+    seen = [one.id for one in run.messages if isinstance(one, ag.UserMessage) and state.inputs.has_seen(one.id)]
+    return [*state.inputs.unanswered, *state.inputs.queued, *own] or seen[-1:]
 
 
 class _Member:
@@ -224,14 +224,14 @@ class _Member:
         self._reading.close()
 
     def _start(self, item: log.Spawned) -> ag.SubagentStartedEvent:
-        path, errand = self.thread.path_of(item.call_id), self.thread.errands[item.call_id]
+        path, subagent_task = self.thread.path_of(item.call_id), self.thread.subagent_tasks[item.call_id]
         self._children[item.call_id] = _Member(
             self._exchange, self._changed, item.session, Thread(self.thread.mirror, path)
         )
         return ag.SubagentStartedEvent(
             subagent_run_id=path,
-            name=errand.get("agent") or "agent",
-            description=errand["task"],
+            name=subagent_task.get("agent") or "agent",
+            description=subagent_task["task"],
             parent_tool_call_id=path,
             parent_subagent_run_id=self.thread.path,
         )

@@ -55,7 +55,7 @@ if __name__ == "__main__":
     # Without `site`, Python does not know where Dawam is installed.
     package = sys.modules["dawam"] = types.ModuleType("dawam")
     package.__path__ = [str(Path(__file__).parents[4])]
-    from .supervising import supervise
+    from dawam.activities.tools.bash.supervisor.supervising import supervise
 
     serve(supervise)
     os._exit(0)

@@ -1,0 +1,24 @@
+"""The context's part of a session's state: how large the next request will be, and whether to compact first."""
+
+from dawam.session.log import items as log
+from dawam.session.log.items import CompactionCause
+from dawam.session.record import StatePart
+
+
+class ContextState(StatePart):
+    tokens: int = 0
+    """The size of the last request and its response."""
+    unsent_tokens: int = 0
+    """An estimate of what the next request adds to that."""
+    compaction: CompactionCause | None = None
+    """Why a compaction is due, if one is."""
+    just_compacted: bool = False
+    """A compaction was made or skipped since the model's last turn, so the next turn must not wait for another."""
+    date: str | None = None
+    """The latest date that a note has told the model, while its context still holds that note."""
+
+    def send(self) -> None:
+        self.tokens, self.unsent_tokens = self.tokens + self.unsent_tokens, 0
+
+    def compacted(self, item: log.Compacted) -> None:
+        self.tokens, self.just_compacted, self.date = item.tokens, True, None
