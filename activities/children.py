@@ -2,7 +2,7 @@
 
 from temporalio import activity
 
-from dawam.session.signals import bulletin_of
+from dawam.session.subagents.messages import bulletin_of
 from dawam.store.log.reader import Logs
 from dawam.workflows.payloads import WORKFLOW, Activity, ChildStatus, FindChild
 

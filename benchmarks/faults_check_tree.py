@@ -6,8 +6,8 @@ from collections import Counter
 
 from faults_clerk import SENT
 
-from dawam.session.signals import relayed_id
 from dawam.session.state import State
+from dawam.session.subagents.messages import relayed_id
 from dawam.session.subagents.protocol import TASK
 
 _CALL_ACTIONS = ("approve", "deny", "result")

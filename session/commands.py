@@ -44,7 +44,7 @@ class Check(Record):
 @dataclass(frozen=True)
 class Operate:
     call_id: str
-    open_op: OpenOperation
+    open_operation: OpenOperation
     cancel: bool
     summary: str
     in_background: bool = False
@@ -55,7 +55,7 @@ class Preview:
     """Ask the host how a held call would change its file."""
 
     call_id: str
-    open_op: OpenOperation
+    open_operation: OpenOperation
 
 
 @dataclass(frozen=True)
@@ -162,10 +162,10 @@ def commands(state: State) -> dict[str, Command]:
     if state.forking and isinstance(state.forking.control, ForkAt) and not state.calls.are_ending:
         wanted[f"fork {state.forking.seq}"] = Rewind(state.forking.control.at)
     for operate in _operations(state)[:MAX_RUNNING_OPERATIONS]:
-        wanted[f"operation {operate.open_op.id} {operate.open_op.since} {operate.cancel}"] = operate
+        wanted[f"operation {operate.open_operation.id} {operate.open_operation.since} {operate.cancel}"] = operate
     for call_id in [call_id for call_id, call in state.calls.open.items() if call.awaits_diff][:_MOST_PREVIEWS]:
-        open_op = state.calls.open[call_id].operations[0]
-        wanted[f"diff {open_op.id}"] = Preview(call_id, open_op)
+        open_operation = state.calls.open[call_id].operations[0]
+        wanted[f"diff {open_operation.id}"] = Preview(call_id, open_operation)
     for call_id, call in state.calls.open.items():
         if call.child and call.child.granted and call.waiting_operation:
             operation = call.waiting_operation.id
@@ -179,19 +179,25 @@ def commands(state: State) -> dict[str, Command]:
 def _operations(state: State) -> list[Operate]:
     """Those to watch or cancel now."""
     sent = [
-        Operate(call_id, open_op, call.cancelling, f"{call.tool}: {call.preview}", calls is state.calls.background)
+        Operate(
+            call_id, open_operation, call.cancelling, f"{call.tool}: {call.preview}", calls is state.calls.background
+        )
         for calls in (state.calls.open, state.calls.background)
         for call_id, call in calls.items()
-        for open_op in call.operations
-        if open_op.host and not (open_op.outcome or open_op.wait) and not _follows_a_change(state, call_id, open_op)
+        for open_operation in call.operations
+        if open_operation.host
+        and not (open_operation.outcome or open_operation.wait)
+        and not _follows_a_change(state, call_id, open_operation)
     ]
-    first_in_order = min((one.open_op.since for one in sent if one.open_op.operation.in_order), default=math.inf)
-    return [one for one in sent if one.open_op.since <= first_in_order or one.cancel or one.in_background]
+    first_in_order = min(
+        (one.open_operation.since for one in sent if one.open_operation.operation.in_order), default=math.inf
+    )
+    return [one for one in sent if one.open_operation.since <= first_in_order or one.cancel or one.in_background]
 
 
-def _follows_a_change(state: State, call_id: str, open_op: OpenOperation) -> bool:
+def _follows_a_change(state: State, call_id: str, open_operation: OpenOperation) -> bool:
     """Whether an earlier call of the same response has yet to change the same file."""
-    if not open_op.operation.file or state.calls.open[call_id].cancelling:
+    if not open_operation.operation.file or state.calls.open[call_id].cancelling:
         return False
     earlier = [state.calls.open[other] for other in takewhile(lambda other: other != call_id, state.calls.open)]
     operations = [
@@ -200,7 +206,7 @@ def _follows_a_change(state: State, call_id: str, open_op: OpenOperation) -> boo
         if call.turn == state.calls.open[call_id].turn and not call.ended
         for one in call.operations
     ]
-    return any(one.operation.file == open_op.operation.file and not one.outcome for one in operations)
+    return any(one.operation.file == open_operation.operation.file and not one.outcome for one in operations)
 
 
 def pending_check(state: State) -> Check | None:
@@ -221,9 +227,9 @@ def pending_change(state: State) -> Configure | None:
         return Configure(*change, state.overrides)
     if settings.requested is not None and (state.busy or state.context.compaction):
         return Configure(None, settings.requested, state.overrides)
-    if entry := queue.to_resolve(state):
-        patch = settings.to_resolve(settings.sent_with(entry.input))
-        return Configure(entry.input.id, patch, queue.overrides_of(state, entry.input))
+    if queued := queue.to_resolve(state):
+        patch = settings.to_resolve(settings.sent_with(queued.input))
+        return Configure(queued.input.id, patch, queue.overrides_of(state, queued.input))
     if (overrides := queue.to_unsuspend(state)) is not None:
         return Configure(None, settings.requested or {}, overrides)
     if state.has_old_deploy and state.busy:

@@ -29,8 +29,9 @@ from pydantic import Field
 from .budget import spending
 from .budget.limits import limit_reached
 from .calls import background
-from .calls.lifecycle import Calls, Tools
+from .calls.lifecycle import Calls
 from .calls.operations import Outcome
+from .calls.tools import Tools
 from .commands import (
     Ask,
     Check,
@@ -63,9 +64,10 @@ from .log.gaps import Loss, record_gap
 from .record import Record
 from .settings import restrictions
 from .settings.fields import SettingsPatch
-from .signals import OutgoingSignal, ReplySignal, to_children, to_parent
+from .signals import OutgoingSignal, ReplySignal
 from .state import State
 from .subagents.children import Children
+from .subagents.messages import to_children, to_parent
 from .subagents.protocol import Bulletin, ChildArguments, ChildLimits, Diff
 from .turns import repeats
 from .turns.lifecycle import MAX_NUDGES, Turns
@@ -102,16 +104,16 @@ class Coordinator:
     """One step. It works on a copy of the state, and leaves its decisions in `items`."""
 
     def __init__(self, state: State, now: float, tools: Tools, new_id: Callable[[], str], session: str) -> None:
-        self._log = Draft(state, now)
-        self._state = self._log.state
-        self._calls = Calls(self._log, tools, new_id, session)
-        self._admission = Admission(self._log, self._calls, tools)
-        self._turns = Turns(self._log, self._calls)
-        self._children = Children(self._log, self._calls, self._admission)
-        self._replies = Replies(self._log)
+        self._draft = Draft(state, now)
+        self._state = self._draft.state
+        self._calls = Calls(self._draft, tools, new_id, session)
+        self._admission = Admission(self._draft, self._calls, tools)
+        self._turns = Turns(self._draft, self._calls)
+        self._children = Children(self._draft, self._calls, self._admission)
+        self._replies = Replies(self._draft)
         self._has_parent, self._is_orphan = state.tree.answers_to_parent, False
-        self._now = self._log.now
-        self.items = self._log.items
+        self._now = self._draft.now
+        self.items = self._draft.items
         self.outcome = self._state
         """The state with those items."""
 
@@ -125,11 +127,11 @@ class Coordinator:
         """
         state, incoming, loss = self._state, list(incoming), opening.loss or Loss()
         if opening.child_arguments and not state.seq:
-            self._log.add(log.Opened(task_queue=task_queue, settings=opening.settings))
+            self._draft.add(log.Opened(task_queue=task_queue, settings=opening.settings))
             self._children.begin(opening.child_arguments)
             self._has_parent = True
             if opening.gap:
-                record_gap(self._log, self._calls, loss)
+                record_gap(self._draft, self._calls, loss)
             return incoming
         new = [
             index for index, one in enumerate(incoming) if is_new(state, one, seen) and not isinstance(one, ChildLimits)
@@ -151,15 +153,15 @@ class Coordinator:
         # A request that is aborted counts by that item.
         is_sent_again = state.turns.current and not opening.gap and not (new and _is_fork(incoming[new[0]]))
         cut_off = spending.estimate(state) if is_sent_again else loss.spent
-        self._log.add(log.Opened(task_queue=task_queue, settings=settings, cut_off=cut_off))
+        self._draft.add(log.Opened(task_queue=task_queue, settings=settings, cut_off=cut_off))
         if state.turns.current and is_sent_again and (spent := spending.budget_spent(state, state.overrides)):
-            self._log.add(log.Aborted(cause="error", message=spent, turn=state.turns.current.number))
+            self._draft.add(log.Aborted(cause="error", message=spent, turn=state.turns.current.number))
         if opening.gap:
-            record_gap(self._log, self._calls, loss)
+            record_gap(self._draft, self._calls, loss)
         return incoming
 
-    def hear(self, bulletin: Bulletin) -> None:
-        self._children.hear(bulletin)
+    def take_bulletin(self, bulletin: Bulletin) -> None:
+        self._children.take_bulletin(bulletin)
 
     def undelivered(self, signal: OutgoingSignal, why: str) -> None:
         if isinstance(signal, ReplySignal):
@@ -197,7 +199,7 @@ class Coordinator:
 
     def _take(self, incoming: Incoming, seen: Container[str]) -> None:
         if isinstance(incoming, ChildLimits):
-            self._children.obey(incoming)
+            self._children.apply_limits(incoming)
         elif is_new(self._state, incoming, seen):
             self._admission.take(incoming)
 
@@ -209,7 +211,10 @@ class Coordinator:
         only_grace_holds_turn = (state.wants_turn or state.context.compaction) and not _is_held_up(state)
         grace = _grace_ends(state) if only_grace_holds_turn else None
         waits = [
-            open_op.until for call in state.calls.open.values() for open_op in call.operations if not open_op.outcome
+            operation.until
+            for call in state.calls.open.values()
+            for operation in call.operations
+            if not operation.outcome
         ]
         return min(filter(None, (grace, _reminder_due(state), _time_budget_ends(state), *waits)), default=None)
 
@@ -232,13 +237,13 @@ class Coordinator:
             case Check() as command, Verdict() as verdict if command == pending_check(state) and _is_answered(state):
                 self._judge(verdict)
             case Check(), Failure(message=message) if state.turns.checking:
-                self._log.answer(state.inputs.working, "failed", message)
-            case Operate(call_id=call_id, open_op=open_op), Outcome() as outcome:
-                self._calls.operated(call_id, open_op.id, outcome)
-            case Operate(call_id=call_id, open_op=open_op), HostAway() as away:
-                self._calls.reassign(call_id, open_op.id, away)
-            case Preview(call_id=call_id, open_op=open_op), Diff() | Failure() as result:
-                self._calls.previewed(call_id, open_op.id, result)
+                self._draft.answer(state.inputs.working, "failed", message)
+            case Operate(call_id=call_id, open_operation=open_operation), Outcome() as outcome:
+                self._calls.operated(call_id, open_operation.id, outcome)
+            case Operate(call_id=call_id, open_operation=open_operation), HostAway() as away:
+                self._calls.reassign(call_id, open_operation.id, away)
+            case Preview(call_id=call_id, open_operation=open_operation), Diff() | Failure() as result:
+                self._calls.previewed(call_id, open_operation.id, result)
             case Spawn(call_id=call_id), Started(session=session):
                 self._children.started(call_id, session)
             case Spawn(call_id=call_id) | MonitorChild(call_id=call_id), Failure(message=message):
@@ -247,21 +252,21 @@ class Coordinator:
                 fork = state.forking.control
                 assert isinstance(fork, inbox.ForkAt)
                 kept = state.settings.to_keep if fork.keep_settings else {}
-                record_fork(self._log, rewound, with_sandbox(state, kept | (fork.settings or {})))
+                record_fork(self._draft, rewound, with_sandbox(state, kept | (fork.settings or {})))
                 if rewound.recap:
-                    self._log.add(log.Note(cause="reset", text=rewound.recap))
-                self._log.answer([state.forking.id], "answered", "")
+                    self._draft.add(log.Note(cause="reset", text=rewound.recap))
+                self._draft.answer([state.forking.id], "answered", "")
             case Rewind(), Failure(message=message) if state.forking:
-                self._log.answer([state.forking.id], "rejected", message)
+                self._draft.answer([state.forking.id], "rejected", message)
 
     def _judge(self, verdict: Verdict) -> None:
         state, problem = self._state, verdict.problem
         if problem is None:
-            self._log.answer(state.inputs.working, "answered", verdict.answer)
+            self._draft.answer(state.inputs.working, "answered", verdict.answer)
         elif state.task.corrections < MAX_CORRECTIONS:
-            self._log.add(log.Note(cause="correction", text=CORRECTION.format(problem)))
+            self._draft.add(log.Note(cause="correction", text=CORRECTION.format(problem)))
         else:
-            self._log.answer(state.inputs.working, "failed", f"the answer does not meet the output schema: {problem}")
+            self._draft.answer(state.inputs.working, "failed", f"the answer does not meet the output schema: {problem}")
 
     # What follows from the state
 
@@ -276,13 +281,13 @@ class Coordinator:
         self._children.close_if_done(is_orphan=self._is_orphan)
         self._admission.answer_controls()
         if state.stopping == "now" and not state.calls.are_ending:
-            self._log.add(log.Closed(reason="stop"))
+            self._draft.add(log.Closed(reason="stop"))
         elif state.stopping == "when-idle" and state.idle and state.calls.background:
-            background.cancel_all(self._log)
+            background.cancel_all(self._draft)
         elif state.stopping == "when-idle" and state.idle:
-            self._log.add(log.Closed(reason="stop-when-idle"))
+            self._draft.add(log.Closed(reason="stop-when-idle"))
         elif state.closed_before and state.idle and self._has_rejected():
-            self._log.add(log.Closed(reason=state.closed_before))
+            self._draft.add(log.Closed(reason=state.closed_before))
 
     def _has_rejected(self) -> bool:
         return any(isinstance(item, log.Answered) and item.state == "rejected" for item in self.items)
@@ -290,11 +295,11 @@ class Coordinator:
     def _work(self) -> None:
         state = self._state
         if (ends := _time_budget_ends(state)) and self._now >= ends and not _is_answered(state):
-            self._log.abort_turn()
+            self._draft.abort_turn()
             self._reach_limit("the time budget (max_seconds) is spent")
             self._calls.settle()
         if (due := _reminder_due(state)) and self._now >= due:
-            self._log.add(log.Note(cause="heartbeat", text=self._calls.describe_running()))
+            self._draft.add(log.Note(cause="heartbeat", text=self._calls.describe_running()))
         while self._take_one_step():
             self._calls.settle()
 
@@ -311,11 +316,11 @@ class Coordinator:
             self._reach_limit(limit)
         elif state.wants_turn and state.task.repeats.is_hopeless:
             why = "the model keeps making calls that fail in the same way or cannot be run. The log has their errors"
-            self._log.answer(state.inputs.working + state.inputs.waiting, "failed", why)
+            self._draft.answer(state.inputs.working + state.inputs.waiting, "failed", why)
         elif state.wants_turn and state.task.repeats.count >= repeats.TOLD_AT and not state.task.repeats.told:
-            self._log.add(log.Note(cause="repeat", text=_REPEATING.format(state.task.repeats.count)))
+            self._draft.add(log.Note(cause="repeat", text=_REPEATING.format(state.task.repeats.count)))
         elif state.inputs.compact_controls and (spent := spending.budget_spent(state, state.overrides)):
-            self._log.answer([control.id for control in state.inputs.compact_controls], "failed", spent)
+            self._draft.answer([control.id for control in state.inputs.compact_controls], "failed", spent)
         elif state.context.compaction or state.wants_turn:
             self._turns.start_next()
         else:
@@ -327,21 +332,21 @@ class Coordinator:
         state = self._state
         is_empty = state.turns.is_cut_off or not state.turns.reply.strip()
         if is_empty and state.task.nudges < MAX_NUDGES:
-            self._log.add(log.Note(cause="empty", text=_EMPTY))
+            self._draft.add(log.Note(cause="empty", text=_EMPTY))
         elif is_empty:
-            self._log.answer(
+            self._draft.answer(
                 state.inputs.working, "failed", f"the model's reply was empty {MAX_NUDGES + 1} times in a row"
             )
         elif not state.configuration or state.configuration.settings.output_schema is None:
-            self._log.answer(state.inputs.working, "answered", state.turns.reply)
+            self._draft.answer(state.inputs.working, "answered", state.turns.reply)
         elif state.turns.checking:
             return False
         else:
-            self._log.add(log.Checking())
+            self._draft.add(log.Checking())
         return True
 
     def _reach_limit(self, text: str) -> None:
-        self._log.answer(self._state.inputs.working + self._state.inputs.waiting, "limit", text)
+        self._draft.answer(self._state.inputs.working + self._state.inputs.waiting, "limit", text)
 
 
 def _is_fork(incoming: Incoming) -> bool:

@@ -232,7 +232,7 @@ class State(Versioned):
             case log.Spawned():
                 self.calls.update_child(item.call_id, session=item.session)
             case log.Heard():
-                self._hear(item.bulletin)
+                self._take_bulletin(item.bulletin)
             case log.Reserved():
                 self.budget.reserve(item, self.calls.open)
             case log.Bound():
@@ -497,9 +497,9 @@ class State(Versioned):
             live_inputs = {*self.inputs.unanswered, *(one.input_id or "" for one in self.calls.open.values())}
             self.tree.count_agent(call.input_id or "", live_inputs)
 
-    def _hear(self, bulletin: Bulletin) -> None:
-        before = self.calls.hear(bulletin)
-        self.budget.hear(before, bulletin)
+    def _take_bulletin(self, bulletin: Bulletin) -> None:
+        before = self.calls.keep_bulletin(bulletin)
+        self.budget.count_bulletin(before, bulletin)
         self.tree.descendants_turns += bulletin.turns - (before.turns if before else 0)
 
     def _inherit(self, item: log.Bound) -> None:

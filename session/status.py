@@ -85,7 +85,7 @@ def calls_of(state: State) -> list[CallStatus]:
     """The open calls, each followed by those of its descendants that are held or wait, and then the background."""
     calls = []
     for call_id, call in state.calls.open.items():
-        child, open_op = call.child, call.waiting_operation
+        child, operation = call.child, call.waiting_operation
         bulletin = child.bulletin if child else None
         calls.append(
             CallStatus(
@@ -94,9 +94,9 @@ def calls_of(state: State) -> list[CallStatus]:
                 preview=call.preview,
                 started=call.started,
                 waits_for=_waits_for(call),
-                detail=_progress(call) if child else (open_op and open_op.wait and open_op.wait.what) or None,
+                detail=_progress(call) if child else (operation and operation.wait and operation.wait.what) or None,
                 doing=bulletin.doing if bulletin else None,
-                until=open_op.until if open_op else None,
+                until=operation.until if operation else None,
                 child=child.session if child else None,
                 arguments=parse_arguments(call.arguments) if call.held and call.arguments is not None else None,
                 always=call.always if call.held else None,
@@ -105,7 +105,7 @@ def calls_of(state: State) -> list[CallStatus]:
             )
         )
         # Nothing can be approved or answered any more in a child that is being stopped.
-        if bulletin and open_op and not call.cancelling:
+        if bulletin and operation and not call.cancelling:
             calls += [
                 one.model_copy(
                     update={"call_id": f"{call_id}/{one.call_id}", "session": one.session or bulletin.session}
@@ -120,12 +120,12 @@ def calls_of(state: State) -> list[CallStatus]:
 
 
 def _waits_for(call: OpenCall) -> WaitsFor | None:
-    open_op = call.waiting_operation
+    operation = call.waiting_operation
     if call.held:
         return "approval"
-    if open_op and call.child and not call.child.granted:
+    if operation and call.child and not call.child.granted:
         return "slot"
-    return open_op.wait.on if open_op and open_op.wait else None
+    return operation.wait.on if operation and operation.wait else None
 
 
 def _progress(call: OpenCall) -> str | None:

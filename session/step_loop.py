@@ -23,7 +23,7 @@ from pydantic import Field, FiniteFloat, ValidationError, field_validator
 
 from .budget.spending import has_budget
 from .budget.spent import Spent
-from .calls.lifecycle import Tools
+from .calls.tools import Tools
 from .commands import Command, CommandResult, Event, Operate, Preview, commands
 from .compat.workflow_v1 import WorkflowV1
 from .coordinator import Coordinator, Opening
@@ -80,7 +80,7 @@ class StepLoop:
         self.due: float | None = None
         self.under_way: dict[str, Command] = {}
         self._events: dict[str, Event] = {}
-        self._entries: list[PendingInput] = []
+        self._step_inputs: list[PendingInput] = []
         self._sent: dict[tuple[str, str], TreeSignal] = {}
         self.bulletins: list[str] = []
         """The JSON of those that no step has taken yet."""
@@ -94,36 +94,36 @@ class StepLoop:
     @property
     def has_work(self) -> bool:
         """Whether something other than the time calls for a step."""
-        has_inputs = self.pending_inputs.entries and self.state.reads_inputs
+        has_inputs = self.pending_inputs.unread and self.state.reads_inputs
         return bool(self._events or self.bulletins or self.undelivered or has_inputs)
 
     def next_inputs(
         self, segment: str | None, awaited: Container[str] = ()
     ) -> tuple[list[PendingInput], Prefetch | None]:
         """The letters for the next step, and what the store must be asked first. Rules 1 screened no images."""
-        entries = self.pending_inputs.next_entries(self.state, knows_images=self.workflow_version > 1)
-        return entries, prefetch_for(entries, self.state, segment, awaited, knows_images=self.workflow_version > 1)
+        inputs = self.pending_inputs.for_next_step(self.state, knows_images=self.workflow_version > 1)
+        return inputs, prefetch_for(inputs, self.state, segment, awaited, knows_images=self.workflow_version > 1)
 
     def decide(
         self,
-        entries: list[PendingInput],
+        inputs: list[PendingInput],
         prefetched: Prefetched,
         now: float,
         task_queue: str,
         new_id: Callable[[], str],
     ) -> tuple[Step, bool]:
         """The step to record, and whether the rules in force record it. The first release's skipped empty ones."""
-        self._entries, state, seen = with_fetched(entries, prefetched), self.state, prefetched.seen
+        self._step_inputs, state, seen = with_fetched(inputs, prefetched), self.state, prefetched.seen
         events, self._events = self._events, {}
         for key in events:
             del self.under_way[key]
         coordinator = Coordinator(state, now, self.tools, new_id, self.session)
-        incoming = [entry.parsed for entry in self._entries]
+        incoming = [pending.parsed for pending in self._step_inputs]
         if self.opening or state.closed:
             incoming = coordinator.open(task_queue, self.opening or Opening(settings={}), incoming, seen)
         while self.bulletins:
             with suppress(ValidationError):
-                coordinator.hear(Bulletin.model_validate_json(self.bulletins.pop(0)))
+                coordinator.take_bulletin(Bulletin.model_validate_json(self.bulletins.pop(0)))
         while self.undelivered:
             coordinator.undelivered(*self.undelivered.pop(0))
         taken = coordinator.step(events.values(), incoming, seen, prefetched.answers or {})
@@ -144,7 +144,7 @@ class StepLoop:
             self.workflow_version > 1
             or opens
             or bool(events)
-            or self._workflow_v1.records(state, self._entries, seen, now)
+            or self._workflow_v1.records(state, self._step_inputs, seen, now)
         )
         return step, is_recorded
 
@@ -162,7 +162,7 @@ class StepLoop:
         if step.publish:
             self._published = summary_key(self.state)
         if self.workflow_version == 1:
-            self.pending_inputs.remove(self._workflow_v1.take(self._entries, step.items))
+            self.pending_inputs.remove(self._workflow_v1.take(self._step_inputs, step.items))
             self.due = self._workflow_v1.deadline(self.state)
         else:
             self.pending_inputs.remove(step.taken or 0)
@@ -172,10 +172,10 @@ class StepLoop:
     def has_unread_inputs(self) -> bool:
         """Whether a session that has closed needs another run, for mail that may be new or that wants a reply."""
         if self.workflow_version == 1:
-            return self._workflow_v1.has_new(self.state, self.pending_inputs.entries, ())
+            return self._workflow_v1.has_new(self.state, self.pending_inputs.unread, ())
         return any(
             one.parsed.reply_to or not self.state.inputs.has_seen(one.parsed.id or "")
-            for one in self.pending_inputs.entries
+            for one in self.pending_inputs.unread
         )
 
     # Commands
@@ -205,28 +205,36 @@ class StepLoop:
         does not compare.
         """
         call = self.state.calls.open.get(command.call_id)
-        if call is None or not self.tools.offers(call.tool, command.open_op.operation):
+        if call is None or not self.tools.offers(call.tool, command.open_operation.operation):
             return False
         policy = self.tools.policy(
-            call.tool, [command.open_op.operation], command.open_op.workspace, self._restrictions(command)
+            call.tool, [command.open_operation.operation], command.open_operation.workspace, self._restrictions(command)
         )
         return policy == "allow" or (policy == "ask" and call.approved is not False)
 
     def may_leave_sandbox(self, command: Operate | Preview) -> bool:
         """Whether the operation was judged as one that leaves. If that does not let it start, `may_start` says so."""
-        call, open_op, rules = self.state.calls.open.get(command.call_id), command.open_op, self._restrictions(command)
-        if call is None or not self.tools.leaves_sandbox(call.tool, [open_op.operation], open_op.workspace, rules):
+        call, open_operation, rules = (
+            self.state.calls.open.get(command.call_id),
+            command.open_operation,
+            self._restrictions(command),
+        )
+        if call is None or not self.tools.leaves_sandbox(
+            call.tool, [open_operation.operation], open_operation.workspace, rules
+        ):
             return False
         # An approval counts only if its card said that the call would leave.
         return (
             bool(call.unsandboxed)
-            or self.tools.policy(call.tool, [open_op.operation], open_op.workspace, rules) == "allow"
+            or self.tools.policy(call.tool, [open_operation.operation], open_operation.workspace, rules) == "allow"
         )
 
     def judged_path(self, command: Operate) -> str | None:
         call = self.state.calls.open.get(command.call_id)
         return (
-            self.tools.judged_path(call.tool, command.open_op.operation, self._restrictions(command)) if call else None
+            self.tools.judged_path(call.tool, command.open_operation.operation, self._restrictions(command))
+            if call
+            else None
         )
 
     def has_shell(self, command: Operate | Preview) -> bool:
@@ -241,14 +249,14 @@ class StepLoop:
     def _restrictions(self, command: Operate | Preview) -> CallRules:
         """Unread mail counts too: a worker that comes back learns of it and of a broken watch in the same moment."""
         call, unread = self.state.calls.open.get(command.call_id), []
-        for entry in self.pending_inputs.entries:
-            match entry.parsed:
-                case inbox.ExternalInput() | inbox.ControlInput() if self.state.inputs.has_seen(entry.parsed.id):
+        for pending in self.pending_inputs.unread:
+            match pending.parsed:
+                case inbox.ExternalInput() | inbox.ControlInput() if self.state.inputs.has_seen(pending.parsed.id):
                     continue
                 case inbox.ControlInput(payload=inbox.ChangeSettings(settings=settings)):
                     unread.append(settings)
                 case inbox.ExternalInput() | inbox.ControlInput():
-                    unread.append(inbox.settings_of(entry.parsed))
+                    unread.append(inbox.settings_of(pending.parsed))
                 case ChildLimits(bounds=bounds, tentative=tentative):
                     unread.append(tentative or bounds)
         return self.state.settings.rules_on_calls(call.overrides if call else {}, unread)

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
-from dawam.session.calls.lifecycle import Circumstances, Plan
 from dawam.session.calls.operations import Outcome, Result, Work
+from dawam.session.calls.tools import CallInfo, Plan
 from dawam.session.context.messages import ToolCall, ToolDefinition
 from dawam.session.errors import UsageError
 from dawam.session.record import explain
@@ -21,10 +21,10 @@ from .base import InvalidCallError, ToolError, Translator, plain_result
 from .policy.decision import Judge, Source, Use
 from .purity import ForbiddenIoError, no_io
 from .tools.bash import BashTranslator
+from .tools.in_workflow import ClientTranslator
 from .tools.mcp import MCP, McpTranslator
-from .tools.waiting import ClientTranslator
 
-Predicate = Callable[[dict[str, Any], Circumstances], bool]
+Predicate = Callable[[dict[str, Any], CallInfo], bool]
 """Whether a call with these arguments needs approval."""
 
 
@@ -153,7 +153,7 @@ class Registry:
             return ClientTranslator()
         return McpTranslator(tool) if tool.route else self._translators[tool.name]
 
-    def holds(self, call: ToolCall, circumstances: Circumstances) -> bool:
+    def holds(self, call: ToolCall, circumstances: CallInfo) -> bool:
         if call.name not in self._predicates:
             return False
         try:

@@ -21,12 +21,12 @@ from .payloads import BULLETIN, INLINE_BYTES, SIGNAL, WORKFLOW, Activity, ChildS
 from .resets import halt_if_reset
 from .scheduling import run_activity, task_timeout
 
-_LOOK_SECONDS = 3600
+_CHECK_SECONDS = 3600
 """A rollover cuts the tie by which Temporal tells of a child's end. Workers make up for it: see `orphans.py`."""
 _SEAL_SECONDS = 5
 """How long a closed session waits for its children's workflows. Someone may have resumed one."""
-_BYTES_A_TASK = 2**20
-_SIGNALS_A_TASK = 500
+_BYTES_PER_TASK = 2**20
+_SIGNALS_PER_TASK = 500
 _HALTED = (
     "The agent's session {} was terminated or has failed, so it gave no answer. Its work so far may have taken effect."
 )
@@ -37,14 +37,14 @@ class Tree:
         self._step_loop = step_loop
         self._handles: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
         """Of the children that this run has started, while their workflows are open."""
-        self._unreached: set[str] = set()
+        self._to_check: set[str] = set()
 
     async def spawn(self, command: Spawn) -> Started | Failure:
         """Start the child, unless an earlier run has. Temporal forgets old ids, so the store is asked too."""
         info = workflow.info()
         settings, child_arguments = inheritance(self._step_loop.state, info.workflow_id, command.call_id)
         child = child_arguments.parent.child
-        while (found := await self._look(child, command.operation)).state == "absent":
+        while (found := await self._find(child, command.operation)).state == "absent":
             await halt_if_reset()
             try:
                 handle = await workflow.start_child_workflow(
@@ -72,21 +72,21 @@ class Tree:
         """A child that ends well ends its call with a bulletin, and this is cancelled."""
         child = command.session
         await workflow.wait_condition(lambda: child not in self._handles)
-        while (found := await self._look(child, command.operation, is_ours=True)).state == "ours":
+        while (found := await self._find(child, command.operation, is_ours=True)).state == "ours":
             if found.bulletin:
                 self._step_loop.bulletins.append(found.bulletin.to_json().decode())
                 if found.bulletin.outcome:
                     await _until_cancelled()
             with suppress(TimeoutError):
                 await workflow.wait_condition(
-                    lambda: child in self._unreached, timeout=_LOOK_SECONDS, timeout_summary="look for an agent"
+                    lambda: child in self._to_check, timeout=_CHECK_SECONDS, timeout_summary="look for an agent"
                 )
         return Failure(message=_HALTED.format(child))
 
-    def look_for(self, child: str) -> None:
+    def report_dead(self, child: str) -> None:
         """A worker has found that the child's workflow has died."""
         self._handles.pop(child, None)
-        self._unreached.add(child)
+        self._to_check.add(child)
 
     async def outlast_children(self) -> None:
         """A child seals its log after its last bulletin, and a worker that serves one family leaves with the root."""
@@ -109,7 +109,7 @@ class Tree:
             later, size = [], 0
             for signal in outgoing:
                 target = signal.to.workflow_id if isinstance(signal, ReplySignal) else signal.session
-                if target in now or size > _BYTES_A_TASK or len(now) == _SIGNALS_A_TASK:
+                if target in now or size > _BYTES_PER_TASK or len(now) == _SIGNALS_PER_TASK:
                     later.append(signal)
                 else:
                     now[target] = signal
@@ -127,11 +127,11 @@ class Tree:
             else:
                 await handle.signal(BULLETIN if isinstance(signal.message, Bulletin) else SIGNAL, signal.message)
         except FailureError as error:
-            self._unreached |= set() if isinstance(signal, ReplySignal) else {target}
+            self._to_check |= set() if isinstance(signal, ReplySignal) else {target}
             self._step_loop.undelivered.append((signal, error.message))
 
-    async def _look(self, child: str, operation: str, *, is_ours: bool = False) -> ChildStatus:
-        self._unreached.discard(child)
+    async def _find(self, child: str, operation: str, *, is_ours: bool = False) -> ChildStatus:
+        self._to_check.discard(child)
         search = FindChild(session=child, operation=operation)
         try:
             found: ChildStatus = await run_activity(Activity.FIND, search, ChildStatus, "look for an agent")

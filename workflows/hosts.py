@@ -14,7 +14,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
 from temporalio.workflow import ActivityCancellationType as Cancellation
 
-from dawam.session.calls.dispatch import Dispatch, Locate, Move, Try
+from dawam.session.calls.dispatch import Action, Dispatch, Locate, Try
 from dawam.session.calls.operations import Assignment, Outcome
 from dawam.session.commands import Failure, HostAway, Operate, Preview
 from dawam.session.settings.configuration import WorkspaceInfo
@@ -24,7 +24,7 @@ from .display import label
 from .payloads import HANDOVER, INLINE_BYTES, WORKER_DIED, Activity, InspectWorkspace, OperationRequest, host_queue
 from .scheduling import cause_of, run_activity
 
-_TASK_BYTES = 2**20
+_BYTES_PER_TASK = 2**20
 
 
 class Hosts:
@@ -56,42 +56,44 @@ class Hosts:
         self, command: Operate, request: Callable[[Try], OperationRequest], *, fresh: bool
     ) -> Outcome | HostAway:
         """Watch or cancel an operation. `fresh` says that no earlier run can have sent it to its host."""
-        open_op = command.open_op
-        assert open_op.host
+        open_operation = command.open_operation
+        assert open_operation.host
         shared, remote = (
-            open_op.queue or workflow.info().task_queue,
-            open_op.queue is not None or open_op.host in self._remote,
+            open_operation.queue or workflow.info().task_queue,
+            open_operation.queue is not None or open_operation.host in self._remote,
         )
         timeout = self._timeout.total_seconds()
         dispatch = Dispatch(
-            open_op.host, timeout, cancel=command.cancel, fresh=fresh, remote=remote, moves=open_op.moves
+            open_operation.host, timeout, cancel=command.cancel, fresh=fresh, remote=remote, moves=open_operation.moves
         )
         summary = label(f"cancel {command.summary}" if command.cancel else command.summary)
-        move: Move = dispatch.first()
+        action: Action = dispatch.first()
         while True:
-            match move:
+            match action:
                 case Try():
-                    if move.after:
-                        await workflow.sleep(move.after, summary="retry the operation manager")
+                    if action.delay:
+                        await workflow.sleep(action.delay, summary="retry the operation manager")
                     await self._pace(_size(command))
-                    move = await self._try(dispatch, move, request(move), shared, summary)
+                    action = await self._try(dispatch, action, request(action), shared, summary)
                 case Locate():
-                    move = dispatch.located(await self._await(shared, Activity.LOCATE, None, str))
+                    action = dispatch.located(await self._await(shared, Activity.LOCATE, None, str))
                 case _:
-                    return move
+                    return action
 
-    async def _try(self, dispatch: Dispatch, move: Try, request: OperationRequest, shared: str, summary: str) -> Move:
+    async def _try(
+        self, dispatch: Dispatch, action: Try, request: OperationRequest, shared: str, summary: str
+    ) -> Action:
         try:
             outcome: Outcome | None = await run_activity(
                 Activity.OPERATE,
                 request,
                 Outcome | None,
                 summary,
-                task_queue=host_queue(shared, request.host) if move.direct else None,
-                schedule_to_start_timeout=timedelta(seconds=move.patience),
+                task_queue=host_queue(shared, request.host) if action.direct else None,
+                schedule_to_start_timeout=timedelta(seconds=action.timeout),
                 retry_policy=RetryPolicy(maximum_attempts=1),
                 # Left in an absent host's queue, a watch would start its operation after the cancel.
-                cancellation_type=Cancellation.TRY_CANCEL if move.direct else Cancellation.ABANDON,
+                cancellation_type=Cancellation.TRY_CANCEL if action.direct else Cancellation.ABANDON,
             )
         except ActivityError as error:
             match error.cause:
@@ -125,7 +127,7 @@ class Hosts:
     async def _pace(self, size: int) -> None:
         """Keep each workflow task's commands well under Temporal's 4 MB. A timer ends the task."""
         async with self._gate:
-            if self._task_bytes > _TASK_BYTES and self._task == workflow.info().get_current_history_length():
+            if self._task_bytes > _BYTES_PER_TASK and self._task == workflow.info().get_current_history_length():
                 await workflow.sleep(0.001, summary="pace large calls")
             task = workflow.info().get_current_history_length()
             if task != self._task:
@@ -135,15 +137,20 @@ class Hosts:
 
 def _size(command: Operate) -> int:
     """About the bytes of an order. Replay depends on this, so it counts only what is recorded."""
-    open_op = command.open_op
-    assert open_op.host
+    open_operation = command.open_operation
+    assert open_operation.host
     return len(
-        OperationRequest(assignment=assignment_of(command), host=open_op.host, cancel=command.cancel or None).to_json()
+        OperationRequest(
+            assignment=assignment_of(command), host=open_operation.host, cancel=command.cancel or None
+        ).to_json()
     )
 
 
 def assignment_of(command: Operate | Preview) -> Assignment:
-    open_op, session = command.open_op, workflow.info().workflow_id
+    open_operation, session = command.open_operation, workflow.info().workflow_id
     return Assignment(
-        operation=open_op.operation, session=session, workspace=open_op.workspace, context=open_op.context
+        operation=open_operation.operation,
+        session=session,
+        workspace=open_operation.workspace,
+        context=open_operation.context,
     )

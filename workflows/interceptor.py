@@ -15,7 +15,7 @@ from temporalio.worker import (
     WorkflowOutboundInterceptor,
 )
 
-from dawam.session.calls.lifecycle import Tools
+from dawam.session.calls.tools import Tools
 
 from .payloads import WATCH, WATCH_SECONDS, WORKFLOW
 from .resets import OwnRunOnly, run_header

@@ -149,9 +149,9 @@ class ForkPosition(Position):
     recap: Literal[True] | None = None
 
 
-class Question(Position):
+class AskRequest(Position):
     compacting: Compacting | None = None
-    hasty: bool | None = None
+    skip_retries: bool | None = Field(None, alias="hasty")
     """An error that content may cause is not retried, since the one before it was, in vain."""
     budgeted: Literal[True] | None = None
     """The turn has room in a budget for only so many attempts that are cut off."""

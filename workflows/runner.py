@@ -34,7 +34,7 @@ from dawam.session.turns.asking import Compacting
 
 from .children import Tree
 from .hosts import Hosts, assignment_of
-from .payloads import Activity, ForkPosition, InspectWorkspace, OperationRequest, Position, Question
+from .payloads import Activity, AskRequest, ForkPosition, InspectWorkspace, OperationRequest, Position
 from .scheduling import cause_of, run_activity
 
 
@@ -73,10 +73,10 @@ class Runner:
                 result = await self._configure(Configuring.of(command, state))
             case Ask(turn=turn, compaction=cause):
                 compacting = Compacting.of(cause, state) if cause else None
-                question = Question(
+                question = AskRequest(
                     **dict(position),
                     compacting=compacting,
-                    hasty=state.turns.recovery.is_hasty or None,
+                    skip_retries=state.turns.recovery.has_used_retries or None,
                     budgeted=has_budget(state) or None,
                 )
                 summary = f"turn {turn}: compaction" if cause else f"turn {turn}"
@@ -84,11 +84,13 @@ class Runner:
             case Check():
                 result = await run_activity(Activity.CHECK, command, Verdict, "check the answer")
             case Operate():
-                fresh = command.open_op.since >= self._first_seq and not command.in_background
+                fresh = command.open_operation.since >= self._first_seq and not command.in_background
                 result = await self._hosts.operate(command, partial(self._request, command), fresh=fresh)
             case Preview():
                 assert state.host
-                result = await self._hosts.preview(self._plain_request(command, state.host), command.open_op.queue)
+                result = await self._hosts.preview(
+                    self._plain_request(command, state.host), command.open_operation.queue
+                )
             case Rewind(seq=seq):
                 assert state.forking and isinstance(state.forking.control, ForkAt)
                 at = ForkPosition(**dict(position) | {"seq": seq}, recap=state.forking.control.recap)
@@ -113,16 +115,19 @@ class Runner:
                 return workspace_info
             configuring = configuring.model_copy(update={"workspace_info": workspace_info})
 
-    def _request(self, command: Operate, move: Try) -> OperationRequest:
+    def _request(self, command: Operate, action: Try) -> OperationRequest:
         """Made anew for each try, so that it has the restrictions of that moment."""
-        assert command.open_op.host
-        request = self._plain_request(command, command.open_op.host)
+        assert command.open_operation.host
+        request = self._plain_request(command, command.open_operation.host)
         assignment = request.assignment
         # A plain command has no use for these, so history need not hold them.
-        is_plain_command = (command.open_op.operation.type, command.open_op.operation.version) == (BASH, 1)
+        is_plain_command = (command.open_operation.operation.type, command.open_operation.operation.version) == (
+            BASH,
+            1,
+        )
         if not is_plain_command and (call := self._step_loop.state.calls.open.get(command.call_id)):
             assignment = assignment.model_copy(update={"call_id": command.call_id, "input_id": call.input_id})
-        if about := command.open_op.operation.about:
+        if about := command.open_operation.operation.about:
             assignment = assignment.model_copy(
                 update={"subject": self._step_loop.state.calls.running_commands.get(about)}
             )
@@ -130,7 +135,7 @@ class Runner:
             assignment = assignment.model_copy(update={"in_background": True})
         return request.model_copy(
             update={
-                "assignment": assignment if move.may_restart else without_restart(assignment),
+                "assignment": assignment if action.may_restart else without_restart(assignment),
                 "cancel": command.cancel or None,
                 "withhold": None if self._step_loop.may_start(command) else True,
                 "judged_path": self._step_loop.judged_path(command),
@@ -147,8 +152,8 @@ class Runner:
             "confined": None if step_loop.has_shell(command) else True,
         }
         call, files = step_loop.state.calls.open.get(command.call_id), None
-        if call and command.open_op.operation.file:
-            files = step_loop.state.calls.files.for_change(command.open_op.operation.file, call.turn)
+        if call and command.open_operation.operation.file:
+            files = step_loop.state.calls.files.for_change(command.open_operation.operation.file, call.turn)
             tools = step_loop.state.configuration.tools if step_loop.state.configuration else ()
             if all(tool.name != "Read" for tool in tools):
                 files = files.model_copy(update={"lacks_read": True})

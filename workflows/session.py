@@ -61,7 +61,7 @@ with workflow.unsafe.imports_passed_through():
 _ROLLOVER_BYTES = 4 * 2**20
 _MOST_EVENTS = 8000
 _MOST_BYTES = 24 * 2**20
-_EVENTS_A_WATCH = 4
+_EVENTS_PER_ATTACH = 4
 
 
 @workflow.defn(name=WORKFLOW)
@@ -94,7 +94,7 @@ class Session:
             self.step_loop.bulletins.append(signal_text([argument.payload for argument in arguments]))
         elif name == LOOK:
             with suppress(ValueError, RecursionError):
-                self._tree.look_for(str(json.loads(signal_text([argument.payload for argument in arguments]))))
+                self._tree.report_dead(str(json.loads(signal_text([argument.payload for argument in arguments]))))
 
     @workflow.update(dynamic=True, unfinished_policy=workflow.HandlerUnfinishedPolicy.ABANDON)
     async def update(self, name: str, arguments: Sequence[RawValue]) -> Any:
@@ -112,7 +112,7 @@ class Session:
     def status(self) -> Status:
         queues = self._hosts.awaited if self._hosts else []
         status = Status.of(self._state, f"an operations worker on the queue {queues[0]}" if queues else None)
-        unread = self._pending_inputs.entries or not self._loaded
+        unread = self._pending_inputs.unread or not self._loaded
         return status.model_copy(update={"state": "running"}) if unread and self._state.idle else status
 
     @workflow.run
@@ -175,7 +175,7 @@ class Session:
     def _belongs_here(self) -> bool:
         """Signal-with-start resumes a closed session on the sender's queue, whose workers may have other keys."""
         controls = (
-            one.parsed.payload for one in self._pending_inputs.entries if isinstance(one.parsed, inbox.ControlInput)
+            one.parsed.payload for one in self._pending_inputs.unread if isinstance(one.parsed, inbox.ControlInput)
         )
         return self._state.task_queue in (None, self._queue) or inbox.Move(task_queue=self._queue) in controls
 
@@ -211,14 +211,14 @@ class Session:
         return bool(self._state.closed or self._forked or (self._state.task_queue != self._queue and not is_spawning))
 
     async def _step(self) -> Step:
-        (entries, prefetch), prefetched = self.step_loop.next_inputs(self._segment, self._updates.awaited), Prefetched()
+        (inputs, prefetch), prefetched = self.step_loop.next_inputs(self._segment, self._updates.awaited), Prefetched()
         if prefetch:
             prefetched = await run_local(Activity.PREFETCH, prefetch, Prefetched, "look up inputs")
         # One draw a step, however many operations there are: a replay under other translators draws the same.
         base, count = workflow.uuid4(), itertools.count()
         with workflow.unsafe.imports_passed_through():
             step, is_recorded = self.step_loop.decide(
-                entries, prefetched, workflow.time(), self._queue, lambda: uuid.uuid5(base, str(next(count))).hex
+                inputs, prefetched, workflow.time(), self._queue, lambda: uuid.uuid5(base, str(next(count))).hex
             )
         self._steps += 1
         # Where rules 1 recorded nothing, only a patch marker can tell their history from a step that is taken now.
@@ -260,7 +260,7 @@ class Session:
         return self._timer is not None and self._timer[1].done()
 
     def _run_start(self) -> RunStart:
-        pending = tuple(entry.text for entry in self._pending_inputs.entries)
+        pending = tuple(pending.text for pending in self._pending_inputs.unread)
         return RunStart(
             state=self._state.trimmed(),
             segment=self._segment,
@@ -315,6 +315,6 @@ def _should_roll_over(limits: Limits, step_loop: StepLoop, head_is_old: bool) ->
     if not all(isinstance(command, Operate | MonitorChild) for command in step_loop.under_way.values()):
         return events > _MOST_EVENTS or size > _MOST_BYTES
     # The next run starts every watch anew, so a run that they alone fill would gain nothing by ending.
-    events -= _EVENTS_A_WATCH * len(step_loop.under_way)
+    events -= _EVENTS_PER_ATTACH * len(step_loop.under_way)
     is_long = events > limits.rollover_events or size > _ROLLOVER_BYTES or info.is_continue_as_new_suggested()
     return is_long or head_is_old

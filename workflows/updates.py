@@ -30,9 +30,9 @@ with workflow.unsafe.imports_passed_through():
 
 # Temporal lets a workflow have ten Updates in flight, and never tells it that a sender has left. So beyond this many,
 # the oldest `answer` returns `pending`, and its sender, if there still is one, follows the log.
-_CROWD = 5
+_MOST_WAITERS = 5
 # The results of one workflow task travel in one message, which Temporal limits to 4 MB.
-_BYTES_A_TASK = 2**20
+_BYTES_PER_TASK = 2**20
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Updates:
                 raise ApplicationError("an input needs an id", type="MalformedInput")
         elif name != Update.ANSWER:
             raise ApplicationError(f"a session has no Update {name[:80]!r}. Send an input with `{Update.ASK}`")
-        elif self._so_far(_input_id(text)).state == "unknown":
+        elif self._answer_so_far(_input_id(text)).state == "unknown":
             raise ApplicationError("this run knows of no input with that id", type="UnknownInput")
 
     async def handle(self, name: str, arguments: Sequence[RawValue]) -> Answer | dict[str, str]:
@@ -76,7 +76,7 @@ class Updates:
             # As a plain value, a long answer goes to the store and not into history once more.
             return dict(await self._wait(name, _input_id(text)))
         self._step_loop.pending_inputs.add(text)
-        incoming = self._step_loop.pending_inputs.entries[-1].parsed
+        incoming = self._step_loop.pending_inputs.unread[-1].parsed
         answer = await self._wait(
             name, incoming.id or "", isinstance(incoming, inbox.ExternalInput) and bool(incoming.interim)
         )
@@ -92,7 +92,9 @@ class Updates:
         """Complete the Updates whose inputs are settled. `recalled` has answers that only the store remembers."""
         for waiter in list(self._waiters):
             interim = interim_answer(self._step_loop.state, waiter.input_id) if waiter.takes_interim else None
-            if (answer := interim or recalled.get(waiter.input_id) or self._so_far(waiter.input_id)).state != "pending":
+            if (
+                answer := interim or recalled.get(waiter.input_id) or self._answer_so_far(waiter.input_id)
+            ).state != "pending":
                 self._release(waiter, answer)
 
     async def _wait(self, update: str, input_id: str, takes_interim: bool = False) -> Answer:
@@ -100,7 +102,7 @@ class Updates:
         self._waiters.append(waiter)
         self.settle({})
         oldest = next((one for one in self._waiters if one.update == Update.ANSWER), None)
-        if oldest and len(self._waiters) > _CROWD:
+        if oldest and len(self._waiters) > _MOST_WAITERS:
             self._release(oldest, PENDING)
         return await waiter.answer
 
@@ -108,13 +110,13 @@ class Updates:
         self._waiters.remove(waiter)
         waiter.answer.set_result(answer)
 
-    def _so_far(self, input_id: str) -> Answer:
+    def _answer_so_far(self, input_id: str) -> Answer:
         return self._step_loop.pending_inputs.answer(self._step_loop.state, input_id) if self._has_state else PENDING
 
     async def _find_room(self, size: int) -> None:
         """Wait for another workflow task, if this one may be too full for a result of this size."""
         async with self._returning:
-            if self._returned and self._returned + size > _BYTES_A_TASK:
+            if self._returned and self._returned + size > _BYTES_PER_TASK:
                 await workflow.sleep(0.001, summary="make room for a long answer")
                 self._returned = 0
             self._returned += size

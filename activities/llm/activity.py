@@ -14,7 +14,7 @@ from dawam.activities.credentials import Credentials
 from dawam.activities.heartbeat import heartbeating, slow_interval
 from dawam.activities.log.journal import Journal
 from dawam.activities.log.restores import load_images
-from dawam.activities.operations.bugs import log_bug
+from dawam.activities.operations.sanitizing import log_bug
 from dawam.activities.spans import Spans
 from dawam.session.budget.spending import RESERVED_ATTEMPTS
 from dawam.session.budget.spent import Estimate
@@ -30,7 +30,7 @@ from dawam.session.text import clean, clean_json, shorten
 from dawam.session.turns.asking import Compacting, failure_of, with_omission, with_remedies
 from dawam.session.turns.remedies import request_for
 from dawam.store.blobs.base import BlobStore, session_key
-from dawam.workflows.payloads import Activity, Question
+from dawam.workflows.payloads import Activity, AskRequest
 
 from . import prices
 from .attempt import MOST_LOST, Attempt
@@ -72,8 +72,8 @@ class Model:
         self._fast: set[Attempt] = set()
 
     @activity.defn(name=Activity.ASK)
-    async def ask(self, question: Question) -> Responded | Compacted | Failure:
-        attempt = Attempt(is_hasty=bool(question.hasty))
+    async def ask(self, question: AskRequest) -> Responded | Compacted | Failure:
+        attempt = Attempt(is_hasty=bool(question.skip_retries))
         if attempt.lost >= MOST_LOST:
             message = f"the worker died or stalled during each of {attempt.lost} attempts, so no further one is sent"
             return Failure(message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off)
@@ -96,7 +96,7 @@ class Model:
             self._fast.discard(attempt)
         return _with_attempts(result, attempt)
 
-    async def _ask(self, question: Question, attempt: Attempt) -> Responded | Compacted | Failure:
+    async def _ask(self, question: AskRequest, attempt: Attempt) -> Responded | Compacted | Failure:
         try:
             items = await self._journal.window(question)
             # What was recorded after the turn began belongs to the next.

@@ -19,7 +19,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dawam.session.commands import pending_change
-from dawam.session.context import sizes as budget
+from dawam.session.context import sizes
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.settings.restrictions import Restrictions
 from dawam.session.state import State
@@ -161,7 +161,7 @@ def _fits(state: State, needed: Estimate, limits: Restrictions) -> bool:
 def _prompt_tokens(state: State) -> int:
     if not (configuration := state.configuration):
         return 0
-    return budget.tokens(configuration.system + "".join(tool.to_json().decode() for tool in configuration.tools))
+    return sizes.tokens(configuration.system + "".join(tool.to_json().decode() for tool in configuration.tools))
 
 
 def _priced(state: State, input_tokens: int, output_tokens: int = 0) -> Estimate:

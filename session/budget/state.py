@@ -62,7 +62,7 @@ class BudgetState(StatePart):
             if request.started or f"{call_id}/{name}" in self.reserved:
                 self.pay_for_cut_off(request.estimate)
 
-    def hear(self, before: Bulletin | None, now: Bulletin) -> None:
+    def count_bulletin(self, before: Bulletin | None, now: Bulletin) -> None:
         self.spent = self.spent.moved(before.spent if before else Spent(), now.spent)
         if before:
             self.request_sizes = self.request_sizes.after(before, now)

@@ -34,7 +34,7 @@ def end(draft: Draft, call_id: str, result: Result) -> None:
     draft.add(log.Exited(call_id=call_id, text=clean(result.text), is_error=result.is_error or None))
 
 
-def disown(draft: Draft, call_ids: Iterable[str], why: str) -> None:
+def end_missing(draft: Draft, call_ids: Iterable[str], why: str) -> None:
     """Tell the model of commands that it believes to be running, and that this session does not have."""
     for call_id in list(call_ids):
         end(draft, call_id, Result(text=f"This session no longer has the command: {why}.", is_error=True))

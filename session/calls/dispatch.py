@@ -24,7 +24,7 @@ from .operations import Outcome
 
 MAX_TRIES = 3
 MAX_ERRORS = 5
-LAST_CALL = 5.0
+SHORT_WAIT = 5.0
 
 _DIED = (
     f"Outcome unknown: the worker died each of the {MAX_TRIES} times that this was tried, so it may be the cause. It "
@@ -36,10 +36,10 @@ _DIED = (
 class Try:
     direct: bool
     """Whether it goes to the host's own queue."""
-    patience: float
+    timeout: float
     """Seconds to wait for a worker to take it."""
     may_restart: bool = True
-    after: float = 0
+    delay: float = 0
     """Seconds to wait before it."""
 
 
@@ -48,7 +48,7 @@ class Locate:
     """Wait for any worker of the shared queue to name its host."""
 
 
-Move = Try | Locate | Outcome | HostAway
+Action = Try | Locate | Outcome | HostAway
 
 
 class Dispatch:
@@ -68,14 +68,14 @@ class Dispatch:
     def first(self) -> Try:
         return self._try(direct=self._direct)
 
-    def ended(self, outcome: Outcome) -> Move:
+    def ended(self, outcome: Outcome) -> Action:
         is_given_up = outcome.state == "lost" and self._deaths >= MAX_TRIES
         return outcome.model_copy(update={"error": _DIED}) if is_given_up else outcome
 
-    def reached_another_host(self) -> Move:
+    def reached_another_host(self) -> Action:
         return self._try()
 
-    def not_taken(self) -> Move:
+    def not_taken(self) -> Action:
         if not self._direct:
             return self._try()
         if self._successor:
@@ -85,35 +85,35 @@ class Dispatch:
             return self._try()
         return Locate()
 
-    def located(self, host: str) -> Move:
+    def located(self, host: str) -> Action:
         self._successor = None if host == self._host else host
         return self._try()
 
-    def handed_over(self) -> Move:
+    def handed_over(self) -> Action:
         self._was_taken()
         return self._try()
 
-    def worker_died(self) -> Move:
+    def worker_died(self) -> Action:
         self._was_taken()
         self._deaths += 1
         return self._try()
 
-    def manager_failed(self, cause: str) -> Move:
+    def manager_failed(self, cause: str) -> Action:
         self._was_taken()
         self._errors += 1
         if self._errors == MAX_ERRORS:
             return Outcome(state="lost", error=f"Outcome unknown: {cause}")
-        return self._try(after=self._errors)
+        return self._try(delay=self._errors)
 
     def _was_taken(self) -> None:
         self._may_have_started, self._successor = True, None
 
-    def _try(self, *, direct: bool = True, after: float = 0) -> Try:
+    def _try(self, *, direct: bool = True, delay: float = 0) -> Try:
         self._direct = direct
         if self._cancel:
-            patience = LAST_CALL
+            timeout = SHORT_WAIT
         elif self._successor:
-            patience = min(LAST_CALL, self._host_timeout)
+            timeout = min(SHORT_WAIT, self._host_timeout)
         else:
-            patience = self._host_timeout
-        return Try(direct, patience, may_restart=self._deaths < MAX_TRIES, after=after)
+            timeout = self._host_timeout
+        return Try(direct, timeout, may_restart=self._deaths < MAX_TRIES, delay=delay)

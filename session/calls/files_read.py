@@ -5,7 +5,7 @@
 3. An `Edit` keeps a file known only if the model knew all of it just before. Otherwise none of it counts as seen.
 4. A change is judged by what the model knew in the turn in which it made the call, however late the call runs.
 
-The host compares this with the file as it is. See activities/tools/files/overwriting.py.
+The host compares this with the file as it is. See activities/tools/files/write.py.
 """
 
 import posixpath

@@ -3,12 +3,9 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
-
-from pydantic import JsonValue
 
 from dawam.session.commands import Failure, HostAway
-from dawam.session.context.messages import ToolCall, ToolDefinition
+from dawam.session.context.messages import ToolCall
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
 from dawam.session.log.draft import Draft
@@ -21,6 +18,7 @@ from . import background
 from .dispatch import MAX_TRIES
 from .operations import AGENT, CANCEL, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work, cause_of
 from .state import OpenCall, OpenOperation
+from .tools import CallInfo, Plan, Tools
 
 _NOT_RUN = {
     "length": "Not run: the reply was cut off by the output limit. Make the call again, shorter if you can.",
@@ -35,74 +33,15 @@ _CANCELLED_WAIT = Outcome(state="cancelled", error="Cancelled while it waited. N
 
 
 @dataclass(frozen=True)
-class Plan:
-    work: Sequence[Work]
-    needs_approval: bool = False
-
-
-@dataclass(frozen=True)
 class Amendment:
     arguments: str
     work: Sequence[Work]
 
 
-@dataclass(frozen=True)
-class Circumstances:
-    """What is known of a call, besides its arguments, when it is decided whether to hold it."""
-
-    session: str
-    workspace: str
-    context: JsonValue
-    call_id: str
-    input_id: str
-
-
-class Tools(Protocol):
-    """The registry, as the coordinator needs it. No method raises."""
-
-    @property
-    def deploy(self) -> str:
-        """A digest of the tools' definitions and the default prompt."""
-
-    @property
-    def definitions(self) -> Sequence[ToolDefinition]: ...
-
-    def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
-        """The stricter of what the worker's rules and the session's say of a call with this work."""
-
-    def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> tuple[str, ...]:
-        """The rules that would let this call run if they were in the session's `allow`, if there are any."""
-
-    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> bool:
-        """Whether the session has a sandbox, and a call with this work would run outside it."""
-
-    def judged_path(self, tool: str, work: Work, restrictions: CallRules) -> str | None:
-        """The work's path, if a rule goes by its spelling."""
-
-    def has_shell(self, restrictions: CallRules) -> bool:
-        """Whether a session under these restrictions can run commands."""
-
-    def offers(self, tool: str, work: Work) -> bool:
-        """Whether the worker still exposes the tool that planned this work."""
-
-    def translate(
-        self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: CallRules, workspace: str
-    ) -> Plan | str:
-        """The call's work, or the error that the model is to be told. `shown` has the tools of its request."""
-
-    def holds(self, call: ToolCall, circumstances: Circumstances) -> bool:
-        """Whether the tool's own predicate wants this call approved. One that raises does."""
-
-    def context_problem(self, context: JsonValue) -> str | None:
-        """What is wrong with a context, if tools declare a type for it."""
-
-    def format(self, tool: str, outcomes: Sequence[Outcome]) -> Result: ...
-
-
 class Calls:
     def __init__(self, draft: Draft, tools: Tools, new_id: Callable[[], str], session: str) -> None:
         self._session = session
-        self._log = draft
+        self._draft = draft
         self._state = draft.state
         self._tools = tools
         self._new_id = new_id
@@ -114,7 +53,7 @@ class Calls:
             call.model_copy(update={"id": f"call{number:05}"})
             for number, call in enumerate(response.calls or (), self._state.calls.made + 1)
         ]
-        self._log.add(response.model_copy(update={"calls": tuple(calls)}))
+        self._draft.add(response.model_copy(update={"calls": tuple(calls)}))
         state = self._state
         assert state.configuration
         shown = state.configuration.tools if state.turns.shown_tools is None else state.turns.shown_tools
@@ -124,7 +63,7 @@ class Calls:
             if isinstance(plan, Plan):
                 plan = background.missing_subject(state, plan.work) or plan
             if isinstance(plan, str):
-                self._log.add(log.Translated(call_id=call.id, tool=call.name, error=clean(plan)))
+                self._draft.add(log.Translated(call_id=call.id, tool=call.name, error=clean(plan)))
                 self._finish(call.id, Result(text=plan, is_error=True), [_NOT_STARTED])
                 self.notice_deploy()
             elif self._is_held_by_tool(call):
@@ -143,7 +82,7 @@ class Calls:
         state = self._state
         is_resolved = state.settings.requested is None and not state.has_old_deploy
         if is_resolved and state.configuration and state.configuration.deploy != self._tools.deploy:
-            self._log.add(log.Deployed())
+            self._draft.add(log.Deployed())
 
     def amend(self, approval: inbox.Approve) -> Amendment | str | None:
         """What an approver's changes make of a held call, or why it cannot have them."""
@@ -165,7 +104,7 @@ class Calls:
 
     def why_not_outside(self, approval: inbox.Approve, amendment: Amendment | None) -> str | None:
         call = self._state.calls.open[approval.call_id]
-        work = amendment.work if amendment else [open_op.operation for open_op in call.operations]
+        work = amendment.work if amendment else [open_operation.operation for open_operation in call.operations]
         if approval.sandboxed_only and self._leaves_sandbox(call, work):
             return "the call is still held: it would run outside the sandbox, which this approver may not allow"
         return None
@@ -175,14 +114,14 @@ class Calls:
         if isinstance(result, Failure):
             result = Diff(state="partial", text="[No diff: the host did not give one]")
         if call and call.awaits_diff and call.operations[0].id == operation_id:
-            self._log.add(log.Previewed(call_id=call_id, diff=result))
+            self._draft.add(log.Previewed(call_id=call_id, diff=result))
 
     def approve(self, approval: inbox.Approve, amendment: Amendment | None) -> None:
         call_id = approval.call_id
         if amendment:
             self._plan(call_id, amendment.work, held=True, arguments=amendment.arguments, reason=approval.reason)
-        for open_op in self._unfinished(call_id):
-            self._log.add(log.OperationChanged(call_id=call_id, id=open_op.id, state="running"))
+        for operation in self._unfinished(call_id):
+            self._draft.add(log.OperationChanged(call_id=call_id, id=operation.id, state="running"))
         self._run_own_operations(call_id)
 
     def why_not_always(self, approval: inbox.Approve) -> str | None:
@@ -216,26 +155,26 @@ class Calls:
 
     def cancel(self, call_id: str, reason: str | None = None) -> None:
         if call_id in self._state.calls.background:
-            background.cancel(self._log, call_id)
+            background.cancel(self._draft, call_id)
             return
         call = self._state.calls.open[call_id]
         if call.held:
             self._withdraw(call_id, "Not run: cancelled while it awaited approval.")
             return
         has_child = call.child and call.child.granted
-        for open_op in self._unfinished(call_id):
-            if open_op.wait and not has_child:
-                self.end(call_id, open_op.id, _CANCELLED_WAIT)
+        for operation in self._unfinished(call_id):
+            if operation.wait and not has_child:
+                self.end(call_id, operation.id, _CANCELLED_WAIT)
         if self._unfinished(call_id) and not call.cancelling:
-            self._log.add(log.Cancelling(call_id=call_id, reason=reason))
+            self._draft.add(log.Cancelling(call_id=call_id, reason=reason))
 
     def operated(self, call_id: str, operation_id: str, outcome: Outcome) -> None:
         """A host has done its part of an operation."""
         if lasting := self._state.calls.background.get(call_id):
-            background.end(self._log, call_id, self._tools.format(lasting.tool, [outcome]))
+            background.end(self._draft, call_id, self._tools.format(lasting.tool, [outcome]))
             return
         call = self._state.calls.open.get(call_id)
-        if call is None or operation_id not in [open_op.id for open_op in self._unfinished(call_id)]:
+        if call is None or operation_id not in [operation.id for operation in self._unfinished(call_id)]:
             return
         # A result that has come already is better than any guess at an outcome that was lost.
         if call.early and (outcome.wait or outcome.state == "lost"):
@@ -243,14 +182,14 @@ class Calls:
         elif outcome.wait and call.cancelling:
             self.end(call_id, operation_id, _CANCELLED_WAIT)
         elif outcome.wait:
-            self._log.add(
+            self._draft.add(
                 log.Waiting(call_id=call_id, id=operation_id, wait=outcome.wait.model_copy(update={"on": "result"}))
             )
         elif outcome.runs_on and call.cancelling:
             pass  # The order to cancel is still to go out, and brings the real outcome.
         else:
             if outcome.runs_on:
-                self._log.add(log.Backgrounded(call_id=call_id))
+                self._draft.add(log.Backgrounded(call_id=call_id))
             self.end(call_id, operation_id, outcome)
 
     def end_wait(self, call_id: str, outcome: Outcome) -> None:
@@ -260,25 +199,25 @@ class Calls:
 
     def end_overdue_waits(self) -> None:
         for call_id in list(self._state.calls.open):
-            for open_op in self._unfinished(call_id):
-                if open_op.wait and open_op.until is not None and open_op.until <= self._log.now:
-                    self.end(call_id, open_op.id, _overdue(open_op.wait))
+            for operation in self._unfinished(call_id):
+                if operation.wait and operation.until is not None and operation.until <= self._draft.now:
+                    self.end(call_id, operation.id, _overdue(operation.wait))
 
     def end(self, call_id: str, operation_id: str, outcome: Outcome, host: str | None = None) -> None:
-        unfinished = [open_op.id for open_op in self._unfinished(call_id)]
+        unfinished = [open_operation.id for open_operation in self._unfinished(call_id)]
         if operation_id not in unfinished:
             return
         call, is_last = self._state.calls.open[call_id], len(unfinished) == 1
-        outcomes = [open_op.outcome or outcome for open_op in call.operations]
+        outcomes = [open_operation.outcome or outcome for open_operation in call.operations]
         ends_now = is_last and self._may_be_seen(call)
         kept = None if ends_now else outcome
-        self._log.add(
+        self._draft.add(
             log.OperationChanged(call_id=call_id, id=operation_id, state=outcome.state, host=host, outcome=kept)
         )
         was_withheld = is_last and not call.cancelling and all(one == WITHHELD for one in outcomes)
         if was_withheld and not call.approved and self._policy(call) == "ask":
             # The withheld operations can never start, so the call is held with new ones.
-            work = [open_op.operation for open_op in call.operations]
+            work = [open_operation.operation for open_operation in call.operations]
             self._plan(call_id, work, held=True, always=self._always(call, work, call.operations[0].workspace))
         elif ends_now:
             self._finish(call_id, self._tools.format(call.tool, outcomes), outcomes)
@@ -292,29 +231,29 @@ class Calls:
             elif call.held and self._is_now_allowed(call):
                 self.approve(inbox.Approve(call_id=call_id), None)
             elif call.ended and self._may_be_seen(call):
-                outcomes = [open_op.outcome for open_op in call.operations if open_op.outcome]
+                outcomes = [operation.outcome for operation in call.operations if operation.outcome]
                 was_withdrawn = call.operations[0].host is None
                 refusal = Result(text=outcomes[0].error or "", is_error=True)
                 self._finish(call_id, refusal if was_withdrawn else self._tools.format(call.tool, outcomes), outcomes)
 
     def reassign(self, call_id: str, operation_id: str, away: HostAway) -> None:
         if call_id in self._state.calls.background:
-            background.end(self._log, call_id, background.HOST_AWAY)
-        for open_op in self._unfinished(call_id):
-            if open_op.id != operation_id:
+            background.end(self._draft, call_id, background.HOST_AWAY)
+        for open_operation in self._unfinished(call_id):
+            if open_operation.id != operation_id:
                 continue
-            may_start_again = open_op.operation.retry_safe and open_op.moves + 1 < MAX_TRIES
+            may_start_again = open_operation.operation.retry_safe and open_operation.moves + 1 < MAX_TRIES
             if self._state.calls.open[call_id].cancelling or (away.may_have_started and not may_start_again):
                 self.end(call_id, operation_id, Outcome(state="lost", error=_LOST), away.successor)
             else:
-                self._log.add(
+                self._draft.add(
                     log.OperationChanged(call_id=call_id, id=operation_id, state="running", host=away.successor)
                 )
 
     def describe_running(self) -> str:
         lines = [
             f"- {call_id} {call.tool}: {call.preview} "
-            f"({call.awaits or f'{(self._log.now - call.started) / 60:.0f} minutes'})"
+            f"({call.awaits or f'{(self._draft.now - call.started) / 60:.0f} minutes'})"
             for call_id, call in self._state.calls.open.items()
         ]
         return "\n".join(["Heartbeat. These calls are still running:", *lines, "Reply without calls to go on waiting."])
@@ -327,7 +266,9 @@ class Calls:
             wants_diff = "arguments" not in fields and len(work) == 1 and work[0].file is not None
             fields |= {"held": True, "wants_diff": wants_diff or None}
             fields["unsandboxed"] = self._leaves_sandbox(call, work) or None
-        self._log.add(log.Translated(call_id=call_id, tool=call.tool, operations=operations).model_copy(update=fields))
+        self._draft.add(
+            log.Translated(call_id=call_id, tool=call.tool, operations=operations).model_copy(update=fields)
+        )
 
     def _leaves_sandbox(self, call: OpenCall, work: Sequence[Work]) -> bool:
         assert self._state.configuration
@@ -340,13 +281,13 @@ class Calls:
         configuration, input_id = self._state.configuration, self._state.calls.open[call.id].input_id
         assert configuration
         around = configuration.workspace, configuration.settings.context
-        return self._tools.holds(call, Circumstances(self._session, *around, call.id, input_id or ""))
+        return self._tools.holds(call, CallInfo(self._session, *around, call.id, input_id or ""))
 
     def _policy(self, call: OpenCall, supposing: CallRules | None = None, *, accepted_only: bool = False) -> Policy:
         restrictions = self._state.settings.rules_on_calls(call.overrides, accepted_only=accepted_only) | (
             supposing or {}
         )
-        work = [open_op.operation for open_op in call.operations]
+        work = [open_operation.operation for open_operation in call.operations]
         return self._tools.policy(call.tool, work, call.operations[0].workspace, restrictions)
 
     def _always(self, call: OpenCall, work: Sequence[Work], workspace: str) -> tuple[str, ...] | None:
@@ -367,21 +308,21 @@ class Calls:
 
     def _unfinished(self, call_id: str) -> list[OpenOperation]:
         call = self._state.calls.open.get(call_id)
-        return [open_op for open_op in call.operations if not open_op.outcome] if call else []
+        return [operation for operation in call.operations if not operation.outcome] if call else []
 
     def _run_own_operations(self, call_id: str) -> None:
-        for open_op in self._unfinished(call_id):
-            operation = open_op.operation
-            if not open_op.host:
+        for open_operation in self._unfinished(call_id):
+            operation = open_operation.operation
+            if not open_operation.host:
                 continue
             if operation.type == CANCEL:
                 self.end(call_id, operation.id, self._cancel_another(call_id, str(operation.input)))
             elif operation.type in (WAIT, AGENT):
                 wait = Wait.model_validate(operation.input) if operation.type == WAIT else Wait(on="agent")
-                self._log.add(log.Waiting(call_id=call_id, id=operation.id, wait=wait))
+                self._draft.add(log.Waiting(call_id=call_id, id=operation.id, wait=wait))
 
     def _is_cancel(self, call_id: str) -> bool:
-        return any(open_op.operation.type == CANCEL for open_op in self._unfinished(call_id))
+        return any(open_operation.operation.type == CANCEL for open_operation in self._unfinished(call_id))
 
     def _cancel_another(self, call_id: str, target: str) -> Outcome:
         running = [one for one in self._state.calls.open | self._state.calls.background if one != call_id]
@@ -394,14 +335,14 @@ class Calls:
     def _withdraw(self, call_id: str, text: str) -> None:
         ends_now = self._may_be_seen(self._state.calls.open[call_id])
         kept = None if ends_now else Outcome(state="cancelled", error=text, cause="not-run")
-        for open_op in self._unfinished(call_id):
-            self._log.add(log.OperationChanged(call_id=call_id, id=open_op.id, state="cancelled", outcome=kept))
+        for operation in self._unfinished(call_id):
+            self._draft.add(log.OperationChanged(call_id=call_id, id=operation.id, state="cancelled", outcome=kept))
         if ends_now:
             self._finish(call_id, Result(text=text, is_error=True), [_NOT_STARTED])
 
     def _finish(self, call_id: str, result: Result, outcomes: Sequence[Outcome]) -> None:
         call, text = self._state.calls.open[call_id], clean(result.text) if result.text.strip() else "(no output)"
-        self._log.add(
+        self._draft.add(
             log.Resulted(
                 call_id=call_id,
                 tool=call.tool,

@@ -101,11 +101,11 @@ class OpenCall(Record):
     diff: Diff | None = None
 
     def operation(self, operation_id: str) -> OpenOperation:
-        return next(open_op for open_op in self.operations if open_op.id == operation_id)
+        return next(operation for operation in self.operations if operation.id == operation_id)
 
     @property
     def held(self) -> bool:
-        return any(open_op.host is None and open_op.outcome is None for open_op in self.operations)
+        return any(operation.host is None and operation.outcome is None for operation in self.operations)
 
     @property
     def awaits_diff(self) -> bool:
@@ -113,11 +113,11 @@ class OpenCall(Record):
 
     @property
     def ended(self) -> bool:
-        return bool(self.operations) and all(open_op.outcome for open_op in self.operations)
+        return bool(self.operations) and all(operation.outcome for operation in self.operations)
 
     @property
     def waiting_operation(self) -> OpenOperation | None:
-        return next((open_op for open_op in self.operations if open_op.wait and not open_op.outcome), None)
+        return next((operation for operation in self.operations if operation.wait and not operation.outcome), None)
 
     @property
     def subagent_task(self) -> tuple[str, str | None]:
@@ -131,7 +131,9 @@ class OpenCall(Record):
         """Whether nothing will come of it until a result, a timer or a person moves it on."""
         if self.child:
             return bool(self.child.bulletin and self.child.bulletin.rests) and not (self.cancelling or self.ended)
-        return bool(self.waiting_operation) and all(open_op.wait or open_op.outcome for open_op in self.operations)
+        return bool(self.waiting_operation) and all(
+            operation.wait or operation.outcome for operation in self.operations
+        )
 
     @property
     def running(self) -> bool:
@@ -142,14 +144,14 @@ class OpenCall(Record):
         """What the model is told of a call that is held or waits. It is empty for any other."""
         if self.held:
             return "has not started, and waits for a person to approve it"
-        if not (self.waits and (open_op := self.waiting_operation) and open_op.wait):
+        if not (self.waits and (operation := self.waiting_operation) and operation.wait):
             return ""
         if self.child and self.child.bulletin:
             calls = [one for one in self.child.bulletin.calls or () if one.waits_for != "agent"][:5]
             return f"waits, since its agent does: {', '.join(f'{one.tool} ({one.waits_for})' for one in calls)}"
-        limit = "" if open_op.wait.seconds is None else f", for {open_op.wait.seconds:.10g} seconds at most"
+        limit = "" if operation.wait.seconds is None else f", for {operation.wait.seconds:.10g} seconds at most"
         words = {"question": "waits for the user's answer", "timer": "waits for its time to pass"}
-        return words.get(open_op.wait.on) or f"waits for {open_op.wait.what}{limit}"
+        return words.get(operation.wait.on) or f"waits for {operation.wait.what}{limit}"
 
 
 class Decision(Record):
@@ -182,15 +184,15 @@ class CallsState(StatePart):
     def running_commands(self) -> dict[str, str]:
         """The operation id of each command that has been sent to its host and has not ended, by its call's id."""
         return {
-            call_id: open_op.id
+            call_id: open_operation.id
             for call_id, call in (self.open | self.background).items()
-            for open_op in call.operations
-            if open_op.operation.type == BASH and open_op.host and not open_op.outcome
+            for open_operation in call.operations
+            if open_operation.operation.type == BASH and open_operation.host and not open_operation.outcome
         }
 
     @property
     def operation_ids(self) -> set[str]:
-        return {open_op.id for call in (self.open | self.background).values() for open_op in call.operations}
+        return {operation.id for call in (self.open | self.background).values() for operation in call.operations}
 
     # Changes, which only `State` makes
 
@@ -229,9 +231,9 @@ class CallsState(StatePart):
             amendment = f"[The approver changed the arguments to {item.arguments}.{why}]"
             self.update(item.call_id, arguments=item.arguments, preview=preview(item.arguments), amendment=amendment)
 
-    def replace_operation(self, call_id: str, open_op: OpenOperation, **fields: object) -> None:
-        """Put `open_op`, with these fields changed, in place of the call's operation of the same id."""
-        new = open_op.model_copy(update=fields)
+    def replace_operation(self, call_id: str, operation: OpenOperation, **fields: object) -> None:
+        """Put `operation`, with these fields changed, in place of the call's operation of the same id."""
+        new = operation.model_copy(update=fields)
         self.update(
             call_id, operations=tuple(new if old.id == new.id else old for old in self.open[call_id].operations)
         )
@@ -263,7 +265,7 @@ class CallsState(StatePart):
 
     def move_to_background(self, item: log.Backgrounded) -> None:
         call = self.open[item.call_id]
-        operations = tuple(open_op.model_copy(update={"since": item.seq}) for open_op in call.operations)
+        operations = tuple(operation.model_copy(update={"since": item.seq}) for operation in call.operations)
         self.background[item.call_id] = call.model_copy(update={"operations": operations})
 
     def end(self, item: log.Resulted, turn: int, *, is_cut: bool) -> OpenCall | None:
@@ -296,7 +298,7 @@ class CallsState(StatePart):
             self.update_child(call_id, granted=item.seq)
         return self.open[call_id]
 
-    def hear(self, bulletin: Bulletin) -> Bulletin | None:
+    def keep_bulletin(self, bulletin: Bulletin) -> Bulletin | None:
         """Keep a child's bulletin, and return the one before it."""
         child = self._child(bulletin.call_id)
         asking = {one.call_id for one in bulletin.calls or () if one.waits_for == "slot"}

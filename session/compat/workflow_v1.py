@@ -27,28 +27,28 @@ class WorkflowV1:
         self._faults: dict[str, str] = {}
         """By id, the fault of the last malformed signal of this run, in the words of today's libraries."""
 
-    def records(self, state: State, entries: Sequence[PendingInput], seen: Container[str], now: float) -> bool:
+    def records(self, state: State, inputs: Sequence[PendingInput], seen: Container[str], now: float) -> bool:
         """Whether a step with no event and no opening had items."""
         due = self.deadline(state)
-        return self.has_new(state, entries, seen) or (due is not None and round(now, 3) >= due)
+        return self.has_new(state, inputs, seen) or (due is not None and round(now, 3) >= due)
 
-    def has_new(self, state: State, entries: Sequence[PendingInput], seen: Container[str]) -> bool:
-        return any(self._is_new(state, entry, seen) for entry in entries)
+    def has_new(self, state: State, inputs: Sequence[PendingInput], seen: Container[str]) -> bool:
+        return any(self._is_new(state, pending, seen) for pending in inputs)
 
-    def take(self, entries: Sequence[PendingInput], items: Sequence[log.Item]) -> int:
+    def take(self, inputs: Sequence[PendingInput], items: Sequence[log.Item]) -> int:
         """How many letters a step took: all, or those through the stop or fork that it recorded."""
         last = {
             item.id
             for item in items
             if isinstance(item, log.Controlled) and item.control.action in ("stop", "fork") and not item.refusal
         }
-        for count, entry in enumerate(entries, 1):
-            input_id, fault = entry.parsed.id, _fault(entry)
+        for count, pending in enumerate(inputs, 1):
+            input_id, fault = pending.parsed.id, _fault(pending)
             if input_id and fault:
                 self._faults[input_id] = fault
             elif input_id in last:
                 return count
-        return len(entries)
+        return len(inputs)
 
     def deadline(self, state: State) -> float | None:
         if state.closed or not state.reads_inputs:
@@ -67,9 +67,9 @@ class WorkflowV1:
             times.append(state.task.started + state.configuration.settings.max_seconds)
         return min(filter(None, times), default=None)
 
-    def _is_new(self, state: State, entry: PendingInput, seen: Container[str]) -> bool:
+    def _is_new(self, state: State, pending: PendingInput, seen: Container[str]) -> bool:
         """That release dropped a malformed signal if its id had been rejected in the same words."""
-        input_id, fault = entry.parsed.id, _fault(entry)
+        input_id, fault = pending.parsed.id, _fault(pending)
         if input_id is None:
             return True
         if fault is None:
@@ -86,15 +86,15 @@ def _fields(reason: str) -> list[str]:
     return [place for place in places if " " not in place]
 
 
-def _fault(entry: PendingInput) -> str | None:
+def _fault(pending: PendingInput) -> str | None:
     """Why that release rejected the letter, if it did."""
     try:
-        signal = _input().validate_python(parse_json(entry.text))
+        signal = _input().validate_python(parse_json(pending.text))
     except ValidationError as error:
         return explain(error)
     except ValueError as error:
         return str(error)
-    could_not_be_fetched = signal.type == "stored" and isinstance(entry.parsed, inbox.Malformed)
+    could_not_be_fetched = signal.type == "stored" and isinstance(pending.parsed, inbox.Malformed)
     return "the stored input cannot be fetched" if could_not_be_fetched else None
 
 

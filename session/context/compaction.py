@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from dawam.session.log.items import Compacted, CompactionCause, Instruction, Item, Remedy
 from dawam.session.text import shorten
 
-from . import sizes as budget
+from . import sizes
 from .builder import Context, characters, cut, fit, preamble
 from .conversation import Conversation, Entry, read_conversation
 from .messages import AssistantMessage, ToolMessage, UserMessage
@@ -46,7 +46,7 @@ class Plan:
         elif failure:
             item = item.model_copy(update={"failure": failure})
         left = fit(replace(self._kept, compaction=item)).characters
-        return item.model_copy(update={"tokens": left // budget.CHARACTERS_PER_TOKEN})
+        return item.model_copy(update={"tokens": left // sizes.CHARACTERS_PER_TOKEN})
 
 
 def plan_compaction(
@@ -56,7 +56,7 @@ def plan_compaction(
     conversation = read_conversation(items)
     entries, before = conversation.entries, conversation.compaction
     size = fit(conversation).characters
-    characters_per_token = min(budget.CHARACTERS_PER_TOKEN, max(1, size / max(tokens, 1)))
+    characters_per_token = min(sizes.CHARACTERS_PER_TOKEN, max(1, size / max(tokens, 1)))
     room = int(conversation.configuration.context_window * characters_per_token)
     if remedy == "omit":
         return _plan_omission(conversation, items[-1].seq, open_calls, min(room, size))
@@ -76,7 +76,7 @@ def plan_compaction(
     inputs = [Entry(pinned.seq, UserMessage(pinned.text)) for pinned in instructions]
     inputs += [entry for entry in kept if entry.is_input]
     input_limit = before.input_limit if before and not dropped else None
-    whole = min(input_limit or size, budget.message_limit(conversation.configuration.context_window))
+    whole = min(input_limit or size, sizes.message_limit(conversation.configuration.context_window))
     rest = size - sum(characters(cut(entry.message, whole)) for entry in inputs)
     if cause == "overflow" and rest < size * cuts_inputs_below:
         largest = _largest_limit(inputs, max(room - rest, room // 2))
@@ -136,13 +136,13 @@ def _first_kept(entries: Sequence[Entry], room: int) -> int:
 
 def _largest_limit(entries: Sequence[Entry], room: int) -> int | None:
     """The largest limit for each text under which the entries fit: None if they fit whole, 0 if there is none."""
-    sizes = [len(entry.message.text) for entry in entries]
-    sizes += [
+    lengths = [len(entry.message.text) for entry in entries]
+    lengths += [
         len(call.arguments) for e in entries if isinstance(e.message, AssistantMessage) for call in e.message.calls
     ]
-    sizes.sort()
-    for index, size in enumerate(sizes):
-        share = room // (len(sizes) - index)
+    lengths.sort()
+    for index, size in enumerate(lengths):
+        share = room // (len(lengths) - index)
         if size > share:
             return share if share >= _SHORTEST_MESSAGE else 0
         room -= size

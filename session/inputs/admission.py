@@ -7,9 +7,10 @@ import re
 from typing import assert_never
 
 from dawam.session.calls import background
-from dawam.session.calls.lifecycle import Calls, Tools
+from dawam.session.calls.lifecycle import Calls
 from dawam.session.calls.operations import FUNCTION
 from dawam.session.calls.state import Decision
+from dawam.session.calls.tools import Tools
 from dawam.session.commands import Configure, Failure, Resolution
 from dawam.session.log import items as log
 from dawam.session.log.draft import Draft
@@ -27,7 +28,7 @@ _INTERRUPTED = "The user interrupted you here, which cancelled your open calls. 
 class Admission:
     def __init__(self, draft: Draft, calls: Calls, tools: Tools) -> None:
         self._tools = tools
-        self._log = draft
+        self._draft = draft
         self._state = draft.state
         self._calls = calls
 
@@ -35,26 +36,26 @@ class Admission:
         """Record mail that the session has not seen."""
         match incoming:
             case inbox.Malformed():
-                self._log.add(log.Rejected(id=incoming.id, reason=incoming.reason, digest=incoming.digest))
+                self._draft.add(log.Rejected(id=incoming.id, reason=incoming.reason, digest=incoming.digest))
             case inbox.StoredInput():
-                self._log.add(log.Rejected(id=incoming.id, reason="a stored input cannot refer to another"))
+                self._draft.add(log.Rejected(id=incoming.id, reason="a stored input cannot refer to another"))
             case inbox.ControlInput(payload=control) if not isinstance(control, inbox.Continue):
                 self._control(incoming.id, control)
             case inbox.ExternalInput() | inbox.ControlInput() if problem := self._context_problem(incoming):
-                self._log.add(log.Rejected(id=incoming.id, reason=problem, cause="context"))
+                self._draft.add(log.Rejected(id=incoming.id, reason=problem, cause="context"))
             case _:
                 self._give_up_other_queues(inbox.settings_of(incoming))
                 if queue.joins_at_once(self._state, incoming):
                     self._join(incoming)
                 else:
-                    self._log.add(log.Arrived(input=incoming))
+                    self._draft.add(log.Arrived(input=incoming))
 
     def join_next(self) -> bool:
         """Let one queued input join if it needs nothing of a worker, and say whether one did."""
-        entry = queue.next_to_join(self._state)
-        if entry is None or queue.needs_worker(self._state, entry.input):
+        queued = queue.next_to_join(self._state)
+        if queued is None or queue.needs_worker(self._state, queued.input):
             return False
-        self._join(entry.input)
+        self._join(queued.input)
         return True
 
     def answer_controls(self) -> None:
@@ -67,34 +68,34 @@ class Admission:
                 case control if isinstance(control, inbox.CallControl) and "/" in control.call_id:
                     call = calls.get(control.call_id.partition("/")[0])
                     if call is None or call.ended:
-                        self._log.answer([one.id], "rejected", agent_has_ended(control.call_id))
+                        self._draft.answer([one.id], "rejected", agent_has_ended(control.call_id))
                 case inbox.CancelCall(call_id=call_id) if call_id not in cancelling:
-                    self._log.answer([one.id], "answered", "")
+                    self._draft.answer([one.id], "answered", "")
                 case inbox.Interrupt() if not cancelling:
-                    self._log.answer([one.id], "answered", "")
+                    self._draft.answer([one.id], "answered", "")
 
     def configured(self, command: Configure, result: Resolution | Failure) -> None:
         state = self._state
-        if entry := state.inputs.queued.get(command.input_id or ""):
-            self._checked(entry, result)
+        if queued := state.inputs.queued.get(command.input_id or ""):
+            self._checked(queued, result)
         elif isinstance(result, Resolution):
             self._adopt(result)
-            self._log.answer([command.input_id] if command.input_id else [], "answered", "")
+            self._draft.answer([command.input_id] if command.input_id else [], "answered", "")
         elif command.input_id:
-            self._log.answer([command.input_id], "rejected", result.message)
+            self._draft.answer([command.input_id], "rejected", result.message)
         elif command.overrides != state.overrides:
             suspended = [
                 input_id for input_id, overrides in state.inputs.suspended.items() if overrides == command.overrides
             ]
-            self._log.answer(suspended, "failed", result.message)
+            self._draft.answer(suspended, "failed", result.message)
         else:
             # A resume or a move can find a request in flight, made under the settings that were to be replaced.
-            self._log.abort_turn()
+            self._draft.abort_turn()
             if state.context.compaction:
-                self._log.add(log.Turn(number=state.turns.count + 1, compaction=state.context.compaction))
-                self._log.add(log.Aborted(cause="error", message=result.message))
+                self._draft.add(log.Turn(number=state.turns.count + 1, compaction=state.context.compaction))
+                self._draft.add(log.Aborted(cause="error", message=result.message))
             compactions = [control.id for control in state.inputs.compact_controls]
-            self._log.answer([*state.inputs.working, *state.inputs.waiting, *compactions], "failed", result.message)
+            self._draft.answer([*state.inputs.working, *state.inputs.waiting, *compactions], "failed", result.message)
 
     def _context_problem(self, one: inbox.ExternalInput | inbox.ControlInput) -> str | None:
         """Judged by the context that the input will have once all settings before it are in effect."""
@@ -102,33 +103,35 @@ class Admission:
         settings = state.settings.after_inputs(inbox.settings_of(one), queue.overrides_of(state, one))
         return self._tools.context_problem(settings.context)
 
-    def _checked(self, entry: Queued, result: Resolution | Failure) -> None:
-        state, input_id = self._state, entry.input.id
+    def _checked(self, queued: Queued, result: Resolution | Failure) -> None:
+        state, input_id = self._state, queued.input.id
         if isinstance(result, Failure):
-            if entry.checked:
-                self._log.answer([input_id], "failed", f"{result.message}\nThis input was not run. Send it again")
+            if queued.checked:
+                self._draft.answer([input_id], "failed", f"{result.message}\nThis input was not run. Send it again")
             else:
-                self._log.add(log.Rejected(id=input_id, reason=result.message, cause="settings"))
+                self._draft.add(log.Rejected(id=input_id, reason=result.message, cause="settings"))
             return
         after_answers = queue.must_follow_answers(state.configuration, result.configuration)
-        if queue.next_to_join(state) is entry and not (after_answers and state.inputs.unanswered):
+        if queue.next_to_join(state) is queued and not (after_answers and state.inputs.unanswered):
             self._adopt(result)
-            self._join(entry.input)
+            self._join(queued.input)
         else:
-            self._log.add(log.Accepted(id=input_id, after_answers=after_answers or None))
+            self._draft.add(log.Accepted(id=input_id, after_answers=after_answers or None))
 
     def _adopt(self, resolution: Resolution) -> None:
         changed = None if resolution.configuration == self._state.configuration else resolution.configuration
-        self._log.add(log.Configured(configuration=changed, host=resolution.host, warnings=resolution.warnings or None))
+        self._draft.add(
+            log.Configured(configuration=changed, host=resolution.host, warnings=resolution.warnings or None)
+        )
 
     def _join(self, one: Input) -> None:
         match one:
             case inbox.ExternalInput():
-                self._log.join_text(one)
+                self._draft.join_text(one)
                 if one.delivery == "interrupt":
-                    self._log.abort_turn()
+                    self._draft.abort_turn()
             case inbox.CrashInput():
-                self._log.add(log.Crashed(id=one.id, reason=one.payload.reason))
+                self._draft.add(log.Crashed(id=one.id, reason=one.payload.reason))
             case inbox.ControlInput():
                 self._control(one.id, one.payload)
             case _:
@@ -139,11 +142,11 @@ class Admission:
         """An input that names a mistyped operations queue would wait for ever, with this one behind it."""
         if "operations_queue" not in settings:
             return
-        for input_id, entry in list(self._state.inputs.queued.items()):
-            named = inbox.settings_of(entry.input).get("operations_queue")
-            if not entry.checked and named not in (None, settings["operations_queue"]):
+        for input_id, queued in list(self._state.inputs.queued.items()):
+            named = inbox.settings_of(queued.input).get("operations_queue")
+            if not queued.checked and named not in (None, settings["operations_queue"]):
                 reason = f"operations_queue: later settings replaced {named!r} before any of its workers answered"
-                self._log.add(log.Rejected(id=input_id, reason=reason))
+                self._draft.add(log.Rejected(id=input_id, reason=reason))
 
     def _control(self, input_id: str, control: inbox.Control) -> None:
         refusal, amendment = self.refusal(control), None
@@ -156,7 +159,7 @@ class Admission:
         under_way = takes_time and not refusal
         allow = None if refusal or not isinstance(control, inbox.Approve) else self._calls.allow_after(control)
         cause = self._cause_of_refusal(control) if refusal else None
-        self._log.add(
+        self._draft.add(
             log.Controlled(
                 id=input_id, control=control, refusal=refusal, cause=cause, under_way=under_way or None, allow=allow
             )
@@ -180,17 +183,17 @@ class Admission:
     def _break_off(self, control: inbox.Stop | inbox.Interrupt | inbox.ForkAt) -> None:
         state = self._state
         was_at_work = bool(state.inputs.unanswered or state.calls.open)
-        self._log.abort_turn()
+        self._draft.abort_turn()
         for call_id in [one for one in state.calls.open if one not in state.calls.background]:
             self._calls.cancel(call_id)
-        self._log.abandon_inputs(f"stopped by the {control.action} control")
+        self._draft.abandon_inputs(f"stopped by the {control.action} control")
         if isinstance(control, inbox.ForkAt):
-            background.cancel_all(self._log, after=control.at)
+            background.cancel_all(self._draft, after=control.at)
         elif isinstance(control, inbox.Stop):
-            background.cancel_all(self._log)
+            background.cancel_all(self._draft)
         elif was_at_work:
             left = f" These commands still run in the background: {', '.join(state.calls.background)}."
-            self._log.add(log.Note(cause="interrupt", text=_INTERRUPTED + (left if state.calls.background else "")))
+            self._draft.add(log.Note(cause="interrupt", text=_INTERRUPTED + (left if state.calls.background else "")))
 
     def _cause_of_refusal(self, control: inbox.Control) -> log.RefusalCause | None:
         if isinstance(control, inbox.Approve | inbox.Deny) and (
@@ -257,7 +260,7 @@ def why_no_result(state: State, call_id: str) -> str | None:
         return f"the call {name} has not started: it awaits approval"
     if call.early:
         return f"the call {name} has a result already, so this one changes nothing"
-    may_come_to_wait = any(open_op.operation.type.startswith(FUNCTION) for open_op in call.operations)
+    may_come_to_wait = any(open_operation.operation.type.startswith(FUNCTION) for open_operation in call.operations)
     if call.child or not (call.waiting_operation or may_come_to_wait):
         return f"the call {name} does not wait for a result"
     return None

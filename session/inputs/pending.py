@@ -54,42 +54,44 @@ def is_new(state: State, incoming: Incoming, seen: Container[str]) -> bool:
 
 class PendingInputs:
     def __init__(self) -> None:
-        self.entries: list[PendingInput] = []
+        self.unread: list[PendingInput] = []
         self._signals_taken = 0
 
     def add(self, text: str, source: Literal["signal", "workflow"] = "signal") -> None:
-        self.entries.append(PendingInput(text, inbox.read(text), source))
+        self.unread.append(PendingInput(text, inbox.read(text), source))
 
     def put_first(self, texts: Iterable[str]) -> None:
         """Add what the last run left unread."""
-        self.entries[:0] = [PendingInput(text, inbox.read(text), "run_start") for text in texts]
+        self.unread[:0] = [PendingInput(text, inbox.read(text), "run_start") for text in texts]
 
     def remove(self, count: int) -> None:
-        self._signals_taken += sum(entry.source == "signal" for entry in self.entries[:count])
-        del self.entries[:count]
+        self._signals_taken += sum(pending.source == "signal" for pending in self.unread[:count])
+        del self.unread[:count]
 
     def cursor_after(self, count: int) -> int:
         """How many of this run's signals will have been read. Below zero, that many of the checkpoint's are unread."""
-        signals = sum(entry.source == "signal" for entry in self.entries[:count])
-        return self._signals_taken + signals - sum(entry.source == "run_start" for entry in self.entries[count:])
+        signals = sum(pending.source == "signal" for pending in self.unread[:count])
+        return self._signals_taken + signals - sum(pending.source == "run_start" for pending in self.unread[count:])
 
     def answer(self, state: State, input_id: str) -> Answer:
         """What the state says of an input, unless that is still to be read."""
-        is_unread = not state.inputs.has_seen(input_id) and any(entry.parsed.id == input_id for entry in self.entries)
+        is_unread = not state.inputs.has_seen(input_id) and any(
+            pending.parsed.id == input_id for pending in self.unread
+        )
         return PENDING if is_unread else state.inputs.answer(input_id)
 
-    def next_entries(self, state: State, *, knows_images: bool = True) -> list[PendingInput]:
+    def for_next_step(self, state: State, *, knows_images: bool = True) -> list[PendingInput]:
         """Those for the next step. Only the last can have a blob to fetch, or images to store."""
-        entries: list[PendingInput] = []
-        for entry in self.entries[:_MOST_IN_A_STEP] if state.reads_inputs else ():
-            entries.append(entry)
-            if _blob_to_fetch(state, entry.parsed) or (knows_images and awaits_images(state, entry.parsed)):
+        inputs: list[PendingInput] = []
+        for pending in self.unread[:_MOST_IN_A_STEP] if state.reads_inputs else ():
+            inputs.append(pending)
+            if _blob_to_fetch(state, pending.parsed) or (knows_images and awaits_images(state, pending.parsed)):
                 break
-        return entries
+        return inputs
 
 
 def prefetch_for(
-    entries: list[PendingInput],
+    inputs: list[PendingInput],
     state: State,
     segment: str | None,
     awaited: Container[str] = (),
@@ -97,29 +99,31 @@ def prefetch_for(
     knows_images: bool = True,
 ) -> Prefetch | None:
     """What the store must be asked before a step can take these letters."""
-    unknown = [entry.parsed.id for entry in entries if entry.parsed.id and not state.inputs.has_seen(entry.parsed.id)]
+    unknown = [
+        pending.parsed.id for pending in inputs if pending.parsed.id and not state.inputs.has_seen(pending.parsed.id)
+    ]
     ids = tuple(unknown) if state.inputs.has_ids_in_store else ()
-    blob = _blob_to_fetch(state, entries[-1].parsed) if entries else None
-    replying = {entry.parsed.id for entry in entries if entry.parsed.reply_to}
+    blob = _blob_to_fetch(state, inputs[-1].parsed) if inputs else None
+    replying = {pending.parsed.id for pending in inputs if pending.parsed.reply_to}
     wanted = tuple(input_id for input_id in ids if input_id in awaited or input_id in replying)
-    raw = entries[-1].text if entries and knows_images and awaits_images(state, entries[-1].parsed) else None
+    raw = inputs[-1].text if inputs and knows_images and awaits_images(state, inputs[-1].parsed) else None
     prefetch = Prefetch(segment=segment, ids=ids, blob=blob, awaited=wanted or None, with_images=raw)
     return prefetch if ids or blob or raw else None
 
 
-def with_fetched(entries: list[PendingInput], prefetched: Prefetched) -> list[PendingInput]:
+def with_fetched(inputs: list[PendingInput], prefetched: Prefetched) -> list[PendingInput]:
     """The letters, with a stored input in place of the reference to it."""
     if prefetched.error:
-        last = entries[-1]
+        last = inputs[-1]
         settings = inbox.settings_of(last.parsed)
         unreadable = Malformed(last.parsed.id, prefetched.error, digest(last.text), settings, last.parsed.reply_to)
-        return [*entries[:-1], replace(last, parsed=unreadable)]
+        return [*inputs[:-1], replace(last, parsed=unreadable)]
     if prefetched.fetched is not None:
         incoming = inbox.read(prefetched.fetched)
         if isinstance(incoming, inbox.ExternalInput):
             incoming = incoming.model_copy(update={"images": prefetched.images})
-        return [*entries[:-1], replace(entries[-1], text=prefetched.fetched, parsed=incoming)]
-    return entries
+        return [*inputs[:-1], replace(inputs[-1], text=prefetched.fetched, parsed=incoming)]
+    return inputs
 
 
 def awaits_images(state: State, incoming: Incoming) -> bool:

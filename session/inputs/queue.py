@@ -49,7 +49,7 @@ def needs_worker(state: State, one: Input) -> bool:
 
 def joins_at_once(state: State, one: Input) -> bool:
     takes_up_task = not isinstance(one, inbox.ExternalInput) and not inbox.settings_of(one)
-    is_behind_another = any(not _was_sent_to_wait(entry.input) for entry in state.inputs.queued.values())
+    is_behind_another = any(not _was_sent_to_wait(queued.input) for queued in state.inputs.queued.values())
     must_wait = _was_sent_to_wait(one) or (is_behind_another and not takes_up_task)
     return not must_wait and not needs_worker(state, one)
 
@@ -67,23 +67,23 @@ def must_follow_answers(before: Configuration | None, after: Configuration) -> b
 def next_to_join(state: State) -> Queued | None:
     """The queued input that nothing holds back any more, apart from resolving its settings."""
     has_earlier = bool(state.inputs.unanswered)
-    for entry in state.inputs.queued.values():
-        if has_earlier and _was_sent_to_wait(entry.input):
+    for queued in state.inputs.queued.values():
+        if has_earlier and _was_sent_to_wait(queued.input):
             continue
-        if has_earlier and entry.after_answers:
+        if has_earlier and queued.after_answers:
             return None
-        overrides = overrides_of(state, entry.input)
+        overrides = overrides_of(state, queued.input)
         may_switch = _may_switch(state, overrides) and to_unsuspend(state) in (None, overrides)
-        return entry if overrides == state.overrides or may_switch else None
+        return queued if overrides == state.overrides or may_switch else None
     return None
 
 
 def to_resolve(state: State) -> Queued | None:
     """The queued input whose settings a worker should look at now: to check them, or to put them into effect."""
-    if unchecked := next((entry for entry in state.inputs.queued.values() if not entry.checked), None):
+    if unchecked := next((queued for queued in state.inputs.queued.values() if not queued.checked), None):
         return unchecked
-    entry = next_to_join(state)
-    return entry if entry and needs_worker(state, entry.input) else None
+    queued = next_to_join(state)
+    return queued if queued and needs_worker(state, queued.input) else None
 
 
 def to_unsuspend(state: State) -> SettingsPatch | None:

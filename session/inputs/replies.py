@@ -12,7 +12,7 @@ from .state import Answer
 
 class Replies:
     def __init__(self, draft: Draft) -> None:
-        self._log = draft
+        self._draft = draft
         self._state = draft.state
         self.outgoing: list[ReplySignal] = []
 
@@ -25,7 +25,7 @@ class Replies:
         elif incoming.id in recalled:
             self._send(incoming.id, incoming.reply_to, recalled[incoming.id])
         elif not any((one.id, one.to) == (incoming.id, incoming.reply_to) for one in self._state.inputs.replies_owed):
-            self._log.add(log.ReplyOwed(id=incoming.id, to=incoming.reply_to))
+            self._draft.add(log.ReplyOwed(id=incoming.id, to=incoming.reply_to))
 
     def send_settled(self) -> None:
         for owed in self._state.inputs.replies_owed:
@@ -33,8 +33,8 @@ class Replies:
                 self._send(owed.id, owed.to, answer, owed=True)
 
     def undelivered(self, signal: ReplySignal, why: str) -> None:
-        self._log.add(log.Replied(id=signal.reply.id, to=signal.to, failure=why))
+        self._draft.add(log.Replied(id=signal.reply.id, to=signal.to, failure=why))
 
     def _send(self, input_id: str | None, to: ReplyTo, answer: Answer, *, owed: bool = False) -> None:
-        self._log.add(log.Replied(id=input_id, to=to, owed=owed or None))
+        self._draft.add(log.Replied(id=input_id, to=to, owed=owed or None))
         self.outgoing.append(ReplySignal(to=to, reply=Reply.of(input_id, answer)))

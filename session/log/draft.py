@@ -31,8 +31,8 @@ class Draft:
 
     def join_text(self, text: inbox.ExternalInput) -> None:
         """Add an external input to the conversation, whether or not it was queued."""
-        entry = self.state.inputs.queued.get(text.id)
-        if entry and entry.received:
+        queued = self.state.inputs.queued.get(text.id)
+        if queued and queued.received:
             self.add(log.Dequeued(id=text.id, text=text.text))
         else:
             delivery, interim = None if text.delivery == "queue" else text.delivery, text.interim or None
@@ -44,9 +44,9 @@ class Draft:
         Queued text joins the conversation first, so that no later turn misses it. That ends at the first input that
         needs other settings, since a later turn would act on it, and on those behind it, without them.
         """
-        for entry in list(self.state.inputs.queued.values()):
-            if not isinstance(entry.input, inbox.ExternalInput) or queue.needs_worker(self.state, entry.input):
+        for queued in list(self.state.inputs.queued.values()):
+            if not isinstance(queued.input, inbox.ExternalInput) or queue.needs_worker(self.state, queued.input):
                 break
-            self.join_text(entry.input)
+            self.join_text(queued.input)
         compactions = [control.id for control in self.state.inputs.compact_controls]
         self.answer([*self.state.inputs.unanswered, *self.state.inputs.queued, *compactions], "stopped", why)

@@ -63,7 +63,7 @@ def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent:
     for call_id, tool in rewound.open_calls.items():
         draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True, cause="lost"))
     gone = [call_id for call_id in rewound.background or () if call_id not in draft.state.calls.background]
-    background.disown(
+    background.end_missing(
         draft, gone, "it stayed with the session that this one was forked from" if parent else "it has ended"
     )
 

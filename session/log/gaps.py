@@ -51,9 +51,9 @@ class Loss(Record):
     """How many runs went on from this very hole, and were lost in their turn."""
 
     @classmethod
-    def of(cls, items: Sequence[Item], doubtful: Iterable[str]) -> "Loss":
+    def of(cls, items: Sequence[Item], maybe_taken: Iterable[str]) -> "Loss":
         """`doubtful` has the ids of inputs that a lost step may have taken."""
-        answers = dict.fromkeys([*doubtful, *used_ids(items)], _STOPPED)
+        answers = dict.fromkeys([*maybe_taken, *used_ids(items)], _STOPPED)
         for item in items:
             if isinstance(item, log.Answered):
                 answers |= dict.fromkeys(item.inputs, Answer(state=item.state, text=item.text))
@@ -88,8 +88,8 @@ def record_gap(draft: Draft, calls: Calls, loss: Loss) -> None:
         if call.running or (call.child and call.child.granted):
             calls.cancel(call_id)  # Its host or its child knows what became of it.
             continue
-        for open_op in call.operations:
-            calls.end(call_id, open_op.id, _UNKNOWN)
+        for operation in call.operations:
+            calls.end(call_id, operation.id, _UNKNOWN)
     for input_id, answer in loss.answers.items():
         is_waiting = input_id in (*state.inputs.unanswered, *state.inputs.queued)
         if is_waiting or not state.inputs.has_seen(input_id):

@@ -49,7 +49,7 @@ def _renamed_call(call: CallStatus, session: str) -> CallStatus:
     return call.model_copy(update={"session": call.session and owner, "child": call.child and child_id(owner, call_id)})
 
 
-def cut_loose(draft: Draft, pending: Sequence[str], operation: str | None) -> list[str]:
+def detach(draft: Draft, pending: Sequence[str], operation: str | None) -> list[str]:
     """End what was under way, and return the mail that is left. `operation` is the one that started it as a child."""
     state, kept = draft.state, []
     for text in pending:
@@ -66,7 +66,7 @@ def cut_loose(draft: Draft, pending: Sequence[str], operation: str | None) -> li
     draft.abort_turn()
     for call_id, call in list(state.calls.open.items()):
         draft.add(log.Resulted(call_id=call_id, tool=call.tool, text=_result_of(call), is_error=True, cause="lost"))
-    background.disown(draft, state.calls.background, "it stayed with the session that was exported")
+    background.end_missing(draft, state.calls.background, "it stayed with the session that was exported")
     for owed in state.inputs.replies_owed:
         draft.add(log.Replied(id=owed.id, to=owed.to, owed=True, failure="an imported copy sends no reply"))
     if state.tree.answers_to_parent:

@@ -20,16 +20,16 @@ from dawam.session.inputs.admission import Admission
 from dawam.session.log import items as log
 from dawam.session.log.draft import Draft
 from dawam.session.settings import restrictions
-from dawam.session.signals import relayed_id
 from dawam.session.state import State
 from dawam.session.status import calls_of
 
+from .messages import relayed_id
 from .protocol import TASK, Bulletin, ChildArguments, ChildLimits
 
 
 class Children:
     def __init__(self, draft: Draft, calls: Calls, admission: Admission) -> None:
-        self._log = draft
+        self._draft = draft
         self._state = draft.state
         self._calls = calls
         self._admission = admission
@@ -39,9 +39,9 @@ class Children:
     def started(self, call_id: str, session: str) -> None:
         call = self._state.calls.open.get(call_id)
         if call and call.child and not call.child.session:
-            self._log.add(log.Spawned(call_id=call_id, session=session))
+            self._draft.add(log.Spawned(call_id=call_id, session=session))
 
-    def hear(self, bulletin: Bulletin) -> None:
+    def take_bulletin(self, bulletin: Bulletin) -> None:
         call_id = bulletin.call_id
         call = self._state.calls.open.get(call_id)
         if not (call and call.child and call.waiting_operation and call.waiting_operation.id == bulletin.operation):
@@ -49,10 +49,10 @@ class Children:
         self.started(call_id, bulletin.session)
         standing, known = bulletin.model_copy(update={"verdicts": None, "outcome": None}), call.child.bulletin
         if not (known and (known.seq > standing.seq or standing.says_the_same(known))):
-            self._log.add(log.Heard(bulletin=standing))
+            self._draft.add(log.Heard(bulletin=standing))
         for input_id in list(self._state.inputs.open_controls):
             if (refusal := (bulletin.verdicts or {}).get(relayed_id(input_id))) is not None:
-                self._log.answer([input_id], "rejected" if refusal else "answered", refusal)
+                self._draft.answer([input_id], "rejected" if refusal else "answered", refusal)
         if bulletin.outcome:
             self._calls.end_wait(call_id, _as_seen_by(call, bulletin.outcome))
 
@@ -72,7 +72,7 @@ class Children:
     def reserve_requests(self) -> None:
         if not spending.shares_budget(self._state):
             for call_id, requests in spending.to_reserve(self._state).items():
-                self._log.add(log.Reserved(call_id=call_id, requests=requests))
+                self._draft.add(log.Reserved(call_id=call_id, requests=requests))
 
     def _wanting_slots(self) -> list[str]:
         def is_undecided(path: str) -> bool:
@@ -85,7 +85,7 @@ class Children:
         return [one.call_id for one in calls_of(self._state) if one.waits_for == "slot" and is_undecided(one.call_id)]
 
     def _grant(self, path: str, refusal: str | None) -> None:
-        self._log.add(log.Granted(call_id=path, refusal=refusal))
+        self._draft.add(log.Granted(call_id=path, refusal=refusal))
         if refusal and "/" not in path:
             self._refuse(path, refusal)
 
@@ -95,7 +95,7 @@ class Children:
     # As a child
 
     def begin(self, child_arguments: ChildArguments) -> None:
-        self._log.add(
+        self._draft.add(
             log.Bound(
                 bounds=child_arguments.bounds,
                 parent=child_arguments.parent,
@@ -104,9 +104,9 @@ class Children:
                 began=child_arguments.began,
             )
         )
-        self._log.add(log.Received(id=TASK, text=child_arguments.task))
+        self._draft.add(log.Received(id=TASK, text=child_arguments.task))
 
-    def obey(self, child_limits: ChildLimits) -> None:
+    def apply_limits(self, child_limits: ChildLimits) -> None:
         state = self._state
         if not (
             state.tree.parent and state.tree.answers_to_parent and state.tree.parent.operation == child_limits.operation
@@ -114,12 +114,12 @@ class Children:
             return
         bounds = state.settings.bounds | restrictions.both(state.settings.bounds, child_limits.bounds)
         if (bounds, child_limits.tentative or {}) != (state.settings.bounds, state.settings.tentative_bounds):
-            self._log.add(log.Bound(bounds=bounds, tentative=child_limits.tentative))
+            self._draft.add(log.Bound(bounds=bounds, tentative=child_limits.tentative))
         for path in self._wanting_slots():
             if path in child_limits.grants:
                 self._grant(path, child_limits.grants[path] or None)
         if child_limits.reserved and child_limits.reserved != state.budget.reserved:
-            self._log.add(log.Reserved(requests=child_limits.reserved))
+            self._draft.add(log.Reserved(requests=child_limits.reserved))
         if child_limits.task_queue != state.task_queue:
             self._control(inbox.Move(task_queue=child_limits.task_queue))
 

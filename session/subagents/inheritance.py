@@ -20,7 +20,7 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
     """The settings and the brief of a call's child. They follow the turn that made the call, however long ago."""
     call, configuration = state.calls.open[call_id], state.configuration
     assert configuration
-    open_op, (task, agent) = call.operations[0], call.subagent_task
+    operation, (task, agent) = call.operations[0], call.subagent_task
     bounds: SettingsPatch = dict(state.settings.restrictions(call.overrides))
     # A budget that is spent keeps a call from being granted, and has a granted one stopped.
     for name, used, least in (
@@ -29,14 +29,14 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
     ):
         if bounds.get(name):
             bounds[name] = max(bounds[name] - used, least)
-    bounds |= {"context": open_op.context, "workspace": open_op.workspace, "operations_queue": open_op.queue}
+    bounds |= {"context": operation.context, "workspace": operation.workspace, "operations_queue": operation.queue}
     unwanted = {"output_schema", "system_prompt"} if configuration.default_prompt else {"output_schema"}
     own = configuration.session_settings.model_dump(mode="json", exclude=unwanted, exclude_none=True)
     overrides = {name: value for name, value in call.overrides.items() if name != "output_schema"}
     parent = Parent(
         session=session,
         call_id=call_id,
-        operation=open_op.id,
+        operation=operation.id,
         child=child_id(session, call_id),
         agent=agent,
         depth=1 + (state.tree.parent.depth if state.tree.parent else 0),
@@ -47,7 +47,7 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
     return settings | bounds, ChildArguments(
         parent=parent,
         bounds=bounds,
-        host=open_op.host,
+        host=operation.host,
         worker_rules=state.settings.worker_rules,
         began=state.calls.files.since or _LONG_AGO,
         task=task,

@@ -13,7 +13,7 @@ from dawam.session.log.draft import Draft
 from dawam.session.log.items import Remedy
 from dawam.session.text import one_line
 
-from .recovery import SHRINKS, family
+from .recovery import SHRINKS, kind_of
 
 MAX_NUDGES = 3
 """How often in a row the model is asked to mend a reply that is cut off, empty or unreadable."""
@@ -34,7 +34,7 @@ _CUT_OFF = "Your reply was cut off by the output limit. Go on from the very char
 
 class Turns:
     def __init__(self, draft: Draft, calls: Calls) -> None:
-        self._log = draft
+        self._draft = draft
         self._state = draft.state
         self._calls = calls
 
@@ -53,14 +53,14 @@ class Turns:
         turn = log.Turn(
             number=state.turns.count + 1, compaction=compaction, model=state.turns.fallback, remedies=recovery.remedies
         )
-        self._log.add(turn if compaction else turn.model_copy(update={"waits": waits or None}))
+        self._draft.add(turn if compaction else turn.model_copy(update={"waits": waits or None}))
 
     def _tell_date(self) -> None:
         """A change of the system prompt would break the provider's cache, so a later date comes in a note."""
-        state, today = self._state, date_at(self._log.now)
+        state, today = self._state, date_at(self._draft.now)
         configuration = state.configuration
         if configuration and configuration.host_description and today != (state.context.date or configuration.date):
-            self._log.add(log.Note(cause="date", text=f"Today is {today}.", date=today))
+            self._draft.add(log.Note(cause="date", text=f"Today is {today}.", date=today))
 
     def end(self, result: log.Responded | log.Compacted | Failure) -> None:
         match result:
@@ -77,15 +77,15 @@ class Turns:
         was_paid_for = compaction.usage or compaction.estimated_tokens
         lacks_summary = compaction.failure and was_paid_for
         if state.turns.recovery.needs_trial:
-            self._log.add(log.Trial(compaction=compaction))
+            self._draft.add(log.Trial(compaction=compaction))
         elif lacks_summary and (asked_for or not state.turns.recovery.skipped):
             # A trial that no turn names records the cost, and changes nothing.
-            self._log.add(log.Trial(compaction=compaction))
-            self._log.add(log.Recovery(action="skip", text="The model wrote no summary, so the context stays whole"))
-            self._log.answer(asked_for, "failed", compaction.failure or "")
+            self._draft.add(log.Trial(compaction=compaction))
+            self._draft.add(log.Recovery(action="skip", text="The model wrote no summary, so the context stays whole"))
+            self._draft.answer(asked_for, "failed", compaction.failure or "")
         else:
             self._adopt(compaction)
-            self._log.answer(asked_for, "answered", "")
+            self._draft.answer(asked_for, "answered", "")
 
     def _is_nearly_full(self) -> bool:
         state = self._state
@@ -101,7 +101,7 @@ class Turns:
 
     def _adopt(self, compaction: log.Compacted) -> None:
         # The settings may have changed while the summary was written, and readers look no further back.
-        self._log.add(compaction.model_copy(update={"configuration": self._state.configuration}))
+        self._draft.add(compaction.model_copy(update={"configuration": self._state.configuration}))
 
     # A request passed
 
@@ -114,9 +114,9 @@ class Turns:
         passed = f"The request passed {_how(last.remedy)}"
         if not recovery.deserves_keeping:
             text = f"{passed}. That may be chance, so the next one is sent whole"
-            self._log.add(log.Recovery(action="helped", remedy=last.remedy, text=text))
+            self._draft.add(log.Recovery(action="helped", remedy=last.remedy, text=text))
             return
-        self._log.add(log.Recovery(action="keep", remedy=last.remedy, text=f"{passed}, and the session goes on so"))
+        self._draft.add(log.Recovery(action="keep", remedy=last.remedy, text=f"{passed}, and the session goes on so"))
         if last.remedy in SHRINKS and recovery.trial:
             paid_already = dict.fromkeys(("usage", "cost", "estimated_tokens", "attempts", "cut_off"))
             self._adopt(recovery.trial.compaction.model_copy(update=paid_already))
@@ -126,13 +126,13 @@ class Turns:
         if response.calls:
             self._calls.start(response)
             return
-        self._log.add(response)
+        self._draft.add(response)
         if response.stop == "refusal":
             self._fail(f"the model refused the request{f': {one_line(text, 1000)}' if text else ''}")
         elif response.stop == "length" and not text:
             self._fail("the model reached its output limit before it wrote text")
         elif response.stop == "length" and state.task.nudges < MAX_NUDGES:
-            self._log.add(log.Note(cause="cut-off", text=_CUT_OFF))
+            self._draft.add(log.Note(cause="cut-off", text=_CUT_OFF))
         elif response.stop == "length":
             self._fail(
                 f"the reply is incomplete: it reached the output limit {MAX_NUDGES + 1} times. The log has what was "
@@ -148,30 +148,30 @@ class Turns:
         is_refusal = self._blames_content(failure)
         left = self._remedies_left(failure) if is_refusal else []
         # A fallback that cannot be used at all must not keep the next one from being asked.
-        is_unusable = failure.down or recovery.is_hasty or (state.turns.current.model and not is_refusal)
+        is_unusable = failure.down or recovery.has_used_retries or (state.turns.current.model and not is_refusal)
         # A server error may lie in the content. Once a fallback has not got round that, remedies go first.
         remedies_go_first = left and (state.turns.is_stuck or recovery.tries or recovery.helped)
         if failure.may_retry and state.task.cut_off_turns < MAX_CUT_OFF_TURNS:
             self._abort(failure)
         elif is_refusal and failure.omission and recovery.needs_trial and SHARES.keys().isdisjoint(left):
-            self._log.add(log.Trial(compaction=failure.omission))
+            self._draft.add(log.Trial(compaction=failure.omission))
         elif is_unusable and failure.cause != "call" and not remedies_go_first and (fallback := self._next_fallback()):
             why = f"{recovery.model} is not available: {_gist(failure)}"
             self._abort(failure)
-            self._log.add(log.Recovery(action="fallback", model=fallback, text=f"{why}. Asking {fallback}"))
+            self._draft.add(log.Recovery(action="fallback", model=fallback, text=f"{why}. Asking {fallback}"))
         elif state.turns.current.compaction == "control":
             asked_for = self._asked_for_compaction()
             self._abort(failure, is_last=True)
-            self._log.answer(asked_for, "failed", failure.message)
+            self._draft.answer(asked_for, "failed", failure.message)
         elif failure.cause == "call" and not is_summary and state.task.nudges < MAX_NUDGES:
             self._abort(failure)
             text = f"The provider could not read your tool call, so nothing ran. Try again. It said: {failure.message}"
-            self._log.add(log.Note(cause="call", text=text))
+            self._draft.add(log.Note(cause="call", text=text))
         elif left:
             self._try(left, failure)
         elif is_summary and failure.cause and not recovery.tries:
             self._abort(failure)
-            self._log.add(log.Recovery(action="skip", text="The summary was refused, so the context stays whole"))
+            self._draft.add(log.Recovery(action="skip", text="The summary was refused, so the context stays whole"))
         else:
             # Inputs that wait behind a compaction would start it again, and it counts toward no limit.
             failed, message = (
@@ -179,7 +179,7 @@ class Turns:
                 self._explain(failure),
             )
             self._abort(failure, is_last=True)
-            self._log.answer(failed, "failed", message)
+            self._draft.answer(failed, "failed", message)
 
     def _blames_content(self, failure: Failure) -> bool:
         state, recovery = self._state, self._state.turns.recovery
@@ -187,7 +187,7 @@ class Turns:
         if failure.cause in (None, "call") or (state.turns.current.compaction and failure.down):
             return False
         # An error that most likely has another cause is believed once. If the next input meets one too, it is not.
-        return failure.cause != "doubtful" or bool(state.turns.is_stuck or recovery.is_hasty or recovery.helped)
+        return failure.cause != "doubtful" or bool(state.turns.is_stuck or recovery.has_used_retries or recovery.helped)
 
     def _next_fallback(self) -> str | None:
         state = self._state
@@ -208,12 +208,12 @@ class Turns:
     def _try(self, left: list[Remedy], failure: Failure) -> None:
         remedy, *then = left
         self._abort(failure)
-        self._log.add(
+        self._draft.add(
             log.Recovery(
                 action="try",
                 remedy=remedy,
                 then=tuple(then) or None,
-                named=family(remedy) == _named(failure) or None,
+                named=kind_of(remedy) == _named(failure) or None,
                 after_retries=failure.down,
                 text=f"The provider refused the request: {_gist(failure)}. Trying {_how(remedy)}",
             )
@@ -223,7 +223,7 @@ class Turns:
         """The cause `overflow` says that something will be done about one."""
         cause: Literal["overflow", "error"] = "overflow" if failure.overflow and not is_last else "error"
         assert self._state.turns.current
-        self._log.add(
+        self._draft.add(
             log.Aborted(
                 cause=cause,
                 message=failure.message,
@@ -245,11 +245,11 @@ class Turns:
         return "\n".join(lines)
 
     def _fail(self, why: str) -> None:
-        self._log.answer(self._state.inputs.working, "failed", why)
+        self._draft.answer(self._state.inputs.working, "failed", why)
 
 
 def _how(remedy: Remedy) -> str:
-    return _HOW.get(remedy) or _HOW[family(remedy)]
+    return _HOW.get(remedy) or _HOW[kind_of(remedy)]
 
 
 def _named(failure: Failure) -> str | None:

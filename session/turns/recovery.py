@@ -33,7 +33,7 @@ MAX_OMISSIONS = 2
 """For one input. A model that has lost its context may fetch again just what the provider refuses."""
 
 
-def family(remedy: Remedy) -> str:
+def kind_of(remedy: Remedy) -> str:
     return "shrink" if remedy in SHRINKS else remedy.removesuffix("-again")
 
 
@@ -64,7 +64,7 @@ class RecoveryState(Record):
         return self.shrink is not None and self.trial is None
 
     @property
-    def is_hasty(self) -> bool:
+    def has_used_retries(self) -> bool:
         """Whether the error being worked on has been retried for as long as `retry_for` allows."""
         return any(one.after_retries for one in self.tries)
 
@@ -99,9 +99,9 @@ class RecoveryState(Record):
         }
 
         def rank(remedy: Remedy) -> tuple[bool, ...]:
-            has_helped = family(remedy) in self.helped
+            has_helped = kind_of(remedy) in self.helped
             loses_little = has_helped and remedy not in SHRINKS
-            return remedy == "omit", remedy != "resend", not loses_little, family(remedy) != named, not has_helped
+            return remedy == "omit", remedy != "resend", not loses_little, kind_of(remedy) != named, not has_helped
 
         return sorted(
             (one for one in get_args(Remedy) if (one in offered or also.get(one)) and one not in spent), key=rank
@@ -124,7 +124,7 @@ class RecoveryState(Record):
                 return self._but(trial=item)
             case log.Recovery(action="helped", remedy=remedy) if remedy:
                 suspect = self.tries[-1].seq if remedy == "unseen" else self.suspect
-                return self._but(helped=(*self.helped, family(remedy)), suspect=suspect)
+                return self._but(helped=(*self.helped, kind_of(remedy)), suspect=suspect)
             case log.Recovery(action="keep"):
                 return self._but(kept=_with(self.kept, self.tries[-1]))
             case log.Responded() if self.tries and self.tries[-1].remedy != "resend":
@@ -143,14 +143,14 @@ class RecoveryState(Record):
         return RecoveryState(model=self.model, kept=self.kept) if self.tries else self._but(omissions=0)
 
     def _is_backed(self, tried: log.Recovery) -> bool:
-        return bool(tried.named or (tried.remedy and family(tried.remedy) in self.helped))
+        return bool(tried.named or (tried.remedy and kind_of(tried.remedy) in self.helped))
 
     def _but(self, **fields: object) -> "RecoveryState":
         return self.model_copy(update=fields)
 
 
 def _with(remedies: Remedies, tried: log.Recovery) -> Remedies:
-    match tried.remedy and family(tried.remedy):
+    match tried.remedy and kind_of(tried.remedy):
         case "reasoning" | "images" as name:
             return remedies.model_copy(update={name: tried.seq})
         case "order":

@@ -179,5 +179,5 @@ def _copy(entry: Entry, items: list[Item], earlier: dict[str, _Copy], root: str)
     items = importing.renamed(items, session, parent, root)
     draft = Draft(State.of(items), time.time())
     return _Copy(
-        session, entry, items, draft, importing.cut_loose(draft, entry.pending, tie.operation if tie else None)
+        session, entry, items, draft, importing.detach(draft, entry.pending, tie.operation if tie else None)
     )

@@ -86,14 +86,14 @@ def test_overrides_only_tighten(settings, overrides):
     assert session.model_calls("ls -R") == [*held(session)]
 
 
-def family(**settings):
+def tree_with_child(**settings):
     tree = Tree(**settings)
     (child,) = tree.root.model_calls(agent())
     return tree, child
 
 
 def test_child_inherits_allow_and_cannot_add_to_it():
-    tree, child = family(**LS)
+    tree, child = tree_with_child(**LS)
     listing, making = tree[child].model_calls("ls", "make")
     assert (tree[child].running, held(tree.settle())) == ([listing], {f"{child}/{making}": None})
     refused = [
@@ -105,11 +105,11 @@ def test_child_inherits_allow_and_cannot_add_to_it():
 
 
 def test_child_of_a_parent_with_no_allow_gets_none():
-    tree, child = family(**ASK)
+    tree, child = tree_with_child(**ASK)
     assert tree[child].answer(tree[child].control("settings", settings=LS))[0] == "rejected"
 
 
 def test_child_loses_what_its_parent_no_longer_allows():
-    tree, child = family(**LS)
+    tree, child = tree_with_child(**LS)
     tree.settle().control("settings", settings={"allow": None})
     assert tree[child].model_calls("ls") == [*held(tree[child])]

@@ -5,7 +5,7 @@ import pytest
 from dawam.session.calls.operations import Outcome
 from dawam.session.commands import HostAway
 from dawam.session.log.draft import Draft
-from dawam.session.log.importing import cut_loose
+from dawam.session.log.importing import detach
 from dawam.translators.tools.bash import BashInputTranslator, BashOutputTranslator
 from dawam.translators.tools.files import EditTranslator
 from support.simulation import call, working
@@ -110,7 +110,7 @@ def test_fork_beside_and_import_leave_it_with_the_original_and_say_so(session):
     server = serve(session)
     session.model_says("Up.")
     fork, copy = session.fork_beside(session.state.seq), Draft(session.state, session.now)
-    cut_loose(copy, [], None)
+    detach(copy, [], None)
     assert (fork.running, copy.state.calls.background, session.running) == ([], {}, [server])
     assert "forked from" in fork.items("exit")[0].text and "exported" in copy.items[0].text
 

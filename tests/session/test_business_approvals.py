@@ -74,8 +74,8 @@ def test_changed_arguments_are_run_once_shown_to_the_model_and_logged_with_who_a
     session.roll_over()
     for _ in range(2):
         session.control("approve", id="a", call_id=call_id, arguments={"amount": 120}, by="u-1", reason="Half is used")
-    (open_op,) = session.state.calls.open[call_id].operations
-    assert (open_op.operation.input, session.starts, session.answer("a")[0]) == (
+    (open_operation,) = session.state.calls.open[call_id].operations
+    assert (open_operation.operation.input, session.starts, session.answer("a")[0]) == (
         {"order": 7, "amount": 120}, {call_id: 1}, "answered"
     )  # fmt: skip
     session.finish(call_id)
@@ -108,8 +108,8 @@ def test_descendants_call_is_changed_at_the_root():
     tree["call00001"].model_calls("rm -r x")
     (shown,) = tree.settle().status.pending_approvals
     tree.root.control("approve", call_id=shown.call_id, arguments={"command": "rm x"}, by="u-1")
-    (open_op,) = tree["call00001"].state.calls.open["call00001"].operations
-    assert (shown.arguments, open_op.operation.input) == ({"command": "rm -r x"}, {"command": "rm x"})
+    (open_operation,) = tree["call00001"].state.calls.open["call00001"].operations
+    assert (shown.arguments, open_operation.operation.input) == ({"command": "rm -r x"}, {"command": "rm x"})
 
 
 @pytest.mark.parametrize("how", ["settings", "overrides"])

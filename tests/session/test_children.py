@@ -290,7 +290,7 @@ def test_agents_count_for_the_input_that_led_to_them_whatever_inputs_come_betwee
 
 
 def test_agent_call_behind_more_held_calls_than_a_bulletin_lists_still_starts(monkeypatch):
-    monkeypatch.setattr("dawam.session.signals._MOST_LISTED", 2)
+    monkeypatch.setattr("dawam.session.subagents.messages._MOST_LISTED", 2)
     tree = Tree(approvals={"Bash": "ask"})
     tree.root.model_calls(agent())
     tree[ONE].model_calls("a", "b", agent())

@@ -4,7 +4,7 @@ import pytest
 
 from dawam import tool
 from dawam.session.subagents.inheritance import inheritance
-from dawam.translators.tools.agent import AgentTranslator
+from dawam.translators.tools.in_workflow import AgentTranslator
 from support.simulation import Simulation, call
 
 PAINT = {"client_tools": [{"name": "paint"}]}

@@ -6,7 +6,7 @@ from dawam.session.calls.operations import Outcome
 from dawam.session.context.builder import MAX_IMAGE_BYTES
 from dawam.session.context.messages import Usage
 from dawam.session.inputs.content import MAX_IMAGES
-from dawam.translators.tools.skill_use import SkillUseTranslator
+from dawam.translators.tools.files import SkillUseTranslator
 from support.simulation import Simulation, call, image, working
 
 SUMMARY = "[Summary of the conversation so far]\nthe summary"

@@ -2,7 +2,7 @@
 
 from dawam.session.inputs import inbox
 from dawam.session.log.draft import Draft
-from dawam.session.log.importing import cut_loose
+from dawam.session.log.importing import detach
 from dawam.session.subagents.protocol import FROM_PARENT, ChildLimits
 from support.tree import Tree, agent
 
@@ -19,7 +19,7 @@ def test_child_takes_on_its_parents_unread_terms_but_not_its_controls():
         inbox.ExternalInput(id="a", payload="Hello"),
     ]
     draft = Draft(state, state.at)
-    kept = cut_loose(draft, [entry.to_json().decode() for entry in incoming], operation)
+    kept = detach(draft, [entry.to_json().decode() for entry in incoming], operation)
     assert list(map(inbox.read, kept)) == incoming[-1:]
     assert (draft.state.settings.bounds["approvals"], draft.state.settings.bounds.get("tools")) == (
         {"Bash": "deny"},

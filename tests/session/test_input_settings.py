@@ -62,7 +62,7 @@ def test_each_message_runs_as_its_own_user(session, delivery):
     staff = session.send("From the staff", delivery=delivery, settings=STAFF)
     for expected in (None, "customer", "staff"):
         (call,) = session.model_calls("whoami")
-        assert (order(session, call).open_op.context or {}).get("user") == user(session) == expected
+        assert (order(session, call).open_operation.context or {}).get("user") == user(session) == expected
         assert session.last_request.user_texts[-1] == (f"From the {expected}" if expected else "Do the task")
         session.finish(call)
         session.model_says(f"For {expected}")
@@ -206,14 +206,14 @@ def test_operation_may_not_start_once_a_tighter_rule_is_so_much_as_delivered(ses
 def test_withheld_call_is_held_if_the_tighter_rule_only_asks():
     session = working(**CUSTOMER)
     (call,) = session.model_calls("deploy")
-    first = order(session, call).open_op.id
+    first = order(session, call).open_operation.id
     session.control("settings", settings=ASK | STAFF)
     session.end(call, WITHHELD)
     assert [one.call_id for one in session.status.pending_approvals] == [call]
     session.control("approve", call_id=call)
     again = order(session, call)
-    assert session.step_loop.may_start(again) and again.open_op.id != first
-    assert again.open_op.context == CUSTOMER["context"]
+    assert session.step_loop.may_start(again) and again.open_operation.id != first
+    assert again.open_operation.context == CUSTOMER["context"]
 
 
 WRONG = [
@@ -372,7 +372,7 @@ def test_other_overrides_do_not_wait_for_a_held_call_and_get_their_own_answer(su
     assert (suspended.answer("staff"), suspended.answer("customer")[0]) == (("answered", "Not yet."), "pending")
     suspended.roll_over()
     suspended.control("approve", call_id="call00001")
-    assert order(suspended, "call00001").open_op.context == CUSTOMER["context"]
+    assert order(suspended, "call00001").open_operation.context == CUSTOMER["context"]
     suspended.finish("call00001", "refunded")
     assert user(suspended) == "customer" and "refunded" in suspended.last_request.user_texts[-1]
     suspended.model_says("Refunded.")

@@ -3,7 +3,7 @@
 import pytest
 
 from dawam.session.log.draft import Draft
-from dawam.session.log.importing import cut_loose
+from dawam.session.log.importing import detach
 from dawam.session.settings.configuration import RuleLists
 from dawam.translators.tools.builtin import Toolbox
 from support.simulation import WORKSPACE_INFO, Simulation, call
@@ -68,7 +68,7 @@ def test_rule_that_a_worker_no_longer_has_lets_nothing_out():
 def test_imported_session_does_not_bring_its_leave_to_run_outside():
     session = hosted(allow=["Bash(ls *)", "Unsandboxed(git push)"])
     session.model_says("Done")
-    for text in cut_loose(Draft(session.state, session.now), [], None):
+    for text in detach(Draft(session.state, session.now), [], None):
         session.signal(text)
     session.send("Push")
     assert (fate(session, outside("git push")), session.last_request.settings.allow) == ("held", ("Bash(ls *)",))

@@ -64,9 +64,9 @@ def test_run_acts_on_the_recorded_step_and_not_on_what_it_would_decide_now(sessi
     step_loop = session.step_loop
     with session.at_once():
         first, second = session.send("One"), session.send("Two")
-        step_loop.decide(step_loop.pending_inputs.entries, Prefetched(), session.now, "dawam", str)
+        step_loop.decide(step_loop.pending_inputs.unread, Prefetched(), session.now, "dawam", str)
         step_loop.commit(Step(items=(), taken=1, due=7))
-        assert ([entry.parsed.id for entry in step_loop.pending_inputs.entries], step_loop.due) == ([second], 7)
+        assert ([pending.parsed.id for pending in step_loop.pending_inputs.unread], step_loop.due) == ([second], 7)
     assert session.answer(first)[0] == "unknown"
 
 

@@ -8,7 +8,7 @@ from dawam import tool
 from dawam.session.calls.operations import Outcome, Wait
 from dawam.session.inputs.interim import interim_answer
 from dawam.session.signals import MAX_REPLY_BYTES
-from dawam.translators.tools.waiting import AskUserTranslator, SleepTranslator
+from dawam.translators.tools.in_workflow import AskUserTranslator, SleepTranslator
 from support.simulation import Simulation, call, working
 from support.simulation_rules import RUNNING
 

@@ -11,7 +11,7 @@ from dawam import Answer, Settings
 from dawam.session.coordinator import Opening
 from dawam.session.settings.resolving import Configuring
 from dawam.session.state import State
-from dawam.workflows.payloads import Activity, OperationRequest, Position, Question, RunStart
+from dawam.workflows.payloads import Activity, AskRequest, OperationRequest, Position, RunStart
 from support.durable import echo
 
 pytestmark = pytest.mark.parametrize(
@@ -24,7 +24,7 @@ ARGUMENTS = {
     Activity.SEAL: RunStart,
     Activity.REWIND: Position,
     Activity.CONFIGURE: Configuring,
-    Activity.ASK: Question,
+    Activity.ASK: AskRequest,
     Activity.OPERATE: OperationRequest,
 }
 

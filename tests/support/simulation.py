@@ -34,8 +34,8 @@ from dawam.session.turns.output_schema import check_answer
 from dawam.session.turns.remedies import remedied, request_for
 from dawam.translators.registry import Registry
 from dawam.translators.tools.bash import BashTranslator
-from dawam.translators.tools.cancel import CancelTranslator
-from dawam.translators.tools.view_image import ViewImageTranslator
+from dawam.translators.tools.files import ViewImageTranslator
+from dawam.translators.tools.in_workflow import CancelTranslator
 
 from .simulation_rules import Sent, check_complete, check_prefix, check_valid, signatures
 
@@ -109,7 +109,7 @@ class Simulation:
 
     def model_fails(self, message="the key is wrong", kind="permanent", cause="setup"):
         """A transient error stands for one that has outlasted `retry_for`, unless the ladder does not retry it."""
-        was_retried = kind == "transient" and not (cause and self.state.turns.recovery.is_hasty)
+        was_retried = kind == "transient" and not (cause and self.state.turns.recovery.has_used_retries)
         failure = failure_of(message, kind, cause, was_retried=was_retried)
         if self.compacting:
             self._end(self._only(Ask), with_omission(failure, self._turn))
@@ -171,7 +171,7 @@ class Simulation:
             State.model_validate_json(old.state.trimmed().to_json()),
             old.opening,
         )
-        self.step_loop.pending_inputs.put_first(entry.text for entry in old.pending_inputs.entries)
+        self.step_loop.pending_inputs.put_first(pending.text for pending in old.pending_inputs.unread)
         self._run()
 
     def resume(self, **settings):
@@ -248,12 +248,12 @@ class Simulation:
                 return
 
     def _step(self):
-        (entries, prefetch), prefetched = self.step_loop.next_inputs(None), Prefetched()
+        (inputs, prefetch), prefetched = self.step_loop.next_inputs(None), Prefetched()
         if prefetch:
             seen, whole = tuple(used_ids(self.log)), State.of(self.log) if prefetch.awaited else None
             answers = {id: whole.inputs.answer(id) for id in prefetch.awaited or () if id in seen}
             prefetched = Prefetched(seen=seen, answers=answers or None)
-        step, _ = self.step_loop.decide(entries, prefetched, self.now, "dawam", lambda: f"operation-{next(self._ids)}")
+        step, _ = self.step_loop.decide(inputs, prefetched, self.now, "dawam", lambda: f"operation-{next(self._ids)}")
         recorded = Step.model_validate_json(step.to_json())
         assert recorded.items == step.items, "an item changed on its way through JSON"
         assert [item.seq for item in step.items] == [self.state.seq + 1 + n for n in range(len(step.items))]
@@ -266,13 +266,16 @@ class Simulation:
         match command:
             case Ask():
                 self._ask(command)
-            case Operate(open_op=open_op, cancel=False) if (open_op.id, open_op.since) not in self._dispatched:
-                self._dispatched.add((open_op.id, open_op.since))
+            case Operate(open_operation=open_operation, cancel=False) if (
+                open_operation.id,
+                open_operation.since,
+            ) not in self._dispatched:
+                self._dispatched.add((open_operation.id, open_operation.since))
                 self.starts[command.call_id] += 1
             case Configure() | Check() | Rewind() if not self.slow_worker:
                 self._report(key, self._carry_out(command))
             case Preview() if not self.slow_worker:
-                self._report(key, Diff(state="whole", text=f"+{command.open_op.operation.file}"))
+                self._report(key, Diff(state="whole", text=f"+{command.open_operation.operation.file}"))
 
     def _end(self, key, result):
         self._report(key, result)

@@ -5,8 +5,7 @@ from dawam.session.coordinator import Opening
 from dawam.session.signals import TreeSignal
 from dawam.session.subagents.inheritance import inheritance
 from dawam.session.subagents.protocol import Bulletin
-from dawam.translators.tools.agent import AgentTranslator
-from dawam.translators.tools.waiting import AskUserTranslator, SleepTranslator
+from dawam.translators.tools.in_workflow import AgentTranslator, AskUserTranslator, SleepTranslator
 
 from .simulation import Simulation, call
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel, Field, TypeAdapter, create_model
 
 from dawam.activities.operations.base import ToolContext
-from dawam.session.calls.lifecycle import Circumstances
+from dawam.session.calls.tools import CallInfo
 from dawam.translators.base import extra_of
 from dawam.translators.registry import Predicate
 
@@ -63,7 +63,7 @@ class Parameters:
         takes_all = any(one.kind == one.VAR_KEYWORD for one in wanted)
         names = known if takes_all else [one.name for one in wanted if one.name in known + fields]
 
-        def holds(arguments: dict[str, Any], around: Circumstances) -> bool:
+        def holds(arguments: dict[str, Any], around: CallInfo) -> bool:
             call = self.arguments.model_validate_json(json.dumps(arguments), extra=extra_of(self.arguments))
             context = ToolContext(
                 "", around.session, Path(around.workspace), around.context, around.call_id, around.input_id

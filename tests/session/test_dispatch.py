@@ -2,7 +2,7 @@
 
 import pytest
 
-from dawam.session.calls.dispatch import LAST_CALL, MAX_ERRORS, MAX_TRIES, Dispatch, Locate, Try
+from dawam.session.calls.dispatch import MAX_ERRORS, MAX_TRIES, SHORT_WAIT, Dispatch, Locate, Try
 from dawam.session.calls.operations import Outcome
 from dawam.session.commands import HostAway
 from support.simulation import call, working
@@ -10,7 +10,7 @@ from support.simulation import call, working
 LOST = Outcome(state="lost", error="from the host")
 
 
-def watching(*, cancel=False, fresh=True, remote=True, moves=0):
+def dispatching(*, cancel=False, fresh=True, remote=True, moves=0):
     dispatch = Dispatch("home", 60, cancel=cancel, fresh=fresh, remote=remote, moves=moves)
     dispatch.first()
     return dispatch
@@ -19,63 +19,63 @@ def watching(*, cancel=False, fresh=True, remote=True, moves=0):
 @pytest.mark.parametrize("report", ["reached_another_host", "not_taken", "handed_over", "worker_died"])
 def test_only_the_first_try_goes_to_the_sessions_own_queue(report):
     dispatch = Dispatch("home", 60, cancel=False, fresh=True, remote=False, moves=0)
-    assert dispatch.first() == Try(direct=False, patience=60)
-    assert getattr(dispatch, report)() == Try(direct=True, patience=60)
+    assert dispatch.first() == Try(direct=False, timeout=60)
+    assert getattr(dispatch, report)() == Try(direct=True, timeout=60)
 
 
 def test_host_is_waited_for_as_long_as_no_other_answers():
-    dispatch = watching()
+    dispatch = dispatching()
     for _ in range(10):
-        assert (dispatch.not_taken(), dispatch.located("home")) == (Locate(), Try(direct=True, patience=60))
+        assert (dispatch.not_taken(), dispatch.located("home")) == (Locate(), Try(direct=True, timeout=60))
 
 
 @pytest.mark.parametrize(("fresh", "was_taken", "may_have_started"), [(1, 0, False), (1, 1, True), (0, 0, True)])
 def test_host_gets_one_last_call_once_another_answers(fresh, was_taken, may_have_started):
-    dispatch = watching(fresh=fresh)
+    dispatch = dispatching(fresh=fresh)
     if was_taken:
         dispatch.handed_over()
-    assert (dispatch.not_taken(), dispatch.located("other")) == (Locate(), Try(direct=True, patience=LAST_CALL))
+    assert (dispatch.not_taken(), dispatch.located("other")) == (Locate(), Try(direct=True, timeout=SHORT_WAIT))
     assert dispatch.not_taken() == HostAway("other", may_have_started)
 
 
 def test_host_that_takes_its_last_call_is_waited_for_again():
-    dispatch = watching()
+    dispatch = dispatching()
     dispatch.not_taken()
     dispatch.located("other")
-    assert (dispatch.handed_over(), dispatch.not_taken()) == (Try(direct=True, patience=60), Locate())
+    assert (dispatch.handed_over(), dispatch.not_taken()) == (Try(direct=True, timeout=60), Locate())
 
 
 def test_cancel_gets_two_short_calls():
-    dispatch = watching(cancel=True, fresh=False)
+    dispatch = dispatching(cancel=True, fresh=False)
     assert (dispatch.not_taken(), dispatch.not_taken()) == (
-        Try(direct=True, patience=LAST_CALL),
+        Try(direct=True, timeout=SHORT_WAIT),
         HostAway("home", True),
     )
 
 
 def test_operation_is_not_restarted_once_three_workers_have_died_under_it():
-    dispatch = watching()
+    dispatch = dispatching()
     assert [dispatch.worker_died().may_restart for _ in range(4)] == [True, True, False, False]
     assert "died each of the 3 times" in dispatch.ended(LOST).error
 
 
 def test_command_that_outlives_many_workers_keeps_its_outcome():
-    dispatch = watching()
+    dispatch = dispatching()
     for _ in range(10):
         assert isinstance(dispatch.worker_died(), Try)
     assert dispatch.ended(Outcome(output="done")) == Outcome(output="done")
 
 
 def test_handovers_are_no_deaths():
-    dispatch = watching()
+    dispatch = dispatching()
     assert all(dispatch.handed_over().may_restart for _ in range(10))
     assert dispatch.ended(LOST) == LOST
 
 
 def test_manager_that_keeps_raising_is_tried_ever_more_slowly_and_then_given_up():
-    dispatch = watching()
+    dispatch = dispatching()
     *tries, last = (dispatch.manager_failed("no disk") for _ in range(MAX_ERRORS))
-    assert ([one.after for one in tries], last) == (
+    assert ([one.delay for one in tries], last) == (
         [1, 2, 3, 4],
         Outcome(state="lost", error="Outcome unknown: no disk"),
     )

@@ -1,0 +1,72 @@
+"""What the core needs from a worker's tools. `translators/registry.py` implements it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pydantic import JsonValue
+
+from dawam.session.context.messages import ToolCall, ToolDefinition
+from dawam.session.settings.fields import Policy
+from dawam.session.settings.restrictions import CallRules
+
+from .operations import Outcome, Result, Work
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Sequence[Work]
+    needs_approval: bool = False
+
+
+@dataclass(frozen=True)
+class CallInfo:
+    """What is known of a call, besides its arguments, when it is decided whether to hold it."""
+
+    session: str
+    workspace: str
+    context: JsonValue
+    call_id: str
+    input_id: str
+
+
+class Tools(Protocol):
+    """The registry, as the coordinator needs it. No method raises."""
+
+    @property
+    def deploy(self) -> str:
+        """A digest of the tools' definitions and the default prompt."""
+
+    @property
+    def definitions(self) -> Sequence[ToolDefinition]: ...
+
+    def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
+        """The stricter of what the worker's rules and the session's say of a call with this work."""
+
+    def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> tuple[str, ...]:
+        """The rules that would let this call run if they were in the session's `allow`, if there are any."""
+
+    def leaves_sandbox(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> bool:
+        """Whether the session has a sandbox, and a call with this work would run outside it."""
+
+    def judged_path(self, tool: str, work: Work, restrictions: CallRules) -> str | None:
+        """The work's path, if a rule goes by its spelling."""
+
+    def has_shell(self, restrictions: CallRules) -> bool:
+        """Whether a session under these restrictions can run commands."""
+
+    def offers(self, tool: str, work: Work) -> bool:
+        """Whether the worker still exposes the tool that planned this work."""
+
+    def translate(
+        self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: CallRules, workspace: str
+    ) -> Plan | str:
+        """The call's work, or the error that the model is to be told. `shown` has the tools of its request."""
+
+    def holds(self, call: ToolCall, info: CallInfo) -> bool:
+        """Whether the tool's own predicate wants this call approved. One that raises does."""
+
+    def context_problem(self, context: JsonValue) -> str | None:
+        """What is wrong with a context, if tools declare a type for it."""
+
+    def format(self, tool: str, outcomes: Sequence[Outcome]) -> Result: ...
