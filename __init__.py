@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .activities.llm.base import Adapter, ProviderError
     from .activities.operations.base import Executor, OperationManager, ToolContext, ToolError
     from .activities.tools.function.executor import Deferred
-    from .activities.tools.images.pictures import Image
+    from .activities.tools.images.attachments import Image
     from .client.client import Client
     from .client.connection import ServerError
     from .client.finding import Page
@@ -50,7 +50,7 @@ _MODULES = {
     "activities.llm.base": "Adapter ProviderError",
     "activities.operations.base": "Executor OperationManager ToolContext ToolError",
     "activities.tools.function.executor": "Deferred",
-    "activities.tools.images.pictures": "Image",
+    "activities.tools.images.attachments": "Image",
     "client.client": "Client",
     "client.connection": "ServerError",
     "client.finding": "Page",

@@ -24,7 +24,7 @@ from .checker import Checker
 from .heartbeat import heartbeating
 from .llm import prices
 from .llm.providers import Providers
-from .operations.host import Host, mark_of
+from .operations.host import Host, host_marker_key
 
 NO_MODEL = (
     "no model is set. Pass --model PROVIDER:NAME or set DAWAM_MODEL, and set the provider's key:\n"
@@ -63,7 +63,7 @@ class Configurator:
                     raise UsageError(problem)
                 if (
                     request.workspace_info
-                    and await self._logs.segments.store.get(mark_of(request.workspace_info.host)) is None
+                    and await self._logs.segments.store.get(host_marker_key(request.workspace_info.host)) is None
                 ):
                     raise UsageError(_OTHER_STORE)
                 workspace_info = request.workspace_info or await self._inspect(request, choice.settings)
@@ -127,7 +127,7 @@ class Configurator:
             return inspection
         if self._host is None:
             raise UsageError("this worker runs no operations. Name a queue for them with --operations-queue")
-        return await self._host.look(inspection) if host in (None, self._host.id) else inspection
+        return await self._host.inspect_directly(inspection) if host in (None, self._host.id) else inspection
 
 
 def _price_of(model: str, own: Mapping[str, Price]) -> Price | None:

@@ -31,10 +31,19 @@ from dawam.translators.tools.bash import (
     BashOutputTranslator,
     BashTranslator,
 )
-from dawam.translators.tools.files import EDIT, READ, WRITE, EditTranslator, ReadTranslator, WriteTranslator
+from dawam.translators.tools.files import (
+    EDIT,
+    READ,
+    SKILL_USE,
+    VIEW_IMAGE,
+    WRITE,
+    EditTranslator,
+    ReadTranslator,
+    SkillUseTranslator,
+    ViewImageTranslator,
+    WriteTranslator,
+)
 from dawam.translators.tools.mcp import MCP
-from dawam.translators.tools.skill_use import SKILL_USE, SkillUseTranslator
-from dawam.translators.tools.view_image import VIEW_IMAGE, ViewImageTranslator
 
 from .credentials import Credentials, mask_passwords
 from .llm.base import ProviderError

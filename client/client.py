@@ -17,9 +17,9 @@ from temporalio.client import Client as TemporalClient
 from temporalio.client import Interceptor
 
 from dawam.activities.operations.cleanup import ClaimCleanup
-from dawam.activities.tools.images import pictures
-from dawam.activities.tools.images.pictures import Image as Image
-from dawam.activities.tools.images.pictures import as_parts as as_parts
+from dawam.activities.tools.images import attachments
+from dawam.activities.tools.images.attachments import Image as Image
+from dawam.activities.tools.images.attachments import as_parts as as_parts
 from dawam.config import Config
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
@@ -590,7 +590,7 @@ async def _input(signal: Mapping[str, JsonValue]) -> inbox.Input:
     message = inbox.read_input(json.dumps(dict(signal)))
     if not isinstance(message, inbox.ExternalInput) or isinstance(message.payload, str):
         return message
-    images = iter(pictures.images_of(message))
+    images = iter(attachments.images_of(message))
     content = [part.text if isinstance(part, TextPart) else next(images) for part in message.payload]
     return message.model_copy(update={"payload": await as_parts(content)})
 

@@ -16,7 +16,7 @@ from temporalio.exceptions import ApplicationError
 from dawam.activities.bell import CANCEL_SECONDS, Bell
 from dawam.activities.heartbeat import heartbeating
 from dawam.activities.llm.partial_replies import PartialReplies
-from dawam.activities.tools.images import pictures
+from dawam.activities.tools.images import attachments
 from dawam.session.budget.spent import Spent
 from dawam.session.commands import Failure, Rewound
 from dawam.session.coordinator import Opening
@@ -163,8 +163,8 @@ class Journal:
             incoming = inbox.read(text) if text else None
             if not (isinstance(incoming, inbox.ExternalInput) and inbox.has_raw_images(incoming)):
                 return prefetched(fetched=text)
-            raw = [] if incoming.id in seqs else pictures.images_of(incoming)
-            images = await pictures.keep(raw, self._segments.store, _this_run()[0])
+            raw = [] if incoming.id in seqs else attachments.images_of(incoming)
+            images = await attachments.keep(raw, self._segments.store, _this_run()[0])
         except UsageError as error:
             return prefetched(error=str(error))
         return prefetched(

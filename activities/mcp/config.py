@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from dawam.activities.credentials import Credentials
-from dawam.activities.workspace.jsonc import plain_json
+from dawam.activities.workspace.file_formats import plain_json
 from dawam.session.errors import UsageError
 from dawam.session.record import explain
 

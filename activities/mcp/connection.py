@@ -17,12 +17,12 @@ from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 from pydantic import ValidationError
 
 from dawam.activities.credentials import Credentials, mask_passwords
-from dawam.activities.operations.bugs import log_bug
+from dawam.activities.operations.sanitizing import log_bug
 from dawam.session.errors import DawamError
 from dawam.session.text import one_line
 
 from .config import ServerConfig
-from .wire import STDIO_ENCODING, mend_response
+from .repair import STDIO_ENCODING, mend_response
 
 MAX_EVENT_BYTES = 64_000_000
 _PING_SECONDS = 5

@@ -33,7 +33,7 @@ MAX_INSTRUCTION_CHARACTERS = 10_000
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolListing:
     """What some servers offer now, and warnings about what is left out."""
 
     tools: tuple[ToolDefinition, ...] = ()
@@ -71,11 +71,11 @@ class McpServers:
         self._current: dict[str, Connection] = {}
         self._unclosed: set[Connection] = set()
 
-    async def offer(self) -> Offer:
+    async def offer(self) -> ToolListing:
         await _import_sdk()
         offers = await asyncio.gather(*map(self._list, sorted(self._configs)))
         warnings = self._warnings + [warning for one in offers for warning in one.warnings]
-        return Offer(
+        return ToolListing(
             tuple(definition for one in offers for definition in one.tools),
             {clean(server): text for one in offers for server, text in one.instructions.items()},
             tuple(clean(mask_passwords(self._credentials.redact(warning))) for warning in warnings),
@@ -113,7 +113,7 @@ class McpServers:
             fresh.task.add_done_callback(lambda _: self._unclosed.discard(fresh))
         return self._current[server]
 
-    async def _list(self, server: str) -> Offer:
+    async def _list(self, server: str) -> ToolListing:
         connection = await self._connection(server)
         try:
             client = await connection.opened()
@@ -124,9 +124,9 @@ class McpServers:
             problem = f"it did not list its tools within {CONNECT_SECONDS:g} s"
         except Exception as error:
             problem = connection.describe(error)
-        return Offer(warnings=(f"MCP server {server!r} is left out: {problem}",))
+        return ToolListing(warnings=(f"MCP server {server!r} is left out: {problem}",))
 
-    def _offer_of(self, server: str, listed: list[Any], instructions: str) -> Offer:
+    def _offer_of(self, server: str, listed: list[Any], instructions: str) -> ToolListing:
         from .definitions import define_tools
 
         tools, warnings = define_tools(server, self._credentials.redact(listed))
@@ -135,7 +135,7 @@ class McpServers:
             warnings.append(
                 f"MCP server {server!r}: its instructions were cut to {MAX_INSTRUCTION_CHARACTERS} characters"
             )
-        return Offer(tuple(tools), {server: text[:MAX_INSTRUCTION_CHARACTERS]} if text else {}, tuple(warnings))
+        return ToolListing(tuple(tools), {server: text[:MAX_INSTRUCTION_CHARACTERS]} if text else {}, tuple(warnings))
 
     async def _call(self, connection: "Connection", call: McpCall, session: str) -> Outcome:
         await connection.opened()

@@ -10,12 +10,12 @@ from temporalio import activity
 from dawam.activities.bell import Bell
 from dawam.activities.credentials import Credentials
 from dawam.activities.heartbeat import handover, heartbeating, slow_interval
-from dawam.activities.mcp.servers import McpServers, Offer
+from dawam.activities.mcp.servers import McpServers, ToolListing
 from dawam.activities.names import check_name
 from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.activities.start_time import StartTime
+from dawam.activities.tools.files.access import FileScope
 from dawam.activities.tools.files.preview import preview
-from dawam.activities.tools.files.reading import Bounds
 from dawam.activities.workspace.inspection import inspect_workspace
 from dawam.activities.workspace.own_folders import make_own_folder, worker_folder_of
 from dawam.session.calls.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
@@ -42,7 +42,7 @@ async def no_host(_: OperationRequest) -> None:
     """A worker that holds no workspace is no operation's host."""
 
 
-def mark_of(host: str) -> str:
+def host_marker_key(host: str) -> str:
     """The key by which a host shows that it uses this blob store."""
     return f"hosts/{host}"
 
@@ -92,16 +92,16 @@ class Host:
     @activity.defn(name=Activity.INSPECT)
     async def inspect(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         with heartbeating():
-            await self._store.put(mark_of(self.id), self.id.encode())
-            return await self.look(inspection)
+            await self._store.put(host_marker_key(self.id), self.id.encode())
+            return await self.inspect_directly(inspection)
 
-    async def look(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
+    async def inspect_directly(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         try:
             workspace = self._workspace(inspection.workspace or "", may_lack_own_folder=bool(inspection.confined))
             workspace_info = await asyncio.to_thread(
                 inspect_workspace, inspection, self.id, workspace, self._sandboxes, looks_above=not self._is_shared
             )
-            offer = await self._servers.offer() if self._servers else Offer()
+            offer = await self._servers.offer() if self._servers else ToolListing()
         except UsageError as error:
             return Failure(message=clean(str(error)))
         # Only prose is redacted. A weak password such as `postgres` may also be part of a path or a name.
@@ -135,12 +135,12 @@ class Host:
             workspace = Path(assignment.workspace)
             sandbox = self._sandboxes.open(workspace, assignment.session, assignment.confinement, assignment.root)
             # Whoever may read the session sees the diff, and on a shared worker that may be a customer.
-            bounds = Bounds(sandbox, confined=self._is_shared or bool(assignment.confined))
+            scope = FileScope(sandbox, confined=self._is_shared or bool(assignment.confined))
             try:
                 self._workspace(assignment.workspace)
             except UsageError as error:
                 return Diff(state="partial", text=clean(f"[No diff: {error}]"))
-            diff = await asyncio.to_thread(preview, assignment, bounds, self._credentials)
+            diff = await asyncio.to_thread(preview, assignment, scope, self._credentials)
             return diff.model_copy(update={"text": self._credentials.redact(diff.text)})
 
     @activity.defn(name=Activity.OPERATE)
@@ -174,7 +174,7 @@ class Host:
     def _heartbeating(self, assignment: Assignment) -> AbstractContextManager[object]:
         if assignment.operation.type != BASH:
             return heartbeating(slow_interval)
-        return showing(assignment, self._local.printout(assignment), self._credentials, self._bell)
+        return showing(assignment, self._local.output_buffer(assignment), self._credentials, self._bell)
 
     async def _assignment(self, request: OperationRequest) -> Assignment:
         """With its session, and with the stricter of the sandbox that the order needs and this host's own."""

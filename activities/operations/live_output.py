@@ -15,19 +15,21 @@ _INTERVAL = 0.4
 
 
 @contextmanager
-def showing(assignment: Assignment, printout: OutputBuffer, credentials: Credentials, bell: Bell) -> Iterator[None]:
+def showing(
+    assignment: Assignment, output_buffer: OutputBuffer, credentials: Credentials, bell: Bell
+) -> Iterator[None]:
     """Heartbeat slowly, and at once if there is new output while someone watches."""
 
     def lines() -> LatestLines:
-        return LatestLines(operation=assignment.operation.id, text=credentials.redact(printout.latest_lines()))
+        return LatestLines(operation=assignment.operation.id, text=credentials.redact(output_buffer.latest_lines()))
 
     async def keep_up() -> None:
         shown = 0
         while True:
             await asyncio.sleep(_INTERVAL)
-            if printout.size != shown:
+            if output_buffer.size != shown:
                 await bell.rings(assignment.session)
-                shown = printout.size
+                shown = output_buffer.size
                 beat()
 
     with heartbeating(slow_interval, lines) as beat:

@@ -6,7 +6,6 @@ background task of the manager under a claim on disk (see claim.py), and a watch
 
 import asyncio
 import inspect
-import json
 import logging
 import re
 from collections.abc import Callable, Coroutine, Iterable
@@ -16,23 +15,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dawam.activities.credentials import Credentials, mask_passwords
+from dawam.activities.credentials import Credentials
 from dawam.activities.spans import Spans
 from dawam.activities.tools.bash.output_buffer import OutputBuffer
 from dawam.activities.tools.function.executor import FunctionExecutor
-from dawam.activities.tools.function.returned import UnusableResultError
+from dawam.activities.tools.function.return_values import UnusableResultError
 from dawam.session.calls.operations import Assignment, Operation, Outcome
 from dawam.session.errors import DawamError, VersionError
-from dawam.session.text import clean_json, one_line, shorten
+from dawam.session.text import clean_json, one_line
 from dawam.store.blobs.base import session_key
 from dawam.store.blobs.room import is_full, wait_for_room, with_room
 
 from .base import ErrorHook, Executor, ToolContext, ToolError
-from .bugs import log_bug
 from .claim import LOST, NEVER_STARTED, Claim, ClaimedContext, DetachedExecutor, SubjectContext
+from .sanitizing import fit_for_history, log_bug
 
-MAX_OUTPUT_BYTES = 8_000_000
-MAX_ERROR_CHARACTERS = 1_000_000
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0
 _ROOM_SECONDS = 2.0
@@ -79,7 +76,7 @@ class LocalManager:
         with closing(self._claim(assignment)) as claim:
             return claim.started or claim.spent
 
-    def printout(self, assignment: Assignment) -> OutputBuffer:
+    def output_buffer(self, assignment: Assignment) -> OutputBuffer:
         return OutputBuffer(self._folder / session_key(assignment.session), assignment.operation.id)
 
     async def watch(self, assignment: Assignment) -> Outcome:
@@ -286,18 +283,3 @@ def _failure(error: BaseException) -> Outcome:
     is_meant = isinstance(error, DawamError | ToolError) and str(error)
     message = str(error) if is_meant else f"{type(error).__name__}: {error}".removesuffix(": ")
     return Outcome(state="failed", error=clean_json(message))
-
-
-def fit_for_history(outcome: Outcome, credentials: Credentials) -> Outcome:
-    """Valid text, no credentials and a bounded size."""
-    output, error = credentials.redact(clean_json([outcome.output, outcome.error]))
-    encoded = json.dumps(output, ensure_ascii=False)
-    if (size := len(encoded.encode())) > MAX_OUTPUT_BYTES:
-        # A character takes at most six bytes of JSON.
-        kept = shorten(output if isinstance(output, str) else encoded, MAX_OUTPUT_BYTES // 8)
-        output = f"[The output was cut: it is {size} bytes of JSON, and the limit is {MAX_OUTPUT_BYTES}]\n{kept}"
-    fit = outcome.model_copy(
-        update={"output": output, "error": error and mask_passwords(shorten(error, MAX_ERROR_CHARACTERS))}
-    )
-    # The first watcher gets exactly what later ones will read from disk.
-    return Outcome.model_validate_json(fit.to_json())

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from dawam.activities.programs import fetched, path_outside
-from dawam.activities.tools.bash.supervisor.request import Request
 from dawam.activities.tools.bash.supervisor.starting import start_supervisor
+from dawam.activities.tools.bash.supervisor.supervising import Request
 from dawam.session.text import one_line
 from dawam.store.blobs.disk import read_if_present
 

@@ -3,13 +3,12 @@
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.base import Executor
 from dawam.activities.sandbox.sandboxes import Sandboxes
-from dawam.activities.workspace.skills import SkillUseExecutor
 from dawam.store.blobs.base import BlobStore
 
-from .bash.executor import BashExecutor
-from .bash.running import BashInputExecutor, BashOutputExecutor
+from .bash.executors import BashExecutor, BashInputExecutor, BashOutputExecutor
 from .files.executors import EditExecutor, ReadExecutor, WriteExecutor
 from .images.view_image import ViewImageExecutor
+from .skill_use import SkillUseExecutor
 
 
 def builtin_executors(store: BlobStore, credentials: Credentials, sandboxes: Sandboxes) -> list[Executor]:

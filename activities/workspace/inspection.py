@@ -7,18 +7,18 @@ from typing import Any
 from dawam.activities.sandbox.git_setup import repository_of
 from dawam.activities.sandbox.sandbox import Sandbox
 from dawam.activities.sandbox.sandboxes import Sandboxes
-from dawam.activities.tools.files.reading import Bounds
+from dawam.activities.tools.files.access import FileScope
 from dawam.session.context.prompt import date_at
 from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.text import clean
 from dawam.workflows.payloads import InspectWorkspace
 
-from .agents.finding import discover_agents
+from .agents.discovery import discover_agents
 from .host_description import host_description
 from .instructions import read_instructions
 from .own_folders import worker_folder_of
 from .rules import read_rules
-from .skills import discover
+from .skills import discover_skills
 
 
 def inspect_workspace(
@@ -35,8 +35,8 @@ def inspect_workspace(
     top = repository or worker_folder_of(workspace)
 
     instructions, warnings = read_instructions(workspace, sandbox, confined=confined, top=top)
-    skills, skill_warnings = discover(workspace, sandbox, confined=confined, personal=personal)
-    rules, rule_warnings = read_rules(workspace, top, Bounds(sandbox, confined, personal))
+    skills, skill_warnings = discover_skills(workspace, sandbox, confined=confined, personal=personal)
+    rules, rule_warnings = read_rules(workspace, top, FileScope(sandbox, confined, personal))
     found: dict[str, Any] = {}
     agent_warnings: tuple[str, ...] = ()
     if inspection.agents:

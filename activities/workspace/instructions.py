@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from dawam.activities.sandbox.sandbox import Sandbox
-from dawam.activities.tools.files.reading import Bounds, UnusableFileError, down_to, read_text
+from dawam.activities.tools.files.access import FileScope, UnusableFileError, down_to, read_text
 from dawam.session.text import clean
 
 MAX_CHARACTERS = 64_000
@@ -16,12 +16,12 @@ def read_instructions(
 ) -> tuple[str, tuple[str, ...]]:
     """The text for the system prompt, and warnings. It has one file of each folder from `top` down to the workspace."""
     parts, warnings = [], []
-    for folder, bounds in down_to(workspace, top, Bounds(sandbox, confined)):
+    for folder, scope in down_to(workspace, top, FileScope(sandbox, confined)):
         if not (path := next((folder / name for name in _NAMES if os.path.lexists(folder / name)), None)):
             continue
         name = os.path.relpath(path, workspace)
         try:
-            text = read_text(path, workspace, bounds, MAX_CHARACTERS + 1)
+            text = read_text(path, workspace, scope, MAX_CHARACTERS + 1)
         except UnusableFileError as error:
             warnings.append(f"{path} was left out: {error}")
             continue

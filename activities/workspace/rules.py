@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from dawam.activities.sandbox.rule_files import RULE_FILES
-from dawam.activities.tools.files.reading import Bounds, UnusableFileError, down_to, open_file
+from dawam.activities.tools.files.access import FileScope, UnusableFileError, down_to, open_file
 from dawam.session.errors import UsageError
 from dawam.session.record import explain
 from dawam.session.settings.configuration import RuleLists
@@ -18,7 +18,7 @@ from dawam.session.settings.restrictions import BASH, ON_PATHS, parse_rule
 from dawam.session.settings.rule_checks import impossible_rules
 from dawam.session.text import clean
 
-from .jsonc import plain_json
+from .file_formats import plain_json
 
 MAX_RULES = 1000
 _OUR_NAMES = {"MultiEdit": "Edit", "NotebookEdit": "Edit", "Task": "Agent", "Skill": "SkillUse"}
@@ -35,9 +35,9 @@ class _File(BaseModel):
     permissions: _Permissions | None = None
 
 
-def read_rules(workspace: Path, top: Path | None, bounds: Bounds) -> tuple[RuleLists | None, list[str]]:
+def read_rules(workspace: Path, top: Path | None, scope: FileScope) -> tuple[RuleLists | None, list[str]]:
     """The rules of the user, and of each folder from `top` to the workspace, and warnings. Raises UsageError."""
-    folders = [(Path.home(), Bounds())] * bounds.personal + down_to(workspace, top, bounds)
+    folders = [(Path.home(), FileScope())] * scope.personal + down_to(workspace, top, scope)
     found: dict[str, dict[str, None]] = {"ask": {}, "deny": {}}
     warnings = []
     for path, within in ((folder / name, within) for folder, within in folders for name in RULE_FILES):
@@ -59,10 +59,10 @@ def read_rules(workspace: Path, top: Path | None, bounds: Bounds) -> tuple[RuleL
     return lists if lists != RuleLists() else None, warnings
 
 
-def _read(path: Path, workspace: Path, bounds: Bounds) -> _Permissions:
+def _read(path: Path, workspace: Path, scope: FileScope) -> _Permissions:
     """A file that cannot be read stops the session, since going on would drop its rules."""
     try:
-        with open_file(path, workspace, bounds) as file:
+        with open_file(path, workspace, scope) as file:
             text = plain_json(file.read(2**20))
         return _File.model_validate(json.loads(text if text.strip() else "{}")).permissions or _Permissions()
     except ValidationError as error:

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from dawam.activities.tools.files.reading import Bounds, UnusableFileError, locate, read_text
+from dawam.activities.tools.files.access import FileScope, UnusableFileError, locate, read_text
 from dawam.session.text import clean
-from dawam.translators.tools.skill_use import MAX_NAME_CHARACTERS
+from dawam.translators.tools.files import MAX_NAME_CHARACTERS
 
 from .own_folders import worker_folder_of
 
@@ -21,24 +21,24 @@ _CLIENTS = (".agents", ".claude")
 class SearchPaths:
     """One look through the folders of a kind, with the warnings that it has given so far."""
 
-    def __init__(self, kind: str, workspace: Path, bounds: Bounds, more_clients: Sequence[str] = ()) -> None:
+    def __init__(self, kind: str, workspace: Path, scope: FileScope, more_clients: Sequence[str] = ()) -> None:
         self._kind = kind
         self._workspace = workspace
-        self._folders = {workspace / client / kind: bounds for client in (*_CLIENTS, *more_clients)}
+        self._folders = {workspace / client / kind: scope for client in (*_CLIENTS, *more_clients)}
         if top := worker_folder_of(workspace):
-            self._folders |= {top / client / kind: Bounds(confined=True, top=top) for client in _CLIENTS}
-        if bounds.personal:
+            self._folders |= {top / client / kind: FileScope(confined=True, top=top) for client in _CLIENTS}
+        if scope.personal:
             # These are the operator's own, and meant for every session.
-            self._folders |= {Path.home() / client / kind: Bounds() for client in _CLIENTS}
+            self._folders |= {Path.home() / client / kind: FileScope() for client in _CLIENTS}
         self._owners: dict[str, tuple[Path, object]] = {}
         self.warnings: list[str] = []
 
-    def files(self, is_wanted: Callable[[Path], bool]) -> Iterator[tuple[Path, Bounds]]:
+    def files(self, is_wanted: Callable[[Path], bool]) -> Iterator[tuple[Path, FileScope]]:
         """The wanted files at any depth, in the order of precedence, each with the bounds to read it within."""
-        for folder, bounds in self._folders.items():
-            yield from ((path, bounds) for path in self._walk(folder, bounds, is_wanted))
+        for folder, scope in self._folders.items():
+            yield from ((path, scope) for path in self._walk(folder, scope, is_wanted))
 
-    def _walk(self, top: Path, bounds: Bounds, is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
+    def _walk(self, top: Path, scope: FileScope, is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
         """Files nearer the top come first. Links are followed, unless they lead back to a folder on the way there."""
         unread, nested = deque[tuple[Path, tuple[Path, ...]]]([(top, ())]), 0
         while unread:
@@ -47,16 +47,16 @@ class SearchPaths:
             if nested > MAX_NESTED_FOLDERS:
                 self.warn(f"only {MAX_NESTED_FOLDERS} of the nested folders in {top} were searched. Remove some")
                 return
-            for entry in self._entries(folder, bounds, above):
+            for entry in self._entries(folder, scope, above):
                 if is_wanted(path := folder / entry.name):
                     yield path
                 elif entry.name != "node_modules" and os.path.isdir(entry):  # noqa: PTH112
                     unread.append((path, (*above, entry.parent)))
 
-    def _entries(self, folder: Path, bounds: Bounds, above: Sequence[Path]) -> list[Path]:
+    def _entries(self, folder: Path, scope: FileScope, above: Sequence[Path]) -> list[Path]:
         """What a folder holds, under the folder's real path."""
         try:
-            if (real := locate(folder, self._workspace, bounds)) not in above:
+            if (real := locate(folder, self._workspace, scope)) not in above:
                 return sorted(path for path in real.iterdir() if not path.name.startswith("."))
         except (FileNotFoundError, NotADirectoryError):
             pass
@@ -66,8 +66,8 @@ class SearchPaths:
             self.leave_out(folder, error.strerror)
         return []
 
-    def read(self, path: Path, bounds: Bounds) -> str:
-        text = read_text(path, self._workspace, bounds, MAX_FILE_CHARACTERS + 1)
+    def read(self, path: Path, scope: FileScope) -> str:
+        text = read_text(path, self._workspace, scope, MAX_FILE_CHARACTERS + 1)
         if len(text) > MAX_FILE_CHARACTERS:
             raise UnusableFileError(f"it is over {MAX_FILE_CHARACTERS} characters. Move parts into files beside it")
         return text

@@ -1,77 +1,90 @@
 """Finding Agent Skills, and loading one for the model."""
 
-import asyncio
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dawam.activities.operations.base import ToolContext
 from dawam.activities.sandbox.sandbox import Sandbox
-from dawam.activities.sandbox.sandboxes import Sandboxes
-from dawam.activities.tools.files.reading import Bounds, UnusableFileError
-from dawam.session.calls.operations import Operation, Outcome
+from dawam.activities.tools.files.access import FileScope, UnusableFileError
 from dawam.session.settings.configuration import Skill
-from dawam.session.text import clean, one_line
-from dawam.translators.tools.skill_use import SKILL_USE, SkillUse
 
+from .file_formats import NO_DESCRIPTION, OFF, ON, prose_of, split, strings, value_of
 from .search_paths import SearchPaths, checked_name
-from .skill_file import SkillFile, parse_skill
+
+_NEXT_ENTRY = r"(?=^[\w-]+[ \t]*:|^#|\Z)"
 
 
 @dataclass(frozen=True, slots=True)
-class _Found:
+class SkillFile:
+    name: str
+    """Empty if the file gives none."""
+    description: str
+    body: str
+    for_model: bool = True
+    """False if its author keeps it for people to invoke."""
+
+
+@dataclass(frozen=True, slots=True)
+class FoundSkill:
     path: Path
     file: SkillFile
 
 
-def discover(
+def discover_skills(
     workspace: Path, sandbox: Sandbox | None, *, confined: bool = False, personal: bool = True
 ) -> tuple[tuple[Skill, ...], tuple[str, ...]]:
     """The skills for the system prompt, by name, and warnings."""
-    shelves = _shelves(workspace, Bounds(sandbox, confined, personal))
-    found = _scan(shelves)
+    search = skill_search_paths(workspace, FileScope(sandbox, confined, personal))
+    found = find_skills(search)
     skills = tuple(
-        Skill(name=name, description=shelves.fit_description(found[name].path, found[name].file.description))
-        for name in sorted(shelves.listed(list(found)))
+        Skill(name=name, description=search.fit_description(found[name].path, found[name].file.description))
+        for name in sorted(search.listed(list(found)))
     )
-    return skills, tuple(shelves.warnings)
+    return skills, tuple(search.warnings)
 
 
-class SkillUseExecutor:
-    type = SKILL_USE
-    versions = (1,)
-
-    def __init__(self, sandboxes: Sandboxes) -> None:
-        self._sandboxes = sandboxes
-
-    async def run(self, operation: Operation, context: ToolContext) -> Outcome:
-        name = SkillUse.model_validate(operation.input).name
-        bounds = Bounds(self._sandboxes.of(context), context.confined, self._sandboxes.paths.personal_skills)
-        shelves = _shelves(context.workspace, bounds)
-        found = await asyncio.to_thread(_scan, shelves)
-        if skill := found.get(name):
-            folder = skill.path.parent.resolve() if bounds.sandbox else skill.path.parent
-            return Outcome(output=clean(f"Paths in this skill are relative to {folder}\n\n{skill.file.body}"))
-        names = one_line(", ".join(sorted(found)), 4000) or "none"
-        causes = [warning for warning in shelves.warnings if f"/{name}/" in warning or f"/{name} " in warning]
-        return Outcome(
-            state="failed", error=clean("\n".join([f"No skill is named {name!r}. Skills: {names}", *causes]))
-        )
+def skill_search_paths(workspace: Path, scope: FileScope) -> SearchPaths:
+    return SearchPaths("skills", workspace, scope, more_clients=[".harness"])
 
 
-def _shelves(workspace: Path, bounds: Bounds) -> SearchPaths:
-    return SearchPaths("skills", workspace, bounds, more_clients=[".harness"])
-
-
-def _scan(shelves: SearchPaths) -> dict[str, _Found]:
+def find_skills(search: SearchPaths) -> dict[str, FoundSkill]:
     """Each skill that the model may use, by its name. The first to have a name keeps it, even if it is not one."""
     found = {}
-    for path, bounds in shelves.files(lambda path: path.name.lower() == "skill.md"):
+    for path, scope in search.files(lambda path: path.name.lower() == "skill.md"):
         try:
-            file = parse_skill(shelves.read(path, bounds))
+            file = parse_skill(search.read(path, scope))
             file = replace(file, name=checked_name(file.name, path.parent.name))
         except UnusableFileError as error:
-            shelves.leave_out(path, error)
+            search.leave_out(path, error)
             continue
-        if shelves.claim(file.name, path, file) and file.for_model:
-            found[file.name] = _Found(path, file)
+        if search.claim(file.name, path, file) and file.for_model:
+            found[file.name] = FoundSkill(path, file)
     return found
+
+
+def parse_skill(text: str) -> SkillFile:
+    header, body = split(text)
+    fields = strings(header)
+    for_model = not _is_on("disable-model-invocation", header, fields)
+    description = prose_of(_entry("description", header), _field("description", header, fields))
+    if for_model and not description:
+        raise UnusableFileError(NO_DESCRIPTION)
+    return SkillFile(_field("name", header, fields), description, body, for_model)
+
+
+def _is_on(key: str, header: str, fields: dict[str, str]) -> bool:
+    """A switch that restricts must not be missed for its spelling, so an unknown value is a fault."""
+    written = re.search(rf"^{key.replace('-', '[-_]?')}(?=[ \t]*:)", header, re.MULTILINE | re.IGNORECASE)
+    value = _field(written[0] if written else key, header, fields) if written or key in fields else ""
+    if value.lower() not in ON | OFF | {"", "null", "~"}:
+        raise UnusableFileError(f"its {key} is {value[:40]!r}. Write true or false")
+    return value.lower() in ON
+
+
+def _field(key: str, header: str, fields: dict[str, str]) -> str:
+    return " ".join(fields[key].split()) if key in fields else value_of(_entry(key, header))
+
+
+def _entry(key: str, header: str) -> str:
+    match = re.search(rf"^{key}[ \t]*:(.*?){_NEXT_ENTRY}", header, re.DOTALL | re.MULTILINE | re.IGNORECASE)
+    return match[1] if match else ""

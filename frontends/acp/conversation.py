@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, suppress
 
 from acp import Client, schema
 
-from dawam.activities.tools.images.pictures import Image, as_parts
+from dawam.activities.tools.images.attachments import Image, as_parts
 from dawam.client import sending
 from dawam.local import background, halts
 from dawam.local.target import Target

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from dawam.activities.tools.images.pictures import Image, as_parts
+from dawam.activities.tools.images.attachments import Image, as_parts
 from dawam.session.errors import UsageError
 from dawam.session.inputs.content import Parts
 

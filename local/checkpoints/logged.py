@@ -17,9 +17,7 @@ from dawam.session.settings.configuration import Configuration
 from dawam.store.log.reader import Logs
 from dawam.store.log.segments import Head
 from dawam.translators.tools.bash import BASH_INPUT, BASH_OUTPUT
-from dawam.translators.tools.files import EDIT, READ, WRITE
-from dawam.translators.tools.skill_use import SKILL_USE
-from dawam.translators.tools.view_image import VIEW_IMAGE
+from dawam.translators.tools.files import EDIT, READ, SKILL_USE, VIEW_IMAGE, WRITE
 
 _WRITE_NOTHING = (READ, VIEW_IMAGE, SKILL_USE, BASH_OUTPUT, WAIT, AGENT, CANCEL)
 _AT_ONCE = 8

@@ -9,7 +9,7 @@ from temporalio import activity
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
 from dawam.activities.heartbeat import heartbeating
-from dawam.activities.tools.files.reading import named_path
+from dawam.activities.tools.files.access import named_path
 from dawam.session.calls.operations import Outcome
 from dawam.workflows.payloads import Activity, OperationRequest
 

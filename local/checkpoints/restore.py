@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from dawam.activities.tools.files.rewriting import replace_file
+from dawam.activities.tools.files.saving import replace_file
 
 from .files import Entry, Snapshot, blob_of, folder_of, folders_above, identity_of, is_folder, mode_of, new_entry, same
 from .git import blob_id

@@ -17,7 +17,7 @@ from typing import Self
 from temporalio.service import RPCError
 
 from dawam.activities.sandbox.sandboxes import Sandboxes
-from dawam.activities.tools.files.reading import MAX_TEXT_FILE_BYTES
+from dawam.activities.tools.files.access import MAX_TEXT_FILE_BYTES
 from dawam.client import sending
 from dawam.client.connection import Connection
 from dawam.client.presence import is_polled

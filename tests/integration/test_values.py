@@ -15,7 +15,7 @@ import pytest
 from pydantic import BaseModel, Field, field_validator
 
 from dawam import Agent, tool
-from dawam.activities.tools.function.returned import MOST_ITEMS, UnusableResultError, as_json
+from dawam.activities.tools.function.return_values import MOST_ITEMS, UnusableResultError, as_json
 from dawam.session.turns.output_schema import check_answer, schema_problem
 from support.hosts import run_calls
 from support.provider import Call, Say

@@ -6,7 +6,7 @@ import pytest
 from dawam.activities.credentials import Credentials
 from dawam.activities.mcp.definitions import alias
 from dawam.activities.operations.host import Host
-from dawam.activities.workspace.agents.finding import MAX_TOTAL_BYTES, discover_agents
+from dawam.activities.workspace.agents.discovery import MAX_TOTAL_BYTES, discover_agents
 from dawam.activities.workspace.search_paths import MAX_DESCRIPTION_CHARACTERS, MAX_LISTED
 from dawam.session.settings.configuration import AgentDefinition
 from dawam.workflows.payloads import InspectWorkspace
@@ -288,8 +288,8 @@ async def test_host_reads_the_files_only_when_asked_and_redacts_them(bench, monk
     parts = bench.sandboxes(), None, Credentials(), bench.store, None
     host = Host("h", bench.workspace, manager, manager, *parts, is_shared=False)
 
-    site = await host.look(InspectWorkspace())
+    site = await host.inspect_directly(InspectWorkspace())
     assert site.agents is None and str(broken) not in str(site.warnings)
-    site = await host.look(InspectWorkspace(agents=True))
+    site = await host.inspect_directly(InspectWorkspace(agents=True))
     assert [(one.description, one.system_prompt) for one in site.agents] == [("Has [redacted]", "Send [redacted]")]
     assert str(broken) in str(site.warnings) and b"hunter2" not in site.to_json()

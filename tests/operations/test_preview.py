@@ -3,17 +3,17 @@
 import pytest
 
 from dawam.activities.credentials import Credentials
+from dawam.activities.tools.files.access import FileScope
 from dawam.activities.tools.files.preview import MAX_CHARACTERS, preview
-from dawam.activities.tools.files.reading import Bounds
 from dawam.session.calls.files_read import FilesRead
 from dawam.translators.tools.builtin import Toolbox
 from support.sandbox import needs_sandbox
 
 
-def previewed(bench, tool, bounds=None, files=None, **arguments):
+def previewed(bench, tool, scope=None, files=None, **arguments):
     (work,) = Toolbox([]).known[tool].translate(arguments)
     assignment = bench.assign(**work.model_dump()).model_copy(update={"files": files})
-    return preview(assignment, bounds or Bounds(), Credentials())
+    return preview(assignment, scope or FileScope(), Credentials())
 
 
 def changes(diff):
@@ -71,7 +71,7 @@ def test_call_that_would_be_refused_is_shown_as_such(bench, path, cause):
 
 
 def test_file_that_only_the_preview_may_not_reach_is_not_called_refused(bench):
-    diff = previewed(bench, "Write", Bounds(confined=True), path="../a", content="two\n")
+    diff = previewed(bench, "Write", FileScope(confined=True), path="../a", content="two\n")
     assert diff.text == "[No diff: it is outside the session's workspace]"
 
 
@@ -81,5 +81,5 @@ def test_diff_shows_nothing_that_the_sandbox_hides(bench):
     (bench.home / "key").write_text("private\n")
     (bench.workspace / "link").symlink_to(bench.home / "key")
     for path in (str(bench.home / "key"), "link"):
-        diff = previewed(bench, "Write", Bounds(sandbox=bench.sandbox()), path=path, content="x\n")
+        diff = previewed(bench, "Write", FileScope(sandbox=bench.sandbox()), path=path, content="x\n")
         assert "private" not in diff.text

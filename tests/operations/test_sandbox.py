@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from dawam.activities.operations.claims import Claims
+from dawam.activities.operations.cleanup import ClaimListing
 from dawam.activities.sandbox import folders, sandbox
 from dawam.activities.sandbox.sandboxes import Sandboxes
 from dawam.activities.workspace.instructions import read_instructions
-from dawam.activities.workspace.skills import discover
+from dawam.activities.workspace.skills import discover_skills
 from dawam.session.errors import UsageError
 from dawam.store.blobs.base import session_key
 from support.sandbox import needs_sandbox
@@ -301,7 +301,7 @@ async def test_removal_ends_what_was_left_running_and_deletes_the_folder(bench):
     result = await bench.bash("mkdir -p ~/go/pkg; touch ~/go/pkg/f; chmod 500 ~/go/pkg; sleep 600 & echo hi")
     assert result.text == "hi\n[exit code 0]" and bench.processes()
     claims = bench.state / "operations" / session_key("s")
-    assert Claims(claims).clear(None) and not claims.exists()
+    assert ClaimListing(claims).clear(None) and not claims.exists()
     await bench.until(lambda: not bench.processes())
 
 
@@ -380,11 +380,11 @@ async def test_personal_skills_load_and_run_but_a_workspace_cannot_link_into_hom
     (shelf / "file").mkdir()
     for link in (shelf / "file/SKILL.md", bench.workspace / "AGENTS.md"):
         link.symlink_to(bench.home / "secret/SKILL.md")
-    assert len(discover(bench.workspace, None)[0]) == 5
+    assert len(discover_skills(bench.workspace, None)[0]) == 5
     assert SKILL in read_instructions(bench.workspace, None)[0]
 
     bench.isolate()
-    skills, warnings = discover(bench.workspace, bench.sandbox())
+    skills, warnings = discover_skills(bench.workspace, bench.sandbox())
     assert [skill.name for skill in skills] == ["linked", "own", "personal"] and len(warnings) == 2
     for name in ("file", "folder"):
         assert (await bench.call("SkillUse", name=name)).is_error

@@ -5,7 +5,7 @@ import pytest
 from dawam.activities.workspace import search_paths
 from dawam.activities.workspace.instructions import MAX_CHARACTERS, read_instructions
 from dawam.activities.workspace.search_paths import MAX_DESCRIPTION_CHARACTERS, MAX_LISTED
-from dawam.activities.workspace.skills import discover
+from dawam.activities.workspace.skills import discover_skills
 from dawam.session.settings.configuration import Skill
 
 
@@ -27,7 +27,7 @@ async def test_skills_of_every_folder_are_listed_by_name(bench):
     write(bench.home, skill("4"), "b", ".agents")
     write(bench.home, skill("5"), "a", ".claude")
     write(bench.workspace, "No skill", "notes", file="README.md")
-    skills, warnings = discover(bench.workspace, None)
+    skills, warnings = discover_skills(bench.workspace, None)
     assert [one.name + one.description for one in skills] == ["a5", "b4", "c3", "d2", "e1"] and not warnings
 
 
@@ -35,7 +35,7 @@ async def test_nested_skills_are_listed_and_loaded(bench):
     write(bench.workspace, skill("1"), "docs")
     path = write(bench.workspace, skill("2"), "docs/formats/pdf")
     write(bench.home, skill("3"), "team/notes", ".claude")
-    skills, warnings = discover(bench.workspace, None)
+    skills, warnings = discover_skills(bench.workspace, None)
     assert [one.name + one.description for one in skills] == ["docs1", "notes3", "pdf2"] and not warnings
     assert f"relative to {path.parent}\n" in (await bench.call("SkillUse", name="pdf")).text
 
@@ -44,13 +44,13 @@ async def test_search_of_too_many_nested_folders_ends_with_a_warning(bench, monk
     monkeypatch.setattr(search_paths, "MAX_NESTED_FOLDERS", 1)
     for name in ("a/1", "a/2", "b", "c"):
         write(bench.workspace, skill("Does"), name)
-    skills, (warning,) = discover(bench.workspace, None)
+    skills, (warning,) = discover_skills(bench.workspace, None)
     assert ([one.name for one in skills], "nested folders" in warning) == (["1", "b", "c"], True)
 
 
 async def test_use_gives_the_folder_and_the_whole_body(bench):
     path = write(bench.workspace, "---\nname: notes\ndescription: >-\n  One\n  two\n---\n\nAbove\n---\nBelow\n")
-    assert discover(bench.workspace, None) == ((Skill(name="notes", description="One two"),), ())
+    assert discover_skills(bench.workspace, None) == ((Skill(name="notes", description="One two"),), ())
     result = await bench.call("SkillUse", name="notes")
     assert result.text == f"Paths in this skill are relative to {path.parent}\n\nAbove\n---\nBelow"
 
@@ -65,7 +65,7 @@ async def test_use_gives_the_folder_and_the_whole_body(bench):
 )
 async def test_file_loads_however_it_was_saved(bench, save):
     write(bench.workspace, save(skill("Café", "One\nTwo")))
-    assert discover(bench.workspace, None) == ((Skill(name="demo", description="Café"),), ())
+    assert discover_skills(bench.workspace, None) == ((Skill(name="demo", description="Café"),), ())
     assert (await bench.call("SkillUse", name="demo")).text.endswith("demo\n\nOne\nTwo")
 
 
@@ -90,7 +90,7 @@ async def test_file_loads_however_it_was_saved(bench, save):
 )
 async def test_description_reads_as_its_author_meant(bench, header, description):
     write(bench.workspace, f"---\n{header}\n---\nBody")
-    assert discover(bench.workspace, None) == ((Skill(name="demo", description=description),), ())
+    assert discover_skills(bench.workspace, None) == ((Skill(name="demo", description=description),), ())
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ async def test_description_reads_as_its_author_meant(bench, header, description)
 async def test_unusable_file_gives_one_warning_and_the_rest_load(bench, content, cause):
     path = write(bench.workspace, content, "bad")
     write(bench.workspace, skill("Fine"), "good")
-    (good,), (warning,) = discover(bench.workspace, None)
+    (good,), (warning,) = discover_skills(bench.workspace, None)
     assert good.name == "good" and str(path) in warning and cause in warning
     result = await bench.call("SkillUse", name="bad")
     assert result.is_error and "Skills: good" in result.text and cause in result.text
@@ -130,7 +130,7 @@ async def test_unusable_file_gives_one_warning_and_the_rest_load(bench, content,
 )
 async def test_skill_that_is_kept_for_people_is_neither_listed_nor_loaded(bench, line, offered):
     write(bench.workspace, skill(f"Ship it\n{line}"))
-    skills, warnings = discover(bench.workspace, None)
+    skills, warnings = discover_skills(bench.workspace, None)
     assert (len(skills), warnings) == (offered, ())
     assert ("Body" in (await bench.call("SkillUse", name="demo")).text) == offered
     assert ("demo" in (await bench.call("SkillUse", name="other")).text) == offered
@@ -140,14 +140,14 @@ async def test_workspace_wins_a_name_and_only_a_differing_copy_is_warned_of(benc
     write(bench.workspace, skill("Ours"))
     write(bench.workspace, skill("Ours"), client=".claude")
     shadowed = write(bench.home, skill("Personal"))
-    (found,), (warning,) = discover(bench.workspace, None)
+    (found,), (warning,) = discover_skills(bench.workspace, None)
     assert found.description == "Ours" and warning.startswith(str(shadowed))
 
 
 async def test_what_joins_the_prompt_is_bounded(bench):
     for number in range(MAX_LISTED + 1):
         write(bench.workspace, skill("x" * (5000 if number == 0 else 1)), f"s{number:03}")
-    skills, warnings = discover(bench.workspace, None)
+    skills, warnings = discover_skills(bench.workspace, None)
     assert (len(skills), len(skills[0].description), len(warnings)) == (MAX_LISTED, MAX_DESCRIPTION_CHARACTERS, 2)
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dawam.activities.tools.files.reading import Bounds
+from dawam.activities.tools.files.access import FileScope
 from dawam.activities.workspace.rules import MAX_RULES, read_rules
 from dawam.session.errors import UsageError
 from dawam.session.settings.configuration import RuleLists
@@ -19,7 +19,7 @@ def write(folder, content, name="settings.json"):
 
 
 def read(workspace, top=None):
-    return read_rules(workspace, top, Bounds())
+    return read_rules(workspace, top, FileScope())
 
 
 def test_ask_and_deny_of_every_file_hold_and_allow_is_not_read(bench):

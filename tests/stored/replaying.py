@@ -12,7 +12,7 @@ from dawam.store.blobs.base import FolderStore
 from dawam.store.blobs.codec import data_converter
 from dawam.translators.registry import Registry
 from dawam.translators.tools.bash import BashTranslator
-from dawam.translators.tools.view_image import ViewImageTranslator
+from dawam.translators.tools.files import ViewImageTranslator
 from dawam.workflows.interceptor import SessionInterceptor
 from dawam.workflows.relay import Relay
 from dawam.workflows.session import Session

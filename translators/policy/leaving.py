@@ -16,8 +16,7 @@ from dawam.session.calls.operations import Work
 from dawam.session.settings.fields import Policy
 from dawam.session.settings.restrictions import BASH, UNSANDBOXED, parse_rule
 from dawam.translators.tools.bash import BASH_INPUT
-from dawam.translators.tools.files import EDIT, READ, WRITE
-from dawam.translators.tools.view_image import VIEW_IMAGE
+from dawam.translators.tools.files import EDIT, READ, VIEW_IMAGE, WRITE
 
 
 def asks_to(work: Sequence[Work]) -> bool:

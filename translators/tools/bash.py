@@ -70,7 +70,7 @@ class BashInput(BaseModel):
         return text
 
 
-class Printed(BaseModel):
+class CommandOutput(BaseModel):
     """The output of an operation that ran a command."""
 
     text: str
@@ -92,7 +92,7 @@ class BashTranslator(ModelTranslator[Bash]):
 
     def format(self, outcomes: Sequence[Outcome]) -> Result:
         (outcome,) = outcomes
-        output = Printed.model_validate(outcome.output or {"text": ""})
+        output = CommandOutput.model_validate(outcome.output or {"text": ""})
         ending = f"exit code {output.exit_code}" if outcome.state == "completed" else outcome.error or outcome.state
         gap = "\n" if output.text and not output.text.endswith("\n") else ""
         return Result(

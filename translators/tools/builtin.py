@@ -5,13 +5,9 @@ from fnmatch import fnmatchcase
 
 from dawam.translators.base import Translator
 
-from .agent import AgentTranslator
 from .bash import BashInputTranslator, BashOutputTranslator, BashTranslator
-from .cancel import CancelTranslator
-from .files import EditTranslator, ReadTranslator, WriteTranslator
-from .skill_use import SkillUseTranslator
-from .view_image import ViewImageTranslator
-from .waiting import AskUserTranslator, SleepTranslator
+from .files import EditTranslator, ReadTranslator, SkillUseTranslator, ViewImageTranslator, WriteTranslator
+from .in_workflow import AgentTranslator, AskUserTranslator, CancelTranslator, SleepTranslator
 
 
 class Toolbox:

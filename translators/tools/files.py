@@ -12,6 +12,9 @@ from dawam.translators.base import InvalidCallError, ModelTranslator
 READ = "dawam/read"
 EDIT = "dawam/edit"
 WRITE = "dawam/write"
+VIEW_IMAGE = "view-image"
+SKILL_USE = "skill-use"
+MAX_NAME_CHARACTERS = 255
 MAX_TEXT_BYTES = 2 * 1024 * 1024
 
 
@@ -89,3 +92,31 @@ class WriteTranslator(ModelTranslator[Write]):
 def _change(type: str, call: Edit | Write) -> Work:
     # By its name alone, since one file may be given once by a relative path and once by an absolute one.
     return Work(type=type, input=call.model_dump(exclude_none=True), in_order=True, file=posixpath.basename(call.path))
+
+
+class ViewImage(BaseModel):
+    """Look at an image file: PNG, JPEG, WebP, GIF, BMP or TIFF."""
+
+    path: str = Field(min_length=1, max_length=4096, description="Absolute, or relative to the workspace")
+
+
+class ViewImageTranslator(ModelTranslator[ViewImage]):
+    name = "ViewImage"
+    arguments = ViewImage
+
+    def plan(self, call: ViewImage) -> Sequence[Work]:
+        return [Work(type=VIEW_IMAGE, input=call.model_dump(), retry_safe=True)]
+
+
+class SkillUse(BaseModel):
+    """Load the instructions of a skill that the system prompt lists. Do so before a task that the skill describes."""
+
+    name: str = Field(min_length=1, max_length=MAX_NAME_CHARACTERS)
+
+
+class SkillUseTranslator(ModelTranslator[SkillUse]):
+    name = "SkillUse"
+    arguments = SkillUse
+
+    def plan(self, call: SkillUse) -> Sequence[Work]:
+        return [Work(type=SKILL_USE, input=call.model_dump(), retry_safe=True)]

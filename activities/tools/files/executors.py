@@ -13,13 +13,13 @@ from dawam.session.calls.operations import Operation, Outcome
 from dawam.session.text import clean
 from dawam.translators.tools.files import EDIT, READ, WRITE, Edit, Read, Write
 
-from .editing import edited
-from .file_text import difference, digest_of, page, shown_lines
+from .access import FileScope, MissingFileError, UnusableFileError, locate, named_path, whole_text
+from .display import difference, digest_of, page, shown_lines
+from .edit import edited
 from .line_ends import has_final_line_end, line_end_changes
 from .look_alikes import open_named_file, refuse_look_alike
-from .overwriting import UnseenFileError, replaced_text, written
-from .reading import Bounds, MissingFileError, UnusableFileError, locate, named_path, whole_text
-from .rewriting import FoundFile, rewrite
+from .saving import FoundFile, rewrite
+from .write import UnseenFileError, replaced_text, written
 
 CallT = TypeVar("CallT", Read, Edit, Write)
 
@@ -28,13 +28,13 @@ def changed(
     file: FoundFile,
     call: Edit | Write,
     workspace: Path,
-    bounds: Bounds,
+    scope: FileScope,
     files: FilesRead | None,
     credentials: Credentials,
 ) -> tuple[bytes, int]:
     """What a call makes of a file, and in how many places. The call and its preview both go by this."""
     if file.data is None:
-        refuse_look_alike(named_path(call.path, workspace), workspace, bounds)
+        refuse_look_alike(named_path(call.path, workspace), workspace, scope)
     if isinstance(call, Edit):
         if file.data is None:
             raise MissingFileError
@@ -54,25 +54,25 @@ class _FileExecutor(ABC, Generic[CallT]):
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
         call = self.arguments.model_validate(operation.input)
-        bounds = Bounds(self._sandboxes.of(context), context.confined)
+        scope = FileScope(self._sandboxes.of(context), context.confined)
         try:
-            return await asyncio.to_thread(self._do, call, named_path(call.path, context.workspace), context, bounds)
+            return await asyncio.to_thread(self._do, call, named_path(call.path, context.workspace), context, scope)
         except UnusableFileError as error:
             return self._failure(call, str(error))
 
     @abstractmethod
-    def _do(self, call: CallT, path: Path, context: ToolContext, bounds: Bounds) -> Outcome: ...
+    def _do(self, call: CallT, path: Path, context: ToolContext, scope: FileScope) -> Outcome: ...
 
     def _failure(self, call: CallT, why: str, use: FileUse | None = None) -> Outcome:
         return Outcome(state="failed", error=f"Cannot {self.arguments.__name__.lower()} {call.path}: {why}", file=use)
 
     def _change(
-        self, call: Edit | Write, path: Path, context: ToolContext, bounds: Bounds
+        self, call: Edit | Write, path: Path, context: ToolContext, scope: FileScope
     ) -> tuple[FoundFile, bytes, int]:
         def change(file: FoundFile) -> tuple[bytes, int]:
-            return changed(file, call, context.workspace, bounds, context.files, self._credentials)
+            return changed(file, call, context.workspace, scope, context.files, self._credentials)
 
-        return rewrite(path, context.workspace, bounds, change)
+        return rewrite(path, context.workspace, scope, change)
 
     def _difference(self, before: bytes, after: bytes) -> list[str]:
         old, new = shown_lines(before, self._credentials), shown_lines(after, self._credentials)
@@ -83,10 +83,10 @@ class ReadExecutor(_FileExecutor[Read]):
     type = READ
     arguments = Read
 
-    def _do(self, call: Read, path: Path, context: ToolContext, bounds: Bounds) -> Outcome:
-        real_path = locate(path, context.workspace, bounds)
+    def _do(self, call: Read, path: Path, context: ToolContext, scope: FileScope) -> Outcome:
+        real_path = locate(path, context.workspace, scope)
         try:
-            with open_named_file(path, context.workspace, bounds) as file:
+            with open_named_file(path, context.workspace, scope) as file:
                 data = whole_text(file)
         except MissingFileError as error:
             return self._failure(call, str(error), _use(path, real_path, None))
@@ -98,8 +98,8 @@ class EditExecutor(_FileExecutor[Edit]):
     type = EDIT
     arguments = Edit
 
-    def _do(self, call: Edit, path: Path, context: ToolContext, bounds: Bounds) -> Outcome:
-        file, after, places = self._change(call, path, context, bounds)
+    def _do(self, call: Edit, path: Path, context: ToolContext, scope: FileScope) -> Outcome:
+        file, after, places = self._change(call, path, context, scope)
         done = f"Edited {call.path}" + (f" in {places} places" if places > 1 else "")
         use = _use_for_change(path, file, after).model_copy(update={"unseen": ALL_LINES})
         return Outcome(output="\n".join([done, *self._difference(file.data or b"", after)]), file=use)
@@ -109,9 +109,9 @@ class WriteExecutor(_FileExecutor[Write]):
     type = WRITE
     arguments = Write
 
-    def _do(self, call: Write, path: Path, context: ToolContext, bounds: Bounds) -> Outcome:
+    def _do(self, call: Write, path: Path, context: ToolContext, scope: FileScope) -> Outcome:
         try:
-            file, after, _ = self._change(call, path, context, bounds)
+            file, after, _ = self._change(call, path, context, scope)
         except UnseenFileError as error:
             return self._refusal(call, path, error, lacks_read=bool(context.files and context.files.lacks_read))
         given = call.content.encode()
@@ -119,7 +119,7 @@ class WriteExecutor(_FileExecutor[Write]):
         use = _use_for_change(path, file, after).model_copy(update=kept)
         if file.data is None:
             count = len(shown_lines(after, self._credentials))
-            is_unseen = bounds.sandbox and bounds.sandbox.view.at(bounds.sandbox.view.resolve(path)).is_own
+            is_unseen = scope.sandbox and scope.sandbox.view.at(scope.sandbox.view.resolve(path)).is_own
             where = ". It is the sandbox's own, so the user does not see it" if is_unseen else ""
             return Outcome(output=f"Created {call.path} with {count} line{'s' * (count != 1)}{where}", file=use)
         done = f"Replaced {call.path}"

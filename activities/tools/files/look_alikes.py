@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from .reading import Bounds, MissingFileError, UnusableFileError, locate, open_file
+from .access import FileScope, MissingFileError, UnusableFileError, locate, open_file
 
 _TYPED_AS = {
     " ": re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]"),
@@ -27,19 +27,19 @@ _TYPED_AS = {
 _NAMED_CHARACTERS = 6
 
 
-def open_named_file(path: Path, workspace: Path, bounds: Bounds) -> BinaryIO:
+def open_named_file(path: Path, workspace: Path, scope: FileScope) -> BinaryIO:
     try:
-        return open_file(path, workspace, bounds)
+        return open_file(path, workspace, scope)
     except MissingFileError:
-        refuse_look_alike(path, workspace, bounds)
+        refuse_look_alike(path, workspace, scope)
         raise
 
 
-def refuse_look_alike(missing: Path, workspace: Path, bounds: Bounds) -> None:
+def refuse_look_alike(missing: Path, workspace: Path, scope: FileScope) -> None:
     """Raises if this path, or one of its folders, looks like one that exists."""
     found = Path(missing.anchor)
     for name in missing.parts[1:]:
-        found /= _name_in(found, name, workspace, bounds)
+        found /= _name_in(found, name, workspace, scope)
     if found != missing:
         meant = str(found.relative_to(workspace) if found.is_relative_to(workspace) else found)
         raise UnusableFileError(
@@ -72,14 +72,14 @@ def _only_in(text: str, other: str) -> str:
     return ", ".join(f"U+{ord(one):04X} {unicodedata.name(one, '')}" for one in characters) or "nothing more"
 
 
-def _name_in(folder: Path, name: str, workspace: Path, bounds: Bounds) -> str:
+def _name_in(folder: Path, name: str, workspace: Path, scope: FileScope) -> str:
     """The name itself, unless the folder lacks it and has a look-alike that the session may see."""
     with suppress(OSError, UnusableFileError):
-        real_folder, plain = locate(folder, workspace, bounds), _plain(name)
+        real_folder, plain = locate(folder, workspace, scope), _plain(name)
         if not os.path.lexists(real_folder / name):
             for entry in real_folder.iterdir():
                 if _plain(entry.name) == plain:
-                    locate(folder / entry.name, workspace, bounds)
+                    locate(folder / entry.name, workspace, scope)
                     return entry.name
     return name
 

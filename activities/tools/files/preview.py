@@ -8,23 +8,23 @@ from dawam.session.subagents.protocol import Diff
 from dawam.session.text import clean
 from dawam.translators.tools.files import EDIT, WRITE, Edit, Write
 
+from .access import FileScope, OutsideWorkspaceError, UnusableFileError, locate, named_path
+from .display import shown_lines, whole_difference
 from .executors import changed
-from .file_text import shown_lines, whole_difference
 from .line_ends import line_end_changes
-from .reading import Bounds, OutsideWorkspaceError, UnusableFileError, locate, named_path
-from .rewriting import find_file
+from .saving import find_file
 
 MAX_CHARACTERS = 50_000
 
 
-def preview(assignment: Assignment, bounds: Bounds, credentials: Credentials) -> Diff:
+def preview(assignment: Assignment, scope: FileScope, credentials: Credentials) -> Diff:
     operation, workspace = assignment.operation, Path(assignment.workspace)
     if operation.type not in (EDIT, WRITE):
         return _partial("this tool does not say what it would write")
     call = Edit.model_validate(operation.input) if operation.type == EDIT else Write.model_validate(operation.input)
     try:
-        file = find_file(locate(named_path(call.path, workspace), workspace, bounds, to_write=True))
-        after, _ = changed(file, call, workspace, bounds, assignment.files, credentials)
+        file = find_file(locate(named_path(call.path, workspace), workspace, scope, to_write=True))
+        after, _ = changed(file, call, workspace, scope, assignment.files, credentials)
     except UnusableFileError as error:
         # A shared worker keeps a preview to the workspace, though the call itself may reach further.
         if isinstance(error, OutsideWorkspaceError) and not assignment.confined:

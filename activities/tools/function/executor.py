@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from dawam.activities.blocking import timed
 from dawam.activities.operations.base import ToolContext
-from dawam.activities.tools.images.pictures import Image, keep
+from dawam.activities.tools.images.attachments import Image, keep
 from dawam.session.calls.operations import LONGEST_WAIT, Operation, Outcome, Result, Wait, Work
 from dawam.session.errors import DawamError
 from dawam.session.record import explain
@@ -24,7 +24,7 @@ from dawam.store.blobs.base import BlobStore
 from dawam.translators.base import extra_of
 
 from .parameters import Parameters
-from .returned import as_json
+from .return_values import as_json
 
 
 @dataclass(frozen=True)

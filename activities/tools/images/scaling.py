@@ -8,7 +8,7 @@ from typing import BinaryIO, cast
 
 from PIL import Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
 
-from dawam.activities.tools.files.reading import UnusableFileError
+from dawam.activities.tools.files.access import UnusableFileError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 MAX_FILE_BYTES = 256_000_000

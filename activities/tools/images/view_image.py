@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from dawam.activities.operations.base import ToolContext
 from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.tools.files.access import FileScope, UnusableFileError, named_path
 from dawam.activities.tools.files.look_alikes import open_named_file
-from dawam.activities.tools.files.reading import Bounds, UnusableFileError, named_path
 from dawam.session.calls.operations import Operation, Outcome
 from dawam.session.context.messages import Image
 from dawam.session.text import clean
 from dawam.store.blobs.base import BlobStore, blob_folder, put_blob
-from dawam.translators.tools.view_image import VIEW_IMAGE, ViewImage
+from dawam.translators.tools.files import VIEW_IMAGE, ViewImage
 
 if TYPE_CHECKING:
     from .scaling import Prepared
@@ -42,5 +42,5 @@ class ViewImageExecutor:
         from .scaling import prepare_image
 
         path = named_path(name, context.workspace)
-        with open_named_file(path, context.workspace, Bounds(self._sandboxes.of(context), context.confined)) as file:
+        with open_named_file(path, context.workspace, FileScope(self._sandboxes.of(context), context.confined)) as file:
             return prepare_image(file)

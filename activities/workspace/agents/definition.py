@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from dawam.activities.tools.files.reading import UnusableFileError
-from dawam.activities.workspace.front_matter import NO_DESCRIPTION
+from dawam.activities.tools.files.access import UnusableFileError
+from dawam.activities.workspace.file_formats import NO_DESCRIPTION
 from dawam.session.settings.configuration import AgentDefinition
 from dawam.session.text import clean, one_line
 

@@ -10,8 +10,8 @@ import textwrap
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from dawam.activities.tools.files.reading import UnusableFileError
-from dawam.activities.workspace.front_matter import BLOCK_MARK, COMMENT, OFF, ON, prose_of, value_of
+from dawam.activities.tools.files.access import UnusableFileError
+from dawam.activities.workspace.file_formats import BLOCK_MARK, COMMENT, OFF, ON, prose_of, value_of
 
 WITHOUT_EFFECT = ("mcpServers", "hooks", "skills", "memory", "isolation")
 _RESTRICTING = {

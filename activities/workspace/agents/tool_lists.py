@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from dawam.activities.mcp.definitions import alias
-from dawam.activities.tools.files.reading import UnusableFileError
-from dawam.activities.workspace.front_matter import BLOCK_MARK, COMMENT
+from dawam.activities.tools.files.access import UnusableFileError
+from dawam.activities.workspace.file_formats import BLOCK_MARK, COMMENT
 from dawam.session.settings.restrictions import is_glob
 
 READ_ONLY = ("Read", "ViewImage", "SkillUse", "AskUser", "Sleep", "Cancel", "Agent")

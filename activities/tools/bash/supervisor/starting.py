@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import IO
 
-from .request import Request
+from .supervising import Request
 
 _SCRIPT = Path(__file__).with_name("fork_server.py")
 

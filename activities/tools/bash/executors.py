@@ -5,11 +5,12 @@ import math
 import os
 import shutil
 from functools import partial
+from pathlib import Path
 from typing import IO
 
 from dawam.activities.credentials import Credentials
-from dawam.activities.operations.base import ToolContext
-from dawam.activities.operations.claim import LOST, NEVER_STARTED, Claim, ClaimedContext
+from dawam.activities.operations.base import ToolContext, ToolError
+from dawam.activities.operations.claim import LOST, NEVER_STARTED, Claim, ClaimedContext, SubjectContext
 from dawam.activities.sandbox.refusals import explain
 from dawam.activities.sandbox.sandbox import OUTPUT_FOLDER
 from dawam.activities.sandbox.sandboxes import Sandboxes
@@ -18,11 +19,11 @@ from dawam.session.errors import DawamError
 from dawam.session.text import one_line
 from dawam.store.blobs.disk import read_if_present, write_atomically
 from dawam.store.blobs.room import with_room
-from dawam.translators.tools.bash import Bash, Printed
+from dawam.translators.tools.bash import BASH_INPUT, BASH_OUTPUT, Bash, CommandOutput
 
 from .output_buffer import OutputBuffer
-from .supervisor.request import Request
 from .supervisor.starting import start_supervisor
+from .supervisor.supervising import Request
 
 FIRST_SECONDS = 2.0
 UNTIL_SECONDS = 60.0
@@ -34,6 +35,8 @@ _UNATTENDED = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "false"),
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER"), "cat"),
 }
+_REPLY_SECONDS = 2.0
+_ENDED = "The command has ended, or runs on another host."
 
 
 class BashExecutor:
@@ -94,7 +97,7 @@ class BashExecutor:
         if stored := read_if_present(claim.path("early")):
             return Outcome.model_validate_json(stored)
         # On the wire the call has the provider's id, so only this text tells the model which one BashOutput takes.
-        printout, state = (
+        output_buffer, state = (
             OutputBuffer(claim.folder, operation.id),
             f"still running in the background as {assignment.call_id}",
         )
@@ -102,12 +105,12 @@ class BashExecutor:
             await asyncio.sleep(0.02)
         if not call.until:
             await asyncio.sleep(FIRST_SECONDS)
-        elif not await printout.shows(call.until, UNTIL_SECONDS):
+        elif not await output_buffer.shows(call.until, UNTIL_SECONDS):
             state = f"the `until` text has not come in {UNTIL_SECONDS:g} s; {state}"
-        await printout.pauses(FIRST_SECONDS / 4)
-        if (text := await printout.look()) is None:
+        await output_buffer.pauses(FIRST_SECONDS / 4)
+        if (text := await output_buffer.look()) is None:
             return None
-        outcome = Outcome(output=Printed(text=text, state=state).model_dump(exclude_none=True), runs_on=True)
+        outcome = Outcome(output=CommandOutput(text=text, state=state).model_dump(exclude_none=True), runs_on=True)
 
         async def keep() -> None:
             write_atomically(claim.path("early"), outcome.to_json())
@@ -148,15 +151,15 @@ class BashExecutor:
     def _outcome(
         self, claim: Claim, state: FinalState, error: str | None, total: int = 0, exit_code: int | None = None
     ) -> Outcome:
-        printout = OutputBuffer(claim.folder, claim.operation_id)
+        output_buffer = OutputBuffer(claim.folder, claim.operation_id)
         shown_path = OUTPUT_FOLDER / claim.output.name if claim.path("sandboxed").exists() else claim.output
         is_in_background = claim.path("early").exists()
-        text = printout.unseen()[1] if is_in_background else printout.whole(total, shown_path)
+        text = output_buffer.unseen()[1] if is_in_background else output_buffer.whole(total, shown_path)
         way_out, _, workspace = (read_if_present(claim.path("sandboxed")) or b"").decode().partition("\n")
         home = str(self._sandboxes.paths.home)
         if way_out and (advice := explain(text, failed=exit_code != 0, home=home, workspace=workspace)):
             text = f"{text.rstrip()}\n[{advice}. {way_out}]"
-        output = Printed(text=text, exit_code=exit_code)
+        output = CommandOutput(text=text, exit_code=exit_code)
         return Outcome(state=state, error=error, output=output.model_dump(exclude_none=True))
 
 
@@ -168,3 +171,61 @@ async def _read_to_end(pipe: IO[bytes]) -> str:
         return (await reader.read()).decode(errors="replace")
     finally:
         transport.close()
+
+
+class BashOutputExecutor:
+    type = BASH_OUTPUT
+    versions = (1,)
+
+    async def run(self, operation: Operation, context: ToolContext) -> Outcome:
+        return await _look(OutputBuffer(*_subject(context)))
+
+
+class BashInputExecutor:
+    type = BASH_INPUT
+    versions = (1,)
+
+    def __init__(self, sandboxes: Sandboxes) -> None:
+        self._sandboxes = sandboxes
+
+    async def run(self, operation: Operation, context: ToolContext) -> Outcome:
+        folder, command = _subject(context)
+        started_in = read_if_present(folder / f"{command}.tty")
+        if started_in is None:
+            raise ToolError("Not typed: the command has no terminal. Start it with `tty`.")
+        # A shell that runs outside the sandbox would be a way out of it.
+        sandbox = self._sandboxes.of(context)
+        if sandbox and started_in.decode() not in (sandbox.isolation, "offline"):
+            way_on = "Start it again" if sandbox.is_strict else "Set `unsandboxed`, and the user will be asked"
+            raise ToolError(f"Not typed: the command began outside the sandbox that now holds. {way_on}.")
+        _type(folder / f"{command}.keys", str(operation.input))
+        output_buffer = OutputBuffer(folder, command)
+        await output_buffer.pauses(_REPLY_SECONDS)
+        return await _look(output_buffer)
+
+
+def _subject(context: ToolContext) -> tuple[Path, str]:
+    if not isinstance(context, SubjectContext):
+        raise ToolError(_ENDED)
+    if not (context.folder / f"{context.subject}.claim").exists():
+        raise ToolError(f"{_ENDED} If you have only just started it, try again.")
+    return context.folder, context.subject
+
+
+def _type(keys: Path, text: str) -> None:
+    try:
+        pipe = os.open(keys, os.O_WRONLY | os.O_NONBLOCK)
+    except OSError as error:  # A named pipe that nobody reads cannot be opened.
+        raise ToolError(f"Not typed: the command has ended, or has yet to start ({error.strerror}).") from None
+    try:
+        # The Enter key sends CR. A terminal turns that into LF, unless the program reads the keys itself.
+        os.write(pipe, text.replace("\r\n", "\r").replace("\n", "\r").encode())
+    finally:
+        os.close(pipe)
+
+
+async def _look(output_buffer: OutputBuffer) -> Outcome:
+    if (text := await output_buffer.look()) is None:
+        return Outcome(output="[It has ended. Its last output follows]")
+    gap = "" if text.endswith("\n") else "\n"
+    return Outcome(output=f"{text}{gap}[still running]" if text else "[still running, with no new output]")

@@ -15,7 +15,8 @@ from itertools import islice
 from dawam.activities.credentials import Credentials
 from dawam.translators.tools.files import Edit
 
-from .file_text import (
+from .access import UnusableFileError
+from .display import (
     COMPARED_LINES,
     MAX_LINE_CHARACTERS,
     count_credentials,
@@ -26,7 +27,6 @@ from .file_text import (
 )
 from .line_ends import CR_BEFORE_LF, usual_line_end, with_lf, with_line_ends
 from .look_alikes import look_alike_in, name_difference
-from .reading import UnusableFileError
 
 _LISTED_MATCHES = 10
 _HINT_LINES = 20

@@ -11,10 +11,10 @@ from pathlib import Path
 from dawam.activities.credentials import Credentials
 from dawam.session.calls.files_read import ALL_LINES, NO_FILE, FilesRead, KnownFile
 
-from .file_text import MAX_LINE_CHARACTERS, count_credentials, digest_of, is_utf8, refuse_stand_ins
+from .access import UnusableFileError
+from .display import MAX_LINE_CHARACTERS, count_credentials, digest_of, is_utf8, refuse_stand_ins
 from .line_ends import has_final_line_end, usual_line_end, with_line_ends
-from .reading import UnusableFileError
-from .rewriting import FoundFile
+from .saving import FoundFile
 
 MAX_REPLACED_CHARACTERS = 50_000
 _READ_FIRST = "Read it, and then write it with what you find there, or use Edit"

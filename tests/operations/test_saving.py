@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from dawam.activities.tools.files.reading import Bounds, UnusableFileError
-from dawam.activities.tools.files.rewriting import replace_file, rewrite
+from dawam.activities.tools.files.access import FileScope, UnusableFileError
+from dawam.activities.tools.files.saving import replace_file, rewrite
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
 _ENTRIES = [(1, 6, -1), (2, 6, 4321), (4, 4, -1), (16, 6, -1), (32, 0, -1)]
@@ -124,5 +124,5 @@ def test_save_while_a_change_is_being_worked_out_is_not_lost(bench, file):
         return b"new\n", 1
 
     with pytest.raises(UnusableFileError, match="same moment"):
-        rewrite(file, bench.workspace, Bounds(), change)
+        rewrite(file, bench.workspace, FileScope(), change)
     assert (file.read_text(), list(bench.workspace.iterdir())) == ("saved\n", [file])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from dawam.activities.tools.files.reading import UnusableFileError
+from dawam.activities.tools.files.access import UnusableFileError
 from dawam.session.context import messages
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox

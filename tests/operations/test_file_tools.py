@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from dawam.activities.tools.files.reading import MAX_TEXT_FILE_BYTES
+from dawam.activities.tools.files.access import MAX_TEXT_FILE_BYTES
 from dawam.translators.base import InvalidCallError
 
 BOM = b"\xef\xbb\xbf"
@@ -91,7 +91,7 @@ async def test_failed_write_leaves_the_old_file_whole(bench, file, monkeypatch):
         raise OSError(28, "No space left on device")
 
     file.write_text("old")
-    monkeypatch.setattr("dawam.activities.tools.files.rewriting.os.fchmod", full_disk)
+    monkeypatch.setattr("dawam.activities.tools.files.saving.os.fchmod", full_disk)
     assert "No space left" in (await bench.call("Write", path="a.txt", content="new")).text
     assert (file.read_text(), list(bench.workspace.iterdir())) == ("old", [file])
 

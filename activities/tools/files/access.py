@@ -34,7 +34,7 @@ class OutsideWorkspaceError(UnusableFileError):
 
 
 @dataclass(frozen=True)
-class Bounds:
+class FileScope:
     """What the built-in tools may reach for a session."""
 
     sandbox: Sandbox | None = None
@@ -51,14 +51,14 @@ def named_path(name: str, workspace: Path) -> Path:
     return workspace / os.path.expanduser(name)  # noqa: PTH111
 
 
-def locate(path: Path, workspace: Path, bounds: Bounds, *, to_write: bool = False) -> Path:
+def locate(path: Path, workspace: Path, scope: FileScope, *, to_write: bool = False) -> Path:
     """The host's real path of the file that a command would find under this name."""
-    sandbox = bounds.sandbox
+    sandbox = scope.sandbox
     try:
         seen = sandbox.view.resolve(path) if sandbox else Path(os.path.realpath(path))
     except OSError as error:
         raise UnusableFileError(error.strerror) from None
-    if bounds.confined and not seen.is_relative_to((bounds.top or workspace).resolve()):
+    if scope.confined and not seen.is_relative_to((scope.top or workspace).resolve()):
         raise OutsideWorkspaceError
     if sandbox is None:
         return seen
@@ -75,15 +75,15 @@ def locate(path: Path, workspace: Path, bounds: Bounds, *, to_write: bool = Fals
     return source
 
 
-def down_to(workspace: Path, top: Path | None, bounds: Bounds) -> list[tuple[Path, Bounds]]:
+def down_to(workspace: Path, top: Path | None, scope: FileScope) -> list[tuple[Path, FileScope]]:
     """Each folder from `top` to the workspace, with the bounds to read it within. A sandbox may hide the upper ones."""
-    upper = Bounds(confined=bounds.confined or bounds.sandbox is not None, top=top)
+    upper = FileScope(confined=scope.confined or scope.sandbox is not None, top=top)
     above = [folder for folder in reversed(workspace.parents) if top and folder.is_relative_to(top)]
-    return [*((folder, upper) for folder in above), (workspace, bounds)]
+    return [*((folder, upper) for folder in above), (workspace, scope)]
 
 
-def open_file(path: Path, workspace: Path, bounds: Bounds) -> BinaryIO:
-    real_path = locate(path, workspace, bounds)
+def open_file(path: Path, workspace: Path, scope: FileScope) -> BinaryIO:
+    real_path = locate(path, workspace, scope)
     try:
         if not stat.S_ISREG(real_path.stat().st_mode):
             raise UnusableFileError("it is not a regular file")
@@ -95,7 +95,7 @@ def open_file(path: Path, workspace: Path, bounds: Bounds) -> BinaryIO:
         raise UnusableFileError(error.strerror) from None
     opened = os.readlink(f"/proc/self/fd/{descriptor}") if sys.platform == "linux" else os.path.realpath(real_path)  # noqa: PTH115
     # An editor may have replaced the file since it was opened.
-    if (bounds.sandbox or bounds.confined) and opened not in (str(real_path), f"{real_path} (deleted)"):
+    if (scope.sandbox or scope.confined) and opened not in (str(real_path), f"{real_path} (deleted)"):
         os.close(descriptor)
         raise UnusableFileError("it was moved while it was being opened", "Try again")
     return os.fdopen(descriptor, "rb")
@@ -110,10 +110,10 @@ def whole_text(file: BinaryIO) -> bytes:
     return data
 
 
-def read_text(path: Path, workspace: Path, bounds: Bounds, characters: int) -> str:
+def read_text(path: Path, workspace: Path, scope: FileScope, characters: int) -> str:
     """The start of a UTF-8 file, with any kind of line end as a newline."""
     try:
-        with io.TextIOWrapper(open_file(path, workspace, bounds), encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(open_file(path, workspace, scope), encoding="utf-8-sig") as file:
             text = file.read(characters)
     except UnicodeDecodeError:
         raise UnusableFileError("it is not UTF-8 text. Save it as UTF-8") from None

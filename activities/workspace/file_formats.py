@@ -3,10 +3,11 @@
 People write the front matter as prose, so what YAML would refuse or cut short is taken as it was typed.
 """
 
+import json
 import re
 import textwrap
 
-from dawam.activities.tools.files.reading import UnusableFileError
+from dawam.activities.tools.files.access import UnusableFileError
 
 ON, OFF = {"true", "yes", "on", "1"}, {"false", "no", "off", "0"}
 COMMENT = re.compile(r"(?<!\S)#.*")
@@ -14,6 +15,11 @@ BLOCK_MARK = re.compile(r"\A\s*[>|][+-]?[^\S\n]*\n")
 """What begins a YAML value that is written on the lines below its key."""
 _FRONT_MATTER = re.compile(r"\s*---+[^\S\n]*\n(.*?)^(?:---+|\.\.\.)[^\S\n]*$", re.DOTALL | re.MULTILINE)
 NO_DESCRIPTION = "it has no description. Add `description: ...` to its front matter"
+
+
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*(?s:.*?)\*/)")
+_LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[}}\]])")
 
 
 def split(text: str) -> tuple[str, str]:
@@ -50,3 +56,12 @@ def strings(source: str) -> dict[str, str]:
 
 def _as_typed(entry: str) -> str:
     return " ".join(BLOCK_MARK.sub("", entry).split())
+
+
+def plain_json(data: bytes) -> str:
+    """Blanks take the place of what is left out, which keeps an error's line and column true."""
+    return _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, data.decode(json.detect_encoding(data))))
+
+
+def _blank(match: re.Match[str]) -> str:
+    return re.sub(r"[^\n]", " ", match[0]) if match[1] else match[0]

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from dawam import ToolError
-from dawam.activities.operations.manager import MAX_OUTPUT_BYTES
+from dawam.activities.operations.sanitizing import MAX_OUTPUT_BYTES
 from dawam.session.calls.operations import Outcome
 from dawam.session.errors import DawamError
 

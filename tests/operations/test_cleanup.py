@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from dawam.activities.operations import claims
-from dawam.activities.operations.claims import Claims
+from dawam.activities.operations import cleanup
+from dawam.activities.operations.cleanup import ClaimListing
 from dawam.store.blobs.base import session_key
 
 
@@ -24,9 +24,9 @@ async def test_late_order_does_not_start_an_operation_whose_claim_is_gone(bench,
     command = bench.assign("bash", input={"command": "echo x >> f; echo personal"}, retry_safe=retry_safe)
     await bench.manager().watch(command)
     if deletion == "sweep":
-        Claims(folder).sweep(())
+        ClaimListing(folder).sweep(())
     else:
-        assert Claims(folder).clear(None if deletion == "removal" else ())
+        assert ClaimListing(folder).clear(None if deletion == "removal" else ())
     assert names(folder) <= {"spent"} and folder.exists() == (deletion != "removal")
     assert bench.manager().has_started(command)
     assert (await bench.manager().watch(command)).state == "lost"
@@ -34,14 +34,14 @@ async def test_late_order_does_not_start_an_operation_whose_claim_is_gone(bench,
 
 
 async def test_sweep_spares_what_is_open_or_running_and_the_newest_long_outputs(bench, folder, monkeypatch):
-    monkeypatch.setattr(claims, "KEPT_OUTPUTS", 1)
+    monkeypatch.setattr(cleanup, "KEPT_OUTPUTS", 1)
     older, newer, short, unrecorded = map(bench.command, ["seq 20000", "seq 20000", "echo 1", "echo 2"])
     running, manager = bench.command("echo > began; until [ -e go ]; do sleep 0.02; done; echo 3"), bench.manager()
     for command in (older, short, unrecorded, newer):
         await manager.watch(command)
     watch = asyncio.create_task(manager.watch(running))
     await bench.written("began")
-    Claims(folder).sweep({unrecorded.operation.id})
+    ClaimListing(folder).sweep({unrecorded.operation.id})
     (bench.workspace / "go").touch()
     assert (await watch).output["text"] == "3\n"
     assert (await manager.watch(unrecorded)).output["text"] == "2\n"
@@ -53,7 +53,7 @@ async def test_removal_ends_a_command_that_still_runs_and_leaves_what_came_after
     manager, later = bench.manager(), bench.command("echo later")
     watch = asyncio.create_task(manager.watch(old := bench.command("echo > began; sleep 600")))
     await bench.written("began")
-    listed = Claims(folder)
+    listed = ClaimListing(folder)
     await manager.watch(later)
     assert await asyncio.to_thread(listed.clear, None)
     assert (await watch).state == "cancelled"

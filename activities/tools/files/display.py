@@ -10,8 +10,8 @@ from itertools import islice, takewhile
 from dawam.activities.credentials import Credentials
 from dawam.session.calls.files_read import Lines, few_ranges
 
+from .access import UnusableFileError
 from .line_ends import with_lf
-from .reading import UnusableFileError
 
 MAX_READ_LINES = 2000
 MAX_READ_CHARACTERS = 50_000

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from .reading import Bounds, UnusableFileError, locate, whole_text
+from .access import FileScope, UnusableFileError, locate, whole_text
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
 _CANNOT_RENAME_OVER = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.EBUSY, errno.EROFS)
@@ -49,12 +49,12 @@ def find_file(real_path: Path) -> FoundFile:
 
 
 def rewrite(
-    path: Path, workspace: Path, bounds: Bounds, change: Callable[[FoundFile], tuple[bytes, int]]
+    path: Path, workspace: Path, scope: FileScope, change: Callable[[FoundFile], tuple[bytes, int]]
 ) -> tuple[FoundFile, bytes, int]:
     """`change` gives the file's new content and the number of places that differ. Returns those after the old file."""
-    real_path = locate(path, workspace, bounds, to_write=True)
-    if bounds.sandbox and real_path.is_relative_to(bounds.sandbox.folder):
-        bounds.sandbox.note_use()
+    real_path = locate(path, workspace, scope, to_write=True)
+    if scope.sandbox and real_path.is_relative_to(scope.sandbox.folder):
+        scope.sandbox.note_use()
     with _one_at_a_time:
         file = find_file(real_path)
         after, places = change(file)

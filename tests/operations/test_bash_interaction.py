@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from dawam.activities.tools.bash import executor
+from dawam.activities.tools.bash import executors
 from dawam.translators.tools.bash import BashTranslator
 from support.sandbox import needs_sandbox
 
@@ -35,7 +35,7 @@ class Running:
         return outcomes[-1].output or outcomes[-1].error
 
     async def shows(self, text):
-        assert await self.bench.manager().printout(self.assignment).shows(text, 30)
+        assert await self.bench.manager().output_buffer(self.assignment).shows(text, 30)
 
     def _about(self, type, **fields):
         return self.bench.assign(type, **fields).model_copy(update={"subject": self.assignment.operation.id})
@@ -66,7 +66,7 @@ async def test_command_that_ends_before_its_text_gives_a_plain_result(bench):
 
 
 async def test_text_that_never_comes_is_waited_for_only_so_long(bench, monkeypatch):
-    monkeypatch.setattr(executor, "UNTIL_SECONDS", 0.1)
+    monkeypatch.setattr(executors, "UNTIL_SECONDS", 0.1)
     server = Running(bench, "sleep 600", background=True, until="Ready")
     assert "has not come in 0.1 s; still running" in await server.result()
     assert (await bench.manager().cancel(server.assignment)).state == "cancelled"
@@ -77,7 +77,7 @@ async def test_latest_output_can_be_read_after_the_file_is_full_and_python_buffe
     server = Running(bench, f'{sys.executable} -c "{program}"', background=True, until="Ready")
     text = await server.result()
     assert text.startswith("[11970") and text.endswith("x\nReady\n[still running in the background as call00001]")
-    assert bench.manager().printout(server.assignment).latest_lines().endswith("x\nReady")
+    assert bench.manager().output_buffer(server.assignment).latest_lines().endswith("x\nReady")
 
 
 @pytest.mark.slow
@@ -149,13 +149,13 @@ async def test_until_and_looks_and_live_lines_read_what_a_terminal_shows(bench):
     frames = r"printf '\nwarning\n'; printf 'a rather long frame %d\r' {1..3000}"
     command = rf"{first}; {gate('a')}; printf '\b\b9%%'; {gate('b')}; {frames}; {gate('c')}; printf '\033[Kend'"
     server = Running(bench, command, until="Ready on 80")
-    printout = bench.manager().printout(server.assignment)
+    output_buffer = bench.manager().output_buffer(server.assignment)
     assert await server.result() == "Ready on 80\na 0%\nb 0%\n[still running in the background as call00001]"
     (bench.workspace / "a").touch()
-    await bench.until(lambda: printout.latest_lines() == "Ready on 80\na 0%\nb 9%")
+    await bench.until(lambda: output_buffer.latest_lines() == "Ready on 80\na 0%\nb 9%")
     assert await server.look() == "b 9%\n[still running]"
     (bench.workspace / "b").touch()
-    await bench.until(lambda: printout.latest_lines().endswith("b 9%\nwarning\na rather long frame 3000"))
+    await bench.until(lambda: output_buffer.latest_lines().endswith("b 9%\nwarning\na rather long frame 3000"))
     assert await server.look() == "\nwarning\na rather long frame 3000\n[still running]"
     (bench.workspace / "c").touch()
     assert await server.end() == "end\n[exit code 0]"

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from dawam.activities.sandbox.sandbox import Sandbox
-from dawam.activities.tools.files.reading import Bounds, UnusableFileError
-from dawam.activities.workspace.front_matter import split
+from dawam.activities.tools.files.access import FileScope, UnusableFileError
+from dawam.activities.workspace.file_formats import split
 from dawam.activities.workspace.search_paths import SearchPaths, checked_name
 from dawam.session.settings.configuration import AgentDefinition
 from dawam.session.text import clean
@@ -22,39 +22,39 @@ def discover_agents(
     workspace: Path, sandbox: Sandbox | None, *, confined: bool = False, personal: bool = True
 ) -> tuple[tuple[AgentDefinition, ...], tuple[str, ...]]:
     """The agents that files define, by name, and warnings."""
-    shelves = SearchPaths("agents", workspace, Bounds(sandbox, confined, personal))
-    found = _scan(shelves)
+    search = SearchPaths("agents", workspace, FileScope(sandbox, confined, personal))
+    found = _scan(search)
     agents, room = [], MAX_TOTAL_BYTES
-    for name in shelves.listed(list(found)):
+    for name in search.listed(list(found)):
         path, file = found[name]
-        description = shelves.fit_description(path, file.definition.description)
+        description = search.fit_description(path, file.definition.description)
         agent = file.definition.model_copy(update={"description": description, "file": clean(str(path))})
         if (size := len(agent.to_json())) > room:
-            shelves.leave_out(path, f"all agents together may have {MAX_TOTAL_BYTES} bytes. Remove or shorten some")
+            search.leave_out(path, f"all agents together may have {MAX_TOTAL_BYTES} bytes. Remove or shorten some")
             continue
         room -= size
         agents.append(agent)
         if file.remarks:
-            shelves.warn(f"{path}: {'. '.join(file.remarks)}")
-    return tuple(sorted(agents, key=lambda agent: agent.name)), tuple(shelves.warnings)
+            search.warn(f"{path}: {'. '.join(file.remarks)}")
+    return tuple(sorted(agents, key=lambda agent: agent.name)), tuple(search.warnings)
 
 
-def _scan(shelves: SearchPaths) -> dict[str, tuple[Path, AgentFile]]:
+def _scan(search: SearchPaths) -> dict[str, tuple[Path, AgentFile]]:
     found = {}
-    for path, bounds in shelves.files(lambda path: path.suffix.lower() == ".md"):
+    for path, scope in search.files(lambda path: path.suffix.lower() == ".md"):
         name, described = clean(path.stem), False
         try:
-            header, body = split(shelves.read(path, bounds))
+            header, body = split(search.read(path, scope))
             fields = Fields(header)
             described = bool(fields.text("description"))
             name = checked_name(fields.text("name"), name)
             file = parse_agent(name, fields, body)
         except UnusableFileError as error:
             if described or path.stem.lower() not in _NOTES:
-                shelves.leave_out(path, error)
+                search.leave_out(path, error)
                 # A broken file keeps its name, or a later one with more tools would quietly take its place.
-                shelves.claim(name, path, None)
+                search.claim(name, path, None)
             continue
-        if shelves.claim(name, path, file) and file.for_model:
+        if search.claim(name, path, file) and file.for_model:
             found[name] = path, file
     return found
