@@ -17,15 +17,16 @@ from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from . import workflow as workflow  # Importing it in a workflow task could take longer than Temporal allows.
-from .client import plugged, sending
+from .client import sending
 from .client.client import Client
-from .client.delivery import Deliverer, telling_the_caller
 from .config import Config
 from .session.errors import DawamError, UsageError
 from .session.inputs.state import Answer
 from .session.signals import Reply
 from .store.blobs.base import BlobStore
 from .worker import Worker
+from .workers.delivery import Deliverer, telling_the_caller
+from .workflows import plugin_queues
 from .workflows.payloads import DEFAULT_TASK_QUEUE, Activity
 
 _Histories = AsyncIterator[WorkflowHistory]
@@ -62,7 +63,7 @@ class Plugin(temporal.Plugin):
     async def run_worker(self, worker: temporal.Worker, next: Callable[[temporal.Worker], Awaitable[None]]) -> None:
         """When either side ends, so does the other. The application's goes first, since its work may need sessions."""
         place = worker.client.namespace, worker.task_queue
-        plugged.QUEUES.append(place)
+        plugin_queues.QUEUES.append(place)
         ours, theirs = asyncio.create_task(self._serve(worker)), asyncio.ensure_future(next(worker))
         try:
             await asyncio.wait([ours, theirs], return_when=asyncio.FIRST_COMPLETED)
@@ -71,7 +72,7 @@ class Plugin(temporal.Plugin):
             try:
                 await theirs
             finally:
-                plugged.QUEUES.remove(place)
+                plugin_queues.QUEUES.remove(place)
                 stopping.cancel()
                 ours.cancel()
                 (outcome,) = await asyncio.gather(ours, return_exceptions=True)

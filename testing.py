@@ -21,6 +21,7 @@ from .embedded import server as embedded
 from .session.context.messages import Reply, Request, ToolCall
 from .session.errors import UsageError
 from .worker import Worker
+from .workers.kind import WorkerKind
 
 __all__ = ["ScriptedModel", "call", "serving"]
 
@@ -67,9 +68,8 @@ class ScriptedModel:
 
 
 class _Worker(Worker):
-    _reads_home = False
-    # A test must pass on any machine, and its commands are those that its own script has.
-    _without_sandbox = "run"
+    # A test must pass on any machine. It can do without a sandbox, since its own script chooses the commands.
+    _kind = WorkerKind(reads_home=False, without_sandbox="run")
 
 
 @asynccontextmanager

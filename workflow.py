@@ -24,14 +24,14 @@ from temporalio.exceptions import ActivityError, ApplicationError
 with workflow.unsafe.imports_passed_through():
     from pydantic import ValidationError
 
-    from .client import plugged
-    from .client.typed import ModelT, TypedAnswer, ask_typed, schema_of
+    from .client.answers.typed import ModelT, TypedAnswer, ask_typed, schema_of
     from .session.errors import DawamError, UsageError
     from .session.inputs import inbox
     from .session.inputs.state import Answer
     from .session.record import explain
     from .session.settings.fields import Settings
     from .session.text import clean_json
+    from .workflows import plugin_queues
     from .workflows.payloads import Activity
 
 __all__ = ["ask"]
@@ -160,7 +160,7 @@ async def _deliver(session: str, request: dict[str, Any]) -> None:
 def _lacks_plugin() -> bool:
     """Whether this worker runs without the plugin. A patch records a yes, so any worker replays the same answer."""
     info, patch = workflow.info(), f"dawam-no-plugin-{workflow.uuid4().hex}"
-    may_lack = workflow.unsafe.is_replaying() or (info.namespace, info.task_queue) not in plugged.QUEUES
+    may_lack = workflow.unsafe.is_replaying() or (info.namespace, info.task_queue) not in plugin_queues.QUEUES
     return may_lack and workflow.patched(patch)
 
 

@@ -58,11 +58,11 @@ async def parents(connection: Connection, session: str) -> AsyncIterator[str]:
 
 
 class SessionTreeFilter(Interceptor):
-    def __init__(self, connection: Connection, session: str, *, paused: bool) -> None:
+    def __init__(self, connection: Connection, session: str, *, control_only: bool) -> None:
         """While `paused`, the family's own requests and operations are not started either."""
         self._connection = connection
         self._session = session
-        self._paused = paused
+        self._control_only = control_only
         self._loop = asyncio.get_running_loop()
         self._admitted_runs: set[str | None] = set()
 
@@ -79,7 +79,7 @@ class SessionTreeFilter(Interceptor):
         return Workflows
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        admits, session, paused = self._admits, self._session, self._paused
+        admits, session, control_only = self._admits, self._session, self._control_only
 
         class Activities(ActivityInboundInterceptor):
             async def execute_activity(self, input: ExecuteActivityInput) -> Any:
@@ -87,7 +87,7 @@ class SessionTreeFilter(Interceptor):
                 is_addressed = info.activity_type in _SENDING and _addressee(input.args) == session
                 if not (is_addressed or (info.workflow_id and await admits(info.workflow_id, info.workflow_run_id))):
                     raise handover()
-                if paused and _starts_work(input):
+                if control_only and _starts_work(input):
                     with heartbeating():
                         await activity.wait_for_worker_shutdown()
                     raise handover()

@@ -1,4 +1,4 @@
-"""The two workers that serve a single session, together with its descendants."""
+"""The two local workers. Each serves one session tree: a session and its descendants."""
 
 import sys
 from collections.abc import Collection
@@ -13,44 +13,54 @@ from dawam.session.settings.configuration import RuleLists
 from dawam.session.settings.restrictions import CallRules
 from dawam.session.settings.rule_checks import misspelt_rules
 from dawam.worker import Worker
+from dawam.workers.kind import WorkerKind
 
 from .hosting import Hosting
 from .session_tree import SessionTreeFilter
 
 
 class SessionWorker(Worker):
-    """Does a session's work, in the workspace and with the tools and sandbox of its hosting record."""
-
-    _without_sandbox = "ask"
+    """Does a session's work, with the workspace, tools and sandbox that its hosting record names."""
 
     def __init__(self, connection: Connection, hosting: Hosting, queue: str, *interceptors: Interceptor) -> None:
         if hosting.settings.get("tools") and hosting.folder not in sys.path:
             sys.path.append(hosting.folder)
-        hosted = replace(connection, config=connection.config.changed(**hosting.settings))
-        self._is_attended = bool(hosting.attended)
-        self._mcp_servers = hosting.mcp_servers or {}
-        self._given_rules = hosting.replaced_rules or RuleLists()
-        super().__init__(Client(hosted, queue), workspace=hosting.workspace)
-        self._filters += [SessionTreeFilter(connection, hosting.session, paused=False), *interceptors]
+        self._kind = WorkerKind(
+            is_local=True,
+            interceptors=[SessionTreeFilter(connection, hosting.session, control_only=False), *interceptors],
+            is_attended=bool(hosting.attended),
+            mcp_servers=hosting.mcp_servers or {},
+            without_sandbox="ask",
+            given_rules=hosting.replaced_rules or RuleLists(),
+        )
+        config = connection.config.changed(**hosting.settings)
+        super().__init__(Client(replace(connection, config=config), queue), workspace=hosting.workspace)
 
     def check_rules(self, rules: Collection[str]) -> None:
-        """Refuse an approval rule that names none of this worker's tools."""
-        if problem := misspelt_rules(rules, self._known):
+        """Refuse a permission rule that names none of this worker's tools."""
+        if problem := misspelt_rules(rules, self._setup.known_tools):
             raise UsageError(problem)
 
     def require_sandbox(self, rules: CallRules) -> None:
-        """Where nobody is there to approve, refuse a session whose commands would run if they had a sandbox."""
-        if self._no_sandbox and self._registry.runs_commands_unasked(rules):
-            raise NoSandboxError(self._no_sandbox)
+        """Refuse a session whose commands would wait for approval only because there is no sandbox.
+
+        This is for a session that has no person present to approve them.
+        """
+        problem = self._setup.sandbox_problem
+        if problem and self._setup.registry.runs_commands_unasked(rules):
+            raise NoSandboxError(problem)
 
 
 class ControlOnlyWorker(Worker):
-    """Takes controls and cancels calls. It starts nothing, since it may lack the session's keys and sandbox."""
-
-    _given_rules = RuleLists()
+    """Applies controls and cancels calls. It starts no work, since it may lack the session's keys and sandbox."""
 
     def __init__(self, connection: Connection, session: str, queue: str) -> None:
-        nothing = {
+        self._kind = WorkerKind(
+            is_local=True,
+            interceptors=[SessionTreeFilter(connection, session, control_only=True)],
+            given_rules=RuleLists(),
+        )
+        cleared = {
             "tools": (),
             "expose": None,
             "allow": (),
@@ -61,6 +71,5 @@ class ControlOnlyWorker(Worker):
             "sandbox_read": (),
             "sandbox_write": (),
         }
-        bare = connection.config.model_copy(update=nothing)
-        super().__init__(Client(replace(connection, config=bare), queue), workspace="/")
-        self._filters.append(SessionTreeFilter(connection, session, paused=True))
+        config = connection.config.model_copy(update=cleared)
+        super().__init__(Client(replace(connection, config=config), queue), workspace="/")

@@ -13,6 +13,7 @@ from dawam.frontends.web import require_extra
 from dawam.session.errors import UsageError
 from dawam.store.blobs.room import wait_for_room
 from dawam.worker import Worker
+from dawam.workers.kind import WorkerKind
 
 from .deciding import require_a_person
 from .flags import Flags
@@ -25,7 +26,7 @@ logger = structlog.get_logger("dawam")
 
 
 class _Worker(Worker):
-    _without_sandbox = "ask"
+    _kind = WorkerKind(without_sandbox="ask")
 
 
 async def serve(

@@ -12,7 +12,7 @@ from support.rig import until
 
 
 async def test_calls_that_end_in_reverse_order_with_the_workflow_cache_off(rig, monkeypatch):
-    monkeypatch.setattr("dawam.worker._CACHED_SESSIONS", 0)
+    monkeypatch.setattr("dawam.workers.polling._CACHED_SESSIONS", 0)
     gates, started = {name: asyncio.Event() for name in "abc"}, []
 
     @tool
@@ -64,10 +64,10 @@ async def test_open_session_outlives_a_deploy_that_changes_its_tools_and_prompt(
 _APP = """
 import asyncio, sys
 import mcp, opentelemetry.sdk.trace
-import dawam.worker
+import dawam.workers.polling
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-dawam.worker.UnsandboxedWorkflowRunner = SandboxedWorkflowRunner
+dawam.workers.polling.UnsandboxedWorkflowRunner = SandboxedWorkflowRunner
 
 async def main():
     client = await dawam.Client.connect(task_queue=sys.argv[1])

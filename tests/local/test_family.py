@@ -47,7 +47,7 @@ def worker(connection, queue, session=None):
         workflows=[Chain],
         activities=[served],
         workflow_runner=UnsandboxedWorkflowRunner(),
-        interceptors=[SessionTreeFilter(connection, session, paused=False)] if session else [],
+        interceptors=[SessionTreeFilter(connection, session, control_only=False)] if session else [],
     )
 
 

@@ -20,12 +20,11 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
+from dawam.client.connection import Connection
+from dawam.client.presence import lock_of
 from dawam.session.text import digest
 from dawam.store.locks import is_locked
 from dawam.workflows.payloads import WORKER_DIED
-
-from .connection import Connection
-from .presence import lock_of
 
 _MOST_NOTED = 5000
 _INTERVAL = 1.0
@@ -62,7 +61,7 @@ class _NotedActivity(ActivityInboundInterceptor):
         return await super().execute_activity(input)
 
 
-async def take_over_from_the_dead(connection: Connection) -> None:
+async def take_over_from_dead_workers(connection: Connection) -> None:
     """Runs until it is cancelled."""
     folder = connection.config.folder("workers")
     while True:

@@ -4,13 +4,13 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from dawam.activities.heartbeat import heartbeating
+from dawam.client import building, schedules, sending
+from dawam.client.connection import Connection
 from dawam.session.inputs import inbox
 from dawam.session.state import State
 from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import Activity, Firing, firing_prefix
 
-from . import schedules, sending
-from .connection import Connection
 from .delivery import telling_the_caller
 
 
@@ -58,8 +58,8 @@ def _input(firing: Firing, state: State) -> inbox.ExternalInput:
     """The schedule's settings start a session. Later they are overrides, which cannot undo a tighter rule."""
     prompt, settings = firing.scheduled.prompt, dict(firing.scheduled.settings)
     if not state.configuration:
-        return sending.external(prompt, firing.id, "queue", settings=settings)
+        return building.external(prompt, firing.id, "queue", settings=settings)
     # This one cannot be overridden. Where the session has another, it rejects the firing and logs the reason.
     if settings.get("operations_queue") == state.settings.after_inputs().operations_queue:
         settings.pop("operations_queue", None)
-    return sending.external(prompt, firing.id, "queue", overrides=settings)
+    return building.external(prompt, firing.id, "queue", overrides=settings)

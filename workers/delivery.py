@@ -11,14 +11,13 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio import activity
 
+from dawam.client import sending
+from dawam.client.connection import Connection, ServerError
 from dawam.session.errors import DawamError, StoreUnavailableError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.record import explain
 from dawam.store.blobs.codec import ForeignError
 from dawam.workflows.payloads import Activity, AddressedInput, Delivered
-
-from . import sending
-from .connection import Connection, ServerError
 
 UNDELIVERABLE = "Undeliverable"
 """The type of the error that no retry can mend."""

@@ -1,0 +1,74 @@
+"""Makes the Temporal workers that poll for a Dawam worker, and runs them together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any
+
+from temporalio.worker import Interceptor, UnsandboxedWorkflowRunner
+from temporalio.worker import Worker as TemporalWorker
+
+from dawam.session.errors import UsageError
+
+from .setup import Setup
+
+# An activity holds its slot for as long as its command runs, and a turn must never have to wait for a slot.
+_ACTIVITY_SLOTS = 100_000
+_CACHED_SESSIONS = 600
+# A workflow task's timeout starts when a worker takes it, so under load further tasks had better wait on the server.
+_TASK_SLOTS = 16
+
+
+def temporal_worker(
+    setup: Setup,
+    identity: str,
+    interceptors: Sequence[Interceptor],
+    queue: str,
+    activities: Sequence[Callable[..., Any]],
+    workflows: Sequence[type] = (),
+) -> TemporalWorker:
+    return TemporalWorker(
+        setup.connection.temporal,
+        task_queue=queue,
+        identity=identity,
+        # By default Temporal would compute the id by hashing every loaded module.
+        build_id="dawam",
+        workflows=workflows,
+        activities=activities,
+        # Temporal's sandbox would import Dawam anew for each session. Tests run and replay the workflow in it.
+        workflow_runner=UnsandboxedWorkflowRunner(),
+        interceptors=interceptors,
+        max_cached_workflows=_CACHED_SESSIONS,
+        max_concurrent_activities=_ACTIVITY_SLOTS,
+        max_concurrent_workflow_tasks=_TASK_SLOTS,
+        # A workflow task that waits longer than this goes to any worker, which must then replay the whole history.
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=1 if setup.kind.is_local else 5),
+        max_heartbeat_throttle_interval=timedelta(seconds=setup.config.stream_interval),
+        graceful_shutdown_timeout=timedelta(seconds=setup.config.shutdown_timeout),
+    )
+
+
+@asynccontextmanager
+async def running(workers: Sequence[TemporalWorker]) -> AsyncIterator[None]:
+    """Run the workers during the block, then shut all down at once. If one fails, the block ends with its error."""
+    owner = asyncio.current_task()
+    assert owner
+    tasks = [asyncio.create_task(worker.run()) for worker in workers]
+
+    def interrupt(_: object) -> None:
+        owner.cancel()
+
+    for task in tasks:
+        task.add_done_callback(interrupt)
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.remove_done_callback(interrupt)
+        stopping = [asyncio.create_task(worker.shutdown()) for worker in workers]
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+        for task in stopping:
+            task.cancel()
+        if failures := [result for result in results if isinstance(result, Exception)]:
+            raise UsageError(f"the worker cannot go on: {failures[0]}") from failures[0]
