@@ -10,7 +10,7 @@ from lab import table, verdict
 from scale import start_worker
 
 import dawam
-from dawam.client import sending
+from dawam.client import building
 from dawam.client.connection import connect
 from dawam.config import Config
 from dawam.local.checkpoints import undo
@@ -31,14 +31,14 @@ async def checkpoints(lab, options):
     for number in range(INPUTS + 1):
         # Nothing is kept in memory between inputs, as if each were a `dawam run` of its own.
         snapshots = Snapshots(connection, SESSION, hosting)
-        message = sending.external(f"bench:{SESSION}-{number}:1:lookup")
+        message = building.external(f"bench:{SESSION}-{number}:1:lookup")
         before = await timed(snapshots.before(message))
         edit(paths, number)
         await client.ask(SESSION, message.payload, input_id=message.id)
         times.append((before, await timed(snapshots.after())))
     undoing = await timed(undo.undo(connection, SESSION))
     assert not any(f"edit {INPUTS}\n" in path.read_text() for path in paths)
-    await snapshots.before(sending.external("An input that is never sent"))
+    await snapshots.before(building.external("An input that is never sent"))
     commands = [await timed(call(snapshots, f"bash-{number}", paths, None)) for number in range(INPUTS)]
     edits = [await timed(call(snapshots, f"edit-{number}", paths, paths[0].resolve())) for number in range(INPUTS)]
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from lab import patiently
 
-from dawam.client import sending
+from dawam.client import building, sending
 from dawam.session.inputs import inbox
 
 SENT = "sent-"
@@ -24,7 +24,7 @@ class Clerk:
 
     async def control(self, session, action, times=1):
         """More than one time is a redelivery, under the same id."""
-        message = sending.control(action)
+        message = building.control(action)
         async with self.witnesses[session].sending:
             for _ in range(times):
                 await patiently(sending.deliver, self.connection, session, message, "dawam")

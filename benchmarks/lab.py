@@ -17,7 +17,7 @@ from temporalio.service import RPCError
 
 import dawam
 from dawam.embedded import server
-from dawam.store.log.follower import OUTAGE
+from dawam.store.log.outages import OUTAGE
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))

@@ -1,8 +1,10 @@
-"""The typed client. It reads the log from history and the store, so only answers need a worker."""
+"""`Client`, the public way to reach sessions. Each method says what it promises, and other modules do the work.
+
+The client reads the log from Temporal's history and from the blob store, so only answers need a worker.
+"""
 
 import asyncio
 import hashlib
-import json
 import os
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
@@ -10,45 +12,42 @@ from contextlib import aclosing, suppress
 from datetime import timedelta
 from functools import partial, wraps
 from pathlib import Path
-from typing import Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
+from typing import Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import JsonValue
 from temporalio.client import Client as TemporalClient
 from temporalio.client import Interceptor
 
-from dawam.activities.operations.cleanup import ClaimCleanup
-from dawam.activities.tools.images import attachments
 from dawam.activities.tools.images.attachments import Image as Image
 from dawam.activities.tools.images.attachments import as_parts as as_parts
 from dawam.config import Config
-from dawam.session.errors import DawamError, UnknownSessionError, UsageError
+from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
-from dawam.session.inputs.content import TextPart
-from dawam.session.inputs.interim import interim_answer
-from dawam.session.inputs.pending import is_new
-from dawam.session.inputs.state import PENDING, Answer
+from dawam.session.inputs.state import Answer
 from dawam.session.log.forks import current_branch
-from dawam.session.log.items import Controlled, Item, images_of
-from dawam.session.settings.fields import Settings, SettingsPatch
+from dawam.session.log.items import Item
+from dawam.session.settings.fields import Settings
 from dawam.session.status import Phase, Status
 from dawam.session.subagents.protocol import check_session_id
 from dawam.session.summary import Summary
-from dawam.store.blobs.base import BlobStore, get_blob
-from dawam.store.live import Live, awaited, fresh_lines, with_live
-from dawam.store.log import archive, catalog, deletion_requests, removal
-from dawam.store.log.follower import Follower
+from dawam.store.blobs.base import BlobStore
+from dawam.store.live import Live
+from dawam.store.log import archive, catalog
+from dawam.store.log.follower import Stage
 from dawam.store.log.reader import SessionView
-from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
+from dawam.workflows.payloads import DEFAULT_TASK_QUEUE as DEFAULT_TASK_QUEUE
 
-from . import finding, removing, schedules, sending, watching
+from . import building, removing, schedules, sending
+from .answers.predicting import use_of_id
+from .answers.typed import ModelT, TypedAnswer, ask_typed, schema_of
+from .answers.waiting import answer_so_far, unless_rejected, wait_for_answer, wait_for_close
+from .building import Message
 from .compat import unlogged_sandbox
 from .connection import Connection, borrow, connect
-from .presence import host_id, is_polled
+from .presence import is_polled
+from .reading import finding, following, inspecting
 from .schedules import Schedule
-from .typed import ModelT, TypedAnswer, ask_typed, schema_of
-from .waiting import Wait
 
-Message = str | Image | Sequence[str | Image]
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -64,6 +63,8 @@ class _Asking(TypedDict, total=False):
 def _explained(
     method: Callable[Concatenate["Client", P], Awaitable[T]],
 ) -> Callable[Concatenate["Client", P], Awaitable[T]]:
+    """Have a method raise ServerError in place of Temporal's own errors."""
+
     @wraps(method)
     async def explained(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         with self._connection.explaining():
@@ -129,15 +130,19 @@ class Client:
         `settings` stay with the session, and `overrides` are for this input alone. If the session is open, this waits
         for a worker to check them. `reply_to` has the `workflow_id` and `signal` to which the answer is sent.
         """
-        message = await _message(text, input_id, delivery, settings, sending.patch(overrides), reply_to=reply_to)
+        message = await building.from_message(
+            text, input_id, delivery, settings, building.patch(overrides), reply_to=reply_to
+        )
         has_settings = message.settings or message.overrides
         awaits_check = has_settings and (await sending.locate(self._connection, session)).is_open
-        queue = await sending.deliver(self._connection, session, message, self._task_queue)
+        queue = await self._deliver(session, message)
         if awaits_check:
-            follower = Follower(self._logs, session, await self._view(session))
+            view = await self._view(session)
             # Senders may race to start a session that no worker serves yet. The loser waits no more than the winner.
-            if follower.state.seq or await is_polled(self._connection, queue):
-                _unless_rejected(await follower.checked(message.id))
+            if view.state.seq or await is_polled(self._connection, queue):
+                unless_rejected(
+                    await wait_for_answer(self._connection, session, message.id, until="checked", view=view)
+                )
         return message.id
 
     @overload
@@ -165,53 +170,42 @@ class Client:
         """
 
         async def ask(message: inbox.ExternalInput) -> Answer:
-            await sending.deliver(self._connection, session, message, self._task_queue)
+            await self._deliver(session, message)
             if interim:
-                return await Follower(self._logs, session, await self._view(session)).interim(message.id)
-            return await Wait(self._connection, session, message.id, is_new=input_id is None).answer()
+                return await self._wait(session, message.id, until="interim")
+            return await wait_for_answer(self._connection, session, message.id, is_new=input_id is None)
 
-        patch = sending.patch(overrides) | ({} if output is None else {"output_schema": schema_of(output)})
-        message = await _message(text, input_id, delivery, settings, patch, interim=interim or None)
+        patch = building.patch(overrides) | ({} if output is None else {"output_schema": schema_of(output)})
+        message = await building.from_message(text, input_id, delivery, settings, patch, interim=interim or None)
         with self._connection.explaining():
             answer = await (ask(message) if output is None else ask_typed(message, output, ask))
-        return _unless_rejected(answer) if settings or patch else answer
+        return unless_rejected(answer) if settings or patch else answer
 
     @_explained
     async def wait(self, session: str, input_id: str) -> Answer:
         """The answer to an input of any age. It is `unknown` if the session closes without having seen the id."""
-        return await Wait(self._connection, session, input_id).from_view(await self._view(session))
+        return await self._wait(session, input_id, until="settled")
 
     @_explained
     async def answer(self, session: str, input_id: str, *, wait: float = 0, interim: bool = False) -> Answer:
         """What is known of an input, once it is settled or `wait` seconds have passed. `interim` is as for `ask`."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(wait):
-                if wait and interim:
-                    return await Follower(self._logs, session, await self._view(session)).interim(input_id)
-                if wait:
-                    return await self.wait(session, input_id)
-        view = await self._view(session)
-        answer = await Follower(self._logs, session, view).answer(input_id)
-        if answer.state in ("unknown", "rejected"):
-            view = await self._view(session, with_pending=True)
-            answer = await Follower(self._logs, session, view).answer(input_id)
-        is_unread = answer.state in ("unknown", "rejected") and any(
-            incoming.id == input_id and is_new(view.state, incoming, ()) for incoming in map(inbox.read, view.pending)
-        )
-        so_far = interim_answer(view.state, input_id) if interim else None
-        return PENDING if is_unread else so_far or answer
+        if wait:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    return await self._wait(session, input_id, until="interim" if interim else "settled")
+        return await answer_so_far(self._connection, session, input_id, interim=interim)
 
     @_explained
     async def deliver(self, session: str, signal: Mapping[str, JsonValue]) -> None:
         """Deliver any input, given as the signal's JSON. It returns once that is durable, and awaits no worker."""
-        message = await _input(signal)
+        message = await building.from_signal(signal)
         if not isinstance(message, inbox.ExternalInput):
             await sending.require_session(self._connection, session)
-        await sending.deliver(self._connection, session, message, self._task_queue)
+        await self._deliver(session, message)
 
     async def check(self, signal: Mapping[str, JsonValue]) -> None:
         """Raise UsageError if an input is malformed, or has an image that cannot be used. Nothing is sent."""
-        await _input(signal)
+        await building.from_signal(signal)
 
     @_explained
     async def create(self, session: str, settings: Settings, *, input_id: str | None = None) -> bool:
@@ -219,7 +213,7 @@ class Client:
 
         It says whether this call started the session, or an earlier one with the same `input_id` did.
         """
-        return await sending.create(self._connection, session, sending.patch(settings), self._task_queue, input_id)
+        return await sending.create(self._connection, session, building.patch(settings), self._task_queue, input_id)
 
     async def extract(
         self, text: str, output: type[ModelT], *, session: str | None = None, settings: Settings | None = None
@@ -229,7 +223,7 @@ class Client:
         A session that exists is left as it was: `settings` are then overrides, and an open session stays open.
         """
         session = session or f"extract-{uuid.uuid4().hex[:12]}"
-        before, given = await sending.locate(self._connection, session), sending.patch(settings)
+        before, given = await sending.locate(self._connection, session), building.patch(settings)
         shape = {"tools": given.get("tools", ())}
         has_settings = before.exists and (await self.status(session)).model is not None
         for_input = {name: value for name, value in given.items() if name != "labels"}
@@ -246,7 +240,7 @@ class Client:
         except UsageError as error:
             answer = TypedAnswer(state="rejected", text=str(error))
         if not before.is_open and (await sending.locate(self._connection, session)).is_open:
-            await sending.deliver(self._connection, session, sending.control(inbox.StopWhenIdle()), self._task_queue)
+            await self._deliver(session, building.control(inbox.StopWhenIdle()))
         if answer.state == "rejected":
             raise UsageError(answer.text)
         if answer.output is None:
@@ -257,8 +251,8 @@ class Client:
     async def report_crash(self, session: str, reason: str, *, input_id: str | None = None) -> str:
         """Tell the model of a failure that the application saw, and return the input's id."""
         await sending.require_session(self._connection, session)
-        report = sending.checked(inbox.CrashInput, id=input_id or sending.new_id(), payload={"reason": reason})
-        await sending.deliver(self._connection, session, report, self._task_queue)
+        report = building.checked(inbox.CrashInput, id=input_id or building.new_id(), payload={"reason": reason})
+        await self._deliver(session, report)
         return report.id
 
     # Controls. Each waits for its effect, and raises UsageError if the session refuses it.
@@ -269,9 +263,9 @@ class Client:
             found, view = await sending.require_session(self._connection, session), await self._view(session)
             if not found.is_open and view.state.closed:
                 return
-            message = sending.control(inbox.StopWhenIdle() if when_idle else inbox.Stop())
-            await sending.deliver(self._connection, session, message, self._task_queue)
-            await Follower(self._logs, session, view).closed_after(message.id)
+            message = building.control(inbox.StopWhenIdle() if when_idle else inbox.Stop())
+            await self._deliver(session, message)
+            await wait_for_close(self._connection, session, view, message.id)
 
     async def interrupt(self, session: str) -> None:
         """Cancel the request and the calls, and leave the session open."""
@@ -283,7 +277,7 @@ class Client:
 
     async def configure(self, session: str, settings: Settings) -> None:
         """Change the settings that are given. An explicit None restores the worker's default."""
-        await self._control(session, inbox.ChangeSettings(settings=sending.patch(settings)))
+        await self._control(session, inbox.ChangeSettings(settings=building.patch(settings)))
 
     async def compact(self, session: str) -> None:
         """Summarize earlier turns, and wait until that is done. If it fails, the context stays whole."""
@@ -311,7 +305,7 @@ class Client:
         With `replace`, they are all that the call is to have, and any other is dropped. With `always`, the rules in the
         call's status are added to the session's `allow`.
         """
-        approval = sending.checked(
+        approval = building.checked(
             inbox.Approve,
             call_id=call_id,
             arguments=arguments,
@@ -331,7 +325,7 @@ class Client:
         by: str | None = None,
         input_id: str | None = None,
     ) -> None:
-        denial = sending.checked(inbox.Deny, call_id=call_id, reason=reason, by=by)
+        denial = building.checked(inbox.Deny, call_id=call_id, reason=reason, by=by)
         await self._control(session, denial, input_id=input_id)
 
     async def complete(
@@ -344,7 +338,7 @@ class Client:
         input_id: str | None = None,
     ) -> None:
         """Give a waiting call its result, or an error. A retry under the same `input_id` is no repeat."""
-        result = sending.checked(inbox.Complete, call_id=call_id, text=text, error=error)
+        result = building.checked(inbox.Complete, call_id=call_id, text=text, error=error)
         await self._control(session, result, input_id=input_id)
 
     @_explained
@@ -361,11 +355,11 @@ class Client:
 
         `new` goes on `task_queue`, or else on the queue that this client was given, or else on its parent's.
         """
-        patch = sending.patch(settings)
+        patch = building.patch(settings)
         if new is None:
             if task_queue is not None:
                 raise UsageError("task_queue: a fork in place stays on its queue. Fork as a new session instead")
-            await self._control(session, sending.checked(inbox.ForkAt, at=at, settings=patch or None))
+            await self._control(session, building.checked(inbox.ForkAt, at=at, settings=patch or None))
             return
         check_session_id(new)
         view = await self._view(session)
@@ -389,7 +383,9 @@ class Client:
     ) -> Schedule:
         """Send the prompt at each time that `cron` names, in UTC unless `time_zone` is given, or at an interval."""
         timing = schedules.Timing(cron, every, time_zone)
-        return await schedules.add(self._connection, session, prompt, timing, sending.patch(settings), self._task_queue)
+        return await schedules.add(
+            self._connection, session, prompt, timing, building.patch(settings), self._task_queue
+        )
 
     async def schedules(self) -> list[Schedule]:
         found, errors = await schedules.every_one(self._connection)
@@ -412,17 +408,9 @@ class Client:
     async def follow(self, session: str, *, after: int = 0, live: bool = False) -> AsyncGenerator[Item | Live, None]:
         """Each item after a seq, once and in order, until the session closes. `live` adds streamed text."""
         with self._connection.explaining():
-            view = await self._view(session)
-            follower = Follower(self._logs, session, view)
-            for item in await self._logs.read(view, after):
-                yield item
-            interval = self._connection.config.stream_interval
-            updates = with_live(follower, self._logs.history, interval) if live else follower.batches()
-            async with aclosing(updates):
+            async with aclosing(following.follow(self._connection, session, after, live=live)) as updates:
                 async for update in updates:
-                    for one in [update] if isinstance(update, Live) else update:
-                        if isinstance(one, Live) or one.seq > after:
-                            yield one
+                    yield update
 
     async def watch(self, session: str, *, after: int = 0) -> AsyncGenerator[list[Item] | Live, None]:
         """As `follow` with `live`, but from before the session exists, and through each close and resume.
@@ -431,19 +419,14 @@ class Client:
         """
         check_session_id(session)
         with self._connection.explaining():
-            async with aclosing(watching.watch(self._connection, session, after)) as updates:
+            async with aclosing(following.watch(self._connection, session, after)) as updates:
                 async for update in updates:
                     yield update
 
     @_explained
     async def image(self, session: str, seq: int, index: int = 0) -> Image:
         """One of the images of the item `seq`, as the model was shown it."""
-        items = await self._logs.read(await self._view(session), max(seq - 1, 0))
-        images = images_of(items[0]) if items and items[0].seq == seq else ()
-        if not 0 <= index < len(images):
-            raise UsageError(f"the item {seq} has no image {index}")
-        kept = images[index]
-        return Image(await get_blob(self._connection.store, kept.blob), kept.name, kept.media_type)
+        return await inspecting.image(self._connection, session, seq, index)
 
     def link(self, session: str) -> str | None:
         """The session's page in the Temporal UI, if the UI's address is known."""
@@ -452,15 +435,7 @@ class Client:
     @_explained
     async def status(self, session: str, *, output: bool = False) -> Status:
         """With `output`, running commands come with their latest lines, which takes a second."""
-        view, latest = await asyncio.gather(self._view(session), self._logs.history.describe(session))
-        if latest is None or latest.close_time:
-            return Status.of(view.state).model_copy(update={"state": "closed"})
-        waiting_for = await awaited(latest.raw_description, self._logs.history, None)
-        status = Status.of(view.state, waiting_for)
-        if output and (lines := await fresh_lines(self._logs.history, session, view.state)):
-            calls = tuple(call.model_copy(update={"output": lines.get(call.call_id)}) for call in status.running_calls)
-            status = status.model_copy(update={"running_calls": calls})
-        return status.model_copy(update={"state": "running"}) if waiting_for and view.state.idle else status
+        return await inspecting.status(self._connection, session, output=output)
 
     @_explained
     async def sessions(self, *, descendants: bool = False) -> list[str]:
@@ -536,82 +511,35 @@ class Client:
 
         Returns the hosts that have not deleted their part yet. Each does once a worker runs on it.
         """
-        members = await removing.members(self._connection, session)
-        await removing.prepare(self._connection, members)
-        config, hosts = self._connection.config, {}
-        # Children go before their parent, whose log lets a removal that was cut off find the rest.
-        for member in reversed(members):
-            hosts[member] = await removal.remove(self._logs, member)
-            if (claims := config.folder() / "operations").exists():
-                await ClaimCleanup(self._logs, host_id(config), claims).clear(member)
-        behind = await asyncio.gather(
-            *(deletion_requests.ring(self._connection.store, hosts[one], one) for one in members)
-        )
-        return sorted(set[str]().union(*behind))
+        return await removing.remove(self._connection, session)
 
     def _queue_for_copy(self, given: str | None) -> str | None:
         """The queue that the caller has named for a fork or an import, if any."""
         if given is None:
             return self._named_queue
-        return sending.checked(inbox.Move, task_queue=given).task_queue
+        return building.checked(inbox.Move, task_queue=given).task_queue
 
-    async def _view(self, session: str, *, with_pending: bool = False) -> SessionView:
-        check_session_id(session)
-        view = await self._logs.view(session, with_pending=with_pending)
-        if not view.exists:
-            raise UnknownSessionError(session)
-        return view
+    async def _view(self, session: str) -> SessionView:
+        return await self._connection.existing_view(session)
+
+    async def _deliver(self, session: str, message: inbox.Input) -> str:
+        return await sending.deliver(self._connection, session, message, self._task_queue)
+
+    async def _wait(self, session: str, input_id: str, until: Stage) -> Answer:
+        return await wait_for_answer(self._connection, session, input_id, until=until, view=await self._view(session))
 
     @_explained
     async def _control(
         self, session: str, control: inbox.Control, settings: Settings | None = None, input_id: str | None = None
     ) -> Answer:
         await sending.require_session(self._connection, session)
-        message = sending.control(control, input_id, settings=sending.patch(settings))
+        message = building.control(control, input_id, settings=building.patch(settings))
         if input_id:
-            await self._check_retry(session, message)
-        await sending.deliver(self._connection, session, message, self._task_queue)
-        return _unless_rejected(await Wait(self._connection, session, message.id).answer())
-
-    async def _check_retry(self, session: str, message: inbox.ControlInput) -> None:
-        """Under the id of another input, a control would be dropped, and that input's answer taken for its verdict."""
-        view = await self._view(session)
-        if (await Follower(self._logs, session, view).answer(message.id)).state in ("unknown", "rejected"):
-            return
-        aim = {"action", "call_id"}
-        earlier = [one for one in await self._logs.read(view) if isinstance(one, Controlled) and one.id == message.id]
-        if message.payload.model_dump(include=aim) not in [one.control.model_dump(include=aim) for one in earlier]:
-            raise UsageError(
-                f"input_id: {message.id!r} is that of another input of this session. Give this one its own"
-            )
-
-
-async def _input(signal: Mapping[str, JsonValue]) -> inbox.Input:
-    message = inbox.read_input(json.dumps(dict(signal)))
-    if not isinstance(message, inbox.ExternalInput) or isinstance(message.payload, str):
-        return message
-    images = iter(attachments.images_of(message))
-    content = [part.text if isinstance(part, TextPart) else next(images) for part in message.payload]
-    return message.model_copy(update={"payload": await as_parts(content)})
-
-
-async def _message(
-    text: Message,
-    input_id: str | None,
-    delivery: inbox.Delivery | None,
-    settings: Settings | None,
-    overrides: SettingsPatch,
-    **more: object,
-) -> inbox.ExternalInput:
-    is_list = isinstance(text, Sequence) and not isinstance(text, bytes | bytearray | memoryview)
-    content = (
-        text if isinstance(text, str) else await as_parts(cast(Sequence[str | Image], text if is_list else [text]))
-    )
-    plain = sending.external(content, input_id, delivery, settings=sending.patch(settings), overrides=overrides)
-    return sending.checked(inbox.ExternalInput, **dict(plain) | more)
-
-
-def _unless_rejected(answer: Answer) -> Answer:
-    if answer.state == "rejected":
-        raise UsageError(answer.text)
-    return answer
+            # The session would drop a control that has another input's id, and we would report that input's answer.
+            view = await self._connection.existing_view(session, with_pending=True)
+            if await use_of_id(self._connection, view, message, exact=False) == "taken":
+                raise UsageError(
+                    f"input_id: {input_id!r} is that of another input of this session. Give this one its own"
+                )
+        await self._deliver(session, message)
+        return unless_rejected(await wait_for_answer(self._connection, session, message.id))

@@ -17,13 +17,15 @@ from temporalio.service import GrpcCompression, RPCError
 from dawam.config import Config
 from dawam.embedded import server as embedded
 from dawam.embedded.watchdog import start_with_room, watch_over
-from dawam.session.errors import DawamError, UsageError
+from dawam.session.errors import DawamError, UnknownSessionError, UsageError
+from dawam.session.subagents.protocol import check_session_id
 from dawam.session.text import clean_json
 from dawam.store.blobs.base import BlobStore, FolderStore
 from dawam.store.blobs.codec import data_converter
 from dawam.store.blobs.encryption import EncryptedStore, Keyring
 from dawam.store.blobs.room import wait_for_room
-from dawam.store.log.reader import Logs
+from dawam.store.log.descendants import ancestors
+from dawam.store.log.reader import Logs, SessionView
 
 _CONNECT_SECONDS = 10
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
@@ -58,6 +60,22 @@ class Connection:
         namespace = quote(self.temporal.namespace, safe="")
         return self.ui and f"{self.ui.rstrip('/')}/namespaces/{namespace}/workflows/{quote(session, safe='')}"
 
+    async def view(self, session: str, *, with_pending: bool = False) -> SessionView:
+        """The session as it stands. It need not exist."""
+        with self.explaining():
+            return await self.logs.view(session, with_pending=with_pending)
+
+    async def existing_view(self, session: str, *, with_pending: bool = False) -> SessionView:
+        check_session_id(session)
+        view = await self.view(session, with_pending=with_pending)
+        if not view.exists:
+            raise UnknownSessionError(session)
+        return view
+
+    async def ancestors(self, session: str) -> list[str]:
+        with self.explaining():
+            return [ancestor async for ancestor in ancestors(self.logs, session)]
+
     def turn_to_send(self, session: str) -> asyncio.Lock:
         """Temporal hands out no task of a workflow while requests queue for it, so signals that overlap stall it."""
         return self._sending.setdefault(session, asyncio.Lock())
@@ -68,6 +86,7 @@ class Connection:
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
+        """Turn Temporal's errors into ServerError."""
         try:
             yield
         except RPCError as error:
@@ -93,6 +112,10 @@ def temporal_settings() -> ClientConnectConfig:
 def home_of(config: Config) -> Path:
     """Unlike `Config.folder`, this makes nothing, and so works on a full disk."""
     return config.home.expanduser().absolute()
+
+
+async def wait_for_room_in_home(config: Config) -> None:
+    await wait_for_room(home_of(config))
 
 
 def keyring_of(config: Config) -> Keyring | None:
@@ -121,7 +144,7 @@ async def connect(
     settings = temporal_settings()
     named, server = settings.get("target_host"), None
     if not named:
-        await wait_for_room(home_of(config))
+        await wait_for_room_in_home(config)
     store, keyring = open_store(config, store)
     # Also when it is named and runs, since it may be an earlier release's, or lack the search attributes.
     if not named or embedded.is_at(config.folder() / "server", named):

@@ -1,17 +1,34 @@
-"""Which sessions a removal takes, and whether it may. `store/log/removal.py` deletes each."""
+"""Removing a session with its descendants, once all of them are closed. `store/log/removal.py` deletes each one."""
 
 import asyncio
 from collections.abc import Sequence
 
+from dawam.activities.operations.cleanup import ClaimCleanup
 from dawam.session.errors import BlobError, StoreUnavailableError, UnknownSessionError, UsageError
+from dawam.store.log import deletion_requests, removal
 from dawam.store.log.descendants import descendants, parent_of
 from dawam.store.log.removal import was_cut_off
 
 from . import schedules, sending
 from .connection import Connection
+from .presence import host_id
 
 _POLLS = 100
 _POLL_SECONDS = 0.05
+
+
+async def remove(connection: Connection, session: str) -> list[str]:
+    """Delete a closed session and its descendants, and return the hosts that have not deleted their part yet."""
+    tree = await members(connection, session)
+    await _prepare(connection, tree)
+    config, hosts = connection.config, {}
+    # Children go before their parent, whose log lets a removal that was cut off find the rest.
+    for member in reversed(tree):
+        hosts[member] = await removal.remove(connection.logs, member)
+        if (claims := config.folder() / "operations").exists():
+            await ClaimCleanup(connection.logs, host_id(config), claims).clear(member)
+    behind = await asyncio.gather(*(deletion_requests.ring(connection.store, hosts[one], one) for one in tree))
+    return sorted(set[str]().union(*behind))
 
 
 async def members(connection: Connection, session: str) -> list[str]:
@@ -53,7 +70,7 @@ async def first_open(connection: Connection, members: Sequence[str]) -> str | No
     return None
 
 
-async def prepare(connection: Connection, members: Sequence[str]) -> None:
+async def _prepare(connection: Connection, members: Sequence[str]) -> None:
     """Refuse unless all can be removed. Then delete their schedules, since a firing would start a session again."""
     await require_closed_parent(connection, members[0])
     if not (still_open := await first_open(connection, members)):

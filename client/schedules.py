@@ -22,7 +22,7 @@ from dawam.session.subagents.protocol import check_session_id
 from dawam.workflows.payloads import INLINE_BYTES, RELAY, ScheduledInput, schedule_id
 from dawam.workflows.scheduling import task_timeout
 
-from . import sending
+from . import building, sending
 from .connection import Connection
 from .cron import spec_of
 
@@ -62,8 +62,8 @@ async def add(
     connection: Connection, session: str, prompt: str, timing: Timing, settings: SettingsPatch, default_queue: str
 ) -> Schedule:
     spec, cron = _spec(*timing), timing.cron
-    scheduled = sending.checked(
-        ScheduledInput, session=session, prompt=sending.external(prompt).text, settings=settings, cron=cron
+    scheduled = building.checked(
+        ScheduledInput, session=session, prompt=building.external(prompt).text, settings=settings, cron=cron
     )
     if len(scheduled.to_json()) > _MOST_BYTES:
         raise UsageError(

@@ -1,35 +1,27 @@
-"""Getting an input to its session: checked, on its own queue, and by reference if it is large or has images."""
+"""Finding a session's queue and delivering inputs to it. One that is large or has images goes by reference."""
 
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
-from pydantic import ValidationError
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from dawam.session.errors import UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
-from dawam.session.inputs.content import Parts
-from dawam.session.record import Record, explain
-from dawam.session.settings.fields import Settings, SettingsPatch
+from dawam.session.settings.fields import SettingsPatch
 from dawam.session.subagents.protocol import check_session_id
-from dawam.session.text import clean_json
 from dawam.store.blobs.base import put_blob, session_key
 from dawam.store.blobs.codec import payload_folder
 from dawam.store.signals import signal_with_start
 from dawam.workflows.payloads import OWN_QUEUE, WORKFLOW
 from dawam.workflows.scheduling import task_timeout
 
+from .building import too_large
 from .connection import Connection
 
 _SIGNAL_BYTES = 2**20
 _CREATED_FOR = "dawam_created_for"
-
-InputT = TypeVar("InputT", bound=inbox.ExternalInput | inbox.ControlInput)
-RecordT = TypeVar("RecordT", bound=Record)
 
 
 @dataclass(frozen=True)
@@ -42,49 +34,6 @@ class Whereabouts:
 def own_queue(session: str) -> str:
     """The queue on which a command serves a session that it starts."""
     return f"{OWN_QUEUE}{session_key(session)[:16]}"
-
-
-def new_id() -> str:
-    return uuid.uuid4().hex[:16]
-
-
-def checked(kind: type[RecordT], **fields: Any) -> RecordT:
-    try:
-        return kind.model_validate(clean_json(fields))
-    except ValidationError as error:
-        raise UsageError(explain(error)) from None
-
-
-def external(
-    text: str | Parts,
-    input_id: str | None = None,
-    delivery: inbox.Delivery | None = None,
-    *,
-    settings: SettingsPatch | None = None,
-    overrides: SettingsPatch | None = None,
-) -> inbox.ExternalInput:
-    if len(text) > inbox.MAX_INPUT_BYTES:
-        raise _too_large()
-    input_id = new_id() if input_id is None else input_id
-    return checked(
-        inbox.ExternalInput, id=input_id, payload=text, delivery=delivery, settings=settings, overrides=overrides
-    )
-
-
-def control(
-    action: inbox.Control, input_id: str | None = None, *, settings: SettingsPatch | None = None
-) -> inbox.ControlInput:
-    return checked(inbox.ControlInput, id=input_id or f"{action.action}-{new_id()}", payload=action, settings=settings)
-
-
-def with_settings(message: InputT, settings: SettingsPatch) -> InputT:
-    return checked(type(message), **dict(message) | {"settings": settings})
-
-
-def patch(settings: Settings | None) -> SettingsPatch:
-    if settings and not isinstance(settings, Settings):
-        raise UsageError(f"settings and overrides are a dawam.Settings, not {type(settings).__name__}")
-    return settings.model_dump(mode="json", exclude_unset=True) if settings else {}
 
 
 async def latest_run(connection: Connection, session: str) -> WorkflowExecutionDescription | None:
@@ -118,7 +67,7 @@ async def deliver(connection: Connection, session: str, message: inbox.Input, de
     """Signal-with-start, and return the session's queue."""
     data = message.to_json()
     if len(data) > inbox.MAX_INPUT_BYTES:
-        raise _too_large()
+        raise too_large()
     with connection.explaining():
         async with connection.turn_to_send(session):
             found = await locate(connection, session)
@@ -155,10 +104,3 @@ async def create(
             return True
     latest = await latest_run(connection, session) if input_id else None
     return latest is not None and await latest.memo_value(_CREATED_FOR, None) == input_id
-
-
-def _too_large() -> UsageError:
-    return UsageError(
-        f"an input may have {inbox.MAX_INPUT_BYTES // 2**20} MiB at most. Send fewer images at a time, or put the "
-        "text in a file in the workspace, and name the file"
-    )

@@ -21,8 +21,9 @@ from dawam.session.record import Record
 from dawam.session.state import State
 from dawam.workflows.payloads import HANDOVER, WATCH_SECONDS, WORKER_DIED, Activity, LatestLines, Progress
 
-from .log.follower import OUTAGE, Follower
+from .log.follower import Follower
 from .log.history import History
+from .log.outages import OUTAGE
 
 _PATIENCE = 3
 """Seconds that a task may lie in a queue before that is worth telling."""

@@ -1,10 +1,16 @@
-"""Finding a session's descendants, with no worker.
+"""Finding a session's parent, ancestors and descendants, with no worker.
 
-An id proves nothing: anyone may name a session `a/call00001`, and the id of a removed child can be used again. So a
-child is a session that its parent's log names, and whose own log names the same parent and the same operation.
+An id proves nothing: anyone may name a session `a/call00001`, and the id of a removed child can be used again.
+
+Going up, the parent is the one that Temporal records for a child workflow. No sender can set it, and a rollover keeps
+it. A subagent that a signal has resumed has none, but its log names the parent that Temporal gave its first run.
+
+Going down, a child is a session that its parent's log names, and whose own log names the same parent and the same
+operation.
 """
 
-from collections.abc import Iterable
+import re
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 
 from dawam.session.errors import BlobError, StoreUnavailableError
@@ -14,6 +20,9 @@ from dawam.session.subagents.protocol import Parent, child_id
 
 from .reader import Logs, SessionView
 from .segments import Head
+
+SUBAGENT_ID = re.compile(r"/call\d+$")
+"""Every subagent's id ends like this. A match proves nothing, and only saves reading the logs of other sessions."""
 
 
 @dataclass
@@ -43,12 +52,32 @@ def subagent_tasks(items: Iterable[Item]) -> dict[str, str]:
 
 
 async def parent_of(logs: Logs, session: str) -> str | None:
-    view = await _view_unless_damaged(logs, session) or SessionView(None, exists=True)
-    if not view.exists:
+    """The workflow that started this session as its child. It may be one of the application's, and so no session."""
+    latest = await logs.history.describe(session)
+    if latest and latest.parent_id is not None:
+        return latest.parent_id
+    if not SUBAGENT_ID.search(session):
         return None
-    if tie := _tie(view):
-        return tie.session
-    return await _starter(logs, session, view)
+    view = await _view_unless_damaged(logs, session)
+    parent = _logged_parent(view) if view and view.exists else None
+    return parent.session if parent else None
+
+
+async def ancestors(logs: Logs, session: str, *, through_forks: bool = False) -> AsyncIterator[str]:
+    """The session's parent, then that one's parent, and so on.
+
+    With `through_forks`, a fork leads to the session that it was made from.
+    """
+    seen = {session}
+    while True:
+        lineage = (await logs.view(session)).state.lineage if through_forks else None
+        above = lineage.parent if lineage else await parent_of(logs, session)
+        # Ids can be used again, so the chain could lead in a circle.
+        if above is None or above in seen:
+            return
+        seen.add(above)
+        yield above
+        session = above
 
 
 async def _children(logs: Logs, parent: str) -> Descendants:
@@ -68,10 +97,11 @@ async def _children(logs: Logs, parent: str) -> Descendants:
         elif not own.exists:
             found.absent.append(child)
             continue
-        elif tie := _tie(own):
-            is_child = (tie.session, tie.operation) == (parent, operation)
+        elif named := _logged_parent(own):
+            is_child = (named.session, named.operation) == (parent, operation)
         else:
-            is_child = await _starter(logs, child, own) == parent
+            # While a child has no log, only Temporal knows its parent.
+            is_child = not own.state.seq and await parent_of(logs, child) == parent
         if is_child:
             found.sessions.append(child)
     if view.gap or any(isinstance(item, Note) and item.cause == "gap" for item in items):
@@ -85,14 +115,8 @@ async def _claiming(logs: Logs, parent: str) -> list[str]:
     return sorted(head.session for head in heads if head.parent and head.parent.session == parent)
 
 
-def _tie(view: SessionView) -> Parent | None:
+def _logged_parent(view: SessionView) -> Parent | None:
     return view.state.tree.parent or (view.head.parent if view.head else None)
-
-
-async def _starter(logs: Logs, session: str, view: SessionView) -> str | None:
-    """While a child has no log that can be read, only Temporal knows its parent."""
-    latest = None if view.state.seq else await logs.history.describe(session)
-    return latest.parent_id if latest else None
 
 
 async def _view_unless_damaged(logs: Logs, session: str) -> SessionView | None:

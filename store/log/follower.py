@@ -4,31 +4,34 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from itertools import takewhile
+from typing import Literal
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.service import RPCError, RPCStatusCode
 
-from dawam.session.errors import DawamError, StoreUnavailableError
+from dawam.session.errors import DawamError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.interim import interim_answer
 from dawam.session.inputs.state import Answer
 from dawam.session.log.items import Closed, Controlled, Item, Opened, Rejected
 from dawam.session.state import State
 
+from .outages import PAUSE, retry_through_outages, suppress_outage
 from .reader import Logs, SessionView
 
-OUTAGE = {
-    RPCStatusCode.UNAVAILABLE,
-    RPCStatusCode.DEADLINE_EXCEEDED,
-    RPCStatusCode.CANCELLED,
-    RPCStatusCode.UNKNOWN,
-    RPCStatusCode.INTERNAL,
-    RPCStatusCode.RESOURCE_EXHAUSTED,
-}
-PAUSE = 0.25
-_LONGEST_REST = 1.0
 UNSETTLED = ("unknown", "pending")
+"""The states of an answer that is still to come."""
+_LONGEST_REST = 1.0
+
+Stage = Literal["checked", "interim", "settled"]
+"""How far an input must have come for a wait to end.
+
+`checked`: a worker has accepted or rejected its settings.
+`interim`: it has its answer, or has a reply so far because it must wait for a person, a result or a timer.
+`settled`: it has its answer.
+"""
 
 
 class HaltedError(DawamError):
@@ -51,41 +54,20 @@ class Follower:
 
     async def answer(self, input_id: str) -> Answer:
         """What the log says of an input so far, however old it is."""
-        answer = self.state.inputs.answer(input_id)
-        if self.state.inputs.has_seen(input_id) or not self.state.inputs.has_ids_in_store:
-            return answer
-        seq = (await self._logs.segments.find_inputs(self._view.segment, [input_id])).get(input_id)
-        return answer if seq is None else await self._logs.sealed_answer(self._view.segment, input_id, seq)
+        return await self._logs.answer(replace(self._view, state=self.state), input_id)
 
-    async def settled(self, input_id: str) -> Answer:
-        """Wait for an input's answer, or else for the workflow to end."""
-        # Each step wakes a long poll three times. Resting as a turn or call begins seldom delays the answer.
-        began = time.monotonic()
-        self._rest = lambda: min((time.monotonic() - began) / 10, _LONGEST_REST)
-        return await self._until(input_id, lambda answer: answer.state not in UNSETTLED)
-
-    async def interim(self, input_id: str) -> Answer:
-        """As `settled`, but give the reply so far as soon as the input must wait for a person, a result or a timer."""
-        answer = await self._until(
-            input_id, lambda answer: answer.state not in UNSETTLED or bool(interim_answer(self.state, input_id))
-        )
-        return interim_answer(self.state, input_id) or answer
-
-    async def checked(self, input_id: str) -> Answer:
-        """Wait for a worker to accept or reject an input's settings, and return what the log then says of the input."""
-
-        def is_checked(answer: Answer) -> bool:
-            entry = self.state.inputs.queued.get(input_id)
-            return answer.state != "unknown" and (entry is None or entry.checked)
-
-        return await self._until(input_id, is_checked)
-
-    async def _until(self, input_id: str, is_reached: Callable[[Answer], bool]) -> Answer:
+    async def wait(self, input_id: str, until: Stage) -> Answer:
+        """Follow until the input has come this far or the workflow ends, and return what the log then says of it."""
+        if until == "settled":
+            # Each step wakes a long poll three times. Resting as a turn or call begins seldom delays the answer.
+            began = time.monotonic()
+            self._rest = lambda: min((time.monotonic() - began) / 10, _LONGEST_REST)
         answer = await self.answer(input_id)
+        # A rejected input leaves its id free. If the id has been sent again, the log's rejection is of the older input.
         is_stale = (
             answer.state == "rejected" and not self.state.inputs.has_seen(input_id) and await self._is_resent(input_id)
         )
-        if is_stale or not is_reached(answer):
+        if is_stale or not self._has_reached(until, input_id, answer):
             async with aclosing(self.batches()) as batches:
                 async for batch in batches:
                     was_rejected = any(isinstance(item, Rejected) and item.id == input_id for item in batch)
@@ -95,9 +77,18 @@ class Follower:
                         raise HaltedError(f"the input {input_id!r} was lost with a part of the session's log")
                     if not is_stale and now.state != "unknown":
                         answer = now
-                    if not is_stale and is_reached(answer):
+                    if not is_stale and self._has_reached(until, input_id, answer):
                         break
+        if until == "interim":
+            return interim_answer(self.state, input_id) or answer
         return answer
+
+    def _has_reached(self, stage: Stage, input_id: str, answer: Answer) -> bool:
+        if stage == "checked":
+            entry = self.state.inputs.queued.get(input_id)
+            return answer.state != "unknown" and (entry is None or entry.checked)
+        has_reply_so_far = stage == "interim" and interim_answer(self.state, input_id) is not None
+        return answer.state not in UNSETTLED or has_reply_so_far
 
     async def closed_after(self, stop_id: str) -> None:
         """Wait for a stop to end the workflow, or for an input behind it to open the session again."""
@@ -135,33 +126,37 @@ class Follower:
     async def _until_closed(self) -> AsyncIterator[list[Item]]:
         while True:
             try:
-                if missed := await self._catch_up():
-                    yield missed
-                run, known = self._view.run, self._view.events
-                copies = {reset.run for reset in self._view.resets}
-                while run:
-                    successor = None
-                    async for page in self._logs.history.pages(self.session, run):
-                        seq = self.state.seq
-                        for event in page:
-                            is_new = event.event_id > known and run not in copies
-                            if is_new and (batch := await self._take_event(event)):
-                                yield batch
-                            successor = await self._note(event)
-                        if self.state.seq > seq and self.state.busy:
-                            await asyncio.sleep(self._rest())
-                    run, known = successor, 0
-                    self._view.run, self._view.events = run or self._view.run, 0
-                if not await self._has_later_run():
-                    return
+                with suppress_outage():
+                    if missed := await self._catch_up():
+                        yield missed
+                    async for batch in self._chain_of_runs():
+                        yield batch
+                    if not await self._has_later_run():
+                        return
+                    continue
             except RPCError as error:
-                if error.status == RPCStatusCode.NOT_FOUND:
-                    raise HaltedError(f"Temporal no longer has the run of session {self.session!r}") from None
-                if error.status not in OUTAGE:
+                if error.status != RPCStatusCode.NOT_FOUND:
                     raise
-                await asyncio.sleep(PAUSE)
-            except StoreUnavailableError:
-                await asyncio.sleep(PAUSE)
+                raise HaltedError(f"Temporal no longer has the run of session {self.session!r}") from None
+            await asyncio.sleep(PAUSE)
+
+    async def _chain_of_runs(self) -> AsyncIterator[list[Item]]:
+        """Follow the view's run, and then each run that it continues as."""
+        run, known = self._view.run, self._view.events
+        copies = {reset.run for reset in self._view.resets}
+        while run:
+            successor = None
+            async for page in self._logs.history.pages(self.session, run):
+                seq = self.state.seq
+                for event in page:
+                    is_new = event.event_id > known and run not in copies
+                    if is_new and (batch := await self._take(await self._logs.history.items(event))):
+                        yield batch
+                    successor = await self._note(event)
+                if self.state.seq > seq and self.state.busy:
+                    await asyncio.sleep(self._rest())
+            run, known = successor, 0
+            self._view.run, self._view.events = run or self._view.run, 0
 
     async def _catch_up(self) -> list[Item]:
         """Whole runs may have come and gone unseen."""
@@ -171,9 +166,6 @@ class Follower:
         missed = await self._take(await self._logs.read(view, max(self.state.seq - 1, 0)))
         self._view = view
         return missed
-
-    async def _take_event(self, event: HistoryEvent) -> list[Item]:
-        return await self._take(await self._logs.history.items(event))
 
     async def _take(self, items: Sequence[Item]) -> list[Item]:
         """Apply those that carry the log on. After a gap, it goes on from a seq that may have been given out before."""
@@ -216,11 +208,5 @@ class Follower:
         return latest is not None and latest.run_id not in (self._view.run, self._view.disowned)
 
     async def _resumed(self) -> None:
-        while True:
-            try:
-                if await self._has_later_run():
-                    return
-            except RPCError as error:
-                if error.status not in OUTAGE:
-                    raise
+        while not await retry_through_outages(self._has_later_run):  # noqa: ASYNC110
             await asyncio.sleep(PAUSE)

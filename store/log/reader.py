@@ -1,6 +1,6 @@
 """A session's whole log, put together from its sealed segments and the histories of runs not yet sealed.
 
-A run writes the head twice: when it registers, with the checkpoint that it starts from, and when it seals, with the one
+A run writes the head twice: when it registers, with the state that it starts from, and when it seals, with the one
 that it ends with. So the head is right up to some point, and all that came later is in Temporal:
 
 1. The run that the head names. Unless it sealed, its markers hold newer items. Even if it did, signals may have reached
@@ -8,7 +8,7 @@ that it ends with. So the head is right up to some point, and all that came late
 2. Later runs, which ended or still wait before any worker has registered them. They have no items, but they have
    signals, and the settings that those were sent with.
 
-`Logs.tail` reads these in order. Temporal's index of runs lags, so it also follows each run to its successor and asks
+`Logs.view` reads these in order. Temporal's index of runs lags, so it also follows each run to its successor and asks
 for the latest. Items count only if they carry on from the head's seq, and a hole means that a history has expired.
 
 A head that was restored from a backup is only further behind, so the same reading rebuilds all that came after it.
@@ -51,7 +51,7 @@ class SessionView:
     stranded: list[Item] = field(default_factory=list)
     """The items beyond the gap."""
     doubtful: list[str] = field(default_factory=list)
-    """Mail that a step in the gap may have taken."""
+    """Pending inputs that a step in the gap may have taken."""
     resets: list[Reset] = field(default_factory=list)
     replies: list[UnconfirmedReply] = field(default_factory=list)
     exists: bool = False
@@ -61,10 +61,10 @@ class SessionView:
     disowned: str | None = None
     """Temporal's latest run under this id, if it began no later than the head: it may be of a removed session."""
     settings: SettingsPatch = field(default_factory=dict)
-    """What runs were started with that never registered. Their mail must not run without it."""
+    """What runs were started with that never registered. Their inputs must not run without it."""
 
     def skip_missing_run(self) -> None:
-        """The next run's history is gone. It may have taken any of the mail so far."""
+        """The next run's history is gone. It may have taken any of the pending inputs so far."""
         self.gap = True
         self.doubtful += self.pending
 
@@ -189,7 +189,7 @@ class Logs:
         return items + [item for item in view.items if item.seq > after]
 
     async def unread(self, view: SessionView) -> list[str]:
-        """Of a tail that was read with its mail: what the session has yet to take, with large inputs fetched."""
+        """The inputs that the session has yet to take, with large ones fetched. The view needs `with_pending`."""
         store, entries = self.segments.store, {text: inbox.read(text) for text in view.pending}
         seen = await self.segments.find_inputs(
             view.segment, [incoming.id for incoming in entries.values() if incoming.id]
@@ -200,6 +200,24 @@ class Logs:
             if not isinstance(incoming, inbox.Malformed) and is_new(view.state, incoming, seen)
         ]
         return [text.decode() for text in texts if text is not None]
+
+    async def has_seen(self, view: SessionView, input_id: str) -> bool:
+        """Whether an input of any age has used this id up."""
+        return view.state.inputs.has_seen(input_id) or await self._forgotten_at(view, input_id) is not None
+
+    async def answer(self, view: SessionView, input_id: str) -> Answer:
+        """What the log says of an input so far, however old it is."""
+        seq = await self._forgotten_at(view, input_id)
+        if seq is None:
+            return view.state.inputs.answer(input_id)
+        return await self.sealed_answer(view.segment, input_id, seq)
+
+    async def _forgotten_at(self, view: SessionView, input_id: str) -> int | None:
+        """The seq of an input that is so old that only the store remembers it."""
+        inputs = view.state.inputs
+        if inputs.has_seen(input_id) or not inputs.has_ids_in_store:
+            return None
+        return (await self.segments.find_inputs(view.segment, [input_id])).get(input_id)
 
     async def sealed_answer(self, segment: str | None, input_id: str, seq: int) -> Answer:
         """The answer to an input that the state has forgotten, and that the log took in at `seq`."""

@@ -16,6 +16,8 @@ from temporalio.client import WorkflowExecution
 from temporalio.service import RPCError, RPCStatusCode
 
 from dawam.activities import search_attributes
+from dawam.client import building, sending
+from dawam.client.connection import Connection
 from dawam.session.errors import BlobError, UnknownSessionError, UsageError, VersionError
 from dawam.session.inputs import inbox
 from dawam.session.record import Record
@@ -25,9 +27,6 @@ from dawam.session.summary import Summary
 from dawam.store.log.history import listed_runs
 from dawam.workflows.payloads import WORKFLOW
 from dawam.workflows.visibility import HELD, LABELS, PARENT, STATE, SUMMARY, term
-
-from . import sending
-from .connection import Connection
 
 MAX_PAGE = 200
 _MOST_LISTINGS = 10
@@ -54,7 +53,7 @@ class Filter:
     descendants: bool
 
     def __post_init__(self) -> None:
-        sending.checked(Settings, labels=dict(self.labels) if isinstance(self.labels, Mapping) else self.labels)
+        building.checked(Settings, labels=dict(self.labels) if isinstance(self.labels, Mapping) else self.labels)
         # The text "false", as a query string gives it, would count as true.
         if self.held not in (None, True, False):
             raise UsageError("held: it is True, False or None")

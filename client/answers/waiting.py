@@ -1,4 +1,7 @@
-"""Waiting for an input's answer: on an Update where that works, and else by following the log.
+"""Waiting for an input's answer: on an Update where that works, and otherwise by following the log.
+
+`wait_for_answer` is the one way for a caller that wants only the answer. A front end that shows the work as it goes on
+follows the log anyway, and asks `local/done.py` when to stop.
 
 A follower is woken by every step of a task, while an Update costs nothing until the answer is there. But an Update
 needs a worker, few may be in flight, and it ends with its run. So it is only a short cut. One that brings anything but
@@ -9,7 +12,7 @@ import asyncio
 from contextlib import suppress
 
 from temporalio.api.common.v1 import Payloads, WorkflowExecution
-from temporalio.api.enums.v1 import UpdateWorkflowExecutionLifecycleStage as Stage
+from temporalio.api.enums.v1 import UpdateWorkflowExecutionLifecycleStage as UpdateStage
 from temporalio.api.update.v1 import Input, Meta, Outcome, Request, WaitPolicy
 from temporalio.api.workflowservice.v1 import (
     PollWorkflowExecutionUpdateRequest,
@@ -18,50 +21,104 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.service import RPCError
 
-from dawam.session.errors import StoreUnavailableError, UnknownSessionError
-from dawam.session.inputs.state import Answer
+from dawam.client.connection import Connection
+from dawam.session.errors import StoreUnavailableError, UnknownSessionError, UsageError
+from dawam.session.inputs import inbox
+from dawam.session.inputs.interim import interim_answer
+from dawam.session.inputs.pending import is_new
+from dawam.session.inputs.state import PENDING, Answer
 from dawam.session.text import clean_json, digest
-from dawam.store.log.follower import OUTAGE, PAUSE, UNSETTLED, Follower
+from dawam.store.log.follower import UNSETTLED, Follower, Stage
+from dawam.store.log.outages import retry_through_outages
 from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import Update
-
-from .connection import Connection
 
 _PATIENCE = 0.5
 """How long a worker has to accept the Update before the log is read too, where the answer may be already."""
 _PATIENCE_WHEN_NEW = 60
 """For an id that was just made up. Reading the log would only add to the load that makes the worker slow."""
-_ACCEPTED = WaitPolicy(lifecycle_stage=Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ACCEPTED)
-_COMPLETED = WaitPolicy(lifecycle_stage=Stage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED)
+_ACCEPTED = WaitPolicy(lifecycle_stage=UpdateStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ACCEPTED)
+_COMPLETED = WaitPolicy(lifecycle_stage=UpdateStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED)
 _CUT_OFF = "AcceptedUpdateCompletedWorkflow"
 """The type of the failure that Temporal gives an Update whose run has ended."""
+_ID_MAY_BE_FREE = ("unknown", "rejected")
 
 
-class Wait:
-    def __init__(self, connection: Connection, session: str, input_id: str, *, is_new: bool = False) -> None:
-        self._patience = _PATIENCE_WHEN_NEW if is_new else _PATIENCE
+async def wait_for_answer(
+    connection: Connection,
+    session: str,
+    input_id: str,
+    *,
+    until: Stage = "settled",
+    view: SessionView | None = None,
+    is_new: bool = False,
+) -> Answer:
+    """Wait until the input has come this far or the workflow has ended, and return what is then known of it.
+
+    Without a `view`, the input is taken to have just been delivered. With one, the log is read first, and workers are
+    left alone if it has the answer. `is_new` says that the id was just made up, so that the log cannot have it.
+    """
+    wait = _Wait(connection, session, input_id, until, view, _PATIENCE_WHEN_NEW if is_new else _PATIENCE)
+    # An Update gives only the final answer.
+    is_worth_an_update = until == "settled"
+    if view and is_worth_an_update:
+        is_worth_an_update = bool(view.run) and (await connection.logs.answer(view, input_id)).state in UNSETTLED
+    if is_worth_an_update:
+        with suppress(RPCError, StoreUnavailableError):
+            if answer := await wait.by_update():
+                return answer
+    return await wait.by_following()
+
+
+async def answer_so_far(connection: Connection, session: str, input_id: str, *, interim: bool) -> Answer:
+    """What is known of an input now. One that was delivered and is still unread counts as pending."""
+    view = await connection.existing_view(session)
+    answer = await connection.logs.answer(view, input_id)
+    if answer.state in _ID_MAY_BE_FREE:
+        view = await connection.existing_view(session, with_pending=True)
+        answer = await connection.logs.answer(view, input_id)
+    unread = (one for one in map(inbox.read, view.pending) if one.id == input_id and is_new(view.state, one, ()))
+    if answer.state in _ID_MAY_BE_FREE and any(unread):
+        return PENDING
+    if interim:
+        return interim_answer(view.state, input_id) or answer
+    return answer
+
+
+async def wait_for_close(connection: Connection, session: str, view: SessionView, stop_id: str) -> None:
+    """Wait for a stop to end the workflow. `view` is from before the stop was delivered."""
+    await Follower(connection.logs, session, view).closed_after(stop_id)
+
+
+def unless_rejected(answer: Answer) -> Answer:
+    if answer.state == "rejected":
+        raise UsageError(answer.text)
+    return answer
+
+
+class _Wait:
+    def __init__(
+        self,
+        connection: Connection,
+        session: str,
+        input_id: str,
+        until: Stage,
+        view: SessionView | None,
+        patience: float,
+    ) -> None:
         self._temporal = connection.temporal
         self._logs = connection.logs
         self._session = session
         self._input_id = input_id
+        self._until = until
+        self._given_view = view
+        self._patience = patience
         self._follower: Follower | None = None
         self._run: str | None = None
         """The latest run to accept the Update."""
 
-    async def from_view(self, view: SessionView) -> Answer:
-        """The answer to an input of any age. Workers are left alone if the log has it."""
-        self._follower = Follower(self._logs, self._session, view)
-        is_awaited = view.run and (await self._follower.answer(self._input_id)).state in UNSETTLED
-        return await (self.answer() if is_awaited else self._follow())
-
-    async def answer(self) -> Answer:
-        """The answer to an input that was just delivered."""
-        with suppress(RPCError, StoreUnavailableError):
-            if answer := await self._by_update():
-                return answer
-        return await self._follow()
-
-    async def _by_update(self) -> Answer | None:
+    async def by_update(self) -> Answer | None:
+        """None leaves the matter to the follower."""
         while isinstance(accepted := await self._accepted_or_logged(), UpdateWorkflowExecutionResponse):
             earlier_run, self._run = self._run, accepted.update_ref.workflow_execution.run_id
             outcome = await self._outcome(accepted)
@@ -74,7 +131,8 @@ class Wait:
         return accepted
 
     async def _accepted_or_logged(self) -> UpdateWorkflowExecutionResponse | Answer:
-        update, log = asyncio.create_task(self._send()), asyncio.create_task(self._follow(after=self._patience))
+        update = asyncio.create_task(self._send())
+        log = asyncio.create_task(self.by_following(after=self._patience))
         try:
             await asyncio.wait([update, log], return_when=asyncio.FIRST_COMPLETED)
             return log.result() if log.done() else update.result()
@@ -111,22 +169,14 @@ class Wait:
             outcome = polled.outcome
         return outcome
 
-    async def _follow(self, after: float = 0) -> Answer:
+    async def by_following(self, after: float = 0) -> Answer:
         await asyncio.sleep(after)
-        self._follower = self._follower or Follower(self._logs, self._session, await self._view())
-        return await self._follower.settled(self._input_id)
+        if self._follower is None:
+            self._follower = Follower(self._logs, self._session, self._given_view or await self._view())
+        return await self._follower.wait(self._input_id, self._until)
 
     async def _view(self) -> SessionView:
-        while True:
-            try:
-                view = await self._logs.view(self._session)
-                break
-            except RPCError as error:
-                if error.status not in OUTAGE:
-                    raise
-            except StoreUnavailableError:
-                pass
-            await asyncio.sleep(PAUSE)
+        view = await retry_through_outages(lambda: self._logs.view(self._session))
         # If Temporal has deleted the run that was waited on, the follower finds that out and says so.
         view.run = view.run or self._run
         if not (view.exists or view.run):

@@ -1,4 +1,4 @@
-"""Following a session for as long as anyone cares: from before it exists, and through each close and resume.
+"""Following a session's log as it grows. `follow` ends when the session closes, and `watch` goes on for ever.
 
 An open session is followed by long polls. Temporal has none for a workflow that is yet to start, so a session that is
 closed or absent is looked at less and less often. An input that this connection delivers ends that wait at once.
@@ -9,16 +9,30 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
-from temporalio.service import RPCError
-
-from dawam.session.errors import DawamError, StoreUnavailableError
+from dawam.client.connection import Connection
+from dawam.session.errors import DawamError
 from dawam.session.log.items import Item
 from dawam.store.live import HALTED, Live, with_live
-from dawam.store.log.follower import OUTAGE, PAUSE, Follower, HaltedError
-
-from .connection import Connection
+from dawam.store.log.follower import Follower, HaltedError
+from dawam.store.log.outages import PAUSE, suppress_outage
 
 LONGEST_PAUSE = 10.0
+
+
+async def follow(connection: Connection, session: str, after: int, *, live: bool) -> AsyncGenerator[Item | Live, None]:
+    logs, view = connection.logs, await connection.existing_view(session)
+    follower = Follower(logs, session, view)
+    for item in await logs.read(view, after):
+        yield item
+    updates = with_live(follower, logs.history, connection.config.stream_interval) if live else follower.batches()
+    async with aclosing(updates):
+        async for update in updates:
+            if isinstance(update, Live):
+                yield update
+                continue
+            for item in update:
+                if item.seq > after:
+                    yield item
 
 
 async def watch(connection: Connection, session: str, after: int) -> AsyncGenerator[list[Item] | Live, None]:
@@ -67,14 +81,9 @@ async def _changed(connection: Connection, session: str, mark: str | bool, deliv
     began = time.monotonic()
     while True:
         delivered.clear()
-        try:
+        with suppress_outage():
             if await _mark(connection, session) != mark:
                 return
-        except RPCError as error:
-            if error.status not in OUTAGE:
-                raise
-        except StoreUnavailableError:
-            pass
         with suppress(TimeoutError):
             async with asyncio.timeout(min(PAUSE + (time.monotonic() - began) / 4, LONGEST_PAUSE)):
                 await delivered.wait()

@@ -1,0 +1,37 @@
+"""Reading one session as it stands: its status and its images."""
+
+import asyncio
+
+from dawam.activities.tools.images.attachments import Image
+from dawam.client.connection import Connection
+from dawam.session.errors import UsageError
+from dawam.session.log.items import images_of
+from dawam.session.status import Status
+from dawam.store.blobs.base import get_blob
+from dawam.store.live import awaited, fresh_lines
+
+
+async def status(connection: Connection, session: str, *, output: bool) -> Status:
+    """The log's own account, corrected by what Temporal says of the workflow."""
+    history = connection.logs.history
+    view, latest = await asyncio.gather(connection.existing_view(session), history.describe(session))
+    if latest is None or latest.close_time:
+        return Status.of(view.state).model_copy(update={"state": "closed"})
+    waiting_for = await awaited(latest.raw_description, history, None)
+    found = Status.of(view.state, waiting_for)
+    if output and (lines := await fresh_lines(history, session, view.state)):
+        calls = tuple(call.model_copy(update={"output": lines.get(call.call_id)}) for call in found.running_calls)
+        found = found.model_copy(update={"running_calls": calls})
+    if waiting_for and view.state.idle:
+        # The workflow has a task that no worker has taken, so the log is behind.
+        return found.model_copy(update={"state": "running"})
+    return found
+
+
+async def image(connection: Connection, session: str, seq: int, index: int) -> Image:
+    items = await connection.logs.read(await connection.existing_view(session), max(seq - 1, 0))
+    images = images_of(items[0]) if items and items[0].seq == seq else ()
+    if not 0 <= index < len(images):
+        raise UsageError(f"the item {seq} has no image {index}")
+    kept = images[index]
+    return Image(await get_blob(connection.store, kept.blob), kept.name, kept.media_type)
