@@ -1,4 +1,4 @@
-"""`python -m dawam`."""
+"""Makes `python -m dawam` the same as the command `dawam`."""
 
 from .frontends.cli.main import main
 

@@ -1,4 +1,4 @@
-"""The classes of the log's items, for `match` on what `Client.log` and `Client.follow` give."""
+"""The classes of log items, for use with `match` on the items that `Client.log` and `Client.follow` return."""
 
 from .session.log.items import (
     Aborted,

@@ -1,20 +1,24 @@
-"""Dawam on an application's own Temporal worker.
+"""`dawam.Plugin`, which runs Dawam beside an application's own Temporal worker.
 
-A Temporal worker has one converter, one workflow runner and one heartbeat throttle, and sessions need their own of
-each. So Dawam's workers run beside the application's, on its connection.
+A Temporal worker has one data converter, one workflow runner and one heartbeat throttle, and sessions need their own of
+each. So the plugin does not add the session workflow to the application's worker. It starts a whole `dawam.Worker`
+beside it, on the same connection but on another task queue, and the two stop together.
+
+The application's worker gains one activity, which is the other half of `dawam.workflow.ask`. It has to run there,
+because only that worker has the converter and codec of the workflow that asks.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
 from temporalio import activity
 from temporalio import worker as temporal
-from temporalio.client import Interceptor, WorkflowHistory
+from temporalio.client import Interceptor
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.plugin import SimplePlugin
 
 from . import workflow as workflow  # Importing it in a workflow task could take longer than Temporal allows.
 from .client import sending
@@ -25,16 +29,17 @@ from .session.inputs.state import Answer
 from .session.signals import Reply
 from .store.blobs.base import BlobStore
 from .worker import Worker
-from .workers.delivery import Deliverer, telling_the_caller
+from .workers.delivery import Deliverer, as_activity_errors
 from .workflows import plugin_queues
 from .workflows.payloads import DEFAULT_TASK_QUEUE, Activity
 
-_Histories = AsyncIterator[WorkflowHistory]
-_Replaying = AbstractAsyncContextManager[AsyncIterator[temporal.WorkflowReplayResult]]
 
+class Plugin(SimplePlugin):
+    """Give this to your own Temporal worker, as in `temporalio.worker.Worker(..., plugins=[dawam.Plugin()])`.
 
-class Plugin(temporal.Plugin):
-    """For `temporalio.worker.Worker(plugins=[...])`. It takes the options of `Client.from_temporal` and of `Worker`."""
+    `config`, `task_queue`, `store` and `interceptors` are those of `Client.from_temporal`. Any other option goes to
+    `dawam.Worker`. The task queue must differ from your worker's.
+    """
 
     def __init__(
         self,
@@ -45,8 +50,9 @@ class Plugin(temporal.Plugin):
         interceptors: Sequence[Interceptor] = (),
         **options: Any,
     ) -> None:
+        super().__init__("dawam.plugin.Plugin")
         self._queue = task_queue
-        self._client_on = partial(
+        self._make_client = partial(
             Client.from_temporal, config=config, task_queue=task_queue, store=store, interceptors=interceptors
         )
         self._options = options
@@ -54,17 +60,18 @@ class Plugin(temporal.Plugin):
     def configure_worker(self, config: temporal.WorkerConfig) -> temporal.WorkerConfig:
         if config["task_queue"] == self._queue:
             raise UsageError(f"Dawam needs a queue of its own, but your worker has {self._queue!r}. Set its task_queue")
-        client = self._client_on(config["client"])
-        # A wrong option is reported here, where the application makes its worker.
+        client = self._make_client(config["client"])
+        # This worker is thrown away. Making it reports a wrong option now, while the application makes its own worker.
         Worker(client, **self._options)
-        courier = _Courier(client, reads_plain_json=config["client"].data_converter is DataConverter.default)
-        return {**config, "activities": [*config["activities"], courier.deliver]}
+        asking = _AskActivity(client, reads_plain_json=config["client"].data_converter is DataConverter.default)
+        return {**config, "activities": [*config["activities"], asking.deliver]}
 
     async def run_worker(self, worker: temporal.Worker, next: Callable[[temporal.Worker], Awaitable[None]]) -> None:
-        """When either side ends, so does the other. The application's goes first, since its work may need sessions."""
-        place = worker.client.namespace, worker.task_queue
-        plugin_queues.QUEUES.append(place)
-        ours, theirs = asyncio.create_task(self._serve(worker)), asyncio.ensure_future(next(worker))
+        """Run both workers until either ends. The application's stops first, since its work may need sessions."""
+        queue = worker.client.namespace, worker.task_queue
+        plugin_queues.RUNNING.append(queue)
+        ours = asyncio.create_task(self._serve(worker))
+        theirs = asyncio.ensure_future(next(worker))
         try:
             await asyncio.wait([ours, theirs], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -72,7 +79,7 @@ class Plugin(temporal.Plugin):
             try:
                 await theirs
             finally:
-                plugin_queues.QUEUES.remove(place)
+                plugin_queues.RUNNING.remove(queue)
                 stopping.cancel()
                 ours.cancel()
                 (outcome,) = await asyncio.gather(ours, return_exceptions=True)
@@ -80,22 +87,11 @@ class Plugin(temporal.Plugin):
             raise DawamError(f"Dawam's workers on the queue {self._queue!r} failed: {outcome}") from outcome
 
     async def _serve(self, beside: temporal.Worker) -> None:
-        await Worker(self._client_on(beside.client), **self._options).run()
-
-    def configure_replayer(self, config: temporal.ReplayerConfig) -> temporal.ReplayerConfig:
-        return config
-
-    def run_replayer(
-        self,
-        replayer: temporal.Replayer,
-        histories: _Histories,
-        next: Callable[[temporal.Replayer, _Histories], _Replaying],
-    ) -> _Replaying:
-        return next(replayer, histories)
+        await Worker(self._make_client(beside.client), **self._options).run()
 
 
-class _Courier:
-    """The activity of `workflow.ask`. It runs on the application's worker, which alone has that workflow's codec."""
+class _AskActivity:
+    """The activity by which `dawam.workflow.ask` delivers an input and fetches its answer."""
 
     def __init__(self, client: Client, *, reads_plain_json: bool) -> None:
         self._client = client
@@ -105,17 +101,18 @@ class _Courier:
     async def deliver(self, request: dict[str, Any]) -> dict[str, Any]:
         """Deliver an input, or fetch a piece of the answer to one."""
         if "answer_to" in request:
-            return (await self._piece(**request)).model_dump()
+            return (await self._fetch_piece(**request)).model_dump()
         if not self._reads_plain_json:
-            # The session's signal would bypass the application's codec, which may refuse it or exist to hide its text.
+            # Ask for a signal with no payload. The payload would bypass the application's codec, which might refuse it,
+            # or might be there to hide the text.
             request["input"]["reply_to"]["empty"] = True
         deliverer = Deliverer(self._client._connection)
         return (await deliverer.deliver(request | {"task_queue": self._client._task_queue})).model_dump()
 
-    async def _piece(self, session: str, answer_to: str, after: int) -> Reply:
-        """Fails while the session works on the input, so that Temporal tries again later."""
-        with telling_the_caller():
-            # In this order, or a session that answers and closes in between would seem to have left the input.
+    async def _fetch_piece(self, session: str, answer_to: str, after: int) -> Reply:
+        """The answer from character `after` on. This fails while the input is pending, so that Temporal retries."""
+        with as_activity_errors():
+            # In the other order, a session that answered and closed in between would seem to have dropped the input.
             is_open = (await sending.locate(self._client._connection, session)).is_open
             answer = await self._client.answer(session, answer_to)
             if answer.state == "unknown":

@@ -1,4 +1,4 @@
-"""For testing an agent with no key: a scripted model, and a throwaway server, worker and client."""
+"""Tools for testing an agent without an API key: a scripted model, and a temporary server, worker and client."""
 
 import asyncio
 import inspect
@@ -29,22 +29,29 @@ _MODEL = "scripted:model"
 
 
 def call(tool: str, /, **arguments: Any) -> ToolCall:
-    """A call, as the model would write it."""
+    """A tool call, for use as a reply of a `ScriptedModel`."""
     return ToolCall(name=tool, arguments=_as_json(arguments))
 
 
 class ScriptedModel:
-    """An `Adapter` that gives these replies in order, and then asks `otherwise` for each further one.
+    """A model `Adapter` that gives these replies in order, and then calls `otherwise` for each further request.
 
-    A reply is text, a `call`, or a list of both; a pydantic model or a dict, which is said as JSON; a `Reply`; a
-    `ProviderError` to raise; or a function, plain or async, from the `Request` to any of these.
+    A reply is one of these:
+
+    - text, a `call`, or a list of texts and calls
+    - a pydantic model or a dict, which becomes JSON text
+    - a whole `Reply`
+    - a `ProviderError`, which is raised
+    - a function, sync or async, that takes the `Request` and returns any of the above
+
+    `requests` holds every request that the model has received.
     """
 
     def __init__(self, *replies: object, otherwise: Callable[[Request], object] | None = None) -> None:
         self.requests: list[Request] = []
         self._replies = deque(replies)
         self._otherwise = otherwise
-        self._fault: BaseException | None = None
+        self._script_error: BaseException | None = None
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         self.requests.append(request)
@@ -52,8 +59,8 @@ class ScriptedModel:
             reply = _as_reply(await self._next(request))
         except (ProviderError, asyncio.CancelledError):
             raise
-        except BaseException as error:  # pytest's own failures are no Exception.
-            self._fault = self._fault or error
+        except BaseException as error:  # pytest's own failures do not derive from Exception.
+            self._script_error = self._script_error or error
             raise ProviderError(f"the script failed: {type(error).__name__}: {error}", cause="setup") from None
         on_text(reply.text)
         return reply
@@ -67,17 +74,17 @@ class ScriptedModel:
         return await reply if inspect.isawaitable(reply) else reply
 
 
-class _Worker(Worker):
+class _TestWorker(Worker):
     # A test must pass on any machine. It can do without a sandbox, since its own script chooses the commands.
     _kind = WorkerKind(reads_home=False, without_sandbox="run")
 
 
 @asynccontextmanager
 async def serving(model: ScriptedModel, /, **options: Any) -> AsyncIterator[Client]:
-    """A client whose sessions a worker serves with this model. `options` are those of `Worker`.
+    """Start a server and a worker that uses this model, and yield a client for them. `options` go to `Worker`.
 
-    The server, the store and the workspace are new, and are deleted at the end. No variable or file of the user's
-    settings counts. What the script raised is raised again at the end, so that a test cannot pass over it.
+    The server, the blob store and the workspace are new, and are deleted at the end. The user's DAWAM_ settings and
+    config file are ignored. If the script raised an exception, it is raised again at the end, so the test fails.
     """
     if not isinstance(model, ScriptedModel):
         raise UsageError(f"serving needs a ScriptedModel, not {type(model).__name__}")
@@ -91,12 +98,12 @@ async def serving(model: ScriptedModel, /, **options: Any) -> AsyncIterator[Clie
             temporal = await TemporalClient.connect(server.address)
             config = config.model_copy(update={"ui_url": server.ui})
             client = Client.from_temporal(temporal, config, task_queue=options.get("task_queue") or "dawam")
-            async with _Worker(client, **options):
+            async with _TestWorker(client, **options):
                 yield client
         finally:
             await asyncio.to_thread(embedded.stop, config.folder("server"))
-            if model._fault:
-                raise model._fault
+            if model._script_error:
+                raise model._script_error
 
 
 def _as_reply(scripted: object) -> Reply:

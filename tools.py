@@ -1,4 +1,4 @@
-"""An application's own tools, each a translator together with the executors of its operations, and its agents."""
+"""An application's own tools and agents: `tool`, `Tool` and `Agent`, and the checks that a worker makes of them."""
 
 import inspect
 import pkgutil
@@ -28,27 +28,32 @@ from .translators.tools.function import FunctionTranslator
 
 @dataclass(frozen=True)
 class Tool:
+    """A tool that a worker can offer to the model. The usual way to make one is `@tool`."""
+
     translator: Translator
+    """Describes the tool to the model, turns a call into operations, and turns their outcomes into its result."""
     executors: Sequence[Executor] = ()
+    """These run the operations, on the worker that holds the workspace."""
     needs_approval: bool = False
+    """Whether every call is held for approval."""
     holds: Predicate | None = field(default=None, kw_only=True)
-    """Says which calls need approval, if only some do. `tool` makes it."""
+    """Decides which calls are held, if only some are. `tool` makes it from a function given as `needs_approval`."""
 
 
 @dataclass(frozen=True)
 class Agent:
-    """A specialist that the model can hand a task to. What is left out is as the parent session has it."""
+    """A subagent to which the model can hand a task. A field that is None is inherited from the parent session."""
 
     name: str
     _: KW_ONLY
     description: str
-    """Tells the model when to use it."""
+    """Tells the model when to use this agent."""
     system_prompt: str | None = None
     tools: Sequence[str] | None = None
-    """Names or globs. It gets those of its parent's tools that match."""
+    """Names or globs. The agent gets those of its parent's tools that match."""
     model: str | None = None
     output: type[BaseModel] | None = None
-    """Its answer is JSON that this model accepts."""
+    """The agent must answer with JSON that this pydantic model accepts."""
     max_turns: int | None = None
 
 
@@ -74,31 +79,39 @@ def tool(
     version: int = 1,
     timeout: float | timedelta | None = None,
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
-    """Make a tool of a typed function or method, sync or async. Its docstring describes it to the model.
+    """Make a tool from a typed function or method, sync or async. Its docstring describes the tool to the model.
 
-    Its parameters are the arguments, or else its one parameter is a pydantic model of them. A parameter of type
-    ToolContext is filled in by the worker. The function runs at most once for a call unless it is `retry_safe`.
-    `needs_approval` may be a quick function without I/O, which takes any of the tool's parameters by name.
-    Raise `version` when the arguments come to mean something else: a call made under another version is not run.
+    The function's parameters are the tool's arguments. Alternatively, its only parameter is a pydantic model of them.
+    The worker fills in a parameter of type `ToolContext`, and the model does not see it.
+
+    Args:
+        name: The tool's name. By default it is the function's.
+        retry_safe: Lets the function run again for the same call if its worker dies. Otherwise it runs at most once.
+        needs_approval: True holds every call for approval. A function decides for each call. It takes any of the
+            tool's parameters by name, and must be quick and do no I/O.
+        version: Increase it when the arguments change their meaning. A call made under another version is not run.
+        timeout: How long a call may take, in seconds or as a timedelta.
     """
 
     def make(function: Callable[..., Any]) -> Tool:
-        inner, bound = (function.func, function.keywords) if isinstance(function, partial) else (function, {})
-        called = name or getattr(inner, "__name__", None) or type(inner).__name__
+        inner = function.func if isinstance(function, partial) else function
+        bound = function.keywords if isinstance(function, partial) else {}
+        tool_name = name or getattr(inner, "__name__", None) or type(inner).__name__
         try:
             seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
             _check_function(function, version, seconds)
             given = inspect.signature(function, eval_str=True).parameters.values()
-            parameters = Parameters(called, inner.__module__, [one for one in given if one.name not in bound])
+            parameters = Parameters(tool_name, inner.__module__, [one for one in given if one.name not in bound])
             translator = FunctionTranslator(
-                called, inspect.getdoc(inner) or "", parameters.arguments, retry_safe=retry_safe, version=version
+                tool_name, inspect.getdoc(inner) or "", parameters.arguments, retry_safe=retry_safe, version=version
             )
             _check_schema(translator.definition.parameters)
             holds = parameters.predicate(needs_approval) if callable(needs_approval) else None
         except (NameError, TypeError, PydanticUserError) as error:
-            raise UsageError(f"tool {called}: {str(error).splitlines()[0]}") from None
-        executor = FunctionExecutor(called, translator.work, function, parameters, seconds)
-        return Tool(translator, [executor], holds is None and bool(needs_approval), holds=holds)
+            raise UsageError(f"tool {tool_name}: {str(error).splitlines()[0]}") from None
+        executor = FunctionExecutor(tool_name, translator.work, function, parameters, seconds)
+        holds_every_call = holds is None and bool(needs_approval)
+        return Tool(translator, [executor], holds_every_call, holds=holds)
 
     return make(function) if function else make
 
@@ -120,6 +133,7 @@ def _check_schema(schema: dict[str, Any]) -> None:
 
 
 def check_tools(tools: Sequence[Tool]) -> None:
+    """Refuse anything that is not a tool, two tools of one name, and two executors of one type."""
     names, executors = set[str](), dict[str, Executor]()
     for one in tools:
         if not isinstance(one, Tool):
@@ -133,17 +147,19 @@ def check_tools(tools: Sequence[Tool]) -> None:
 
 
 def executors_of(tools: Sequence[Tool], store: BlobStore) -> list[Executor]:
+    """The executors of these tools. Those of function tools are given the worker's blob store."""
     executors = [executor for one in tools for executor in one.executors]
     return [replace(one, store=store) if isinstance(one, FunctionExecutor) else one for one in executors]
 
 
 def context_types(tools: Sequence[Tool]) -> list[TypeAdapter[Any]]:
+    """The types that function tools declare for a session's `context`."""
     functions = [executor for one in tools for executor in one.executors if isinstance(executor, FunctionExecutor)]
     return [kind for one in functions for kind in one.parameters.context_types]
 
 
 def define_agents(agents: Sequence[Agent], known: Collection[str] | None) -> list[AgentDefinition]:
-    """`known` has the names of the worker's tools, if they are all known."""
+    """Check the agents, and return their definitions. `known` names the worker's tools, unless some are unknown."""
     defined: dict[str, AgentDefinition] = {}
     for agent in agents:
         if not isinstance(agent, Agent):
@@ -166,7 +182,7 @@ def define_agents(agents: Sequence[Agent], known: Collection[str] | None) -> lis
 
 
 def load_tools(reference: str) -> list[Tool]:
-    """The tool, or list of tools, that `module:attribute` names. The module may be in the current folder."""
+    """Import the tool or list of tools that `module:attribute` names. The module may be in the current folder."""
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:

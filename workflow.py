@@ -1,14 +1,14 @@
-"""Asking a session from an application's own workflow code, on a worker that has `dawam.Plugin`.
+"""`dawam.workflow.ask`, by which an application's own workflow asks a session. Its worker needs `dawam.Plugin`.
 
-Users' histories replay through this file, so the commands that it makes, and their order, may change only behind
+Users' histories replay through this file. So the commands that it issues, and their order, may change only behind
 `workflow.patched`.
 
-The plugin's activity delivers the input, and a signal says that it is settled. Whatever of the answer that signal
-lacks, the same activity then fetches, a piece at a time.
+The plugin's activity delivers the input, and the session signals the workflow when the input has its answer. If the
+signal does not carry the whole answer, the same activity fetches the rest, one piece at a time.
 
 A session that is terminated or deleted sends no signal. So if none has come after a few seconds, the workflow also
-starts to fetch the answer. That activity fails at once while the session works, and Temporal retries it. Retries add
-nothing to the workflow's history and hold no worker, so the wait may last for months.
+starts to fetch the answer. That activity fails at once while the session is still working, and Temporal retries it.
+Retries add nothing to the workflow's history and occupy no worker, so the wait may last for months.
 """
 
 import asyncio
@@ -36,17 +36,19 @@ with workflow.unsafe.imports_passed_through():
 
 __all__ = ["ask"]
 
-_ATTEMPT = timedelta(seconds=30)
+_ATTEMPT_TIMEOUT = timedelta(seconds=30)
 _MAX_REQUEST_BYTES = 1_500_000
-"""Temporal takes no payload of over 2 MiB, and a codec may add to it."""
+"""Temporal refuses a payload of over 2 MiB, and a codec may make it larger."""
 _PLUGIN_SECONDS = 20
+"""How long a delivery may take before the workflow checks whether its worker has the plugin."""
 _SIGNAL_SECONDS = 10
+"""How long the workflow waits for the signal before it also starts to fetch the answer."""
 _RETRY = RetryPolicy(maximum_interval=timedelta(seconds=30))
-_ENDING_WAITS = "dawam-ask-ends"
-"""The patch that added the timers, and the activity that looks for the answer."""
+_TIMEOUTS_PATCH = "dawam-ask-ends"
+"""Guards those two timers and the early fetch, which older histories lack."""
 
 
-class _Asking(TypedDict, total=False):
+class _AskOptions(TypedDict, total=False):
     input_id: str | None
     delivery: inbox.Delivery | None
     settings: Settings | None
@@ -54,7 +56,7 @@ class _Asking(TypedDict, total=False):
 
 
 class _RejectedError(ApplicationError, UsageError):
-    """Left uncaught it fails the workflow, where a plain UsageError would have its task retried for ever."""
+    """If it is not caught, this fails the workflow. A plain UsageError would fail only the task, again and again."""
 
     def __init__(self, session: str, why: str) -> None:
         super().__init__(f"the input for session {session!r} was rejected: {why}", type="Rejected", non_retryable=True)
@@ -66,9 +68,11 @@ class _UnansweredError(ApplicationError, DawamError):
 
 
 @overload
-async def ask(session: str, text: str, *, output: None = None, **options: Unpack[_Asking]) -> Answer: ...
+async def ask(session: str, text: str, *, output: None = None, **options: Unpack[_AskOptions]) -> Answer: ...
 @overload
-async def ask(session: str, text: str, *, output: type[ModelT], **options: Unpack[_Asking]) -> TypedAnswer[ModelT]: ...
+async def ask(
+    session: str, text: str, *, output: type[ModelT], **options: Unpack[_AskOptions]
+) -> TypedAnswer[ModelT]: ...
 async def ask(
     session: str,
     text: str,
@@ -79,9 +83,10 @@ async def ask(
     overrides: Settings | None = None,
     output: type[ModelT] | None = None,
 ) -> Answer:
-    """`Client.ask` for workflow code. It holds no worker while it waits.
+    """Send text to a session and wait for its answer, like `Client.ask`, from workflow code.
 
-    A rejected input raises UsageError, and a session that was terminated or removed raises DawamError.
+    The wait occupies no worker. It raises UsageError if the input is rejected, and DawamError if the session is
+    terminated or removed.
     """
     if not workflow.in_workflow():
         raise UsageError("dawam.workflow.ask is for workflow code. Elsewhere, use ask of a dawam.Client")
@@ -92,8 +97,8 @@ async def ask(
             "id": workflow.uuid4().hex if input_id is None else input_id,
             "payload": text,
             "delivery": delivery,
-            "settings": _patch(settings),
-            "overrides": _patch(overrides) | ({} if output is None else {"output_schema": schema_of(output)}),
+            "settings": _settings_patch(settings),
+            "overrides": _settings_patch(overrides) | ({} if output is None else {"output_schema": schema_of(output)}),
         }
         message = inbox.ExternalInput.model_validate(clean_json(fields))
     except ValidationError as error:
@@ -105,7 +110,7 @@ async def ask(
     return await ask_typed(message, output, lambda one: _ask(session, one))
 
 
-def _patch(settings: Settings | None) -> dict[str, Any]:
+def _settings_patch(settings: Settings | None) -> dict[str, Any]:
     return Settings.model_validate(settings or {}).model_dump(mode="json", exclude_unset=True)
 
 
@@ -113,9 +118,10 @@ async def _ask(session: str, message: inbox.ExternalInput) -> Answer:
     replies: list[dict[str, Any]] = []
 
     def receive(reply: Any = None) -> None:
+        # A signal with no payload means that the whole answer must be fetched.
         replies.append(reply or {"text": "", "truncated": True})
 
-    # The handler stays after the answer, or a repeated reply would go to the workflow's dynamic handler.
+    # The handler is never removed, since a repeated signal would then go to the workflow's dynamic handler.
     signal = f"dawam-answer-{workflow.uuid4().hex}"
     workflow.set_signal_handler(signal, receive)
     reply_to = {"workflow_id": workflow.info().workflow_id, "signal": signal}
@@ -123,7 +129,7 @@ async def _ask(session: str, message: inbox.ExternalInput) -> Answer:
     if len(json.dumps(request)) > _MAX_REQUEST_BYTES:
         raise _RejectedError(session, "a workflow can send 1.5 MB of JSON at most. Send more by a dawam.Client")
     await _deliver(session, request)
-    if workflow.patched(_ENDING_WAITS):
+    if workflow.patched(_TIMEOUTS_PATCH):
         piece = await _signalled_or_fetched(session, message.id, replies)
     else:
         await workflow.wait_condition(lambda: bool(replies))
@@ -139,9 +145,9 @@ async def _ask(session: str, message: inbox.ExternalInput) -> Answer:
 
 
 async def _deliver(session: str, request: dict[str, Any]) -> None:
-    delivery = _start(request, "ask a session")
+    delivery = _start_activity(request, "ask a session")
     try:
-        if workflow.patched(_ENDING_WAITS):
+        if workflow.patched(_TIMEOUTS_PATCH):
             with suppress(TimeoutError):
                 await workflow.wait_condition(delivery.done, timeout=_PLUGIN_SECONDS)
             # Where the plugin runs, a late delivery means only that the workers are busy or that the store is down.
@@ -150,17 +156,21 @@ async def _deliver(session: str, request: dict[str, Any]) -> None:
                 raise _RejectedError(session, why)
         await delivery
     except ActivityError as error:
-        if why_not := _lasting_cause(error):
+        if why_not := _permanent_failure(error):
             raise _RejectedError(session, why_not) from None
         raise
     finally:
-        _drop(delivery)
+        _discard(delivery)
 
 
 def _lacks_plugin() -> bool:
-    """Whether this worker runs without the plugin. A patch records a yes, so any worker replays the same answer."""
+    """Whether this worker runs without the plugin.
+
+    That can differ between workers, so the history must record it. `patched` is called only if the plugin is missing,
+    and then writes a marker. On replay it is always called, and returns whether the marker is there.
+    """
     info, patch = workflow.info(), f"dawam-no-plugin-{workflow.uuid4().hex}"
-    may_lack = workflow.unsafe.is_replaying() or (info.namespace, info.task_queue) not in plugin_queues.QUEUES
+    may_lack = workflow.unsafe.is_replaying() or (info.namespace, info.task_queue) not in plugin_queues.RUNNING
     return may_lack and workflow.patched(patch)
 
 
@@ -174,31 +184,31 @@ async def _signalled_or_fetched(session: str, input_id: str, replies: list[dict[
         await workflow.wait_condition(lambda: bool(replies) or fetching.done())
         return replies[0] if replies else fetching.result()
     finally:
-        _drop(fetching)
+        _discard(fetching)
 
 
 async def _fetch(session: str, input_id: str, after: int) -> dict[str, Any]:
     try:
-        return await _start({"session": session, "answer_to": input_id, "after": after}, "fetch the answer")
+        return await _start_activity({"session": session, "answer_to": input_id, "after": after}, "fetch the answer")
     except ActivityError as error:
-        if why := _lasting_cause(error):
+        if why := _permanent_failure(error):
             raise _UnansweredError(session, why) from None
         raise
 
 
-def _start(request: dict[str, Any], summary: str) -> workflow.ActivityHandle[dict[str, Any]]:
+def _start_activity(request: dict[str, Any], summary: str) -> workflow.ActivityHandle[dict[str, Any]]:
     return workflow.start_activity(
-        Activity.PLUGIN_DELIVER, request, start_to_close_timeout=_ATTEMPT, retry_policy=_RETRY, summary=summary
+        Activity.PLUGIN_DELIVER, request, start_to_close_timeout=_ATTEMPT_TIMEOUT, retry_policy=_RETRY, summary=summary
     )
 
 
-def _lasting_cause(error: ActivityError) -> str | None:
+def _permanent_failure(error: ActivityError) -> str | None:
     if isinstance(error.cause, ApplicationError) and error.cause.non_retryable:
         return error.cause.message
     return None
 
 
-def _drop(task: asyncio.Task[Any]) -> None:
+def _discard(task: asyncio.Task[Any]) -> None:
     """Cancel a task if it still runs. A cancelled activity raises an error, which asyncio would log as unread."""
     task.cancel()
     task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())

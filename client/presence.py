@@ -1,7 +1,10 @@
-"""Whether some live process serves a queue.
+"""Finds out whether a live worker polls a task queue.
 
-Temporal lists a dead poller for minutes. So each worker holds a lock that its identity names, and the kernel says
-whether a worker of this machine lives. One elsewhere is taken to live while it keeps polling.
+Temporal goes on listing a poller for minutes after its process has died. So each worker holds a lock file, and names
+that file and its host in the identity under which it polls. For a worker on this machine, the lock then shows whether
+it is alive. A worker on another machine counts as alive if it has polled recently.
+
+The code that writes an identity and the code that reads it are both here, so that they agree.
 """
 
 import os
@@ -25,12 +28,12 @@ from .connection import Connection
 
 _LONG_POLL_SECONDS = 70
 _HOST_DIGITS = 6
-"""An identity is in ten events of every turn, so it holds only the start of its host's id."""
-_IDENTITY = re.compile(r"\((\w+)/(\w+)(, one session)?\)$")
+"""Ten history events of every turn repeat the identity, so it has only the start of its host's id."""
+_IDENTITY = re.compile(r"\((?P<host>\w+)/(?P<lock>\w+)(?P<local>, one session)?\)$")
 
 
 def host_id(config: Config) -> str:
-    """Names the disk that holds the operations' claims, and so lives on it."""
+    """The id of this host. It stands for the disk that holds the operations' claims, and so is stored on that disk."""
     path = config.folder("operations") / "host-id"
     with locked(path.with_suffix(".lock")):
         if not path.exists():
@@ -40,7 +43,7 @@ def host_id(config: Config) -> str:
 
 @contextmanager
 def announced(config: Config, *, whole_queue: bool) -> Iterator[tuple[str, Path]]:
-    """The identity under which a worker polls, and its lock."""
+    """Hold a new worker's lock during the block. Yields the identity under which to poll, and the lock file."""
     lock = config.folder("workers") / uuid.uuid4().hex[:8]
     scope = "" if whole_queue else ", one session"
     try:
@@ -51,13 +54,15 @@ def announced(config: Config, *, whole_queue: bool) -> Iterator[tuple[str, Path]
 
 
 def lock_of(config: Config, identity: str) -> Path | None:
-    """The lock of the worker with this identity, if it is one of this machine's."""
+    """The lock file of the worker with this identity, or None if that is not a worker of this machine."""
     named = _IDENTITY.search(identity)
-    return config.folder("workers") / named[2] if named and host_id(config).startswith(named[1]) else None
+    if named and host_id(config).startswith(named["host"]):
+        return config.folder("workers") / named["lock"]
+    return None
 
 
 async def is_polled(connection: Connection, queue: str) -> bool:
-    """Whether a worker takes the workflow tasks of any session on this queue."""
+    """Whether a live worker takes the workflow tasks of this whole queue. A local worker does not count."""
     request = DescribeTaskQueueRequest(
         namespace=connection.temporal.namespace,
         task_queue=TaskQueue(name=queue),
@@ -67,7 +72,7 @@ async def is_polled(connection: Connection, queue: str) -> bool:
         response = await connection.temporal.workflow_service.describe_task_queue(request, retry=True)
     for poller in response.pollers:
         named = _IDENTITY.search(poller.identity)
-        if named and named[3]:
+        if named and named["local"]:
             continue
         if lock := lock_of(connection.config, poller.identity):
             if is_locked(lock):

@@ -1,14 +1,19 @@
-"""Keeps a worker to one family: a session and its descendants. Whatever else its queue holds is handed back.
+"""Keeps a local worker to one session tree: a session and its descendants.
 
-A local worker has one person's keys, tools and policy, and may poll a queue that holds other people's sessions. An id
-cannot tell the two kinds apart: anyone may name a session `a/b`, and a long id of a real child is shortened with a
-hash. So the test is the parent that Temporal records for a child workflow. No sender can set it, and a rollover keeps
-it. A subagent that a signal has resumed has none, but its log names the parent that Temporal gave its first run.
+A local worker has one person's keys, tools and rules, but may poll a queue that also holds other people's sessions.
+Temporal cannot filter what a poller receives. So this interceptor fails each task from outside the tree, and Temporal
+then offers that task to another worker.
 
-A workflow task tells its parent and its root, which nearly always settles the matter. An activity tells only its
-workflow, so the server is asked, unless this worker has admitted that run already.
+A workflow's id does not show whether it is in the tree: anyone may name a session `a/b`, and the long id of a real
+child is shortened with a hash. So the filter goes by the parent that Temporal records for a child workflow. No sender
+can set that, and a rollover keeps it. A subagent that a signal has resumed has no such parent, but its log names the
+parent of its first run.
 
-A schedule's relay and a `Deliver` belong to no family. They are admitted by the session that they send to.
+A workflow task names its parent and its root, which nearly always decides the question. An activity task names only its
+own workflow, so the filter asks the server, unless it has already admitted that run.
+
+A schedule's relay workflow, and the activities that send an input, may come from outside the tree. They are admitted
+if they send to this worker's session.
 """
 
 import asyncio
@@ -34,15 +39,15 @@ from dawam.session.errors import DawamError
 from dawam.store.log.descendants import parent_of
 from dawam.workflows.payloads import RELAY, Activity, Firing, OperationRequest, ScheduledInput
 
-_SENDING = (Activity.DELIVER, Activity.FIRE)
+_SENDING_ACTIVITIES = (Activity.DELIVER, Activity.FIRE)
 _BLOCKING_SECONDS = 1
-"""Temporal takes two seconds for a deadlock."""
+"""How long workflow code may wait for the server. After two seconds, Temporal would report a deadlock."""
 _SUBAGENT_ID = re.compile(r"/call\d+$")
-"""This proves nothing. It only saves reading the logs of all the other sessions on a queue."""
+"""A match proves nothing. The pattern only saves reading the logs of all the other sessions on a queue."""
 
 
 async def parents(connection: Connection, session: str) -> AsyncIterator[str]:
-    """The workflow that started this session as a child, then the one that started that, and so on."""
+    """Yield the id of the workflow that started this session as a child, then that of its parent, and so on."""
     seen = {session}
     while True:
         with connection.explaining():
@@ -53,13 +58,14 @@ async def parents(connection: Connection, session: str) -> AsyncIterator[str]:
         # Ids can be used again, so the chain could lead in a circle.
         if parent is None or parent in seen:
             return
-        seen.add(session := parent)
-        yield session
+        seen.add(parent)
+        yield parent
+        session = parent
 
 
 class SessionTreeFilter(Interceptor):
     def __init__(self, connection: Connection, session: str, *, control_only: bool) -> None:
-        """While `paused`, the family's own requests and operations are not started either."""
+        """With `control_only`, activities of the tree that would start work are held until shutdown, and handed on."""
         self._connection = connection
         self._session = session
         self._control_only = control_only
@@ -71,8 +77,8 @@ class SessionTreeFilter(Interceptor):
 
         class Workflows(WorkflowInboundInterceptor):
             async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
-                is_addressed = workflow.info().workflow_type == RELAY and _addressee(input.args) == session
-                if not (is_addressed or admits(workflow.info())):
+                sends_to_session = workflow.info().workflow_type == RELAY and _recipient(input.args) == session
+                if not (sends_to_session or admits(workflow.info())):
                     raise RuntimeError("this worker serves only another session")
                 return await super().execute_workflow(input)
 
@@ -84,9 +90,11 @@ class SessionTreeFilter(Interceptor):
         class Activities(ActivityInboundInterceptor):
             async def execute_activity(self, input: ExecuteActivityInput) -> Any:
                 info = activity.info()
-                is_addressed = info.activity_type in _SENDING and _addressee(input.args) == session
-                if not (is_addressed or (info.workflow_id and await admits(info.workflow_id, info.workflow_run_id))):
-                    raise handover()
+                sends_to_session = info.activity_type in _SENDING_ACTIVITIES and _recipient(input.args) == session
+                if not sends_to_session:
+                    is_in_tree = info.workflow_id and await admits(info.workflow_id, info.workflow_run_id)
+                    if not is_in_tree:
+                        raise handover()
                 if control_only and _starts_work(input):
                     with heartbeating():
                         await activity.wait_for_worker_shutdown()
@@ -99,11 +107,11 @@ class SessionTreeFilter(Interceptor):
         if self._session in [known.workflow_id for known in (info, info.parent, info.root) if known]:
             self._admitted_runs.add(info.run_id)
         elif (info.parent or _SUBAGENT_ID.search(info.workflow_id)) and info.run_id not in self._admitted_runs:
-            # The session may stand in the middle of this run's ancestry, and only the server can say so. Workflow code
-            # has a thread of its own, which may block for a moment. If the answer takes longer, this task fails, and
-            # the answer is there when Temporal retries it.
-            asking = asyncio.run_coroutine_threadsafe(self._admits(info.workflow_id, info.run_id), self._loop)
-            futures.wait([asking], _BLOCKING_SECONDS)
+            # The session may be between this run's parent and its root, which only the server knows. Workflow code has
+            # a thread of its own, which may block for a moment. If the lookup takes longer, this task fails, and the
+            # result is ready when Temporal retries the task.
+            lookup = asyncio.run_coroutine_threadsafe(self._admits(info.workflow_id, info.run_id), self._loop)
+            futures.wait([lookup], _BLOCKING_SECONDS)
         return info.run_id in self._admitted_runs
 
     async def _admits(self, workflow_id: str, run_id: str | None) -> bool:
@@ -115,7 +123,8 @@ class SessionTreeFilter(Interceptor):
         return run_id in self._admitted_runs
 
 
-def _addressee(arguments: Sequence[Any]) -> object:
+def _recipient(arguments: Sequence[Any]) -> object:
+    """The session to which a relay workflow or a sending activity with these arguments sends its input."""
     match arguments:
         case [
             ScheduledInput(session=session) | Firing(scheduled=ScheduledInput(session=session)) | {"session": session}
@@ -125,6 +134,6 @@ def _addressee(arguments: Sequence[Any]) -> object:
 
 
 def _starts_work(input: ExecuteActivityInput) -> bool:
-    if isinstance(order := input.args[0], OperationRequest):
-        return not order.cancel
+    if isinstance(request := input.args[0], OperationRequest):
+        return not request.cancel
     return activity.info().activity_type in (Activity.ASK, Activity.CONFIGURE, Activity.INSPECT, Activity.FIRE)

@@ -1,6 +1,6 @@
-"""The activity by which a workflow sends an input, since workflow code cannot signal-with-start.
+"""The activity `Deliver`, which sends an input for a workflow, since workflow code cannot signal-with-start.
 
-Its caller may be anyone's workflow, in any language, so its result and its errors are never encrypted.
+The caller may be any workflow, written in any language, so the result and the errors are never encrypted.
 """
 
 import json
@@ -20,7 +20,7 @@ from dawam.store.blobs.codec import ForeignError
 from dawam.workflows.payloads import Activity, AddressedInput, Delivered
 
 UNDELIVERABLE = "Undeliverable"
-"""The type of the error that no retry can mend."""
+"""The type of the error for a delivery that would fail again if it were retried."""
 
 
 class Deliverer:
@@ -30,8 +30,8 @@ class Deliverer:
     # With a typed parameter, Temporal would fail a wrong argument before this code ran, and retry that for ever.
     @activity.defn(name=Activity.DELIVER)
     async def deliver(self, *arguments: Any) -> Delivered:
-        """Safe to repeat, since a session takes an input's id once."""
-        with telling_the_caller():
+        """This is safe to repeat, since a session ignores an input whose id it has seen."""
+        with as_activity_errors():
             addressed = _read(arguments)
             message = inbox.read_input(json.dumps(addressed.input))
             if not isinstance(message, inbox.ExternalInput):
@@ -52,8 +52,8 @@ def _read(arguments: Sequence[Any]) -> AddressedInput:
 
 
 @contextmanager
-def telling_the_caller() -> Iterator[None]:
-    """An outage is retried. What a person must mend is not."""
+def as_activity_errors() -> Iterator[None]:
+    """Turn Dawam's errors into ones that any workflow can read. Temporal then retries an outage, and nothing else."""
     try:
         yield
     except (ServerError, StoreUnavailableError) as error:

@@ -1,4 +1,4 @@
-"""Turning a schedule's firing into an input, once the session has answered the firing before it."""
+"""The activity that sends a schedule's firing to its session, once the session has answered the previous firing."""
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -11,7 +11,7 @@ from dawam.session.state import State
 from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import Activity, Firing, firing_prefix
 
-from .delivery import telling_the_caller
+from .delivery import as_activity_errors
 
 
 class FiringSender:
@@ -21,15 +21,13 @@ class FiringSender:
     @activity.defn(name=Activity.FIRE)
     async def fire(self, firing: Firing) -> None:
         connection, session = self._connection, firing.scheduled.session
-        with heartbeating(), telling_the_caller(), connection.explaining():
-            # Temporal lets a relay outlive its schedule. That one must not bring a removed session back.
+        with heartbeating(), as_activity_errors(), connection.explaining():
+            # A relay workflow can outlive its schedule, and must not bring a removed session back.
             if await schedules.is_removed(connection, session):
                 return
-            found, view = (
-                await sending.locate(connection, session),
-                await connection.logs.view(session, with_pending=True),
-            )
-            # A session whose run was terminated answers nothing until an input resumes it.
+            found = await sending.locate(connection, session)
+            view = await connection.logs.view(session, with_pending=True)
+            # Wait only for an open session. A terminated one answers nothing until an input resumes it.
             if found.is_open and (earlier := _unanswered(session, view) - {firing.id}):
                 raise ApplicationError(
                     f"waiting for the answer to {min(earlier)}",
@@ -40,7 +38,7 @@ class FiringSender:
 
 
 def _unanswered(session: str, view: SessionView) -> set[str]:
-    """The ids of the firings that the session works on, has queued, or has yet to read."""
+    """The ids of the firings that the session is working on, has queued, or has not read yet."""
     state = view.state
     unread = [
         incoming.id
@@ -55,11 +53,11 @@ def _unanswered(session: str, view: SessionView) -> set[str]:
 
 
 def _input(firing: Firing, state: State) -> inbox.ExternalInput:
-    """The schedule's settings start a session. Later they are overrides, which cannot undo a tighter rule."""
+    """The schedule's settings start a new session. Later they are only overrides, and so cannot loosen its rules."""
     prompt, settings = firing.scheduled.prompt, dict(firing.scheduled.settings)
     if not state.configuration:
         return building.external(prompt, firing.id, "queue", settings=settings)
-    # This one cannot be overridden. Where the session has another, it rejects the firing and logs the reason.
+    # The operations queue cannot be overridden. If the session's differs, it rejects the firing and logs the reason.
     if settings.get("operations_queue") == state.settings.after_inputs().operations_queue:
         settings.pop("operations_queue", None)
     return building.external(prompt, firing.id, "queue", overrides=settings)

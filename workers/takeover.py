@@ -1,9 +1,16 @@
-"""Taking over at once from a worker of this machine that has died.
+"""Takes over at once from a worker of this machine that has died.
 
-Temporal notices a death only when heartbeats stay away, which takes `worker_timeout`. But each worker holds a lock, and
-writes in that file which sessions it has worked on. So any other worker here that finds such a file unlocked can fail
-the dead one's activities, and they are tried again as they would be after the timeout. If anything goes wrong with
-that, the timeout still comes.
+Temporal notices a dead worker only when its heartbeats have been missing for `worker_timeout`. On one machine we can
+know sooner, because each worker holds a lock file (client/presence.py), and the kernel frees the lock when it dies:
+
+1. Each worker writes in its lock file which sessions it has run activities for.
+2. A worker that stops in good order deletes the file. So a file that has text and is not locked was left by a dead one.
+3. Every worker looks for such files once a second. It fails the activities that the dead worker had started, and
+   Temporal retries them just as it would have after the timeout.
+
+This only saves time. If any step fails, the timeout still comes, so errors here are ignored.
+
+A file's first word stands for the server and namespace. Each further word is a session's id, in hexadecimal.
 """
 
 import asyncio
@@ -26,59 +33,65 @@ from dawam.session.text import digest
 from dawam.store.locks import is_locked
 from dawam.workflows.payloads import WORKER_DIED
 
-_MOST_NOTED = 5000
-_INTERVAL = 1.0
+_MAX_TRACKED_SESSIONS = 5000
+_SCAN_SECONDS = 1.0
 
 
 class ActivityTracker(Interceptor):
-    """Writes down the session of each activity, local ones too, since those come before any that a task starts."""
+    """Writes the session of each activity in the worker's lock file.
+
+    Local activities count too. They run first in a workflow task, so the session is on file before any other starts.
+    """
 
     def __init__(self, connection: Connection, lock: Path) -> None:
-        self._heading = _heading(connection)
+        self._server_key = _server_key(connection)
         self._lock = lock
-        self._noted: set[str] = set()
+        self._tracked: set[str] = set()
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _NotedActivity(next, self._note)
+        return _TrackedActivity(next, self._track)
 
-    def _note(self, session: str) -> None:
-        if session in self._noted:
+    def _track(self, session: str) -> None:
+        if session in self._tracked:
             return
-        if len(self._noted) == _MOST_NOTED:
-            self._noted.clear()
-        with suppress(OSError), self._lock.open("a" if self._noted else "w") as file:
-            file.write(f"{'' if self._noted else self._heading} {session.encode().hex()}")
-        self._noted.add(session)
+        if len(self._tracked) == _MAX_TRACKED_SESSIONS:
+            self._tracked.clear()
+        with suppress(OSError):
+            if not self._tracked:
+                self._lock.write_text(self._server_key)
+            with self._lock.open("a") as file:
+                file.write(f" {session.encode().hex()}")
+        self._tracked.add(session)
 
 
-class _NotedActivity(ActivityInboundInterceptor):
-    def __init__(self, next: ActivityInboundInterceptor, note: Callable[[str], None]) -> None:
+class _TrackedActivity(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, track: Callable[[str], None]) -> None:
         super().__init__(next)
-        self._note = note
+        self._track = track
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        self._note(activity.info().workflow_id or "")
+        self._track(activity.info().workflow_id or "")
         return await super().execute_activity(input)
 
 
 async def take_over_from_dead_workers(connection: Connection) -> None:
-    """Runs until it is cancelled."""
+    """Look for the lock files of dead workers, until cancelled."""
     folder = connection.config.folder("workers")
     while True:
         with suppress(OSError, ValueError, RPCError):
             for lock in list(folder.iterdir()):
-                # A new worker's file is empty until it holds the lock.
+                # A new worker's file is unlocked for a moment, but it is still empty then.
                 if lock.stat().st_size and not is_locked(lock):
-                    heading, *sessions = lock.read_text().split()
-                    if heading == _heading(connection):
+                    server_key, *sessions = lock.read_text().split()
+                    if server_key == _server_key(connection):
                         for session in reversed(sessions):
                             await _take_over(connection, bytes.fromhex(session).decode(), lock)
                         lock.unlink(missing_ok=True)
-        await asyncio.sleep(_INTERVAL)
+        await asyncio.sleep(_SCAN_SECONDS)
 
 
-def _heading(connection: Connection) -> str:
-    """Tells the notes for other servers and namespaces apart. One server's host may go by several names."""
+def _server_key(connection: Connection) -> str:
+    """Stands for the server's port and the namespace. The host name is left out, since a server may have several."""
     return digest(f"{connection.address.rpartition(':')[2]} {connection.temporal.namespace}")
 
 
@@ -86,11 +99,11 @@ async def _take_over(connection: Connection, session: str, lock: Path) -> None:
     latest = await connection.logs.history.describe(session)
     if latest is None or latest.close_time:
         return
-    # Or its next task would first wait for the dead worker, which had the workflow in its cache.
-    unstick = ResetStickyTaskQueueRequest(
+    # Otherwise the next workflow task would first wait for the dead worker, which had the workflow in its cache.
+    reset = ResetStickyTaskQueueRequest(
         namespace=connection.temporal.namespace, execution=WorkflowExecution(workflow_id=session)
     )
-    await connection.temporal.workflow_service.reset_sticky_task_queue(unstick)
+    await connection.temporal.workflow_service.reset_sticky_task_queue(reset)
     for pending in latest.raw_description.pending_activities:
         is_started = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
         if is_started and lock_of(connection.config, pending.last_worker_identity) == lock:

@@ -1,4 +1,7 @@
-"""Where this process runs `dawam.Plugin`. Workflow code reads this, so it imports nothing."""
+"""The task queues on which this process runs `dawam.Plugin`.
 
-QUEUES: list[tuple[str, str]] = []
-"""The namespace and the task queue of each of the application's workers that runs with the plugin."""
+`dawam.workflow.ask` reads the list from inside Temporal's workflow sandbox, so this module imports nothing.
+"""
+
+RUNNING: list[tuple[str, str]] = []
+"""The namespace and task queue of each application worker that is running with the plugin."""
