@@ -21,11 +21,11 @@ class InvalidCallError(Exception):
 
 
 class ToolError(Exception):
-    """Raise this to tell the model why a call failed. Of any other exception, the model learns only the type."""
+    """Raise this to tell the model why a call failed. For any other exception, the model learns only the type."""
 
 
 class Translator(Protocol):
-    """Runs inside workflow code: no I/O, no clock, no randomness."""
+    """The half of a tool that runs in workflow code, so it may use no I/O, clock or randomness."""
 
     @property
     def definition(self) -> ToolDefinition: ...
@@ -68,12 +68,12 @@ class ModelTranslator(ABC, Generic[ArgumentsT]):
 
 
 def extra_of(arguments: type[BaseModel]) -> ExtraValues:
-    """Unknown fields are refused unless the model says otherwise. A misspelt one would be dropped in silence."""
+    """Refuse unknown fields unless the pydantic model sets `extra`. A misspelt one would be dropped silently."""
     return arguments.model_config.get("extra") or "forbid"
 
 
 def plain_result(outcomes: Sequence[Outcome]) -> Result:
-    """Each outcome's error and output as they are."""
+    """The default result: each outcome's error and output, unchanged."""
     lines = []
     for outcome in outcomes:
         if outcome.error:

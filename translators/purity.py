@@ -1,4 +1,4 @@
-"""Catches a translator that attempts I/O. It guards against mistakes, and is no sandbox."""
+"""Catching a translator that attempts I/O, with an audit hook. It guards against mistakes, and is not a sandbox."""
 
 import sys
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ class ForbiddenIoError(RuntimeError):
 
 @contextmanager
 def no_io() -> Iterator[None]:
+    """Any I/O inside the block raises ForbiddenIoError, except that of an import."""
     _install()
     token = _translating.set(True)
     try:

@@ -1,4 +1,9 @@
-"""The tools that a worker exposes, and its policy on approving them."""
+"""The registry: the tools that a worker exposes, and its rules for approving their calls.
+
+It implements the core's `Tools` protocol, which documents most of the methods. It runs the application's translators
+and predicates in workflow code, where an exception would stall the session. So their exceptions are caught here, and
+affect only the one call.
+"""
 
 import json
 import re
@@ -45,10 +50,11 @@ class Registry:
         sandbox: JsonValue = None,
         on_bug: Callable[[str, BaseException], None] = lambda *_: None,
     ) -> None:
-        """`own` names the host's own tools, any of which may have the name of a built-in one.
+        """`own` names the application's own tools, any of which may have the name of a built-in one.
 
-        `given_rules` replace those that a session has kept of earlier hosts. `sandbox` describes the host's. A session
-        records both, so a change of either counts as a deploy. `on_bug` hears where the host's code raised, and what.
+        `given_rules` replace the rules that a session has kept from earlier workers, and `sandbox` describes this
+        worker's sandbox. A session records both, so a change to either counts as a deploy. `on_bug` is called when the
+        application's code raises, with the place and the exception.
         """
         self._on_bug = on_bug
         self.given_rules = given_rules or RuleLists()
@@ -65,7 +71,7 @@ class Registry:
             if name in self._translators:
                 raise UsageError(f"two tools are named {name!r}")
             self._translators[name] = translator
-        # In the form that the log gives back, so that the two can be compared.
+        # Round-trip through JSON, so that these compare equal to the definitions in the log.
         self._definitions = {
             name: ToolDefinition.model_validate_json(one.definition.to_json())
             for name, one in self._translators.items()
@@ -86,6 +92,7 @@ class Registry:
         return self._judge(restrictions).leaves_sandbox(self._use(tool, work, workspace))
 
     def runs_commands_unasked(self, restrictions: CallRules) -> bool:
+        """Whether the rules allow every Bash command without approval."""
         return self._judge(restrictions).on_every_call(self._use(BashTranslator.name)) == "allow"
 
     def judged_path(self, tool: str, work: Work, restrictions: CallRules) -> str | None:
@@ -101,9 +108,8 @@ class Registry:
         return self._judge(restrictions).on_every_call(self._use(tool)) == "deny"
 
     def has_shell(self, restrictions: CallRules) -> bool:
-        return BashTranslator.name in self._translators and not self._is_denied_outright(
-            BashTranslator.name, restrictions
-        )
+        bash = BashTranslator.name
+        return bash in self._translators and not self._is_denied_outright(bash, restrictions)
 
     def offers(self, tool: str, work: Work) -> bool:
         return tool in self._translators or work.type == MCP
@@ -112,31 +118,32 @@ class Registry:
         self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: CallRules, workspace: str = "/"
     ) -> Plan | str:
         definition = next((tool for tool in shown if tool.name == call.name), None)
-        if definition is None or not self._has(definition):
-            available = ", ".join(tool.name for tool in shown if self._has(tool))
+        if definition is None or not self._can_translate(definition):
+            available = ", ".join(tool.name for tool in shown if self._can_translate(tool))
             cause = "Not run: a deploy has removed the tool" if definition else "Unknown tool"
             return f"{cause} {call.name[:80]!r}. Available: {available or 'none'}."
         if self._is_denied_outright(call.name, restrictions):
             return f"Not run: policy denies the use of {call.name}."
         try:
-            # Not cleaned yet, so that a translator can refuse what cleaning would turn into another command.
+            # The text is not cleaned yet, so that a translator can refuse what cleaning would turn into another
+            # command.
             arguments = written_arguments(call.arguments)
         except ValueError as error:
             return f"Invalid arguments for {call.name}: not a JSON object ({error})."
         current = definition if definition.route or definition.client else self._definitions[call.name]
-        changed = (
+        changed_by_deploy = (
             f"Not run: a deploy has changed the tool {call.name} since you were shown it. That is no fault of yours. "
             "Make the call again by its new definition."
         )
         dropped = definition.parameters.get("properties", {}).keys() - current.parameters.get("properties", {}).keys()
         if definition.version != current.version or not dropped.isdisjoint(arguments):
-            return changed
+            return changed_by_deploy
         try:
             with no_io():
                 work = [_storable(part) for part in self._translator(definition).translate(arguments)]
         except InvalidCallError as error:
             is_as_shown = definition.parameters == current.parameters
-            return f"Invalid arguments for {call.name}: {error}" if is_as_shown else changed
+            return f"Invalid arguments for {call.name}: {error}" if is_as_shown else changed_by_deploy
         except (Exception, SystemExit) as error:
             return f"Not run: the tool {call.name} failed with {self._describe(call.name, error)}"
         if not work:
@@ -145,7 +152,7 @@ class Registry:
             return f"Not run: {self._judge(restrictions).why_denied(self._use(call.name, work, workspace))}"
         return Plan(work, policy == "ask")
 
-    def _has(self, tool: ToolDefinition) -> bool:
+    def _can_translate(self, tool: ToolDefinition) -> bool:
         return bool(tool.route or tool.client) or tool.name in self._translators
 
     def _translator(self, tool: ToolDefinition) -> Translator | ClientTranslator:
@@ -184,13 +191,13 @@ class Registry:
             with no_io():
                 return Result.model_validate(self._translators[tool].format(outcomes))
         except (Exception, SystemExit) as error:
-            # The work is done, and the model must not be led to repeat it.
+            # Say that the call ran, so that the model does not repeat it.
             plain = plain_result(outcomes)
             text = f"The call ran, but formatting its result failed with {self._describe(tool, error)}\n{plain.text}"
             return plain.model_copy(update={"text": text, "is_error": True})
 
     def _describe(self, place: str, error: BaseException) -> str:
-        """What the model and the log may learn of an exception, whose message may hold a secret."""
+        """Describe an exception for the model and the log. An unexpected one may hold a secret, so give only its type."""
         if isinstance(error, ToolError | ForbiddenIoError):
             return one_line(f"{type(error).__name__}: {error}", 500)
         self._on_bug(place, error)
@@ -198,4 +205,5 @@ class Registry:
 
 
 def _storable(work: Work) -> Work:
+    """The work as the log will give it back. Raises if it is not valid JSON."""
     return Work.model_validate(parse_json(json.dumps(dict(work))))

@@ -25,11 +25,11 @@ _HARMLESS_KEYS = {"description", "name", "comment", "$comment", "_comment", "aut
 _HTTP_TYPES = {"http", "streamablehttp"}
 
 
-def _as_written(value: object) -> object:
+def _number_as_text(value: object) -> object:
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
-_Text = Annotated[str, BeforeValidator(_as_written)]
+_Text = Annotated[str, BeforeValidator(_number_as_text)]
 
 
 class ServerConfig(BaseModel):
@@ -51,22 +51,22 @@ class ServerConfig(BaseModel):
 def read_config(
     path: Path, credentials: Credentials, workspace: Path = Path()
 ) -> tuple[dict[str, ServerConfig], list[str]]:
-    """The usable servers by name, and warnings about the rest. Tells `credentials` of the file's secrets."""
+    """The usable servers by name, and warnings about the rest. Adds the file's secrets to `credentials`."""
 
-    def note(name: str, value: str, is_password: bool) -> None:
+    def on_use(name: str, value: str, is_password: bool) -> None:
         if is_password:
             credentials.add(value)
         _add_named({name: value}, credentials)
 
     entries, inputs = _read(path)
-    variables = Variables(Path(os.path.abspath(path)), workspace.absolute(), inputs, note)  # noqa: PTH100
+    variables = Variables(Path(os.path.abspath(path)), workspace.absolute(), inputs, on_use)  # noqa: PTH100
     return _usable(
         entries, str(path), lambda one: _expanded(one, path.absolute().parent, variables.expand), credentials
     )
 
 
 def read_given(entries: Mapping[str, Any], credentials: Credentials) -> tuple[dict[str, ServerConfig], list[str]]:
-    """As `read_config`, for the entries of an editor. It has filled its variables in, so the text stays as it is."""
+    """As `read_config`, for entries that an editor sends. The editor has already expanded their variables."""
     return _usable(entries, "the editor", lambda server: server, credentials)
 
 
@@ -103,7 +103,9 @@ def _read(path: Path) -> tuple[dict[str, Any], Any]:
     except UnicodeDecodeError as error:
         raise UsageError(f"the MCP file {path} is not UTF-8 at byte {error.start}. Save it as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise UsageError(f"the MCP file {path} is not valid JSON: {_fault(error)}. Its shape is {_SHAPE}") from None
+        raise UsageError(
+            f"the MCP file {path} is not valid JSON: {_syntax_error(error)}. Its shape is {_SHAPE}"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"the MCP file {path} is not valid JSON: {error}") from None
     entries = document.get("mcpServers", document.get("servers")) if isinstance(document, dict) else None
@@ -112,8 +114,8 @@ def _read(path: Path) -> tuple[dict[str, Any], Any]:
     return entries, document.get("inputs")
 
 
-def _fault(error: json.JSONDecodeError) -> str:
-    """Shows one character: enough to tell a code fence, a curly quote or a no-break space, and never a secret."""
+def _syntax_error(error: json.JSONDecodeError) -> str:
+    """Quotes only one character. That reveals a code fence, a curly quote or a no-break space, but no secret."""
     if not error.doc.strip():
         return "it is empty"
     found = repr(error.doc[error.pos]) if error.pos < len(error.doc) else "the end of the file"
@@ -142,6 +144,7 @@ def _expanded(server: ServerConfig, folder: Path, expand: Callable[[str], str]) 
 
 
 def _add_secrets(server: ServerConfig, credentials: Credentials) -> None:
+    """Register whatever looks like a secret in a server's entry, so that it is redacted."""
     for name, value in server.headers.items():
         if name.lower() not in _PUBLIC_HEADERS:
             credentials.add(value)

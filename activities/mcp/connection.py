@@ -22,7 +22,7 @@ from dawam.session.errors import DawamError
 from dawam.session.text import one_line
 
 from .config import ServerConfig
-from .repair import STDIO_ENCODING, mend_response
+from .repair import STDIO_ENCODING, repair_response
 
 MAX_EVENT_BYTES = 64_000_000
 _PING_SECONDS = 5
@@ -30,7 +30,7 @@ _STDERR_BYTES = 65_536
 
 logger = logging.getLogger(__name__)
 
-# These log addresses and what servers say, credentials included. Their failures reach us as exceptions anyway.
+# These libraries log URLs and servers' replies, credentials included. Their failures reach us as exceptions anyway.
 for _logger in map(logging.getLogger, ("mcp.client", "httpx2")):
     _logger.setLevel(_logger.level or logging.CRITICAL)
 
@@ -40,7 +40,10 @@ class UnavailableError(DawamError):
 
 
 class Connection:
-    """Opens at once, in a task of its own, since the SDK must be left by the task that entered it. Never reopens."""
+    """Starts to open at once, and never reopens.
+
+    It lives in a task of its own, since the SDK's context managers must be exited by the task that entered them.
+    """
 
     def __init__(self, name: str, config: ServerConfig, credentials: Credentials, timeout: float) -> None:
         self.id = uuid.uuid4().hex
@@ -52,24 +55,25 @@ class Connection:
         self._client: Client | None = None
         self._failure = "the connection was closed"
         self._stderr = b""
-        self.refusal = ""
-        """The HTTP status of the last request, if it was an error, to end a message with."""
+        self.http_error = ""
+        """The HTTP status of the last request if that failed, as the suffix of an error message."""
         self._calls: dict[object, Callable[[str], None]] = {}
-        self._has_logged_noise = False
+        self._has_logged_stray_line = False
         self._retired = False
-        self._settled = asyncio.Event()
+        self._opened_or_failed = asyncio.Event()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
-        self.task = asyncio.create_task(self._hold(timeout))
+        self.task = asyncio.create_task(self._run(timeout))
 
     async def opened(self) -> Client:
-        await self._settled.wait()
+        """Wait until the connection is open. Raises UnavailableError."""
+        await self._opened_or_failed.wait()
         if self._client is None:
-            raise UnavailableError(self._failure + self.last_words())
+            raise UnavailableError(self._failure + self.failure_details())
         return self._client
 
     async def is_broken(self) -> bool:
-        """Asks the server. A call is never sent twice, so a dead connection must be found out before it is sent."""
-        if not self._settled.is_set():
+        """Ping the server. A call is never sent twice, so a dead connection must be found before the call is sent."""
+        if not self._opened_or_failed.is_set():
             return False
         if self._client is None:
             return True
@@ -80,12 +84,13 @@ class Connection:
         except RequestTimeoutError:
             return False  # Many servers do one thing at a time.
         except MCPError as error:
-            # Newer protocols have no ping. Any other refusal over HTTP is how a server says that it forgot us.
+            # Newer protocol versions have no ping. Over HTTP, any other error means that the server has forgotten our
+            # session.
             return bool(self._config.url) and error.code != types.METHOD_NOT_FOUND
         return False
 
     async def list_tools(self) -> list[Any]:
-        """Every page's tools as they were on the wire."""
+        """The tools of every page, exactly as the server sent them."""
         client = await self.opened()
         if client.server_capabilities.tools is None:
             return []
@@ -99,10 +104,12 @@ class Connection:
                 raise DawamError("its list of tools never ends")
             cursors.add(cursor)
 
-    async def call(self, tool: str, arguments: dict[str, Any], on_noise: Callable[[str], None]) -> types.CallToolResult:
-        """`on_noise` hears each line that is not MCP, if the server wrote it while it had only this call."""
+    async def call(
+        self, tool: str, arguments: dict[str, Any], on_stray_line: Callable[[str], None]
+    ) -> types.CallToolResult:
+        """`on_stray_line` gets each line that is not MCP, if the server wrote it while this was its only call."""
         client = await self.opened()
-        self._calls[key := object()] = on_noise
+        self._calls[key := object()] = on_stray_line
         try:
             return await client.call_tool(tool, arguments)
         finally:
@@ -117,17 +124,17 @@ class Connection:
             self.close()
 
     def close(self) -> None:
-        """Begin to close. `task` ends when the server's process has."""
+        """Begin to close. `task` ends once the server's process has exited."""
         self._scope.cancel()
 
-    def last_words(self) -> str:
-        """What the server last said of a failure outside the protocol, to end a message with."""
+    def failure_details(self) -> str:
+        """The end of the server's stderr, or else its last HTTP error, as the suffix of an error message."""
         if stderr := " ".join(self._credentials.redact(self._stderr.decode(errors="replace")).split()):
             return f". Its stderr ends: {stderr[-500:]}"
-        return self.refusal
+        return self.http_error
 
     def describe(self, error: BaseException) -> str:
-        """What the model and the log may learn of it. Other errors than these can quote a header's value."""
+        """Describe an error for the model and the log. An unknown kind gives only its type, as it may quote a header."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error.__cause__, httpx2.ConnectError):
@@ -137,26 +144,26 @@ class Connection:
             return type(error).__name__
         return one_line(self._credentials.redact(str(error)) or type(error).__name__, 500)
 
-    async def _hold(self, timeout: float) -> None:
+    async def _run(self, timeout: float) -> None:
         try:
             async with AsyncExitStack() as stack:
                 transport = await self._transport(stack)
                 client = Client(
-                    transport, middleware=[_keep_listing], message_handler=self._hear, validate_tool_results=False
+                    transport, middleware=[_keep_listing], message_handler=self._on_message, validate_tool_results=False
                 )
                 with self._scope:
                     async with client:
                         self._scope.deadline = float("inf")
                         self._client = client
-                        self._settled.set()
+                        self._opened_or_failed.set()
                         await anyio.sleep_forever()
-                if not self._settled.is_set():
+                if not self._opened_or_failed.is_set():
                     self._failure = f"it did not answer within {timeout:g} s"
         except Exception as error:
             self._failure = self.describe(error)
         finally:
             self._client = None
-            self._settled.set()
+            self._opened_or_failed.set()
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
         config = self._config
@@ -165,13 +172,14 @@ class Connection:
                 headers=config.headers,
                 timeout=httpx2.Timeout(30, read=None),  # A call may be silent for hours.
                 limits=httpx2.Limits(max_connections=None),
-                event_hooks={"response": [self._note_response, mend_response]},
+                event_hooks={"response": [self._note_response, repair_response]},
             )
             await stack.enter_async_context(http)
             return streamable_http_client(
                 config.url, http_client=http, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
             )
-        # What the worker passes on to commands is not meant for servers: they get a credential from the file alone.
+        # Credentials that the worker passes to commands are not meant for servers, which get them only from the MCP
+        # file.
         inherited = self._credentials.command_environment().items() & Credentials().command_environment().items()
         environment = dict(inherited) | config.env
         process = StdioServerParameters(
@@ -179,26 +187,26 @@ class Connection:
         )
         return stdio_client(process, stack.enter_context(self._stderr_pipe()))
 
-    async def _hear(self, message: object) -> None:
-        """The SDK hands over each line that it could not read, inside the error."""
+    async def _on_message(self, message: object) -> None:
+        """Report a line that is not MCP. The SDK passes such a line here inside a ValidationError."""
         if not isinstance(message, ValidationError) or not (line := str(message.errors()[0]["input"]).strip()):
             return
-        noise = one_line(mask_passwords(self._credentials.redact(line)), 200)
-        if not self._has_logged_noise:
-            self._has_logged_noise = True
-            logger.warning("MCP server %r wrote %r amid its messages. It should print to stderr", self._name, noise)
-        # Among several calls, it could be about that of another session.
+        stray = one_line(mask_passwords(self._credentials.redact(line)), 200)
+        if not self._has_logged_stray_line:
+            self._has_logged_stray_line = True
+            logger.warning("MCP server %r wrote %r amid its messages. It should print to stderr", self._name, stray)
+        # With several calls in flight, the line could be about another session's.
         if len(self._calls) == 1:
-            next(iter(self._calls.values()))(noise)
+            next(iter(self._calls.values()))(stray)
 
     async def _note_response(self, response: httpx2.Response) -> None:
         self.stateful |= "mcp-session-id" in response.headers
         if response.request.method == "POST":
-            self.refusal = f" (HTTP {response.status_code} {response.reason_phrase})" if response.is_error else ""
+            self.http_error = f" (HTTP {response.status_code} {response.reason_phrase})" if response.is_error else ""
 
     @contextmanager
     def _stderr_pipe(self) -> Iterator[TextIO]:
-        """Keeps the end of what is written to it. A server's chatter belongs in neither the terminal nor the log."""
+        """A pipe for the server's stderr. Only its end is kept, for errors, and nothing reaches the terminal."""
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
 
@@ -218,11 +226,14 @@ class Connection:
 
 
 async def _keep_listing(message: Any, call_next: Any) -> Any:
-    """The SDK refuses a whole page for one odd tool. Show it only the sound ones, and carry all past it in `_meta`."""
+    """Middleware that keeps one malformed tool from making the SDK refuse a whole page of tools.
+
+    The SDK is shown only the well-formed ones, and the full list is passed through it in `_meta`.
+    """
     result = await call_next(message)
     if message.method != "tools/list" or not isinstance(listed := result.get("tools"), list):
         return result
-    # It needs their properties, to copy some arguments into HTTP headers.
+    # The SDK needs their properties, to copy some arguments into HTTP headers.
     sound = [
         {"name": tool["name"], "inputSchema": {"type": "object", "properties": properties}}
         for tool in listed

@@ -55,13 +55,18 @@ def define_tools(server: str, listed: Sequence[Any]) -> tuple[list[ToolDefinitio
 
 
 def alias(server: str, tool: str) -> str:
-    """`mcp__SERVER__TOOL`. It depends on these two names alone, and one prefix covers all the tools of a server."""
+    """The model's name for a tool, `mcp__SERVER__TOOL`. It depends only on these names, and not on other tools.
+
+    All the tools of a server have the same prefix, so that one rule can cover them.
+    """
     prefix = f"mcp__{_fit(server, _MAX_SERVER_NAME, r'[^A-Za-z0-9_-]|_(?=_)|_$')}__"
     return prefix + _fit(tool, _MAX_NAME - len(prefix), r"[^A-Za-z0-9_-]")
 
 
 def _fit(name: str, room: int, forbidden: str) -> str:
-    """The name, or what is allowed of it and a hash. One that only looks hashed gets a hash too, to stay distinct."""
+    """The name if it is valid, or else its valid part and a hash. One that looks hashed is hashed too, to stay
+    distinct.
+    """
     allowed = re.sub(forbidden, "-", name)
     if allowed == name and len(name) <= room and not re.search(r"-[0-9a-f]{8}$", name):
         return name
@@ -69,7 +74,7 @@ def _fit(name: str, room: int, forbidden: str) -> str:
 
 
 def _adapt(schema: Any) -> tuple[Schema, list[str]]:
-    """A plain object schema of draft 2020-12, and the optional arguments that had to go."""
+    """The schema as a plain object of draft 2020-12, and the optional arguments that were dropped for their names."""
     if not isinstance(schema, dict):
         raise ValueError("its schema is not an object")
     if len(json.dumps(schema, allow_nan=False)) > MAX_SCHEMA_BYTES:
@@ -107,6 +112,7 @@ def _parts(schema: Any) -> Iterator[Schema]:
 
 
 def _modernize(part: Schema) -> None:
+    """Rewrite, in place, the keywords that older drafts and careless servers spell differently."""
     part.pop("$schema", None)
     if isinstance(part.get("items"), list):
         part["prefixItems"], part["items"] = part["items"], part.pop("additionalItems", {})
@@ -122,7 +128,7 @@ def _modernize(part: Schema) -> None:
 
 def _flatten(schema: Schema | bool, root: Schema, merged: Iterator[int]) -> Schema:
     """Merge a top-level reference or union, which providers refuse, into one object that allows at least as much."""
-    # A few references that each point twice to the next make more parts than could ever be merged.
+    # References that each point twice to the next one would make the number of parts grow exponentially.
     if next(merged) > _MAX_MERGED:
         raise ValueError(f"its schema combines over {_MAX_MERGED} parts at the top, or refers to itself there")
     if isinstance(schema, bool):

@@ -1,7 +1,7 @@
-"""Mending what a server sends, before the SDK reads it. Import this lazily: it loads the SDK's HTTP client.
+"""Repairing what a server sends before the SDK parses it. Import this lazily: it loads the SDK's HTTP client.
 
-The SDK drops a reply that shares its line with other output, and refuses one that has half of a surrogate pair, which
-JavaScript writes when it cuts a string inside an emoji. By then the call has run, so its result is worth saving.
+The SDK drops a reply that shares its line with other output. It also refuses a reply with half of a surrogate pair,
+which JavaScript writes when it cuts a string inside an emoji. By then the call has run, so its result is worth saving.
 """
 
 import codecs
@@ -14,16 +14,16 @@ from typing import Any
 import httpx2
 
 STDIO_ENCODING = "dawam_mcp"
-"""UTF-8, mended as it is decoded. An encoding is the SDK's only way in between a server's stdout and its parser."""
+"""UTF-8, repaired as it is decoded. The encoding is the only hook between a server's stdout and the SDK's parser."""
 
-# An escaped backslash and a whole pair are matched too, so that neither is taken for the start of a half.
+# An escaped backslash and a whole pair are matched too, so that neither is mistaken for a lone surrogate.
 _SURROGATE = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _OBJECT_START = re.compile(r'\{\s*"(?:jsonrpc|id|result|error)"')
 _MOST_TRIES = 20
 
 
 class _Lines:
-    """Gives whole lines, in which U+FFFD stands for each half of a surrogate pair."""
+    """Buffers chunks into whole lines, and replaces each lone surrogate with U+FFFD."""
 
     def __init__(self) -> None:
         self._pending: list[bytes] = []
@@ -48,7 +48,7 @@ class _StdoutDecoder(codecs.IncrementalDecoder):
 
 
 def _set_apart(line: str) -> str:
-    """Give a reply a line of its own. A request stays where it is, since a server may only be logging one of ours."""
+    """Move a reply to a line of its own. A request is left alone, since the server may only be logging one of ours."""
     end = 0
     for match in islice(_OBJECT_START.finditer(line), _MOST_TRIES):
         if (start := match.start()) < end:
@@ -62,7 +62,7 @@ def _set_apart(line: str) -> str:
     return line
 
 
-class _MendedBody(httpx2.AsyncByteStream):
+class _RepairedBody(httpx2.AsyncByteStream):
     def __init__(self, original: httpx2.Response) -> None:
         self._original = original
 
@@ -76,12 +76,12 @@ class _MendedBody(httpx2.AsyncByteStream):
         await self._original.aclose()
 
 
-async def mend_response(response: httpx2.Response) -> None:
-    """A hook of the HTTP client. The copy undoes any compression, so the response itself must not."""
+async def repair_response(response: httpx2.Response) -> None:
+    """A response hook for the HTTP client. The copy decompresses the body, so the response must not do so again."""
     copy = httpx2.Response(
         response.status_code, headers=response.headers.copy(), stream=response.stream, request=response.request
     )
-    response.stream = _MendedBody(copy)
+    response.stream = _RepairedBody(copy)
     response.headers.pop("content-encoding", None)
 
 

@@ -28,7 +28,7 @@ async def to_outcome(result: types.CallToolResult, tool: str, store: BlobStore, 
         try:
             prepared = await asyncio.to_thread(_prepare, encoded)
             blob = await put_blob(store, prepared.data, blob_folder(session))
-        except (DawamError, ValueError, OSError) as error:  # The call has had its effect, so the rest still counts.
+        except (DawamError, ValueError, OSError) as error:  # The call has run, so keep the rest.
             return f"[An image is left out: {error}]"
         name = f"image {len(images) + 1} from {tool}"
         images.append(Image(blob=blob, media_type=prepared.media_type, size=len(prepared.data), name=name))
@@ -59,13 +59,13 @@ async def to_outcome(result: types.CallToolResult, tool: str, store: BlobStore, 
 
 
 def _is_repeated(result: types.CallToolResult) -> bool:
-    """Whether the content already holds the structured data. The protocol advises that, but many servers summarize."""
+    """Whether the text already holds the structured data. The protocol advises that, but many servers summarize."""
     data = result.structured_content
     texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
     values = [_value_of(text) for text in texts]
     if data in values:
         return True
-    # Servers wrap what is not an object under one of these keys, which add nothing to it.
+    # Servers wrap a value that is not an object under one of these keys, which adds no information.
     if texts and isinstance(data, dict) and list(data) in (["result"], ["content"]):
         return next(iter(data.values())) in (*texts, *values, texts, values)
     return False

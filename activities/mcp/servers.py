@@ -1,4 +1,13 @@
-"""The MCP servers of a worker: their tools, and the executor of calls to them."""
+"""A worker's MCP servers: listing their tools, and executing calls to them.
+
+All of a worker's sessions share one connection to each server, which is opened on first use. A call may have side
+effects, so it is never sent twice. Instead, an open connection is pinged before each use, and replaced if it is dead.
+If the connection is lost or the time runs out after a call was sent, the outcome is `lost`.
+
+A server may keep state, such as an open browser page, that ends with its connection. The model has to be told when that
+happens. So a marker file in the session's folder of claims holds the id of the connection that the session last used.
+It outlives the worker. A call that finds another id there gets a note that the server was restarted.
+"""
 
 import asyncio
 import hashlib
@@ -34,16 +43,16 @@ MAX_INSTRUCTION_CHARACTERS = 10_000
 
 @dataclass(frozen=True)
 class ToolListing:
-    """What some servers offer now, and warnings about what is left out."""
+    """The tools that some servers offer now, and warnings about what was left out."""
 
     tools: tuple[ToolDefinition, ...] = ()
     instructions: Mapping[str, str] = field(default_factory=dict)
-    """On the use of a server's tools, by its name."""
+    """By server name: its instructions for using its tools."""
     warnings: tuple[str, ...] = ()
 
 
 class McpServers:
-    """Connects on first use. All the sessions of a worker share one connection to each server."""
+    """The executor of all MCP calls."""
 
     type = MCP
     versions = (1,)
@@ -61,9 +70,10 @@ class McpServers:
         if importlib.util.find_spec("mcp") is None:
             raise UsageError("MCP servers need the mcp extra. In a clone of Dawam, run: pip install '.[mcp]'")
         self._source = path.expanduser() if path else "the editor"
-        configs, warnings = read_config(path.expanduser(), credentials, workspace) if path else ({}, [])
-        more, more_warnings = read_given(given, credentials)
-        self._configs, self._warnings = more | configs, warnings + more_warnings
+        from_file, file_warnings = read_config(path.expanduser(), credentials, workspace) if path else ({}, [])
+        from_editor, editor_warnings = read_given(given, credentials)
+        self._configs = from_editor | from_file
+        self._warnings = file_warnings + editor_warnings
         self._store = store
         self._credentials = credentials
         self._folder = folder
@@ -71,13 +81,13 @@ class McpServers:
         self._current: dict[str, Connection] = {}
         self._unclosed: set[Connection] = set()
 
-    async def offer(self) -> ToolListing:
+    async def list_tools(self) -> ToolListing:
         await _import_sdk()
-        offers = await asyncio.gather(*map(self._list, sorted(self._configs)))
-        warnings = self._warnings + [warning for one in offers for warning in one.warnings]
+        listings = await asyncio.gather(*map(self._list, sorted(self._configs)))
+        warnings = self._warnings + [warning for one in listings for warning in one.warnings]
         return ToolListing(
-            tuple(definition for one in offers for definition in one.tools),
-            {clean(server): text for one in offers for server, text in one.instructions.items()},
+            tuple(definition for one in listings for definition in one.tools),
+            {clean(server): text for one in listings for server, text in one.instructions.items()},
             tuple(clean(mask_passwords(self._credentials.redact(warning))) for warning in warnings),
         )
 
@@ -102,7 +112,7 @@ class McpServers:
         from .connection import Connection
 
         known = self._current.get(server)
-        # Another call may replace it while we ask.
+        # Another call may replace the connection during the ping.
         if known is None or (await known.is_broken() and self._current[server] is known):
             if known:
                 known.retire()
@@ -119,14 +129,14 @@ class McpServers:
             client = await connection.opened()
             async with asyncio.timeout(CONNECT_SECONDS):
                 listed = await connection.list_tools()
-            return await asyncio.to_thread(self._offer_of, server, listed, client.instructions or "")
+            return await asyncio.to_thread(self._listing_of, server, listed, client.instructions or "")
         except TimeoutError:
             problem = f"it did not list its tools within {CONNECT_SECONDS:g} s"
         except Exception as error:
             problem = connection.describe(error)
         return ToolListing(warnings=(f"MCP server {server!r} is left out: {problem}",))
 
-    def _offer_of(self, server: str, listed: list[Any], instructions: str) -> ToolListing:
+    def _listing_of(self, server: str, listed: list[Any], instructions: str) -> ToolListing:
         from .definitions import define_tools
 
         tools, warnings = define_tools(server, self._credentials.redact(listed))
@@ -138,23 +148,23 @@ class McpServers:
         return ToolListing(tuple(tools), {server: text[:MAX_INSTRUCTION_CHARACTERS]} if text else {}, tuple(warnings))
 
     async def _call(self, connection: "Connection", call: McpCall, session: str) -> Outcome:
+        """Send a call, and add notes to its outcome about stray output and a restarted server."""
         await connection.opened()
-        # Names the connection whose state the session's model believes in. It outlives the worker.
         marker = self._folder / session_key(session) / f"mcp-{hashlib.sha256(call.server.encode()).hexdigest()[:16]}"
         if connection.stateful and not marker.exists():
             await asyncio.to_thread(write_atomically, marker, connection.id.encode())
-        noise = deque[str](maxlen=1)
-        outcome = await self._send(connection, call, session, noise.append)
-        if noise:
-            outcome = _with_notice(outcome, f"MCP server {call.server!r} also printed {noise[0]!r}, which is not MCP.")
+        stray = deque[str](maxlen=1)
+        outcome = await self._send(connection, call, session, stray.append)
+        if stray:
+            outcome = _with_note(outcome, f"MCP server {call.server!r} also printed {stray[0]!r}, which is not MCP.")
         if outcome.state == "lost" or not connection.stateful or marker.read_text() == connection.id:
             return outcome
         await asyncio.to_thread(write_atomically, marker, connection.id.encode())
         restarted = f"MCP server {call.server!r} was restarted before this call"
-        return _with_notice(outcome, f"{restarted}. Its state from earlier calls was reset.")
+        return _with_note(outcome, f"{restarted}. Its state from earlier calls was reset.")
 
     async def _send(
-        self, connection: "Connection", call: McpCall, session: str, on_noise: Callable[[str], None]
+        self, connection: "Connection", call: McpCall, session: str, on_stray_line: Callable[[str], None]
     ) -> Outcome:
         from mcp import MCPError
         from mcp.shared.exceptions import ConnectionClosedError
@@ -163,26 +173,28 @@ class McpServers:
 
         try:
             async with asyncio.timeout(self._timeout):
-                result = await connection.call(call.tool, call.arguments, on_noise)
+                result = await connection.call(call.tool, call.arguments, on_stray_line)
         except TimeoutError:
             limit = f"{self._timeout:g} s (the worker's DAWAM_MCP_TIMEOUT)"
             cause = f"MCP server {call.server!r} gave no result within {limit}, and was told to cancel the call"
         except ConnectionClosedError:
             cause = f"The connection to MCP server {call.server!r} was lost during the call"
         except MCPError as error:
-            return Outcome(state="failed", error=f"MCP server {call.server!r} answered: {error}{connection.refusal}")
+            return Outcome(state="failed", error=f"MCP server {call.server!r} answered: {error}{connection.http_error}")
         except ValidationError as error:
             return Outcome(state="failed", error=f"The call ran, but its result is not valid MCP: {explain(error)}")
         else:
             return await to_outcome(result, call.tool, self._store, session)
-        return Outcome(state="lost", error=f"{cause}, which may or may not have taken effect{connection.last_words()}")
+        return Outcome(
+            state="lost", error=f"{cause}, which may or may not have taken effect{connection.failure_details()}"
+        )
 
 
-def _with_notice(outcome: Outcome, notice: str) -> Outcome:
+def _with_note(outcome: Outcome, note: str) -> Outcome:
     name = "error" if outcome.error else "output"
-    return outcome.model_copy(update={name: f"[{notice}]\n{getattr(outcome, name)}"})
+    return outcome.model_copy(update={name: f"[{note}]\n{getattr(outcome, name)}"})
 
 
 async def _import_sdk() -> None:
-    """In a thread, since it takes long enough to make other operations miss their heartbeats."""
+    """Import in a thread, since it takes long enough to make other operations miss their heartbeats."""
     await asyncio.to_thread(importlib.import_module, ".connection", __package__)

@@ -1,4 +1,4 @@
-"""The `${...}` of an MCP file: variables of the worker's environment, and those that editors define."""
+"""Expanding `${...}` in an MCP file, from the worker's environment and the variables that editors define."""
 
 import os
 import re
@@ -18,11 +18,11 @@ _EDITOR_FOLDERS = (".vscode", ".cursor")
 class Variables:
     file: Path
     workspace: Path
-    """The worker's."""
+    """The worker's workspace."""
     inputs: Any
-    """The file's `inputs`, as it has them: the values for which an editor would ask."""
-    note: Callable[[str, str, bool], None]
-    """Hears the name and value of each that is used, and whether the file calls it a password."""
+    """The file's `inputs`, not validated. They declare the values that an editor would ask its user for."""
+    on_use: Callable[[str, str, bool], None]
+    """Called with the name and value of each variable that is used, and whether the file calls it a password."""
 
     def expand(self, text: str) -> str:
         """Raises ValueError for a variable that has no value."""
@@ -35,7 +35,7 @@ class Variables:
         if default is not None:
             value = value or default
         if isinstance(value, str):
-            self.note(variable, value, bool(declared.get("password")))
+            self.on_use(variable, value, bool(declared.get("password")))
             return value
         if name.startswith("input:"):
             raise ValueError(f"an editor would ask for ${{{name}}}, and a worker cannot. Set {variable} on the worker")
@@ -49,7 +49,7 @@ class Variables:
 
     def _predefined(self) -> dict[str, str]:
         above = self.file.parent.parent
-        # An editor's file in home serves every project, so it does not say which one is meant.
+        # An editor's file in the home folder serves every project, so its place does not identify one.
         is_of_a_project = self.file.parent.name in _EDITOR_FOLDERS and above != Path.home()
         project = above if is_of_a_project else self.workspace
         return {

@@ -1,4 +1,4 @@
-"""The seams of running operations: the manager, and the executor of each type."""
+"""The interfaces for running operations: the operation manager, the executor of one type, and the tool's context."""
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ ContextT = TypeVar("ContextT", default=JsonValue)
 
 @dataclass(frozen=True, slots=True)
 class ToolContext(Generic[ContextT]):
-    """What a tool learns of its call besides the arguments. The model can neither see nor set it.
+    """What a tool is told about its call, besides the arguments. The model can neither see nor set it.
 
     Annotate a function's parameter as `ToolContext[Tenant]` to have `context` validated as that type.
     """
@@ -29,20 +29,21 @@ class ToolContext(Generic[ContextT]):
     context: ContextT
     """The session's `context` setting."""
     call_id: str = field(default="", compare=False)
-    """What `Client.complete` and the other controls know the call by."""
+    """The id by which `Client.complete` and the other controls refer to the call."""
     input_id: str = field(default="", compare=False)
     """The latest input that the model had seen when it made the call."""
     confined: bool = field(default=False, kw_only=True, compare=False)
     """The session has no shell, so the built-in tools read only its workspace."""
     root: str | None = field(default=None, kw_only=True, compare=False)
+    """For a subagent: the root session of its tree, whose sandbox it shares."""
     confinement: Confinement | None = field(default=None, kw_only=True, compare=False)
-    """These two tell the built-in tools which sandbox to keep to. See `Assignment`."""
+    """Whether the built-in tools use the sandbox for this call."""
     files: FilesRead | None = field(default=None, kw_only=True, compare=False)
     """For the built-in tools that change a file: what the model had read when it made the call."""
 
 
 ErrorHook = Callable[[BaseException, ToolContext], Awaitable[str | None] | str | None]
-"""Is told of a tool's bug. Text that it returns goes to the model in place of the exception's type."""
+"""Called with a tool's unexpected exception. Text that it returns goes to the model in place of the type's name."""
 
 
 class Executor(Protocol):
@@ -59,10 +60,10 @@ class Executor(Protocol):
 
 
 class OperationManager(Protocol):
-    """Runs committed operations. Either method may be called many times for one operation, in any process."""
+    """Runs recorded operations. Either method may be called many times for one operation, in any process."""
 
     async def watch(self, assignment: Assignment) -> Outcome:
         """Start the operation unless it has ever started, and wait for its end. Cancelling this leaves it running."""
 
     async def cancel(self, assignment: Assignment) -> Outcome:
-        """End the operation, or see that it never starts. One that has ended keeps its outcome."""
+        """End the operation, or make sure that it never starts. One that has already ended keeps its outcome."""

@@ -1,16 +1,26 @@
-"""An operation's record on disk, which every process on that disk agrees on.
+"""An operation's claim: the record on disk that makes it start at most once.
+
+Temporal may run the activity for one operation many times, and in several processes at once. All of them share the
+host's disk, so that is where they agree. A process locks the claim file, writes to it, waits until the write is
+durable, and only then starts the work. It stores the outcome before it releases the lock. So the next process can tell
+what has happened:
 
     lock          claim file    meaning
-    held          any           it is running, or another process is looking
-    free          empty         it has never started
-    free          written       it started, and whatever ran it has ended or died
+    held          any           it is running, or another process is checking it
+    free          empty         it has never started, unless it has a tombstone (see tombstones.py)
+    free          written       it started, and the process that ran it has finished or died
 
-The lock is flock(2): the kernel frees it when its last holder dies, and a child process can inherit it. A claim that
-is no longer needed is deleted, and a ledger then says that its operation is spent: see claims.py.
+A written claim with no outcome means that the work may or may not have taken effect. It is reported as `lost`, and runs
+again only if it is `retry_safe`.
+
+The lock is flock(2), for two reasons. The kernel frees it when its last holder dies. And it can be passed to another
+process, which is how a command's supervisor keeps it after the worker has gone.
+
+Each session has a folder of claims. Beside `ID.claim` there may be `ID.outcome`, `ID.cancel`, which asks whichever
+process runs the operation to stop, and the files of a command (see `activities/tools/bash/`).
 """
 
 import asyncio
-import hashlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +30,7 @@ from dawam.session.calls.operations import Assignment, Outcome
 from dawam.store.blobs.disk import read_if_present, sync, write_atomically
 from dawam.store.locks import try_lock
 
+from . import tombstones
 from .base import Executor, ToolContext
 
 LOST = (
@@ -27,15 +38,12 @@ LOST = (
     "It may have taken effect in whole, in part or not at all, and it was not run again."
 )
 NEVER_STARTED = "Cancelled before it started."
-LEDGER = "spent"
-
-
-def ledger_entry(folder: Path, operation_id: str) -> bytes:
-    return hashlib.sha256(f"{folder.name}/{operation_id}".encode()).digest()[:8]
+COMMAND_FILES = ("report", "latest", "seen", "early", "tty", "keys", "sandboxed")
+"""The suffixes of the files that a command may have beside its claim. Cleanup deletes them with it."""
 
 
 def output_folder(folder: Path) -> Path:
-    """A folder of its own, which a sandbox can show without the claims."""
+    """Outputs have a folder of their own, so that a sandbox can mount them without exposing the claims."""
     return folder / "output"
 
 
@@ -59,7 +67,7 @@ class Claim:
         return try_lock(self.descriptor)
 
     def close(self) -> None:
-        # LOCK_UN would also take the lock from a child that has inherited it.
+        # Only close it. LOCK_UN would also release the lock of a process that has inherited it.
         os.close(self.descriptor)
 
     @property
@@ -67,13 +75,12 @@ class Claim:
         return os.fstat(self.descriptor).st_size > 0
 
     @property
-    def spent(self) -> bool:
-        """Whether an earlier claim of this operation was deleted, so that it must never start."""
-        entry = ledger_entry(self.folder, self.operation_id)
-        return any(entry in (read_if_present(folder / LEDGER) or b"") for folder in (self.folder, self.folder.parent))
+    def has_tombstone(self) -> bool:
+        """Whether an earlier claim of this operation was deleted. If so, the operation must never start."""
+        return tombstones.exists(self.folder, self.operation_id)
 
     async def mark_started(self) -> None:
-        """Returns once a power cut cannot undo it. If it raises, the operation is as it was."""
+        """Returns once the mark would survive a power cut. If this raises, the claim is unchanged."""
         if self.started:
             return
         try:
@@ -84,10 +91,10 @@ class Claim:
             raise
 
     def unmark_started(self) -> None:
-        """For a holder that gives up before anything has run."""
+        """Undo `mark_started`. This is safe only while nothing has run."""
         os.ftruncate(self.descriptor, 0)
 
-    async def stored(self) -> Outcome | None:
+    async def stored_outcome(self) -> Outcome | None:
         path = self.path("outcome")
         if not path.exists():
             return None
@@ -99,29 +106,35 @@ class Claim:
 
 @dataclass(frozen=True, slots=True)
 class ClaimedContext(ToolContext):
+    """The context of a `DetachedExecutor`."""
+
     claim: Claim = field(kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
 class SubjectContext(ToolContext):
-    """For an operation that is about another, whose claim is in this folder."""
+    """The context of an operation that acts on another one, as BashOutput reads from a Bash command."""
 
     folder: Path = field(kw_only=True)
     subject: str = field(kw_only=True)
+    """The id of the other operation, whose claim is in `folder`."""
 
 
 @runtime_checkable
 class DetachedExecutor(Executor, Protocol):
-    """Works in a process that outlives the worker.
+    """An executor that does its work in a process that outlives the worker.
 
-    `run` gets a ClaimedContext. The process inherits the claim's lock, and obeys its cancel marker by itself.
+    `run` gets a ClaimedContext. The process inherits the claim's lock, and checks the cancel marker itself.
     """
 
     def recover(self, claim: Claim) -> Outcome:
-        """The outcome, from the files of a process that has let go of the lock."""
+        """Read the outcome from the files that the process left, once it has released the lock."""
 
     async def early_outcome(self, assignment: Assignment, claim: Claim) -> Outcome | None:
-        """Wait for an outcome with `runs_on`. None says that there is only the last one. It must not use the lock."""
+        """Wait for an outcome with `runs_on`, which answers the call while its work continues.
+
+        Returns None if the operation has only its final outcome. This must not use the claim's lock.
+        """
 
 
 def _read_outcome(path: Path) -> Outcome | None:

@@ -1,4 +1,8 @@
-"""The activities of the worker that holds a workspace."""
+"""The activities that need the workspace's disk: inspecting it, previewing a change, and running an operation.
+
+Several hosts may poll one task queue, but an operation's files and claim are on just one. So each request names its
+host, and any other that receives it returns None.
+"""
 
 import asyncio
 import os
@@ -12,7 +16,7 @@ from dawam.activities.credentials import Credentials
 from dawam.activities.heartbeat import handover, heartbeating, slow_interval
 from dawam.activities.mcp.servers import McpServers, ToolListing
 from dawam.activities.names import check_name
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.start_time import StartTime
 from dawam.activities.tools.files.access import FileScope
 from dawam.activities.tools.files.preview import preview
@@ -29,7 +33,7 @@ from dawam.workflows.payloads import Activity, InspectWorkspace, OperationReques
 
 from .base import OperationManager
 from .claim import NEVER_STARTED
-from .live_output import showing
+from .live_output import sending_live_output
 from .manager import LocalManager
 
 _MAY_NOT_LEAVE = Outcome(
@@ -39,20 +43,20 @@ _MAY_NOT_LEAVE = Outcome(
 
 @activity.defn(name=Activity.OPERATE)
 async def no_host(_: OperationRequest) -> None:
-    """A worker that holds no workspace is no operation's host."""
+    """`Operate` on a worker that holds no workspace. Every operation belongs to another host."""
 
 
 def host_marker_key(host: str) -> str:
-    """The key by which a host shows that it uses this blob store."""
+    """The key that a host writes to show that it uses this blob store."""
     return f"hosts/{host}"
 
 
-def _detour(path: str, workspace: Path) -> str | None:
-    """What to say of a path that a symbolic link leads elsewhere."""
+def _symlink_problem(path: str, workspace: Path) -> str | None:
+    """What to tell the model if a symbolic link redirects this path. None if none does."""
     real = Path(os.path.realpath(workspace / path))
     if real == Path(os.path.normpath(workspace / path)):
         return None
-    # Where a link leads outside the workspace may be more than this session is to know.
+    # The session may have no right to know where a link leads outside the workspace.
     where = f"to {real.relative_to(workspace)}" if real.is_relative_to(workspace) else "out of the workspace"
     return clean(f"a symbolic link leads this path {where}. Rules on paths apply here, so give the file's real path.")
 
@@ -72,7 +76,11 @@ class Host:
         *,
         is_shared: bool,
     ) -> None:
-        """A shared worker never looks above a session's workspace. One of `run` or `chat` does, in a repository."""
+        """`manager` runs the operations. It is `local`, or the application's own, which may delegate to `local`.
+
+        A shared worker never reads above a session's workspace. The worker of `run` or `chat` does, up to the top of
+        the repository.
+        """
         self._is_shared = is_shared
         self._bell = bell
         self.id = id
@@ -83,7 +91,7 @@ class Host:
         self._servers = servers
         self._credentials = credentials
         self._store = store
-        self._start = StartTime()
+        self._start_time = StartTime()
 
     @activity.defn(name=Activity.LOCATE)
     async def locate(self, _: None) -> str:
@@ -96,12 +104,13 @@ class Host:
             return await self.inspect_directly(inspection)
 
     async def inspect_directly(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
+        """Inspect the workspace without scheduling an activity, for code that already runs on this host."""
         try:
             workspace = self._workspace(inspection.workspace or "", may_lack_own_folder=bool(inspection.confined))
             workspace_info = await asyncio.to_thread(
                 inspect_workspace, inspection, self.id, workspace, self._sandboxes, looks_above=not self._is_shared
             )
-            offer = await self._servers.offer() if self._servers else ToolListing()
+            mcp = await self._servers.list_tools() if self._servers else ToolListing()
         except UsageError as error:
             return Failure(message=clean(str(error)))
         # Only prose is redacted. A weak password such as `postgres` may also be part of a path or a name.
@@ -115,15 +124,15 @@ class Host:
         skills = tuple(
             skill.model_copy(update={"description": redact(skill.description)}) for skill in workspace_info.skills
         )
-        warnings = [*workspace_info.warnings, *offer.warnings, *map(clean, self._credentials.warnings())]
+        warnings = [*workspace_info.warnings, *mcp.warnings, *map(clean, self._credentials.warnings())]
         return workspace_info.model_copy(
             update={
                 "instructions": redact(workspace_info.instructions),
                 "host_description": redact(workspace_info.host_description),
                 "skills": skills,
                 "agents": agents,
-                "tools": offer.tools,
-                "server_instructions": dict(offer.instructions) or None,
+                "tools": mcp.tools,
+                "server_instructions": dict(mcp.instructions) or None,
                 "warnings": tuple(redact(warnings)),
             }
         )
@@ -134,7 +143,7 @@ class Host:
             assignment = await self._assignment(request)
             workspace = Path(assignment.workspace)
             sandbox = self._sandboxes.open(workspace, assignment.session, assignment.confinement, assignment.root)
-            # Whoever may read the session sees the diff, and on a shared worker that may be a customer.
+            # Anyone who may read the session sees the diff, and on a shared worker that may be a customer.
             scope = FileScope(sandbox, confined=self._is_shared or bool(assignment.confined))
             try:
                 self._workspace(assignment.workspace)
@@ -145,13 +154,13 @@ class Host:
 
     @activity.defn(name=Activity.OPERATE)
     async def operate(self, request: OperationRequest) -> Outcome | None:
-        """Watch or cancel an operation. None means that it belongs to another host."""
+        """Await an operation, starting it if it never has started, or cancel it. None if it belongs to another host."""
         if request.host != self.id:
             return None
         if activity.is_worker_shutdown():
             raise handover()
         assignment = await self._assignment(request)
-        # A cancel comes as an order of its own, so a watch need not heartbeat to hear of it.
+        # A cancel arrives as a separate request, so this activity needs no fast heartbeats to learn of one.
         with self._heartbeating(assignment):
             if request.cancel:
                 return await self._manager.cancel(assignment)
@@ -161,59 +170,61 @@ class Host:
                 return Outcome(state="failed", error=str(error))
             refusal = self._refusal(request, assignment)
             if self._local.has_started(assignment):
-                return await self._watch(without_restart(assignment) if refusal else assignment)
+                return await self._await_outcome(without_restart(assignment) if refusal else assignment)
             info = activity.info()
-            if self._start.found_waiting(info.scheduled_time, info.started_time):
-                # The rules may have been tightened while no worker ran, so have the workflow make a new order.
+            if self._start_time.found_waiting(info.scheduled_time, info.started_time):
+                # The rules may have been tightened while no worker ran, so make the workflow send a fresh request.
                 raise handover()
             if refusal:
+                # Cancelling settles the claim, so no other attempt can start it. One may just have done so.
                 outcome = await self._manager.cancel(assignment)
                 return refusal if outcome.error == NEVER_STARTED else outcome
-            return await self._watch(assignment)
+            return await self._await_outcome(assignment)
 
     def _heartbeating(self, assignment: Assignment) -> AbstractContextManager[object]:
         if assignment.operation.type != BASH:
             return heartbeating(slow_interval)
-        return showing(assignment, self._local.output_buffer(assignment), self._credentials, self._bell)
+        return sending_live_output(assignment, self._local.output_buffer(assignment), self._credentials, self._bell)
 
     async def _assignment(self, request: OperationRequest) -> Assignment:
-        """With its session, and with the stricter of the sandbox that the order needs and this host's own."""
-        assignment, confinement = (
-            request.assignment,
-            self._sandboxes.confinement(request.sandbox, strict=bool(request.strict)),
-        )
+        """The request's assignment, with its session and the stricter of the requested sandbox and this host's own."""
+        assignment = request.assignment
+        confinement = self._sandboxes.confinement(request.sandbox, strict=bool(request.strict))
         if request.may_leave and not confinement.is_strict:
-            # A call that has not asked to leave does so only if there is still no sandbox to be had.
+            # A call that did not ask to leave the sandbox does so only if the sandbox is still unavailable.
             problem = await asyncio.to_thread(self._sandboxes.problem, Path(assignment.workspace))
             if assignment.operation.unsandboxed or problem:
                 confinement = Confinement(isolation="none")
         return assignment.model_copy(update={"session": activity.info().workflow_id, "confinement": confinement})
 
     def _refusal(self, request: OperationRequest, assignment: Assignment) -> Outcome | None:
-        """Why the operation may not start here."""
+        """The outcome to report if the operation may not start here."""
         if request.withhold:
             return WITHHELD
         if assignment.operation.unsandboxed and assignment.confinement and assignment.confinement.isolation != "none":
             return _MAY_NOT_LEAVE
-        if request.judged_path and (problem := _detour(request.judged_path, Path(request.assignment.workspace))):
+        if request.judged_path and (
+            problem := _symlink_problem(request.judged_path, Path(request.assignment.workspace))
+        ):
             return Outcome(state="failed", error=f"Not run: {problem}")
         return None
 
-    async def _watch(self, assignment: Assignment) -> Outcome:
-        watch = asyncio.ensure_future(self._manager.watch(assignment))
+    async def _await_outcome(self, assignment: Assignment) -> Outcome:
+        outcome = asyncio.ensure_future(self._manager.watch(assignment))
         shutdown = asyncio.ensure_future(activity.wait_for_worker_shutdown())
         try:
-            # What would die with this process is given the time to end. The rest is left to the next worker.
-            ends = [watch, shutdown] if self._local.outlives_worker(assignment.operation) else [watch]
+            # On shutdown, a command is left to the next worker. Work that would die with this process may finish first.
+            ends = [outcome, shutdown] if self._local.outlives_worker(assignment.operation) else [outcome]
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-            if not watch.done():
+            if not outcome.done():
                 raise handover()
-            return watch.result()
+            return outcome.result()
         finally:
-            watch.cancel()
+            outcome.cancel()
             shutdown.cancel()
 
     def _workspace(self, path: str, *, must_exist: bool = True, may_lack_own_folder: bool = False) -> Path:
+        """The real path of a session's workspace. Creates it if it is a session's own folder. Raises UsageError."""
         try:
             workspace = (self._root / path).resolve()
             missing = must_exist and not workspace.is_dir()
@@ -226,7 +237,7 @@ class Host:
             try:
                 make_own_folder(workspace)
             except OSError as error:
-                # A worker that has only its own tools may run in a folder that it cannot write to.
+                # A worker with only the application's tools may run in a folder that it cannot write to.
                 if not may_lack_own_folder:
                     raise UsageError(f"cannot make the session's folder {workspace}: {error.strerror}") from None
         elif missing:

@@ -1,4 +1,4 @@
-"""Showing watchers the latest lines of a running command. They ride on its heartbeats, and stay out of history."""
+"""Live output: the latest lines of a running command, sent in its activity's heartbeats and kept out of history."""
 
 import asyncio
 from collections.abc import Iterator
@@ -15,15 +15,15 @@ _INTERVAL = 0.4
 
 
 @contextmanager
-def showing(
+def sending_live_output(
     assignment: Assignment, output_buffer: OutputBuffer, credentials: Credentials, bell: Bell
 ) -> Iterator[None]:
-    """Heartbeat slowly, and at once if there is new output while someone watches."""
+    """Heartbeat slowly, and at once whenever there is new output while someone is watching the session."""
 
     def lines() -> LatestLines:
         return LatestLines(operation=assignment.operation.id, text=credentials.redact(output_buffer.latest_lines()))
 
-    async def keep_up() -> None:
+    async def send_new_output() -> None:
         shown = 0
         while True:
             await asyncio.sleep(_INTERVAL)
@@ -33,7 +33,7 @@ def showing(
                 beat()
 
     with heartbeating(slow_interval, lines) as beat:
-        task = asyncio.create_task(keep_up())
+        task = asyncio.create_task(send_new_output())
         try:
             yield
         finally:

@@ -1,7 +1,16 @@
-"""The local operation manager.
+"""The local operation manager, which runs operations on this host, each at most once.
 
-Watchers come and go: each rollover cancels them, and a retry may land in another process. So an operation is a
-background task of the manager under a claim on disk (see claim.py), and a watcher only attaches to it.
+The activity that awaits an operation is short-lived: each rollover cancels it, and its retry may land in another
+process. So the activity does not run the operation. It only attaches to a background task, of which the manager keeps
+one for each operation. That task does the following:
+
+1. It waits until it holds the claim's lock, or another process has stored an outcome. See claim.py.
+2. If the operation has started before, it recovers the outcome, or reports it as lost.
+3. Otherwise it marks the claim as started, and runs the executor.
+4. It stores the outcome, and then releases the lock.
+
+A cancel takes the same path, after it has created the claim's cancel marker. So an operation that is cancelled before
+it starts gets an outcome too, and can never start later.
 """
 
 import asyncio
@@ -32,19 +41,22 @@ from .sanitizing import fit_for_history, log_bug
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0
+"""How long a cancelled executor has to stop."""
 _ROOM_SECONDS = 2.0
-_SPENT = "Outcome unknown: this call has ended, and its host no longer keeps the result. It was not run again."
+_NO_LONGER_KEPT = "Outcome unknown: this call has ended, and its host no longer keeps the result. It was not run again."
 _FILE_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class _Job:
+class _OperationTask:
+    """The background task that settles one operation in this process."""
+
     task: asyncio.Task[Outcome]
     claim: Claim
-    woken: asyncio.Future[None]
-    """Spares a cancel from this process the wait for the next poll."""
+    cancel_requested: asyncio.Future[None]
+    """Set by a cancel in this process, so that the task need not wait for its next poll of the cancel marker."""
 
 
 class LocalManager:
@@ -56,7 +68,7 @@ class LocalManager:
         on_outcome: Callable[[str], None] = lambda _: None,
         on_error: ErrorHook | None = None,
     ) -> None:
-        """`on_outcome` is told the session of each operation that ends."""
+        """`on_outcome` is called with the session of each operation that ends."""
         self._on_outcome = on_outcome
         self._on_error = on_error
         self._folder = folder.absolute()
@@ -64,7 +76,7 @@ class LocalManager:
         self._detached = {name: one for name, one in self._executors.items() if isinstance(one, DetachedExecutor)}
         self._credentials = credentials
         self._spans = Spans(credentials)
-        self._jobs: dict[tuple[str, str], _Job] = {}
+        self._tasks: dict[tuple[str, str], _OperationTask] = {}
         self._closed = False
 
     def outlives_worker(self, operation: Operation) -> bool:
@@ -74,7 +86,7 @@ class LocalManager:
         if not _FILE_NAME.fullmatch(assignment.operation.id):
             return False
         with closing(self._claim(assignment)) as claim:
-            return claim.started or claim.spent
+            return claim.started or claim.has_tombstone
 
     def output_buffer(self, assignment: Assignment) -> OutputBuffer:
         return OutputBuffer(self._folder / session_key(assignment.session), assignment.operation.id)
@@ -86,9 +98,9 @@ class LocalManager:
         return await self._attach(assignment, cancel=True)
 
     async def aclose(self) -> None:
-        """Let go of everything, as death would: commands run on, and work in this process is lost."""
+        """Abandon everything, as if the process had died: commands keep running, and work in this process is lost."""
         self._closed = True
-        tasks = [job.task for job in self._jobs.values()]
+        tasks = [running.task for running in self._tasks.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -98,127 +110,141 @@ class LocalManager:
             name = one_line(assignment.operation.id)
             return Outcome(state="failed", error=f"operation id {name!r} is not 1 to 128 letters, digits, - and _")
         if not self._closed:
-            job = self._job(assignment)
+            running = self._task_for(assignment)
             if cancel:
-                job.claim.cancel_marker.touch(0o600)
-                if not job.woken.done():
-                    job.woken.set_result(None)
-            elif not assignment.in_background and (early := await self._early_outcome(assignment, job)):
+                running.claim.cancel_marker.touch(0o600)
+                if not running.cancel_requested.done():
+                    running.cancel_requested.set_result(None)
+            elif not assignment.in_background and (early := await self._early_outcome(assignment, running)):
                 return early
-            while not job.task.done():
-                await asyncio.wait([job.task], timeout=_ROOM_SECONDS)
-                if not job.task.done():
-                    await wait_for_room(self._folder)  # A supervisor that waits for room can tell nobody.
-            if not job.task.cancelled():
+            while not running.task.done():
+                await asyncio.wait([running.task], timeout=_ROOM_SECONDS)
+                if not running.task.done():
+                    # A supervisor cannot report that it is waiting for disk space, so check for a full disk here.
+                    await wait_for_room(self._folder)
+            if not running.task.cancelled():
                 self._on_outcome(assignment.session)
-                return job.task.result()
+                return running.task.result()
         raise DawamError("this worker is shutting down. The next one on its disk takes the operation over")
 
-    async def _early_outcome(self, assignment: Assignment, job: _Job) -> Outcome | None:
+    async def _early_outcome(self, assignment: Assignment, running: _OperationTask) -> Outcome | None:
+        """The first result of a command that continues in the background. None if there is only the final outcome."""
         if not (detached := self._detached.get(assignment.operation.type)):
             return None
-        early = asyncio.ensure_future(detached.early_outcome(assignment, job.claim))
+        early = asyncio.ensure_future(detached.early_outcome(assignment, running.claim))
         try:
-            await asyncio.wait([early, job.task], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([early, running.task], return_when=asyncio.FIRST_COMPLETED)
         finally:
             early.cancel()
         outcome = early.result() if early.done() else None
-        return outcome and fit_for_history(outcome, self._credentials)
+        return fit_for_history(outcome, self._credentials) if outcome else None
 
     def _claim(self, assignment: Assignment) -> Claim:
         return Claim(self._folder / session_key(assignment.session), assignment.operation.id)
 
-    def _job(self, assignment: Assignment) -> _Job:
+    def _task_for(self, assignment: Assignment) -> _OperationTask:
         key = assignment.session, assignment.operation.id
-        if key not in self._jobs:
+        if key not in self._tasks:
             claim = self._claim(assignment)
-            woken = asyncio.get_running_loop().create_future()
-            task = asyncio.create_task(self._attend(assignment, claim, woken))
-            self._jobs[key] = _Job(task, claim, woken)
-            task.add_done_callback(lambda _: self._jobs.pop(key).claim.close())
-        return self._jobs[key]
+            cancel_requested = asyncio.get_running_loop().create_future()
+            task = asyncio.create_task(self._outcome(assignment, claim, cancel_requested))
+            self._tasks[key] = _OperationTask(task, claim, cancel_requested)
+            task.add_done_callback(lambda _: self._tasks.pop(key).claim.close())
+        return self._tasks[key]
 
-    async def _attend(self, assignment: Assignment, claim: Claim, woken: asyncio.Future[None]) -> Outcome:
-        """The span is the job's and not a watcher's, so that a rollover neither ends it nor adds another."""
-        if stored := await claim.stored():
+    async def _outcome(self, assignment: Assignment, claim: Claim, cancel_requested: asyncio.Future[None]) -> Outcome:
+        """The span covers this task and not an activity, so that a rollover neither ends it nor adds another."""
+        if stored := await claim.stored_outcome():
             return stored
-        return await self._spans.execute_tool(assignment, partial(self._settle, assignment, claim, woken))
+        return await self._spans.execute_tool(
+            assignment, partial(self._lock_and_run, assignment, claim, cancel_requested)
+        )
 
-    async def _settle(self, assignment: Assignment, claim: Claim, woken: asyncio.Future[None]) -> Outcome:
+    async def _lock_and_run(
+        self, assignment: Assignment, claim: Claim, cancel_requested: asyncio.Future[None]
+    ) -> Outcome:
         while True:
-            # In this order, since the holder stores the outcome and then lets go.
+            # Try the lock first, since its holder stores the outcome before it releases the lock.
             locked = claim.try_lock()
-            if stored := await claim.stored():
+            if stored := await claim.stored_outcome():
                 return stored
             if locked:
                 break
             await asyncio.sleep(_POLL_SECONDS)
         try:
-            outcome = await self._decide(assignment, claim, woken)
+            outcome = await self._recover_or_start(assignment, claim, cancel_requested)
         except Exception as error:
             outcome = _failure(error)
-        keeping = asyncio.get_running_loop().run_in_executor(None, self._keep, outcome, claim)
+        storing = asyncio.get_running_loop().run_in_executor(None, self._store, outcome, claim)
         try:
-            outcome, is_full_disk = await asyncio.shield(keeping)
+            outcome, is_full_disk = await asyncio.shield(storing)
         except asyncio.CancelledError:
-            return (await keeping)[0]  # Shutting down must not drop an outcome that is already here.
+            return (await storing)[0]  # Shutting down must not drop an outcome that is already here.
         if is_full_disk:
-            # The server may share the disk, and then this process alone knows the outcome.
+            # The Temporal server may be on the same full disk, and then only this process knows the outcome.
             with suppress(asyncio.CancelledError, OSError):
                 await with_room(self._folder, partial(asyncio.to_thread, claim.store, outcome))
         return outcome
 
-    async def _decide(self, assignment: Assignment, claim: Claim, woken: asyncio.Future[None]) -> Outcome:
+    async def _recover_or_start(
+        self, assignment: Assignment, claim: Claim, cancel_requested: asyncio.Future[None]
+    ) -> Outcome:
+        """The caller holds the claim's lock, and has found no stored outcome."""
         operation = assignment.operation
         detached = self._detached.get(operation.type)
         if claim.started:
-            lost = Outcome(state="lost", error=LOST)
-            outcome = await asyncio.to_thread(detached.recover, claim) if detached else lost
-            if outcome.state != "lost" or not operation.retry_safe or claim.cancel_marker.exists():
+            if detached:
+                outcome = await asyncio.to_thread(detached.recover, claim)
+            else:
+                outcome = Outcome(state="lost", error=LOST)
+            may_restart = outcome.state == "lost" and operation.retry_safe and not claim.cancel_marker.exists()
+            if not may_restart:
                 return outcome
-        if claim.spent:
-            return Outcome(state="lost", error=_SPENT)
+        if claim.has_tombstone:
+            return Outcome(state="lost", error=_NO_LONGER_KEPT)
         executor = self._executor(operation)
         await wait_for_room(self._folder)
         await with_room(self._folder, claim.mark_started)
         if claim.cancel_marker.exists():
             return Outcome(state="cancelled", error=NEVER_STARTED)
-        facts = operation.id, assignment.session, Path(assignment.workspace), assignment.context
+        common = operation.id, assignment.session, Path(assignment.workspace), assignment.context
         sandbox: dict[str, Any] = {"root": assignment.root, "confinement": assignment.confinement}
         if detached:
-            return await detached.run(operation, ClaimedContext(*facts, claim=claim, **sandbox))
+            return await detached.run(operation, ClaimedContext(*common, claim=claim, **sandbox))
         call = assignment.call_id or "", assignment.input_id or ""
-        context = ToolContext(*facts, *call, confined=bool(assignment.confined), files=assignment.files, **sandbox)
+        context = ToolContext(*common, *call, confined=bool(assignment.confined), files=assignment.files, **sandbox)
         if assignment.subject:
-            context = SubjectContext(*facts, *call, folder=claim.folder, subject=assignment.subject, **sandbox)
-        return await _run_here(self._execute(executor, operation, context), claim, woken)
+            context = SubjectContext(*common, *call, folder=claim.folder, subject=assignment.subject, **sandbox)
+        return await _run_in_process(self._execute(executor, operation, context), claim, cancel_requested)
 
     async def _execute(self, executor: Executor, operation: Operation, context: ToolContext) -> Outcome:
-        # A SystemExit that left a task would stop the event loop.
+        """Run the executor, and turn whatever it raises into a failed outcome."""
+        # SystemExit is caught too, since it would stop the event loop if it escaped from a task.
         try:
             return await executor.run(operation, context)
         except (Exception, SystemExit, BaseExceptionGroup, asyncio.CancelledError) as error:
-            # A tool can also get this error from something that it awaits, and then it is a bug like any other.
+            # Unless this task is being cancelled, the error came from something that the tool awaited, and is a bug.
             if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
                 raise
-            if isinstance(cause := _alone(error), ToolError):
+            if isinstance(cause := _unwrapped(error), ToolError):
                 return _failure(cause)
             log_bug(self._credentials, operation.type, error, context.session)
-            if self._on_error and (told := await self._tell_hook(self._on_error, cause, context)):
-                has_run = isinstance(cause, UnusableResultError)  # The hook's words must not hide that.
-                return Outcome(state="failed", error=f"{cause} {told}" if has_run else told)
+            if self._on_error and (message := await self._call_hook(self._on_error, cause, context)):
+                has_run = isinstance(cause, UnusableResultError)  # The model must still learn that the tool ran.
+                return Outcome(state="failed", error=f"{cause} {message}" if has_run else message)
             is_ours = isinstance(cause, DawamError) and _is_built_in(executor)
-            speaks = is_ours or isinstance(cause, UnusableResultError)
-            return Outcome(state="failed", error=str(cause) if speaks else type(cause).__name__)
+            is_safe_to_show = is_ours or isinstance(cause, UnusableResultError)
+            return Outcome(state="failed", error=str(cause) if is_safe_to_show else type(cause).__name__)
 
-    async def _tell_hook(self, hook: ErrorHook, error: BaseException, context: ToolContext) -> str | None:
+    async def _call_hook(self, hook: ErrorHook, error: BaseException, context: ToolContext) -> str | None:
         try:
-            told = hook(error, context)
-            told = await told if inspect.isawaitable(told) else told
-        except (Exception, SystemExit) as its_own:
-            log_bug(self._credentials, "on_tool_error", its_own, context.session)
+            message = hook(error, context)
+            if inspect.isawaitable(message):
+                message = await message
+        except (Exception, SystemExit) as hook_error:
+            log_bug(self._credentials, "on_tool_error", hook_error, context.session)
             return "The tool failed. It may have taken effect."
-        return told if isinstance(told, str) else None
+        return message if isinstance(message, str) else None
 
     def _executor(self, operation: Operation) -> Executor:
         executor = self._executors.get(operation.type)
@@ -232,8 +258,8 @@ class LocalManager:
             raise VersionError(f"operation {operation.type!r}", operation.version, executor.versions)
         return executor
 
-    def _keep(self, outcome: Outcome, claim: Claim) -> tuple[Outcome, bool]:
-        """The outcome as history gets it, and whether a full disk kept it from being stored."""
+    def _store(self, outcome: Outcome, claim: Claim) -> tuple[Outcome, bool]:
+        """Returns the outcome as history gets it, and whether a full disk kept it from being stored."""
         try:
             outcome = fit_for_history(outcome, self._credentials)
         except Exception as error:
@@ -243,17 +269,19 @@ class LocalManager:
         except OSError as error:
             if is_full(error):
                 return outcome, True
-            # The model is better served by the outcome than by hearing that it is lost.
+            # Return the outcome anyway. That serves the model better than reporting it as lost.
             logger.warning("cannot store the outcome of operation %s: %s", claim.operation_id, error)
         return outcome, False
 
 
-async def _run_here(work: Coroutine[Any, Any, Outcome], claim: Claim, woken: asyncio.Future[None]) -> Outcome:
-    """Run in a task of this process, until it ends or any process cancels it."""
-    task = asyncio.create_task(work)
-    events: list[asyncio.Future[Any]] = [task, woken]
+async def _run_in_process(
+    execution: Coroutine[Any, Any, Outcome], claim: Claim, cancel_requested: asyncio.Future[None]
+) -> Outcome:
+    """Run an executor in a task of this process, until it ends or any process cancels the operation."""
+    task = asyncio.create_task(execution)
+    events: list[asyncio.Future[Any]] = [task, cancel_requested]
     try:
-        while not (task.done() or woken.done() or claim.cancel_marker.exists()):
+        while not (task.done() or cancel_requested.done() or claim.cancel_marker.exists()):
             await asyncio.wait(events, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
     finally:
         if interrupted := task.cancel():
@@ -268,18 +296,21 @@ async def _run_here(work: Coroutine[Any, Any, Outcome], claim: Claim, woken: asy
 
 
 def _is_built_in(executor: Executor) -> bool:
-    """Whether it runs no code of the application's."""
+    """Whether the executor runs only Dawam's code, so that its errors cannot quote the application's secrets."""
     return type(executor).__module__.startswith("dawam.activities.") and not isinstance(executor, FunctionExecutor)
 
 
-def _alone(error: BaseException) -> BaseException:
+def _unwrapped(error: BaseException) -> BaseException:
+    """The exception inside any groups that hold only that one."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
 
 
 def _failure(error: BaseException) -> Outcome:
-    error = _alone(error)
-    is_meant = isinstance(error, DawamError | ToolError) and str(error)
-    message = str(error) if is_meant else f"{type(error).__name__}: {error}".removesuffix(": ")
+    error = _unwrapped(error)
+    if isinstance(error, DawamError | ToolError) and str(error):
+        message = str(error)
+    else:
+        message = f"{type(error).__name__}: {error}".removesuffix(": ")
     return Outcome(state="failed", error=clean_json(message))

@@ -1,4 +1,9 @@
-"""Logging an exception of an application's code. Its message may hold a secret, so it goes nowhere else."""
+"""Making outcomes and exceptions safe to record.
+
+Whatever a tool or an operation manager returns or raises may hold a secret, invalid text, or megabytes of data. An
+outcome is cleaned before it reaches history. An unexpected exception goes only to the worker's logger, and history gets
+just its type.
+"""
 
 import json
 import logging
@@ -22,30 +27,32 @@ logger = logging.getLogger(__name__)
 
 
 def fit_for_history(outcome: Outcome, credentials: Credentials) -> Outcome:
-    """Valid text, no credentials and a bounded size."""
+    """The outcome with valid text, no credentials and a bounded size."""
     output, error = credentials.redact(clean_json([outcome.output, outcome.error]))
     encoded = json.dumps(output, ensure_ascii=False)
     if (size := len(encoded.encode())) > MAX_OUTPUT_BYTES:
         # A character takes at most six bytes of JSON.
         kept = shorten(output if isinstance(output, str) else encoded, MAX_OUTPUT_BYTES // 8)
         output = f"[The output was cut: it is {size} bytes of JSON, and the limit is {MAX_OUTPUT_BYTES}]\n{kept}"
-    fit = outcome.model_copy(
-        update={"output": output, "error": error and mask_passwords(shorten(error, MAX_ERROR_CHARACTERS))}
-    )
-    # The first watcher gets exactly what later ones will read from disk.
+    if error:
+        error = mask_passwords(shorten(error, MAX_ERROR_CHARACTERS))
+    fit = outcome.model_copy(update={"output": output, "error": error})
+    # A round trip through JSON gives the first caller exactly what later ones will read from disk.
     return Outcome.model_validate_json(fit.to_json())
 
 
 def log_bug(credentials: Credentials, place: str, error: BaseException, session: str | None = None) -> None:
-    # As text and not as `exc_info`, since an application's own log handlers hide no password.
+    """Log an unexpected exception, with credentials redacted. `place` names the code that raised it."""
+    # Log the traceback as text. With `exc_info`, the application's log handlers would print it unredacted.
     trace = mask_passwords(credentials.redact(clean_json("".join(traceback.format_exception(error)).rstrip())))
-    logger.error(
-        "%s raised %s%s\n%s", place, type(error).__name__, f" in session {session!r}" if session else "", trace
-    )
+    in_session = f" in session {session!r}" if session else ""
+    logger.error("%s raised %s%s\n%s", place, type(error).__name__, in_session, trace)
 
 
 @dataclass(frozen=True)
 class GuardedManager:
+    """Wraps an application's own operation manager, so that its outcomes and errors are as safe as the local one's."""
+
     manager: OperationManager
     credentials: Credentials
 

@@ -1,1 +1,1 @@
-"""The executor of each built-in tool. `builtin.py` lists them, and `translators/tools/` has their translators."""
+"""The executors of the built-in tools. `builtin.py` lists them, and says how to add one."""

@@ -2,7 +2,7 @@
 
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.base import Executor
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.store.blobs.base import BlobStore
 
 from .bash.executors import BashExecutor, BashInputExecutor, BashOutputExecutor

@@ -3,7 +3,7 @@
 import asyncio
 
 from dawam.activities.operations.base import ToolContext
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.workspace.skills import find_skills, skill_search_paths
 from dawam.session.calls.operations import Operation, Outcome
 from dawam.session.text import clean, one_line

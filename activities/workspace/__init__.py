@@ -1,1 +1,1 @@
-"""Inspecting a workspace: its instructions, skills, agent files and rules."""
+"""Inspecting a workspace for its instructions, skills, agent files and rules. Start with `inspection.py`."""

@@ -1,6 +1,8 @@
-"""What skills and agent files share: YAML front matter, then Markdown.
+"""Lenient readers for two formats that people write by hand.
 
-People write the front matter as prose, so what YAML would refuse or cut short is taken as it was typed.
+Skills and agent files are Markdown with YAML front matter. People write the front matter as prose, so a value that YAML
+would refuse or cut short is taken as it was typed. Settings files and MCP files are JSON, in which editors allow
+comments and trailing commas.
 """
 
 import json
@@ -12,7 +14,7 @@ from dawam.activities.tools.files.access import UnusableFileError
 ON, OFF = {"true", "yes", "on", "1"}, {"false", "no", "off", "0"}
 COMMENT = re.compile(r"(?<!\S)#.*")
 BLOCK_MARK = re.compile(r"\A\s*[>|][+-]?[^\S\n]*\n")
-"""What begins a YAML value that is written on the lines below its key."""
+"""The `>` or `|` that begins a YAML value written on the lines below its key."""
 _FRONT_MATTER = re.compile(r"\s*---+[^\S\n]*\n(.*?)^(?:---+|\.\.\.)[^\S\n]*$", re.DOTALL | re.MULTILINE)
 NO_DESCRIPTION = "it has no description. Add `description: ...` to its front matter"
 
@@ -22,7 +24,7 @@ _COMMENT = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*(?s:.*?)\*/)")
 _LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[}}\]])")
 
 
-def split(text: str) -> tuple[str, str]:
+def split_front_matter(text: str) -> tuple[str, str]:
     """The front matter and the body."""
     match = _FRONT_MATTER.match(text)
     if not match:
@@ -31,19 +33,19 @@ def split(text: str) -> tuple[str, str]:
 
 
 def value_of(entry: str) -> str:
-    """What follows a key's colon, in one line. It is read alone, so a fault in another entry does not matter."""
-    fields = strings(f"key: {entry}")
+    """The value after a key's colon, as one line. It is parsed alone, so a fault in another entry does not matter."""
+    fields = text_fields(f"key: {entry}")
     return " ".join(fields["key"].split()) if "key" in fields else _as_typed(entry)
 
 
 def prose_of(entry: str, value: str) -> str:
-    """The value with what YAML took for a comment, as in `Fixes issue #12`."""
+    """The value, including what YAML mistook for a comment, as in `Fixes issue #12`."""
     typed = _as_typed(entry)
     return typed if value and typed.startswith(f"{value} #") else value
 
 
-def strings(source: str) -> dict[str, str]:
-    """The fields whose values are text, or none if YAML refuses the source."""
+def text_fields(source: str) -> dict[str, str]:
+    """The fields whose values are text. It is empty if the source is not valid YAML."""
     import yaml
 
     try:
@@ -59,7 +61,7 @@ def _as_typed(entry: str) -> str:
 
 
 def plain_json(data: bytes) -> str:
-    """Blanks take the place of what is left out, which keeps an error's line and column true."""
+    """Replace comments and trailing commas with spaces, so that an error's line and column stay right."""
     return _LAST_COMMA.sub(_blank, _COMMENT.sub(_blank, data.decode(json.detect_encoding(data))))
 
 

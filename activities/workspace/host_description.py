@@ -13,8 +13,9 @@ from dawam.session.text import clean, one_line
 
 _GIT_SECONDS = 3
 _GIT_LINES = 25
-# A repository's configuration can make git run programs, and a sandboxed command can write it. So git is given a folder
-# of its own, with links to the repository's data and no configuration. Submodules have theirs, and are left alone.
+# A repository's configuration can make git run programs, and a sandboxed command can write it. So git gets a temporary
+# folder, with links to the repository's data and no configuration. Submodules have configurations too, so they are
+# skipped.
 _GIT_STATE = r"""
 set -e
 own=$1/.git
@@ -34,7 +35,7 @@ git log --max-count=3 --no-show-signature --format='Commit %h %s' 2>/dev/null ||
 def host_description(
     workspace: Path, repository: Path | None, sandbox: Launch | None, date: str, *, confined: bool
 ) -> str:
-    """A session with no shell is told only the date."""
+    """A session with no shell (`confined`) is told only the date."""
     lines = [f"This session began on {date}."]
     if not confined:
         lines.append(f"Commands run on {platform.system()} {platform.machine()}.")
@@ -44,7 +45,7 @@ def host_description(
 
 
 def _git_state(workspace: Path, repository: Path, sandbox: Launch | None) -> list[str]:
-    """Nothing if git is missing or slow, or cannot read the repository."""
+    """The lines of the status and the latest commits. Empty if git is missing or slow, or cannot read the repository."""
     command = ["bash", "-c", _GIT_STATE, "git-state", str(repository), str(_GIT_LINES + 1)]
     environment = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
     environment["PATH"] = path_outside(workspace)

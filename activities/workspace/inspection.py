@@ -1,12 +1,12 @@
-"""What a host finds in a session's workspace: instructions, skills, agents, rules, and whether it has a sandbox."""
+"""Inspecting a session's workspace: its instructions, skills, agents and rules, and whether it can have a sandbox."""
 
 import time
 from pathlib import Path
 from typing import Any
 
-from dawam.activities.sandbox.git_setup import repository_of
-from dawam.activities.sandbox.sandbox import Sandbox
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.contents import Sandbox
+from dawam.activities.sandbox.factory import Sandboxes
+from dawam.activities.sandbox.git.repositories import repository_of
 from dawam.activities.tools.files.access import FileScope
 from dawam.session.context.prompt import date_at
 from dawam.session.settings.configuration import WorkspaceInfo
@@ -24,7 +24,7 @@ from .skills import discover_skills
 def inspect_workspace(
     inspection: InspectWorkspace, host: str, workspace: Path, sandboxes: Sandboxes, *, looks_above: bool
 ) -> WorkspaceInfo:
-    """With `looks_above`, the repository around the workspace counts too. Raises UsageError."""
+    """With `looks_above`, the repository around the workspace is read too. Raises UsageError."""
     confined, personal = bool(inspection.confined), sandboxes.paths.personal_skills
     sandbox = sandboxes.open(workspace, "", sandboxes.confinement(inspection.sandbox))
     # A session with no shell needs no bubblewrap.
@@ -48,7 +48,7 @@ def inspect_workspace(
     if sandbox and (sandboxes.setting or not confined):
         found |= {"sandbox": sandbox.isolation, "sandbox_level": sandboxes.level}
     if sandbox and not (confined or no_sandbox):
-        found["sandbox_facts"] = _facts(sandbox, sandboxes)
+        found["sandbox_facts"] = _sandbox_facts(sandbox, sandboxes)
     return WorkspaceInfo(
         host=host,
         workspace=str(workspace),
@@ -61,7 +61,8 @@ def inspect_workspace(
     )
 
 
-def _facts(sandbox: Sandbox, sandboxes: Sandboxes) -> str | None:
+def _sandbox_facts(sandbox: Sandbox, sandboxes: Sandboxes) -> str | None:
+    """What the prompt should add about this host's sandbox."""
     facts = []
     if sandbox.isolation == "offline" and not sandboxes.support.shares_loopback:
         facts.append(

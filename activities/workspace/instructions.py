@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from dawam.activities.sandbox.sandbox import Sandbox
-from dawam.activities.tools.files.access import FileScope, UnusableFileError, down_to, read_text
+from dawam.activities.sandbox.contents import Sandbox
+from dawam.activities.tools.files.access import FileScope, UnusableFileError, folders_down_to, read_text
 from dawam.session.text import clean
 
 MAX_CHARACTERS = 64_000
@@ -14,9 +14,9 @@ _NAMES = ("AGENTS.md", "CLAUDE.md")
 def read_instructions(
     workspace: Path, sandbox: Sandbox | None, *, confined: bool = False, top: Path | None = None
 ) -> tuple[str, tuple[str, ...]]:
-    """The text for the system prompt, and warnings. It has one file of each folder from `top` down to the workspace."""
+    """The text for the system prompt, and warnings. It takes one file from each folder, from `top` down."""
     parts, warnings = [], []
-    for folder, scope in down_to(workspace, top, FileScope(sandbox, confined)):
+    for folder, scope in folders_down_to(workspace, top, FileScope(sandbox, confined)):
         if not (path := next((folder / name for name in _NAMES if os.path.lexists(folder / name)), None)):
             continue
         name = os.path.relpath(path, workspace)

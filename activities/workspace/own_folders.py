@@ -1,4 +1,4 @@
-"""The folders that a worker makes for sessions which must not share its own."""
+"""A session's own folder: a workspace that a worker makes, inside its own, for a session that must not share files."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from dawam.session.settings.fields import OWN_FOLDERS
 
 
 def worker_folder_of(workspace: Path) -> Path | None:
-    """For a session's own folder: the worker's, whose instructions, skills, agents and rules hold there too."""
+    """The worker's workspace, if this is a session's own folder. Its instructions, skills, agents and rules apply."""
     return workspace.parent.parent if workspace.parent.name == OWN_FOLDERS else None
 
 

@@ -1,4 +1,4 @@
-"""The `ask` and `deny` rules of Claude Code's settings files. Their `allow` is not read: a file can only tighten."""
+"""Reading the `ask` and `deny` rules of Claude Code's settings files. `allow` is ignored: a file can only tighten."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 
-from dawam.activities.sandbox.rule_files import RULE_FILES
-from dawam.activities.tools.files.access import FileScope, UnusableFileError, down_to, open_file
+from dawam.activities.sandbox.guard import RULE_FILES
+from dawam.activities.tools.files.access import FileScope, UnusableFileError, folders_down_to, open_file
 from dawam.session.errors import UsageError
 from dawam.session.record import explain
 from dawam.session.settings.configuration import RuleLists
@@ -36,16 +36,18 @@ class _File(BaseModel):
 
 
 def read_rules(workspace: Path, top: Path | None, scope: FileScope) -> tuple[RuleLists | None, list[str]]:
-    """The rules of the user, and of each folder from `top` to the workspace, and warnings. Raises UsageError."""
-    folders = [(Path.home(), FileScope())] * scope.personal + down_to(workspace, top, scope)
+    """The user's rules and those of each folder from `top` to the workspace, with warnings. Raises UsageError."""
+    folders = folders_down_to(workspace, top, scope)
+    if scope.personal:
+        folders.insert(0, (Path.home(), FileScope()))
     found: dict[str, dict[str, None]] = {"ask": {}, "deny": {}}
     warnings = []
-    for path, within in ((folder / name, within) for folder, within in folders for name in RULE_FILES):
+    for path, file_scope in ((folder / name, file_scope) for folder, file_scope in folders for name in RULE_FILES):
         if not os.path.lexists(path):
             continue
         folder = workspace if path.parents[1] == Path.home() else path.parents[1]
-        for policy, written in _read(path, workspace, within).model_dump().items():
-            for rule in (rule for one in written for rule in _as_ours(clean(one).strip(), folder, workspace)):
+        for policy, written in _read(path, workspace, file_scope).model_dump().items():
+            for rule in (rule for one in written for rule in _translate_rule(clean(one).strip(), folder, workspace)):
                 if not impossible_rules([rule]):
                     found[policy][rule] = None
                 elif wider := _wider(rule):
@@ -72,8 +74,8 @@ def _read(path: Path, workspace: Path, scope: FileScope) -> _Permissions:
     raise UsageError(f"cannot read the rules in {path}: {cause}. Mend the file, or move it away")
 
 
-def _as_ours(rule: str, folder: Path, workspace: Path) -> Iterator[str]:
-    """`folder` is the one that a path in this rule starts from."""
+def _translate_rule(rule: str, folder: Path, workspace: Path) -> Iterator[str]:
+    """Dawam's rules for one of Claude Code's. A relative path in the rule starts from `folder`."""
     tool, pattern = parse_rule(rule)
     tool = _OUR_NAMES.get(tool, tool)
     if tool.startswith("mcp__"):
@@ -93,7 +95,7 @@ def _as_ours(rule: str, folder: Path, workspace: Path) -> Iterator[str]:
 
 
 def _wider(rule: str) -> str | None:
-    """A rule that Dawam can match, and that covers all that this one does."""
+    """A rule that Dawam can match, and that covers every call that this one does."""
     tool, pattern = parse_rule(rule)
     start = re.match(r"[\w ./=:-]*", pattern or "") if tool == BASH else None
     if start and start[0].strip():

@@ -1,4 +1,4 @@
-"""The folders that hold skills or agent files, and the rules and limits that both kinds are read under."""
+"""Searching for skills or agent files: which folders hold them, which file wins a name, and the limits on both."""
 
 import os
 from collections import deque
@@ -16,10 +16,11 @@ MAX_FILE_CHARACTERS = 256_000
 MAX_DESCRIPTION_CHARACTERS = 2048
 MAX_NESTED_FOLDERS = 2000
 _CLIENTS = (".agents", ".claude")
+"""The folders in which agent harnesses keep such files."""
 
 
 class SearchPaths:
-    """One look through the folders of a kind, with the warnings that it has given so far."""
+    """One search for files of a kind, `skills` or `agents`. It collects warnings as it goes."""
 
     def __init__(self, kind: str, workspace: Path, scope: FileScope, more_clients: Sequence[str] = ()) -> None:
         self._kind = kind
@@ -28,18 +29,18 @@ class SearchPaths:
         if top := worker_folder_of(workspace):
             self._folders |= {top / client / kind: FileScope(confined=True, top=top) for client in _CLIENTS}
         if scope.personal:
-            # These are the operator's own, and meant for every session.
+            # The files in the home folder are the operator's, so every session may read them.
             self._folders |= {Path.home() / client / kind: FileScope() for client in _CLIENTS}
-        self._owners: dict[str, tuple[Path, object]] = {}
+        self._first_with_name: dict[str, tuple[Path, object]] = {}
         self.warnings: list[str] = []
 
     def files(self, is_wanted: Callable[[Path], bool]) -> Iterator[tuple[Path, FileScope]]:
-        """The wanted files at any depth, in the order of precedence, each with the bounds to read it within."""
+        """The wanted files at any depth, in order of precedence, each with the scope in which to read it."""
         for folder, scope in self._folders.items():
             yield from ((path, scope) for path in self._walk(folder, scope, is_wanted))
 
     def _walk(self, top: Path, scope: FileScope, is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
-        """Files nearer the top come first. Links are followed, unless they lead back to a folder on the way there."""
+        """Breadth first. Links are followed, unless they lead back to a folder on the current path."""
         unread, nested = deque[tuple[Path, tuple[Path, ...]]]([(top, ())]), 0
         while unread:
             folder, above = unread.popleft()
@@ -54,7 +55,7 @@ class SearchPaths:
                     unread.append((path, (*above, entry.parent)))
 
     def _entries(self, folder: Path, scope: FileScope, above: Sequence[Path]) -> list[Path]:
-        """What a folder holds, under the folder's real path."""
+        """A folder's entries, under its real path. Empty if it is one of the folders `above`."""
         try:
             if (real := locate(folder, self._workspace, scope)) not in above:
                 return sorted(path for path in real.iterdir() if not path.name.startswith("."))
@@ -72,15 +73,16 @@ class SearchPaths:
             raise UnusableFileError(f"it is over {MAX_FILE_CHARACTERS} characters. Move parts into files beside it")
         return text
 
-    def claim(self, name: str, path: Path, content: object) -> bool:
-        """Whether this file is the first to have the name."""
-        first_path, first_content = self._owners.setdefault(name, (path, content))
+    def reserve_name(self, name: str, path: Path, content: object) -> bool:
+        """Give the name to this file, unless an earlier one has it. Returns whether this file got it."""
+        first_path, first_content = self._first_with_name.setdefault(name, (path, content))
         # One file is often linked or copied into each client's folder, which needs no warning.
         if content is not None and content != first_content:
             self.leave_out(path, f"{first_path} has the same name, {name!r}")
         return first_path == path
 
     def listed(self, names: Sequence[str]) -> Sequence[str]:
+        """The names that fit in the system prompt."""
         if len(names) > MAX_LISTED:
             self.warn(f"only {MAX_LISTED} of {len(names)} {self._kind} are listed for the model. Remove some")
         return names[:MAX_LISTED]

@@ -1,14 +1,14 @@
-"""Finding Agent Skills, and loading one for the model."""
+"""Finding Agent Skills, and parsing their SKILL.md files."""
 
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dawam.activities.sandbox.sandbox import Sandbox
+from dawam.activities.sandbox.contents import Sandbox
 from dawam.activities.tools.files.access import FileScope, UnusableFileError
 from dawam.session.settings.configuration import Skill
 
-from .file_formats import NO_DESCRIPTION, OFF, ON, prose_of, split, strings, value_of
+from .file_formats import NO_DESCRIPTION, OFF, ON, prose_of, split_front_matter, text_fields, value_of
 from .search_paths import SearchPaths, checked_name
 
 _NEXT_ENTRY = r"(?=^[\w-]+[ \t]*:|^#|\Z)"
@@ -20,8 +20,8 @@ class SkillFile:
     """Empty if the file gives none."""
     description: str
     body: str
-    for_model: bool = True
-    """False if its author keeps it for people to invoke."""
+    is_offered: bool = True
+    """False if its author allows only people to invoke it, and not the model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class FoundSkill:
 def discover_skills(
     workspace: Path, sandbox: Sandbox | None, *, confined: bool = False, personal: bool = True
 ) -> tuple[tuple[Skill, ...], tuple[str, ...]]:
-    """The skills for the system prompt, by name, and warnings."""
+    """The skills for the system prompt, sorted by name, and warnings."""
     search = skill_search_paths(workspace, FileScope(sandbox, confined, personal))
     found = find_skills(search)
     skills = tuple(
@@ -48,7 +48,7 @@ def skill_search_paths(workspace: Path, scope: FileScope) -> SearchPaths:
 
 
 def find_skills(search: SearchPaths) -> dict[str, FoundSkill]:
-    """Each skill that the model may use, by its name. The first to have a name keeps it, even if it is not one."""
+    """The skills that the model may use, by name. The first file with a name wins it, even if it is not offered."""
     found = {}
     for path, scope in search.files(lambda path: path.name.lower() == "skill.md"):
         try:
@@ -57,23 +57,23 @@ def find_skills(search: SearchPaths) -> dict[str, FoundSkill]:
         except UnusableFileError as error:
             search.leave_out(path, error)
             continue
-        if search.claim(file.name, path, file) and file.for_model:
+        if search.reserve_name(file.name, path, file) and file.is_offered:
             found[file.name] = FoundSkill(path, file)
     return found
 
 
 def parse_skill(text: str) -> SkillFile:
-    header, body = split(text)
-    fields = strings(header)
-    for_model = not _is_on("disable-model-invocation", header, fields)
+    header, body = split_front_matter(text)
+    fields = text_fields(header)
+    is_offered = not _is_on("disable-model-invocation", header, fields)
     description = prose_of(_entry("description", header), _field("description", header, fields))
-    if for_model and not description:
+    if is_offered and not description:
         raise UnusableFileError(NO_DESCRIPTION)
-    return SkillFile(_field("name", header, fields), description, body, for_model)
+    return SkillFile(_field("name", header, fields), description, body, is_offered)
 
 
 def _is_on(key: str, header: str, fields: dict[str, str]) -> bool:
-    """A switch that restricts must not be missed for its spelling, so an unknown value is a fault."""
+    """Read a boolean that restricts. Any spelling of the key counts, and an unknown value is an error."""
     written = re.search(rf"^{key.replace('-', '[-_]?')}(?=[ \t]*:)", header, re.MULTILINE | re.IGNORECASE)
     value = _field(written[0] if written else key, header, fields) if written or key in fields else ""
     if value.lower() not in ON | OFF | {"", "null", "~"}:

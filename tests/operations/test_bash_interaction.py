@@ -35,7 +35,7 @@ class Running:
         return outcomes[-1].output or outcomes[-1].error
 
     async def shows(self, text):
-        assert await self.bench.manager().output_buffer(self.assignment).shows(text, 30)
+        assert await self.bench.manager().output_buffer(self.assignment).wait_for_text(text, 30)
 
     def _about(self, type, **fields):
         return self.bench.assign(type, **fields).model_copy(update={"subject": self.assignment.operation.id})
@@ -54,7 +54,7 @@ async def test_each_piece_of_output_is_told_once_from_the_first_result_to_the_ex
     assert await server.look() == "[still running, with no new output]"
     assert "no terminal" in await server.type("x")
     (bench.workspace / "a").touch()
-    await server.shows("two")
+    await server.wait_for_text("two")
     assert await server.look() == "two\n[still running]"
     (bench.workspace / "b").touch()
     assert await server.end() == "three\n[exit code 3]"
@@ -91,7 +91,7 @@ async def test_input_is_typed_once_and_ctrl_c_reaches_only_the_command(bench, is
     await repl.result()
     assert await repl.type("héllo $(x)\n", times=2) == "héllo $(x)\n[still running]"
     await repl.type("\x03")
-    await repl.shows("caught")
+    await repl.wait_for_text("caught")
     await repl.type("\x04")
     assert (await repl.end()).endswith("[exit code 0]")
     assert (bench.workspace / "got").read_text().strip() == "héllo $(x)"
@@ -103,7 +103,7 @@ async def test_cancel_ends_the_jobs_of_an_interactive_shell(bench):
     shell = Running(bench, "PS1=Ready bash --norc -i", background=True, until="Ready", tty=True)
     await shell.result()
     await shell.type("echo st''arted; sleep 600\n")
-    await shell.shows("started")
+    await shell.wait_for_text("started")
     await asyncio.wait_for(bench.manager().cancel(shell.assignment), 30)
     await bench.until(lambda: not bench.processes())
 
@@ -168,4 +168,4 @@ async def test_newline_is_the_enter_key_for_a_program_that_reads_single_keys(ben
     prompt = Running(bench, f'{sys.executable} -c "{program}"', until="Ready", tty=True)
     await prompt.result()
     await prompt.type(f"a{newline}b{newline}")
-    await prompt.shows(r"b'a\rb\r'")
+    await prompt.wait_for_text(r"b'a\rb\r'")

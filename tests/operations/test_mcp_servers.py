@@ -84,8 +84,8 @@ async def connect(tmp_path):
 
     async def connect(passed=(), timeout=60, **entries):
         hosts.append(host := Host(tmp_path, entries, passed, timeout))
-        offer = await host.servers.offer()
-        host.definitions, host.instructions, host.warnings = offer.tools, offer.instructions, offer.warnings
+        listing = await host.servers.list_tools()
+        host.definitions, host.instructions, host.warnings = listing.tools, listing.instructions, listing.warnings
         return host
 
     yield connect

@@ -1,1 +1,1 @@
-"""The translator of each built-in tool. `builtin.py` lists them, and `activities/tools/` has their executors."""
+"""The translators of the built-in tools. `builtin.py` lists them, and says how to add one."""

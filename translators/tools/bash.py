@@ -1,4 +1,4 @@
-"""The Bash tool, and the two that read and type into a command while it runs."""
+"""The translators of Bash, and of BashOutput and BashInput, which read from and type into a running command."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ BASH_OUTPUT = "dawam/bash-output"
 BASH_INPUT = "dawam/bash-input"
 MAX_COMMAND_BYTES = 2 * 1024 * 1024
 MAX_INPUT_BYTES = 4000
-"""A terminal cuts a longer line."""
+"""A terminal would truncate a longer line."""
 
 
 class Bash(BaseModel):
@@ -77,7 +77,7 @@ class CommandOutput(BaseModel):
     exit_code: int | None = None
     """None unless the shell ended by itself."""
     state: str | None = None
-    """Where things stand, if it has not ended."""
+    """For a command that has not ended: a few words for the model on how it is running."""
 
 
 class BashTranslator(ModelTranslator[Bash]):
@@ -93,11 +93,14 @@ class BashTranslator(ModelTranslator[Bash]):
     def format(self, outcomes: Sequence[Outcome]) -> Result:
         (outcome,) = outcomes
         output = CommandOutput.model_validate(outcome.output or {"text": ""})
-        ending = f"exit code {output.exit_code}" if outcome.state == "completed" else outcome.error or outcome.state
+        if output.state:
+            ending = output.state
+        elif outcome.state == "completed":
+            ending = f"exit code {output.exit_code}"
+        else:
+            ending = outcome.error or outcome.state
         gap = "\n" if output.text and not output.text.endswith("\n") else ""
-        return Result(
-            text=f"{output.text}{gap}[{output.state or ending}]", is_error=output.exit_code != 0 and not output.state
-        )
+        return Result(text=f"{output.text}{gap}[{ending}]", is_error=output.exit_code != 0 and not output.state)
 
 
 class BashOutputTranslator(ModelTranslator[BashOutput]):

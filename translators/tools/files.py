@@ -1,4 +1,4 @@
-"""The tools that read and change text files."""
+"""The translators of the tools that read or change files: Read, Edit, Write, ViewImage and SkillUse."""
 
 import posixpath
 from collections.abc import Sequence
@@ -90,7 +90,7 @@ class WriteTranslator(ModelTranslator[Write]):
 
 
 def _change(type: str, call: Edit | Write) -> Work:
-    # By its name alone, since one file may be given once by a relative path and once by an absolute one.
+    # `file` is only the base name, since one call may give a relative path and another an absolute one.
     return Work(type=type, input=call.model_dump(exclude_none=True), in_order=True, file=posixpath.basename(call.path))
 
 

@@ -27,7 +27,7 @@ class FunctionTranslator(ModelTranslator[BaseModel]):
         )
 
     def translate(self, arguments: dict[str, Any]) -> list[Work]:
-        # The arguments go on as they were written: not every model reads back what it dumps.
+        # Pass the arguments on as they were written, since not every pydantic model can read back what it dumps.
         return [work.model_copy(update={"input": arguments}) for work in super().translate(arguments)]
 
     def plan(self, call: BaseModel) -> list[Work]:

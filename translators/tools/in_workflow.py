@@ -1,4 +1,8 @@
-"""Sleep, AskUser and clients' tools. Each only waits, so the coordinator carries it out with no activity."""
+"""The translators of the tools that have no executor: Sleep, AskUser, Cancel, Agent, and those that a client runs.
+
+The session's workflow carries out their operations itself: see `session/calls/` and, for Agent,
+`session/subagents/children.py`.
+"""
 
 from typing import Any
 
@@ -41,7 +45,7 @@ class AskUserTranslator(ModelTranslator[AskUser]):
 
 
 class ClientTranslator:
-    """For a tool that a sender runs. The sender also checks the arguments, which it reads in the log."""
+    """For a tool that a client runs. The client reads the arguments from the log, and checks them itself."""
 
     def translate(self, arguments: dict[str, Any]) -> list[Work]:
         return _waiting(Wait(on="client", what="the user's application to run it"))

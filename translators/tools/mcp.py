@@ -1,7 +1,8 @@
-"""The translator of an MCP server's tool. It needs only the recorded definition, never the server.
+"""The translator of an MCP server's tool. It needs only the recorded definition, and never the server.
 
-Arguments are checked in workflow code, against a schema that a stranger wrote. So the check is partial: it knows only
-keywords that are cheap, and stops after a fixed amount of work. What it skips can only let more calls through.
+Arguments are checked in workflow code, against a schema that a third party wrote. So the check is partial: it knows
+only cheap keywords, and stops after a fixed amount of work. Skipping a check can only let more calls through to the
+server, which checks them too.
 """
 
 import itertools
@@ -52,14 +53,14 @@ class McpTranslator:
 
 
 class _LeftToServerError(Exception):
-    """The check cannot go on cheaply. The server checks the call too."""
+    """Ends a check that would be too expensive to finish."""
 
 
 def _problems(schema: dict[str, Any], arguments: dict[str, Any]) -> list[str]:
     import jsonschema
 
     errors: list[Any] = []
-    # Whatever is raised is the schema's fault or its cost, and not the call's. What was found until then still counts.
+    # An exception comes from a faulty or expensive schema, and not from the call. Errors found before it still count.
     with suppress(Exception):
         for error in itertools.islice(_validator(schema, arguments).iter_errors(arguments), 10):
             errors.append(error)
@@ -71,6 +72,7 @@ def _problems(schema: dict[str, Any], arguments: dict[str, Any]) -> list[str]:
 
 
 def _validator(schema: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    """A validator that knows only the keywords in `_CHECKED`, and has a limited number of steps."""
     import jsonschema
     import referencing
 
@@ -100,6 +102,6 @@ def _validator(schema: dict[str, Any], arguments: dict[str, Any]) -> Any:
 
 
 def _message(error: Any) -> str:
-    """A message starts with the wrong value, which must not crowd out what is wrong with it."""
+    """Shorten the wrong value that a message starts with, so that there is room for the reason."""
     value = repr(error.instance)
     return str(error.message).replace(value, one_line(value, 60), 1)

@@ -1,4 +1,4 @@
-"""Runs a command under a supervisor, and reads what that leaves on disk."""
+"""The executors of Bash, BashOutput and BashInput."""
 
 import asyncio
 import math
@@ -11,9 +11,9 @@ from typing import IO
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.base import ToolContext, ToolError
 from dawam.activities.operations.claim import LOST, NEVER_STARTED, Claim, ClaimedContext, SubjectContext
-from dawam.activities.sandbox.refusals import explain
-from dawam.activities.sandbox.sandbox import OUTPUT_FOLDER
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.contents import OUTPUT_FOLDER
+from dawam.activities.sandbox.factory import Sandboxes
+from dawam.activities.sandbox.failure_hints import explain
 from dawam.session.calls.operations import BASH, Assignment, FinalState, Operation, Outcome
 from dawam.session.errors import DawamError
 from dawam.session.text import one_line
@@ -26,8 +26,10 @@ from .supervisor.starting import start_supervisor
 from .supervisor.supervising import Request
 
 FIRST_SECONDS = 2.0
+"""How long a background command without `until` runs before its first output is returned."""
 UNTIL_SECONDS = 60.0
-# The command comes on stdin, since Linux limits an argument to 128 KB. It goes where `bash -c` would put it.
+# The command is passed on stdin, since Linux limits an argument to 128 KB. The script reads it into the variable that
+# `bash -c` would have set.
 _SCRIPT = 'IFS= read -rd "" BASH_EXECUTION_STRING; exec {stdin}; eval "$BASH_EXECUTION_STRING"'
 _UNATTENDED = {
     "TERM": "dumb",
@@ -35,11 +37,14 @@ _UNATTENDED = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "false"),
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER"), "cat"),
 }
+"""Variables that keep programs from waiting for a person at an editor, a pager or a password prompt."""
 _REPLY_SECONDS = 2.0
 _ENDED = "The command has ended, or runs on another host."
 
 
 class BashExecutor:
+    """Starts a command under a supervisor, and reads the outcome from its files. It is a `DetachedExecutor`."""
+
     type = BASH
     versions = (1, 2)
 
@@ -61,14 +66,16 @@ class BashExecutor:
         if pipe is None:
             return Outcome(state="cancelled", error=NEVER_STARTED)
         with pipe:
-            complaint = await _read_to_end(pipe)
+            supervisor_error = await _read_to_end(pipe)
         outcome = await asyncio.to_thread(self.recover, claim)
-        if complaint and outcome.state == "lost":
-            return outcome.model_copy(update={"error": f"{LOST} Cause: {one_line(complaint.splitlines()[-1], 500)}"})
+        if supervisor_error and outcome.state == "lost":
+            return outcome.model_copy(
+                update={"error": f"{LOST} Cause: {one_line(supervisor_error.splitlines()[-1], 500)}"}
+            )
         return outcome
 
     async def _start(self, call: Bash, context: ClaimedContext) -> IO[bytes] | None:
-        """The supervisor's pipe, or None if the call was cancelled. If this raises, nothing has run."""
+        """Returns the supervisor's pipe, or None if the call was cancelled. If this raises, nothing has run."""
         async with self._starts:
             request = await asyncio.to_thread(self._request, call, context)
         if context.claim.cancel_marker.exists():
@@ -93,29 +100,27 @@ class BashExecutor:
         operation = assignment.operation
         if operation.version != 2 or not (call := Bash.model_validate(operation.input)).runs_on:
             return None
-        # A watcher that is cut off, as by a rollover, must not take this output with it.
+        # The outcome is stored, since the activity may be cancelled, as by a rollover, before it can return it.
         if stored := read_if_present(claim.path("early")):
             return Outcome.model_validate_json(stored)
-        # On the wire the call has the provider's id, so only this text tells the model which one BashOutput takes.
-        output_buffer, state = (
-            OutputBuffer(claim.folder, operation.id),
-            f"still running in the background as {assignment.call_id}",
-        )
+        # The model knows the call by its provider's id. Only this text tells it the id that BashOutput takes.
+        state = f"still running in the background as {assignment.call_id}"
+        output_buffer = OutputBuffer(claim.folder, operation.id)
         while not claim.output.exists():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         if not call.until:
             await asyncio.sleep(FIRST_SECONDS)
-        elif not await output_buffer.shows(call.until, UNTIL_SECONDS):
+        elif not await output_buffer.wait_for_text(call.until, UNTIL_SECONDS):
             state = f"the `until` text has not come in {UNTIL_SECONDS:g} s; {state}"
-        await output_buffer.pauses(FIRST_SECONDS / 4)
-        if (text := await output_buffer.look()) is None:
+        await output_buffer.wait_until_quiet(FIRST_SECONDS / 4)
+        if (text := await output_buffer.take_unseen()) is None:
             return None
         outcome = Outcome(output=CommandOutput(text=text, state=state).model_dump(exclude_none=True), runs_on=True)
 
-        async def keep() -> None:
+        async def store() -> None:
             write_atomically(claim.path("early"), outcome.to_json())
 
-        await with_room(claim.folder, keep)
+        await with_room(claim.folder, store)
         return outcome
 
     def _request(self, call: Bash, context: ClaimedContext) -> Request:
@@ -127,9 +132,9 @@ class BashExecutor:
         environment = self._credentials.command_environment() | _UNATTENDED | {"PWD": str(workspace)}
         claim.output.parent.mkdir(exist_ok=True, mode=0o700)
         if call.runs_on:
-            environment.setdefault("PYTHONUNBUFFERED", "1")  # Or a server's first line would wait in its buffer.
+            environment.setdefault("PYTHONUNBUFFERED", "1")  # Otherwise a server's first line stays in its buffer.
         if call.tty:
-            claim.path("keys").unlink(missing_ok=True)  # A worker may have got this far, and then shut down.
+            claim.path("keys").unlink(missing_ok=True)  # An earlier worker may have shut down just after making it.
             os.mkfifo(claim.path("keys"), 0o600)
             claim.path("tty").write_text(sandbox.isolation if sandbox else "none")
         if sandbox:
@@ -154,7 +159,10 @@ class BashExecutor:
         output_buffer = OutputBuffer(claim.folder, claim.operation_id)
         shown_path = OUTPUT_FOLDER / claim.output.name if claim.path("sandboxed").exists() else claim.output
         is_in_background = claim.path("early").exists()
-        text = output_buffer.unseen()[1] if is_in_background else output_buffer.whole(total, shown_path)
+        if is_in_background:
+            _, text = output_buffer.unseen()
+        else:
+            text = output_buffer.whole(total, shown_path)
         way_out, _, workspace = (read_if_present(claim.path("sandboxed")) or b"").decode().partition("\n")
         home = str(self._sandboxes.paths.home)
         if way_out and (advice := explain(text, failed=exit_code != 0, home=home, workspace=workspace)):
@@ -178,7 +186,7 @@ class BashOutputExecutor:
     versions = (1,)
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
-        return await _look(OutputBuffer(*_subject(context)))
+        return await _new_output(OutputBuffer(*_target_command(context)))
 
 
 class BashInputExecutor:
@@ -189,22 +197,23 @@ class BashInputExecutor:
         self._sandboxes = sandboxes
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
-        folder, command = _subject(context)
+        folder, command = _target_command(context)
         started_in = read_if_present(folder / f"{command}.tty")
         if started_in is None:
             raise ToolError("Not typed: the command has no terminal. Start it with `tty`.")
         # A shell that runs outside the sandbox would be a way out of it.
         sandbox = self._sandboxes.of(context)
         if sandbox and started_in.decode() not in (sandbox.isolation, "offline"):
-            way_on = "Start it again" if sandbox.is_strict else "Set `unsandboxed`, and the user will be asked"
-            raise ToolError(f"Not typed: the command began outside the sandbox that now holds. {way_on}.")
-        _type(folder / f"{command}.keys", str(operation.input))
+            advice = "Start it again" if sandbox.is_strict else "Set `unsandboxed`, and the user will be asked"
+            raise ToolError(f"Not typed: the command began outside the sandbox that now holds. {advice}.")
+        _send_keys(folder / f"{command}.keys", str(operation.input))
         output_buffer = OutputBuffer(folder, command)
-        await output_buffer.pauses(_REPLY_SECONDS)
-        return await _look(output_buffer)
+        await output_buffer.wait_until_quiet(_REPLY_SECONDS)
+        return await _new_output(output_buffer)
 
 
-def _subject(context: ToolContext) -> tuple[Path, str]:
+def _target_command(context: ToolContext) -> tuple[Path, str]:
+    """The folder of claims, and the operation id, of the command that this call reads or types into."""
     if not isinstance(context, SubjectContext):
         raise ToolError(_ENDED)
     if not (context.folder / f"{context.subject}.claim").exists():
@@ -212,10 +221,10 @@ def _subject(context: ToolContext) -> tuple[Path, str]:
     return context.folder, context.subject
 
 
-def _type(keys: Path, text: str) -> None:
+def _send_keys(keys: Path, text: str) -> None:
     try:
         pipe = os.open(keys, os.O_WRONLY | os.O_NONBLOCK)
-    except OSError as error:  # A named pipe that nobody reads cannot be opened.
+    except OSError as error:  # A named pipe with no reader cannot be opened.
         raise ToolError(f"Not typed: the command has ended, or has yet to start ({error.strerror}).") from None
     try:
         # The Enter key sends CR. A terminal turns that into LF, unless the program reads the keys itself.
@@ -224,8 +233,10 @@ def _type(keys: Path, text: str) -> None:
         os.close(pipe)
 
 
-async def _look(output_buffer: OutputBuffer) -> Outcome:
-    if (text := await output_buffer.look()) is None:
+async def _new_output(output_buffer: OutputBuffer) -> Outcome:
+    if (text := await output_buffer.take_unseen()) is None:
         return Outcome(output="[It has ended. Its last output follows]")
+    if not text:
+        return Outcome(output="[still running, with no new output]")
     gap = "" if text.endswith("\n") else "\n"
-    return Outcome(output=f"{text}{gap}[still running]" if text else "[still running, with no new output]")
+    return Outcome(output=f"{text}{gap}[still running]")

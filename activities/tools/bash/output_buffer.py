@@ -1,4 +1,4 @@
-"""What a command has printed, as a terminal would show it, read from the files that its supervisor keeps."""
+"""Reading a command's output from its supervisor's files, as a terminal would show it."""
 
 import asyncio
 import time
@@ -16,22 +16,25 @@ _POLL_SECONDS = 0.05
 _QUIET_SECONDS = 0.25
 _LATEST_LINES = 5
 _LATEST_BYTES = 2000
-_FOLLOWED_BYTES = 2**20
+_RECENT_BYTES = 2**20
 _CONTEXT_BYTES = 2**16
 """How much old output is read again, since new output may redraw it."""
 _LONGEST_LINE = 1000
 
 
 class OutputBuffer:
-    """Positions count all the bytes that were printed, whether or not they were kept."""
+    """One command's output, and how much of it the model has seen.
+
+    Sizes and positions count every byte that was printed, including those that the supervisor did not keep.
+    """
 
     def __init__(self, folder: Path, operation_id: str) -> None:
         self._output = output_path(folder, operation_id)
         self._latest, self._seen, self._report, self._tty = (
             folder / f"{operation_id}.{kind}" for kind in ("latest", "seen", "report", "tty")
         )
-        self._followed: tuple[Screen, int, int] | None = None
-        """A screen, and the positions between which it has been given the output."""
+        self._recent: tuple[Screen, int, int] | None = None
+        """A screen with the recent output, and the positions at which that output starts and ends."""
 
     @property
     def has_ended(self) -> bool:
@@ -42,7 +45,7 @@ class OutputBuffer:
         return self._last(0)[0]
 
     def whole(self, total: int, path: Path) -> str:
-        """All of an ended command's output, or else its head and tail. The model knows its file as `path`."""
+        """The output of a command that has ended. If it is long, its head and tail, with a note that names `path`."""
         try:
             data = self._output.read_bytes()
         except FileNotFoundError:
@@ -50,7 +53,7 @@ class OutputBuffer:
         parts = [data]
         if total > HEAD_BYTES + TAIL_BYTES:
             parts = [data[:HEAD_BYTES], data[HEAD_BYTES:][-TAIL_BYTES:]]
-        shown = [self._show(part) for part in parts]
+        shown = [self._render(part) for part in parts]
         dropped = max(total - sum(map(len, parts)), 0)
         text = _excerpt(shown, dropped, SHOWN_BYTES, path)
         if len(text.encode()) > SHOWN_BYTES * 1.1:  # An invalid byte takes three once it is replaced.
@@ -58,7 +61,7 @@ class OutputBuffer:
         return text
 
     def unseen(self) -> tuple[int, str]:
-        """The size, and the end of what the model has not been shown. A line that was redrawn is shown again."""
+        """The output's size, and the end of what the model has not seen. A line that was redrawn counts as unseen."""
         seen = int(read_if_present(self._seen) or 0)
         size, data = self._last(HEAD_BYTES, max(seen - _CONTEXT_BYTES, 0))
         start = size - len(data)
@@ -72,10 +75,10 @@ class OutputBuffer:
         omitted = max(start - seen, 0) + len(new) - len(text)
         return size, (f"[{omitted} earlier bytes omitted]\n" if omitted else "") + _text(text)
 
-    async def look(self) -> str | None:
-        """What the model has not been shown, and from now on has.
+    async def take_unseen(self) -> str | None:
+        """Return the output that the model has not seen, and mark it as seen.
 
-        None if the command has ended: its last output belongs with the exit code.
+        Returns None if the command has ended, since its last output is reported with the exit code.
         """
         size, text = await asyncio.to_thread(self.unseen)
         if self.has_ended:
@@ -84,64 +87,71 @@ class OutputBuffer:
         return text
 
     def latest_lines(self) -> str:
-        shown = _tail(self._follow().shown(last_rows=100).rstrip(), _LATEST_BYTES)
+        shown = _tail(self._recent_screen().shown(last_rows=100).rstrip(), _LATEST_BYTES)
         return "\n".join(line.rstrip() for line in _text(shown).split("\n")[-_LATEST_LINES:])
 
-    async def shows(self, text: str, seconds: float) -> bool:
-        """Wait for a text to be shown, and say whether it was in time."""
-        wanted, deadline, searched = self._show(text.encode()).replace(b"\r\n", b"\n"), time.monotonic() + seconds, 0
+    async def wait_for_text(self, text: str, seconds: float) -> bool:
+        """Wait up to `seconds` for the text to appear in the output. Returns whether it did."""
+        wanted = self._render(text.encode()).replace(b"\r\n", b"\n")
+        deadline = time.monotonic() + seconds
+        searched = 0
         while time.monotonic() < deadline:
-            if searched != (searched := self.size):
-                shown = await asyncio.to_thread(lambda: self._follow().shown())
+            if (size := self.size) != searched:
+                searched = size
+                shown = await asyncio.to_thread(lambda: self._recent_screen().shown())
                 if wanted in shown.replace(b"\r\n", b"\n"):
                     return True
             await asyncio.sleep(_POLL_SECONDS)
         return False
 
-    async def pauses(self, seconds: float) -> None:
-        """Wait until the command has been quiet for a moment."""
-        deadline, size = time.monotonic() + seconds, None
-        while size != (size := self.size) and time.monotonic() < deadline and not self.has_ended:  # noqa: ASYNC110
+    async def wait_until_quiet(self, seconds: float) -> None:
+        """Wait up to `seconds` for the command to stop printing for a moment."""
+        deadline = time.monotonic() + seconds
+        last_size = None
+        while (size := self.size) != last_size and time.monotonic() < deadline and not self.has_ended:
+            last_size = size
             await asyncio.sleep(_QUIET_SECONDS)
 
     def _screen(self) -> Screen:
         return Screen(is_terminal=self._tty.exists())
 
-    def _show(self, data: bytes) -> bytes:
+    def _render(self, data: bytes) -> bytes:
         screen = self._screen()
         screen.feed(data, is_last=True)
         return screen.shown()
 
-    def _follow(self) -> Screen:
-        """A screen with the recent output. It is given only what is new, until that has a gap or grows too large."""
-        if self._followed:
-            screen, start, end = self._followed
-            size, data = self._last(_FOLLOWED_BYTES, end)
-        if not self._followed or size - len(data) != end or size - start > 2 * _FOLLOWED_BYTES or not end:
-            size, data = self._last(_FOLLOWED_BYTES)
+    def _recent_screen(self) -> Screen:
+        """A screen with the recent output. It is reused until it would have a gap or grow too large."""
+        can_continue = False
+        if self._recent:
+            screen, start, end = self._recent
+            size, data = self._last(_RECENT_BYTES, end)
+            can_continue = end > 0 and size - len(data) == end and size - start <= 2 * _RECENT_BYTES
+        if not can_continue:
+            size, data = self._last(_RECENT_BYTES)
             screen, start = self._screen(), size - len(data)
         screen.feed(data)
-        self._followed = screen, start, size
+        self._recent = screen, start, size
         return screen
 
-    def _last(self, most: int, start: int = 0) -> tuple[int, bytes]:
-        """The size, and the last bytes from a position on."""
+    def _last(self, max_bytes: int, start: int = 0) -> tuple[int, bytes]:
+        """The output's size, and up to `max_bytes` from its end, but nothing before the position `start`."""
         if latest := read_if_present(self._latest):
             count, _, data = latest.partition(b"\n")
             size = int(count)
-            data = data[max(len(data) - min(most, size - start), 0) :]
+            data = data[max(len(data) - min(max_bytes, size - start), 0) :]
         else:
             try:
                 with self._output.open("rb") as file:
                     size = file.seek(0, 2)
-                    data = file.read(size - file.seek(min(max(size - most, start), size)))
+                    data = file.read(size - file.seek(min(max(size - max_bytes, start), size)))
             except FileNotFoundError:
                 return start, b""
         return size, _from_next_line(data) if len(data) < size - start else data
 
 
 def _since(before: bytes, after: bytes) -> bytes:
-    """What was added, or else everything from the first line that has changed."""
+    """The text that was appended. If earlier lines were redrawn, everything from the first of those."""
     if after.startswith(before):
         return after[len(before) :]
     position = 0
@@ -164,17 +174,20 @@ def _excerpt(parts: list[bytes], dropped: int, limit: int, path: Path) -> str:
     return "\n".join([_text(head).removesuffix("\n"), clean(note), _text(tail)])
 
 
-def _head(data: bytes, most: int) -> bytes:
-    head = data[:most]
-    return head[: head.rfind(b"\n", -_LONGEST_LINE) + 1 or None] if len(data) > most else data
+def _head(data: bytes, max_bytes: int) -> bytes:
+    if len(data) <= max_bytes:
+        return data
+    head = data[:max_bytes]
+    line_end = head.rfind(b"\n", -_LONGEST_LINE)
+    return head if line_end < 0 else head[: line_end + 1]
 
 
-def _tail(data: bytes, most: int) -> bytes:
-    return _from_next_line(data[-most:]) if len(data) > most else data
+def _tail(data: bytes, max_bytes: int) -> bytes:
+    return _from_next_line(data[-max_bytes:]) if len(data) > max_bytes else data
 
 
 def _from_next_line(data: bytes) -> bytes:
-    """Cuts are made between lines where those are short: half of a credential would escape redaction."""
+    """Drop a partial first line, unless it is very long. Half of a credential would escape redaction."""
     return data[data.find(b"\n", 0, _LONGEST_LINE) + 1 :]
 
 

@@ -1,8 +1,8 @@
-"""Turns a command's output into the text that a terminal would show, with its scrollback.
+"""Turning a command's output into the text that a terminal would show, including its scrollback.
 
-wcwidth finds the escape sequences and measures characters. A whole emulator such as pyte would not do: its grid turns
-tabs into spaces, breaks long lines and pads short ones, and most output is plain text that must stay as it is. So a row
-here is a plain string until the cursor works on it, and only then becomes a list of cells.
+wcwidth finds the escape sequences and measures characters. A full emulator such as pyte does not fit: its grid turns
+tabs into spaces, breaks long lines and pads short ones, while most output is plain text that must stay as it is. So a
+row here is a plain string, and becomes a list of cells only when the cursor works on it.
 """
 
 import codecs
@@ -16,7 +16,7 @@ from .supervisor.command import TERMINAL_SIZE
 
 _HEIGHT, _WIDTH = TERMINAL_SIZE
 _FARTHEST_COLUMN = 500
-"""Without a terminal there is no right edge, but a move must not make a row of any length."""
+"""A pipe has no right edge, so this limits how long a cursor movement can make a row."""
 _TAB = 8
 _COLOUR = re.compile(r"\x1b\[[0-9;:]*m")
 _CONTROL = re.compile(rf"(?=[\x07\x08\x0e\x0f\r\x1b])({ZERO_WIDTH_PATTERN.pattern}|\r(?!\n)|[^\r])")
@@ -52,7 +52,7 @@ class _Row:
         self.cells[column:end] = cells
 
     def split_at(self, column: int) -> None:
-        """Turn a tab or a wide character that lies across this place into spaces."""
+        """Turn a tab or a wide character that spans this column into spaces."""
         cells, start, end = self.cells, column, column
         while end < len(cells) and not cells[end]:
             end += 1
@@ -64,12 +64,12 @@ class _Row:
     def text(self, cursor: int = 0) -> str:
         if not (self.is_redrawn and self.ending):
             return "".join(self.cells) + self.ending
-        # Programs rub text out with spaces. Those before the cursor stay, since a prompt ends with one.
+        # Programs erase text by writing spaces. Spaces before the cursor stay, since a prompt ends with one.
         return "".join(self.cells[:cursor]) + "".join(self.cells[cursor:]).rstrip(" ") + "\n"
 
 
 class Screen:
-    """Takes output in pieces, which may end anywhere. Bytes that are not UTF-8 pass through."""
+    """Takes output in pieces, which may be split anywhere. Bytes that are not UTF-8 pass through."""
 
     def __init__(self, *, is_terminal: bool) -> None:
         self._is_terminal = is_terminal
@@ -91,12 +91,12 @@ class Screen:
         for control in _CONTROL.finditer(text):
             if control.start() > position:
                 self._print(text[position : control.start()])
-            self._obey(control[0])
+            self._apply_control(control[0])
             position = control.end()
         self._print(text[position:])
 
     def shown(self, last_rows: int = 0) -> bytes:
-        """All the rows, or only the last ones."""
+        """The text of all the rows, or of only the last `last_rows`."""
         end = len(self._rows)
         while end - 1 > self._y and not self._text(end - 1).strip():
             end -= 1
@@ -171,7 +171,7 @@ class Screen:
                 self._row.put(self._x, cells[start:])
                 self._x += len(cells) - start
 
-    def _obey(self, control: str) -> None:
+    def _apply_control(self, control: str) -> None:
         if control == "\r":
             self._x = 0
         elif control == "\b":
@@ -191,7 +191,7 @@ class Screen:
                 (self._rows, self._y, self._x), self._main_screen = self._main_screen, None
 
     def _apply(self, function: str, first: int, second: int) -> None:
-        """One of the control functions of ECMA-48. Those that change no text are ignored."""
+        """Apply one of the control functions of ECMA-48. Those that change no text are ignored."""
         y, x, count = self._y, self._x, first or 1
         match function:
             case "K":
@@ -244,7 +244,7 @@ class Screen:
             row.ending = "\n"
 
     def _erase_rows(self, part: int) -> None:
-        """The parts are those of a row. Part 3 is the scrollback, which is kept."""
+        """`part` is as in `_erase_in_row`. Part 3 asks to erase the scrollback, which is ignored."""
         if part in (0, 2):
             del self._rows[self._y + 1 :]
         if part in (1, 2):
@@ -254,7 +254,7 @@ class Screen:
 
 
 def _cells(text: str) -> str | list[str]:
-    """What goes into each column. A string stands for its characters."""
+    """The content of each column. If every character takes one column, that is the string itself."""
     if text.isascii() or wcswidth(text) == len(text):
         return text
     cells: list[str] = []

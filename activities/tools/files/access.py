@@ -1,4 +1,8 @@
-"""Reading the files that a model or a workspace names, within the session's bounds and without ever blocking."""
+"""Finding and opening the files that a model or a workspace names, within what the session may reach.
+
+The file tools run in the worker, and not in the sandbox. So `locate` applies the sandbox's view of the disk itself, and
+a tool finds the same file under a name as a command would. Opening never blocks, even on a FIFO.
+"""
 
 import errno
 import io
@@ -9,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from dawam.activities.sandbox.sandbox import Sandbox
+from dawam.activities.sandbox.contents import Sandbox
 from dawam.session.errors import DawamError
 
 MAX_TEXT_FILE_BYTES = 16 * 1024 * 1024
 
 
 class UnusableFileError(DawamError):
-    """Says why, and leaves it to the caller to name the file."""
+    """The message says why the file cannot be used. The caller adds the file's name."""
 
     def __init__(self, cause: str | None, advice: str = "") -> None:
         super().__init__(f"{cause}. {advice}" if advice else cause)
@@ -35,36 +39,38 @@ class OutsideWorkspaceError(UnusableFileError):
 
 @dataclass(frozen=True)
 class FileScope:
-    """What the built-in tools may reach for a session."""
+    """Which files the built-in tools may reach for a session."""
 
     sandbox: Sandbox | None = None
     confined: bool = False
-    """Only its workspace. That is for a session with no shell, since a command could read the rest anyway."""
+    """Only the workspace. This is for a session with no shell, since a command could read the rest anyway."""
     personal: bool = True
-    """Whether the skills and agent files in the user's home count."""
+    """Whether to read the skills, agent files and rules in the user's home."""
     top: Path | None = None
-    """The folder to keep to if `confined`, where that lies above the workspace."""
+    """If `confined`: a folder above the workspace that is the limit in its place."""
 
 
 def named_path(name: str, workspace: Path) -> Path:
+    """The absolute path for a name that a model gave."""
     # Path.expanduser would raise for a file such as `~draft.png`.
     return workspace / os.path.expanduser(name)  # noqa: PTH111
 
 
 def locate(path: Path, workspace: Path, scope: FileScope, *, to_write: bool = False) -> Path:
-    """The host's real path of the file that a command would find under this name."""
+    """The real path on the host of the file that a command would find at `path`. Raises UnusableFileError."""
     sandbox = scope.sandbox
     try:
-        seen = sandbox.view.resolve(path) if sandbox else Path(os.path.realpath(path))
+        resolved = sandbox.view.resolve(path) if sandbox else Path(os.path.realpath(path))
     except OSError as error:
         raise UnusableFileError(error.strerror) from None
-    if scope.confined and not seen.is_relative_to((scope.top or workspace).resolve()):
+    if scope.confined and not resolved.is_relative_to((scope.top or workspace).resolve()):
         raise OutsideWorkspaceError
     if sandbox is None:
-        return seen
-    access, source, is_own = sandbox.view.at(seen)
-    # The session's own home stands where the user's does, and a model that means the user's must hear of that.
-    if source is None or (is_own and not to_write and not source.exists() and seen.is_relative_to(sandbox.home)):
+        return resolved
+    access, source, is_own = sandbox.view.at(resolved)
+    # The session's own home is mounted over the user's. A model that looks there for one of the user's files must be
+    # told that it is hidden, and not that it is missing.
+    if source is None or (is_own and not to_write and not source.exists() and resolved.is_relative_to(sandbox.home)):
         raise UnusableFileError("it is outside the sandbox, which hides the user's own files", sandbox.way_out)
     if to_write and access != "write":
         raise UnusableFileError("the sandbox makes it read-only", sandbox.way_out)
@@ -75,8 +81,11 @@ def locate(path: Path, workspace: Path, scope: FileScope, *, to_write: bool = Fa
     return source
 
 
-def down_to(workspace: Path, top: Path | None, scope: FileScope) -> list[tuple[Path, FileScope]]:
-    """Each folder from `top` to the workspace, with the bounds to read it within. A sandbox may hide the upper ones."""
+def folders_down_to(workspace: Path, top: Path | None, scope: FileScope) -> list[tuple[Path, FileScope]]:
+    """Each folder from `top` down to the workspace, with the scope in which to read it.
+
+    A sandbox may hide the upper folders, so they are read without it, and confined to `top` instead.
+    """
     upper = FileScope(confined=scope.confined or scope.sandbox is not None, top=top)
     above = [folder for folder in reversed(workspace.parents) if top and folder.is_relative_to(top)]
     return [*((folder, upper) for folder in above), (workspace, scope)]
@@ -102,6 +111,7 @@ def open_file(path: Path, workspace: Path, scope: FileScope) -> BinaryIO:
 
 
 def whole_text(file: BinaryIO) -> bytes:
+    """A text file's bytes. Raises UnusableFileError if it is binary or too large."""
     data = file.read(MAX_TEXT_FILE_BYTES + 1) or b""
     if len(data) > MAX_TEXT_FILE_BYTES:
         raise UnusableFileError(f"it is larger than {MAX_TEXT_FILE_BYTES} bytes", "Use Bash")
@@ -111,7 +121,7 @@ def whole_text(file: BinaryIO) -> bytes:
 
 
 def read_text(path: Path, workspace: Path, scope: FileScope, characters: int) -> str:
-    """The start of a UTF-8 file, with any kind of line end as a newline."""
+    """The first `characters` of a UTF-8 file, with every kind of line end turned into a newline."""
     try:
         with io.TextIOWrapper(open_file(path, workspace, scope), encoding="utf-8-sig") as file:
             text = file.read(characters)

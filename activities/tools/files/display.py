@@ -1,4 +1,4 @@
-"""What is shown of a text file: pages for `Read`, and diffs. There is no I/O here."""
+"""What the model is shown of a text file: pages for `Read`, and diffs. There is no I/O here."""
 
 import difflib
 import hashlib
@@ -22,8 +22,8 @@ _DIFF_CHARACTERS = 300
 _CHARACTERS_BEFORE_CHANGE = 60
 _CONTEXT = 2
 _REDACTED = "[redacted]"
-_STAND_INS = {"\ufffd": "a byte that is not UTF-8", _REDACTED: "a credential"}
-"""What a read shows in place of what the file has."""
+_PLACEHOLDERS = {"\ufffd": "a byte that is not UTF-8", _REDACTED: "a credential"}
+"""The marks that a read shows in place of the file's real content, and what each one hides."""
 
 
 def digest_of(data: bytes) -> str:
@@ -32,7 +32,7 @@ def digest_of(data: bytes) -> str:
 
 
 def shown_lines(data: bytes, credentials: Credentials) -> list[str]:
-    """Credentials go first, since one that was cut or had a line number put into it would not be found later."""
+    """The lines, with credentials redacted. That comes first, since a cut or a line number would split one."""
     lines: list[str] = credentials.redact(_text(data)).split("\n")
     return lines if lines[-1] else lines[:-1]
 
@@ -47,9 +47,9 @@ def is_utf8(data: bytes) -> bool:
     return data.decode(errors="ignore").encode() == data
 
 
-def refuse_stand_ins(text: str, data: bytes) -> None:
-    """Text that was copied from a read cannot match what the read hid, and must not be written over it."""
-    for mark, meaning in _STAND_INS.items():
+def refuse_placeholders(text: str, data: bytes) -> None:
+    """Refuse text with a placeholder that was copied from a read. It would neither match nor keep what was hidden."""
+    for mark, meaning in _PLACEHOLDERS.items():
         if mark in text and mark.encode() not in data:
             raise UnusableFileError(
                 f"the file has no {mark}, which a read shows in place of {meaning}", "Use Edit on the text around it"
@@ -57,7 +57,7 @@ def refuse_stand_ins(text: str, data: bytes) -> None:
 
 
 def page(lines: list[str], offset: int | None = None, limit: int | None = None) -> tuple[str, Lines | None]:
-    """The text of a read, and the lines that it does not show whole."""
+    """The text of a read, and the ranges of lines that it does not show in full."""
     first = offset or 1
     if not lines:
         return "[The file is empty]", None
@@ -81,19 +81,22 @@ def page(lines: list[str], offset: int | None = None, limit: int | None = None) 
 
 def numbered(number: int, line: str, width: int = MAX_LINE_CHARACTERS) -> str:
     more = len(line) - width
-    return f"{number:>6}\t{line[:width]}{f'[{more} more characters]' if more > 0 else ''}"
+    note = f"[{more} more characters]" if more > 0 else ""
+    return f"{number:>6}\t{line[:width]}{note}"
 
 
-def difference(old: list[str], new: list[str]) -> list[str]:
-    """The hunks of a unified diff, kept short."""
-    if (hunks := whole_difference(old, new)) is None:
+def short_diff(old: list[str], new: list[str]) -> list[str]:
+    """The hunks of a unified diff, cut to a size that suits a tool's result."""
+    if (hunks := whole_diff(old, new)) is None:
         return [f"[The changes span over {COMPARED_LINES} lines, and are not shown]"]
     rows = [_shortened(hunks, index) for index in range(min(len(hunks), _DIFF_LINES))]
-    return rows + [f"[{len(hunks) - _DIFF_LINES} more lines]"] * (len(hunks) > _DIFF_LINES)
+    if len(hunks) > _DIFF_LINES:
+        rows.append(f"[{len(hunks) - _DIFF_LINES} more lines]")
+    return rows
 
 
-def whole_difference(old: list[str], new: list[str]) -> list[str] | None:
-    """None if the changes span too many lines to compare quickly."""
+def whole_diff(old: list[str], new: list[str]) -> list[str] | None:
+    """The hunks of a unified diff. None if the changes span too many lines to compare quickly."""
     skipped = max(_common_start(old, new) - _CONTEXT, 0)
     old, new = old[skipped:], new[skipped:]
     same_end = max(_common_start(old[::-1], new[::-1]) - _CONTEXT, 0)
@@ -109,7 +112,7 @@ def whole_difference(old: list[str], new: list[str]) -> list[str] | None:
 
 
 def _shortened(hunks: list[str], index: int) -> str:
-    """A long line that changes loses its start if need be, so that the place of the change is shown."""
+    """One row of a diff, cut to length. A long line loses its start if the change would otherwise be cut off."""
     row, room = hunks[index], _DIFF_CHARACTERS - _CHARACTERS_BEFORE_CHANGE
     if row[0] in "+-" and len(row) > room:
         sides = (reversed(hunks[:index]), hunks[index:])
@@ -120,7 +123,7 @@ def _shortened(hunks: list[str], index: int) -> str:
 
 
 def _common_start(old: Sequence[str], new: Sequence[str]) -> int:
-    """How many lines or characters the two both begin with."""
+    """The length of the common prefix, in lines or characters."""
     return sum(takewhile(bool, map(operator.eq, old, new)))
 
 

@@ -1,7 +1,8 @@
-"""What `Edit` makes of a file. There is no I/O here.
+"""Working out a file's content after an `Edit`. There is no I/O here.
 
-An edit works on bytes, so all that it does not replace stays as it was: a byte-order mark, line ends, and text that is
-not UTF-8. To match, every line end counts as LF, and the new text gets the line ends of the place that it goes to.
+An edit works on bytes, so everything that it does not replace stays as it was: a byte-order mark, line ends, and text
+that is not UTF-8. For matching, every line end counts as LF. The new text then gets the line ends of the text that it
+replaces.
 """
 
 import difflib
@@ -22,7 +23,7 @@ from .display import (
     count_credentials,
     is_utf8,
     numbered,
-    refuse_stand_ins,
+    refuse_placeholders,
     shown_lines,
 )
 from .line_ends import CR_BEFORE_LF, usual_line_end, with_lf, with_line_ends
@@ -36,16 +37,19 @@ _ISO_2022_SHIFT = re.compile(rb"\x1b\$[@AB()]")
 """After this, pairs of ASCII bytes are Chinese, Japanese or Korean characters."""
 
 
-def edited(data: bytes, call: Edit, credentials: Credentials) -> tuple[bytes, int]:
+def apply_edit(data: bytes, call: Edit, credentials: Credentials) -> tuple[bytes, int]:
     """The new content, and the number of places that changed."""
     old, new = call.old.encode(), call.new.encode()
-    # An edit that changes only line ends means them exactly.
+    # If `old` and `new` differ only in their line ends, the model means those literally.
     is_exact = with_lf(old) == with_lf(new)
-    text, sought = (data, old) if is_exact else (with_lf(data), _with_lf_as_in(old, data))
-    # Matches that overlap make a single edit ambiguous too.
+    if is_exact:
+        text, sought = data, old
+    else:
+        text, sought = with_lf(data), _with_lf_as_in(old, data)
+    # Without `all`, overlapping matches count too, since they make the edit ambiguous.
     found = _matches(text, sought, len(sought)) if call.all else islice(_matches(text, sought, 1), _LISTED_MATCHES)
     if not (starts := list(found)):
-        refuse_stand_ins(call.old, data)
+        refuse_placeholders(call.old, data)
         raise UnusableFileError("old is not in the file", _hint(shown_lines(data, credentials), sought.decode()))
     _refuse_broken_characters(text, starts, call)
     if len(starts) > 1 and not call.all:
@@ -66,7 +70,7 @@ def _with_lf_as_in(old: bytes, data: bytes) -> bytes:
 
 
 def _refuse_broken_characters(text: bytes, starts: list[int], call: Edit) -> None:
-    """The file's encoding is not known, so an edit must be right in any."""
+    """Refuse an edit that could damage a character. The encoding is unknown, so the edit must be safe in any."""
     if _ISO_2022_SHIFT.search(text):
         raise UnusableFileError("it is ISO-2022 text, in which old may match half of a character", "Use Bash")
     if is_utf8(text):
@@ -83,7 +87,7 @@ def _refuse_broken_characters(text: bytes, starts: list[int], call: Edit) -> Non
 
 
 def _replace(data: bytes, starts: list[int], length: int, new: bytes) -> bytes:
-    """`starts` and `length` count each line end as one byte."""
+    """Replace each match with `new`. `starts` and `length` are positions in the text with LF line ends."""
     dropped: list[int] = []
     for match in CR_BEFORE_LF.finditer(data):
         dropped += [match.start() - len(dropped)] * len(match[0])
@@ -93,7 +97,7 @@ def _replace(data: bytes, starts: list[int], length: int, new: bytes) -> bytes:
         begin, end = (at + bisect_left(dropped, at) for at in (start, start + length))
         if line_stop < end:
             line_stop = data.find(b"\n", end - 1) + 1 or len(data)
-            # A last line that has no end takes after the one before it.
+            # A last line with no line end uses that of the line before it.
             stop = data.rfind(b"\n", 0, line_stop) + 1
             line_end = usual_line_end(data[data.rfind(b"\n", 0, stop - 1) + 1 : stop] if stop else data)
         parts += [data[done:begin], fitted(new, data[begin:end], line_end)]
@@ -109,7 +113,7 @@ def _matches(text: bytes, sought: bytes, step: int) -> Iterator[int]:
 
 
 def _hint(lines: list[str], old: str) -> str:
-    """The lines that the model most likely meant, for it to copy."""
+    """After a failed match: the lines that the model most likely meant, so that it can copy them."""
     if found := look_alike_in("".join(f"{line}\n" for line in lines), old):
         number, text = found
         if text != old:

@@ -1,17 +1,17 @@
-"""Line ends, which a read does not show and a model gives as LF, so that a change has to put them back."""
+"""Keeping a file's line ends. A read does not show them and a model writes LF, so each change has to restore them."""
 
 import re
 from collections import Counter
 from difflib import SequenceMatcher
 
-# CR CR LF is what a program leaves that turns LF into CRLF twice.
+# CR CR LF is left by a program that converts LF to CRLF twice.
 _LINE_END = re.compile(rb"(\r{0,2}\n|\r)")
 _NAMES = {b"\n": "LF", b"\r\n": "CRLF", b"\r": "CR", b"\r\r\n": "CRCRLF"}
 CR_BEFORE_LF = re.compile(rb"\r{1,2}(?=\n)")
 
 
 def with_lf(data: bytes) -> bytes:
-    """A lone CR ends a line only in a file that has no LF. So lines have the numbers that `grep` gives them."""
+    """Turn every line end into LF. A lone CR counts only in a file with no LF, so line numbers match `grep`'s."""
     return CR_BEFORE_LF.sub(b"", data) if b"\n" in data else data.replace(b"\r", b"\n")
 
 
@@ -23,7 +23,7 @@ def usual_line_end(data: bytes) -> bytes:
 
 
 def with_line_ends(new: bytes, old: bytes, usual: bytes) -> bytes:
-    """Each LF of `new` becomes the end of the line of `old` that it stands for, or else of the line before it."""
+    """Give each LF-ended line of `new` the ending of its counterpart in `old`, or else that of the line before it."""
     old_parts, parts = _LINE_END.split(old), _LINE_END.split(new)
     old_ends, lines = [*old_parts[1::2], usual], parts[::2]
     ends = [usual] * len(lines)
@@ -42,7 +42,7 @@ def has_final_line_end(data: bytes) -> bool:
 
 
 def line_end_changes(before: bytes, after: bytes) -> list[str]:
-    """The notes that follow a diff, whose lines do not show these changes."""
+    """Notes to follow a diff, since its rows do not show changes to line ends."""
     old, new = (" and ".join(sorted(_NAMES[end] for end in set(_LINE_END.findall(one)))) for one in (before, after))
     notes = []
     if old and new and old != new:

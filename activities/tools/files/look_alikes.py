@@ -1,7 +1,7 @@
-"""Names and text that only look like what a model typed.
+"""Finding names and text that look like what a model typed but differ, as a no-break space does from a space.
 
-The difference is named and never followed. Rules and approvers judge the path and the text that a call gives, so
-acting on any other would get round them.
+A tool reports the difference, and never uses the look-alike. Rules and approvers judge the path and the text that a
+call gives, so acting on anything else would bypass them.
 """
 
 import json
@@ -24,10 +24,12 @@ _TYPED_AS = {
     "...": re.compile("\u2026"),
     "": re.compile("[\u00ad\u200b-\u200f\u202a-\u202e\u2060\u2066-\u2069\ufe0e\ufe0f\ufeff]"),
 }
+"""For each ASCII text, the characters that a model may have meant by it."""
 _NAMED_CHARACTERS = 6
 
 
 def open_named_file(path: Path, workspace: Path, scope: FileScope) -> BinaryIO:
+    """As `open_file`, but the error for a missing file names a look-alike if there is one."""
     try:
         return open_file(path, workspace, scope)
     except MissingFileError:
@@ -49,15 +51,15 @@ def refuse_look_alike(missing: Path, workspace: Path, scope: FileScope) -> None:
 
 
 def look_alike_in(text: str, sought: str) -> tuple[int, str] | None:
-    """The first piece of the text that looks like what is sought, with the number of its line."""
-    plain_text, plain_sought = _plain(text), _plain(sought)
+    """The line number and text of the first passage that looks like `sought`."""
+    plain_text, plain_sought = _normalized(text), _normalized(sought)
     if not plain_sought or (at := plain_text.find(plain_sought)) < 0:
         return None
     skipped = plain_text.count("\n", 0, at)
     lines = "\n".join(text.split("\n")[skipped : skipped + sought.count("\n") + 1])
     column = at - plain_text.rfind("\n", 0, at) - 1
     start, stop = (
-        bisect_right(range(len(lines) + 1), length, key=lambda index: len(_plain(lines[:index]))) - 1
+        bisect_right(range(len(lines) + 1), length, key=lambda index: len(_normalized(lines[:index]))) - 1
         for length in (column, column + len(plain_sought))
     )
     return skipped + 1, lines[start:stop]
@@ -73,18 +75,18 @@ def _only_in(text: str, other: str) -> str:
 
 
 def _name_in(folder: Path, name: str, workspace: Path, scope: FileScope) -> str:
-    """The name itself, unless the folder lacks it and has a look-alike that the session may see."""
+    """The folder's look-alike for a missing name, if the session may reach it. Otherwise the name itself."""
     with suppress(OSError, UnusableFileError):
-        real_folder, plain = locate(folder, workspace, scope), _plain(name)
+        real_folder, plain = locate(folder, workspace, scope), _normalized(name)
         if not os.path.lexists(real_folder / name):
             for entry in real_folder.iterdir():
-                if _plain(entry.name) == plain:
+                if _normalized(entry.name) == plain:
                     locate(folder / entry.name, workspace, scope)
                     return entry.name
     return name
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     if text.isascii():
         return text
     for typed, pattern in _TYPED_AS.items():

@@ -1,4 +1,4 @@
-"""What a held Edit or Write would do to its file, for the person who is to approve it. Nothing is changed."""
+"""The diff that a held Edit or Write would make, for the person who is asked to approve it. Nothing is written."""
 
 from pathlib import Path
 
@@ -9,8 +9,8 @@ from dawam.session.text import clean
 from dawam.translators.tools.files import EDIT, WRITE, Edit, Write
 
 from .access import FileScope, OutsideWorkspaceError, UnusableFileError, locate, named_path
-from .display import shown_lines, whole_difference
-from .executors import changed
+from .display import shown_lines, whole_diff
+from .executors import apply_change
 from .line_ends import line_end_changes
 from .saving import find_file
 
@@ -24,15 +24,15 @@ def preview(assignment: Assignment, scope: FileScope, credentials: Credentials) 
     call = Edit.model_validate(operation.input) if operation.type == EDIT else Write.model_validate(operation.input)
     try:
         file = find_file(locate(named_path(call.path, workspace), workspace, scope, to_write=True))
-        after, _ = changed(file, call, workspace, scope, assignment.files, credentials)
+        after, _ = apply_change(file, call, workspace, scope, assignment.files, credentials)
     except UnusableFileError as error:
-        # A shared worker keeps a preview to the workspace, though the call itself may reach further.
+        # A shared worker limits a preview to the workspace, though the call itself may reach further.
         if isinstance(error, OutsideWorkspaceError) and not assignment.confined:
             return _partial(error.cause)
         refusal = _partial(f"{error.cause}. As the file is now, the call would be refused")
         return refusal.model_copy(update={"refused": True})
     before = file.data or b""
-    if (hunks := whole_difference(shown_lines(before, credentials), shown_lines(after, credentials))) is None:
+    if (hunks := whole_diff(shown_lines(before, credentials), shown_lines(after, credentials))) is None:
         return _partial("the changes span too many lines")
     name = call.path.replace("\n", "\\n")
     rows = [f"--- {'/dev/null' if file.data is None else name}", f"+++ {name}", *hunks]

@@ -1,4 +1,9 @@
-"""The one way in which a file is written, for Edit, Write and undo."""
+"""Saving a file's new content, for Edit, Write and undo.
+
+A reader should see the old content or the new, and the file should keep its owner, mode, hard links and attributes. The
+user's editor and the session's own commands may also touch the file at any moment. So paths are opened one folder at a
+time without following links, and `rewrite` reads the file again just before it replaces it.
+"""
 
 import errno
 import os
@@ -16,9 +21,9 @@ from .access import FileScope, UnusableFileError, locate, whole_text
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW | getattr(os, "O_PATH", os.O_RDONLY)
 _CANNOT_RENAME_OVER = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.EBUSY, errno.EROFS)
-"""The owner or an attribute cannot be copied, the folder takes no new file, or the file is a mount point."""
+"""The owner or an attribute cannot be copied, the folder allows no new file, or the file is a mount point."""
 _one_at_a_time = threading.Lock()
-"""A session's own edits come in order, but its subagents may edit the same file."""
+"""A session's own edits run in order, but its subagents may edit the same file at the same time."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class FoundFile:
 
 
 def find_file(real_path: Path) -> FoundFile:
+    """Read a file that is about to be changed. Raises UnusableFileError unless it is writable text, or missing."""
     name = real_path.name or "."
     try:
         with _folder_of(real_path, create=False) as folder:
@@ -51,7 +57,10 @@ def find_file(real_path: Path) -> FoundFile:
 def rewrite(
     path: Path, workspace: Path, scope: FileScope, change: Callable[[FoundFile], tuple[bytes, int]]
 ) -> tuple[FoundFile, bytes, int]:
-    """`change` gives the file's new content and the number of places that differ. Returns those after the old file."""
+    """Read a file, apply `change` and save the result.
+
+    `change` returns the new content and the number of places that differ. This returns the old file, and those two.
+    """
     real_path = locate(path, workspace, scope, to_write=True)
     if scope.sandbox and real_path.is_relative_to(scope.sandbox.folder):
         scope.sandbox.note_use()
@@ -73,7 +82,7 @@ def rewrite(
 
 @contextmanager
 def _folder_of(real_path: Path, *, create: bool) -> Iterator[int]:
-    """No link is followed, since a running command may have swapped a folder for one after the path was checked."""
+    """Open a file's folder without following links. A command may have swapped a folder for one since the check."""
     folder = os.open("/", _FOLDER)
     try:
         for name in real_path.parent.parts[1:]:

@@ -41,12 +41,12 @@ class Deferred:
 class FunctionExecutor:
     name: str
     work: Work
-    """What the tool's translator plans today."""
+    """The work that this version of the tool's translator plans."""
     function: Callable[..., Any]
     parameters: Parameters
     timeout: float | None = None
     store: BlobStore | None = None
-    """For the images that it returns. The worker fills it in."""
+    """Where the images that the tool returns are stored. The worker sets it."""
 
     @property
     def type(self) -> str:
@@ -57,8 +57,10 @@ class FunctionExecutor:
         return (self.work.version,)
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
-        # A deploy may lie between a call and its start. A field that it renamed must not give way to a default.
-        arguments, is_same_schema = self.parameters.arguments, operation.schema_digest == self.work.schema_digest
+        # A deploy may have changed the tool since the call. If it renamed a field, refuse the old name, or the new
+        # field would silently get its default.
+        arguments = self.parameters.arguments
+        is_same_schema = operation.schema_digest == self.work.schema_digest
         try:
             call = arguments.model_validate_json(
                 json.dumps(operation.input), extra=extra_of(arguments) if is_same_schema else "forbid"
@@ -69,7 +71,7 @@ class FunctionExecutor:
         try:
             keywords = self.parameters.bind(call, context)
         except ValidationError:
-            # The words of the error are about the context, which the model may not see.
+            # The error would quote the context, which the model may not see.
             return Outcome(state="failed", error="Not run: the session's context does not fit this tool any more.")
         try:
             async with asyncio.timeout(self.timeout) as deadline:
@@ -85,10 +87,12 @@ class FunctionExecutor:
 
     async def _call(self, keywords: dict[str, Any]) -> object:
         if inspect.iscoroutinefunction(self.function):
-            return _read(await timed(self.name, self.function(**keywords)))
-        # A generator or a database's cursor is read in the thread that made it.
-        value = await _in_own_thread(lambda: _read(self.function(**keywords)))
-        return _read(await value) if inspect.isawaitable(value) else value  # An async function behind a decorator.
+            return _to_json_or_special(await timed(self.name, self.function(**keywords)))
+        # A generator or a database cursor must be read in the thread that made it.
+        value = await _in_own_thread(lambda: _to_json_or_special(self.function(**keywords)))
+        if inspect.isawaitable(value):  # An async function behind a decorator.
+            return _to_json_or_special(await value)
+        return value
 
     async def _with_images(self, parts: Sequence[object], session: str) -> Outcome:
         assert self.store
@@ -97,14 +101,14 @@ class FunctionExecutor:
         try:
             images = await keep([part for part in parts if isinstance(part, Image)], self.store, session)
         except DawamError as error:
-            # The work is done, and the model must not be led to repeat it.
+            # Say that the tool ran, so that the model does not repeat it.
             return outcome.model_copy(update={"state": "failed", "error": f"It ran, but an image is left out: {error}"})
         output = outcome.output or ", ".join(image.name for image in images)
         return outcome.model_copy(update={"images": images, "output": output})
 
 
-def _read(value: object) -> object:
-    """JSON, but for the values that mean something to Dawam."""
+def _to_json_or_special(value: object) -> object:
+    """Convert a return value to JSON, except for the types that Dawam treats specially."""
     if isinstance(value, Outcome | Deferred | Result | Image) or inspect.isawaitable(value):
         return value
     if isinstance(value, list | tuple) and any(isinstance(part, Image) for part in value):
@@ -117,9 +121,10 @@ def _outcome_of(value: object) -> Outcome:
         case Outcome():
             return value
         case Deferred(timeout=timeout):
-            # A deadline that has just passed gives a negative span, and the tool's work is done by now.
+            # A deadline that has just passed gives a negative timeout. The tool has run, so clamp it and do not fail.
             seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-            seconds = None if seconds is None else min(max(seconds, 0), LONGEST_WAIT)
+            if seconds is not None:
+                seconds = min(max(seconds, 0), LONGEST_WAIT)
             return Outcome(wait=Wait(on="result", what=one_line(clean(value.waits_for), 200), seconds=seconds))
         case Result(is_error=True):
             return Outcome(state="failed", error=value.text or "The tool reported an error.", images=value.images)
@@ -129,7 +134,7 @@ def _outcome_of(value: object) -> Outcome:
 
 
 def _in_own_thread(call: Callable[[], Any]) -> "asyncio.Future[Any]":
-    """In a pool, a few slow tools would hold back the rest, and one that hangs would keep the process from exiting."""
+    """Not a pool: there a few slow tools would hold back the rest, and a hung one would keep the process alive."""
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -137,7 +142,7 @@ def _in_own_thread(call: Callable[[], Any]) -> "asyncio.Future[Any]":
             try:
                 future.set_result(call())
             except StopIteration as error:
-                # An asyncio future refuses this one exception, and would then never end.
+                # An asyncio future refuses StopIteration, and would then never complete.
                 wrapped = RuntimeError("the function raised StopIteration")
                 wrapped.__cause__ = error
                 future.set_exception(wrapped)

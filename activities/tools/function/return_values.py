@@ -1,4 +1,4 @@
-"""Turns what a tool's function returns into JSON: its data, or else an error. The model never gets a `repr`."""
+"""Converting what a tool's function returns into JSON. The model gets its data or an error, and never a `repr`."""
 
 import dataclasses
 import json
@@ -11,15 +11,15 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 MOST_ITEMS = 100_000
-"""Taken from a generator, which may never end."""
+"""How many items are taken from a generator, which may never end."""
 
 
 class UnusableResultError(Exception):
-    """Its message is for the model. Its cause may quote the application's code, and is for the logger alone."""
+    """The message is for the model. The cause may quote the application's code, so only the logger gets it."""
 
 
 def as_json(value: object) -> Any:
-    """Raises UnusableResultError, which says that the tool ran: the model must not be led to repeat its work."""
+    """Raises UnusableResultError. Its message says that the tool ran, so that the model does not repeat it."""
     reader = _Reader()
     try:
         return reader.read(value)
@@ -31,7 +31,7 @@ def as_json(value: object) -> Any:
 class _Reader:
     def __init__(self) -> None:
         self.unusable: str | None = None
-        """Kept here, since pydantic wraps the errors that pass through it."""
+        """Describes the value that could not be converted. It is kept here, since pydantic wraps our exceptions."""
 
     def read(self, value: Any) -> Any:
         if value is None or type(value) in (str, int, bool):
@@ -73,13 +73,13 @@ class _Reader:
             return self._pairs(zip(keys, values, strict=True))
         if hasattr(kind, "tolist"):  # Arrays and NumPy's numbers.
             return self.read(value.tolist())
-        if (text := str(value)) != repr(value) and " at 0x" not in text:  # Its class has written a text for people.
+        if (text := str(value)) != repr(value) and " at 0x" not in text:  # Its class defines a readable `__str__`.
             return text
         if hasattr(kind, "__attrs_attrs__"):
             return self._attributes(value, kind.__attrs_attrs__)
         if isinstance(value, Iterable):
             return self.read(iter(value))
-        # Its attributes are not read, since those of a client or a connection hold secrets.
+        # Do not fall back to its attributes, since those of a client or a connection hold secrets.
         self.unusable = f"an object of the type {kind.__name__}, which is neither text nor JSON"
         raise TypeError(f"return a dict, a dataclass or a pydantic model in place of {kind.__name__}")
 
@@ -87,7 +87,7 @@ class _Reader:
         return {field.name: self.read(getattr(value, field.name)) for field in fields}
 
     def _pairs(self, pairs: Iterable[tuple[Any, Any]]) -> Any:
-        """An object, or a list of pairs if two keys would be the same."""
+        """A JSON object, or a list of pairs if two keys would collide."""
         read = [[self.read(key), self.read(value)] for key, value in pairs]
         named = {key if isinstance(key, str) else json.dumps(key, ensure_ascii=False): value for key, value in read}
         return named if len(named) == len(read) else read

@@ -1,4 +1,4 @@
-"""Images that come as bytes, from a sender or a tool. They get the checks and the scaling that ViewImage has."""
+"""Images that a sender attaches to a message, or that a tool returns. They are checked and scaled as ViewImage's are."""
 
 import asyncio
 import base64
@@ -29,7 +29,7 @@ class Image:
     data: bytes = field(repr=False)
     name: str | None = None
     media_type: str | None = None
-    """Not relied on: the bytes tell the format."""
+    """Ignored: the format is read from the bytes."""
 
 
 async def as_parts(content: Sequence[str | Image]) -> Parts:
@@ -59,7 +59,7 @@ async def keep(images: Sequence[Image], store: BlobStore, session: str) -> tuple
 
 
 def images_of(message: inbox.ExternalInput) -> list[Image]:
-    """Raises UsageError."""
+    """The images that an input carries as base64. Raises UsageError."""
     images = []
     for name, data in images_in(message.payload):
         try:

@@ -1,4 +1,4 @@
-"""Turning an image file into one that every provider accepts. Import this lazily: it loads Pillow."""
+"""Checking, scaling and re-encoding an image so that every provider accepts it. Import this lazily: it loads Pillow."""
 
 import io
 import struct
@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 256_000_000
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 2000
 MAX_ENCODED_BYTES = 5_000_000 // 4 * 3
-"""What base64 turns into 5 MB."""
+"""The most bytes that fit in 5 MB of base64."""
 
 _TOO_LARGE = f"over the limit of {MAX_PIXELS // 1_000_000} million pixels. Crop it or scale it down"
 
@@ -95,7 +95,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 
 def _backdrop(image: Image.Image) -> str | None:
-    """A colour that the drawing stands out on, if any of it is transparent. Providers pick their own, or drop alpha."""
+    """A background that contrasts with a partly transparent image. Providers would pick their own, or drop alpha."""
     alpha = image.getchannel("A")
     if alpha.getextrema() == (255, 255):
         return None

@@ -1,10 +1,10 @@
-"""Puts an image file in the blob store, for the model to see."""
+"""The executor of ViewImage, which puts an image file in the blob store for the model to see."""
 
 import asyncio
 from typing import TYPE_CHECKING
 
 from dawam.activities.operations.base import ToolContext
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.tools.files.access import FileScope, UnusableFileError, named_path
 from dawam.activities.tools.files.look_alikes import open_named_file
 from dawam.session.calls.operations import Operation, Outcome

@@ -1,1 +1,1 @@
-"""Agent files, which define subagents in Markdown."""
+"""Agent files, which define subagents in Markdown. Start with `discovery.py`."""

@@ -1,4 +1,4 @@
-"""What an agent file means: a prompt, fewer tools, and a wish for a model. Nothing in it can add a right."""
+"""Turning an agent file into a definition: a prompt, fewer tools and a preferred model. It can never add a right."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dawam.session.settings.configuration import AgentDefinition
 from dawam.session.text import clean, one_line
 
 from .fields import WITHOUT_EFFECT, Fields
-from .tool_lists import READ_ONLY, granted, read_tools, taken_away
+from .tool_lists import READ_ONLY, denied, granted, parse_tools
 
 _READ_ONLY_MODES = {"plan", "readonly"}
 _MODES_WITHOUT_EFFECT = {"acceptedits", "auto", "bypasspermissions", "delegate", "dontask", "manual"}
@@ -19,29 +19,31 @@ _MODES_WITHOUT_EFFECT = {"acceptedits", "auto", "bypasspermissions", "delegate",
 @dataclass(frozen=True, slots=True)
 class AgentFile:
     definition: AgentDefinition
-    remarks: tuple[str, ...]
-    """Where the agent differs from what its author may expect."""
-    for_model: bool
-    """False if its author has switched it off."""
+    warnings: tuple[str, ...]
+    """The ways in which the agent differs from what its author may expect."""
+    is_offered: bool
+    """False if its author has disabled it."""
 
 
 def parse_agent(name: str, fields: Fields, body: str) -> AgentFile:
     fields.check_none_is_lost(body)
-    for_model = fields.switch("enabled", default=True) and not fields.switch("disabled")
-    # Generated files spell the line ends of their examples as `\n`, with no quotes for YAML to undo that.
+    is_offered = fields.switch("enabled", default=True) and not fields.switch("disabled")
+    # Generated files write line ends as `\n` in unquoted text, which YAML does not unescape.
     description = " ".join(fields.text("description").replace("\\n", " ").split())
-    if for_model and not description:
+    if is_offered and not description:
         raise UnusableFileError(NO_DESCRIPTION)
     mode = _mode(fields)
-    tools, remarks = _tools(fields)
+    tools, warnings = _tools(fields)
     if fields.switch("readonly") or mode in _READ_ONLY_MODES:
         tools = tuple(tool for tool in READ_ONLY if tools is None or any(fnmatchcase(tool, one) for one in tools))
-        remarks.append("it is read-only, so it gets no Bash, Edit or Write, and no tool of the host or an MCP server")
+        warnings.append(
+            "it is read-only, so it gets no Bash, Edit or Write, and no tool of the worker or an MCP server"
+        )
     ignored = [field for field in WITHOUT_EFFECT if field in fields]
     if mode in _MODES_WITHOUT_EFFECT:
         ignored.append("permissionMode")
     if ignored:
-        remarks.append(f"these have no effect, since a file cannot add servers, hooks or rights: {', '.join(ignored)}")
+        warnings.append(f"these have no effect, since a file cannot add servers, hooks or rights: {', '.join(ignored)}")
     model = clean(fields.text("model"))
     definition = AgentDefinition(
         name=name,
@@ -52,7 +54,7 @@ def parse_agent(name: str, fields: Fields, body: str) -> AgentFile:
         model=None if model.lower() in ("", "inherit", "null", "~") else model,
         max_turns=_max_turns(fields),
     )
-    return AgentFile(definition, tuple(remarks), for_model)
+    return AgentFile(definition, tuple(warnings), is_offered)
 
 
 def _tools(fields: Fields) -> tuple[tuple[str, ...] | None, list[str]]:
@@ -60,9 +62,9 @@ def _tools(fields: Fields) -> tuple[tuple[str, ...] | None, list[str]]:
         return None, []
     if not fields.text("tools"):
         return (), ["its tools is empty, so it gets none. Remove the field to give it those of its parent"]
-    written = read_tools("tools", fields.source("tools"))
+    written = parse_tools("tools", fields.source("tools"))
     tools = granted(written)
-    if lost := dict.fromkeys(tool.name for tool in written if tool.in_part and tool.name not in tools):
+    if lost := dict.fromkeys(tool.name for tool in written if tool.is_partial and tool.name not in tools):
         return tools, [f"it does not get {one_line(', '.join(lost))}, since a file cannot limit a tool's arguments"]
     return tools, []
 
@@ -70,7 +72,7 @@ def _tools(fields: Fields) -> tuple[tuple[str, ...] | None, list[str]]:
 def _without(fields: Fields) -> tuple[str, ...] | None:
     if "disallowedTools" in fields and not fields.text("disallowedTools"):
         raise UnusableFileError("its disallowedTools is empty. Name the tools, or write []")
-    return taken_away(read_tools("disallowedTools", fields.source("disallowedTools"))) or None
+    return denied(parse_tools("disallowedTools", fields.source("disallowedTools"))) or None
 
 
 def _mode(fields: Fields) -> str:

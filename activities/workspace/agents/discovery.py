@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from dawam.activities.sandbox.sandbox import Sandbox
+from dawam.activities.sandbox.contents import Sandbox
 from dawam.activities.tools.files.access import FileScope, UnusableFileError
-from dawam.activities.workspace.file_formats import split
+from dawam.activities.workspace.file_formats import split_front_matter
 from dawam.activities.workspace.search_paths import SearchPaths, checked_name
 from dawam.session.settings.configuration import AgentDefinition
 from dawam.session.text import clean
@@ -13,15 +13,15 @@ from .definition import AgentFile, parse_agent
 from .fields import Fields
 
 MAX_TOTAL_BYTES = 512_000
-"""Unlike a skill's body, an agent's prompt travels in the site, which must fit one of Temporal's payloads."""
+"""Unlike a skill's body, an agent's prompt is part of the workspace info, which must fit one Temporal payload."""
 _NOTES = {"readme", "agents", "claude"}
-"""Files that people keep beside their agents. One counts as an agent only if it has a description."""
+"""Files of notes that people keep beside their agents. One counts as an agent only if it has a description."""
 
 
 def discover_agents(
     workspace: Path, sandbox: Sandbox | None, *, confined: bool = False, personal: bool = True
 ) -> tuple[tuple[AgentDefinition, ...], tuple[str, ...]]:
-    """The agents that files define, by name, and warnings."""
+    """The agents that files define, sorted by name, and warnings."""
     search = SearchPaths("agents", workspace, FileScope(sandbox, confined, personal))
     found = _scan(search)
     agents, room = [], MAX_TOTAL_BYTES
@@ -34,8 +34,8 @@ def discover_agents(
             continue
         room -= size
         agents.append(agent)
-        if file.remarks:
-            search.warn(f"{path}: {'. '.join(file.remarks)}")
+        if file.warnings:
+            search.warn(f"{path}: {'. '.join(file.warnings)}")
     return tuple(sorted(agents, key=lambda agent: agent.name)), tuple(search.warnings)
 
 
@@ -44,7 +44,7 @@ def _scan(search: SearchPaths) -> dict[str, tuple[Path, AgentFile]]:
     for path, scope in search.files(lambda path: path.suffix.lower() == ".md"):
         name, described = clean(path.stem), False
         try:
-            header, body = split(search.read(path, scope))
+            header, body = split_front_matter(search.read(path, scope))
             fields = Fields(header)
             described = bool(fields.text("description"))
             name = checked_name(fields.text("name"), name)
@@ -53,8 +53,8 @@ def _scan(search: SearchPaths) -> dict[str, tuple[Path, AgentFile]]:
             if described or path.stem.lower() not in _NOTES:
                 search.leave_out(path, error)
                 # A broken file keeps its name, or a later one with more tools would quietly take its place.
-                search.claim(name, path, None)
+                search.reserve_name(name, path, None)
             continue
-        if search.claim(name, path, file) and file.for_model:
+        if search.reserve_name(name, path, file) and file.is_offered:
             found[name] = path, file
     return found

@@ -1,8 +1,9 @@
-"""The fields in the front matter of an agent file.
+"""Parsing the fields in the front matter of an agent file.
 
 Many real files are not valid YAML, and in valid YAML a stray quote or indent can hide one field inside another. So the
-front matter is cut at each line that begins with a key, and each entry is read alone. An agent that lost a restriction
-would run with more than its author gave it, so whatever looks like one and cannot be read as one is a fault.
+front matter is split at each line that begins with a key, and each entry is parsed alone. An agent that lost a
+restriction would run with more rights than its author gave it. So anything that looks like a restriction and cannot be
+read as one makes the file unusable.
 """
 
 import re
@@ -28,13 +29,13 @@ _RESTRICTING = {
     "enabled": "enabled",
 }
 _FIELDS = _RESTRICTING | {field.lower(): field for field in ("name", "description", "model", *WITHOUT_EFFECT)}
-"""Each field, by the letters of a key that means it."""
+"""The field that each key means. Keys are in lower case, without separators."""
 _KEY = re.compile(r"""["']?(\w[\w-]{0,60}(?: [\w-]{1,30}){0,2})["']?[^\S\n]*[:=\uff1a]""")
 _SOUNDS_RESTRICTING = re.compile("tool|permission|sandbox|^(disallow|deny|denied)")
 _LOOSE_KEY = "|".join("[-_ ]?".join(letters) for letters in _RESTRICTING)
 _KEY_ANYWHERE = re.compile(rf"""\b({_LOOSE_KEY})["']?[^\S\n]*:""", re.IGNORECASE)
 _KEY_OF_LINE = re.compile(rf"""^[^\w\n#]+({_LOOSE_KEY})["']?[^\S\n]*:""", re.IGNORECASE | re.MULTILINE)
-# Prose has lines that begin with `Tools`, and a key begins with a small letter.
+# A line of prose may begin with `Tools:`, so here only a key that begins in lower case counts.
 _KEY_IN_PROSE = re.compile(rf"""^[^\w\n#]*(?=[a-z])((?i:{_LOOSE_KEY}))["']?[^\S\n]*:""", re.MULTILINE)
 _KEY_WITHOUT_COLON = re.compile(rf"(?=[a-z])((?i:{_LOOSE_KEY}))(\s|$)")
 
@@ -73,7 +74,7 @@ class Fields:
         return any(entry.field == field for entry in self._entries)
 
     def source(self, field: str) -> str:
-        """All that is written after the field's key."""
+        """Everything that is written after the field's key."""
         sources = [entry.source for entry in self._entries if entry.field == field]
         if field in _RESTRICTING.values() and len({source.strip() for source in sources}) > 1:
             raise UnusableFileError(f"it gives {field} twice. Keep one")
@@ -92,14 +93,14 @@ class Fields:
         return value.lower() in ON
 
     def check_none_is_lost(self, body: str) -> None:
-        """Refuse a restriction that is misspelled, or that stands where it would not be read."""
+        """Refuse a restriction that is misspelled, or that is in a place where it would not be read."""
         for line in self._header.split("\n"):
             if key := _KEY.match(line):
                 _check_spelling(key[1])
             elif key := _KEY_WITHOUT_COLON.match(line):
                 raise UnusableFileError(f"its {key[1]} has no colon after it. Add one")
         for entry in self._entries:
-            if key := _swallowed_key(entry):
+            if key := _misplaced_key(entry):
                 raise UnusableFileError(f"its {key[1]} does not begin a line. Give it a line with no indent")
         # Further down, a prompt may well quote the front matter of other files.
         opening = re.split(r"^(?:#|```|---)", body.lstrip("-\n"), maxsplit=1, flags=re.MULTILINE)[0]
@@ -107,7 +108,8 @@ class Fields:
             raise UnusableFileError(f"its {key[1]} comes after the front matter. Move it between the `---` lines")
 
 
-def _swallowed_key(entry: _Entry) -> re.Match[str] | None:
+def _misplaced_key(entry: _Entry) -> re.Match[str] | None:
+    """The key of a restriction that YAML would read as part of this entry's value."""
     if entry.field == "description":
         return (_KEY_IN_PROSE if BLOCK_MARK.match(entry.source) else _KEY_OF_LINE).search(entry.source)
     if entry.field in ("mcpServers", "hooks"):

@@ -1,4 +1,4 @@
-"""Reading a list of tools in an agent file, whose author may have had another harness's tools in mind."""
+"""Parsing a list of tools in an agent file, which may have been written for another harness."""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from dawam.session.settings.restrictions import is_glob
 READ_ONLY = ("Read", "ViewImage", "SkillUse", "AskUser", "Sleep", "Cancel", "Agent")
 """The tools that are known to change nothing. `Agent` is one, since a child has no tool that its parent lacks."""
 _BASH = ("Bash", "BashOutput", "BashInput")
-_OURS = {name.lower(): (name,) for name in (*READ_ONLY, *_BASH, "Edit", "Write")} | {
+_BUILT_IN_TOOLS = {name.lower(): (name,) for name in (*READ_ONLY, *_BASH, "Edit", "Write")} | {
     "bash": _BASH,
     "shell": _BASH,
     "read": ("Read", "ViewImage"),
@@ -24,28 +24,29 @@ _OURS = {name.lower(): (name,) for name in (*READ_ONLY, *_BASH, "Edit", "Write")
     "killbash": ("Cancel",),
     "taskstop": ("Cancel",),
 }
-"""The tools that a name stands for here, by its small letters."""
+"""The built-in tools that each name stands for. The names are in lower case."""
 _FOREIGN = {"grep", "glob", "ls", "webfetch", "websearch", "todowrite", "notebookread", "notebookedit"}
+"""Tools of other harnesses that Dawam does not have."""
 _ARGUMENTS = re.compile(r"\((?:[^()\n]|\([^()\n]*\))*\)")
 _TOOL = re.compile(r"([\w*?][\w*?./-]{0,200})(\(\))?", re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
-class Tool:
+class ListedTool:
     name: str
-    in_part: bool
-    """Whether the file names only some uses of it, as in `Bash(git status:*)`."""
+    is_partial: bool
+    """Whether the file names only some uses of the tool, as in `Bash(git status:*)`."""
 
 
-def read_tools(field: str, source: str) -> list[Tool]:
-    """The tools of a comma string or a YAML list. YAML itself would refuse `*`, and cut `[Bash(a, b)]` in two."""
+def parse_tools(field: str, source: str) -> list[ListedTool]:
+    """Parse a comma-separated string or a YAML list. YAML would refuse `*`, and split `[Bash(a, b)]` in two."""
     text = _ARGUMENTS.sub(lambda match: "" if match[0] == "(*)" else "()", source)
     text = BLOCK_MARK.sub("", COMMENT.sub("", text)).strip()
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1]
     text = " ".join(re.sub("[\"'`]", "", text).replace("\n", ",").split()).replace(" ()", "()")
     if text.lower() in ("all", "all tools"):
-        return [Tool("*", in_part=False)]
+        return [ListedTool("*", is_partial=False)]
     if text.lower() in ("none", "null", "~"):
         return []
     tools = []
@@ -53,36 +54,38 @@ def read_tools(field: str, source: str) -> list[Tool]:
         words = item.strip().removeprefix("- ").split()
         for word in words:
             match = _TOOL.fullmatch(word.removesuffix("."))
-            # Spaces also part the words of `all except Bash`, which must not grant Bash.
+            # Spaces may separate only known tools, or `all except Bash` would grant Bash.
             if not match or (len(words) > 1 and not _is_familiar(match[1])):
                 raise UnusableFileError(f"its {field} has {item.strip()[:60]!r}. Write names with commas between them")
-            tools.append(Tool(match[1], in_part=bool(match[2])))
+            tools.append(ListedTool(match[1], is_partial=bool(match[2])))
     return tools
 
 
-def granted(tools: list[Tool]) -> tuple[str, ...]:
-    """No rule here can hold a tool to some arguments, so one that is granted in part is not granted."""
-    return tuple(dict.fromkeys(name for tool in tools if not tool.in_part for name in _patterns(tool.name)))
+def granted(tools: list[ListedTool]) -> tuple[str, ...]:
+    """The patterns to grant. A file cannot limit a tool's arguments, so a partial grant gives nothing."""
+    return tuple(dict.fromkeys(name for tool in tools if not tool.is_partial for name in _patterns(tool.name)))
 
 
-def taken_away(tools: list[Tool]) -> tuple[str, ...]:
-    """All that the names may mean, even if one is in the wrong case or a letter is amiss."""
+def denied(tools: list[ListedTool]) -> tuple[str, ...]:
+    """The patterns to deny: all that the names may mean, even with the wrong case or a typing error."""
     names: list[str] = []
     for tool in tools:
         names += _patterns(tool.name)
-        small = tool.name.lower()
-        if small not in _OURS and small not in _FOREIGN:
-            names += _patterns(small)
-            names += [name for close in get_close_matches(small, _OURS, 1, 0.75) for name in _OURS[close]]
-            if is_glob(small):
-                names.append(small.capitalize())
+        lower = tool.name.lower()
+        if lower not in _BUILT_IN_TOOLS and lower not in _FOREIGN:
+            names += _patterns(lower)
+            names += [
+                name for close in get_close_matches(lower, _BUILT_IN_TOOLS, 1, 0.75) for name in _BUILT_IN_TOOLS[close]
+            ]
+            if is_glob(lower):
+                names.append(lower.capitalize())
     return tuple(dict.fromkeys(names))
 
 
 def _patterns(name: str) -> tuple[str, ...]:
-    """The name as written always counts too, since the host may have a tool of its own that is called so."""
+    """The patterns for one name. The name as written counts too, since the application may have a tool of that name."""
     if not name.startswith("mcp__"):
-        return (name, *_OURS.get(name.lower(), ()))
+        return (name, *_BUILT_IN_TOOLS.get(name.lower(), ()))
     server, _, tool = name.removeprefix("mcp__").partition("__")
     tool = tool or "*"
     if is_glob(server):
@@ -91,4 +94,4 @@ def _patterns(name: str) -> tuple[str, ...]:
 
 
 def _is_familiar(name: str) -> bool:
-    return name.lower() in _OURS or name.lower() in _FOREIGN or name.startswith("mcp__")
+    return name.lower() in _BUILT_IN_TOOLS or name.lower() in _FOREIGN or name.startswith("mcp__")

@@ -1,4 +1,4 @@
-"""A running command, as its supervisor sees it."""
+"""The processes of a running command: starting them, reading their output, typing into them and stopping them."""
 
 import os
 import select
@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .output import Output
+from .output import OutputWriter
 
 TERMINAL_SIZE = 40, 120
 KILL_AFTER_SECONDS = 2.0
@@ -24,26 +24,27 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 class Command:
     """A process group, and the pipe or terminal that it writes to."""
 
-    def __init__(self, output: Output, keys: Path | None) -> None:
-        """This opens its files at once, since `select` cannot take the high numbers that come after a sandbox's."""
+    def __init__(self, output: OutputWriter, keys: Path | None) -> None:
+        """Opens its files before a sandbox opens its many, since `select` cannot take high descriptor numbers."""
         self.exit_code: int | None = None
-        self.writing = True
+        self.may_write = True
         self._output = output
-        self._alarm, alarm = os.pipe()
-        os.set_blocking(alarm, False)
+        # A byte arrives on this pipe when a child exits, which wakes `select`.
+        self._wakeup, wakeup_writer = os.pipe()
+        os.set_blocking(wakeup_writer, False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(alarm)
+        signal.set_wakeup_fd(wakeup_writer)
         self._typed = b""
-        # Opened for writing too, so that it does not read as ended between writers.
+        # Open it for writing too, or it would read as end-of-file between two writers.
         self._keys = [os.open(keys, os.O_RDWR)] if keys else []
         self._pipe, self._far_end = open_terminal() if keys else os.pipe()
 
     def start(self, program: list[str], environment: dict[str, str], ignored: Collection[int] = ()) -> None:
-        """The program goes on ignoring the signals in `ignored`, as this process does."""
+        """The program inherits this process's ignoring of the signals in `ignored`. The others are reset."""
         stdout: tuple[Any, ...] = (os.POSIX_SPAWN_DUP2, self._far_end, 1)
         group: dict[str, Any] = {"setpgroup": 0}
         if self._keys:
-            # A session's leader takes the first terminal that it opens for its own, which is what makes Ctrl-C work.
+            # The first terminal that a session leader opens becomes its controlling terminal, which Ctrl-C needs.
             stdout, group = (os.POSIX_SPAWN_OPEN, 1, os.ttyname(self._far_end), os.O_RDWR, 0), {"setsid": True}
         self._pid = os.posix_spawn(
             program[0],
@@ -57,9 +58,9 @@ class Command:
         os.close(self._far_end)
 
     def wait(self, seconds: float) -> None:
-        """Take in the next output or the shell's exit, if either comes in time, and pass on what was typed."""
-        sources = [self._alarm, self._pipe, *self._keys] if self.writing else [self._alarm]
-        sinks = [self._pipe] if self.writing and self._typed else []
+        """Wait up to `seconds` for output or for the shell's exit, and pass on any keys that were typed."""
+        sources = [self._wakeup, self._pipe, *self._keys] if self.may_write else [self._wakeup]
+        sinks = [self._pipe] if self.may_write and self._typed else []
         ready, has_room, _ = select.select(sources, sinks, [], max(0, seconds))
         if self._keys and self._keys[0] in ready:
             self._typed += os.read(self._keys[0], CHUNK_BYTES)
@@ -67,19 +68,20 @@ class Command:
             if self._pipe in ready:
                 data = os.read(self._pipe, CHUNK_BYTES)
                 self._output.add(data)
-                self.writing = bool(data)
+                self.may_write = bool(data)
             if has_room:
                 self._typed = self._typed[os.write(self._pipe, self._typed) :]
         except BlockingIOError:
             pass
-        except OSError:  # This is how a terminal says that nothing has it open any more.
-            self.writing = False
+        except OSError:  # A terminal raises this once no process has it open.
+            self.may_write = False
         self._output.publish()
-        if self._alarm in ready:
-            os.read(self._alarm, CHUNK_BYTES)
+        if self._wakeup in ready:
+            os.read(self._wakeup, CHUNK_BYTES)
             self._reap()
 
     def stop(self) -> None:
+        """Send SIGTERM, and after a while SIGKILL."""
         if sys.platform == "linux":
             adopt_orphans()
         self._signal(signal.SIGTERM)
@@ -91,23 +93,23 @@ class Command:
     def kill(self) -> None:
         self._signal(signal.SIGKILL)
 
-    def linger(self) -> None:
-        """Take in what is still on its way, as through `tee`, without waiting for children that stay."""
+    def read_remaining(self) -> None:
+        """Read output that is still on its way, as through `tee`, without waiting for children that keep running."""
         deadline = time.monotonic() + LINGER_SECONDS
-        while self.writing and (left := deadline - time.monotonic()) > 0:
+        while self.may_write and (left := deadline - time.monotonic()) > 0:
             self.wait(left)
 
     def drain(self, seconds: float) -> bool:
-        """Discard output for a while, and say whether children that stay may write more.
+        """Discard output for up to `seconds`. Returns whether children that keep running may write more.
 
-        They would die of SIGPIPE if nobody read. A terminal is closed, as a window is.
+        They would die of SIGPIPE if nothing read their pipe. A terminal is closed instead, as its window would be.
         """
-        if self._keys and self.writing:
+        if self._keys and self.may_write:
             os.close(self._pipe)
-            self.writing = False
-        if self.writing and select.select([self._pipe], [], [], seconds)[0]:
-            self.writing = bool(os.read(self._pipe, CHUNK_BYTES))
-        return self.writing
+            self.may_write = False
+        if self.may_write and select.select([self._pipe], [], [], seconds)[0]:
+            self.may_write = bool(os.read(self._pipe, CHUNK_BYTES))
+        return self.may_write
 
     def _reap(self) -> None:
         try:
@@ -119,18 +121,19 @@ class Command:
             pass
 
     def _signal(self, number: int) -> bool:
-        is_left = False
+        """Signal all of the command's process groups. Returns whether any still exists."""
+        any_alive = False
         for group in {self._pid} | groups_in(self._pid if self._keys else os.getpid()):
             try:
                 os.killpg(group, number)
             except (ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies.
                 continue
-            is_left = True
-        return is_left
+            any_alive = True
+        return any_alive
 
 
 def groups_in(session: int) -> set[int]:
-    """The other process groups of a session. `timeout` makes one, and so does a shell for each of its jobs."""
+    """The other process groups of a Unix session. `timeout` makes one, and so does a shell for each of its jobs."""
     groups = set()
     for name in os.listdir("/proc") if sys.platform == "linux" else ():  # noqa: PTH208
         try:
@@ -144,7 +147,7 @@ def groups_in(session: int) -> set[int]:
 def open_terminal() -> tuple[int, int]:
     near_end, far_end = os.openpty()
     modes = termios.tcgetattr(far_end)
-    modes[1] &= ~termios.ONLCR  # The model is to read lines that end as they do in any other output.
+    modes[1] &= ~termios.ONLCR  # Keep LF as it is, so that lines end as they do in any other output.
     termios.tcsetattr(far_end, termios.TCSANOW, modes)
     termios.tcsetwinsize(far_end, TERMINAL_SIZE)
     os.set_blocking(near_end, False)
@@ -152,7 +155,7 @@ def open_terminal() -> tuple[int, int]:
 
 
 def adopt_orphans() -> None:
-    """A dead orphan stays in its group until it is reaped, and a container's init may be slow to do that."""
+    """Become the reaper of orphans. A dead one stays in its group until it is reaped, and init may be slow."""
     with suppress(ImportError):  # Some builds of Python lack it. Stopping then takes its full time.
         import ctypes
 

@@ -1,4 +1,7 @@
-"""Forks a supervisor for each request that comes down stdin, a socket. It is run as a script, with `python -I -S`."""
+"""The fork server, which forks a supervisor for each request that arrives on stdin, a socket.
+
+`starting.py` runs this file as a script, with `python -I -S`.
+"""
 
 import os
 import pickle
@@ -17,24 +20,27 @@ def serve(supervise: Callable[[Any, int], None]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the supervisors.
     channel = socket.socket(fileno=os.dup(0))
     while True:
-        # Each supervisor is forked before its request comes, so that no command waits for that.
-        was_taken, taken = os.pipe()
+        # Fork before the request arrives, so that no command waits for the fork. The child writes to this pipe once it
+        # has taken a request. If it exits without writing, the worker has gone.
+        taken_reader, taken_writer = os.pipe()
         if os.fork() == 0:
-            os.close(was_taken)
+            os.close(taken_reader)
             if not (descriptors := socket.recv_fds(channel, 1, 4)[1]):
                 os._exit(0)
             channel.close()
             with suppress(BrokenPipeError):  # The server has been killed.
-                os.write(taken, b".")
-            os.close(taken)
+                os.write(taken_writer, b".")
+            os.close(taken_writer)
             _become_supervisor(supervise, *descriptors)
-        os.close(taken)
-        with os.fdopen(was_taken, "rb") as news:
-            if not news.read(1):
+        os.close(taken_writer)
+        with os.fdopen(taken_reader, "rb") as taken:
+            if not taken.read(1):
                 return
 
 
-def _become_supervisor(supervise: Callable[[Any, int], None], stdin: int, pipe: int, lock: int, message: int) -> None:
+def _become_supervisor(
+    supervise: Callable[[Any, int], None], stdin: int, pipe: int, lock: int, request_file: int
+) -> None:
     try:
         os.setsid()
         for number, descriptor in enumerate((stdin, pipe, pipe)):
@@ -42,7 +48,7 @@ def _become_supervisor(supervise: Callable[[Any, int], None], stdin: int, pipe: 
         os.close(stdin)
         os.close(pipe)
         os.set_inheritable(lock, False)
-        with os.fdopen(message, "rb") as file:
+        with os.fdopen(request_file, "rb") as file:
             request = pickle.load(file)
         supervise(request, lock)
     except BaseException:
@@ -55,7 +61,7 @@ if __name__ == "__main__":
     # Without `site`, Python does not know where Dawam is installed.
     package = sys.modules["dawam"] = types.ModuleType("dawam")
     package.__path__ = [str(Path(__file__).parents[4])]
-    from dawam.activities.tools.bash.supervisor.supervising import supervise
+    from .supervising import supervise
 
     serve(supervise)
     os._exit(0)

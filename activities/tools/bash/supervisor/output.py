@@ -1,4 +1,4 @@
-"""Keeps a command's output on disk, within a limit."""
+"""Writing a command's output to disk, within a size limit."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ _ROOM_SECONDS = 0.5
 T = TypeVar("T")
 
 
-def once_there_is_room(write: Callable[[], T]) -> T:
+def retry_while_disk_is_full(write: Callable[[], T]) -> T:
     while True:
         try:
             return write()
@@ -27,14 +27,14 @@ def once_there_is_room(write: Callable[[], T]) -> T:
         time.sleep(_ROOM_SECONDS)
 
 
-class Output:
-    """A file that gets the head as it comes and the tail at the end. What a full disk refuses waits in memory."""
+class OutputWriter:
+    """Writes the head of the output as it comes, and the tail at the end. On a full disk, output waits in memory."""
 
     def __init__(self, path: Path, latest_path: Path) -> None:
         self.total = self._published = 0
         self._published_at = 0.0
         self._latest_path = latest_path
-        self._file = once_there_is_room(lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        self._file = retry_while_disk_is_full(lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
         self._unwritten = bytearray()
         self._tail = bytearray()
 
@@ -46,7 +46,7 @@ class Output:
         del self._tail[:-TAIL_BYTES]
 
     def publish(self, *, at_once: bool = False) -> None:
-        """Write what has come, and keep the latest output readable while the file gets none of it."""
+        """Write new output. Once the head is full, keep the newest output readable in a second file."""
         with suppress(OSError):  # A full disk must not end the command.
             self._write()
         is_due = at_once or time.monotonic() > self._published_at + PUBLISH_SECONDS
@@ -65,7 +65,7 @@ class Output:
             self._unwritten += b"\n[%d bytes omitted]\n" % omitted
         self._unwritten += self._tail
         with suppress(OSError):
-            once_there_is_room(self._write)
+            retry_while_disk_is_full(self._write)
         os.close(self._file)
 
     def _write(self) -> None:

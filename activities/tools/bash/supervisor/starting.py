@@ -1,4 +1,4 @@
-"""Has this process's fork server start a supervisor."""
+"""The worker's side of starting a supervisor. It starts the fork server on first use."""
 
 import atexit
 import os
@@ -25,7 +25,7 @@ class _ForkServer:
         with self._lock:
             try:
                 socket.send_fds(self._channel(), [b"."], descriptors)
-            except ConnectionError:  # It was killed, so it has not got this request.
+            except ConnectionError:  # The fork server was killed, so it has not received this request.
                 self._stop()
                 socket.send_fds(self._channel(), [b"."], descriptors)
 
@@ -33,7 +33,7 @@ class _ForkServer:
         if self._running is None:
             ours, theirs = socket.socketpair()
             with theirs:
-                # It must encode paths as this process does.
+                # The fork server must encode paths as this process does.
                 command = [sys.executable, "-I", "-S", "-X", f"utf8={sys.flags.utf8_mode}", str(_SCRIPT)]
                 kept = {name: value for name, value in os.environ.items() if name.startswith(("LD_", "LANG", "LC_"))}
                 process = subprocess.Popen(
@@ -53,19 +53,22 @@ _server = _ForkServer()
 
 
 def start_supervisor(request: Request, stdin: bytes, lock: int) -> IO[bytes]:
-    """The supervisor holds `lock` until it has reported. Then the pipe that this returns ends, after any traceback."""
+    """Start a supervisor, which holds `lock` until it has written its report.
+
+    Returns a pipe that reaches its end at that moment. If the supervisor crashes, the pipe carries the traceback.
+    """
     near_end, far_end = os.pipe()
     pipe = os.fdopen(near_end, "rb")
     try:
         with (
-            tempfile.TemporaryFile(dir=request.report.parent) as message,
+            tempfile.TemporaryFile(dir=request.report.parent) as request_file,
             tempfile.TemporaryFile(dir=request.report.parent) as script,
         ):
-            message.write(request.pickled)
+            request_file.write(request.pickled)
             script.write(stdin)
-            for file in (message, script):
+            for file in (request_file, script):
                 file.seek(0)
-            _server.send([script.fileno(), far_end, lock, message.fileno()])
+            _server.send([script.fileno(), far_end, lock, request_file.fileno()])
     except BaseException:
         pipe.close()
         raise

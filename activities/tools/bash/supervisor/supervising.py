@@ -1,4 +1,4 @@
-"""The life of one supervisor."""
+"""What a supervisor does, from the worker's request to its report."""
 
 import os
 import pickle
@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dawam.activities.sandbox import marks
 from dawam.activities.sandbox.bubblewrap import Launch
-from dawam.activities.sandbox.running import Running, approved
+from dawam.activities.sandbox.process_setup import mark_as_model_command
+from dawam.activities.sandbox.supervision import Supervision, outside_sandbox
 
 from .command import ENDING_SIGNALS, Command
-from .output import Output, once_there_is_room
+from .output import OutputWriter, retry_while_disk_is_full
 
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 1.0
@@ -24,53 +24,56 @@ _OPEN_FILES = 65536
 
 @dataclass(frozen=True)
 class Request:
+    """What a worker tells a supervisor."""
+
     program: list[str]
     environment: dict[str, str]
     workspace: Path
     output: Path
     latest: Path
-    """Once `output` is full, this has a line with the number of bytes so far, and then the last of them."""
+    """Once `output` is full, this file has a line with the number of bytes so far, and then the newest output."""
     report: Path
     """Gets one line at the end: `exited|cancelled|timeout EXIT_CODE OUTPUT_BYTES TIMEOUT`."""
     cancel_marker: Path
     timeout: float
     keys: Path | None = None
-    """A named pipe. With one, the program writes to a terminal, and what comes down the pipe is typed into that."""
+    """A named pipe. If it is given, the program gets a terminal, and what is written to the pipe is typed into it."""
     sandbox: Launch | None = None
     left: Path | None = None
-    """The folder of the sandbox that this command has been let out of."""
+    """For a command that runs outside the sandbox: the folder of its session's sandbox."""
     pickled: bytes = field(init=False, repr=False)
-    """Made with the request, which is done off the event loop: it lists each folder of the workspace."""
+    """Made when the request is, off the event loop. It can be large, since it lists each folder of the workspace."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "pickled", pickle.dumps(self))
 
 
 def supervise(request: Request, lock: int) -> None:
-    # What ends the command, such as a shutdown or its own `pkill python`, should still be reported.
+    # Survive whatever ends the command, such as a shutdown or its own `pkill python`, in order to report it.
     for number in ENDING_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     raise_file_limit()
-    output = Output(request.output, request.latest)
+    output = OutputWriter(request.output, request.latest)
     command = Command(output, request.keys)
     sandbox = None
-    with approved(request.left):
+    with outside_sandbox(request.left):
         try:
             sandbox = _start(command, request)
         except OSError as error:
             output.add(os.fsencode(f"The command could not be started: {error}\n"))
-            command.exit_code, command.writing = 126, False
+            command.exit_code, command.may_write = 126, False
         ending = _wait(command, request, sandbox)
-    command.linger()
+    command.read_remaining()
     if sandbox:
         if request.keys:
-            command.kill()  # A terminal does not tell how long its children stay, so none is left unwatched.
+            # A terminal cannot show whether children remain, and none may stay in the sandbox unchecked.
+            command.kill()
         sandbox.check()
         output.add(sandbox.take_notes())
     output.close()
     report = f"{ending} {command.exit_code} {output.total} {request.timeout}\n"
-    once_there_is_room(lambda: request.report.write_text(report))
-    # This tells whoever waits that the report is there.
+    retry_while_disk_is_full(lambda: request.report.write_text(report))
+    # Closing the lock and the pipe tells the workers that the report is there.
     for descriptor in (lock, 0, 1, 2):
         with open(os.devnull) as nothing:  # noqa: PTH123
             os.dup2(nothing.fileno(), descriptor)
@@ -78,14 +81,14 @@ def supervise(request: Request, lock: int) -> None:
 
 
 def raise_file_limit() -> None:
-    """Each running operation holds a file open, and so does each mount while a sandbox is built."""
+    """Raise the limit on open files. Each running operation holds one, and so does each mount of a new sandbox."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-def _start(command: Command, request: Request) -> Running | None:
-    environment = request.environment | marks.mark(sandboxed=request.sandbox is not None)
+def _start(command: Command, request: Request) -> Supervision | None:
+    environment = request.environment | mark_as_model_command(sandboxed=request.sandbox is not None)
     name, *arguments = request.program
     if request.sandbox is None:
         os.chdir(request.workspace)
@@ -97,12 +100,13 @@ def _start(command: Command, request: Request) -> Running | None:
     with request.sandbox.command_line(program, environment) as (words, outside, descriptors):
         for descriptor in descriptors:
             os.set_inheritable(descriptor, True)
-        sandbox = Running(request.sandbox)
+        sandbox = Supervision(request.sandbox)
         command.start(words, outside, ignored)
     return sandbox
 
 
-def _wait(command: Command, request: Request, sandbox: Running | None) -> str:
+def _wait(command: Command, request: Request, sandbox: Supervision | None) -> str:
+    """Wait for the command to end, and return how it did, as the report spells it."""
     deadline = time.monotonic() + request.timeout
     while command.exit_code is None:
         left = deadline - time.monotonic()
@@ -115,8 +119,8 @@ def _wait(command: Command, request: Request, sandbox: Running | None) -> str:
     return "exited"
 
 
-def _outlive_children(command: Command, sandbox: Running | None) -> None:
-    """Children that were started with `&` may stay. In a sandbox they keep its loopback, and need its checks."""
+def _outlive_children(command: Command, sandbox: Supervision | None) -> None:
+    """Stay for as long as children started with `&` do. In a sandbox, they need its loopback and its checks."""
     if not command.drain(0):
         return
     while command.drain(_IDLE_SECONDS):
