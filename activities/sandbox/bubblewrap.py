@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from .links import open_without_links
-from .repositories import Guard
-from .view import Mount
+from .guard import Guard
+from .view import Mount, open_without_links
 
 _MOST_ARGUMENTS = 9000
 """A limit of bubblewrap's."""
@@ -24,27 +23,31 @@ class Launch:
     mounts: Mapping[Path, Mount]
     workspace: Path
     folder: Path
-    """The session's own."""
+    """The session's folder: see `session_folder.py`."""
     network: Literal["host", "session", "command"]
-    """Whose network the command gets."""
+    """Which network the command gets: the host's, the session's loopback, or a loopback of its own."""
     guard: Guard | None = None
 
     @contextmanager
     def command_line(
         self, program: Sequence[str], environment: Mapping[str, str]
     ) -> Iterator[tuple[list[str], dict[str, str], list[int]]]:
-        """The words, bubblewrap's own environment, and the files that it must inherit.
+        """Yields bubblewrap's command line, its own environment, and the file descriptors that it must inherit.
 
-        Sources are given as open files. Given by name, one could be swapped for a link by a command that is running.
+        Each mount's source is passed as an open file. If it were passed by name, another command that is still running
+        could swap it for a link.
         """
         words = [str(self.bwrap), "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
-        words += ["--cap-drop", "ALL"]  # Or root could unmount what hides a folder.
-        words += ["--unshare-net"] * (self.network == "command") + ["--chdir", str(self.workspace)]
+        words += ["--cap-drop", "ALL"]  # Otherwise root could unmount what hides a folder.
+        if self.network == "command":
+            words.append("--unshare-net")
+        words += ["--chdir", str(self.workspace)]
         # Bubblewrap starts outside the sandbox, and these variables could have it load a library from the workspace.
         outside = {name: value for name, value in environment.items() if not name.startswith("LD_")}
         for name in environment.keys() - outside.keys():
             words += ["--setenv", name, environment[name]]
-        seals, descriptors = [], []
+        # A hidden folder is an empty tmpfs. It is made read-only last, since further mounts may go inside it.
+        remounts, descriptors = [], []
         with ExitStack() as stack:
             for point, (access, source, _) in sorted(self.mounts.items(), key=lambda one: one[0].parts):
                 if source:
@@ -55,10 +58,10 @@ class Launch:
                     words += [f"--{access}", str(point)]
                 elif point.is_dir():
                     words += ["--tmpfs", str(point)]
-                    seals += ["--remount-ro", str(point)]
+                    remounts += ["--remount-ro", str(point)]
                 else:
                     words += ["--ro-bind", os.devnull, str(point)]
-            words += [*seals, "--", *program]
+            words += [*remounts, "--", *program]
             if len(words) > _MOST_ARGUMENTS:
                 cause = "the workspace holds more git repositories than the sandbox can protect. Choose a smaller one"
                 raise OSError(errno.E2BIG, cause)

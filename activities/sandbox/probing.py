@@ -16,36 +16,44 @@ from dawam.session.text import one_line
 from dawam.store.blobs.disk import read_if_present
 
 from .bubblewrap import Launch
-from .running import SUPERVISORS
+from .session_folder import SUPERVISORS
 from .view import TOP, View
 
 _PACKAGE = "bubblewrap >=0.10"
-_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 _one_at_a_time = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Support:
+    """What this machine can do."""
+
     bwrap: Path = Path()
     shares_loopback: bool = False
-    """False where only bubblewrap itself may make namespaces, as under Ubuntu's AppArmor profile for it."""
+    """Whether a session's commands can share a loopback. They cannot where only bubblewrap itself may make namespaces,
+    as under Ubuntu's AppArmor profile for it."""
     problem: str | None = None
+    """Why no sandbox can be made."""
 
 
 def support(root: Path) -> Support:
+    """`root` is the worker's workspace. A bubblewrap inside it is not used, since a command could have put it there."""
     if sys.platform != "linux":
         return Support(problem="it needs Linux")
-    # Every folder on PATH is inside a workspace of /.
     with _one_at_a_time:
-        return _support(shutil.which("bwrap", path=None if root == TOP else path_outside(root)))
+        # If the workspace is /, then no folder on PATH is outside it, so all of PATH is searched.
+        search_path = None if root == TOP else path_outside(root)
+        return _support(shutil.which("bwrap", path=search_path))
 
 
 @cache
 def _support(installed: str | None) -> Support:
-    found = _probe(Path(installed)) if installed else None
-    # One from before 2024 cannot mount an open file.
-    if found and "Unknown option" not in (found.problem or ""):
-        return found
+    if installed:
+        found = _probe(Path(installed))
+        # A bubblewrap from before 2024 lacks the option that mounts an open file.
+        is_too_old = "Unknown option" in (found.problem or "")
+        if not is_too_old:
+            return found
     try:
         return _probe(fetched("bubblewrap", _PACKAGE, "", "bubblewrap") / "bin" / "bwrap")
     except OSError as error:
@@ -56,18 +64,18 @@ def _support(installed: str | None) -> Support:
 
 
 def _probe(bwrap: Path) -> Support:
-    if _complaint(bwrap, "session") is None:
+    if _trial_error(bwrap, "session") is None:
         return Support(bwrap, shares_loopback=True)
-    if (complaint := _complaint(bwrap, "command")) is None:
+    if (error := _trial_error(bwrap, "command")) is None:
         return Support(bwrap)
     return Support(
-        problem=f"bubblewrap failed ({one_line(complaint, 300)}). It needs unprivileged user namespaces: allow them "
+        problem=f"bubblewrap failed ({one_line(error, 300)}). It needs unprivileged user namespaces: allow them "
         "by sysctl, in AppArmor or in the container's profile"
     )
 
 
-def _complaint(bwrap: Path, network: Literal["session", "command"]) -> str | None:
-    """Run a command that does nothing, as any other would be run."""
+def _trial_error(bwrap: Path, network: Literal["session", "command"]) -> str | None:
+    """Run a command that does nothing, in the same way as any other. Returns the error, or None if it worked."""
     with tempfile.TemporaryDirectory(prefix="dawam-") as name, tempfile.TemporaryFile() as lock:
         folder = Path(name)
         (folder / SUPERVISORS).mkdir()
@@ -79,11 +87,12 @@ def _complaint(bwrap: Path, network: Literal["session", "command"]) -> str | Non
             latest=folder / "latest",
             report=folder / "report",
             cancel_marker=folder / "cancel",
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             sandbox=Launch(bwrap, View().mounts, TOP, folder, network),
         )
         with start_supervisor(request, b"", lock.fileno()) as pipe:
             traceback = pipe.read()
         if (read_if_present(request.report) or b"").startswith(b"exited 0 "):
             return None
-        return (read_if_present(request.output) or traceback[-200:]).decode(errors="replace") or "it gave no cause"
+        error = read_if_present(request.output) or traceback[-200:]
+        return error.decode(errors="replace") or "it gave no cause"

@@ -1,4 +1,4 @@
-"""Which parts of a hidden home the programs on PATH need in order to run.
+"""Finds the parts of a hidden home that the programs on PATH need in order to run.
 
 A program belongs to an installation, the folder above its `bin`. Many installers keep credentials right there, as in
 ~/.cargo/credentials.toml and ~/.docker/config.json, and no list could name them all. So only those parts of an
@@ -27,10 +27,11 @@ _FURTHER_PARTS = {
     "bin/brew": ("Cellar", "Homebrew", "opt"),
     "bin/volta": ("tools",),
 }
-"""For an installation that has the first path."""
+"""If an installation has the path that is the key, then these parts of it are shown too."""
 _CACHES = ("registry", "git", "pkg/mod")
-_WHOLE = ("pyvenv.cfg", "shims/../versions")
-"""An installation that has one of these holds only programs: it is a venv, or pyenv or one of its kin."""
+"""The further parts that hold only downloads."""
+_SHOWN_WHOLE_MARKS = ("pyvenv.cfg", "shims/../versions")
+"""An installation that has one of these paths is shown whole. It is a venv, or a version manager such as pyenv."""
 _CREDENTIALS = (
     *("credentials", "credentials.toml", ".env", "pip.conf", "uv-receipt.toml", "pipx_metadata.json", ".npmrc"),
     *("etc/npmrc", "versions/*/pip.conf", "versions/*/envs/*/pip.conf", "versions/*/etc/npmrc"),
@@ -43,10 +44,11 @@ _OFF_PATH = {
     "POETRY_VIRTUALENVS_PATH": ".cache/pypoetry/virtualenvs",
     "PLAYWRIGHT_BROWSERS_PATH": ".cache/ms-playwright",
 }
-"""What a project's venv or a program on PATH may be built on, by the variable that moves it from its place in home."""
+"""Installations that are not on PATH, but that a venv or a program may need. Each has its usual place in home, and an
+environment variable that moves it."""
 _VERSION_FILES = (".python-version", ".tool-versions")
-_NEVER = (".ssh", ".gnupg", ".aws", ".local/share/keyrings", ".config/gh")
-"""No folder that holds one of these is shown, even if it is on PATH."""
+_NEVER_SHOWN = (".ssh", ".gnupg", ".aws", ".local/share/keyrings", ".config/gh")
+"""These folders, all that is in them, and the folders above them are never shown, even if they are on PATH."""
 _REFRESH_SECONDS = 60
 
 
@@ -55,23 +57,23 @@ class Toolchains:
     shown: dict[Path, Path] = field(default_factory=dict)
     """Each path as programs name it, with its real path. A folder comes before what is in it."""
     credentials: set[Path] = field(default_factory=set)
-    """The real paths to hide inside those."""
+    """The real paths of the files that must stay hidden inside what is shown."""
     caches: set[Path] = field(default_factory=set)
-    """Those of `shown` that hold only downloads."""
+    """The paths in `shown` that hold only downloads."""
 
 
 def toolchains(home: Path, hidden: tuple[Path, ...], writable: tuple[Path, ...], workspace: Path) -> Toolchains:
-    """No link is followed in `writable`, where a command could have put it."""
+    """What to show inside the `hidden` folders. No link in `writable` is followed, since a command may have made it."""
     folders = [Path(os.path.normpath(one)) for one in os.get_exec_path() if Path(one).is_absolute()]
     venvs = [workspace / ".venv", workspace / "venv", *(folder.parent for folder in folders)]
     folders += filter(None, map(_python_of, venvs))
     data = Path(os.environ.get("XDG_DATA_HOME") or home / ".local/share")
-    usual = {
-        name: Path(str(home / path).replace(f"{home}/.local/share", str(data))) for name, path in _OFF_PATH.items()
-    }
-    others = [Path(os.environ.get(name) or path) for name, path in usual.items()]
-    stamps = tuple((path, path.stat().st_mtime_ns) for path in (*folders, *others) if os.path.isdir(path))  # noqa: PTH112
-    return _find(home, hidden, writable, stamps, tuple(others), int(time.monotonic() / _REFRESH_SECONDS))
+    off_path = []
+    for variable, place in _OFF_PATH.items():
+        usual = str(home / place).replace(f"{home}/.local/share", str(data))
+        off_path.append(Path(os.environ.get(variable) or usual))
+    mtimes = tuple((path, path.stat().st_mtime_ns) for path in (*folders, *off_path) if os.path.isdir(path))  # noqa: PTH112
+    return _find(home, hidden, writable, mtimes, tuple(off_path), int(time.monotonic() / _REFRESH_SECONDS))
 
 
 @lru_cache(maxsize=8)
@@ -79,14 +81,14 @@ def _find(
     home: Path,
     hidden: tuple[Path, ...],
     writable: tuple[Path, ...],
-    stamps: tuple[tuple[Path, int], ...],
-    others: tuple[Path, ...],
+    folders_with_mtimes: tuple[tuple[Path, int], ...],
+    off_path: tuple[Path, ...],
     _period: int,
 ) -> Toolchains:
-    """It is found anew when a folder on PATH has changed, as after `pipx install`, and each minute."""
+    """The mtimes and `_period` are in the cache's key, so the search repeats after `pipx install`, and each minute."""
     search = _Search(home, hidden, writable)
-    for folder, _stamp in stamps:
-        if folder in others:
+    for folder, _mtime in folders_with_mtimes:
+        if folder in off_path:
             search.show_whole(folder)
         else:
             search.add_programs(folder)
@@ -105,6 +107,7 @@ class _Search:
         self._seen: set[Path] = set()
 
     def add_programs(self, folder: Path) -> None:
+        """Show a folder of programs, its installation, and the installations that those programs lead to."""
         if folder in self._seen:
             return
         self._seen.add(folder)
@@ -114,19 +117,20 @@ class _Search:
         if self._is_hidden(folder):
             self._hide_credentials(folder, (".env*", ".npmrc"))
         if not self._is_writable(folder):
-            for program in self._led_to_from(folder):
+            for program in self._targets_of_programs(folder):
                 self._add_program(program)
 
     def show(self, path: Path) -> None:
         real = Path(os.path.realpath(path))
-        never = [f"{self._home / name}/" for name in _NEVER]
-        is_private = f"{real}/".startswith(tuple(never)) or any(
-            one.startswith(f"{real}/") for one in (*never, *self._hidden)
-        )
-        is_planted = self._is_writable(path) and real != path
-        is_covered = any(self.found.shown.get(above) == above for above in real.parents) and real == path
+        never = [f"{self._home / name}/" for name in _NEVER_SHOWN]
+        is_in_private_folder = f"{real}/".startswith(tuple(never))
+        holds_private_folder = any(one.startswith(f"{real}/") for one in (*never, *self._hidden))
+        may_be_planted_link = self._is_writable(path) and real != path
+        if is_in_private_folder or holds_private_folder or may_be_planted_link:
+            return
+        is_already_shown = real == path and any(self.found.shown.get(above) == above for above in real.parents)
         is_hidden = self._is_hidden(path) or self._is_hidden(real)
-        if is_hidden and os.path.exists(real) and not (is_private or is_planted or is_covered):  # noqa: PTH110
+        if is_hidden and not is_already_shown and os.path.exists(real):  # noqa: PTH110
             self.found.shown[path] = real
 
     def show_whole(self, installation: Path) -> None:
@@ -135,20 +139,21 @@ class _Search:
 
     def _add_installation(self, top: Path) -> None:
         if not self._is_hidden(top) and not self._is_hidden(Path(os.path.realpath(top))):
-            # Such as a CARGO_HOME of all users. The system's own configuration of pip and npm stays.
+            # It is visible anyway, like a CARGO_HOME for all users. The system's settings for pip and npm stay visible.
             self._hide_credentials(top, ("credentials", "credentials.toml"))
-        elif any(os.path.exists(top / mark) for mark in _WHOLE):  # noqa: PTH110
+        elif any(os.path.exists(top / mark) for mark in _SHOWN_WHOLE_MARKS):  # noqa: PTH110
             self.show_whole(top)
         elif top != self._home:
             further = [part for mark, parts in _FURTHER_PARTS.items() if os.path.exists(top / mark) for part in parts]  # noqa: PTH110
             # ~/.local/share holds the data of all the user's applications.
-            for part in [part for part in _PARTS if (top.name, part) != (".local", "share")] + further:
+            usual = [part for part in _PARTS if (top.name, part) != (".local", "share")]
+            for part in (*usual, *further):
                 self.show(top / part)
             self.found.caches |= {top / part for part in further if part in _CACHES}
             self._hide_credentials(top)
 
     def _add_program(self, program: Path) -> None:
-        """One that a link or a `#!` line names."""
+        """Show a program that a link or a `#!` line names, with its installation if it has one."""
         if not (os.path.isfile(program) and os.access(program, os.X_OK)):  # noqa: PTH113
             return
         packages = [folder for folder in program.parents if folder.name == "node_modules"]
@@ -159,7 +164,7 @@ class _Search:
         else:
             self.show(program)
 
-    def _led_to_from(self, folder: Path) -> Iterator[Path]:
+    def _targets_of_programs(self, folder: Path) -> Iterator[Path]:
         """The hidden files that the programs in a folder link to, or name as their interpreter."""
         reads_scripts = self._is_hidden(folder)
         try:
@@ -176,7 +181,8 @@ class _Search:
                     continue
             except OSError:
                 continue
-            if (target := os.path.normpath(os.path.join(folder, named))).startswith(self._hidden):  # noqa: PTH118
+            target = os.path.normpath(os.path.join(folder, named))  # noqa: PTH118
+            if target.startswith(self._hidden):
                 yield Path(target)
 
     def _hide_credentials(self, top: Path, patterns: tuple[str, ...] = _CREDENTIALS) -> None:
@@ -191,7 +197,10 @@ class _Search:
 
 
 def _python_of(venv: Path) -> Path | None:
-    """The `bin` of the Python that a venv is built on. A command could name any folder, so it must be a Python's."""
+    """The `bin` folder of the Python that a venv is built on.
+
+    A command could write any folder into pyvenv.cfg, so the folder counts only if a Python is really installed there.
+    """
     if not os.path.isfile(config := venv / "pyvenv.cfg"):  # noqa: PTH113
         return None
     with suppress(OSError, ValueError), config.open() as file:
@@ -202,6 +211,9 @@ def _python_of(venv: Path) -> Path | None:
 
 
 def _interpreter(script: Path) -> str:
+    """The program on the script's `#!` line. With no such program it is "/", which is never hidden."""
     with script.open("rb") as file:
         start = file.read(256)
-    return os.fsdecode(next(iter(start[2:].split()), b"/")) if start.startswith(b"#!") else "/"
+    if start.startswith(b"#!") and (words := start[2:].split()):
+        return os.fsdecode(words[0])
+    return "/"

@@ -1,6 +1,6 @@
 """Keeps Dawam's own command from making a person's decision for a model that has come to run it."""
 
-from dawam.activities.sandbox.marks import is_model_command
+from dawam.activities.sandbox.process_setup import is_model_command
 from dawam.session.errors import UsageError
 
 

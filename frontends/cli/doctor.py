@@ -10,7 +10,7 @@ from dawam.activities.configure import NO_MODEL
 from dawam.activities.credentials import Credentials
 from dawam.activities.llm import prices
 from dawam.activities.llm.providers import Providers
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.client.connection import home_of, open_store
 from dawam.client.presence import is_polled
 from dawam.config import Config, config_file

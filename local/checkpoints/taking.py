@@ -16,7 +16,7 @@ from typing import Self
 
 from temporalio.service import RPCError
 
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.tools.files.access import MAX_TEXT_FILE_BYTES
 from dawam.client import sending
 from dawam.client.connection import Connection

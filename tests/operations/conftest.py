@@ -12,8 +12,8 @@ import pytest
 
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.manager import LocalManager
-from dawam.activities.sandbox.running import living_supervisors
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
+from dawam.activities.sandbox.session_folder import living_supervisors
 from dawam.activities.tools.builtin import builtin_executors
 from dawam.config import Config
 from dawam.session.calls.operations import Assignment, Operation

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.manager import LocalManager
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.tools.bash.executors import BashExecutor
 from dawam.config import Config
 from dawam.session.calls.operations import Assignment

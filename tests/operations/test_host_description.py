@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from dawam.activities.sandbox.git_setup import repository_of
+from dawam.activities.sandbox.git.repositories import repository_of
 from dawam.activities.workspace.host_description import host_description
 from dawam.activities.workspace.instructions import read_instructions
 

@@ -7,8 +7,8 @@ import termios
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from dawam.activities.sandbox.marks import is_model_command
-from dawam.client import sending
+from dawam.activities.sandbox.process_setup import is_model_command
+from dawam.client import building
 from dawam.frontends.cli.text import command, note, out
 from dawam.local.target import Target
 from dawam.session.errors import DawamError, UsageError
@@ -210,7 +210,7 @@ class Progress:
 
     async def _send(self, request: Request, control: inbox.Control, reply: str) -> None:
         try:
-            await self._target.send(sending.control(control))
+            await self._target.send(building.control(control))
         except DawamError as error:
             self.say(f"! {error}\nNot sent: {reply}", "red")
             self._requests.answered.discard(request)

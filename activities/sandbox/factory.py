@@ -1,4 +1,4 @@
-"""A worker's sandboxes: which calls get one, and whether one can be had here at all."""
+"""Decides from the worker's settings and the session's whether a call gets a sandbox, and makes that sandbox."""
 
 import os
 import pwd
@@ -23,28 +23,32 @@ from dawam.store.blobs.base import session_key
 from dawam.store.cache import weighted_cache
 
 from .bubblewrap import Launch
-from .folders import folder_of
+from .contents import HostPaths, Sandbox
+from .guard import Guard
 from .probing import Support, support
-from .repositories import Guard
-from .sandbox import HostPaths, Sandbox
+from .session_folder import folder_of
 from .view import TOP, Mount
 
 _REMEMBERED_FOLDERS = 500_000
+"""The size of the cache of scans, in folders, for all workspaces together."""
 
 
 class Sandboxes:
+    """Each worker has one of these, for all its sessions."""
+
     def __init__(self, config: Config, root: Path, *, personal_skills: bool = True) -> None:
         self.setting = config.sandbox
-        """True: always. None: unless a person lets a call leave. False: only for a session that has had one."""
+        """Which calls run in the sandbox. True: all. None: all but those that a person or a rule lets leave.
+        False: only those of a session whose own settings need a sandbox."""
         self.isolation: Isolation = "online" if config.sandbox_network else "offline"
         self._claims = config.folder().resolve() / "operations"
         self.paths = HostPaths(
             root=root.resolve(),
             home=Path.home().resolve(),
             private=_private_folders(),
-            state=own_files(config),
-            readable=_named("sandbox_read", config.sandbox_read),
-            writable=_named("sandbox_write", config.sandbox_write),
+            state=_dawam_files(config),
+            readable=_paths_in_setting("sandbox_read", config.sandbox_read),
+            writable=_paths_in_setting("sandbox_write", config.sandbox_write),
             personal_skills=personal_skills,
         )
         self._guards: LRUCache[str, Guard] = weighted_cache(_REMEMBERED_FOLDERS, lambda guard: len(guard.listing) + 100)
@@ -52,11 +56,11 @@ class Sandboxes:
 
     def problem(self, workspace: Path) -> str | None:
         """Why commands cannot have a sandbox in this workspace. The first call may have to fetch bubblewrap."""
-        return self.paths.unfit(workspace) or self.support.problem
+        return self.paths.why_unfit(workspace) or self.support.problem
 
     @property
     def level(self) -> SandboxLevel:
-        """The host's setting, as a session records it."""
+        """The worker's setting, as a session records it."""
         return "default" if self.setting is None else self.setting
 
     @cached_property
@@ -66,7 +70,10 @@ class Sandboxes:
     def open(
         self, workspace: Path, session: str, confinement: Confinement | None = None, root: str | None = None
     ) -> Sandbox | None:
-        """A subagent shares the sandbox of its `root`. With no `confinement`, the host's settings decide."""
+        """The sandbox for one call, or None if the call runs without one.
+
+        A subagent shares the sandbox of its `root` session. With no `confinement`, the worker's settings decide.
+        """
         confinement = confinement or self.confinement(None)
         if confinement.isolation == "none":
             return None
@@ -86,57 +93,63 @@ class Sandboxes:
         return self.open(context.workspace, context.session, context.confinement, context.root)
 
     def confinement(self, needed: Isolation | None, *, strict: bool = False) -> Confinement:
-        """The stricter of the host's sandbox and the one that a session needs."""
+        """The stricter of the worker's sandbox and the one that a session needs."""
         if self.setting is False and needed is None:
             return Confinement(isolation="none")
         isolation = "offline" if needed == "offline" else self.isolation
         return Confinement(isolation=isolation, is_strict=strict or self.setting is True)
 
     def launch(self, sandbox: Sandbox) -> Launch:
+        """Scan the workspace, and work out all that a supervisor needs to run one command in the sandbox."""
         if problem := self.problem(sandbox.workspace):
             raise DawamError(f"Not run: no sandbox can be had here: {problem}. {sandbox.way_out}")
         with self._lock:
             earlier = self._guards.get(str(sandbox.workspace))
-        guard = sandbox.guard(earlier)
+        guard = sandbox.make_guard(earlier)
         with self._lock:
             self._guards[str(sandbox.workspace)] = guard
-        found = self.support
-        network: Literal["host", "session", "command"] = "session" if found.shares_loopback else "command"
+        network: Literal["host", "session", "command"]
         if sandbox.isolation == "online":
             network = "host"
-        return Launch(found.bwrap, sandbox.mounts(guard), sandbox.workspace, sandbox.folder, network, guard)
+        elif self.support.shares_loopback:
+            network = "session"
+        else:
+            network = "command"
+        return Launch(self.support.bwrap, sandbox.mounts(guard), sandbox.workspace, sandbox.folder, network, guard)
 
     def launch_once(self, sandbox: Sandbox) -> Launch:
-        """For a program of the worker's own that only reads the workspace. It shares nothing with any session."""
+        """A launch for the worker's own look at the workspace. Its /tmp, home and loopback are empty and unshared."""
         mounts = {point: Mount("tmpfs") if mount.is_own else mount for point, mount in sandbox.view.mounts.items()}
         return Launch(self.support.bwrap, mounts, sandbox.workspace, sandbox.folder, "command")
 
 
-def own_files(config: Config) -> frozenset[Path]:
+def _dawam_files(config: Config) -> frozenset[Path]:
     """Where Dawam keeps its state, settings and programs on this machine."""
     state = [config.folder(), config_file().parent, config_file(), cache_folder()]
     if config.mcp_config:
         state.append(config.mcp_config)
     if config.store and "://" not in (store := config.store.removeprefix("file://")):
         state.append(Path(store))
-    return _real(state)
+    return _real_paths(state)
 
 
 def _private_folders() -> tuple[Path, ...]:
-    homes = [Path.home(), Path("/home"), Path("/root"), *TOP.glob("mnt/?/Users")]  # The last are those of WSL.
+    """The folders that hold users' own files, or the sockets of the host's services."""
+    homes = [Path.home(), Path("/home"), Path("/root"), *TOP.glob("mnt/?/Users")]  # The last are for WSL.
     with suppress(KeyError):  # A container's user may have no entry.
         homes.append(Path(pwd.getpwuid(os.getuid()).pw_dir))
     settings = [Path(os.environ.get(name) or TOP) for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME")]
-    return tuple(sorted(_real([*homes, *settings, Path("/run"), Path("/var/run")])))
+    return tuple(sorted(_real_paths([*homes, *settings, Path("/run"), Path("/var/run")])))
 
 
-def _named(setting: str, paths: Iterable[Path]) -> dict[Path, Path]:
+def _paths_in_setting(setting: str, paths: Iterable[Path]) -> dict[Path, Path]:
+    """The absolute form of each path that a setting names, with its real path."""
     named = {Path(os.path.abspath(path.expanduser())): path.expanduser().resolve() for path in paths}  # noqa: PTH100
     if missing := [path for path in named if not path.exists()]:
         raise UsageError(f"{flag(setting)}: there is no {missing[0]}")
     return named
 
 
-def _real(paths: Iterable[Path]) -> frozenset[Path]:
-    # Some containers give a user / for a home.
+def _real_paths(paths: Iterable[Path]) -> frozenset[Path]:
+    # In some containers a user's home is /, which cannot be hidden.
     return frozenset(path.expanduser().resolve() for path in paths) - {TOP}
