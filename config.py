@@ -1,4 +1,9 @@
-"""The settings of a process: from arguments, the environment and the user's TOML file, in that order."""
+"""`Config`, the settings of a process. Arguments win over the environment, and that over the user's TOML file.
+
+To add a setting of a process, add a field to `Config`. That gives it a variable and a TOML key, and a `Flag` in its
+annotation gives it a flag. A setting of a session is a field of `Settings` instead (session/settings/fields.py). After
+either, run `python .ci/schemas.py`, which writes the descriptions into the manual.
+"""
 
 import difflib
 import os
@@ -65,11 +70,15 @@ def config_file() -> Path:
 
 @dataclass(frozen=True)
 class Declaration:
-    """One setting's field, and what follows from its marks. `session/settings/fields.py` describes those."""
+    """One setting's field, with the flag, variable and default that its marks give it.
+
+    A mark is an object in the field's annotation, such as `Flag`. They are defined in session/settings/fields.py.
+    """
 
     name: str
     field: FieldInfo
     of_session: bool
+    """Whether it is a field of `Settings`, as opposed to one that only `Config` has."""
 
     def mark(self, kind: type[MarkT]) -> MarkT | None:
         return next((one for one in self.field.metadata if isinstance(one, kind)), None)
@@ -77,12 +86,16 @@ class Declaration:
     @property
     def flag(self) -> str | None:
         marked = self.mark(Flag)
-        return (marked.name or _dashed(self.name)) if marked else None
+        if marked is None:
+            return None
+        return marked.name or _dashed(self.name)
 
     @property
     def variable(self) -> str | None:
-        """A setting that has a variable is also a field of Config, and a key of the TOML file."""
-        return None if self.of_session and not self.mark(ProcessDefault) else f"DAWAM_{self.name.upper()}"
+        """The environment variable. A setting that has one is also a field of Config, and a key of the TOML file."""
+        if self.of_session and not self.mark(ProcessDefault):
+            return None
+        return f"DAWAM_{self.name.upper()}"
 
     @property
     def annotation(self) -> Any:
@@ -101,7 +114,7 @@ class Declaration:
 
     @property
     def default(self) -> str | None:
-        """A default that is a number or a text, as a person would write it."""
+        """The default as a user would write it, if it is a number or a string."""
         shared = self.mark(ProcessDefault)
         value = shared.value if shared else self.field.default
         if isinstance(value, bool) or not isinstance(value, int | float | str):
@@ -113,19 +126,21 @@ _OF_SESSION = [Declaration(name, field, of_session=True) for name, field in Sett
 
 
 def _config_field(setting: Declaration, default: object) -> Any:
-    """A session's setting as a field of Config: the same type and bounds, in the form that a variable has."""
+    """Make a field of Config from a session's setting. It has the same type and limits, and can be read from text."""
     annotation: Any = Annotated[setting.annotation, *setting.field.metadata]
     if setting.mark(Seconds):
         annotation = Annotated[annotation, BeforeValidator(parse_duration)]
     elif setting.kind is tuple:
         annotation = Annotated[annotation, NoDecode, BeforeValidator(_split)]
-    return annotation | None if default is None else annotation, Field(default, description=setting.field.description)
+    if default is None:
+        annotation = annotation | None
+    return annotation, Field(default, description=setting.field.description)
 
 
 if TYPE_CHECKING:
 
     class _SessionDefaults(BaseSettings):
-        """Tells a type checker of the derived fields that programs read by name. A new one need not be listed."""
+        """Shows type checkers the derived fields that code reads by name. A new setting need not be listed here."""
 
         model: str | None = None
         system_prompt: str | None = None
@@ -143,82 +158,90 @@ else:
 
 
 class Config(_SessionDefaults):
-    """Each field is also a variable, as in DAWAM_MODEL, and a key of the TOML file.
+    """The settings of a process. Each is also an environment variable, such as DAWAM_MODEL, and a key of the TOML file.
 
-    Besides the fields below, it has each field of Settings that is marked `ProcessDefault`.
+    Besides the fields below, it has each field of `Settings` that is marked `ProcessDefault`. See docs/settings.md.
     """
 
     model_config = SettingsConfigDict(env_prefix="DAWAM_", env_ignore_empty=True, extra="forbid", frozen=True)
 
     home: Path = Field(
         default_factory=lambda: platformdirs.user_data_path("dawam"),
-        description="All local state. By default `~/.local/share/dawam` on Linux",
+        description="The folder for all local state. By default `~/.local/share/dawam` on Linux",
     )
     store: str | None = Field(
         None, description="The blob store: a folder, or `s3://BUCKET/PREFIX`. By default `store/` in the home"
     )
-    encryption_keys: SecretStr | None = Field(None, description="See [Encryption](security.md#encryption)")
-    ui_url: str | None = Field(None, description="The Temporal UI, for links. By default the embedded server's")
+    encryption_keys: SecretStr | None = Field(
+        None, description="The keys with which stored data is [encrypted](security.md#encryption)"
+    )
+    ui_url: str | None = Field(
+        None, description="The address of the Temporal UI, for links. By default the embedded server's"
+    )
     serve_token: SecretStr | None = Field(
-        None, description="The token that [`dawam serve`](http.md) wants. By default a random one"
+        None, description="The token that [`dawam serve`](http.md) requires. By default a random one"
     )
 
     tools: Annotated[Names, Flag("MODULE:ATTRIBUTE", SERVING_COMMANDS, repeated=True)] = Field(
         (), description="[Your own tools](extending.md), as `module:attribute`"
     )
     agent_models: Annotated[Names, Flag("PROVIDER:NAME", SERVING_COMMANDS, name="--agent-model", repeated=True)] = (
-        Field((), description="The models that [agent files](agent-files.md) may pick")
+        Field((), description="The models that [agent files](agent-files.md) may choose")
     )
     prices: Annotated[dict[str, Price], NoDecode, BeforeValidator(read_prices)] = Field(
         default_factory=dict, description="[The prices of your own models](providers.md#tokens-and-prices)"
     )
     expose: Annotated[Names | None, Flag("TOOL,...", EVERY_COMMAND, repeated=True)] = Field(
-        None, description="The tools offered to the model; `''` for none. By default your own, or else those built in"
+        None,
+        description="The tools offered to the model, or `''` for none. By default your own, or the built-in ones if "
+        "you have none",
     )
     ask: Annotated[Rules, Flag("RULE,...", SERVING_COMMANDS, repeated=True)] = Field(
-        (), description="Calls that are held for approval, by [rules](rules.md) such as `Bash` or `Bash(git push*)`"
+        (), description="[Rules](rules.md) for calls that need approval, such as `Bash` or `Bash(git push*)`"
     )
     allow: Annotated[Rules, Flag("RULE,...", SERVING_COMMANDS, repeated=True)] = Field(
-        (), description="Calls that run in spite of `ask`, such as `Bash(git status*)` or `Edit(src/*)`"
+        (), description="Rules for calls that run in spite of `ask`, such as `Bash(git status*)` or `Edit(src/*)`"
     )
     deny: Annotated[Rules, Flag("RULE,...", SERVING_COMMANDS, repeated=True)] = Field(
-        (), description="Calls that are refused"
+        (), description="Rules for calls that are refused"
     )
     mcp_config: Annotated[Path | None, Flag("FILE", SERVING_COMMANDS)] = Field(
-        None, description="An [`mcpServers` file](mcp.md)"
+        None, description="A file that lists [MCP servers](mcp.md) under `mcpServers`"
     )
     mcp_timeout: Duration = Field(1800, gt=0, description="How long a call to an MCP server may take")
     sandbox: Annotated[bool | None, Flag(commands=SERVING_COMMANDS)] = Field(
         None,
-        description="By default commands run in [the sandbox](sandbox.md), and a person may let one leave it. On, none "
-        "may leave. Off, they run with your rights",
+        description="By default commands run in [the sandbox](sandbox.md), and a person may let one leave it. If this "
+        "is on, no command may leave. If it is off, commands run with your rights",
     )
     sandbox_network: Annotated[bool, Flag(commands=SERVING_COMMANDS)] = Field(
         False, description="Lets sandboxed commands use the network. Off by default"
     )
     sandbox_read: Annotated[Paths, Flag("PATH", SERVING_COMMANDS, repeated=True)] = Field(
-        (), description="Further folders that sandboxed commands may read"
+        (), description="Extra folders that sandboxed commands may read"
     )
     sandbox_write: Annotated[Paths, Flag("PATH", SERVING_COMMANDS, repeated=True)] = Field(
-        (), description="Further folders that sandboxed commands may write"
+        (), description="Extra folders that sandboxed commands may write"
     )
-    pass_env: Names = Field((), description="Variables that Bash inherits though they look like credentials")
+    pass_env: Names = Field((), description="Variables that commands inherit even though they look like credentials")
 
     rollover_events: int = Field(
-        2000, ge=30, le=6000, description="History events before a [rollover](sessions.md#rollover)"
+        2000, ge=30, le=6000, description="How many history events lead to a [rollover](sessions.md#rollover)"
     )
-    host_timeout: Duration = Field(60, gt=0, description="How long an absent [host](deployment.md#hosts) is waited for")
+    host_timeout: Duration = Field(
+        60, gt=0, description="How long a session waits for an absent [host](deployment.md#hosts)"
+    )
     worker_timeout: Duration = Field(
         30,
         ge=4,
         le=3600,
-        description="How long a worker may be silent before it is [taken for dead](deployment.md#a-workers-death)",
+        description="How long a worker may be silent before it [counts as dead](deployment.md#a-workers-death)",
     )
     stall_timeout: Duration = Field(300, gt=0, description="How long a provider's stream may be silent")
     stream_interval: Duration = Field(0.15, gt=0, le=2, description="The time between updates of streamed text")
     shutdown_timeout: Duration = Field(20, description="How long a stopping worker lets its activities finish")
     metrics_address: str | None = Field(
-        None, description="Where `dawam worker` serves [metrics](deployment.md#watching-it)"
+        None, description="The address on which `dawam worker` serves [metrics](deployment.md#watching-it)"
     )
 
     @classmethod
@@ -234,7 +257,7 @@ class Config(_SessionDefaults):
 
     @classmethod
     def load(cls, **overrides: Any) -> "Config":
-        """Read the settings. An override of None counts as not given."""
+        """Read the settings, and raise UsageError for a wrong one. An override that is None counts as not given."""
         given = {name: value for name, value in overrides.items() if value is not None}
         try:
             return cls(**given)
@@ -243,17 +266,20 @@ class Config(_SessionDefaults):
             raise UsageError("\n".join(problems)) from None
 
     def changed(self, **changes: Any) -> "Config":
-        """A copy with other values, which are checked as those of `load` are."""
+        """A copy with these values changed. They are checked as in `load`."""
         checked = self.load(**changes)
         return self.model_copy(update={name: getattr(checked, name) for name in changes})
 
     def session_defaults(self, *, only_chosen: bool = False) -> dict[str, Any]:
-        """The fields of Settings that this process gives to a session that does not choose its own."""
+        """The values that this process gives to a session that does not set its own.
+
+        With `only_chosen`, this leaves out the built-in defaults.
+        """
         names = set(_SessionDefaults.model_fields)
         return self.model_dump(include=names, exclude_none=True, exclude_unset=only_chosen)
 
     def folder(self, *names: str) -> Path:
-        """A folder of local state, made if need be, that only this user can enter."""
+        """A folder below `home`. If it is missing, it is created so that only this user can enter it."""
         path = self.home.expanduser().absolute()
         try:
             path.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -274,7 +300,7 @@ DECLARATIONS = _OF_SESSION + [
 
 
 def flag(name: str) -> str:
-    """The flag that gives the setting of this name."""
+    """The command-line flag of the setting with this name."""
     return next((one.flag for one in DECLARATIONS if one.name == name and one.flag), _dashed(name))
 
 
@@ -283,12 +309,13 @@ def _dashed(name: str) -> str:
 
 
 def _problem(name: str, message: str, given: Container[str]) -> str:
-    """Names the flag, variable or key that the value came from. It repeats no value, which may be a secret."""
+    """An error that names the flag, variable or key of a wrong value. It omits the value, which may be a secret."""
     variable = f"DAWAM_{name.upper()}"
     if name not in Config.model_fields:
         close = difflib.get_close_matches(name.lower(), Config.model_fields, n=1)
         advice = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(Config.model_fields)}"
-        return f"{'' if name in given else f'{config_file()}: '}there is no setting {name!r}. {advice}"
+        where = "" if name in given else f"{config_file()}: "
+        return f"{where}there is no setting {name!r}. {advice}"
     if name in given:
         source = flag(name)
     elif os.environ.get(variable):
@@ -308,7 +335,7 @@ def _read_file() -> dict[str, Any]:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    # Taken from the current folder, a relative path would name another file in each workspace.
+    # A relative path starts at the file's own folder. Otherwise it would name a different file in each workspace.
     for name in ("store", *(one.name for one in DECLARATIONS if one.kind is Path)):
         if isinstance(value := settings.get(name), str) and value and "://" not in value:
             settings[name] = str(path.parent.absolute() / os.path.expanduser(value))  # noqa: PTH111

@@ -13,11 +13,11 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from temporalio.client import Client as TemporalClient
 
+from . import embedded
 from .activities.llm.base import ProviderError
 from .activities.llm.providers import PROVIDERS
 from .client.client import Client
 from .config import Config
-from .embedded import server as embedded
 from .session.context.messages import Reply, Request, ToolCall
 from .session.errors import UsageError
 from .worker import Worker

@@ -12,7 +12,7 @@ from faults_operator import Operator
 from lab import kill, patiently, wait_for
 from temporalio.service import RPCError
 
-from dawam.embedded import server as embedded
+from dawam import embedded
 from dawam.session.inputs import inbox
 from support.provider import Fail, Say, bash
 

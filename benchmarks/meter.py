@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from dawam.embedded import server as embedded
+from dawam import embedded
 
 SAMPLE = re.compile(r"^(service_requests|action)\{(.*)\} (\S+)$", re.MULTILINE)
 FETCH = "import sys, urllib.request; sys.stdout.buffer.write(urllib.request.urlopen(sys.argv[1]).read())"

@@ -14,9 +14,9 @@ from temporalio.client import Client, Interceptor
 from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.service import GrpcCompression, RPCError
 
+from dawam import embedded
 from dawam.config import Config
-from dawam.embedded import server as embedded
-from dawam.embedded.watchdog import start_with_room, watch_over
+from dawam.embedded.watchdog import start_watchdog, start_with_room
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.subagents.protocol import check_session_id
 from dawam.session.text import clean_json
@@ -168,7 +168,7 @@ async def connect(
             advice = f"It admits only its owner, and no sandboxed command. See {folder / 'server.log'}"
         raise ServerError(f"cannot reach the Temporal server at {address}: {causes[-1]}\n{advice}") from None
     if server:
-        watch_over(config.folder("server"), server, temporal.service_client)
+        start_watchdog(config.folder("server"), server, temporal.service_client)
     ui = config.ui_url or (server.ui if server else None)
     return Connection(config, temporal, store, Logs(temporal, store), ui)
 

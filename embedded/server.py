@@ -1,12 +1,18 @@
-"""The embedded Temporal server: the real one, shared by every command that names its folder.
+"""Starts and stops the embedded server: Temporal's development server, shared by all commands that use one folder.
 
-The server inherits a lock on `alive.lock` and holds it until it dies. So the kernel says whether it lives, and what
-a kill, a reboot or a reused pid leaves behind misleads nobody. Starting and stopping take turns under `change.lock`.
+No process supervises the server, so its state is kept in that folder:
 
-It holds one more lock in the same way: `private.lock` if it runs behind a gate that admits only its owner (gate.py), or
-`open.lock`, which says why the system allows no gate. A server with neither was started by an earlier release.
-
-The file `wanted` is there from a start until a stop. It tells a server that has died from one that was stopped.
+    alive.lock      The server inherits this lock and holds it until it dies. So the kernel knows whether the server is
+                    alive, and nothing that a kill, a reboot or a reused pid leaves behind can mislead us.
+    private.lock    Held in the same way if the server runs behind a gate, which admits only its owner (gate/).
+    open.lock       Held instead if the system allows no gate, and says why. A live server that holds neither of the
+                    two was started by an earlier release.
+    change.lock     Held by a process while it starts or stops the server.
+    wanted          Exists from a start until a stop, and so distinguishes a dead server from a stopped one.
+    ports, pid      The ports for gRPC and the UI, and the server's process.
+    ready.json      A `Server`, written once the server is ready.
+    registered      Exists once the server has Dawam's search attributes. An earlier release did not register them.
+    unused          Marks a database that has never been used, which a failed start may therefore delete.
 """
 
 import errno
@@ -45,7 +51,6 @@ _FLAGS = (
 _NO_USER_SETTINGS = ("--env-file", os.devnull)
 """Two arguments, since `temporal` ignores this flag when it is written with `=`."""
 _REGISTERED = "registered"
-"""A file which says that the server has the search attributes. One that an earlier release started has none."""
 _WANTED = "wanted"
 _PRIVATE = "private.lock"
 _OPEN = "open.lock"
@@ -64,31 +69,33 @@ class Server:
     ui: str
     """As in http://127.0.0.1:8233."""
     pid: int
-    """That of `temporal` itself. Its gate ends with it."""
+    """The pid of `temporal` itself, and not of its gate. The gate ends when the server does."""
 
 
 def running(folder: Path) -> Server | None:
     """The folder's server, if it is up and ready."""
     with suppress(FileNotFoundError, ValueError):
-        if _alive(folder):
+        if _is_alive(folder):
             return Server(**json.loads((folder / "ready.json").read_text()))
     return None
 
 
 def address(folder: Path) -> str | None:
-    """Where the folder's server listens, or last did."""
-    return next((f"{_HOST}:{port}" for port in _numbers(folder / "ports")), None)
+    """The address on which the folder's server listens, or last listened."""
+    ports = _read_numbers(folder / "ports")
+    return f"{_HOST}:{ports[0]}" if ports else None
 
 
 def is_wanted(folder: Path) -> bool:
+    """Whether the server has been started and not stopped since. It may have died."""
     return (folder / _WANTED).exists()
 
 
 def is_at(folder: Path, address: str) -> bool:
-    """Whether the address is that of the folder's server, which runs, is being restarted or has died."""
-    names = [f"{host}:{port}" for port in _numbers(folder / "ports")[:1] for host in _HOST_NAMES]
+    """Whether this address belongs to the folder's server, which may be running, restarting or dead."""
+    names = [f"{host}:{port}" for port in _read_numbers(folder / "ports")[:1] for host in _HOST_NAMES]
     return address.lower() in names and (
-        _alive(folder) or is_locked(folder / "change.lock", exclusively=True) or _has_died(folder)
+        _is_alive(folder) or is_locked(folder / "change.lock", exclusively=True) or _has_died(folder)
     )
 
 
@@ -98,7 +105,7 @@ def is_private(folder: Path) -> bool:
 
 
 def warning(folder: Path) -> str | None:
-    """What to tell the owner, if the folder's server runs where the system allows no gate."""
+    """The warning for the owner, if the folder's server runs without a gate because the system allows none."""
     if not is_locked(folder / _OPEN, exclusively=True):
         return None
     advice = "Set TEMPORAL_ADDRESS to a server that authenticates"
@@ -111,9 +118,9 @@ def warning(folder: Path) -> str | None:
 
 
 def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Server:
-    """The folder's server, started if need be. `ports` are those preferred for gRPC and the UI.
+    """Return the folder's server, and start it first if need be. `ports` are the preferred ones for gRPC and the UI.
 
-    A full disk's OSError is passed on, so that the caller can wait for room.
+    The OSError of a full disk is raised unchanged, so that the caller can wait for room.
     """
     try:
         is_set_up = (folder / _REGISTERED).exists() and is_wanted(folder)
@@ -123,8 +130,10 @@ def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Serv
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with locked(folder / "change.lock"):
             if _is_outdated(folder):
-                _tell("Restarting the embedded Temporal server, which an earlier release left open to other users...")
-                _end(folder)
+                _print_note(
+                    "Restarting the embedded Temporal server, which an earlier release left open to other users..."
+                )
+                _terminate(folder)
             server = running(folder) or _start(binary, folder.absolute(), ports or ())
             (folder / _WANTED).touch(0o600)
             _register_attributes(binary, folder, server.address)
@@ -136,19 +145,19 @@ def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Serv
 
 
 def restart(folder: Path, *, stuck: Server | None) -> None:
-    """Bring back a server that has died or is `stuck`, unless another process has done so or has stopped it.
+    """Restart a server that has died or is `stuck`, unless another process has already restarted or stopped it.
 
-    It keeps its ports, since those who wait for it know no others.
+    The server keeps its ports, since the clients that are waiting for it know no others.
     """
     with locked(folder / "change.lock"):
         if not is_wanted(folder) or running(folder) not in (None, stuck):
             return
-        if stuck and _alive(folder):
+        if stuck and _is_alive(folder):
             (folder / "ready.json").unlink(missing_ok=True)
-            with suppress(ProcessLookupError):  # With its gate, which may be the part that is stuck.
+            with suppress(ProcessLookupError):  # Kill its gate too, which may be the part that is stuck.
                 os.killpg(os.getpgid(stuck.pid), signal.SIGKILL)
-            _end(folder)
-        if not (_alive(folder) or _wait_until_free(_numbers(folder / "ports"))):
+            _terminate(folder)
+        if not (_is_alive(folder) or _wait_until_free(_read_numbers(folder / "ports"))):
             raise DawamError(f"another program holds its ports, which are listed in {folder / 'ports'}")
         binary = temporal_binary()
         _register_attributes(binary, folder, _start(binary, folder.absolute(), ()).address)
@@ -156,46 +165,47 @@ def restart(folder: Path, *, stuck: Server | None) -> None:
 
 
 def stop(folder: Path) -> bool:
-    """End the folder's server, and say whether there was one. Its database stays."""
+    """Stop the folder's server, and return whether it was running. Its database is kept."""
     if not folder.is_dir():
         return False
     with locked(folder / "change.lock"):
-        was_alive = _alive(folder)
+        was_alive = _is_alive(folder)
         (folder / _WANTED).unlink(missing_ok=True)
-        _end(folder)
+        _terminate(folder)
     return was_alive
 
 
 def _has_died(folder: Path) -> bool:
-    """If its ports are taken, the address may be another server's by now."""
-    ports = _numbers(folder / "ports")
+    """Whether the server is wanted and its ports are free. If they are taken, another server may have its address."""
+    ports = _read_numbers(folder / "ports")
     return is_wanted(folder) and tuple(_free_ports(ports)) == ports
 
 
 def _is_outdated(folder: Path) -> bool:
-    return not (is_private(folder) or is_locked(folder / _OPEN, exclusively=True)) and _alive(folder)
+    """Whether the running server was started by an earlier release, which had no gate."""
+    return not (is_private(folder) or is_locked(folder / _OPEN, exclusively=True)) and _is_alive(folder)
 
 
-def _tell(text: str) -> None:
+def _print_note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
 def _start(binary: Path, folder: Path, preferred: tuple[int, ...]) -> Server:
-    earlier = _numbers(folder / "ports")
+    earlier = _read_numbers(folder / "ports")
     if not (folder / "temporal.db").exists():
         (folder / "unused").touch(0o600)
     # A port that was free may be taken before the server binds it, so a server that exits gets another try.
     for _ in range(_ATTEMPTS):
-        if not _alive(folder):  # If it lives, its starter was killed, and we finish the job.
+        if not _is_alive(folder):  # If it is alive, the process that started it was killed, so finish its job.
             _wait_until_free(earlier)
             _spawn(binary, folder, *_free_ports(earlier, preferred))
         if server := _wait_until_ready(binary, folder):
             (folder / "unused").unlink(missing_ok=True)
             _write(folder / "ready.json", json.dumps(asdict(server)))
             if text := warning(folder):
-                _tell(f"Warning: {text}")
+                _print_note(f"Warning: {text}")
             return server
-        if (folder / "unused").exists():  # Temporal never mends a schema that it was killed while making.
+        if (folder / "unused").exists():  # Temporal cannot repair a schema that it was killed while creating.
             for file in folder.glob("temporal.db*"):
                 file.unlink()
     raise _failure(folder, "exited as it started")
@@ -231,19 +241,19 @@ def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
 
 
 def _wait_until_ready(binary: Path, folder: Path) -> Server | None:
-    """None if the server exits."""
-    port, ui_port = _numbers(folder / "ports")
+    """Return the server once it answers, or None if it exits first."""
+    port, ui_port = _read_numbers(folder / "ports")
     address = f"{_HOST}:{port}"
     deadline = time.monotonic() + _START_SECONDS
-    while _alive(folder):
-        for pid in _numbers(folder / "pid"):
-            # Whatever answers on a port may be a stranger's server, so first see that ours holds it.
-            # A gate has bound both before its server starts.
+    while _is_alive(folder):
+        for pid in _read_numbers(folder / "pid"):
+            # Another user's server could be answering on our port, so first check that our process listens on it.
+            # Behind a gate, it is enough to look inside the namespace: the gate bound the outer ports earlier.
             listening = _listening_in_namespace(pid) if is_private(folder) else _listening(pid)
             if {port, ui_port} <= listening and _raise_retention(binary, address):
                 return Server(address, f"http://{_HOST}:{ui_port}", pid)
         if time.monotonic() > deadline:
-            _end(folder)
+            _terminate(folder)
             raise _failure(folder, f"was not ready within {_START_SECONDS} s")
         time.sleep(_POLL_SECONDS)
     return None
@@ -255,7 +265,7 @@ def _raise_retention(binary: Path, address: str) -> bool:
 
 
 def _register_attributes(binary: Path, folder: Path, address: str) -> None:
-    """Sessions run without them, so a failure is left to the next command to try again."""
+    """Sessions can run without the search attributes, so after a failure the next command simply tries again."""
     from dawam.activities.search_attributes import registration
 
     if not (folder / _REGISTERED).exists() and _succeeds(binary, address, registration("default")):
@@ -267,15 +277,15 @@ def _succeeds(binary: Path, address: str, arguments: list[str]) -> bool:
     return subprocess.run(command, env=_environment(), stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
-def _end(folder: Path) -> None:
+def _terminate(folder: Path) -> None:
     (folder / "ready.json").unlink(missing_ok=True)
     for number in (signal.SIGTERM, signal.SIGKILL):
-        for pid in _numbers(folder / "pid") if _alive(folder) else ():
+        for pid in _read_numbers(folder / "pid") if _is_alive(folder) else ():
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
         deadline = time.monotonic() + _STOP_SECONDS
         while time.monotonic() < deadline:
-            if not _alive(folder):
+            if not _is_alive(folder):
                 return
             time.sleep(_POLL_SECONDS)
     raise DawamError(f"the embedded Temporal server did not stop. End the process that holds {folder / 'alive.lock'}")
@@ -288,13 +298,13 @@ def _failure(folder: Path, what: str) -> DawamError:
 
 
 def _environment() -> dict[str, str]:
-    """Enough for a version manager's shim, and none of the user's credentials or Temporal settings."""
+    """The variables that a version manager's shim needs, and none of the user's credentials or Temporal settings."""
     kept = {name: os.environ[name] for name in ("PATH", "HOME", "TMPDIR") if name in os.environ}
     return {**kept, "TEMPORAL_CONFIG_FILE": os.devnull}
 
 
 def _wait_until_free(ports: tuple[int, ...]) -> bool:
-    """A dying server can let go of its lock before its ports, and one that moves strands its workers and clients."""
+    """A dying server may free its lock before its ports. Moving to other ports would strand its workers and clients."""
     deadline = time.monotonic() + _PORT_SECONDS
     while len(ports) == 2 and tuple(_free_ports(ports)) != ports:
         if time.monotonic() > deadline:
@@ -303,11 +313,11 @@ def _wait_until_free(ports: tuple[int, ...]) -> bool:
     return True
 
 
-def _free_ports(*wishes: tuple[int, ...]) -> list[int]:
-    """For gRPC and then the UI, the first wished-for port that is free, or else any."""
+def _free_ports(*preferences: tuple[int, ...]) -> list[int]:
+    """A port for gRPC and one for the UI. Each is the first free one of the preferred pairs, or else any free port."""
     ports = []
     with ExitStack() as held:
-        for choices in zip(*(wish for wish in wishes if len(wish) == 2), (0, 0), strict=True):
+        for choices in zip(*(pair for pair in preferences if len(pair) == 2), (0, 0), strict=True):
             for port in choices:
                 is_taken = port and _is_taken_on_any_address(port)
                 try:
@@ -323,7 +333,7 @@ def _free_ports(*wishes: tuple[int, ...]) -> list[int]:
 
 
 def _is_taken_on_any_address(port: int) -> bool:
-    """macOS would let us bind loopback beside a server that listens on every address, and so take its local clients."""
+    """macOS lets us bind loopback even if a server listens on all addresses, and we would take its local clients."""
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
             with socket.socket(family) as probe:
@@ -346,7 +356,7 @@ def _listening(pid: int) -> set[int]:
 
 
 def _listening_in_namespace(pid: int) -> set[int]:
-    """psutil sees only the sockets of its own namespace."""
+    """The ports that listen in this process's network namespace. psutil sees only the sockets of our own."""
     try:
         rows = [line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]]
     except OSError:
@@ -354,7 +364,7 @@ def _listening_in_namespace(pid: int) -> set[int]:
     return {int(local.partition(":")[2], 16) for _, local, _, state, *_ in rows if state == _TCP_LISTEN}
 
 
-def _alive(folder: Path) -> bool:
+def _is_alive(folder: Path) -> bool:
     return is_locked(folder / "alive.lock", exclusively=True)
 
 
@@ -362,7 +372,7 @@ def _write(path: Path, text: str) -> None:
     write_atomically(path, text.encode())
 
 
-def _numbers(path: Path) -> tuple[int, ...]:
+def _read_numbers(path: Path) -> tuple[int, ...]:
     try:
         return tuple(map(int, path.read_text().split()))
     except (FileNotFoundError, ValueError):

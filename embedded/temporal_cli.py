@@ -1,4 +1,4 @@
-"""The `temporal` program, which holds the embedded server: found on PATH, or fetched once from conda-forge."""
+"""Finds the `temporal` program, which contains the embedded server, or fetches it once from conda-forge."""
 
 import shutil
 from pathlib import Path

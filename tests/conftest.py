@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dawam.embedded import server as embedded
+from dawam import embedded
 from support.llama import llama_server
 from support.provider import Provider
 from support.rig import Rig

@@ -16,16 +16,15 @@ import pytest
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 
-from dawam import Config
+from dawam import Config, embedded
 from dawam.client.connection import connect
 from dawam.embedded import gate
-from dawam.embedded import server as embedded
+from dawam.embedded.server import _free_ports
 from dawam.embedded.temporal_cli import temporal_binary
 from dawam.session.errors import DawamError
 
 START = (
-    "import pathlib, sys; from dawam.embedded import server as embedded; "
-    "print(embedded.start(pathlib.Path(sys.argv[1]), ports=None).pid)"
+    "import pathlib, sys; from dawam import embedded; print(embedded.start(pathlib.Path(sys.argv[1]), ports=None).pid)"
 )
 needs_gate = pytest.mark.skipif(gate.find_obstacle([]) is not None, reason="needs network namespaces")
 
@@ -320,5 +319,5 @@ def test_port_is_taken_whichever_address_its_holder_listens_on(address):
     free = free_ports()[0]
     with socket.create_server((address, 0)) as holder:
         taken = holder.getsockname()[1]
-        port, ui_port = embedded._free_ports((taken, free))
+        port, ui_port = _free_ports((taken, free))
     assert port != taken and ui_port == free

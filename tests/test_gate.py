@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from dawam.embedded import gate
-from dawam.embedded.peers import Peers
+from dawam.embedded.gate.peers import Peers
 from dawam.embedded.temporal_cli import temporal_binary
 
 pytestmark = pytest.mark.skipif(gate.find_obstacle([]) is not None, reason="needs network namespaces")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import dawam
-from dawam.embedded import server as embedded
+from dawam import embedded
 from dawam.embedded import watchdog
 from support.disk import NoMountError, small_disk
 from support.obedient import WAIT, obedient

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from dawam import embedded
 from dawam.config import Config
-from dawam.embedded import server as embedded
 
 ROOT = Path(__file__).parents[2]
 

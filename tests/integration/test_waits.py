@@ -10,8 +10,7 @@ from temporalio.client import Client as TemporalClient
 from temporalio.worker import UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
-from dawam import Deferred, ToolContext, UsageError, tool
-from dawam.embedded import server as embedded
+from dawam import Deferred, ToolContext, UsageError, embedded, tool
 from support.hosts import results
 from support.provider import Call, Say
 from support.rig import until

@@ -61,8 +61,8 @@ def background_worker(session: str, queue: str) -> None:
 @app.command()
 def up() -> None:
     """Start the embedded Temporal server. Other commands do so when they need it."""
+    from dawam import embedded
     from dawam.config import Config
-    from dawam.embedded import server as embedded
 
     server = embedded.start(Config.load().folder("server"))
     out(f"TEMPORAL_ADDRESS={server.address}\nTemporal UI: {server.ui}")
@@ -73,8 +73,8 @@ def up() -> None:
 @app.command()
 def down() -> None:
     """End the embedded Temporal server. Its sessions are kept."""
+    from dawam import embedded
     from dawam.config import Config
-    from dawam.embedded import server as embedded
 
     stopped = embedded.stop(Config.load().folder() / "server")
     note("The embedded server is stopped." if stopped else "The embedded server was not running.")

@@ -1,4 +1,4 @@
-"""A worker's logs, metrics and traces."""
+"""Sets up logging, metrics and tracing for a command that runs a worker."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from dawam.store.blobs.room import is_full, is_waiting
 
 @contextmanager
 def telemetry(config: Config, *, metrics: bool) -> Iterator[list[Interceptor]]:
-    """Set up this process, and give the interceptors that its connection needs."""
+    """Set up this process's telemetry, and yield the interceptors that its connection needs."""
     _configure_logs(Credentials(config.pass_env, config.encryption_keys))
     address = config.metrics_address if metrics else None
     forwarding = LoggingConfig(LoggingConfig.default.filter, LogForwardingConfig(logging.getLogger("temporalio.core")))
@@ -57,16 +57,16 @@ def _shorten_expected(_: Any, __: str, record: Any) -> Any:
     return record
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Once the person has been told of a full disk, the SDK's many complaints of the server would only bury that."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """While Dawam waits for disk space, drop the SDK's many errors about the server, which would bury that warning."""
     return not (is_waiting() and record.name.startswith("temporalio"))
 
 
 def _configure_logs(credentials: Credentials) -> None:
-    """Readable at a terminal, and JSON Lines otherwise. The SDK's records take the same path as ours."""
+    """Log readable lines to a terminal, and JSON Lines otherwise. The SDK's records are treated like ours."""
 
     def mask(_: Any, __: str, record: Any) -> Any:
-        """Before rendering, since a password's end cannot be told from JSON's escapes and quotes."""
+        """Mask before rendering, since JSON's escapes and quotes would hide where a password ends."""
         return {key: mask_passwords(value) if isinstance(value, str) else value for key, value in record.items()}
 
     def scrub(_: Any, __: str, line: Any) -> str:
@@ -81,7 +81,7 @@ def _configure_logs(credentials: Credentials) -> None:
         structlog.dev.ConsoleRenderer(colors=False) if sys.stderr.isatty() else structlog.processors.JSONRenderer()
     )
     handler = logging.StreamHandler()
-    handler.addFilter(_is_news)
+    handler.addFilter(_is_worth_logging)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[*common, structlog.stdlib.ExtraAdder(["temporal_activity", "temporal_workflow"])],

@@ -1,4 +1,4 @@
-"""Output and logs that go to a file, whose disk may fill. What cannot be written yet is kept, and written later."""
+"""Lets stdout and stderr survive a full disk. If they go to a file, what does not fit is kept and written later."""
 
 import asyncio
 import io
@@ -13,7 +13,9 @@ from typing import Any
 from dawam.store.blobs.room import is_full, with_room
 
 
-class PatientFile(io.FileIO):
+class _RetryingFile(io.FileIO):
+    """Keeps what a full disk refuses, and tries it again before the next write."""
+
     unwritten = b""
 
     def write(self, data: Any, /) -> int:
@@ -33,8 +35,8 @@ class PatientFile(io.FileIO):
 
 @contextmanager
 def patient_streams() -> Iterator[None]:
-    """At the end this waits until all of stdout is written, since it may hold the answer."""
-    stdout, stderr = _make_patient("stdout"), _make_patient("stderr")
+    """Replace both streams. At the end, wait until all of stdout is written, since it may hold the answer."""
+    stdout, stderr = _replace_stream("stdout"), _replace_stream("stderr")
     try:
         yield
     finally:
@@ -47,11 +49,12 @@ def patient_streams() -> Iterator[None]:
             stderr.write(b"")
 
 
-def _make_patient(name: str) -> PatientFile | None:
+def _replace_stream(name: str) -> _RetryingFile | None:
+    """Replace `sys.stdout` or `sys.stderr`, if it is still the original stream and goes to a regular file."""
     stream = getattr(sys, name)
     is_original = stream is not None and stream is getattr(sys, f"__{name}__")
     if not (is_original and stat.S_ISREG(os.fstat(stream.fileno()).st_mode)):
         return None
-    file = PatientFile(stream.fileno(), "w", closefd=False)
+    file = _RetryingFile(stream.fileno(), "w", closefd=False)
     setattr(sys, name, io.TextIOWrapper(io.BufferedWriter(file), stream.encoding, stream.errors, line_buffering=True))
     return file

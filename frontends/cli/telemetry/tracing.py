@@ -1,4 +1,4 @@
-"""Sending a worker's spans to an OTLP collector. Importing this needs the otel extra."""
+"""Sends a worker's spans to an OTLP collector. Importing this module needs the otel extra."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,9 +17,9 @@ from dawam.activities.spans import wants_content
 
 @contextmanager
 def tracing() -> Iterator[Interceptor]:
-    """Set the process's tracer provider, which the worker and its tools use, and give Temporal's interceptor."""
+    """Set the process's tracer provider, which the worker and its tools use, and yield Temporal's interceptor."""
     provider = TracerProvider(resource=Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "dawam")}))
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter() if wants_content() else _DiscreetExporter()))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter() if wants_content() else _RedactingExporter()))
     trace.set_tracer_provider(provider)
     try:
         yield TracingInterceptor(provider.get_tracer("dawam"), always_create_workflow_spans=True)
@@ -27,8 +27,8 @@ def tracing() -> Iterator[Interceptor]:
         provider.shutdown()
 
 
-class _DiscreetExporter(OTLPSpanExporter):
-    """Temporal's spans and the MCP SDK's always quote errors, and an error may quote a prompt or an argument."""
+class _RedactingExporter(OTLPSpanExporter):
+    """Drops the text of errors, which may quote a prompt. The spans of Temporal and the MCP SDK always include it."""
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         return super().export([_without_error_text(span) for span in spans])
@@ -41,7 +41,7 @@ def _without_error_text(span: ReadableSpan) -> ReadableSpan:
         span.parent,
         span.resource,
         span.attributes,
-        [_type_alone(event) if event.name == "exception" else event for event in span.events],
+        [_with_type_only(event) if event.name == "exception" else event for event in span.events],
         span.links,
         span.kind,
         status=trace.Status(span.status.status_code),
@@ -51,6 +51,6 @@ def _without_error_text(span: ReadableSpan) -> ReadableSpan:
     )
 
 
-def _type_alone(event: Event) -> Event:
+def _with_type_only(event: Event) -> Event:
     kept = {name: value for name, value in (event.attributes or {}).items() if name == "exception.type"}
     return Event(event.name, kept, event.timestamp)

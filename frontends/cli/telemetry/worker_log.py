@@ -1,4 +1,4 @@
-"""The log of the worker inside `dawam run`, which shares its terminal with the person."""
+"""The log of the worker that runs inside `dawam run`, and so shares the user's terminal."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -20,13 +20,13 @@ class _Handler(logging.FileHandler):
         self._say = say
 
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # The disk may be full, and the person is told in any case.
+        with suppress(OSError):  # The disk may be full, and the user sees the message in any case.
             super().emit(record)
         first, _, rest = record.getMessage().partition("\n")
         self._say(f"! {one_line(first, 400)}" + (f" (more in {self.baseFilename})" if rest else ""))
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """What could not be written stays in the file's buffer, and goes out with the next record."""
+        """Ignore the error. The text stays in the file's buffer, and is written with the next record."""
 
     def close(self) -> None:
         with suppress(OSError):
@@ -35,7 +35,7 @@ class _Handler(logging.FileHandler):
 
 @contextmanager
 def worker_log(target: Target, say: Callable[[str], None]) -> Iterator[None]:
-    """Keep Dawam's own warnings where a background worker would, and say the first line of each."""
+    """Write Dawam's warnings to the file that a background worker would use, and show the first line of each."""
     logger = logging.getLogger("dawam")
     with closing(_Handler(target, say)) as handler:
         logger.addHandler(handler)

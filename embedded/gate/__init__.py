@@ -1,20 +1,24 @@
-"""Keeps the embedded server to its owner, on Linux.
+"""The gate, which lets only its owner reach the embedded server. It needs Linux.
 
-`temporal` cannot authenticate, and its inner services listen on ports of their own, so a proxy in front would close
-nothing. Instead it runs in a network namespace that nothing else is in, with one way in:
+`temporal` cannot authenticate clients, and its internal services listen on ports of their own, so a proxy in front of
+it would protect nothing. Instead the server runs in a network namespace of its own, which has one way in:
 
-    gate        listens on the host's loopback, and admits only the owner's connections (peers.py)
-    └ relay     is in the namespace. It is handed each admitted socket, and copies its bytes (relay.py)
+    gate        listens on the machine's loopback, and admits only the owner's connections (peers.py)
+    └ relay     runs in the namespace. The gate passes it each admitted socket, and it copies the bytes (relay.py)
       └ server
 
-A socket stays in the namespace where it was made, whichever process holds it, so the relay can join the two. The gate
-and the relay cannot be one process: without root, a network namespace comes only with a user namespace, from which
-the owner's other processes cannot be inspected. It also means that a slow check never delays admitted traffic.
+A socket stays in the namespace where it was made, whichever process holds it. So the relay can hold a client's socket
+from outside and a connection to the server from inside, and join the two.
 
-The three end together, whichever is killed. The gate and the relay each exit when the channel between them closes,
-the relay exits when the server does, and the kernel kills the server when the relay dies.
+The gate and the relay cannot be one process. Without root, a network namespace comes only with a user namespace, and
+from there the owner's other processes cannot be inspected. The split also keeps a slow check from delaying traffic
+that has been admitted.
 
-These files import only the standard library, so that they start fast and stay small.
+If any of the three processes is killed, all of them end. The gate and the relay each exit when the channel between them
+closes, the relay exits when the server does, and the kernel kills the server when the relay dies.
+
+This folder runs under `python -I -S` as a top-level package, so that the processes start fast and stay small. Its files
+may import only the standard library and each other.
 """
 
 import ctypes
@@ -44,29 +48,33 @@ _IFF_UP = 1
 
 
 def find_obstacle(needed: Sequence[Path]) -> str | None:
-    """Why this system cannot have a gate, or None if it can. `needed` are files that the server must reach."""
+    """Why this system cannot have a gate, or None if it can. The server must be able to reach `needed`."""
     if sys.platform != "linux":
         return "this system has no network namespaces"
-    trial = subprocess.run(_calling("_try_out", list(map(str, needed))), stdin=subprocess.DEVNULL, capture_output=True)
-    if trial.returncode == 0:
+    probe = subprocess.run(
+        _python_command("_probe", list(map(str, needed))), stdin=subprocess.DEVNULL, capture_output=True
+    )
+    if probe.returncode == 0:
         return None
-    lines = trial.stderr.decode(errors="replace").splitlines()
-    return lines[-1] if lines else f"the trial of a network namespace ended with status {trial.returncode}"
+    lines = probe.stderr.decode(errors="replace").splitlines()
+    return lines[-1] if lines else f"the test of a network namespace ended with status {probe.returncode}"
 
 
 def behind_gate(command: list[str], port: int, ui_port: int, locks: Sequence[int]) -> list[str]:
-    """A command that runs the server's `command` behind a gate. `locks` are inherited files for it alone to hold."""
-    return _calling("_run", port, ui_port, list(locks)) + command
+    """Wrap the server's command in a gate. `locks` are inherited descriptors that only the server is to keep open."""
+    return _python_command("_run", port, ui_port, list(locks)) + command
 
 
-def _calling(function: str, *arguments: object) -> list[str]:
-    # By path, since `dawam` may be importable only through variables that the server does not get.
+def _python_command(function: str, *arguments: object) -> list[str]:
+    """A command that calls a function of this module in a new interpreter."""
+    # Import by path, since `dawam` may be importable only through variables that the server does not get.
     root = str(Path(__file__).parents[1])
-    code = f"import sys; sys.path.append({root!a}); from embedded import gate; gate.{function}(*{arguments!a})"
+    code = f"import sys; sys.path.append({root!a}); import gate; gate.{function}(*{arguments!a})"
     return [sys.executable, "-I", "-S", "-c", code]
 
 
-def _try_out(needed: list[str]) -> None:
+def _probe(needed: list[str]) -> None:
+    """Try all that a gate needs, and exit with the reason if something fails."""
     try:
         with socket.create_server((_HOST, 0)) as listener, socket.create_connection(listener.getsockname()):
             if Peers().refusal(listener.accept()[0]):
@@ -79,6 +87,7 @@ def _try_out(needed: list[str]) -> None:
 
 
 def _run(port: int, ui_port: int, locks: list[int]) -> None:
+    """Fork. The parent is the gate, and the child is the relay, which starts the server."""
     listeners = [socket.create_server((_HOST, each), backlog=socket.SOMAXCONN) for each in (port, ui_port)]
     gate_end, relay_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
     if os.fork():
@@ -95,7 +104,7 @@ def _run(port: int, ui_port: int, locks: list[int]) -> None:
 
 
 def _admit(listeners: list[socket.socket], channel: socket.socket) -> None:
-    """Returns when the relay is gone."""
+    """Check each new connection and pass it to the relay, until the relay is gone."""
     peers = Peers()
     while True:
         ready, _, _ = select.select([channel, *listeners], [], [])
@@ -111,13 +120,13 @@ def _admit(listeners: list[socket.socket], channel: socket.socket) -> None:
 
 @cache
 def _log_once(reason: str) -> None:
-    """Once, so that whoever is refused cannot fill the owner's disk."""
+    """Each reason is logged only once, so that a refused client cannot fill the owner's disk."""
     print(f"Refused a connection: {reason}", flush=True)
 
 
 def _enter_namespace() -> None:
     libc = ctypes.CDLL(None, use_errno=True)
-    # Root needs no user namespace. Others' ids stay unmapped in theirs, which changes none of their rights to files.
+    # Only root can do without a user namespace. No ids are mapped in it, which leaves the user's file rights unchanged.
     if libc.unshare(_CLONE_NEWNET) and libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET):
         raise OSError(f"unshare: {os.strerror(ctypes.get_errno())}")
     with socket.socket() as any_socket:
@@ -131,7 +140,7 @@ def _start_server(command: list[str], locks: list[int]) -> None:
 
 def _die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    if os.getppid() != parent:  # It died before the kernel was asked.
+    if os.getppid() != parent:  # The parent died before the call above.
         os._exit(1)
 
 

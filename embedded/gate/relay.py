@@ -1,11 +1,12 @@
-"""Copies bytes between the connections that the gate admits and the embedded server, in one thread.
+"""The relay, which copies bytes between the admitted connections and the embedded server, in one thread.
 
-A socket is read only once all that was read from it before has been sent on, so a slow reader holds back its own
-writer and nobody else. The end of a stream is passed on by itself, and the other direction goes on until it ends too.
+A socket is read again only when everything read from it has been sent on. So a slow reader holds back its own writer,
+and no other connection. When one direction of a connection ends, that is passed on, and the other direction continues.
 
-A web page can point a name of its own at 127.0.0.1 (DNS rebinding), and then use the UI's API through the owner's
-browser. So a connection to the UI must open with a request for a loopback name. Later requests need no check, since a
-browser keeps a connection to one name, and nor does the gRPC port, whose protocol no browser speaks without TLS.
+A web page can point a domain of its own at 127.0.0.1 (DNS rebinding), and then use the UI's API through the owner's
+browser. So the first request on a connection to the UI must have a loopback name in its Host header. Later requests
+need no check, since a browser uses a connection for one name only. The gRPC port needs none either, since no browser
+speaks its protocol without TLS.
 """
 
 import re
@@ -21,6 +22,7 @@ _FORBIDDEN = b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\n\r\nOpen the Tempo
 
 
 def hand_over(channel: socket.socket, client: socket.socket) -> None:
+    """Pass an admitted socket from the gate to the relay."""
     socket.send_fds(channel, [b"."], [client.fileno()])
 
 
@@ -34,8 +36,10 @@ class _End:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
         self.unsent = b""
+        """Bytes from the other end that have yet to be written to this socket."""
         self.has_ended = False
-        self.watched_for = 0
+        """Whether this socket has nothing more to be read."""
+        self.registered_events = 0
         self.unchecked: bytes | None = None
         """The start of a request to the UI, until its Host header has been checked."""
 
@@ -56,7 +60,7 @@ class _End:
         self.unsent = self.unsent[self.socket.send(self.unsent) :]
 
     def _check_host(self, request: bytes) -> bytes:
-        """What may be sent on: nothing, until the headers are whole."""
+        """Return the bytes that may be sent on. There are none until the headers are complete."""
         head, is_whole, _ = request.partition(b"\r\n\r\n")
         if not is_whole and len(request) < _MAX_HEAD_BYTES:
             self.unchecked = request
@@ -75,7 +79,7 @@ class Relay:
         self._selector.register(channel, selectors.EVENT_READ)
 
     def run(self) -> None:
-        """Returns when the gate is gone."""
+        """Relay connections until the gate is gone."""
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         while True:
@@ -86,7 +90,7 @@ class Relay:
                 message, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1)
                 if not message:
                     return
-                for descriptor in descriptors:  # There is none if this process is out of files.
+                for descriptor in descriptors:  # There is none if this process is out of descriptors.
                     self._connect(socket.socket(fileno=descriptor))
 
     def _connect(self, client: socket.socket) -> None:
@@ -96,15 +100,15 @@ class Relay:
             client.close()
             return
         outer.other, inner.other = inner, outer
-        address = client.getsockname()  # The server has the same one inside as the gate has outside.
+        address = client.getsockname()  # The server has the same address inside as the gate has outside.
         if address[1] == self._ui_port:
             outer.unchecked = b""
         inner.socket.connect_ex(address)  # A failure shows at the first read or write.
         for end in outer, inner:
-            self._watch(end, end.wanted_events())
+            self._register(end, end.wanted_events())
 
     def _copy(self, end: _End, events: int) -> None:
-        events &= end.watched_for  # An earlier event of this round may have closed it.
+        events &= end.registered_events  # An earlier event of this round may have closed the socket.
         try:
             with suppress(BlockingIOError):
                 if events & selectors.EVENT_WRITE:
@@ -115,15 +119,15 @@ class Relay:
             for each in end, end.other:
                 each.has_ended, each.unsent = True, b""
         for each in end, end.other:
-            self._watch(each, each.wanted_events())
+            self._register(each, each.wanted_events())
             if end.has_ended and end.other.has_ended:
                 each.socket.close()
 
-    def _watch(self, end: _End, events: int) -> None:
-        if events == end.watched_for:
+    def _register(self, end: _End, events: int) -> None:
+        if events == end.registered_events:
             return
-        if end.watched_for:
+        if end.registered_events:
             self._selector.unregister(end.socket)
         if events:
             self._selector.register(end.socket, events, end)
-        end.watched_for = events
+        end.registered_events = events

@@ -1,12 +1,13 @@
-"""Who is at the other end of a loopback connection, and whether they may reach the embedded server.
+"""Finds the process at the other end of a loopback connection, and decides whether it may reach the embedded server.
 
-TCP carries no credentials, but both ends are in this kernel, whose `sock_diag` gives the user and the inode of the far
-socket. The user is not enough: a sandboxed command with the network runs as the owner, on the same loopback. So the
-sandbox marks its commands with a hard RLIMIT_LOCKS of 0. The kernel ignores that limit, children inherit it, and none
-can raise it. A user namespace would not do as the mark, since the owner's browser may be in one.
+TCP carries no credentials, but both ends are in this kernel, whose `sock_diag` interface gives the user and the inode
+of the client's socket. The user is not enough: a sandboxed command with network access runs as the owner, on the same
+loopback. So the sandbox marks its commands with a hard RLIMIT_LOCKS of 0. The kernel does not enforce that limit,
+children inherit it, and none of them can raise it. Being in a user namespace could not serve as the mark, since the
+owner's browser may be in one.
 
 The check fails closed. It looks in /proc for an unmarked process that holds the socket, and refuses if it finds none.
-So a marked process gains nothing by closing its socket, parking it in a message, or hiding its own files in /proc.
+So a marked process gains nothing by closing its socket, leaving it in an unread message, or hiding its files in /proc.
 """
 
 import os
@@ -33,41 +34,42 @@ _RECENT_HOLDERS = 32
 
 class Peers:
     def __init__(self) -> None:
-        self._recent: list[int] = []
+        self._recent_holders: list[int] = []
         # A server that was itself started in a sandbox, as by Dawam's own tests, has only marked clients.
         self._ignores_mark = _is_marked(os.getpid())
 
     def refusal(self, client: socket.socket) -> str | None:
-        """Why an accepted connection may not go on, or None if it may."""
+        """Why this accepted connection is refused, or None if it is admitted."""
         found = _far_socket(client)
         if not found:
             return "its socket is closed"
         user, inode = found
         if user != os.geteuid():
             return f"it comes from user {user}"
-        for pid in self._likeliest_first():
-            if self._vouches(pid, inode):
-                self._recent = [pid, *(each for each in self._recent if each != pid)][:_RECENT_HOLDERS]
+        for pid in self._candidate_pids():
+            if self._is_unmarked_holder(pid, inode):
+                self._recent_holders = [pid, *(each for each in self._recent_holders if each != pid)][:_RECENT_HOLDERS]
                 return None
         return "it comes from a sandboxed command, or from a process that cannot be inspected in /proc"
 
-    def _likeliest_first(self) -> Iterator[int]:
-        """A client has usually connected before, or else has just started."""
-        yield from self._recent
+    def _candidate_pids(self) -> Iterator[int]:
+        """Every process, the likeliest first. A client has usually connected before, or else has just started."""
+        yield from self._recent_holders
         yield from sorted((int(name) for name in os.listdir("/proc") if name.isdigit()), reverse=True)  # noqa: PTH208
 
-    def _vouches(self, pid: int, inode: int) -> bool:
+    def _is_unmarked_holder(self, pid: int, inode: int) -> bool:
         with suppress(OSError), ExitStack() as stack:
             descriptors = os.open(f"/proc/{pid}/fd", os.O_RDONLY)
             stack.callback(os.close, descriptors)
             if name := _find_socket(descriptors, inode):
-                # Look again after the mark: the open folder empties if the process dies and another takes its pid.
+                # Check the socket again after reading the mark, which could be that of a new process with the same
+                # pid. In that case the folder that we hold open is empty.
                 return (self._ignores_mark or not _is_marked(pid)) and _is_socket(descriptors, name, inode)
         return False
 
 
 def _far_socket(client: socket.socket) -> tuple[int, int] | None:
-    """Its user and inode."""
+    """The user and the inode of the socket at the client's end."""
     if not (far := _far_address(client)):
         return None
     (far_host, far_port), (host, port) = far, client.getsockname()
@@ -81,7 +83,7 @@ def _far_socket(client: socket.socket) -> tuple[int, int] | None:
     if _HEADER.unpack_from(reply)[1] != _SOCK_DIAG_BY_FAMILY or not _far_address(client):
         return None
     found_ports, user, inode = _REPLY.unpack_from(reply, _HEADER.size)
-    # Where no connection matches, the kernel answers with any listener on the far port.
+    # If no connection matches, the kernel answers with any listener on the far port.
     return (user, inode) if found_ports == ports and inode else None
 
 
