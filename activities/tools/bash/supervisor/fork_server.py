@@ -61,7 +61,8 @@ if __name__ == "__main__":
     # Without `site`, Python does not know where Dawam is installed.
     package = sys.modules["dawam"] = types.ModuleType("dawam")
     package.__path__ = [str(Path(__file__).parents[4])]
-    from .supervising import supervise
+    # The import must be absolute, since a script belongs to no package.
+    import dawam.activities.tools.bash.supervisor.supervising as supervising
 
-    serve(supervise)
+    serve(supervising.supervise)
     os._exit(0)
