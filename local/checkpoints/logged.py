@@ -1,9 +1,13 @@
-"""What logs say of who may have changed a file: the task's own, its subagents', and those of other sessions."""
+"""Reads from logs which calls may have changed files: a task's own calls, its subagents', and other sessions'.
+
+Undo must take back only a task's own changes. A file tool's result records exactly what it changed. A command records
+nothing, so all that a log can say is when it ran. `attribution.py` combines both with the workspace's checkpoints.
+"""
 
 import asyncio
 import math
 import posixpath
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,8 +15,9 @@ from pathlib import Path
 from dawam.session.calls.files_read import FileUse
 from dawam.session.calls.operations import AGENT, BASH, CANCEL, WAIT, Operation
 from dawam.session.errors import DawamError
+from dawam.session.log.calls import LoggedCall, LoggedCalls, OperationStart
 from dawam.session.log.forks import own_items
-from dawam.session.log.items import Configured, Item, OperationChanged, Resulted, Spawned, Translated
+from dawam.session.log.items import Configured, Item, Resulted
 from dawam.session.settings.configuration import Configuration
 from dawam.store.log.reader import Logs
 from dawam.store.log.segments import Head
@@ -20,29 +25,34 @@ from dawam.translators.tools.bash import BASH_INPUT, BASH_OUTPUT
 from dawam.translators.tools.files import EDIT, READ, SKILL_USE, VIEW_IMAGE, WRITE
 
 _WRITE_NOTHING = (READ, VIEW_IMAGE, SKILL_USE, BASH_OUTPUT, WAIT, AGENT, CANCEL)
-_AT_ONCE = 8
+_READS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
 class Call:
-    """An operation that may have written files. It ran between two items of the session that is being undone."""
+    """An operation that may have written files.
+
+    It ran from the item `first` to the item `last`, in the log of the session that is being undone.
+    """
 
     first: int
     last: float = math.inf
     file: str | None = None
-    """For a file tool, the last name of its path. Any other call is a command, which may have written anything."""
+    """For a file tool, the file's base name. Any other call counts as a command, which may have written anything."""
     is_logged: bool = False
-    """A file tool's result says what it changed."""
+    """Whether this is a file tool whose result says what it changed, or that it failed."""
 
 
 @dataclass
 class Work:
     calls: dict[str, Call] = field(default_factory=dict)
-    """By operation."""
+    """By operation id."""
     changes: list[FileUse] = field(default_factory=list)
+    """What the file tools changed, as their results record it."""
     children: dict[str, Call] = field(default_factory=dict)
     """The subagents' sessions, each with the call that started it."""
     left_sandbox: bool = False
+    """Whether any call other than a file tool may have run outside the sandbox."""
 
 
 def may_write(operation: Operation) -> bool:
@@ -57,47 +67,48 @@ def path_of(operation: Operation) -> str | None:
 
 
 def work_in(items: Sequence[Item], point: int) -> Work:
-    """The calls of one log that had no result at the point. One that was only ever held did not run."""
-    work, is_sandboxed = Work(), False
-    # A fork gives a second result to a call that was open at its point. The first says what the call did.
-    results = {item.call_id: item for item in reversed(items) if isinstance(item, Resulted)}
-    planned: dict[str, Operation] = {}
-    for item in items:
-        started: Sequence[Operation] = ()
-        if isinstance(item, Configured) and item.configuration:
-            is_sandboxed = _has_sandbox(item.configuration)
-        elif isinstance(item, Translated):
-            planned |= {one.id: one for one in item.operations or ()}
-            started = () if item.held else item.operations or ()
-        elif isinstance(item, OperationChanged) and item.state == "running" and item.id in planned:
-            started = [planned[item.id]]
-        if not isinstance(item, Translated | OperationChanged | Spawned):
-            continue
-        result = results.get(item.call_id)
-        call = Call(item.seq, result.seq if result else math.inf)
-        if call.last <= point or (result and result.cause == "not-run"):
-            continue
-        if isinstance(item, Spawned):
-            work.children[item.session] = call
-        for operation in filter(may_write, started):
+    """What one log's calls did, of those that had no result yet at the item `point`."""
+    work = Work()
+    configurations = {one.seq: one.configuration for one in items if isinstance(one, Configured) and one.configuration}
+    calls = [call for call in LoggedCalls.of(items) if _may_have_run_after(call, point)]
+    for call in calls:
+        last = call.result.seq if call.result else math.inf
+        if call.child:
+            work.children[call.child.session] = Call(call.child.seq, last)
+        for start in call.starts:
+            operation = start.operation
+            if not may_write(operation):
+                continue
             if path := path_of(operation):
-                is_logged = bool(result and (result.file or result.cause == "failed"))
-                call = replace(call, file=posixpath.basename(path), is_logged=is_logged)
-            elif operation.type not in (BASH, BASH_INPUT) or operation.unsandboxed or not is_sandboxed:
-                work.left_sandbox = True
-            work.calls.setdefault(operation.id, call)
+                is_logged = bool(call.result and (call.result.file or call.result.cause == "failed"))
+                work.calls.setdefault(operation.id, Call(start.seq, last, posixpath.basename(path), is_logged))
+            else:
+                work.calls.setdefault(operation.id, Call(start.seq, last))
+                work.left_sandbox |= not _ran_in_sandbox(start, configurations)
     later = (item for item in items if isinstance(item, Resulted) and item.seq > point)
     work.changes = [one.file for one in later if one.file and one.file.changed]
     return work
 
 
+def _may_have_run_after(call: LoggedCall, point: int) -> bool:
+    return call.result is None or (call.result.seq > point and call.result.cause != "not-run")
+
+
+def _ran_in_sandbox(start: OperationStart, configurations: Mapping[int, Configuration]) -> bool:
+    """`configurations` has the log's configurations by seq."""
+    if start.operation.type not in (BASH, BASH_INPUT) or start.operation.unsandboxed:
+        return False
+    earlier = [seq for seq in configurations if seq < start.seq]
+    return bool(earlier) and _has_sandbox(configurations[max(earlier)])
+
+
 async def work_of_tree(logs: Logs, done: Sequence[Item], point: int) -> Work:
-    """As `work_in`, with all descendants. Their calls count as running for as long as the `Agent` call did."""
+    """Like `work_in`, but with all descendants. Their calls count as running for as long as the `Agent` call ran."""
     work = work_in(done, point)
     unread = list(work.children.items())
     for session, call in unread:
         if not (items := await logs.read(await logs.view(session))):
-            # The subagent was removed, so nothing tells what it did.
+            # The subagent was removed, so it counts as a command that may have written anything.
             work.calls[session] = call
             continue
         own = work_in(items, 0)
@@ -111,12 +122,12 @@ async def work_of_tree(logs: Logs, done: Sequence[Item], point: int) -> Work:
 
 
 async def claimed_by_others(logs: Logs, ours: Collection[str], workspace: Path, since: float) -> list[FileUse]:
-    """What the file tools of other sessions have changed since a time."""
-    slots = asyncio.Semaphore(_AT_ONCE)
+    """What the file tools of all sessions but `ours` have changed since a time."""
+    slots = asyncio.Semaphore(_READS_AT_ONCE)
 
-    async def claims(head: Head) -> list[FileUse]:
+    async def changes_of(head: Head) -> list[FileUse]:
         state = head.run_start.state
-        # A log that cannot be read claims nothing, and the person is asked about its files.
+        # If a log cannot be read, its changes stay unexplained, and undo asks the person about those files.
         with suppress(DawamError):
             async with slots:
                 view = await logs.view(head.session)
@@ -128,10 +139,11 @@ async def claimed_by_others(logs: Logs, ours: Collection[str], workspace: Path, 
 
     heads = [head async for head in logs.segments.heads() if isinstance(head, Head) and head.session not in ours]
     active = [head for head in heads if not head.sealed or head.run_start.state.at >= since]
-    return [use for uses in await asyncio.gather(*map(claims, active)) for use in uses]
+    return [use for uses in await asyncio.gather(*map(changes_of, active)) for use in uses]
 
 
 def _may_reach(configuration: Configuration | None, workspace: Path) -> bool:
+    """Whether a session with this configuration can write in the workspace."""
     if configuration is None or not _has_sandbox(configuration):
         return True
     theirs = Path(configuration.workspace)

@@ -3,7 +3,7 @@
 import json
 from pathlib import PurePath
 
-from dawam.frontends.cli.render.atif import Translation
+from dawam.frontends.cli.render.atif import AtifExport
 from dawam.session.calls.operations import Outcome
 from dawam.session.context.messages import Usage
 
@@ -19,8 +19,8 @@ def translated(sessions, image_folder=None):
     """The first session's trajectory, as it is after JSON."""
     sessions = sessions if isinstance(sessions, dict) else {"root": sessions}
     logs = {name: one.log for name, one in sessions.items()}
-    translation = Translation(logs, "1.0", image_folder and PurePath(image_folder))
-    return json.loads(json.dumps(translation.trajectory(next(iter(logs))), allow_nan=False))
+    export = AtifExport(logs, "1.0", image_folder and PurePath(image_folder))
+    return json.loads(json.dumps(export.trajectory(next(iter(logs))), allow_nan=False))
 
 
 def late_result():

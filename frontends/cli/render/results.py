@@ -1,4 +1,4 @@
-"""How much of a call's result a person is shown as it comes: the end of its output, or the diff of an edit."""
+"""A call's result as the terminal shows it while a session works: the end of the output, or the start of a diff."""
 
 from collections.abc import Callable
 
@@ -12,27 +12,40 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def result_lines(head: Line, tool: str, text: str, is_error: bool, where: str | None) -> list[Line]:
-    """`head` gets the gist. `where` says how to see what is left out."""
-    rows = text.replace("\r\n", "\n").rstrip().split("\n")
-    gist, style, most = "", _dim, _LAST_LINES
+    """`head` with a short summary added, and then part of the result. `where` says how to see the rest."""
+    rows = _rows(text)
     if tool in ("Edit", "Write") and not is_error:
-        gist, style, most = rows.pop(0), diff_style, _DIFF_LINES
-    elif tool in ("Read", "SkillUse") and not is_error and len(rows) > 1:
-        gist, rows = f"{len(rows)} lines", []
-    elif len(rows) == 1 or (len(rows) == 2 and tool == "Bash" and len(rows[0]) < 40):
-        gist, rows = " ".join(rows), []
-    elif tool == "Bash":
-        gist = rows.pop()
-    shown = _indented(rows[:most] if style is diff_style else rows[-most:], style)
-    if len(rows) > most:
-        more = Line(f"    … {len(rows) - most} more lines{f': {where}' if where else ''}", "dim", clipped=True)
-        shown.insert(len(shown) if style is diff_style else 0, more)
-    return [Line(f"{head.text}: {one_line(gist, 300)}" if gist else head.text, head.style), *shown]
+        summary, diff = rows[0], rows[1:]
+        body = [*_indented(diff[:_DIFF_LINES], diff_style), *_left_out(len(diff) - _DIFF_LINES, where)]
+    else:
+        summary, output = _split_summary(tool, rows, is_error)
+        body = [*_left_out(len(output) - _LAST_LINES, where), *_indented(output[-_LAST_LINES:], _dim)]
+    title = f"{head.text}: {one_line(summary, 300)}" if summary else head.text
+    return [Line(title, head.style), *body]
+
+
+def _split_summary(tool: str, rows: list[str], is_error: bool) -> tuple[str, list[str]]:
+    """The text for the heading, and the rows to show under it."""
+    if tool in ("Read", "SkillUse") and not is_error and len(rows) > 1:
+        return f"{len(rows)} lines", []
+    is_short_output = tool == "Bash" and len(rows) == 2 and len(rows[0]) < 40
+    if len(rows) == 1 or is_short_output:
+        return " ".join(rows), []
+    if tool == "Bash":
+        return rows[-1], rows[:-1]  # The last row says how the command ended.
+    return "", rows
+
+
+def _left_out(count: int, where: str | None) -> list[Line]:
+    if count <= 0:
+        return []
+    hint = f": {where}" if where else ""
+    return [Line(f"    … {count} more lines{hint}", "dim", clipped=True)]
 
 
 def whole_result(tool: str, text: str) -> list[Line]:
     style = diff_style if tool in ("Edit", "Write") else lambda _: ""
-    return [Line(f"    {row}", style(row)) for row in text.replace("\r\n", "\n").rstrip().split("\n")]
+    return [Line(f"    {row}", style(row)) for row in _rows(text)]
 
 
 def output_lines(text: str) -> list[Line]:
@@ -44,10 +57,14 @@ def diff_style(row: str) -> str:
     return _DIFF_STYLES.get(row[:1], "dim")
 
 
+def _rows(text: str) -> list[str]:
+    return text.replace("\r\n", "\n").rstrip().split("\n")
+
+
 def _dim(row: str) -> str:
     return "dim"
 
 
 def _indented(rows: list[str], style: Callable[[str], str]) -> list[Line]:
-    """Every row is indented, so that none can pass for a line of ours."""
+    """Every row is indented, so that none can be mistaken for a line that Dawam wrote."""
     return [Line(f"    {row[:300]}", style(row), clipped=True) for row in rows]

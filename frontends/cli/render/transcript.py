@@ -8,16 +8,18 @@ from dawam.session.budget.spent import Estimate
 from dawam.session.context.messages import Usage
 from dawam.session.log import items as log
 from dawam.session.log.items import Item
+from dawam.session.settings.configuration import Configuration
 
 from .narration import cost
 
 _INDENT = " " * 27
+"""Further lines of an item begin under its body."""
 
 
 def entry(item: Item, *, abandoned: bool = False) -> str:
-    head = (
-        f"{item.seq:>5}{'x' if abandoned else ' '}{time.strftime('%H:%M:%S', time.localtime(item.at))}  {item.kind:<11}"
-    )
+    mark = "x" if abandoned else " "
+    clock = time.strftime("%H:%M:%S", time.localtime(item.at))
+    head = f"{item.seq:>5}{mark}{clock}  {item.kind:<11}"
     return (head + _body(item).rstrip().replace("\n", "\n" + _INDENT)).rstrip()
 
 
@@ -28,11 +30,7 @@ def _body(item: Item) -> str:
             settings = _json(item.settings) if item.settings else None
             return _join(f"{day} on the queue {item.task_queue}", settings, _cut_off(item.cut_off))
         case log.Configured():
-            summary = "unchanged"
-            if chosen := item.configuration:
-                tools = ", ".join(tool.name for tool in chosen.tools) or "no tools"
-                summary = _join(chosen.model, chosen.workspace, tools, f"window {chosen.context_window:,}")
-                summary = _join(summary, f"overrides {', '.join(chosen.overrides)}" if chosen.overrides else None)
+            summary = _configuration(item.configuration) if item.configuration else "unchanged"
             return "\n".join([summary, *(f"warning: {warning}" for warning in item.warnings or ())])
         case log.Deployed():
             return "the worker has other tools or another default prompt"
@@ -71,11 +69,7 @@ def _body(item: Item) -> str:
             head = _join(item.cause, _attempts(item.attempts), _cut_off(item.cut_off), item.message)
             return f"{head}\n{item.text} [cut off]" if item.text else head
         case log.Translated():
-            operations = [f"{one.type} v{one.version} {one.id}" for one in item.operations or ()]
-            if item.arguments is not None:
-                return _join(f"{item.call_id} {item.tool}", f"the approver changed it to {item.arguments}", *operations)
-            held = item.held and f"held for approval{' to run outside the sandbox' if item.unsandboxed else ''}"
-            return _join(f"{item.call_id} {item.tool}", item.error, *operations, held)
+            return _call(item)
         case log.OperationChanged():
             return _join(f"{item.call_id} {item.state}", item.id, item.host and f"now on the host {item.host}")
         case log.Cancelling():
@@ -90,12 +84,14 @@ def _body(item: Item) -> str:
         case log.Spawned():
             return _join(item.call_id, item.session)
         case log.Heard():
-            heard = item.bulletin
-            calls = [f"{call.call_id} {call.tool} ({call.waits_for})" for call in heard.calls or ()]
-            return _join(heard.call_id, f"turns {heard.turns}", f"tokens {heard.spent.tokens:,}", heard.doing, *calls)
+            bulletin = item.bulletin
+            calls = [f"{call.call_id} {call.tool} ({call.waits_for})" for call in bulletin.calls or ()]
+            totals = f"turns {bulletin.turns}", f"tokens {bulletin.spent.tokens:,}"
+            return _join(bulletin.call_id, *totals, bulletin.doing, *calls)
         case log.Bound():
-            origin = f"started by {item.parent.call_id} of {item.parent.session}" if item.parent else None
-            return _join(origin, item.parent.agent if item.parent else None, _json(item.bounds))
+            if parent := item.parent:
+                return _join(f"started by {parent.call_id} of {parent.session}", parent.agent, _json(item.bounds))
+            return _json(item.bounds)
         case log.ReplyOwed():
             return f"[{item.id}] to {item.to.workflow_id}, as the signal {item.to.signal}"
         case log.Replied():
@@ -117,6 +113,24 @@ def _body(item: Item) -> str:
             return item.reason
         case _:
             assert_never(item)
+
+
+def _configuration(configuration: Configuration) -> str:
+    tools = ", ".join(tool.name for tool in configuration.tools) or "no tools"
+    window = f"window {configuration.context_window:,}"
+    overrides = f"overrides {', '.join(configuration.overrides)}" if configuration.overrides else None
+    return _join(configuration.model, configuration.workspace, tools, window, overrides)
+
+
+def _call(item: log.Translated) -> str:
+    head = f"{item.call_id} {item.tool}"
+    operations = [f"{one.type} v{one.version} {one.id}" for one in item.operations or ()]
+    if item.arguments is not None:
+        return _join(head, f"the approver changed it to {item.arguments}", *operations)
+    if not item.held:
+        return _join(head, item.error, *operations)
+    held = "held for approval to run outside the sandbox" if item.unsandboxed else "held for approval"
+    return _join(head, item.error, *operations, held)
 
 
 def _report(report: log.Report | None) -> str | None:
@@ -154,6 +168,7 @@ def _usage(usage: Usage | None) -> str | None:
 
 
 def _join(*parts: str | None) -> str:
+    """Parts that are None or empty are left out, so a caller can pass `condition and "text"`."""
     return " · ".join(filter(None, parts))
 
 
