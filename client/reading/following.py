@@ -12,7 +12,8 @@ from contextlib import aclosing, suppress
 from dawam.client.connection import Connection
 from dawam.session.errors import DawamError
 from dawam.session.log.items import Item
-from dawam.store.live import HALTED, Live, with_live
+from dawam.store.live import HALTED as HALTED
+from dawam.store.live import Live, with_live
 from dawam.store.log.follower import Follower, HaltedError
 from dawam.store.log.outages import PAUSE, suppress_outage
 

@@ -1,4 +1,8 @@
-"""The HTTP front end. It translates requests into inputs and items into events, and keeps nothing: see docs/http.md."""
+"""The HTTP front end. It turns requests into inputs and log items into events, and stores nothing: see docs/http.md.
+
+A request goes through `app.py` (authorization), `routes.py` (its handler), `caller.py` (the caller's rights to the
+session) and `redaction.py` (what the caller may see of the reply).
+"""
 
 from collections.abc import Collection
 from importlib.util import find_spec

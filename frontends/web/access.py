@@ -1,4 +1,7 @@
-"""What a caller may do, and what that makes of an input. Nothing here does I/O: `caller.py` asks about sessions."""
+"""What a caller may do, and how that limits and changes the caller's inputs.
+
+Nothing here does I/O. The checks that must look at a session are in `caller.py`.
+"""
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
     from starlette.requests import Request
 
 Choice = bool | Callable[[str], bool | Awaitable[bool]]
-"""Yes or no for all sessions, or a function of the id of a tree's root."""
+"""True or False for all sessions, or a function that decides for each. It gets the id of the root session."""
 
 _ACTIONS = {control.model_fields["action"].default for control in get_args(get_args(inbox.Control)[0])}
 GRANTS = frozenset(
@@ -25,7 +28,7 @@ GRANTS = frozenset(
 
 
 class RefusalError(Exception):
-    """A request gets this status, with the message as its cause."""
+    """Ends a request with this HTTP status. The message becomes the `error` of the response."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -37,18 +40,19 @@ class Access:
     """What `authorize` allows one request. It must pick the sessions by `labels`, by `sessions` or by both."""
 
     labels: Mapping[str, str] = field(default_factory=dict)
-    """Only sessions with all of these are seen. A session that the caller starts gets them."""
+    """The caller sees only sessions that have all of these labels. A session that the caller starts gets them."""
     sessions: Choice | None = None
-    """Only these are seen."""
+    """The caller sees only these sessions."""
     write: Choice = False
-    """Those of them that take the caller's text, images, interrupts and answers to questions."""
+    """The visible sessions to which the caller may send text, images, interrupts and answers to questions."""
     listing: bool = True
+    """Whether the caller may list the sessions that it sees."""
     grants: Collection[str] = ()
     """What else the caller may use, by name: controls, settings, and the few others of docs/http.md."""
     context: Any = None
     """The `context` of the caller's inputs."""
     by: str | None = None
-    """Who the log says has approved or denied."""
+    """The name that the log records with the caller's approvals and denials."""
 
     def __post_init__(self) -> None:
         if not self.labels and self.sessions is None:
@@ -69,7 +73,10 @@ class Access:
             raise RefusalError(403, f"this caller may not use {', '.join(missing)}")
 
     def admit(self, message: inbox.Input) -> dict[str, Any]:
-        """The signal's JSON for a caller's input. Whether a `result` is allowed depends on its call: see `Caller`."""
+        """Check a caller's input against the grants, and return the JSON of the signal to send for it.
+
+        Whether a `result` control is allowed depends on its call, so `Caller.admit` checks that.
+        """
         signal = message.model_dump(mode="json")
         if message.reply_to:
             self.require("reply_to")
@@ -87,12 +94,14 @@ class Access:
         return signal
 
     def settings(self, patch: SettingsPatch) -> SettingsPatch:
-        """A caller's settings. New labels keep the caller's own, or it could pass a session to another tenant."""
+        """Check a caller's settings against the grants, and return the settings to use."""
         patch = _checked(patch)
         self._require_for(patch)
-        # Where a worker has no sandbox, a pattern would let its calls run without one.
-        if "unsandboxed" not in self.grants and any(parse_rule(rule)[1] for rule in patch.get("allow") or ()):
+        # On a worker that has no sandbox, a pattern in `allow` would let the matching calls run without one.
+        allows_pattern = any(parse_rule(rule)[1] for rule in patch.get("allow") or ())
+        if allows_pattern and "unsandboxed" not in self.grants:
             patch |= {"sandboxed_only": True}
+        # The caller's own labels always stay. Otherwise it could pass a session to another tenant.
         if "labels" in patch and self.labels:
             return patch | _checked({"labels": (patch["labels"] or {}) | dict(self.labels)})
         return patch
@@ -103,7 +112,7 @@ class Access:
             self.require("unsandboxed")
 
     def _control(self, control: inbox.Control) -> dict[str, Any]:
-        """The fields to put in place of the caller's."""
+        """Check a control against the grants, and return the fields that replace the ones that the caller sent."""
         if not isinstance(control, inbox.Interrupt | inbox.Complete):
             self.require(control.action)
         if isinstance(control, inbox.ChangeSettings | inbox.ForkAt) and control.settings:
@@ -113,9 +122,11 @@ class Access:
         if isinstance(control, inbox.Approve | inbox.Deny):
             if control.by not in (None, self.by):
                 self.require("by")
-            # The session checks this as it takes the approval, since the call may be held only by then.
-            is_limited = isinstance(control, inbox.Approve) and "unsandboxed" not in self.grants
-            return {"by": self.by or control.by} | ({"sandboxed_only": True} if is_limited else {})
+            fields: dict[str, Any] = {"by": self.by or control.by}
+            if isinstance(control, inbox.Approve) and "unsandboxed" not in self.grants:
+                # The session enforces this when it reads the approval, since the call may not be held until then.
+                fields["sandboxed_only"] = True
+            return fields
         return {}
 
 

@@ -1,11 +1,14 @@
-"""The ASGI app: what every request passes before its route. A refusal here reads none of the body."""
+"""The ASGI app: routing, and the checks that every request passes before its handler runs.
+
+A request is checked for its origin and then authorized before any of its body is read, so a stranger cannot make the
+server buffer anything. FastAPI reads a declared body before it runs any dependency, which is one reason why this app
+uses plain Starlette.
+"""
 
 import inspect
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 from urllib.parse import quote, unquote
 
 from sse_starlette.sse import SendTimeoutError
@@ -14,21 +17,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from dawam.client.client import Client
 from dawam.session.errors import DawamError, UsageError
 
-from . import openapi, page_files, routes
+from . import openapi, page_files
 from .access import Access, Authorize, RefusalError
-from .agui.run import ROUTE as AG_UI
 from .caller import Caller
-from .exchange import Exchange
-from .feeds import Feeds
+from .followers import SharedFollowers
+from .request import ApiRequest
+from .routes import ROUTES, Handler
 
-Handler = Callable[[Exchange], Awaitable[Response]]
-
-ROUTES = [*routes.ROUTES, AG_UI]
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
@@ -36,79 +36,91 @@ class App:
     def __init__(self, client: Client, authorize: Authorize, origins: Collection[str], max_bytes: int) -> None:
         if isinstance(origins, str):
             raise UsageError("origins is a list, such as ['https://app.example.com']")
-        gate = _Gate(client, Feeds(client), authorize, origins, max_bytes)
-        paths = [Route(one.path, _Endpoint(gate, one.handle), methods=[one.method]) for one in ROUTES]
-        paths.append(Route("/openapi.json", _Endpoint(gate, _describe), methods=["GET"]))
-        starlette = Starlette(routes=[*paths, *page_files.routes()], exception_handlers={HTTPException: _on_http_error})
-        starlette.router.redirect_slashes = False
-        self._app: ASGIApp = starlette
+        self._client = client
+        self._authorize = authorize
+        self._origins = origins
+        self._max_bytes = max_bytes
+        self._followers = SharedFollowers(client)
+        routes = [
+            *(Route(route.path, _Endpoint(self, route.handler), methods=[route.method]) for route in ROUTES),
+            Route("/openapi.json", _Endpoint(self, _describe), methods=["GET"]),
+            *page_files.routes(),
+        ]
+        self._starlette = Starlette(routes=routes, exception_handlers={HTTPException: _on_http_error})
+        self._starlette.router.redirect_slashes = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(_still_encoded(scope) if scope["type"] == "http" else scope, receive, send)
+        if scope["type"] == "http":
+            scope = {**scope, "path": _encoded_path(scope)}
+        await self._starlette(scope, receive, send)
 
-
-@dataclass(frozen=True)
-class _Gate:
-    client: Client
-    feeds: Feeds
-    authorize: Authorize
-    origins: Collection[str]
-    max_bytes: int
-
-    async def exchange(self, request: Request, stack: ExitStack) -> Exchange:
-        if _is_of_another_site(request) and request.headers.get("origin") not in self.origins:
-            raise HTTPException(403, "this request comes from another site's page")
-        access = self.authorize(request)
-        access = await access if inspect.isawaitable(access) else access
-        if access is None:
-            raise HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"})
-        if not isinstance(access, Access):
-            raise TypeError(f"authorize must return a dawam.Access or None, not {type(access).__name__}")
-        return Exchange(request, Caller(self.client, access), self.feeds, self.max_bytes, stack)
-
-
-@dataclass(frozen=True)
-class _Endpoint:
-    gate: _Gate
-    handle: Handler
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as stack, suppress(ClientDisconnect, SendTimeoutError):
-            exchange = await self.gate.exchange(Request(scope, receive), stack)
+    async def respond(self, handler: Handler, scope: Scope, receive: Receive, send: Send) -> None:
+        """Authorize a request, run its handler, and send the response."""
+        with ExitStack() as cleanup, suppress(ClientDisconnect, SendTimeoutError):
+            http = Request(scope, receive)
+            caller = Caller(self._client, await self._access(http))
+            request = ApiRequest(http, caller, self._followers, self._max_bytes, cleanup)
             try:
-                response = await self.handle(exchange)
+                response = await handler(request)
             except (DawamError, RefusalError) as error:
-                refusal = exchange.refusal(error)
+                refusal = request.refusal(error)
                 raise HTTPException(refusal.status, str(refusal)) from None
             response.headers.update(_HEADERS)
             await response(scope, receive, send)
 
+    async def _access(self, http: Request) -> Access:
+        if _is_from_another_site(http) and http.headers.get("origin") not in self._origins:
+            raise HTTPException(403, "this request comes from another site's page")
+        access = self._authorize(http)
+        if inspect.isawaitable(access):
+            access = await access
+        if access is None:
+            raise HTTPException(401, "the token is missing or wrong", {"WWW-Authenticate": "Bearer"})
+        if not isinstance(access, Access):
+            raise TypeError(f"authorize must return a dawam.Access or None, not {type(access).__name__}")
+        return access
 
-def _is_of_another_site(request: Request) -> bool:
-    """A browser sends a site's cookies with another site's requests too, but says where each came from."""
-    if (site := request.headers.get("sec-fetch-site", "none")) != "none":
+
+@dataclass(frozen=True)
+class _Endpoint:
+    """Starlette calls an object as an ASGI app. A plain function would return before its stream had been sent."""
+
+    app: App
+    handler: Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.app.respond(self.handler, scope, receive, send)
+
+
+def _is_from_another_site(http: Request) -> bool:
+    """A browser sends our cookies even with the requests of other sites' pages, but its headers give those away."""
+    site = http.headers.get("sec-fetch-site", "none")
+    if site != "none":
         return site != "same-origin"
-    origin = request.headers.get("origin")
-    return origin is not None and origin.partition("://")[2].lower() != request.headers.get("host", "").lower()
+    origin = http.headers.get("origin")
+    return origin is not None and origin.partition("://")[2].lower() != http.headers.get("host", "").lower()
 
 
-def _still_encoded(scope: Scope) -> Scope:
-    """Servers decode the path, after which a slash in an id looks like any other. So routes get it as it was sent."""
-    root: str = scope.get("root_path", "")
-    root = root if scope["path"].startswith(f"{root}/") else ""
-    below = scope["path"].removeprefix(root)
+def _encoded_path(scope: Scope) -> str:
+    """The request's path, with the part below the mount point percent-encoded as the client sent it.
+
+    A server decodes the path, after which a slash in a session's id looks like a separator. So routes are matched on
+    the encoded path, and `ApiRequest.path_parameter` decodes each part.
+    """
+    mount: str = scope.get("root_path", "")
+    if not scope["path"].startswith(f"{mount}/"):
+        mount = ""
+    below = scope["path"].removeprefix(mount)
+    # The raw path may or may not include the mount point, so look for the end of it that decodes to the rest.
     raw = (scope.get("raw_path") or b"").decode("latin-1").partition("?")[0]
-    endings = (raw[start:] for start, character in enumerate(raw[:1000]) if character == "/")
-    return {**scope, "path": root + next((one for one in endings if unquote(one) == below), quote(below))}
+    for start, character in enumerate(raw[:1000]):
+        if character == "/" and unquote(raw[start:]) == below:
+            return mount + raw[start:]
+    return mount + quote(below)
 
 
-async def _describe(_: Exchange) -> Response:
-    return JSONResponse(_description())
-
-
-@cache
-def _description() -> dict[str, Any]:
-    return openapi.describe(ROUTES)
+async def _describe(_: ApiRequest) -> Response:
+    return JSONResponse(openapi.description())
 
 
 async def _on_http_error(_: Request, error: Exception) -> Response:

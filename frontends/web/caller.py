@@ -1,7 +1,7 @@
-"""The client as one caller may use it. Each route asks here before it reads or writes a session.
+"""The client, limited to what one caller may do. Every route checks here before it reads or writes a session.
 
-A descendant is judged by the root of its tree. Its id proves nothing, since anyone may name a session `a/call00001`, so
-the root is found by what each log says of its parent.
+Access to a subagent's session is decided by the root of its tree. The id alone does not prove which tree a session is
+in, since anyone may name a session `a/call00001`. So the root is found by following the parent that each log records.
 """
 
 import inspect
@@ -20,7 +20,7 @@ from dawam.session.summary import Summary
 from .access import Access, Choice, RefusalError
 
 NO_SESSION = "there is no such session"
-"""The same for a session that is absent and for one that is another's."""
+"""The message both for a session that does not exist and for one that the caller may not see."""
 
 
 class Caller:
@@ -28,22 +28,22 @@ class Caller:
         self.client = client
         self.access = access
 
-    async def require_seen(self, session: str, *, may_be_absent: bool = False) -> None:
+    async def require_visible(self, session: str, *, may_be_absent: bool = False) -> None:
         check_session_id(session)
-        if not await self._sees(session, may_be_absent=may_be_absent):
+        if not await self._can_see(session, may_be_absent=may_be_absent):
             raise RefusalError(404, NO_SESSION)
 
-    async def lists(self, summary: Summary) -> bool:
-        """Of a summary that was found by the caller's labels."""
+    async def may_list(self, summary: Summary) -> bool:
+        """Whether the caller may see a summary. It must come from a search by the caller's labels."""
         if summary.parent:
-            return await self._sees(summary.session)
+            return await self._can_see(summary.session)
         return self.access.sessions is None or await _chosen(self.access.sessions, summary.session)
 
     async def admit(self, session: str, message: inbox.Input) -> dict[str, Any] | None:
-        """The signal for a caller's input, or None if the session has it already. Nothing is sent yet."""
-        await self.require_written(session, may_be_absent=isinstance(message, inbox.ExternalInput))
+        """Check a caller's input without sending it. Returns its signal, or None if the session already has it."""
+        await self.require_writable(session, may_be_absent=isinstance(message, inbox.ExternalInput))
         signal = self.access.admit(message)
-        # By the time of delivery, a session may have been started, or a run's other inputs sent.
+        # Check now: by the time of delivery, we may have started the session or sent an AG-UI run's other inputs.
         await self.client.check(signal)
         match message.payload:
             case inbox.ForkAt(settings=settings):
@@ -54,60 +54,67 @@ class Caller:
                     self.access.require("unsandboxed")
             case inbox.Complete(call_id=path) if "result" not in self.access.grants:
                 if not self.may_answer(await self._call(session, path)):
-                    # Its first delivery may have ended the call.
+                    # This may be a retry of the very input that ended the call.
                     if (await self.client.answer(session, message.id)).state != "unknown":
                         return None
                     raise RefusalError(403, f"{path[:80]!r} is no open question, and this caller may not use result")
         return signal
 
     async def deliver(self, session: str, signal: dict[str, Any], *, is_new: bool = False) -> None:
-        """Send what `admit` gave. With `is_new`, it must be the input that starts the session, or a retry of that."""
-        if signal["type"] == "external-input" and ((opening := self._opening()) or is_new):
-            # Two callers may both have found the id free. Only one's labels start it, and the other is refused here.
+        """Send a signal from `admit`. With `is_new`, it must be the input that starts the session, or its retry."""
+        opening = self._first_settings()
+        if signal["type"] == "external-input" and (opening or is_new):
+            # Two callers may both have found the id free. The session gets the labels of one, and the other is refused.
             is_own = await self.client.create(session, Settings.model_validate(opening), input_id=signal["id"])
-            await self.require_seen(session)
+            await self.require_visible(session)
             if is_new and not is_own and (await self.client.answer(session, signal["id"])).state == "unknown":
                 raise RefusalError(409, "that name is taken")
         await self.client.deliver(session, signal)
 
     async def fork(self, session: str, at: int, new: str, settings: SettingsPatch) -> None:
-        await self.require_written(session, may_be_absent=False)
+        await self.require_writable(session, may_be_absent=False)
         self.access.require("fork")
-        await self.require_written(new, may_be_absent=True)
+        await self.require_writable(new, may_be_absent=True)
         patch = await self._keeping_labels(session, settings)
         await self.client.fork(session, at, new=new, settings=Settings.model_validate(patch))
 
     def may_answer(self, call: CallStatus | None) -> bool:
-        """Whether the call waits for what any writer may give it. One that is yet to wait might wait for anything."""
+        """Whether the caller may give this call its result, even without the grant `result`.
+
+        That holds for a question, and with `client_tools` for a client's tool. It never holds for a call that has not
+        begun to wait, since that could turn out to wait for anything.
+        """
         if call and call.waits_for == "client":
             return "client_tools" in self.access.grants
         return call is not None and call.waits_for == "question"
 
-    def _opening(self) -> SettingsPatch:
-        """What a session gets that this caller starts. One who may choose any folder keeps the worker's."""
+    def _first_settings(self) -> SettingsPatch:
+        """The settings of a session that this caller starts. Without the grant `workspace`, it gets its own folder."""
         labels = {"labels": dict(self.access.labels)} if self.access.labels else {}
         if "workspace" in self.access.grants:
             return labels
-        # Not named after the session, whose id may be another caller's once it has been removed.
+        # The name is random because another caller may reuse the session's id after the session has been removed.
         return labels | {"workspace": f"{OWN_FOLDERS}/{secrets.token_hex(12)}"}
 
     async def _keeping_labels(self, session: str, settings: SettingsPatch) -> SettingsPatch:
-        """A fork goes back to the labels of its point, which may be none, or an earlier owner's."""
+        """A fork's settings, with today's labels. At the fork point, it may have had none, or an earlier owner's."""
         patch = self.access.settings(settings)
         if self.access.labels and "labels" not in patch:
             return patch | {"labels": await self.client.labels(session) | dict(self.access.labels)}
         return patch
 
     async def _call(self, session: str, path: str) -> CallStatus | None:
-        """A descendant is asked itself, since its parent hears of its calls a moment later."""
+        """The running call at a path. A subagent's own status is read, since its parent's lags a moment behind."""
         call_id, _, below = path.partition("/")
         call = next((one for one in (await self.client.status(session)).running_calls if one.call_id == call_id), None)
         if not below:
             return call
-        return await self._call(call.child, below) if call and call.child else None
+        if call and call.child:
+            return await self._call(call.child, below)
+        return None
 
-    async def require_written(self, session: str, *, may_be_absent: bool) -> None:
-        await self.require_seen(session, may_be_absent=may_be_absent)
+    async def require_writable(self, session: str, *, may_be_absent: bool) -> None:
+        await self.require_visible(session, may_be_absent=may_be_absent)
         root = await self._root(session)
         if not await _chosen(self.access.write, root):
             raise RefusalError(403, "this caller may not write to this session")
@@ -119,7 +126,7 @@ class Caller:
                 400, "an id that ends as a subagent's does, in /call and a number, cannot start a session"
             )
 
-    async def _sees(self, session: str, *, may_be_absent: bool = False) -> bool:
+    async def _can_see(self, session: str, *, may_be_absent: bool = False) -> bool:
         access = self.access
         if access.sessions is True and not access.labels:
             return True
@@ -129,9 +136,11 @@ class Caller:
                 return False
             labels: Mapping[str, str] | None = await self._labels(root) if access.labels else {}
         except UsageError:
-            # The id is that of another of the application's workflows, of which a caller must not learn.
+            # The id belongs to one of the application's other workflows. A caller must not learn that it exists.
             return False
-        return may_be_absent if labels is None else access.labels.items() <= labels.items()
+        if labels is None:
+            return may_be_absent
+        return access.labels.items() <= labels.items()
 
     async def _labels(self, session: str) -> dict[str, str] | None:
         try:
@@ -146,7 +155,7 @@ class Caller:
             except UnknownSessionError:
                 status = None
             if not (status and status.seq):
-                # It has no log to show yet. A stream asks again when it has.
+                # It has no log yet, so there is nothing to leak. A stream checks again when the first items come.
                 return root_id(session)
             if status.parent is None:
                 break
@@ -155,7 +164,7 @@ class Caller:
 
 
 def _leaves_sandbox(call: CallStatus, approval: inbox.Approve) -> bool:
-    """As far as the status tells. The session checks it again, on the call that would really run."""
+    """Whether an approval would let a call out of the sandbox, judging by its status. The session checks again."""
     changes = approval.arguments or {}
     if call.tool.startswith(BASH) and changes.get("unsandboxed"):
         return True
@@ -165,4 +174,6 @@ def _leaves_sandbox(call: CallStatus, approval: inbox.Approve) -> bool:
 
 async def _chosen(choice: Choice, session: str) -> bool:
     verdict = choice(session) if callable(choice) else choice
-    return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+    if inspect.isawaitable(verdict):
+        verdict = await verdict
+    return bool(verdict)

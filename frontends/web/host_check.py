@@ -1,7 +1,7 @@
 """Refuses a request whose `Host` is not this server's.
 
-A site can point its own name at this machine, and its page would then be of the same origin as ours. It cannot do that
-with an IP address, so those all pass.
+This guards against DNS rebinding: a site can point its own name at this machine, and its page would then have the same
+origin as ours. That takes a name, so every IP address is allowed.
 """
 
 import ipaddress
@@ -19,7 +19,7 @@ _HOST = re.compile(r"(?:\[([\da-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?", re.ASCII)
 
 class HostCheck:
     def __init__(self, app: ASGIApp, names: Iterable[str]) -> None:
-        """`names` pass besides `localhost` and this machine's own. One may begin with `*.`."""
+        """Allow `localhost`, this machine's own name, and `names`. A name may begin with `*.`."""
         own = socket.gethostname()
         short = own.partition(".")[0]
         self._app = app
@@ -35,8 +35,10 @@ class HostCheck:
     def _is_ours(self, header: str) -> bool:
         if not (host := _HOST.fullmatch(header.lower())):
             return False
+        bracketed, name = host.groups()
         try:
-            ipaddress.ip_address(host[1] or host[2])
+            ipaddress.ip_address(bracketed or name)
         except ValueError:
-            return bool(host[2]) and any(fnmatchcase(host[2], name) for name in self._names if name[:1] != "[")
+            # An allowed IPv6 address is no pattern, though `fnmatch` would read its brackets as one.
+            return bool(name) and any(fnmatchcase(name, one) for one in self._names if not one.startswith("["))
         return True

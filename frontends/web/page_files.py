@@ -1,4 +1,4 @@
-"""The page's own files, in `page/`. They hold nothing of any session, so they are all that needs no token."""
+"""Serves the page's files from `page/`. They hold no session's data, so they are the only routes that need no token."""
 
 import base64
 import hashlib
@@ -33,7 +33,7 @@ def routes() -> list[Route]:
 
 
 def _policy() -> str:
-    """Only the page's own files load, and only the sanitizer can turn text into markup."""
+    """The content security policy: only the page's own files load, and only the sanitizer can turn text into markup."""
     (import_map,) = re.findall(r'<script type="importmap">(.*?)</script>', (FOLDER / "index.html").read_text(), re.S)
     digest = base64.b64encode(hashlib.sha256(import_map.encode()).digest()).decode()
     return (

@@ -1,14 +1,19 @@
-"""The routes on sessions. `ROUTES` is also what `openapi.py` describes."""
+"""The API's routes: a handler for each, and at the end the table of them all.
+
+`app.py` serves that table and `openapi.py` describes it. A handler's name and docstring, and the names and field
+descriptions of the models here, are published in that description.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ag_ui.core import RunAgentInput
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
-from dawam.client.finding import MAX_PAGE, Page
+from dawam.client.reading.finding import MAX_PAGE, Page
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.state import Answer
@@ -16,22 +21,24 @@ from dawam.session.record import Record
 from dawam.session.settings.fields import Settings
 from dawam.session.status import Phase, Status
 
-from . import shown
+from . import redaction
 from .access import RefusalError
-from .events import events
-from .exchange import Exchange, checked, stream
+from .agui.run import ag_ui
+from .events import event_stream, session_events
+from .request import ApiRequest, checked
 
 LONGEST_WAIT = 600
+
+Handler = Callable[[ApiRequest], Awaitable[Response]]
 
 
 @dataclass(frozen=True)
 class Route:
     method: str
     path: str
-    handle: Callable[[Exchange], Awaitable[Response]]
-    """Its docstring is the route's description."""
-    gives: Any
-    """The type of its JSON, or else a media type."""
+    handler: Handler
+    returns: Any
+    """The type of the response's JSON, or else a media type. This and the fields below are only for the description."""
     status: int = 200
     query: type[Record] | None = None
     body: Any = None
@@ -45,14 +52,15 @@ class SendQuery(Record):
     new: bool = Field(False, description="Start the session with this text, and give 409 if the id is taken")
 
 
-async def send(exchange: Exchange) -> Response:
+async def send(request: ApiRequest) -> Response:
     """Deliver an input. Text starts a session that does not exist. The session's verdict is the input's answer."""
-    session, message = exchange.part("session"), inbox.read_input(await exchange.text())
-    is_new = exchange.query(SendQuery).new
+    session = request.path_parameter("session")
+    message = inbox.read_input(await request.text())
+    is_new = request.query(SendQuery).new
     if is_new and not isinstance(message, inbox.ExternalInput):
         raise UsageError("new: only text starts a session")
-    if signal := await exchange.caller.admit(session, message):
-        await exchange.caller.deliver(session, signal, is_new=is_new)
+    if signal := await request.caller.admit(session, message):
+        await request.caller.deliver(session, signal, is_new=is_new)
     return JSONResponse({"id": message.id}, 202)
 
 
@@ -61,12 +69,14 @@ class AnswerQuery(Record):
     interim: bool = Field(False, description="Give `waiting` and the reply so far, while a call is held or waits")
 
 
-async def answer(exchange: Exchange) -> Response:
+async def answer(request: ApiRequest) -> Response:
     """An input's answer, or its state so far."""
-    session, query, caller = exchange.part("session"), exchange.query(AnswerQuery), exchange.caller
-    await caller.require_seen(session)
-    found = await caller.client.answer(session, exchange.part("input_id"), wait=query.wait, interim=query.interim)
-    return JSONResponse(shown.answer(found, details=caller.access.details).model_dump(mode="json"))
+    session, query, caller = request.path_parameter("session"), request.query(AnswerQuery), request.caller
+    await caller.require_visible(session)
+    found = await caller.client.answer(
+        session, request.path_parameter("input_id"), wait=query.wait, interim=query.interim
+    )
+    return JSONResponse(redaction.answer(found, details=caller.access.details).model_dump(mode="json"))
 
 
 class EventsQuery(Record):
@@ -74,18 +84,23 @@ class EventsQuery(Record):
     follow: bool = Field(True, description="If false, the stream ends where the log now does")
 
 
-async def follow(exchange: Exchange) -> Response:
+async def follow(request: ApiRequest) -> Response:
     """Each item once and in order, with its seq as the event's id. Events with no id tell what is live."""
-    session, query, changed = exchange.part("session"), exchange.query(EventsQuery), asyncio.Event()
-    last = exchange.request.headers.get("last-event-id") or str(query.after)
+    session, query = request.path_parameter("session"), request.query(EventsQuery)
+    last = request.http.headers.get("last-event-id") or str(query.after)
     if not (last.isdecimal() and len(last) < 20):
         raise UsageError("Last-Event-ID or after: it is the seq of an item")
-    await exchange.caller.require_seen(session, may_be_absent=not int(last))
-    feed = await exchange.feed(session, changed)
-    # Another server's follower may be a moment ahead of this one.
-    if int(last) > feed.seq and int(last) > (end := (await exchange.caller.client.status(session)).seq):
-        raise RefusalError(409, f"there is no item {last}: the log ends at {end}. Read it again from the start")
-    return stream(events(exchange, session, feed, changed, int(last), follows=query.follow))
+    after = int(last)
+    await request.caller.require_visible(session, may_be_absent=after == 0)
+    changed = asyncio.Event()
+    follower = request.cleanup.enter_context(request.followers.reading(session, changed))
+    await follower.ready()
+    if after > follower.seq:
+        # The reader may come from another server, whose follower was a moment ahead of this one.
+        end = (await request.caller.client.status(session)).seq
+        if after > end:
+            raise RefusalError(409, f"there is no item {last}: the log ends at {end}. Read it again from the start")
+    return event_stream(session_events(request, session, follower, changed, after, follows=query.follow))
 
 
 class ListQuery(Record):
@@ -97,21 +112,23 @@ class ListQuery(Record):
     page: str | None = Field(None, description="The `next` of the page before")
 
 
-async def find(exchange: Exchange) -> Response:
+async def find(request: ApiRequest) -> Response:
     """A page of summaries, newest first. A short page need not be the last."""
-    query, caller, access = exchange.query(ListQuery), exchange.caller, exchange.caller.access
+    query, caller, access = request.query(ListQuery), request.caller, request.caller.access
     if not access.listing:
         raise RefusalError(403, "this caller may not list sessions")
     asked = [label.partition("=")[::2] for label in query.label]
     if not all(key and value for key, value in asked):
         raise UsageError("label: it is KEY=VALUE")
     labels = dict(asked) | dict(access.labels)
-    if shown.labels(labels, access) != labels:
+    # Filtering by a label would reveal its value, so the caller must be allowed to see each one.
+    if redaction.labels(labels, access) != labels:
         access.require("labels")
-    if any(labels[key] != value for key, value in asked):
+    asks_for_two_values = any(labels[key] != value for key, value in asked)
+    if asks_for_two_values:
         return JSONResponse({"summaries": [], "next": None})
     page = await caller.client.find_page(labels=labels, **query.model_dump(exclude={"label"}))
-    summaries = [shown.summary(one, access) for one in page.summaries if await caller.lists(one)]
+    summaries = [redaction.summary(one, access) for one in page.summaries if await caller.may_list(one)]
     return JSONResponse({"summaries": summaries, "next": page.next})
 
 
@@ -123,12 +140,12 @@ class LinkedStatus(Status):
     temporal_ui: str | None
 
 
-async def status(exchange: Exchange) -> Response:
+async def status(request: ApiRequest) -> Response:
     """The session's state, its open calls, and what its tree has spent."""
-    session, query, caller = exchange.part("session"), exchange.query(StatusQuery), exchange.caller
-    await caller.require_seen(session)
+    session, query, caller = request.path_parameter("session"), request.query(StatusQuery), request.caller
+    await caller.require_visible(session)
     found = await caller.client.status(session, output=query.output)
-    return JSONResponse(shown.status(found, caller.access, caller.client.link(session)))
+    return JSONResponse(redaction.status(found, caller.access, caller.client.link(session)))
 
 
 class Place(Record):
@@ -136,15 +153,16 @@ class Place(Record):
     index: int
 
 
-async def image(exchange: Exchange) -> Response:
+async def image(request: ApiRequest) -> Response:
     """One of an item's images, counted from 0."""
-    session, place = exchange.part("session"), checked(Place, {name: exchange.part(name) for name in ("seq", "index")})
-    await exchange.caller.require_seen(session)
+    session = request.path_parameter("session")
+    place = checked(Place, {"seq": request.path_parameter("seq"), "index": request.path_parameter("index")})
+    await request.caller.require_visible(session)
     try:
-        found = await exchange.caller.client.image(session, place.seq, place.index)
+        found = await request.caller.client.image(session, place.seq, place.index)
     except UsageError as error:
         raise RefusalError(404, str(error)) from None
-    # An imported log may name any type, and a browser would run the scripts of some.
+    # An imported log may give an image any media type, including one whose scripts a browser would run.
     return Response(found.data, media_type=found.media_type, headers={"Content-Security-Policy": "sandbox"})
 
 
@@ -154,11 +172,11 @@ class Fork(Record):
     settings: Settings | None = None
 
 
-async def fork(exchange: Exchange) -> Response:
+async def fork(request: ApiRequest) -> Response:
     """Go on from an earlier item as a new session. To fork in place, send the control `fork`."""
-    session, body = exchange.part("session"), await exchange.body(Fork)
+    session, body = request.path_parameter("session"), await request.body(Fork)
     settings = body.settings.model_dump(mode="json", exclude_unset=True) if body.settings else {}
-    await exchange.caller.fork(session, body.at, body.new, settings)
+    await request.caller.fork(session, body.at, body.new, settings)
     return JSONResponse({"id": body.new}, 201)
 
 
@@ -168,9 +186,9 @@ class Allowed(Record):
     grants: tuple[str, ...]
 
 
-async def allowed(exchange: Exchange) -> Response:
+async def allowed(request: ApiRequest) -> Response:
     """What the caller may do, so that a page need not offer what would be refused."""
-    access = exchange.caller.access
+    access = request.caller.access
     return JSONResponse({"write": bool(access.write), "listing": access.listing, "grants": sorted(access.grants)})
 
 
@@ -183,4 +201,5 @@ ROUTES = [
     Route("GET", "/sessions/{session}/events", follow, "text/event-stream", query=EventsQuery),
     Route("GET", "/sessions/{session}/images/{seq}/{index}", image, "image/*"),
     Route("POST", "/sessions/{session}/forks", fork, Accepted, 201, body=Fork),
+    Route("POST", "/ag-ui", ag_ui, "text/event-stream", body=RunAgentInput),
 ]

@@ -1,4 +1,4 @@
-"""`dawam serve`: the app on a socket of its own, for whoever holds one token."""
+"""The HTTP server of `dawam serve`: the app on its own socket, protected by a single token."""
 
 import asyncio
 import ipaddress
@@ -21,15 +21,15 @@ from . import asgi
 from .access import GRANTS, Access
 from .host_check import HostCheck
 
-HOLDER = Access(sessions=True, write=True, grants=GRANTS - {"context", "reply_to", "move", "operations_queue"})
+TOKEN_ACCESS = Access(sessions=True, write=True, grants=GRANTS - {"context", "reply_to", "move", "operations_queue"})
 _SHUTDOWN_SECONDS = 2
 
 
 class Listener:
-    """A bound socket, and its token. It is made first, so that a taken port is told before anything starts."""
+    """A bound socket and its token. Make it first, so that a port in use is reported before anything else starts."""
 
     def __init__(self, config: Config, host: str, port: int, names: Sequence[str] = ()) -> None:
-        self._is_made_up = config.serve_token is None
+        self._is_generated = config.serve_token is None
         self._token = config.serve_token.get_secret_value() if config.serve_token else secrets.token_urlsafe(24)
         if not re.fullmatch(r"[!-~]+", self._token):
             raise UsageError("DAWAM_SERVE_TOKEN: a header cannot carry it. Use printable ASCII, with no space")
@@ -45,27 +45,30 @@ class Listener:
                 f"cannot listen on {host}, port {port}: {cause}. Choose another --port or --host"
             ) from None
         bound, port = self.socket.getsockname()[:2]
-        self.visited = asyncio.Event()
-        """Is set by the first request that has the token."""
+        self.token_used = asyncio.Event()
+        """Set by the first request that has the right token."""
         self.is_loopback = ipaddress.ip_address(bound).is_loopback
-        bound = "127.0.0.1" if bound == "0.0.0.0" else f"[{bound}]" if ":" in bound else bound
+        if bound == "0.0.0.0":
+            bound = "127.0.0.1"
+        elif ":" in bound:
+            bound = f"[{bound}]"
         self.url = f"http://{bound}:{port}/"
         self._names = [host, *names]
 
     @property
     def link(self) -> str:
-        """A made-up token goes in the fragment, which no request and so no log holds."""
-        return f"{self.url}#token={self._token}" if self._is_made_up else self.url
+        """A generated token goes in the fragment. Browsers never send that, so it reaches no access log."""
+        return f"{self.url}#token={self._token}" if self._is_generated else self.url
 
     async def serve(self, client: Client, ending: asyncio.Event) -> None:
-        """Until `ending` is set."""
+        """Serve until `ending` is set."""
         app = HostCheck(asgi(client, authorize=self._authorize), self._names)
         options = uvicorn.Config(
             app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_SHUTDOWN_SECONDS
         )
         server = _Server(options)
         ended = asyncio.create_task(ending.wait())
-        # This is also how the open streams learn that they are to end.
+        # sse-starlette hooks `handle_exit`, so this also ends the open streams.
         ended.add_done_callback(lambda _: server.handle_exit(signal.SIGTERM, None))
         try:
             await server.serve([self.socket])
@@ -77,12 +80,12 @@ class Listener:
         is_right = secrets.compare_digest(token.strip().encode(), self._token.encode())
         if not (is_right and scheme.lower() == "bearer"):
             return None
-        self.visited.set()
-        return HOLDER
+        self.token_used.set()
+        return TOKEN_ACCESS
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn would raise the signal again as it ends, and so kill a worker that has yet to hand over."""
+        """Leave signals alone. Uvicorn would raise one again as it ends, and kill the worker before its handover."""
         yield

@@ -6,7 +6,7 @@ import pytest
 from starlette.applications import Starlette
 
 import dawam
-from dawam.frontends.web.serving import HOLDER
+from dawam.frontends.web.serving import TOKEN_ACCESS
 from support.browser import chromium
 from support.obedient import obedient
 from support.provider import Call, Say
@@ -68,7 +68,7 @@ async def visit(rig, tab):
     app, accesses = Starlette(), {}
     app.mount("/agent", dawam.asgi(rig.client, authorize=lambda request: accesses.get(request.cookies.get("login"))))
 
-    async def visit(place=f"sessions/{rig.session}", grants=HOLDER.grants, context=None, by="u-1", **options):
+    async def visit(place=f"sessions/{rig.session}", grants=TOKEN_ACCESS.grants, context=None, by="u-1", **options):
         accesses[login := str(len(accesses))] = dawam.Access(
             labels={"test": rig.session}, write=True, grants=grants, context=context, by=by
         )

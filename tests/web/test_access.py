@@ -7,10 +7,10 @@ import pytest
 from pydantic import BaseModel
 
 from dawam import Access, Answer, Item, Live, Settings, UsageError
-from dawam.frontends.web import shown
+from dawam.frontends.web import redaction
 from dawam.frontends.web.access import GRANTS, RefusalError
-from dawam.frontends.web.events import changes
-from dawam.frontends.web.serving import HOLDER
+from dawam.frontends.web.events import live_events
+from dawam.frontends.web.serving import TOKEN_ACCESS
 from dawam.session.budget.spent import Spent
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
@@ -77,9 +77,9 @@ def test_patterns_of_a_caller_without_the_grant_unsandboxed_hold_only_in_a_sandb
 def test_the_token_has_all_but_context_reply_to_and_queues(signal, names):
     if names & {"context", "reply_to", "move", "operations_queue"}:
         with pytest.raises(RefusalError):
-            admit(signal, HOLDER)
+            admit(signal, TOKEN_ACCESS)
     else:
-        assert admit(signal, HOLDER)["id"] == "a"
+        assert admit(signal, TOKEN_ACCESS)["id"] == "a"
 
 
 def test_authorize_supplies_context_and_by_whatever_is_granted():
@@ -117,13 +117,13 @@ def test_an_access_that_might_allow_more_than_was_meant_is_an_error(fields, caus
 
 def test_every_listed_field_is_one_of_its_item():
     kinds = {kind.model_fields["kind"].default: kind for kind in get_args(get_args(Item)[0])}
-    for kind, paths in [*shown.FIELDS.items(), *shown.DETAILS.items()]:
+    for kind, paths in [*redaction.FIELDS.items(), *redaction.DETAILS.items()]:
         assert {path.partition(".")[0] for path in paths.split()} <= kinds[kind].model_fields.keys()
 
 
 def test_a_kind_that_is_not_listed_shows_only_its_place():
     item = log.ReplyOwed(seq=7, id="a", to=inbox.ReplyTo(workflow_id="w", signal="s"))
-    assert shown.item(item, details=True) == {"v": 1, "seq": 7, "at": 0, "kind": "reply-to"}
+    assert redaction.item(item, details=True) == {"v": 1, "seq": 7, "at": 0, "kind": "reply-to"}
 
 
 def test_the_words_of_providers_and_of_a_context_validator_are_details():
@@ -139,10 +139,10 @@ def test_the_words_of_providers_and_of_a_context_validator_are_details():
         log.Controlled(id="a", control=inbox.Stop(), refusal=quoting, cause="approved"),
     ]
     for details in (False, True):
-        seen = [shown.item(item, details=details) for item in items]
+        seen = [redaction.item(item, details=details) for item in items]
         answers = [Answer(state="failed", text=quoting), Answer(state="rejected", text=quoting, cause="context")]
-        seen += [shown.answer(answer, details=details) for answer in answers]
-        seen += [shown.live(Live(**{name: quoting}), details=details) for name in ("error", "waiting_for")]
+        seen += [redaction.answer(answer, details=details) for answer in answers]
+        seen += [redaction.live(Live(**{name: quoting}), details=details) for name in ("error", "waiting_for")]
         assert {"SECRET" in str(one) for one in seen} == {details}
 
 
@@ -153,13 +153,13 @@ def test_why_an_agent_failed_is_a_detail_however_its_call_was_approved(approval)
     tree.root.control("approve", call_id=held, **approval)
     tree[held].model_fails("it quotes SECRET")
     for details in (False, True):
-        assert ("SECRET" in str([shown.item(item, details=details) for item in tree.settle().log])) == details
+        assert ("SECRET" in str([redaction.item(item, details=details) for item in tree.settle().log])) == details
 
 
 def test_why_an_agent_was_not_started_is_for_all():
     tree = Tree(max_agents=0)
     tree.root.model_calls(agent())
-    assert "max_agents" in shown.item(tree.settle().items("result")[0], details=False)["text"]
+    assert "max_agents" in redaction.item(tree.settle().items("result")[0], details=False)["text"]
 
 
 @pytest.mark.parametrize(
@@ -179,14 +179,14 @@ def test_a_diff_is_for_all_but_why_there_is_none_is_a_detail(diff, is_for_all):
     status = Status.of(State()).model_copy(update={"pending_approvals": (call,)})
     for details in (False, True):
         items = [log.Previewed(call_id="call00001", diff=diff), log.Heard(bulletin=bulletin)]
-        seen = [shown.item(item, details=details) for item in items]
-        seen += [shown.status(status, Access(**CUSTOMER, grants={"details"} if details else ()), None)]
+        seen = [redaction.item(item, details=details) for item in items]
+        seen += [redaction.status(status, Access(**CUSTOMER, grants={"details"} if details else ()), None)]
         assert {"MARK" in str(one) for one in seen} == {details or is_for_all}
 
 
 def test_a_delta_adds_to_the_text_unless_it_is_the_first():
     def deltas(told, now):
-        found = changes(Live(turn=1, attempt=1, text=told), now, details=False)
+        found = live_events(Live(turn=1, attempt=1, text=told), now, details=False)
         return [(one["first"], one["text"]) for one in found]
 
     assert deltas("Hel", Live(turn=1, attempt=1, text="Hello")) == [(False, "lo")]

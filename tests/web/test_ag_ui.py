@@ -150,7 +150,7 @@ async def test_a_subagents_messages_are_nested_and_its_held_call_reaches_the_cli
 
 
 @pytest.mark.slow
-async def test_the_browser_runs_its_own_tools_and_cannot_take_a_hosts_name(rig, browser):
+async def test_the_browser_runs_its_own_tools_and_cannot_take_the_name_of_a_workers_tool(rig, browser):
     run = await browser(grants={"client_tools"})
     async with await rig.worker():
         called = await run('call paint {"colour": "blue"}', tools=[PAINT])

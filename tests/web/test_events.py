@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from dawam.frontends.web import exchange, feeds
+from dawam.frontends.web import events, followers
 from dawam.store.log.history import History
 from support.obedient import WAIT
 from support.provider import Say
@@ -28,8 +28,10 @@ def asked(monkeypatch):
     return names
 
 
-def followers():
-    return [task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__qualname__", "") == "Feed._follow"]
+def follower_tasks():
+    return [
+        task for task in asyncio.all_tasks() if getattr(task.get_coro(), "__qualname__", "") == "SharedFollower._follow"
+    ]
 
 
 @pytest.mark.slow
@@ -103,20 +105,20 @@ async def test_readers_share_one_follower_which_asks_nothing_while_idle(rig, cal
             await http.ask(rig.session, "say Hello")
         for stream in streams:
             await stream.sees("answer")
-        assert len(followers()) == 1
+        assert len(follower_tasks()) == 1
         await asyncio.sleep(1.2)
         asked.clear()
         await asyncio.sleep(2.2)
         assert asked == []
         await http.say(rig.session, "say Again")
         await until(lambda: [one for one in streams[0].of("live") if rig.queue in one.get("waiting_for", "")])
-    await until(lambda: not followers())
+    await until(lambda: not follower_tasks())
 
 
 @pytest.mark.slow
 async def test_a_reader_that_stalls_holds_one_page_delays_nobody_and_is_dropped(rig, monkeypatch):
-    monkeypatch.setattr(feeds, "KEPT_BYTES", 500_000)
-    monkeypatch.setattr(exchange, "STALLED_SECONDS", 3)
+    monkeypatch.setattr(followers, "KEPT_BYTES", 500_000)
+    monkeypatch.setattr(events, "STALLED_SECONDS", 3)
     rig.setenv(DAWAM_CONTEXT_WINDOW=100_000_000)
     rig.provider.script = lambda seen: Say("x" * 400_000)
     async with mounted(rig.client) as caller, await rig.worker():
@@ -128,7 +130,7 @@ async def test_a_reader_that_stalls_holds_one_page_delays_nobody_and_is_dropped(
             request = f"GET /agent{at(rig.session, 'events')} HTTP/1.1\r\nHost: a\r\nWho: {http.headers['who']}\r\n\r\n"
             await loop.sock_sendall(stalled, request.encode())
             async with http.following(rig.session) as stream:
-                feed = followers()[0].get_coro().cr_frame.f_locals["self"]
+                feed = follower_tasks()[0].get_coro().cr_frame.f_locals["self"]
                 await until(lambda: len(feed.readers) == 2)
                 for _ in range(10):
                     await http.ask(rig.session, "More")

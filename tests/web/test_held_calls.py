@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from dawam.frontends.web.serving import HOLDER
+from dawam.frontends.web.serving import TOKEN_ACCESS
 from dawam.local import approval_card
 from support.rig import until
 from support.sandbox import needs_sandbox
@@ -52,7 +52,7 @@ def granted(caller):
 @needs_sandbox
 @pytest.mark.parametrize("path", [ONE, pytest.param(f"{ONE}/{ONE}", marks=pytest.mark.slow)])
 async def test_only_a_caller_with_the_grant_lets_a_command_leave(rig, granted, path):
-    clerk, holder = granted(CLERK), granted(HOLDER.grants)
+    clerk, holder = granted(CLERK), granted(TOKEN_ACCESS.grants)
     async with await rig.worker(expose=["Bash", "Agent"]):
         sent = await clerk.say(rig.session, leaving(rig) if path == ONE else call("Agent", task=leaving(rig)))
         assert (await held(rig, clerk))["unsandboxed"] is True

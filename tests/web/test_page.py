@@ -231,7 +231,7 @@ async def test_an_image_is_attached_and_a_message_with_a_broken_one_is_kept(rig,
     await expect(other.get_by_label("Message")).to_have_value("say Mine")
 
 
-async def test_a_failure_is_told_and_continued_and_a_session_forks_both_ways(rig, visit):
+async def test_a_failure_is_shown_and_continued_and_a_session_forks_both_ways(rig, visit):
     obey, failures = (
         rig.provider.script,
         [Fail(401, "the key has expired"), Fail(429, "slow down", headers={"retry-after": "2"})],

@@ -105,7 +105,7 @@ async def test_with_one_key_and_no_model_it_picks_that_providers(rig):
     assert f"Using anthropic:{rig.provider.requests[0].body['model']}, since ANTHROPIC_API_KEY is set" in process.err
 
 
-async def test_mistakes_are_told_in_a_line(rig):
+async def test_each_mistake_is_reported_in_one_line(rig):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, env, cause in [
             (["--port", taken.getsockname()[1]], {}, "already in use. Choose another --port"),

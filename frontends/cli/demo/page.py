@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dawam.config import Config
 from dawam.frontends.cli.connecting import quieten
-from dawam.frontends.cli.service import until_signal
+from dawam.frontends.cli.service.workers import until_signal
 from dawam.frontends.cli.text import out
 from dawam.frontends.web import require_extra
 from dawam.session.settings.fields import Settings
@@ -29,7 +29,7 @@ async def demo_web() -> None:
 
             async def begin() -> None:
                 # The work starts once there is someone to watch it.
-                await listener.visited.wait()
+                await listener.token_used.wait()
                 for session, (team, prompt) in shop.SESSIONS.items():
                     await client.send(session, prompt, settings=Settings(labels={"team": team}))
 

@@ -1,8 +1,9 @@
-"""Reading a run's request, whatever attachments it has.
+"""Reads the body of a run's request, however many attachments it has.
 
-A request holds every attachment of its thread, so a few large ones would put each later run over the limit on a body.
-When that limit is reached, base64 is discarded as it is read, the oldest first, and a mark is left in its place. A part
-that has the mark is left out. A mark anywhere else means that the body is too long after all.
+A request repeats every attachment of its thread, so a few large ones would put each later run over the limit on a body.
+So once the body passes that limit, long stretches of base64 are dropped from it as it is read, oldest first, and a
+random marker is put in the place of each. An attachment that has the marker is then replaced by a note that it was left
+out. If the marker turns up anywhere else, something other than an attachment was dropped, and the request is refused.
 """
 
 import json
@@ -15,47 +16,47 @@ from typing import Any
 from ag_ui import core as ag
 
 from dawam.frontends.web.access import RefusalError
-from dawam.frontends.web.exchange import Exchange, checked, json_object
+from dawam.frontends.web.request import ApiRequest, checked, json_object
 
 from .parts import left_out
 
 _READ_AT_MOST = 16
-"""Times the limit on a body."""
+"""The most that is read, attachments included, as a multiple of the limit on a body."""
 _BLOCK = 2**14
-# The first characters of a run stay, since they may end an escape.
+# The first characters are kept, since they may be the end of a JSON escape.
 _BASE64 = re.compile(rb"(?<![A-Za-z0-9+/])([A-Za-z0-9+/]{8})[A-Za-z0-9+/]{1000,}")
 _MEDIA = ("image", "audio", "video", "document")
 _SOURCES = ("data", "url", "file")
 
 
-async def read_run(exchange: Exchange) -> ag.RunAgentInput:
-    mark, limit = f"*{secrets.token_hex(8)}*", exchange.max_bytes
+async def read_run(request: ApiRequest) -> ag.RunAgentInput:
+    marker, limit = f"*{secrets.token_hex(8)}*", request.max_bytes
     too_long = RefusalError(413, f"apart from attachments, a request's body may have {limit} bytes at most")
-    kept, size = list[bytes](), 0
-    whole = deque[bytes]()
-    async for block in _blocks(exchange.chunks(limit * _READ_AT_MOST)):
+    stripped, whole = list[bytes](), deque[bytes]()
+    size = 0
+    async for block in _blocks(request.body_chunks(limit * _READ_AT_MOST)):
         whole.append(block)
         size += len(block)
         while size > limit and whole:
             oldest = whole.popleft()
-            kept.append(_BASE64.sub(rb"\1" + mark.encode(), oldest))
-            size -= len(oldest) - len(kept[-1])
+            stripped.append(_BASE64.sub(rb"\1" + marker.encode(), oldest))
+            size -= len(oldest) - len(stripped[-1])
         if size > limit:
             raise too_long
-    body = json_object(b"".join([*kept, *whole]))
+    body = json_object(b"".join([*stripped, *whole]))
     match body:
         case {"messages": list(messages)}:
             for message in messages:
                 match message:
                     case {"role": "user" | "tool", "content": list(parts)}:
-                        message["content"] = [_readable(part, mark) for part in parts]
-    if kept and mark in json.dumps(body):
+                        message["content"] = [_readable(part, marker) for part in parts]
+    if stripped and marker in json.dumps(body):
         raise too_long
     return checked(ag.RunAgentInput, body)
 
 
 async def _blocks(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Of one size, however the network has cut the body."""
+    """The body in blocks of one size, so that what is dropped does not depend on how the network has split it."""
     rest = b""
     async for chunk in chunks:
         rest += chunk
@@ -66,14 +67,14 @@ async def _blocks(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     yield rest
 
 
-def _readable(part: Any, mark: str) -> Any:
-    """A later version of the protocol may add kinds of parts and of sources."""
+def _readable(part: Any, marker: str) -> Any:
+    """Replace a part with a note if it was dropped, or is of a kind that a later version of the protocol added."""
     match part:
         case {"type": str(kind)} if kind not in ("text", *_MEDIA):
             note = left_out(kind[:20], "its kind is not known")
         case {"type": str(kind), "source": {"type": str(source)}} if kind in _MEDIA and source not in _SOURCES:
             note = left_out(kind, "the kind of its source is not known")
-        case {"type": str(kind), "source": {"value": str(value)}} if kind in _MEDIA and mark in value:
+        case {"type": str(kind), "source": {"value": str(value)}} if kind in _MEDIA and marker in value:
             note = left_out(kind, "the request is too large to hold it")
         case _:
             return part

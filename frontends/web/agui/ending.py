@@ -1,10 +1,10 @@
-"""When a run ends, and how. A session's work goes on whether or not a run is open."""
+"""Decides when a run ends, and with which event. The session's work goes on whether or not a run is open."""
 
 from collections.abc import Collection, Sequence
 
 from ag_ui import core as ag
 
-from dawam.frontends.web import shown
+from dawam.frontends.web import redaction
 from dawam.frontends.web.caller import Caller
 from dawam.local import approval_card
 from dawam.session.inputs import inbox
@@ -26,7 +26,7 @@ def ending(
     caller: Caller,
     diff_wait: approval_card.DiffWait,
 ) -> Ending | None:
-    """None until the `awaited` inputs are settled, or wait for something that this caller can give."""
+    """The run's last event. It is None until each `awaited` input is settled, or waits for this caller."""
     calls, details = calls_of(state), caller.access.details
     waiting = {call.call_id for call in calls if call.waits_for}
     for one in sent:
@@ -34,19 +34,20 @@ def ending(
             verdict = state.inputs.answer(one.id)
             if verdict.state == "pending":
                 return None
-            # If the call has moved on, someone else has decided first, and the run shows what came of that.
+            # If the call no longer waits, someone else decided it first. The run then goes on to show what followed.
             if verdict.state == "rejected" and one.payload.call_id in waiting:
-                return ag.RunErrorEvent(message=shown.answer(verdict, details=details).text, code=verdict.state)
+                return ag.RunErrorEvent(message=redaction.answer(verdict, details=details).text, code=verdict.state)
 
     interrupts = [_interrupt(call) for call in calls if _is_interrupt(call, caller)]
     pending = [call.call_id for call in calls if call.waits_for == "client" and caller.may_answer(call)]
     answers = [interim_answer(state, input_id) or state.inputs.answer(input_id) for input_id in awaited]
     states = {answer.state for answer in answers}
-    too_soon = [call for call in calls if _is_interrupt(call, caller) and diff_wait.holds_back(call)]
-    if too_soon or "pending" in states or ("waiting" in states and not (interrupts or pending)):
+    awaiting_diff = [call for call in calls if _is_interrupt(call, caller) and diff_wait.holds_back(call)]
+    waits_for_others = "waiting" in states and not (interrupts or pending)
+    if awaiting_diff or "pending" in states or waits_for_others:
         return None
 
-    last = shown.answer(answers[-1], details=details) if answers else None
+    last = redaction.answer(answers[-1], details=details) if answers else None
     if last and last.state in ("failed", "limit", "rejected"):
         return ag.RunErrorEvent(message=last.text, code=last.state)
     outcome: ag.RunFinishedOutcome = ag.RunFinishedSuccessOutcome(pending_tool_call_ids=pending or None)
@@ -78,7 +79,7 @@ def _interrupt(call: CallStatus) -> ag.Interrupt:
 
 
 def _card(call: CallStatus) -> str:
-    """For a client that shows only the message."""
+    """The whole approval request as text, for a client that shows only an interrupt's message."""
     rows = [*approval_card.argument_rows(call, call.arguments, "the tool call"), *approval_card.diff_rows(call)]
     warning = [approval_card.UNSANDBOXED] if call.unsandboxed else []
     return "\n".join([f"Approve {call.tool}?", *warning, *rows])

@@ -1,4 +1,4 @@
-"""The inputs that a run's request stands for. It holds the whole conversation, of which the log lacks only the end."""
+"""Finds the new inputs in a run's request. The request repeats the whole conversation, and only its end is new."""
 
 import json
 import re
@@ -20,11 +20,11 @@ from .resuming import ResumeError, decision, reply
 
 
 def latest_messages(run: ag.RunAgentInput, state: State) -> list[ag.UserMessage]:
-    """The user's messages since the last reply. Earlier ones were asked in their time, here or of another agent."""
+    """The user's messages since the last reply. Earlier ones have already been answered, here or by another agent."""
     own = [message for message in run.messages if message.subagent_run_id is None]
     since = list(takewhile(lambda message: not isinstance(message, ag.AssistantMessage), reversed(own)))[::-1]
     latest = [message for message in since if isinstance(message, ag.UserMessage)]
-    # A client keeps a message that was refused, and it must not fail every later run.
+    # A client keeps sending a message that was refused. Skip it unless it is the last, or every later run would fail.
     return [
         one
         for one in latest
@@ -73,19 +73,19 @@ def _controls(run: ag.RunAgentInput, state: State, warnings: list[str]) -> Itera
         elif waits_for == "question":
             yield reply(entry)
     for message in run.messages:
-        if isinstance(message, ag.ToolMessage) and is_clients(calls.get(message.tool_call_id)):
+        if isinstance(message, ag.ToolMessage) and _waits_for_client(calls.get(message.tool_call_id)):
             yield _result(message, tool_text(message, warnings))
 
 
 def _result(message: ag.ToolMessage, text: str) -> inbox.Complete:
-    """A tool that failed may still have given part of its result."""
+    """A tool that failed may still have returned part of its result, so the error includes that."""
     if not message.error:
         return inbox.Complete(call_id=message.tool_call_id, text=text)
     said = dict.fromkeys(filter(None, [message.error, text]))
     return inbox.Complete(call_id=message.tool_call_id, error="\n".join(said))
 
 
-def is_clients(call: CallStatus | None) -> bool:
+def _waits_for_client(call: CallStatus | None) -> bool:
     return call is not None and call.waits_for == "client"
 
 

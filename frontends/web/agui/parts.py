@@ -1,8 +1,8 @@
-"""The parts of a client's messages.
+"""Converts the parts of a client's messages: text, images, and attachments that cannot be used.
 
-A client sends each message again with every run, so a part that failed one run would fail all later ones. Hence a part
-that cannot be used becomes a text part that says so. The model reads those of a user's message, and the client is
-warned of all.
+A client sends each message again with every run, so a part that failed one run would fail all later ones. That is why
+a part that cannot be used becomes a note that says so. The client gets every such note as a warning. The model sees the
+notes in a user's message, but not those in a tool's result.
 """
 
 import base64
@@ -17,7 +17,7 @@ from dawam.session.inputs.inbox import MAX_INPUT_BYTES
 
 _MARK = {"leftOut": True}
 _ROOM_FOR_THE_REST = 2**20
-"""Of an input's bytes: for its id, its tools and its context."""
+"""The bytes of an input that are reserved for its id, its tools and its context."""
 
 
 def left_out(kind: str, why: str) -> ag.TextPart:
@@ -25,7 +25,7 @@ def left_out(kind: str, why: str) -> ag.TextPart:
 
 
 async def user_content(message: ag.UserMessage, warnings: list[str]) -> str | list[dict[str, str]]:
-    """An input's payload. What is left out is added to `warnings`."""
+    """The payload of the input for a message. A warning is added to `warnings` for each part that is left out."""
     if isinstance(message.content, str):
         return message.content
     texts = [part.text for part in message.content if isinstance(part, ag.TextPart)]
@@ -50,7 +50,7 @@ async def user_content(message: ag.UserMessage, warnings: list[str]) -> str | li
 
 
 def tool_text(message: ag.ToolMessage, warnings: list[str]) -> str:
-    """The protocol has a result do without the parts that cannot be used, even if that leaves it empty."""
+    """The protocol says to drop the parts of a result that cannot be used, even if that leaves it empty."""
     if isinstance(message.content, str):
         return message.content
     parts = [

@@ -1,4 +1,4 @@
-"""What a client's answers to interrupts mean, and what it is told if someone else has answered first."""
+"""Converts a client's answers to interrupts into controls, and reports an answer that came after someone else's."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from contextlib import suppress
 from ag_ui import core as ag
 from pydantic import Field, JsonValue
 
-from dawam.frontends.web.exchange import checked
+from dawam.frontends.web.request import checked
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.admission import earlier_decision
@@ -17,7 +17,7 @@ from dawam.session.state import State
 
 
 class ResumeError(UsageError):
-    """An answer that decides nothing, so its interrupt stays open. The protocol wants this told in the stream."""
+    """An answer that decides nothing, so its interrupt stays open. The protocol reports this in the stream."""
 
 
 class Verdict(Record):
@@ -60,9 +60,10 @@ def reply(entry: ag.ResumeEntry) -> inbox.Complete:
 
 
 class LateDecisions:
-    """Tells of a run's decisions that differ from the ones that took effect.
+    """Reports those of a run's decisions that differ from the decisions that took effect.
 
-    It does so in a message. After RUN_ERROR a client keeps its interrupts, and would send the same answers for ever.
+    The report is a message, not an error. After RUN_ERROR a client keeps its interrupts, and would send the same
+    answers for ever.
     """
 
     def __init__(self, run: ag.RunAgentInput, *, names_approver: bool) -> None:
@@ -75,7 +76,7 @@ class LateDecisions:
                 self._own.append(decision(entry))
 
     def notices(self, items: Iterable[Item], state: State) -> Iterator[ag.AssistantMessage]:
-        """Takes the root's next items, and the state after them. A notice may come again, under the same id."""
+        """Pass the root session's next items and the state after them. A notice may be repeated, with the same id."""
         for item in items:
             if isinstance(item, Controlled) and isinstance(item.control, inbox.Approve) and not item.refusal:
                 self._approved[item.control.call_id] = item.control.arguments
@@ -83,7 +84,8 @@ class LateDecisions:
             if not (first := earlier_decision(state, own.call_id)):
                 continue
             how = f" by {first.by}" if first.by and self._names_approver else ""
-            if isinstance(own, inbox.Approve) == (first.verdict == "approved"):
+            is_same_verdict = isinstance(own, inbox.Approve) == (first.verdict == "approved")
+            if is_same_verdict:
                 if isinstance(own, inbox.Deny) or own.arguments == self._approved.get(own.call_id):
                     continue
                 how += ", with other arguments"

@@ -3,7 +3,7 @@
 const TOKEN = `dawam token ${location.pathname}`;
 const VERDICT_SECONDS = 10;
 
-/** Says "refused" when the server does not know the caller, and "changed" when a request has changed a session. */
+/** Emits "refused" when the server does not know the caller, and "changed" when a request has changed a session. */
 export const server = new EventTarget();
 
 export class Refusal extends Error {
@@ -51,7 +51,7 @@ export async function post(path, body) {
   server.dispatchEvent(new Event("changed"));
 }
 
-/** Sends a control, and throws the reason if the session soon rejects it. `decisions.js` sends those on calls. */
+/** Sends a control, and throws if the session soon rejects it. Decisions on calls go through `decisions.js`. */
 export async function control(session, payload) {
   const id = randomId();
   await post(at(session, "inputs"), { id, type: "control", payload });
@@ -60,7 +60,7 @@ export async function control(session, payload) {
   server.dispatchEvent(new Event("changed"));
 }
 
-/** For a request that makes a session. A name that the caller may not see gives 404. */
+/** Explains the error of a request that creates a session. A name that the caller may not see gives 404. */
 export function explainName(error) {
   if (error.status === 409) throw Error("That name is taken. Choose another.");
   throw error.status === 404 ? Error("That name is taken, or is not one that you may use. Choose another.") : error;

@@ -1,4 +1,5 @@
-// The page's start: who the caller is, and which view the address names. docs/page.md lists the other modules.
+// The entry point: it signs the caller in, and draws the view that the address names.
+// docs/page.md lists the other modules.
 
 import { render } from "preact";
 import { useEffect, useState } from "preact/hooks";
@@ -85,7 +86,7 @@ function Shell({ address: { view, session }, access, enter }) {
   const find = (query, most) => (access.listing ? list(query, most) : Promise.resolve({ summaries: [] }));
   const sessions = usePoll(() => find({}, pages), LIST_MS, pages);
   const held = usePoll(() => find({ held: true }, INBOX_PAGES), LIST_MS);
-  // A root's summary has the calls of its whole tree, and they are answered through it.
+  // A root's summary has the calls of its whole tree, and they are answered through the root.
   const roots = held.value?.summaries.filter((summary) => !summary.parent);
   const waiting = roots?.reduce((sum, summary) => sum + summary.held.length, 0);
 

@@ -1,4 +1,4 @@
-// One tool call: a line that says how it stands, a glimpse of its output or diff, and on request the whole of it.
+// One tool call: a line with its state, a preview of its output or diff, and all of it when expanded.
 
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { at, request } from "./api.js";
@@ -10,7 +10,7 @@ import { Icon, html } from "./ui.js";
 const GLIMPSED_LINES = 3;
 const GLIMPSED_DIFF_LINES = 16;
 
-/** The icon of each state, and the words that it needs beside that. */
+/** The icon of each state, and the words to show beside the icon. */
 const STATES = {
   running: ["spinner"],
   agent: ["spinner"],
@@ -26,7 +26,7 @@ const STATES = {
 /** `children` is the conversation of the call's subagent. */
 export function Call({ call, log, children }) {
   const { result, decision, spans } = call;
-  // A subagent that was seen at work stays open when it ends.
+  // A subagent that was shown while it worked stays expanded when it ends.
   const [wasRunning] = useState(!result);
   const [chosen, choose] = useState(null);
   const isOpen = chosen ?? Boolean(children && wasRunning);
@@ -68,7 +68,7 @@ function decisionInWords({ decision: { action, by, reason }, arguments: now, ori
 }
 
 function Output({ call, lines, isWhole }) {
-  // A diff is no terminal's output: an escape or a carriage return in it is part of the file.
+  // A diff is not terminal output: an escape or a carriage return in it is part of the file.
   const rows = ["Edit", "Write"].includes(call.tool) && call.state === "done" ? call.result.text.split("\n") : [];
   const hunk = rows.findIndex((row) => row.startsWith("@@"));
   if (hunk >= 0) return html`<${Diff} lines=${rows.slice(hunk)} most=${isWhole ? Infinity : GLIMPSED_DIFF_LINES} />`;
@@ -82,7 +82,7 @@ function Output({ call, lines, isWhole }) {
   );
 }
 
-/** All of them, and each one whole. */
+/** Shows every argument, with nothing cut. */
 export const Arguments = ({ given }) => html`
   <dl class="arguments">
     ${Object.entries(given).map(([name, value]) => html`

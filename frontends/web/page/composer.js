@@ -1,4 +1,4 @@
-// Writing a message, with images, to a session or to start one.
+// The form for a message and its images. The message goes to a session, or starts one.
 
 import { useEffect, useRef, useState } from "preact/hooks";
 import { at, explainName, post, randomId } from "./api.js";
@@ -35,7 +35,7 @@ export function Start() {
 const slug = (text) =>
   (text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? ["session"]).slice(0, 4).join("-").slice(0, 32).toWellFormed();
 
-/** It writes to `log`, or else starts the session that `logFor` names for the message. */
+/** Sends to the session of `log`. Without `log`, it starts the session that `logFor` picks for the message. */
 export function Composer({ log, logFor = () => log, sent, interrupt }) {
   // A draft keeps its id until it is edited, so sending it again after a lost reply delivers it once.
   const [draft, setDraft] = useKept(`draft ${log?.session ?? ""}`, { text: "", id: randomId() });

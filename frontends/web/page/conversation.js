@@ -71,7 +71,7 @@ const Input = ({ entry, log, waits }) => html`
   </div>
 `;
 
-/** Its clock may draw it once more after the log has ended the turn, so it is given the turn itself. */
+/** Takes the turn as a property, since its timer may draw it once more after the log has ended that turn. */
 function Thinking({ turn, live }) {
   const now = useNow(true);
   if (live.error) {

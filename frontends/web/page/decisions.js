@@ -1,6 +1,6 @@
 // What became of each held call and question that this page has shown.
 //
-// A card goes away as soon as its call is decided, whoever decided it, so a card cannot tell the outcome. The outcome
+// A card goes away as soon as its call is decided, whoever decided it, so a card cannot show the outcome. The outcome
 // is kept here, and `Outcomes` draws it below whichever view is open.
 
 import { useLayoutEffect, useState } from "preact/hooks";
@@ -23,7 +23,7 @@ const changes = new EventTarget();
 class Decision {
   /** The control that this page sent, if any. */
   action = null;
-  /** Of that control: "sending", "unconfirmed" or "unread", and at last "taken" or "refused". */
+  /** That control's state: "sending", "unconfirmed" or "unread", and finally "taken" or "refused". */
   state = null;
   error = null;
   /** What the log says became of the call, in words. */
@@ -33,7 +33,7 @@ class Decision {
     return ["sending", "unconfirmed", "unread"].includes(this.state);
   }
 
-  /** The person set out to decide, and something else happened. */
+  /** Whether the person began to decide the call, and something else happened to it. */
   get isUpset() {
     if (this.state === "refused") return Boolean(this.outcome) || !this.hasCard;
     return !this.state && Boolean(this.outcome && this.hasBegun);
@@ -69,7 +69,7 @@ class Decision {
         isDelivered = answer.state === "pending";
         this.set({ state: "unread" });
       } catch (error) {
-        // Once the decision may have arrived, a refusal of a later request says nothing of it.
+        // Once the decision may have arrived, the failure of a later request does not mean that it was refused.
         if (error.status >= 400 && error.status < 500 && !mayHaveArrived) throw error;
         mayHaveArrived = true;
         this.set({ state: "unconfirmed" });
@@ -78,7 +78,7 @@ class Decision {
     }
   }
 
-  /** It reads the log of the call's own session. That may lag behind the status, and so is read up to `times` times. */
+  /** Reads the log of the call's own session. The log may lag behind the status, so this tries up to `times` times. */
   async readOutcome(times) {
     const { session, call_id: path } = this.call,
       log = new Log(session ?? this.session);
@@ -117,8 +117,8 @@ function useChanges() {
 }
 
 /**
- * For a card. `seq` is that of the status that lists the call, and `hasBegun` says that the person has opened a form or
- * typed. A conversation shows each call's decision itself, which the inbox does not.
+ * The decision that belongs to a card. `seq` comes from the status that lists the call, and `hasBegun` says that the
+ * person has opened a form or typed. `isInInbox` matters because only a conversation shows decisions by itself.
  */
 export function useDecision({ session, call, seq, isInInbox }, hasBegun) {
   const [decision] = useState(() => {
@@ -151,7 +151,7 @@ export function inWords({ state, action, outcome, error }) {
   return state ? `Sending your ${noun}…` : outcome;
 }
 
-/** What went otherwise than the person meant stays until it is dismissed. The inbox adds the latest other outcomes. */
+/** An outcome that the person did not intend stays until it is dismissed. The inbox also shows the latest others. */
 export function Outcomes({ isInInbox }) {
   useChanges();
   useLayoutEffect(() => () => decisions.clear(), []);

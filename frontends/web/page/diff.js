@@ -24,7 +24,7 @@ const gap = (text) => html`<div class="gap"><i /><i /><span>${text}</span></div>
 const squeezed = (line) => line.slice(1).replace(/[ \t]/g, "");
 const withBlanks = (text) => text.replaceAll(" ", "·").replaceAll("\t", "→");
 
-/** The other side of each changed line, by index: a line that differs only in blanks, or else the one in its place. */
+/** Pairs each changed line, by index, with a line that differs only in white space, or else the one in its place. */
 function partnersIn(lines) {
   const partners = new Map();
   const signs = lines.map((line) => line[0] ?? " ").join("");

@@ -37,7 +37,7 @@ function spellTyped({ target: field }) {
   field.setSelectionRange(caret, caret);
 }
 
-/** The fields of `approve` for a form. Only `replace` can remove an argument, and it takes all that are left. */
+/** The `approve` control's fields for a form. Removing an argument needs `replace`, with all the remaining ones. */
 export function changesIn(form, given) {
   const fields = [...form.querySelectorAll("[data-name]")],
     kept = fields.filter((field) => !field.disabled),

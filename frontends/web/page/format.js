@@ -35,7 +35,7 @@ const spell = (one) => `⟨U+${one.codePointAt(0).toString(16).toUpperCase().pad
 
 export const spellHidden = (text) => text.replace(HIDDEN, spell);
 
-/** So that what is approved is what was read. Text that only looks spelled out has its own bracket spelled out. */
+/** Spells out hidden characters for an approver. Text that imitates such a spelling has its bracket spelled out. */
 export const visible = (text) => spellHidden(text.replace(SPELT, (found) => spell(found) + found.slice(1)));
 
 export const fromVisible = (text) => text.replace(SPELT, (_, code) => String.fromCodePoint(parseInt(code, 16)));

@@ -1,10 +1,10 @@
 // Keeps a press that was meant for something else from deciding a call.
 //
-// Much can put a button under a finger: a form opens, a card comes or goes, a diff arrives, a dialog closes. So this
-// lists no causes, and watches where each deciding button is on the screen. The rules:
+// Many things can move a button under a finger: a form opens, a card comes or goes, a diff arrives, a dialog closes.
+// Instead of listing those causes, this module tracks where each deciding button is on the screen:
 //
 // 1. A tap or click counts if the button had been in its place for SETTLING_MS when the press began, and has not moved
-//    since. Scrolling alone is no move, since the person does that.
+//    since. Scrolling does not count as moving, since the person does it.
 // 2. It does not count within SETTLING_MS of a press at the same spot that decided nothing. That is a double tap.
 // 3. The page never moves the focus to such a button. In a card, a held key does nothing, and neither does a second
 //    Enter after the first has moved the focus.
@@ -34,14 +34,14 @@ export function DecidingButton({ children, ...rest }) {
     return () => watched.delete(button);
   }, []);
   function onClick(event) {
-    // A key or a screen reader names its button, and so cannot miss.
+    // A click from the keyboard or a screen reader goes to a chosen button, and so cannot hit the wrong one.
     if (event.detail === 0) return;
     if (soundPress?.button !== ref.current || !isAtRest(ref.current, soundPress.at)) event.preventDefault();
   }
   return html`<button ref=${ref} onClick=${onClick} ...${rest}>${children}</button>`;
 }
 
-/** It looks after each frame is painted, since the conversation scrolls to its end between layout and paint. */
+/** Checks the buttons after each paint, since the conversation scrolls to its end between layout and paint. */
 function watch() {
   isWatching = watched.size > 0;
   for (const button of watched.keys()) {
@@ -72,7 +72,7 @@ function isAtRest(button, time) {
 const isNear = ({ clientX: x, clientY: y }, { left, right, top, bottom }) =>
   x > left - NEAR_PX && x < right + NEAR_PX && y > top - NEAR_PX && y < bottom + NEAR_PX;
 
-// An event's own time is when the person pressed, however late a busy page hears of it.
+// An event's own time is when the person pressed, however late a busy page handles the event.
 function onPointerDown({ target, timeStamp }) {
   const button = target.closest?.("button");
   const counts = watched.has(button) && !button.disabled && isAtRest(button, timeStamp);

@@ -1,4 +1,4 @@
-// How components wait: for the server, for a log, for an action and for the clock.
+// Hooks that draw a component again when the server, a log, an action or the clock has something new.
 
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { server } from "./api.js";
@@ -65,7 +65,7 @@ export function useLog(log, hasEnded = false) {
   }, [log, hasEnded]);
 }
 
-/** `run` does something for the person. `state` is then "busy", and at last "done" or "failed". */
+/** `run` does something for the person. `state` is then "busy", and finally "done" or "failed". */
 export function useAction() {
   const [status, setStatus] = useState({});
   async function run(action) {

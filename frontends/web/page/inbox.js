@@ -28,7 +28,7 @@ export function Inbox({ roots, error, hasMore }) {
   `;
 }
 
-/** A summary has its calls only in short, and a person must see all that they approve. */
+/** Loads the status, since a summary has only previews of calls, and a person must see all that they approve. */
 function Group({ summary }) {
   const { session, updated } = summary;
   // A diff's arrival does not change the summary.

@@ -17,7 +17,7 @@ const NOTES = {
 
 const logs = new Map();
 
-/** The latest few are kept, so that going back to one reads only what is new. */
+/** The latest few logs are kept, so that going back to a session reads only its new items. */
 export function logOf(session) {
   const log = logs.get(session) ?? new Log(session);
   logs.delete(session);
@@ -30,7 +30,7 @@ export class Log {
   listeners = new Set();
   /** The messages that this page has sent and that have not joined the conversation, by id. */
   outbox = new Map();
-  /** The last of those that the session rejected, for its writer to mend. */
+  /** The last of those messages that the session rejected, so that its writer can correct it. */
   returned = null;
   /** Grows with each item, here or in a subagent's log. */
   revision = 0;
@@ -57,7 +57,7 @@ export class Log {
     this.changed();
   }
 
-  /** The stream may have told of a message before its request returned. */
+  /** Records a sent message. The stream may already have reported it, before the request returned. */
   expect(id, message) {
     const fate = this.items.findLast((item) => item.id === id && ["input", "rejected"].includes(item.kind));
     if (!fate) this.outbox.set(id, message);
@@ -210,7 +210,7 @@ export class Log {
     this.#add(item, { kind: "notice", tone, text });
   }
 
-  /** An input that joins the conversation during a turn is no part of that turn's request, so it waits too. */
+  /** An input that joins the conversation during a turn is not part of that turn's request, so it waits too. */
   #input(item, { id, text, images, holder = item.seq }, hasJoined) {
     const { seq, at } = item,
       input = { kind: "input", key: `input ${seq}`, seq, at, id, text, images, holder, hasJoined };
@@ -240,7 +240,7 @@ export class Log {
     this.draft = "";
   }
 
-  /** One refusal can take many tries, and they share a row. */
+  /** Recovering from one provider error can take many attempts, which share a row. */
   #recovery(item) {
     const last =
       this.entries.at(-1)?.kind === "recovery" ? this.entries.at(-1) : this.#add(item, { kind: "recovery", texts: [] });
@@ -287,7 +287,7 @@ function currentBranch(items) {
   return branch.reverse();
 }
 
-/** A model may write anything here. */
+/** A model's arguments need not be a JSON object, or even JSON. */
 function readArguments(written) {
   try {
     const value = parse(written || "{}");

@@ -9,7 +9,7 @@ import { html } from "./ui.js";
 
 const parser = new MarkdownIt({ html: false, breaks: true });
 
-// Loading an image would tell its host whatever the model put in the address. A link waits for a person's click.
+// Loading an image would send its server whatever the model put in the address. A link waits for a person's click.
 parser.renderer.rules.image = (tokens, index) => {
   const escape = parser.utils.escapeHtml,
     image = tokens[index];

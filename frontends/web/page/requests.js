@@ -1,4 +1,4 @@
-// What a session and its subagents want of a person: approvals, and answers to questions.
+// The cards that ask a person for an approval or an answer, for a session and its subagents.
 
 import { useEffect, useLayoutEffect, useState } from "preact/hooks";
 import { Arguments } from "./call.js";
@@ -93,7 +93,7 @@ function Approval(request) {
   const diffSaysAll = call.diff?.state === "whole" && call.diff.text.includes("\n@@");
   const showsArguments = !isTooSoon && !diffSaysAll;
 
-  // What has only just been drawn cannot have been read. `guard.js` sees to a card that moves.
+  // A card that has only just been drawn cannot have been read. `guard.js` handles a card that moves.
   const [isSettled, setSettled] = useState(false);
   useLayoutEffect(() => {
     setSettled(false);

@@ -1,4 +1,4 @@
-// One session: its bar, the conversation, what it wants of a person, and the timeline beside them.
+// One session: its bar, the conversation, its held calls and questions, and the timeline beside them.
 
 import { useRef, useState } from "preact/hooks";
 import { at, control, get } from "./api.js";

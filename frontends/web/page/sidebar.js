@@ -35,7 +35,7 @@ export function Sidebar({ sessions: { value, error }, waiting, view, session, ac
   `;
 }
 
-/** A summary is as old as its session's last change of state, so one that works may have spent more since. */
+/** A summary dates from its session's last change of state, so a running session may have spent more since. */
 const spent = ({ state, usage }) => usage.cost > 0 && `${cost(usage.cost)}${state === "running" && usage.cost >= 0.005 ? "+" : ""}`;
 
 const Row = ({ summary, isOpen }) => html`

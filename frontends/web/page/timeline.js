@@ -1,4 +1,4 @@
-// What overlapped: a chart for each task, with one lane for the model's turns and one for each call.
+// Shows what ran at the same time: a chart for each task, with one lane for the model's turns and one for each call.
 
 import { useMemo } from "preact/hooks";
 import { duration, gist, nameOf } from "./format.js";
@@ -96,7 +96,7 @@ function Chart({ task, lanes, reveal }) {
   `;
 }
 
-/** Where each moment lies on the axis, how long anything worked, and how many of the top lanes did at once. */
+/** Where each moment lies on the axis, the total working time, and the most top-level lanes that worked at once. */
 function scale(lanes, end) {
   const edges = lanes.flatMap(({ spans, depth }) =>
     spans.flatMap((span) => {

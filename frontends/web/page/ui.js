@@ -6,7 +6,7 @@ import { useContext } from "preact/hooks";
 
 export const html = htm.bind(h);
 
-/** What `GET /access` gave. It only hides what the server would refuse. */
+/** The reply of `GET /access`. The page uses it only to hide what the server would refuse anyway. */
 export const Access = createContext();
 
 export function useMay() {

@@ -1,22 +1,22 @@
-"""What a caller is shown of items, answers, statuses and summaries.
+"""Redacts items, answers, statuses and summaries down to what a caller may see.
 
-Raw items hold `context` and the system prompt in many places, so a field is shown only if it is listed here. An item
-of a kind that is not listed still has its event, with no more than its `seq`, time and kind.
+Raw items hold `context` and the system prompt in many places, so a field is sent only if it is listed here. An item of
+a kind that is not listed still gets an event, which has only its version, `seq`, time and kind.
 
-The grant `details` adds what an operator needs and a customer should not see: paths, queues, names of approvers, and
-the words of providers and of the host's own code, which may quote a prompt or a context.
+The grant `details` adds what an operator needs and a customer should not see: paths, queues, approvers' names, and
+error messages from providers and from the application's own code, which may quote a prompt or a context.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dawam import Live
 from dawam.session.inputs import inbox
 from dawam.session.inputs.state import Answer
 from dawam.session.log import items as log
 from dawam.session.status import Status
 from dawam.session.subagents.protocol import AGENT_TOOL, CallStatus, Diff
 from dawam.session.summary import Summary
-from dawam.store.live import Live
 
 from .access import Access
 
@@ -77,13 +77,13 @@ _STATUS = {
     "parent",
     "agents",
 }
-_WITHHELD = "The agent could not answer. The session's log has the cause"
+_GENERIC_FAILURE = "The agent could not answer. The session's log has the cause"
 _NOTES = {
     "call": "The provider could not read the model's tool call, so nothing ran",
     "gap": "Part of this session is missing. Work from that time may have taken effect",
     "reset": "The session was reset to this point. What happened afterwards was not undone",
 }
-"""In place of notes that quote a provider or results."""
+"""These replace the text of notes that quote a provider or the results of calls."""
 _REFUSALS: dict[log.RefusalCause | None, str] = {
     "context": "context: the host's tools refused it",
     "approved": "the call was already approved",
@@ -95,7 +95,7 @@ _REFUSED = Diff(state="partial", refused=True, text="[No diff: as the file is no
 
 
 def _included(*lists: str) -> dict[str, Any]:
-    """Dotted paths, in the form of pydantic's `include`."""
+    """Convert lists of dotted paths into the nested form that pydantic's `include` takes."""
     tree: dict[str, Any] = {}
     for path in " ".join(["v seq at kind", *lists]).split():
         *parents, leaf = path.replace("*", "__all__").split(".")
@@ -114,12 +114,12 @@ _INCLUDED = {
 
 
 def reworded(raw: log.Item, *, details: bool) -> log.Item:
-    """Only with `details` is a caller told why a subagent failed, what a provider said, or why there is no diff."""
+    """Without `details`, replace text that says why a subagent failed, what a provider said, or why a diff failed."""
     if details:
         return raw
     match raw:
         case log.Resulted(is_error=True, cause=None | "failed") if raw.tool == AGENT_TOOL:
-            return raw.model_copy(update={"text": _WITHHELD})
+            return raw.model_copy(update={"text": _GENERIC_FAILURE})
         case log.Note() if raw.cause in _NOTES:
             return raw.model_copy(update={"text": _NOTES[raw.cause]})
         case log.Previewed():
@@ -134,10 +134,11 @@ def _calls(calls: Sequence[CallStatus]) -> tuple[CallStatus, ...]:
 
 
 def _diff(diff: Diff) -> Diff:
-    """Text that is no diff says why there is none, and may name a path of the host's."""
+    """If no diff could be made, the text gives the reason, which may name a path on the host."""
     if diff.refused:
         return _REFUSED
-    return _NO_DIFF if diff.state == "partial" and not diff.truncated else diff
+    has_failed = diff.state == "partial" and not diff.truncated
+    return _NO_DIFF if has_failed else diff
 
 
 def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
@@ -158,14 +159,18 @@ def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
 def answer(raw: Answer, *, details: bool) -> Answer:
     if raw.state == "rejected":
         return Answer(state=raw.state, text=_refusal(raw.text, raw.cause, details), cause=raw.cause)
-    return Answer(state=raw.state, text=_WITHHELD) if raw.state == "failed" and not details else raw
+    if raw.state == "failed" and not details:
+        return Answer(state=raw.state, text=_GENERIC_FAILURE)
+    return raw
 
 
 def live(raw: Live, *, details: bool) -> dict[str, Any]:
-    """All but the text, which goes as deltas."""
+    """The fields of a `live` event. The text is not among them, since it is sent as `delta` events."""
     shown = raw.model_dump(mode="json", exclude_none=True, include={"error", "retry_at", "waiting_for", "output"})
-    plain = {"error": "the model's provider failed", "waiting_for": _WORKER}
-    return shown if details else {name: plain.get(name, value) for name, value in shown.items()}
+    if details:
+        return shown
+    replacements = {"error": "the model's provider failed", "waiting_for": _WORKER}
+    return {name: replacements.get(name, value) for name, value in shown.items()}
 
 
 def status(raw: Status, access: Access, link: str | None) -> dict[str, Any]:
