@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 from dawam.activities.operations.cleanup import ClaimListing
-from dawam.activities.sandbox import folders, sandbox
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox import contents, session_folder
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.workspace.instructions import read_instructions
 from dawam.activities.workspace.skills import discover_skills
 from dawam.session.errors import UsageError
@@ -53,7 +53,7 @@ def test_sandbox_is_the_default(bench):
 
 
 @pytest.mark.parametrize("folder", ["base", "state"])
-async def test_write_outside_the_workspace_fails_and_tells_the_way_on(bench, folder):
+async def test_write_outside_the_workspace_fails_and_tells_how_to_leave(bench, folder):
     assert WAY_OUT in await assert_only_the_sandbox_stops(bench, f"echo x >> {getattr(bench, folder)}/f")
     assert (getattr(bench, folder) / "f").read_text() == "x\n"
 
@@ -101,7 +101,7 @@ async def test_files_are_changed_only_where_a_command_could_change_them(bench):
     assert not (await bench.call("Write", path="inside", content="b")).is_error
 
 
-async def test_host_can_add_folders_but_its_state_stays_hidden(bench):
+async def test_worker_can_add_folders_but_dawams_state_stays_hidden(bench):
     for name in ("data", "out"):
         (bench.home / name).mkdir()
         (bench.home / name / "f").write_text(name)
@@ -195,7 +195,7 @@ async def test_programs_that_a_command_leaves_on_path_are_not_run_outside(bench,
 
 
 @pytest.mark.parametrize("folder", ["home", "state"])
-async def test_no_command_is_confined_to_home_or_the_state(bench, folder):
+async def test_home_and_dawams_state_cannot_be_the_workspace(bench, folder):
     bench.workspace = getattr(bench, folder)
     bench.isolate(bench.base)
     assert "cannot be the workspace" in (await bench.bash("touch made")).text
@@ -213,7 +213,7 @@ async def test_network_is_off_unless_allowed(bench):
 async def test_resolver_in_a_hidden_folder_comes_with_the_network(bench, monkeypatch):
     (bench.home / "resolv.conf").write_text("nameserver\n")
     (link := bench.base / "resolv.conf").symlink_to(bench.home / "resolv.conf")
-    monkeypatch.setattr(sandbox, "RESOLVER", link)
+    monkeypatch.setattr(contents, "RESOLVER", link)
     bench.isolate(sandbox_network=True)
     assert (await bench.bash(f"cat {link}")).text == "nameserver\n[exit code 0]"
 
@@ -224,7 +224,7 @@ async def test_command_with_a_terminal_leaves_no_process_behind(bench):
     await bench.until(lambda: not bench.processes())
 
 
-async def test_command_has_no_process_capability_socket_or_open_file_of_the_hosts(bench):
+async def test_command_has_no_process_capability_socket_or_open_file_from_outside(bench):
     await assert_only_the_sandbox_stops(bench, f"kill -0 {os.getpid()}")
     result = await bench.bash(
         "ls -A /run; grep CapEff /proc/self/status; ulimit -Hx; ls /proc/$$/fd; readlink /proc/1/fd/*"
@@ -255,7 +255,7 @@ async def test_link_in_the_sessions_tmp_leads_file_tools_no_further_than_command
     assert (bench.home / "secret").read_text() == "private"
 
 
-async def test_link_where_a_mount_is_to_go_neither_wedges_the_session_nor_leads_out(bench):
+async def test_link_where_a_mount_is_to_go_neither_blocks_the_session_nor_leads_out(bench):
     (bench.home / "data/set").mkdir(parents=True)
     bench.isolate()
     await bench.bash(f"ln -s {bench.base} ~/data")
@@ -310,11 +310,11 @@ async def test_folder_is_deleted_once_it_has_long_been_unused(bench):
     for session, command in {"old": "", "busy": "; sleep 600 &", "new": ""}.items():
         await bench.bash(f"touch /tmp/f{command}", session=session)
     await bench.call("Write", session="written", path="/tmp/f", content="")
-    then = time.time() - (folders.KEPT_DAYS + 1) * 86400
+    then = time.time() - (session_folder.KEPT_DAYS + 1) * 86400
     for session in ("old", "busy", "written"):
         os.utime(bench.state / "operations" / session_key(session) / "sandbox/supervisors", (then, then))
     await bench.until(
-        lambda: folders.delete_unused(bench.state / "operations") or len([*bench.state.glob("*/*/sandbox")]) == 2
+        lambda: session_folder.delete_unused(bench.state / "operations") or len([*bench.state.glob("*/*/sandbox")]) == 2
     )
     assert [(await bench.bash("cat /tmp/f", session=one)).is_error for one in ("old", "busy", "new")] == [1, 0, 0]
 
@@ -332,15 +332,15 @@ async def test_output_file_is_readable_to_its_own_session_alone(bench):
 async def test_cancel_ends_even_a_child_that_left_the_group(bench):
     bench.isolate()
     manager, assignment = bench.manager(), bench.command("setsid sh -c 'echo x > f; exec sleep 600' & sleep 600")
-    watcher = asyncio.create_task(manager.watch(assignment))
+    outcome = asyncio.create_task(manager.watch(assignment))
     await bench.written("f")
     await manager.cancel(assignment)
-    assert (await watcher).state == "cancelled"
+    assert (await outcome).state == "cancelled"
     await bench.until(lambda: not bench.processes())
 
 
 @pytest.mark.parametrize("path", ["link.png", "../home/secret.png", "~/secret.png", "/proc/self/root{home}/secret.png"])
-async def test_view_image_keeps_to_the_bounds(bench, path):
+async def test_view_image_sees_only_what_the_sandbox_shows(bench, path):
     for file in (bench.home / "secret.png", bench.workspace / "own.png"):
         Image.new("RGB", (4, 4)).save(file)
     (bench.workspace / "link.png").symlink_to(bench.home / "secret.png")
@@ -369,16 +369,16 @@ async def test_nested_personal_skill_that_is_a_link_runs_but_a_link_inside_a_ski
 
 
 async def test_personal_skills_load_and_run_but_a_workspace_cannot_link_into_home(bench):
-    shelf, personal = bench.workspace / ".agents/skills", bench.home / ".claude/skills"
-    for folder in (shelf / "own", personal / "personal", bench.home / "dotfiles/linked", bench.home / "secret"):
+    of_workspace, personal = bench.workspace / ".agents/skills", bench.home / ".claude/skills"
+    for folder in (of_workspace / "own", personal / "personal", bench.home / "dotfiles/linked", bench.home / "secret"):
         folder.mkdir(parents=True)
         (folder / "SKILL.md").write_text(SKILL)
         (folder / "run.sh").write_text("echo ran")
     (personal / "linked").symlink_to(bench.home / "dotfiles/linked")
     (personal.parent / ".credentials.json").touch()
-    (shelf / "folder").symlink_to(bench.home / "secret")
-    (shelf / "file").mkdir()
-    for link in (shelf / "file/SKILL.md", bench.workspace / "AGENTS.md"):
+    (of_workspace / "folder").symlink_to(bench.home / "secret")
+    (of_workspace / "file").mkdir()
+    for link in (of_workspace / "file/SKILL.md", bench.workspace / "AGENTS.md"):
         link.symlink_to(bench.home / "secret/SKILL.md")
     assert len(discover_skills(bench.workspace, None)[0]) == 5
     assert SKILL in read_instructions(bench.workspace, None)[0]

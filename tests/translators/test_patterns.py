@@ -5,11 +5,13 @@ import time
 import pytest
 
 from dawam.session.calls.operations import Work
-from dawam.translators.policy.decision import Judge, Source, Use
+from dawam.translators.policy.call import PlannedCall
+from dawam.translators.policy.decision import Judge, Source
 
 
-def use(tool, text, workspace="/home/me/ws"):
-    return Use(tool, True, [Work(type="test", input={"command" if tool == "Bash" else "path": text})], workspace)
+def call(tool, text, workspace="/home/me/ws"):
+    arguments = {"command" if tool == "Bash" else "path": text}
+    return PlannedCall(tool, True, [Work(type="test", input=arguments)], workspace)
 
 
 def judge(approvals, allow=()):
@@ -17,7 +19,7 @@ def judge(approvals, allow=()):
 
 
 def having(verdict, one, tool, texts):
-    return [text for text in texts if one.verdict(use(tool, text)) == verdict]
+    return [text for text in texts if one.verdict(call(tool, text)) == verdict]
 
 
 ASK = {"Bash": "ask"}
@@ -55,7 +57,7 @@ ASK = {"Bash": "ask"}
     ],
 )
 def test_always_covers_only_what_is_like_the_call(tool, approved, runs, asked):
-    after = judge(ASK, judge(ASK).suggestions(use(tool, approved)))
+    after = judge(ASK, judge(ASK).suggestions(call(tool, approved)))
     assert having("allow", after, tool, [approved, *runs, *asked]) == [approved, *runs]
 
 
@@ -63,28 +65,28 @@ def test_always_covers_only_what_is_like_the_call(tool, approved, runs, asked):
     "command", ['make "$(cat f)"', "make $_", "rm ?", "cat f | sh", "cat f | python", "ls | xargs rm", "cd .. && make"]
 )
 def test_always_is_not_offered_for_a_command_that_could_do_something_else_next_time(command):
-    assert judge(ASK).suggestions(use("Bash", command)) == ()
+    assert judge(ASK).suggestions(call("Bash", command)) == ()
 
 
 def test_always_lifts_an_ask_for_the_one_command_in_which_it_was_found():
-    assert judge({"Bash(git push*)": "ask"}).suggestions(use("Bash", "git -C . push")) == ("Bash(git -C . push)",)
+    assert judge({"Bash(git push*)": "ask"}).suggestions(call("Bash", "git -C . push")) == ("Bash(git -C . push)",)
 
 
 @pytest.mark.parametrize(
     ("rule", "verdict"), [("git diff ...", "ask"), ("git diff *", "allow"), ("git diff:*", "allow"), ("git ...", "ask")]
 )
 def test_star_allows_any_arguments_and_three_dots_only_harmless_ones(rule, verdict):
-    assert judge(ASK, [f"Bash({rule})"]).verdict(use("Bash", "git diff --output=f")) == verdict
+    assert judge(ASK, [f"Bash({rule})"]).verdict(call("Bash", "git diff --output=f")) == verdict
 
 
 @pytest.mark.parametrize(("rule", "verdict"), [("src/...", "ask"), ("src/*", "allow")])
 def test_star_allows_hidden_files_and_three_dots_do_not(rule, verdict):
-    assert judge(ASK, [f"Edit({rule})"]).verdict(use("Edit", "src/.env")) == verdict
+    assert judge(ASK, [f"Edit({rule})"]).verdict(call("Edit", "src/.env")) == verdict
 
 
 @pytest.mark.parametrize(("tool", "rule", "text"), [("Bash", "cat ...", "cat /etc/a"), ("Edit", "src/...", "src/.env")])
 def test_three_dots_in_a_denial_stand_for_anything(tool, rule, text):
-    assert judge({f"{tool}({rule})": "deny"}).verdict(use(tool, text)) == "deny"
+    assert judge({f"{tool}({rule})": "deny"}).verdict(call(tool, text)) == "deny"
 
 
 COMMANDS = {
@@ -146,13 +148,16 @@ def test_ask_or_deny_on_a_command_holds_in_disguise_and_spares_ordinary_commands
 
 def test_denial_says_when_the_rule_could_not_tell():
     one = judge({"Bash(git push*)": "deny"})
-    assert ["cannot tell" in one.why_denied(use("Bash", line)) for line in ("git $X", "git -C . push")] == [True, False]
+    assert ["cannot tell" in one.why_denied(call("Bash", line)) for line in ("git $X", "git -C . push")] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("piece", ["sudo -a ", "eval ", "xargs -I a ", "find -exec ", "git -a $X ", "env -S ", "a; "])
 def test_long_chain_of_wrappers_does_not_hold_up_the_workflow(piece):
     started = time.process_time()
-    judge({"Bash(git a b c *)": "deny"}).verdict(use("Bash", piece * (9000 // len(piece))))
+    judge({"Bash(git a b c *)": "deny"}).verdict(call("Bash", piece * (9000 // len(piece))))
     assert time.process_time() - started < 1
 
 
@@ -186,13 +191,13 @@ def test_ask_or_deny_on_a_path_takes_the_widest_of_its_readings(policy, pattern,
     ],
 )
 def test_deny_on_a_path_holds_for_each_tool_that_does_the_same_to_it(rule, tools):
-    one, uses = judge({rule: "deny"}), [use(tool, "a") for tool in ("Read", "Edit", "Write", "ViewImage")]
-    assert [call.tool for call in uses if one.verdict(call) == "deny"] == tools
-    assert [call.tool for call in uses if one.judged_path(call)] == (tools if "(" in rule else [])
+    one, calls = judge({rule: "deny"}), [call(tool, "a") for tool in ("Read", "Edit", "Write", "ViewImage")]
+    assert [each.tool for each in calls if one.verdict(each) == "deny"] == tools
+    assert [each.tool for each in calls if one.judged_path(each)] == (tools if "(" in rule else [])
 
 
 @pytest.mark.parametrize(
     ("pattern", "path"), [("a.py", "src/a.py"), ("/src/**", "src/a"), ("a?", "ab"), ("~/a", "/home/me/a")]
 )
 def test_allow_on_a_path_has_only_its_narrow_reading(pattern, path):
-    assert judge(ASK, [f"Edit({pattern})"]).verdict(use("Edit", path)) == "ask"
+    assert judge(ASK, [f"Edit({pattern})"]).verdict(call("Edit", path)) == "ask"

@@ -1,4 +1,4 @@
-"""What the rules of the host and of the session say of a call."""
+"""What the rules of the worker and of the session say about a call."""
 
 import random
 
@@ -7,7 +7,8 @@ import pytest
 from dawam.session.calls.operations import Work
 from dawam.session.settings.restrictions import both, loosened, strictest
 from dawam.session.settings.rule_checks import impossible_rules, split_rules
-from dawam.translators.policy.decision import Judge, Source, Use
+from dawam.translators.policy.call import PlannedCall
+from dawam.translators.policy.decision import Judge, Source
 
 TOOLS = ("Bash", "Read", "Edit", "Write", "BashInput", "BashOutput", "Cancel")
 
@@ -16,17 +17,17 @@ def rules(ask=(), deny=(), allow=()):
     return {"approvals": dict.fromkeys(ask, "ask") | dict.fromkeys(deny, "deny"), "allow": list(allow)}
 
 
-def use(tool, text="x", *, is_built_in=True):
+def call(tool, text="x", *, is_built_in=True):
     given = {"Bash": {"command": text}, "BashInput": text}.get(tool, {"path": text})
-    return Use(tool, is_built_in, [Work(type="test", input=given)], "/ws")
+    return PlannedCall(tool, is_built_in, [Work(type="test", input=given)], "/ws")
 
 
-def judge(session=None, host=None):
-    return Judge(Source.of(host or {}), session or {})
+def judge(session=None, worker=None):
+    return Judge(Source.of(worker or {}), session or {})
 
 
-def verdicts(session=None, host=None):
-    found = {tool: judge(session, host).verdict(use(tool)) for tool in TOOLS}
+def verdicts(session=None, worker=None):
+    found = {tool: judge(session, worker).verdict(call(tool)) for tool in TOOLS}
     return {tool: verdict for tool, verdict in found.items() if verdict != "allow"}
 
 
@@ -38,7 +39,7 @@ GIT = rules(ask=["Bash"], allow=["Bash(git status*)", "Bash(ls *)"])
     ["git status", "git  status -s $DIR", "ls", "git status && ls -l | ls", "git status $(ls)", "git status 2>&1"],
 )
 def test_command_runs_if_every_part_is_allowed(command):
-    assert judge(GIT).verdict(use("Bash", command)) == judge(host=GIT).verdict(use("Bash", command)) == "allow"
+    assert judge(GIT).verdict(call("Bash", command)) == judge(worker=GIT).verdict(call("Bash", command)) == "allow"
 
 
 @pytest.mark.parametrize(
@@ -49,15 +50,15 @@ def test_command_runs_if_every_part_is_allowed(command):
     ],
 )
 def test_any_other_command_is_asked(command):
-    assert judge(GIT).verdict(use("Bash", command)) == "ask"
+    assert judge(GIT).verdict(call("Bash", command)) == "ask"
 
 
 @pytest.mark.parametrize("policy", ["ask", "deny"])
 def test_ask_or_deny_on_a_command_finds_it_anywhere_and_holds_for_what_cannot_be_read(policy):
     one = judge(rules(**{policy: ["Bash(rm *)"]}))
     held = ["rm", "ls; rm x", "ls $(rm x)", "/bin/rm x", "'rm' x", "A=1 rm x", "sudo -n rm x", "if ls; then rm x; fi"]
-    assert {one.verdict(use("Bash", command)) for command in (*held, "$X x", "ls 'x")} == {policy}
-    assert {one.verdict(use("Bash", command)) for command in ("echo rm x > y", "rmdir x", "X=1")} == {"allow"}
+    assert {one.verdict(call("Bash", command)) for command in (*held, "$X x", "ls 'x")} == {policy}
+    assert {one.verdict(call("Bash", command)) for command in ("echo rm x > y", "rmdir x", "X=1")} == {"allow"}
 
 
 def test_allow_lifts_only_an_ask_of_its_own_source_and_never_a_deny():
@@ -70,16 +71,16 @@ def test_allow_lifts_only_an_ask_of_its_own_source_and_never_a_deny():
 
 def test_allow_does_not_lift_a_narrower_ask():
     one = judge(rules(ask=["Bash(git push*)"], allow=["Bash", "Bash(git *)", "Bash(git push --dry-run)"]))
-    assert [one.verdict(use("Bash", command)) for command in ("git push", "git push --dry-run")] == ["ask", "allow"]
+    assert [one.verdict(call("Bash", command)) for command in ("git push", "git push --dry-run")] == ["ask", "allow"]
 
 
 @pytest.mark.parametrize("rule", ["Bash", "B?sh"])
 def test_rule_for_bash_holds_for_the_tools_that_do_what_a_command_could(rule):
-    assert verdicts(rules(ask=[rule])) == verdicts(host=rules(ask=[rule])) == dict.fromkeys(TOOLS[:5], "ask")
+    assert verdicts(rules(ask=[rule])) == verdicts(worker=rules(ask=[rule])) == dict.fromkeys(TOOLS[:5], "ask")
     assert verdicts(rules(deny=[rule])) == dict.fromkeys(TOOLS[:6], "deny")
 
 
-def test_only_an_ask_or_deny_of_the_same_source_that_names_a_tool_takes_it_out():
+def test_tool_follows_the_rules_for_bash_unless_the_same_source_asks_or_denies_it_by_name():
     assert verdicts(rules(deny=["Bash"], ask=["Read"]))["Read"] == "ask"
     assert verdicts(rules(ask=["Read"]), rules(deny=["Bash"]))["Read"] == "deny"
     assert verdicts(rules(deny=["Bash"], ask=["*", "Read(x)"], allow=["Read"]))["Read"] == "deny"
@@ -87,14 +88,14 @@ def test_only_an_ask_or_deny_of_the_same_source_that_names_a_tool_takes_it_out()
     assert "Read" not in verdicts(rules(ask=["Bash"], allow=["Read"]))
 
 
-def test_hosts_own_tool_is_not_under_the_rules_for_bash_whatever_its_name():
-    assert judge(rules(deny=["Bash"])).verdict(use("Read", is_built_in=False)) == "allow"
+def test_applications_own_tool_is_not_under_the_rules_for_bash_whatever_its_name():
+    assert judge(rules(deny=["Bash"])).verdict(call("Read", is_built_in=False)) == "allow"
 
 
 def test_no_rule_for_bash_allows_typing_and_a_rule_on_commands_holds_for_it():
     assert verdicts(rules(ask=["Bash"], allow=["Bash", "Bash(*)"]))["BashInput"] == "ask"
     one = judge(rules(deny=["Bash(rm *)"]))
-    assert [one.verdict(use("BashInput", text)) for text in ("rm x\n", "y\n", "f(1)\n")] == ["deny", "allow", "ask"]
+    assert [one.verdict(call("BashInput", text)) for text in ("rm x\n", "y\n", "f(1)\n")] == ["deny", "allow", "ask"]
 
 
 def test_path_is_matched_from_the_workspace_with_its_dots_resolved():
@@ -104,8 +105,8 @@ def test_path_is_matched_from_the_workspace_with_its_dots_resolved():
         **dict.fromkeys(["src/../a.py", "srcs/a.py", "/src/a.py", "SRC/a.py"], "ask"),
         **dict.fromkeys(["src/.env", "/etc/A.ENV", "src/x/../gen/a.py", "~/a.py"], "deny"),
     }
-    assert {path: one.verdict(use("Edit", path)) for path in expected} == expected
-    assert one.verdict(use("Write", "src/a.py")) == "ask"
+    assert {path: one.verdict(call("Edit", path)) for path in expected} == expected
+    assert one.verdict(call("Write", "src/a.py")) == "ask"
 
 
 @pytest.mark.parametrize(
@@ -120,16 +121,16 @@ def test_path_is_matched_from_the_workspace_with_its_dots_resolved():
         ("BashInput", "y\n", ()),
     ],
 )
-def test_always_offers_narrow_rules_and_none_against_the_host(tool, text, offered):
-    assert judge(GIT).suggestions(use(tool, text)) == offered
-    assert judge(GIT, rules(ask=["Bash"])).suggestions(use(tool, text)) == ()
+def test_always_offers_narrow_rules_and_none_if_the_worker_asks(tool, text, offered):
+    assert judge(GIT).suggestions(call(tool, text)) == offered
+    assert judge(GIT, rules(ask=["Bash"])).suggestions(call(tool, text)) == ()
 
 
-def test_rules_that_meet_are_never_looser_than_either():
+def test_two_sets_of_rules_combined_are_never_looser_than_either():
     chance = random.Random(1)
     pool = ["*", "B*", *TOOLS[:6], "Bash(git *)", "Bash(git push*)", "Edit(src/*)", "Edit(src/a)"]
-    uses = [*map(use, TOOLS), use("Bash", "git push"), use("Bash", "git log"), use("Edit", "src/a")]
-    uses += [use("BashInput", "git push\n"), use("Read", is_built_in=False)]
+    calls = [*map(call, TOOLS), call("Bash", "git push"), call("Bash", "git log"), call("Edit", "src/a")]
+    calls += [call("BashInput", "git push\n"), call("Read", is_built_in=False)]
 
     def some():
         return rules(*(chance.sample(pool, chance.randint(0, most)) for most in (3, 1, 4)))
@@ -138,7 +139,7 @@ def test_rules_that_meet_are_never_looser_than_either():
         old, new = some(), some()
         met = both(old, new)
         assert not loosened(old, old)
-        for one in uses:
+        for one in calls:
             verdict = judge(met).verdict(one)
             assert strictest(verdict, judge(old).verdict(one), judge(new).verdict(one)) == verdict, (old, new, one)
 

@@ -1,12 +1,18 @@
-"""When the pattern of a rule matches one command of a line."""
+"""Matches a rule's pattern against one command of a line.
+
+For an `allow`, the pattern must match the command's text as it is written, and the whole line must be plain (see
+`shell.py`). For an `ask` or `deny`, it is enough that the pattern may match the command or any command that it starts,
+in any spelling, with options in any place, and whatever bash fills in for variables and globs.
+"""
 
 import re
 import shlex
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 from .common_commands import COMMON, WITH_NO_HARMFUL_OPTION, are_harmless
-from .globs import matches
+from .patterns import matches
 from .shell import ANY_TEXT, Part
 from .wrappers import Words, commands_of, may_take_a_value, program_of
 
@@ -16,55 +22,66 @@ _HARMLESS = " ..."
 
 @dataclass(frozen=True)
 class Command:
+    """One command of a line, as a `Subject`."""
+
     part: Part
-    is_plain: bool
+    line_is_plain: bool
     workspace: str
 
-    def is_surely(self, pattern: str) -> bool:
-        if not (self.is_plain and _matches_text(self.part.text, _with_star(pattern))):
+    def surely_matches(self, pattern: str) -> bool:
+        with_star = _dots_as_star(pattern)
+        if not (self.line_is_plain and _matches_text(self.part.text, with_star)):
             return False
-        if _with_star(pattern) != pattern:
+        if with_star != pattern:
             return self._is_harmless_use_of(pattern.removesuffix(_HARMLESS))
         # The pattern must spell out any assignments, or `ls*` would cover `ls=1 rm x`.
         return pattern.startswith("".join(f"{one} " for one in self.part.assignments))
 
-    def may_be(self, pattern: str) -> bool:
-        pattern = _with_star(pattern)
-        if self._commands is None or any(_matches_text(text, pattern) for text in self._spellings):
+    def may_match(self, pattern: str) -> bool:
+        if self._commands is None:
+            return True  # It starts a program that the line does not name.
+        pattern = _dots_as_star(pattern)
+        if any(_matches_text(text, pattern) for text in self._spellings):
             return True
         return any(_may_match_words(words, pattern) for words in self._commands)
 
-    def is_narrower(self, pattern: str, other: str) -> bool:
-        pattern, other = _with_star(pattern), _with_star(other)
-        return _matches_text(pattern, other) or ("*" not in pattern and self.is_written_out)
+    def is_within(self, allowed: str, asked: str) -> bool:
+        allowed, asked = _dots_as_star(allowed), _dots_as_star(asked)
+        allows_only_this_command = "*" not in allowed and self.is_written_out
+        return _matches_text(allowed, asked) or allows_only_this_command
 
     @cached_property
     def is_written_out(self) -> bool:
-        """Whether the line shows every word of this command, and of those that it starts."""
-        has_all_words = self._commands is not None and not any(ANY_TEXT in "".join(one) for one in self._commands)
-        return has_all_words and not re.search(r"[$`]", "".join(self.part.assignments))
+        """Whether the line shows every word of this command, and of the commands that it starts."""
+        if self._commands is None or any(ANY_TEXT in "".join(words) for words in self._commands):
+            return False
+        return not re.search(r"[$`]", "".join(self.part.assignments))
 
     @property
     def suggestion(self) -> str | None:
-        """The pattern that "always" adds. An exact one must mean the same the next time, and change no other rule."""
+        """A common command with any harmless arguments, or else exactly this command."""
         for common in " ".join(self.part.words[:1]), " ".join(self.part.words[:2]):
             if common in COMMON and self._is_harmless_use_of(common):
                 return common + _HARMLESS
+        may_differ_next_time = not self.is_written_out or self.part.has_input
+        # A change of folder would change what the paths in other allowed commands mean.
         changes_folder = any(program_of(words) in ("cd", "pushd", "popd") for words in self._commands or ())
-        if not self.is_written_out or self.part.has_input or changes_folder or "*" in self.part.text:
+        if may_differ_next_time or changes_folder or "*" in self.part.text:
             return None
         return self.part.text
 
     def _is_harmless_use_of(self, common: str) -> bool:
         name = tuple(common.split())
-        is_that = not self.part.assignments and self.part.words[: len(name)] == name
-        glob = r"[\w./*-]+" if common in WITH_NO_HARMFUL_OPTION else r"[\w.][\w./*-]*"
-        arguments = [
-            # A glob gives files that are not hidden. At the start of a word it may also give what looks like an option.
-            value.replace(ANY_TEXT, "_") if re.fullmatch(glob, written) else value
+        if self.part.assignments or self.part.words[: len(name)] != name:
+            return False
+        # A glob gives only files that are not hidden, so it is judged like an ordinary name. But a glob that begins
+        # with `*` could also give a file whose name looks like an option.
+        safe_glob = r"[\w./*-]+" if common in WITH_NO_HARMFUL_OPTION else r"[\w.][\w./*-]*"
+        values = [
+            value.replace(ANY_TEXT, "_") if re.fullmatch(safe_glob, written) else value
             for written, value in zip(self.part.words, self.part.values, strict=True)
         ]
-        return is_that and are_harmless(common, arguments[len(name) :], self.workspace)
+        return are_harmless(common, values[len(name) :], self.workspace)
 
     @cached_property
     def _commands(self) -> tuple[Words, ...] | None:
@@ -72,52 +89,67 @@ class Command:
 
     @cached_property
     def _spellings(self) -> set[str]:
+        """The command with and without assignments, quotes and its program's folder, and the commands it starts."""
         found = {self.part.text, " ".join(self.part.words), " ".join(self.part.unquoted)}
         for words in self._commands or ():
             found |= {" ".join(words), " ".join([program_of(words), *words[1:]])}
         return found
 
 
-def _with_star(pattern: str) -> str:
+def _dots_as_star(pattern: str) -> str:
+    """`ls ...` becomes `ls *`. The dots are special only after a common command."""
     common = pattern.removesuffix(_HARMLESS)
     return f"{common} *" if common != pattern and common in COMMON else pattern
 
 
 def _matches_text(text: str, pattern: str) -> bool:
-    """An ending ` *` also stands for no arguments. Other harnesses write it `:*`."""
-    others = (pattern[:-2], f"{pattern[:-2]} *") if pattern.endswith((" *", ":*")) else ()
-    return matches(text, pattern, *others)
+    """A final ` *` also matches no arguments at all. Other harnesses write it as `:*`."""
+    if pattern.endswith((" *", ":*")):
+        start = pattern[:-2]
+        return matches(text, pattern, start, f"{start} *")
+    return matches(text, pattern)
 
 
 def _may_match_words(words: Words, pattern: str) -> bool:
-    """The pattern's options may stand anywhere. Its other words come in order, with any options in between."""
+    """The pattern's options may stand anywhere in the command. Its other words must come in order."""
     program, *wanted = _words_of(pattern)
+    arguments = words[1:]
     if not (matches(program_of(words), program.lower()) or matches(words[0], program)):
         return False
-    if not all(any(_may_be_option(word, one) for word in words[1:]) for one in _options(wanted)):
+    if not all(any(_may_be_option(word, option) for word in arguments) for option in _options(wanted)):
         return False
-    operands = [program, *(one for one in wanted if not one.startswith("-"))]
-    operands += ["*"] * wanted[-1].endswith("*") if wanted else []
-    # How many of the operands may have been seen so far.
+    operands = [program, *(word for word in wanted if not word.startswith("-"))]
+    if wanted and wanted[-1].endswith("*"):
+        operands.append("*")
+    return _may_match_operands(arguments, operands)
+
+
+def _may_match_operands(arguments: Words, operands: list[str]) -> bool:
+    """Whether the arguments may match the pattern's operands, of which the first is the program and has matched.
+
+    An argument can often be read in several ways: the `push` of `git -C push` may be an operand or the option's value.
+    So all readings are followed at once. `counts` holds, for each reading, how many operands have matched so far.
+    """
     counts = _past_stars({1}, operands)
-    for before, word in zip(("", *words[1:]), words[1:], strict=False):
-        is_skippable = word.startswith(("-", "+", ANY_TEXT)) or may_take_a_value(before)
+    for before, word in pairwise(("", *arguments)):
+        may_be_option_or_value = word.startswith(("-", "+", ANY_TEXT)) or may_take_a_value(before)
         following = set()
         for count in counts:
-            upcoming = operands[count] if count < len(operands) else None
-            if is_skippable or operands[count - 1].endswith("*") or (upcoming or "").startswith("*"):
+            upcoming = operands[count] if count < len(operands) else ""
+            may_fall_under_star = operands[count - 1].endswith("*") or upcoming.startswith("*")
+            if may_be_option_or_value or may_fall_under_star:
                 following.add(count)
-            # A word that bash fills in may become several.
-            while count < len(operands) and _may_be(word, operands[count]):
-                following.add(count := count + 1)
+            while count < len(operands) and _may_match_word(word, operands[count]):
+                count += 1
+                following.add(count)
                 if ANY_TEXT not in word:
-                    break
+                    break  # Only a word that bash fills in can become several words.
         counts = _past_stars(following, operands)
     return len(operands) in counts
 
 
 def _past_stars(counts: set[int], operands: list[str]) -> set[int]:
-    """A star by itself also stands for no word."""
+    """Add the readings in which an operand that is just `*` matches no word."""
     for count, operand in enumerate(operands):
         if count in counts and operand == "*":
             counts.add(count + 1)
@@ -134,7 +166,7 @@ def _words_of(pattern: str) -> Words:
 
 
 def _options(wanted: list[str]) -> list[str]:
-    """`-rf` is also `-r` and `-f`."""
+    """The options among a pattern's words, with `-rf` split into `-r` and `-f`."""
     options = []
     for word in wanted:
         if letters := re.fullmatch(r"-([a-zA-Z]{2,3})\*?", word):
@@ -145,17 +177,20 @@ def _options(wanted: list[str]) -> list[str]:
 
 
 def _may_be_option(word: str, option: str) -> bool:
+    """Whether a command's word may give a pattern's option, as `-rf` gives `-f` and `--forc` gives `--force`."""
     name, bare = word.partition("=")[0], option.rstrip("*")
     is_among_letters = len(bare) == 2 and bool(re.fullmatch(r"-[a-zA-Z]+", word)) and bare[1] in word[1:]
     is_abbreviated = len(name) > 2 and name.startswith("--") and name == word and bare.startswith(name)
-    return is_among_letters or is_abbreviated or _may_be(word, option) or _may_be(name, option)
+    return is_among_letters or is_abbreviated or _may_match_word(word, option) or _may_match_word(name, option)
 
 
-def _may_be(word: str, pattern: str) -> bool:
+def _may_match_word(word: str, pattern: str) -> bool:
     if ANY_TEXT not in word:
         return matches(word, pattern)
-    # It may match unless what is known of its start or its end says otherwise.
-    (start, *_, end), pieces = word.split(ANY_TEXT), pattern.split("*")
+    # Part of the word is unknown. It may match unless its known start or its known end rules that out.
+    start, *_, end = word.split(ANY_TEXT)
+    pieces = pattern.split("*")
     has_star = len(pieces) > 1
-    starts_so = pieces[0].startswith(start) or (has_star and start.startswith(pieces[0]))
-    return starts_so and (pieces[-1].endswith(end) or (has_star and end.endswith(pieces[-1])))
+    start_fits = pieces[0].startswith(start) or (has_star and start.startswith(pieces[0]))
+    end_fits = pieces[-1].endswith(end) or (has_star and end.endswith(pieces[-1]))
+    return start_fits and end_fits

@@ -1,7 +1,7 @@
-"""The common commands, for which "always" covers other arguments too, and which arguments those are.
+"""The common commands, and which of their arguments are harmless. `Bash(git diff ...)` allows just those arguments.
 
-Only what is known to be harmless is listed. An option that is missing here, or is abbreviated, is asked about. So are a
-variable, and a path that is hidden or outside the workspace.
+"Always" adds such a rule for a common command. Only options that are known to be harmless are listed. An option that is
+missing here or is abbreviated is not harmless. Nor is a variable, or a path that is hidden or outside the workspace.
 """
 
 import re
@@ -30,6 +30,7 @@ _OPTIONS = {
     **dict.fromkeys(("cargo build", "cargo check", "cargo test"), _CARGO),
     **dict.fromkeys(("go build", "go check", "go test"), r"-(v|race|short|cover)|-(run|count)(=.*)?"),
 }
+"""For each command, a regular expression for one harmless option."""
 _WITH_ANY_ARGUMENTS = {"echo", "pwd", "git status"}
 _WITH_NO_ARGUMENTS = {
     f"{runner} {script}" for runner in ("npm", "pnpm", "yarn") for script in ("build", "check", "test")
@@ -40,25 +41,26 @@ COMMON = {*_OPTIONS, *_WITH_ANY_ARGUMENTS, *_WITH_NO_ARGUMENTS}
 
 
 def are_harmless(command: str, arguments: Sequence[str], workspace: str) -> bool:
-    """The arguments are values, as `Part.values` gives them."""
+    """`command` is one of `COMMON`, and the arguments are in the form of `Part.values`."""
     if command not in _OPTIONS:
         return command in _WITH_ANY_ARGUMENTS or not arguments
     if command == "cd" and not any(arguments):
-        return False  # It goes home.
-    return all(
-        bool(re.fullmatch(_OPTIONS[command], word, re.DOTALL)) and ANY_TEXT not in word
-        if word.startswith("-")
-        else _stays_inside(word, workspace)
-        for word in arguments
-    )
+        return False  # With no argument, `cd` goes to the home folder.
+    return all(_is_harmless(command, word, workspace) for word in arguments)
+
+
+def _is_harmless(command: str, word: str, workspace: str) -> bool:
+    if word.startswith("-"):
+        return bool(re.fullmatch(_OPTIONS[command], word, re.DOTALL)) and ANY_TEXT not in word
+    return _stays_inside(word, workspace)
 
 
 def is_hidden(path: str) -> bool:
-    """Whether a name in it begins with a dot, as `..` and `.env` do. `.` and Go's `...` do not count."""
+    """Whether a name in the path begins with a dot, as `..` and `.env` do. `.` and Go's `...` do not count."""
     return any(name.startswith(".") and name not in (".", "...") for name in re.split(r"[/:]", path))
 
 
 def _stays_inside(word: str, workspace: str) -> bool:
     path = f"{word}/".removeprefix(f"{workspace}/")
-    # `@file` is read for more arguments, and a word that begins with `:` makes git look above this folder.
+    # Some programs read more arguments from `@file`, and a word that begins with `:` makes git look above this folder.
     return not (path.startswith(("/", "~", "@", ":")) or ANY_TEXT in path or is_hidden(path))

@@ -1,116 +1,139 @@
-"""Whether a call runs, is held or is refused.
+"""Decides whether a call runs (`allow`), is held for approval (`ask`) or is refused (`deny`).
 
-The sources of rules are the host, the hosts that served the session before, settings files in the workspace, and the
-session. `leaving.py` has the further rules for a call that would run outside the sandbox.
+Rules come from four sources: this worker, the workers that served the session before, settings files in the workspace,
+and the session. These belong to different people, and none of them may undo another's restriction. So the lists are
+never merged. Each `Source` reaches a verdict from its own rules, and the `Judge` takes the strictest.
 
-1. Each source decides alone, and the stricter verdict holds.
-2. A `deny` that holds is final. An `ask` holds unless the same source's `allow` lifts it.
-3. A rule on all of Bash also holds for the built-in tools that do what a command could, unless an `ask` or `deny` of
-   the same source names them. A rule on commands also holds for what is typed into one.
-   A rule on Edit also holds for Write, one on Read for ViewImage, and one on Write's paths for Edit.
-4. An `ask` or `deny` on arguments holds if any part of the call may match, or if the call cannot be read. Typed text
-   that cannot be read is only asked about.
-5. An `allow` on arguments lifts an `ask` only for the parts that surely match. It never lifts a narrower `ask`.
+Within one source:
+
+1. A call that no rule matches runs. A `deny` is final. An `ask` holds unless the source's own `allow` lifts it.
+2. A rule on all of Bash also holds for the built-in tools that do what a command could, unless the source has an `ask`
+   or `deny` with exactly that tool's name. A pattern for Bash also holds for the text that BashInput types.
+3. An `ask` or `deny` on Edit also holds for Write, one on Read for ViewImage, and one on a path of Write for Edit.
+4. An `ask` or `deny` with a pattern holds if any subject of the call may match, or if the call is unreadable. Typed
+   text that is unreadable is only asked about.
+5. An `allow` with a pattern lifts an `ask` only for the subjects that surely match. It never lifts a narrower `ask`.
+
+A call that would run outside the sandbox must pass those rules, and also these:
+
+6. A call leaves the sandbox if it asks to. On a host that has no sandbox, so does every call that needs one.
+7. A call that leaves is refused if the sandbox is strict, and is otherwise held. Rules named `Unsandboxed` apply to it.
+8. Only an `allow` named `Unsandboxed`, of this worker or of the session, lets it run. A glob such as `*` does not.
+9. If the call did not ask to leave, an `allow` with a pattern for its own tool also lets it run, since whoever wrote
+   the pattern knows that there is no sandbox. The setting `sandboxed_only` turns this off for the session's patterns.
+   It says that their author had no right to let anything run outside the sandbox.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from dawam.session.calls.operations import Work
 from dawam.session.settings import restrictions
 from dawam.session.settings.configuration import RuleLists
 from dawam.session.settings.fields import Policy
-from dawam.session.settings.restrictions import BASH, LIKE_BASH, ON_PATHS, CallRules, parse_rule, policy_of, strictest
+from dawam.session.settings.restrictions import (
+    BASH,
+    LIKE_BASH,
+    ON_PATHS,
+    UNSANDBOXED,
+    CallRules,
+    parse_rule,
+    policy_of,
+    strictest,
+)
 from dawam.session.settings.rule_checks import impossible_rules
 
-from . import leaving
-from .patterns import VIEW_IMAGE, Subject, subject_text, subjects
+from .call import TOOLS_WITH_A_PATH, VIEW_IMAGE, PlannedCall
+from .patterns import Subject
 
 _MOST_SUGGESTED = 5
 _LONGEST_SUGGESTED = 200
-_UNDER_THE_NAME_OF = {"Write": "Edit", VIEW_IMAGE: "Read"}
-_UNDER_THE_PATTERNS_OF = _UNDER_THE_NAME_OF | {"Edit": "Write", "BashInput": BASH}
-
-
-@dataclass(frozen=True)
-class Use:
-    """A call, as the rules see it."""
-
-    tool: str
-    is_built_in: bool
-    work: Sequence[Work]
-    workspace: str
-
-    @cached_property
-    def subjects(self) -> list[Subject] | None:
-        return subjects(self.tool, self.work, self.workspace) if self.is_built_in else None
+_INHERITS_RULES_OF = {"Write": "Edit", VIEW_IMAGE: "Read"}
+"""An `ask` or `deny` on all calls of the second tool also holds for the first."""
+_INHERITS_PATTERNS_OF = _INHERITS_RULES_OF | {"Edit": "Write", "BashInput": BASH}
+"""An `ask` or `deny` with a pattern for the second tool also holds for the first."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """The rules of one source. This class applies points 1 to 5."""
+
     rules: Mapping[str, Policy]
+    """The `ask` and `deny` rules. The value `allow` in here lifts nothing."""
     allow: Collection[str] = ()
 
     @classmethod
     def of(cls, session: CallRules) -> "Source":
         return cls(session.get("approvals") or {}, session.get("allow") or ())
 
-    def on_every_call(self, use: Use) -> Policy:
-        own, of_bash = policy_of(use.tool, self.rules), policy_of(BASH, self.rules)
-        if use.is_built_in and use.tool in _UNDER_THE_NAME_OF:
-            own = strictest(own, policy_of(_UNDER_THE_NAME_OF[use.tool], self.rules))
-        if not use.is_built_in or restrictions.names(self.rules, use.tool):
-            return own
-        follows_bash = use.tool in LIKE_BASH or (use.tool == "BashOutput" and of_bash == "deny")
-        return strictest(own, of_bash) if follows_bash else own
+    def on_every_call(self, call: PlannedCall) -> Policy:
+        """The verdict of the rules that have no pattern, before any `allow`."""
+        policy = policy_of(call.tool, self.rules)
+        if not call.is_built_in:
+            return policy
+        if call.tool in _INHERITS_RULES_OF:
+            policy = strictest(policy, policy_of(_INHERITS_RULES_OF[call.tool], self.rules))
+        if restrictions.names(self.rules, call.tool):
+            return policy
+        of_bash = policy_of(BASH, self.rules)
+        follows_bash = call.tool in LIKE_BASH or (call.tool == "BashOutput" and of_bash == "deny")
+        return strictest(policy, of_bash) if follows_bash else policy
 
-    def verdict(self, use: Use) -> Policy:
-        whole = self.on_every_call(use)
-        if whole == "deny":
+    def verdict(self, call: PlannedCall) -> Policy:
+        if self.on_every_call(call) == "deny":
             return "deny"
-        if self.denial(use):
-            # What is typed is often meant for another program than a shell, so a person is to judge it.
-            return "ask" if use.tool == "BashInput" and use.subjects is None else "deny"
-        if not self._asks(use, whole) and not self._patterns(use, "ask"):
+        if self.denying_pattern(call):
+            # Typed text is often meant for another program than a shell, so a person judges what is unreadable.
+            is_unreadable_typing = call.tool == "BashInput" and call.subjects is None
+            return "ask" if is_unreadable_typing else "deny"
+        asks_every_call = self._asks_every_call(call)
+        if not asks_every_call and not self._patterns(call, "ask"):
             return "allow"
-        # A line that only redirects or assigns has no part that could be allowed.
-        if use.subjects is None or (self._asks(use, whole) and not use.subjects):
+        if call.subjects is None:
             return "ask"
-        return "ask" if self.asked_about(use) else "allow"
+        if asks_every_call and not call.subjects:
+            return "ask"  # A line that only redirects or assigns has no command that a pattern could allow.
+        return "ask" if self.asked_subjects(call) else "allow"
 
-    def denial(self, use: Use) -> str | None:
-        """The pattern for which the call is denied."""
-        patterns = self._patterns(use, "deny")
-        held = (one for one in patterns if use.subjects is None or any(part.may_be(one) for part in use.subjects))
-        return next(held, None)
+    def denying_pattern(self, call: PlannedCall) -> str | None:
+        """The first pattern of a `deny` that holds for the call."""
+        for pattern in self._patterns(call, "deny"):
+            if call.subjects is None or any(subject.may_match(pattern) for subject in call.subjects):
+                return pattern
+        return None
 
-    def asked_about(self, use: Use) -> list[Subject]:
-        asks_all, asks = self._asks(use, self.on_every_call(use)), self._patterns(use, "ask")
-        allowed = _patterns_of(self.allow, [use.tool])
+    def asked_subjects(self, call: PlannedCall) -> list[Subject]:
+        """The call's subjects for which an `ask` holds that no `allow` lifts."""
+        asks_every_call = self._asks_every_call(call)
+        ask_patterns = self._patterns(call, "ask")
+        allow_patterns = _patterns_for([call.tool], self.allow)
 
-        def is_asked(part: Subject) -> bool:
-            lifting = [pattern for pattern in allowed if part.is_surely(pattern)]
-            holding = [ask for ask in asks if part.may_be(ask)]
-            has_unlifted = any(not any(part.is_narrower(one, ask) for one in lifting) for ask in holding)
-            return has_unlifted or (asks_all and not lifting)
+        def is_asked(subject: Subject) -> bool:
+            allows = [pattern for pattern in allow_patterns if subject.surely_matches(pattern)]
+            if asks_every_call and not allows:
+                return True
+            asks = [pattern for pattern in ask_patterns if subject.may_match(pattern)]
+            return not all(any(subject.is_within(allow, ask) for allow in allows) for ask in asks)
 
-        return list(filter(is_asked, use.subjects or ()))
+        return list(filter(is_asked, call.subjects or ()))
 
-    def looks_at_arguments(self, use: Use) -> bool:
-        return bool(self._patterns(use, "ask") or self._patterns(use, "deny") or _patterns_of(self.allow, [use.tool]))
+    def has_patterns_for(self, call: PlannedCall) -> bool:
+        return any((self._patterns(call, "ask"), self._patterns(call, "deny"), _patterns_for([call.tool], self.allow)))
 
-    def _asks(self, use: Use, whole: Policy) -> bool:
-        """Whether an `ask` on every call holds, which no `allow` of the whole tool lifts."""
-        return whole == "ask" and not any(fnmatchcase(use.tool, rule) for rule in self.allow)
+    def _asks_every_call(self, call: PlannedCall) -> bool:
+        """Whether an `ask` on the whole tool holds, and no `allow` of the whole tool lifts it."""
+        return self.on_every_call(call) == "ask" and not any(fnmatchcase(call.tool, rule) for rule in self.allow)
 
-    def _patterns(self, use: Use, policy: Policy) -> list[str]:
-        tools = [use.tool, _UNDER_THE_PATTERNS_OF.get(use.tool, use.tool)] if use.is_built_in else [use.tool]
-        return _patterns_of([rule for rule, its in self.rules.items() if its == policy], tools)
+    def _patterns(self, call: PlannedCall, policy: Policy) -> list[str]:
+        """The patterns of the `ask` rules, or of the `deny` rules, that apply to the call's tool."""
+        tools = [call.tool]
+        if call.is_built_in and call.tool in _INHERITS_PATTERNS_OF:
+            tools.append(_INHERITS_PATTERNS_OF[call.tool])
+        return _patterns_for(tools, [rule for rule, its_policy in self.rules.items() if its_policy == policy])
 
 
-def _patterns_of(rules: Iterable[str], tools: Collection[str]) -> list[str]:
+def _patterns_for(tools: Collection[str], rules: Iterable[str]) -> list[str]:
     return [pattern for tool, pattern in map(parse_rule, rules) if pattern and tool in tools]
 
 
@@ -118,79 +141,130 @@ def _patterns_of(rules: Iterable[str], tools: Collection[str]) -> list[str]:
 class Judge:
     """All the sources together."""
 
-    host: Source
+    worker: Source
     session: CallRules
+    """The session's own rules, with those of its workspace and of its earlier workers."""
     given: RuleLists = field(default_factory=RuleLists)
-    """What this host puts in place of the rules of earlier ones."""
+    """The lists that this worker puts in place of those of earlier workers."""
 
     @cached_property
     def _sources(self) -> list[Source]:
-        kept = self.given.replacing(self.session.get("worker_rules")), self.session.get("workspace_rules")
-        others = [Source(lists.policy, lists.allow or ()) for lists in kept if lists]
-        return [self.host, *others, Source.of(self.session)]
+        """This worker comes first, and the session last."""
+        of_earlier_workers = self.given.replacing(self.session.get("worker_rules"))
+        of_workspace = self.session.get("workspace_rules")
+        others = [Source(lists.policy, lists.allow or ()) for lists in (of_earlier_workers, of_workspace) if lists]
+        return [self.worker, *others, Source.of(self.session)]
 
-    def leaves_sandbox(self, use: Use) -> bool:
-        lacks_sandbox = self.session.get("no_sandbox") and leaving.needs_a_sandbox(use.work, use.workspace)
-        return bool(self.session.get("sandbox") and use.is_built_in and (lacks_sandbox or leaving.asks_to(use.work)))
+    def verdict(self, call: PlannedCall) -> Policy:
+        return strictest(self._verdict_on_tool(call), self._verdict_on_leaving(call))
 
-    def _on_leaving(self, use: Use) -> Policy:
-        if not self.leaves_sandbox(use):
-            return "allow"
-        if self.session["sandbox"] is True:
+    def on_every_call(self, call: PlannedCall) -> Policy:
+        """The verdict that holds whatever the arguments are, before any `allow`."""
+        if self._is_left_out(call):
             return "deny"
-        allows = [leaving.as_allow_for(use.tool, source.allow, use.work) for source in self._sources]
-        rules = [leaving.as_rules_for_bash(source.rules, use.work) for source in self._sources]
-        if self.session.get("sandboxed_only"):
-            named = [rule for rule in self._sources[-1].allow if parse_rule(rule)[0] == restrictions.UNSANDBOXED]
-            allows[-1] = leaving.as_allow_for(use.tool, named, use.work)
-        # Not the `allow` of an earlier host, or taking a rule away from a worker would not revoke it.
-        by_default = Source({use.tool: "ask"}, [*allows[0], *allows[-1]])
-        return strictest(*(source.verdict(use) for source in (by_default, *map(Source, rules, allows))))
+        return strictest(*(source.on_every_call(call) for source in self._sources))
 
-    def on_every_call(self, use: Use) -> Policy:
-        """What holds whatever the arguments are, before any `allow`."""
-        return "deny" if self._lacks(use) else strictest(*(source.on_every_call(use) for source in self._sources))
+    def leaves_sandbox(self, call: PlannedCall) -> bool:
+        if not (self.session.get("sandbox") and call.is_built_in):
+            return False
+        host_has_none = bool(self.session.get("no_sandbox"))
+        return call.asks_to_leave_sandbox or (host_has_none and call.needs_sandbox)
 
-    def verdict(self, use: Use) -> Policy:
-        return strictest(self._on_its_tool(use), self._on_leaving(use))
-
-    def _on_its_tool(self, use: Use) -> Policy:
-        return "deny" if self._lacks(use) else strictest(*(source.verdict(use) for source in self._sources))
-
-    def why_denied(self, use: Use) -> str:
-        if self._on_its_tool(use) != "deny":
+    def why_denied(self, call: PlannedCall) -> str:
+        """What the model is told about a call whose verdict is `deny`."""
+        if self._verdict_on_tool(call) != "deny":
             return "this call may not leave the sandbox. Do it inside if you can, or else tell the user what you need."
-        pattern = next(filter(None, (source.denial(use) for source in self._sources)), None)
-        if pattern is None or self.on_every_call(use) == "deny":
-            return f"policy denies the use of {use.tool}."
-        if use.subjects is not None and any(part.is_written_out and part.may_be(pattern) for part in use.subjects):
-            return f"policy denies the use of {use.tool} for `{pattern}`."
-        advice = "Write a shorter, plainer command" if use.tool in (BASH, "BashInput") else "Give the path in full"
-        return f"policy denies the use of {use.tool} for `{pattern}`, and cannot tell whether this is that. {advice}."
+        pattern = next(filter(None, (source.denying_pattern(call) for source in self._sources)), None)
+        if pattern is None or self.on_every_call(call) == "deny":
+            return f"policy denies the use of {call.tool}."
+        if any(subject.is_written_out and subject.may_match(pattern) for subject in call.subjects or ()):
+            return f"policy denies the use of {call.tool} for `{pattern}`."
+        advice = "Write a shorter, plainer command" if call.tool in (BASH, "BashInput") else "Give the path in full"
+        return f"policy denies the use of {call.tool} for `{pattern}`, and cannot tell whether this is that. {advice}."
 
-    def suggestions(self, use: Use) -> tuple[str, ...]:
-        """The rules which, added to the session's `allow`, would let this call run. None, if no such rules are safe."""
+    def suggestions(self, call: PlannedCall) -> tuple[str, ...]:
+        """The rules that "always" would add to the session's `allow`. Empty if no safe rules would let the call run."""
         own = Source.of(self.session)
-        if use.is_built_in and use.tool == "BashInput":
-            return ()  # Its name would allow any command to be typed into a shell.
-        if use.is_built_in and use.tool in (BASH, *ON_PATHS):
-            rules = tuple(dict.fromkeys(f"{use.tool}({part.suggestion or ''})" for part in own.asked_about(use)))
+        if call.is_built_in and call.tool == "BashInput":
+            return ()  # To allow the tool would allow any command to be typed into a shell.
+        if call.is_built_in and call.tool in (BASH, *ON_PATHS):
+            # A subject with no suggestion gives empty brackets, which `impossible_rules` refuses below.
+            patterns = (subject.suggestion or "" for subject in own.asked_subjects(call))
+            rules = tuple(dict.fromkeys(f"{call.tool}({pattern})" for pattern in patterns))
         else:
-            rules = (use.tool,)
-        if self._on_leaving(use) == "ask":
-            rules = (*rules, exact) if (exact := leaving.exact_rule(use.work)) else ()
+            rules = (call.tool,)
+        if self._verdict_on_leaving(call) == "ask":
+            if (exact := _exact_unsandboxed_rule(call)) is None:
+                return ()
+            rules = (*rules, exact)
         is_legible = all(len(rule) <= _LONGEST_SUGGESTED and rule.isprintable() for rule in rules)
         if len(rules) > _MOST_SUGGESTED or not is_legible or impossible_rules(rules):
             return ()
-        supposed = Judge(self.host, self.session | {"allow": [*own.allow, *rules]}, self.given)
-        return rules if supposed.verdict(use) == "allow" else ()
+        # The rules are of no use if the call would still be held, as it is if another source asks.
+        with_rules = Judge(self.worker, self.session | {"allow": [*own.allow, *rules]}, self.given)
+        return rules if with_rules.verdict(call) == "allow" else ()
 
-    def judged_path(self, use: Use) -> str | None:
-        """The call's path, if some rule goes by its spelling."""
-        has_rules = any(source.looks_at_arguments(use) for source in self._sources)
-        has_path = use.is_built_in and use.tool in (*ON_PATHS, VIEW_IMAGE)
-        return subject_text(use.tool, use.work) if has_path and has_rules else None
+    def judged_path(self, call: PlannedCall) -> str | None:
+        """The call's path, if any pattern applies to it. The host must then check that no link leads it elsewhere."""
+        if call.tool in TOOLS_WITH_A_PATH and any(source.has_patterns_for(call) for source in self._sources):
+            return call.text
+        return None
 
-    def _lacks(self, use: Use) -> bool:
+    def _is_left_out(self, call: PlannedCall) -> bool:
+        """Whether the session's setting `tools` leaves out the call's tool."""
         tools = self.session.get("tools")
-        return tools is not None and use.tool not in tools
+        return tools is not None and call.tool not in tools
+
+    def _verdict_on_tool(self, call: PlannedCall) -> Policy:
+        if self._is_left_out(call):
+            return "deny"
+        return strictest(*(source.verdict(call) for source in self._sources))
+
+    def _verdict_on_leaving(self, call: PlannedCall) -> Policy:
+        """Points 6 to 9. Rules named `Unsandboxed` are rewritten as ordinary rules, so that `Source` can apply them."""
+        if not self.leaves_sandbox(call):
+            return "allow"
+        if self.session["sandbox"] is True:
+            return "deny"
+        *others, of_session = self._sources
+        if self.session.get("sandboxed_only"):
+            unsandboxed_rules = [rule for rule in of_session.allow if parse_rule(rule)[0] == UNSANDBOXED]
+            of_session = Source(of_session.rules, unsandboxed_rules)
+        sources = [_source_for_leaving(source, call) for source in (*others, of_session)]
+        # Only this worker and the session can lift the default. If an earlier worker's `allow` could, then taking a
+        # rule away from a worker would not revoke it.
+        default = Source({call.tool: "ask"}, [*sources[0].allow, *sources[-1].allow])
+        return strictest(*(source.verdict(call) for source in (default, *sources)))
+
+
+# Rules named `Unsandboxed`
+
+
+def _source_for_leaving(source: Source, call: PlannedCall) -> Source:
+    """What one source says about leaving the sandbox, written as rules for Bash or for the call's own tool."""
+    # A `deny` comes last, so that it wins if two rules are rewritten to the same text.
+    ordered = sorted(source.rules.items(), key=lambda entry: entry[1] == "deny")
+    rules = {rewritten: policy for rule, policy in ordered for rewritten in _rewrite_unsandboxed(rule, BASH, call)}
+    allow = [rewritten for rule in source.allow for rewritten in _rewrite_unsandboxed(rule, call.tool, call)]
+    if not call.asks_to_leave_sandbox:
+        allow += [rule for rule in source.allow if parse_rule(rule)[1]]  # Point 9: any rule that has a pattern.
+    return Source(rules, allow)
+
+
+def _rewrite_unsandboxed(rule: str, tool: str, call: PlannedCall) -> list[str]:
+    """`Unsandboxed` becomes a rule on all of `tool`, and `Unsandboxed(X)` becomes `Bash(X)`. Others are dropped."""
+    name, pattern = parse_rule(rule)
+    if name != UNSANDBOXED:
+        return []
+    if not pattern:
+        return [tool]
+    if rule == _exact_unsandboxed_rule(call):
+        # This pattern is the call's whole line, so it holds even if the line has several commands or is not plain.
+        return [tool, f"{BASH}({pattern})"]
+    return [f"{BASH}({pattern})"]
+
+
+def _exact_unsandboxed_rule(call: PlannedCall) -> str | None:
+    """The rule that names this one line and no other. A line with a `*` has none, since that would be a wildcard."""
+    line = call.command_line
+    return f"{UNSANDBOXED}({line})" if line and "*" not in line else None

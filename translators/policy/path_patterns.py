@@ -1,4 +1,9 @@
-"""When the pattern of a rule matches a file."""
+"""Matches a rule's pattern against the path of a file.
+
+For an `allow`, a pattern has one meaning: it starts at the workspace or the root, and only `*` is special. An `ask` or
+`deny` may have been written for `.gitignore` or for Claude Code, which read patterns in other ways. It holds under any
+of those readings, and ignores case.
+"""
 
 import posixpath
 import re
@@ -9,58 +14,66 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from .common_commands import is_hidden
-from .globs import matches, stars_only
+from .patterns import matches, stars_only
 
 _MOST_ALTERNATIVES = 64
 _VISIBLE = "/..."
-"""After a folder, this stands for all that is in it and is not hidden."""
+"""After a folder, this stands for all the files under it that are not hidden."""
 
 
 @dataclass(frozen=True)
 class File:
+    """The file of a call, as a `Subject`."""
+
     path: str
-    """Absolute, with no `.` or `..`. The host sees to it that it has no link either."""
+    """Absolute, with no `.` or `..`. The host checks that it has no link either: see `Judge.judged_path`."""
     workspace: str
     is_written_out = True
 
-    def is_surely(self, pattern: str) -> bool:
-        # A star in the workspace's own name is no pattern.
+    def surely_matches(self, pattern: str) -> bool:
+        # Replace the stars in real names, so that a star in the workspace's name does not act as a wildcard.
         path, workspace = self.path.replace("*", "\0"), self.workspace.replace("*", "\0")
         for form in pattern, pattern.replace("**/", ""):
             whole = absolute(form, workspace)
             if whole.endswith(_VISIBLE):
                 folder = whole.removesuffix("...")
                 return path.startswith(folder) and not is_hidden(path.removeprefix(folder))
-            # "Always" on a folder that the model gave as a file must not open all that is in it.
+            # Outside the workspace, a bare path covers only itself. Otherwise "always" on `Read /etc` would allow all
+            # the files in /etc.
             may_be_a_folder = "*" in whole or form.endswith("/") or _inside(whole, workspace) is not None
             if matches(path, whole) or (may_be_a_folder and matches(path, posixpath.join(whole, "*"))):
                 return True
         return False
 
-    def may_be(self, pattern: str) -> bool:
+    def may_match(self, pattern: str) -> bool:
         path, workspace = _folded(self.path), _folded(self.workspace)
         inside = _inside(path, workspace)
         from_root, from_workspace, at_any_depth = _readings(pattern.removesuffix(_VISIBLE) or "/", workspace)
         return (
             _is_under(path, from_root)
             or (inside is not None and _is_under(inside, from_workspace))
-            # The folders above the workspace do not count, or `build` could stand for all of it.
+            # The folders above the workspace do not count, or `build` would match every file of /build/project.
             or _is_under(path if inside is None else inside, at_any_depth)
         )
 
-    def is_narrower(self, pattern: str, other: str) -> bool:
-        return File(absolute(pattern, self.workspace), self.workspace).may_be(other)
+    def is_within(self, allowed: str, asked: str) -> bool:
+        return File(absolute(allowed, self.workspace), self.workspace).may_match(asked)
 
     @property
     def suggestion(self) -> str | None:
-        """The file's folder, unless that is the whole workspace, is hidden or lies outside it."""
+        """The file's folder. It is just the file if that is hidden, or lies outside the workspace or at its top."""
         inside = _inside(self.path, self.workspace)
-        if "*" in self.path or self.path.endswith(_VISIBLE) or "/" in (inside, self.path):
+        would_be_a_wildcard = "*" in self.path or self.path.endswith(_VISIBLE)
+        is_workspace_or_root = inside == "/" or self.path == "/"
+        if would_be_a_wildcard or is_workspace_or_root:
             return None
         if inside is None:
             return self.path
-        folder = posixpath.dirname(inside[1:])
-        return folder + _VISIBLE if folder and not is_hidden(inside) else inside[1:]
+        relative = inside[1:]
+        folder = posixpath.dirname(relative)
+        if folder and not is_hidden(inside):
+            return folder + _VISIBLE
+        return relative
 
 
 def absolute(path: str, workspace: str) -> str:
@@ -70,11 +83,13 @@ def absolute(path: str, workspace: str) -> str:
 def _inside(path: str, workspace: str) -> str | None:
     """The path as if the workspace were the root. None if it lies outside."""
     top = workspace.rstrip("/")
-    return path.removeprefix(top) or "/" if f"{path}/".startswith(f"{top}/") else None
+    if not f"{path}/".startswith(f"{top}/"):
+        return None
+    return path.removeprefix(top) or "/"
 
 
 def _folded(text: str) -> str:
-    """Some file systems ignore case, and how an accent is encoded."""
+    """Normalize case and the encoding of accents, since some file systems ignore both."""
     return unicodedata.normalize("NFC", text.casefold())
 
 
@@ -86,24 +101,26 @@ def _readings(pattern: str, workspace: str) -> tuple[list[str], list[str], list[
     at_any_depth: list[str] = []
     for glob in _globs(_folded(pattern)):
         if glob.startswith("~"):
-            # Only the host knows where home is, so any folder may be.
+            # Only the host knows where home is, so any folder may be home.
             from_root.append(absolute(glob.partition("/")[2], "/**"))
         elif glob.startswith("/"):
             from_root.append(absolute(glob, "/"))
-            from_workspace += [] if glob.startswith("//") else [absolute(glob, "/")]
+            if not glob.startswith("//"):
+                from_workspace.append(absolute(glob, "/"))
         elif posixpath.normpath(glob).partition("/")[0] in (".", ".."):
             from_root.append(absolute(glob, stars_only(workspace).replace("*", "[*]")))
         else:
             at_any_depth.append(absolute(glob, "/**"))
-            from_root += [absolute(glob, "/")] if glob.startswith("*") else []
+            if glob.startswith("*"):
+                from_root.append(absolute(glob, "/"))
     return from_root, from_workspace, at_any_depth
 
 
 def _globs(pattern: str) -> Iterator[str]:
-    """`?`, `[ab]`, `{a,b}` and a backslash are read both as themselves and as a shell would."""
+    """The pattern as globs for `fnmatch`. `?`, `[ab]`, `{a,b}` and escapes are read both literally and as in a shell."""
     yield stars_only(pattern)
     pending = [re.sub(r"\\(.)", r"[\1]", pattern.replace("[^", "[!")).replace("[!]", "!")]
-    for glob in pending:  # It grows on the way.
+    for glob in pending:  # The loop appends to this list.
         choice = re.search(r"\{([^{}]*,[^{}]*)\}", glob)
         if choice is None:
             yield glob
@@ -114,7 +131,11 @@ def _globs(pattern: str) -> Iterator[str]:
 
 
 def _is_under(path: str, globs: list[str]) -> bool:
-    """Whether a glob matches the path or a folder above it. With the slashes doubled, `/**/` can match a single one."""
+    """Whether a glob matches the path or a folder above it.
+
+    `a/**/b` must match `a/b`, which has only one slash. So each slash is doubled on both sides, and `/**/` becomes a
+    `/*/` whose two slashes can match one doubled slash.
+    """
     doubled = f"{path}/".replace("/", "//")
     return any(fnmatchcase(doubled, _doubled(glob)) for glob in globs)
 

@@ -1,44 +1,44 @@
-"""What a rule on arguments looks at: the commands of a line, or a file.
+"""What patterns for commands and for paths have in common.
 
-A pattern that allows is read narrowly (`is_surely`), and one that asks or denies broadly (`may_be`), so that any doubt
-goes against the call.
+The pattern is the part of a rule in brackets, such as the `git push*` of `Bash(git push*)`. It is matched against each
+subject of a call: each command of a line, or the file of a file tool. The text of a call cannot always show what the
+call will do, so there are two tests. An `allow` must surely match, and an `ask` or `deny` holds if it may match. Any
+doubt therefore goes against the call.
 """
 
-from collections.abc import Sequence
-
-from dawam.session.calls.operations import Work
-from dawam.session.settings.restrictions import BASH, LIKE_BASH, ON_PATHS
-
-from .command_patterns import Command
-from .path_patterns import File, absolute
-from .shell import read_line
-
-VIEW_IMAGE = "ViewImage"
-_WITH_A_PATH = (*ON_PATHS, VIEW_IMAGE)
-_LONGEST_PATH = 4096
-
-Subject = Command | File
+import fnmatch
+import re
+from typing import Protocol
 
 
-def subject_text(tool: str, work: Sequence[Work]) -> str | None:
-    """The command, typed text or path of a built-in tool's call."""
-    value = work[0].input if tool in (BASH, VIEW_IMAGE, *LIKE_BASH) and len(work) == 1 else None
-    if isinstance(value, dict):
-        value = value.get("path" if tool in _WITH_A_PATH else "command")
-    return value if isinstance(value, str) else None
+class Subject(Protocol):
+    """One command or one file."""
+
+    def surely_matches(self, pattern: str) -> bool:
+        """The narrow test, for an `allow`."""
+
+    def may_match(self, pattern: str) -> bool:
+        """The broad test, for an `ask` or `deny`."""
+
+    def is_within(self, allowed: str, asked: str) -> bool:
+        """Whether an `allow` pattern that matches this subject is no wider than an `ask` pattern, and so lifts it."""
+
+    @property
+    def is_written_out(self) -> bool:
+        """Whether the call's text shows all of this subject, with nothing to be filled in when it runs."""
+
+    @property
+    def suggestion(self) -> str | None:
+        """The pattern that "always" adds for this subject, or None if no pattern would be safe."""
 
 
-def subjects(tool: str, work: Sequence[Work], workspace: str) -> list[Subject] | None:
-    """The commands or the file of a built-in tool's call. None if they cannot be told.
+def matches(text: str, *patterns: str) -> bool:
+    """Whether any of the patterns matches the whole text. Only `*` is special."""
+    return any(fnmatch.fnmatchcase(text, stars_only(pattern)) for pattern in patterns)
 
-    They are taken from its work, which is what would run, and which the state keeps however long it is.
-    """
-    text = subject_text(tool, work)
-    if text is None:
-        return None
-    if tool in _WITH_A_PATH:
-        # Only the host knows where `~` is.
-        is_known = not text.startswith("~") and len(text) <= _LONGEST_PATH
-        return [File(absolute(text, workspace), workspace)] if is_known else None
-    line = read_line(text)
-    return None if line is None else [Command(part, line.is_plain, workspace) for part in line.parts]
+
+def stars_only(pattern: str) -> str:
+    """Escape `?` and `[`, which `fnmatch` would otherwise treat as special too."""
+    if "?" not in pattern and "[" not in pattern:
+        return pattern
+    return re.sub(r"[?\[]", r"[\g<0>]", pattern)

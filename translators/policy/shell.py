@@ -1,9 +1,17 @@
-"""Reading a command line into its parts, for the rules that look at one.
+"""Reads a command line into its simple commands, which are called its parts.
 
-The parser, tree-sitter-bash, was made for editors, and here and there reads a line otherwise than bash does. So its
-tree is not taken on trust. Each stretch of the text must be what its place in the tree says that it is, or else the
-line is unreadable. A line that is readable is also plain if it has only the few constructs listed here, and only a
-plain one can be allowed. `tests/translators/test_shell.py` checks both against bash.
+Each line falls into one of three classes:
+
+- Unreadable: we cannot tell which programs it runs, as with `$CMD x`. Every pattern of an `ask` or `deny` holds for it.
+- Readable: we know all its commands, but it may do more than run them, as `ls > x` does. An `ask` or `deny` is matched
+  against its commands, but no pattern can allow it.
+- Plain: it is readable, and uses only the few constructs that are listed here. Only a plain line can be allowed by a
+  pattern.
+
+The parser, tree-sitter-bash, was made for editors, and in places reads a line differently from bash. Any such place
+could hide a command, so its tree is not taken on trust. The text of each node, and the text between nodes, must be what
+the tree says that it is, or else the line is unreadable. `tests/translators/test_shell.py` checks random lines against
+bash itself. The parser runs in workflow code, so its work is limited by counts and never by a clock.
 """
 
 import re
@@ -17,7 +25,7 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 ANY_TEXT = "\0"
-"""In a word's value, a stretch that is only known once the line runs. No command can hold this character."""
+"""In a word's value, this marks text that is known only when the line runs. No real command can hold a NUL."""
 ANY_WORDS = "\0\0"
 """The value of a word that may become any number of words, such as `$X` with no quotes."""
 
@@ -25,7 +33,7 @@ _LONGEST = 10_000
 _MOST_PARTS = 100
 _CHUNK = 64
 _MOST_CHUNKS = 4000
-"""Some broken lines have the parser read the same text again and again. This bounds its time, with no clock."""
+"""Some broken lines make the parser read the same text again and again. Counting its reads bounds its time."""
 _MOST_PIPES = 600
 """The parser's time grows with the square of a pipeline's length."""
 _HEREDOC_ROOM = 900
@@ -64,11 +72,11 @@ class Part:
 
     assignments: tuple[str, ...]
     words: tuple[str, ...]
-    """As they are written."""
+    """The program and its arguments, as they are written."""
     values: tuple[str, ...]
     """The words as the program gets them, with `ANY_TEXT` and `ANY_WORDS` for what bash fills in."""
     has_input: bool
-    """Whether a pipe or a redirection may feed it."""
+    """Whether a pipe or a redirection may feed its standard input."""
 
     @cached_property
     def text(self) -> str:
@@ -83,12 +91,13 @@ class Part:
 class Line:
     parts: tuple[Part, ...]
     is_plain: bool
-    """Whether it does nothing but run its parts, with the words that they show and the values of variables."""
+    """Whether the line does nothing but run its parts, with the words that they show and the values of variables."""
 
 
 @lru_cache(maxsize=512)
 def _read(command: str) -> Line | None:
-    # To bash these are all parts of a word. The parser takes some for spaces, and crashes on others.
+    # To bash, control characters and all that are not ASCII belong to a word. The parser takes some of them for spaces,
+    # and crashes on others, so it is given a `%` for each. This also keeps its byte offsets valid in `command`.
     text = re.sub(r"[^\t\n -~]", "%", command)
     root = _parse(text)
     if root is None:
@@ -105,18 +114,21 @@ def _read(command: str) -> Line | None:
     if not all(_PROGRAM.fullmatch(program) and program not in _KEYWORDS for program in programs):
         return None
     has_controls = bool(re.search(r"[\0-\x08\x0b-\x1f\x7f]", command))
-    return Line(tuple(parts), bool(parts) and not has_controls and all(_is_plain(node, text) for node in nodes))
+    is_plain = bool(parts) and not has_controls and all(_is_plain(node, text) for node in nodes)
+    return Line(tuple(parts), is_plain)
 
 
 def read_line(command: str) -> Line | None:
-    """None if it cannot be told which programs the command runs."""
+    """The line's parts, or None if it is unreadable."""
     return _read(command) if len(command) <= _LONGEST else None
 
 
 def _parse(text: str) -> Node | None:
     if text.count("|") > _MOST_PIPES:
         return None
-    if sum(len(rest) + 8 for rest in re.findall(r"<(?=<((?:\\\n|.)*))", text)) > _HEREDOC_ROOM:
+    # A heredoc's delimiter is at most the rest of its line.
+    delimiters = re.findall(r"<(?=<((?:\\\n|.)*))", text)
+    if sum(len(delimiter) + 8 for delimiter in delimiters) > _HEREDOC_ROOM:
         return None
     source, reads = text.encode(), count()
 
@@ -124,11 +136,12 @@ def _parse(text: str) -> Node | None:
         return source[offset : offset + _CHUNK] if next(reads) < _MOST_CHUNKS else b""
 
     root = Parser(_BASH).parse(chunk).root_node
-    return None if root.has_error or next(reads) > _MOST_CHUNKS else root
+    was_cut_short = next(reads) > _MOST_CHUNKS
+    return None if root.has_error or was_cut_short else root
 
 
 def _walk(root: Node, leaves: set[str] | None = None) -> Iterator[Node]:
-    """In the order of the text, and without recursion, since a line can be nested deeply."""
+    """The nodes in text order, but none inside a type in `leaves`. A line can be nested too deeply for recursion."""
     stack = [root]
     while stack:
         yield (node := stack.pop())
@@ -154,7 +167,7 @@ def _words(command: Node) -> list[Node]:
 
 
 def _start_of_input(nodes: list[Node]) -> int:
-    """The place in the line from which on a command may be fed by a pipe or a redirection."""
+    """The offset in the line at or after which a command may be fed by a pipe or a redirection."""
     if any(node.type in ("<", "<<", "<<-", "<<<", "<&", "function_definition") for node in nodes):
         return 0
     return next((node.start_byte for node in nodes if node.type in ("|", "|&", ">(")), _LONGEST)
@@ -171,9 +184,11 @@ def _part(node: Node, command: str, *, has_input: bool) -> Part:
 
 
 def _value(word: Node, command: str) -> str:
+    """The word as its program gets it: with no quotes, and with marks for what bash fills in."""
     if word.type == "process_substitution":
         return f"/dev/fd/{ANY_TEXT}"
-    value, bare = "", ""
+    value = ""
+    bare = ""  # The text that is outside any quotes.
     for piece in _PIECE.finditer(_without(_EXPANSIONS, word, command)):
         if piece.lastgroup == "double":
             value += re.sub(r"""\\([$`"\\])|\$[\w{(\[@*#?!$-].*""", lambda one: one[1] or ANY_TEXT, piece["double"])
@@ -184,7 +199,8 @@ def _value(word: Node, command: str) -> str:
             bare += piece[0]
     has_braces = "}" in bare and re.search(r",|\.\.", bare.partition("{")[2])
     has_a_list = ANY_TEXT in value and re.search(r"\$@|\$\{[^}]*@", _source(word, command))
-    if has_braces or has_a_list or re.search(r"[\0$`]", bare):
+    has_unquoted_expansion = re.search(r"[\0$`]", bare)
+    if has_braces or has_a_list or has_unquoted_expansion:
         return ANY_WORDS
     return re.sub(f"{ANY_TEXT}+", ANY_TEXT, value)
 
@@ -199,10 +215,11 @@ def _without(types: set[str], word: Node, text: str) -> str:
     return "\0".join([*pieces, text[start : word.end_byte]])
 
 
-# What is readable
+# Whether a line is readable
 
 
 def _agrees_with_bash(node: Node, text: str) -> bool:
+    """Whether bash would surely read this node as the parser has. Most cases are known differences between them."""
     source, before = _source(node, text), text[node.start_byte - 1 : node.start_byte]
     match node.type:
         case "comment":
@@ -210,29 +227,30 @@ def _agrees_with_bash(node: Node, text: str) -> bool:
         case "negated_command" if source[1:2] not in (" ", "\t"):
             return False  # To bash, this `!` is the first letter of a word.
         case "simple_expansion" if re.search(r"\s", source.lstrip()):
-            return False  # To bash, a `$` before a space is just that sign.
+            return False  # To bash, a `$` before a space is a literal dollar sign.
         case "raw_string":
             return True
         case "ansi_c_string":
-            # Its escapes could spell any word.
+            # The escapes of `$'...'` could spell any word.
             return node.parent is not None and node.parent.type == "variable_assignment"
         case "heredoc_redirect":
             return _is_sound_heredoc(node, text)
         case "heredoc_body" | "heredoc_content" | "heredoc_start" | "heredoc_end":
             return True
         case "file_redirect" if len(node.children_by_field_name("destination")) > 1:
-            return False  # The further words are arguments of the command.
+            return False  # To bash, the words after the first are arguments of the command.
         case "expansion" if "@P" in source:
-            return False
+            return False  # `${X@P}` expands the value as a prompt, which can run commands.
         case "command_substitution" if source.lstrip("$ \t").startswith("`") and re.search(r"[`\\#]", source[1:-1]):
-            return False  # Bash finds the end of this form first, and reads what is inside a second time.
+            return False  # Bash first finds the closing backquote, and then parses the text inside a second time.
         case "string":
             return "\\\n" not in source
         case "word" if re.search(r"""[\s'";&|<>()]""", re.sub(r"\\.", "", source)):
             is_in_expansion = node.parent is not None and "expansion" in (node.parent.type, _grandparent(node))
             return is_in_expansion and not re.search(r"""[`'"(]""", source)
     if not node.children:
-        return not (node.is_named and re.search(r"`|\$\(", re.sub(r"\\.", "", source)))
+        hides_a_substitution = node.is_named and re.search(r"`|\$\(", re.sub(r"\\.", "", source))
+        return not hides_a_substitution
     return all(_is_sound_gap(node, gap, is_inner=is_inner) for gap, is_inner in _gaps(node, text))
 
 
@@ -251,19 +269,24 @@ def _gaps(node: Node, text: str) -> Iterator[tuple[str, bool]]:
 
 
 def _is_sound_gap(node: Node, gap: str, *, is_inner: bool) -> bool:
+    """Whether the text between two nodes is only the white space that bash would expect there."""
     blanks = gap.replace("\\\n", "")
     if node.type in ("concatenation", "variable_assignment"):
         return not gap
     if gap and not blanks:
         return False  # A line continuation with no space around it joins two words.
     if node.type in _ON_ONE_LINE or node.type in _REDIRECTS:
-        must_part_words = is_inner and node.type == "command"
-        return not blanks.strip(" \t") and bool(blanks or not must_part_words)
+        if is_inner and node.type == "command" and not blanks:
+            return False  # To bash, two words with no space between them are one.
+        return not blanks.strip(" \t")
     return not blanks.strip(" \t\n")
 
 
 def _is_sound_heredoc(node: Node, text: str) -> bool:
-    """The parser also ends one at a line that only begins with the delimiter, and misses commands in its body."""
+    """Whether the heredoc ends where bash would end it, and its body runs no command.
+
+    The parser also ends a heredoc at a line that merely begins with the delimiter, and it misses commands in the body.
+    """
     head, _, rest = _source(node, text).partition("\n")
     opening = re.match(r"""\d?<<(-?) *(['"]?)(\w+)\2(?=[ \t]|$)""", head)
     body = next((child for child in node.children if child.type in ("heredoc_body", "heredoc_end")), None)
@@ -275,19 +298,19 @@ def _is_sound_heredoc(node: Node, text: str) -> bool:
         return False
     lines = [line.lstrip("\t") if strips_tabs else line for line in rest.split("\n")]
     ends_there = lines[-1] == delimiter and delimiter not in lines[:-1] and text[node.end_byte :][:1] in ("", "\n")
-    return ends_there and bool(is_quoted or not re.search(r"`|\$\(|\$\[|@P|\\\n", rest))
+    may_run_a_command = not is_quoted and re.search(r"`|\$\(|\$\[|@P|\\\n", rest)
+    return ends_there and not may_run_a_command
 
 
-# What is plain
+# Whether a line is plain
 
 
 def _is_plain(node: Node, text: str) -> bool:
     if node.type == "command":
-        return all(_is_plain_word(word, text) for word in _words(node)) and not any(
-            child.type in _REDIRECTS - {"file_redirect"} for child in node.children
-        )
+        has_inline_input = any(child.type in _REDIRECTS - {"file_redirect"} for child in node.children)
+        return not has_inline_input and all(_is_plain_word(word, text) for word in _words(node))
     if node.type == "file_redirect":
-        # Right behind a word, it may take that word for the name of a variable to set.
+        # If a redirection touches the word before it, as in `{X}>/dev/null`, bash may set a variable of that name.
         stands_apart = text[node.start_byte - 1 : node.start_byte] in (" ", "\t")
         return stands_apart and bool(_HARMLESS_REDIRECT.fullmatch(_source(node, text)))
     if node.type == "comment":
@@ -297,7 +320,7 @@ def _is_plain(node: Node, text: str) -> bool:
         return not is_arithmetic and all(
             child.type in (_PLAIN_STATEMENTS if child.is_named else _PLAIN_TOKENS) for child in node.children
         )
-    return True  # The node above it decides.
+    return True  # Any other node is judged as a part of the node above it.
 
 
 def _is_plain_word(word: Node, text: str) -> bool:
