@@ -1,6 +1,5 @@
-"""Serving a session from this machine. Nothing here prints, reads a terminal or knows of flags.
+"""Working with sessions from this machine, for any front end. Nothing here prints or reads a terminal.
 
-A front end calls `target.find_target`, `Target.prepare` and `Target.send_first`. Then it either serves the session
-itself, with `foreground.Foreground`, or leaves that to a process that outlives it, with `background.keep_served`.
-`approval_card` says what front ends show of a held call.
+A front end that follows a session calls `target.find_target` and `Target.prepare`, and does all else through
+`attached.AttachedSession`. A command that does one thing and ends uses `Client`, or else a function of `actions/`.
 """

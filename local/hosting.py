@@ -1,6 +1,7 @@
 """The hosting record: how this machine last served a session, so that a resume keeps its tools and its sandbox."""
 
 from collections.abc import Iterator
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -11,10 +12,10 @@ from dawam.config import Config
 from dawam.session.errors import UsageError
 from dawam.session.record import Versioned, explain
 from dawam.session.settings.configuration import RuleLists
+from dawam.session.state import State
 from dawam.store.blobs.base import session_key
 from dawam.store.blobs.disk import write_atomically
-
-from .session_tree import parents
+from dawam.store.log.descendants import ancestors
 
 LocalFile = Literal["json", "log", "lock", "attached", "from"]
 """The hosting record, the local worker's log, the lock of whoever serves, the lock of front ends, and the folder from
@@ -50,19 +51,13 @@ class Hosting(Versioned):
         """
         if own := cls.load(connection.config, session):
             return own
-        seen, ancestor = {session}, await _origin(connection, session)
-        while ancestor and ancestor not in seen:
-            if inherited := cls.load(connection.config, ancestor):
-                with connection.explaining():
-                    configuration = (await connection.logs.view(session)).state.configuration
-                # The ancestor may have gone on to another workspace since.
-                is_local = configuration and not configuration.settings.operations_queue
-                workspace = (
-                    configuration and is_local and configuration.session_settings.workspace
-                ) or inherited.workspace
-                return inherited.model_copy(update={"session": session, "workspace": workspace})
-            seen.add(ancestor)
-            ancestor = await _origin(connection, ancestor)
+        with connection.explaining():
+            async with aclosing(ancestors(connection.logs, session, through_forks=True)) as above:
+                async for ancestor in above:
+                    if inherited := cls.load(connection.config, ancestor):
+                        # The ancestor may have gone on to another workspace since.
+                        workspace = local_workspace((await connection.view(session)).state) or inherited.workspace
+                        return inherited.model_copy(update={"session": session, "workspace": workspace})
         return None
 
     @classmethod
@@ -104,8 +99,9 @@ def forget(config: Config, session: str) -> None:
         local_file(config, session, suffix).unlink(missing_ok=True)
 
 
-async def _origin(connection: Connection, session: str) -> str | None:
-    """The session that this one was forked from, or else the one that started it as a child."""
-    with connection.explaining():
-        lineage = (await connection.logs.view(session)).state.lineage
-    return lineage.parent if lineage else await anext(parents(connection, session), None)
+def local_workspace(state: State) -> str | None:
+    """The workspace that the session has settled on, unless its operations go to a queue of their own."""
+    configuration = state.configuration
+    if configuration is None or configuration.settings.operations_queue:
+        return None
+    return configuration.session_settings.workspace

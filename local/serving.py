@@ -19,10 +19,14 @@ from dawam.worker import Worker
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 
 from .hosting import local_file
-from .session_tree import parents
 from .workers import ControlOnlyWorker
 
 WATCH_INTERVAL = 0.5
+
+
+def is_own_queue(session: str, queue: str) -> bool:
+    """Whether this is the queue that a command made for the session, on which no `dawam worker` is expected."""
+    return queue == sending.own_queue(session)
 
 
 async def is_served(connection: Connection, session: str, queue: str) -> bool:
@@ -65,7 +69,7 @@ async def standing_in(
 
 @asynccontextmanager
 async def taking_care(connection: Connection, session: str) -> AsyncIterator[asyncio.Event]:
-    """Stand in with a caretaker, so that a control takes effect though the session has no worker."""
+    """Run a control-only worker if the session has no other, so that a control takes effect."""
     queue = (await sending.locate(connection, session)).queue or DEFAULT_TASK_QUEUE
     async with standing_in(
         connection, session, queue, partial(ControlOnlyWorker, connection, session, queue)
@@ -78,7 +82,7 @@ def _is_locked(connection: Connection, session: str) -> bool:
 
 
 async def _is_served_with_others(connection: Connection, session: str, queue: str) -> bool:
-    """Whether a worker serves it as part of its queue, or of a parent's family."""
+    """Whether a worker serves it as part of its queue, or of an ancestor's tree."""
     if await is_polled(connection, queue):
         return True
-    return any([_is_locked(connection, parent) async for parent in parents(connection, session)])
+    return any(_is_locked(connection, ancestor) for ancestor in await connection.ancestors(session))

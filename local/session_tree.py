@@ -17,8 +17,7 @@ if they send to this worker's session.
 """
 
 import asyncio
-import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from concurrent import futures
 from contextlib import suppress
 from typing import Any
@@ -36,31 +35,12 @@ from temporalio.worker import (
 from dawam.activities.heartbeat import handover, heartbeating
 from dawam.client.connection import Connection
 from dawam.session.errors import DawamError
-from dawam.store.log.descendants import parent_of
+from dawam.store.log.descendants import SUBAGENT_ID
 from dawam.workflows.payloads import RELAY, Activity, Firing, OperationRequest, ScheduledInput
 
 _SENDING_ACTIVITIES = (Activity.DELIVER, Activity.FIRE)
 _BLOCKING_SECONDS = 1
 """How long workflow code may wait for the server. After two seconds, Temporal would report a deadlock."""
-_SUBAGENT_ID = re.compile(r"/call\d+$")
-"""A match proves nothing. The pattern only saves reading the logs of all the other sessions on a queue."""
-
-
-async def parents(connection: Connection, session: str) -> AsyncIterator[str]:
-    """Yield the id of the workflow that started this session as a child, then that of its parent, and so on."""
-    seen = {session}
-    while True:
-        with connection.explaining():
-            latest = await connection.logs.history.describe(session)
-            parent = latest.parent_id if latest else None
-            if parent is None and _SUBAGENT_ID.search(session):
-                parent = await parent_of(connection.logs, session)
-        # Ids can be used again, so the chain could lead in a circle.
-        if parent is None or parent in seen:
-            return
-        seen.add(parent)
-        yield parent
-        session = parent
 
 
 class SessionTreeFilter(Interceptor):
@@ -106,7 +86,7 @@ class SessionTreeFilter(Interceptor):
     def _admits_workflow(self, info: workflow.Info) -> bool:
         if self._session in [known.workflow_id for known in (info, info.parent, info.root) if known]:
             self._admitted_runs.add(info.run_id)
-        elif (info.parent or _SUBAGENT_ID.search(info.workflow_id)) and info.run_id not in self._admitted_runs:
+        elif (info.parent or SUBAGENT_ID.search(info.workflow_id)) and info.run_id not in self._admitted_runs:
             # The session may be between this run's parent and its root, which only the server knows. Workflow code has
             # a thread of its own, which may block for a moment. If the lookup takes longer, this task fails, and the
             # result is ready when Temporal retries the task.
@@ -118,7 +98,7 @@ class SessionTreeFilter(Interceptor):
         if workflow_id == self._session or run_id in self._admitted_runs:
             return True
         with suppress(DawamError):
-            if self._session in [parent async for parent in parents(self._connection, workflow_id)]:
+            if self._session in await self._connection.ancestors(workflow_id):
                 self._admitted_runs.add(run_id)
         return run_id in self._admitted_runs
 

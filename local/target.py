@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dawam.activities.names import check_name
-from dawam.client import schedules, sending
+from dawam.activities.workspace.path_names import check_name
+from dawam.client import building, schedules, sending
 from dawam.client.client import Client
 from dawam.client.connection import Connection
 from dawam.client.presence import is_polled
@@ -26,8 +26,7 @@ from dawam.store.log.reader import SessionView
 from .checkpoints.taking import Snapshots
 from .hosting import Hosting, leave_trace, local_file, used_in
 from .models import check_model, default_model
-from .serving import is_served, taking_care
-from .session_tree import parents
+from .serving import is_own_queue, is_served, taking_care
 from .workers import SessionWorker
 
 _MOVE_POLL_SECONDS = 0.05
@@ -110,31 +109,12 @@ class Target:
     async def is_served(self) -> bool:
         return await is_served(self.connection, self.session, self.queue)
 
-    async def send(self, message: inbox.Input) -> None:
-        if self.snapshots:
-            await self.snapshots.before(message)
-        await sending.deliver(self.connection, self.session, message, self.queue)
-
-    async def send_first(self, message: inbox.ExternalInput | inbox.ControlInput) -> None:
-        """Send the input that carries the chosen settings.
-
-        Call this before any worker starts here, so that a tighter rule reaches calls that have not started.
-        """
-        # What is chosen for a resume, or for this machine's own worker, is meant for the unfinished task too.
-        if (
-            self.settings
-            and self.view.state.inputs.unanswered
-            and (self.hosting or isinstance(message, inbox.ControlInput))
-        ):
-            await self.send(sending.control(inbox.ChangeSettings(settings=self.settings)))
-        await self.send(sending.with_settings(message, self.settings))
-
     async def prepare(self, *, needs_key: bool = False, can_ask: bool = True) -> bool:
         """Refuse what cannot work, before anything is sent. Then move the session, if another queue was chosen.
 
         `can_ask` says that a person is there to approve commands, in case no sandbox can be had.
 
-        Returns whether this machine is to stand in for the absent workers of a shared queue. The person should hear
+        Returns whether this machine is to serve the session in place of a shared queue's absent workers. The person should hear
         of that, since those workers' tools will not apply.
         """
         connection, serves_here = self.connection, False
@@ -154,8 +134,8 @@ class Target:
         if not serves_here:
             return False
         # A child is on the queue of the session that started it, which has no workers of its own either.
-        family = [self.session, *[parent async for parent in parents(connection, self.session)]]
-        return self.queue not in map(sending.own_queue, family)
+        sessions = [self.session, *await connection.ancestors(self.session)]
+        return not any(is_own_queue(one, self.queue) for one in sessions)
 
     def _note_use(self) -> None:
         """Leave a trace for `latest_session`, which goes by the times of these files."""
@@ -194,11 +174,11 @@ class Target:
         found = await sending.locate(self.connection, self.session)
         if found.queue in (None, self.queue):
             return
-        move = sending.control(inbox.Move(task_queue=self.queue))
+        move = building.control(inbox.Move(task_queue=self.queue))
         # A session that was terminated has left its children on the old queue, and cannot tell them to follow.
         left = [] if found.is_open else await self._open_children(self.session)
         if not (found.is_open or left):
-            await self.send(move)
+            await sending.deliver(self.connection, self.session, move, self.queue)
             return
         async with taking_care(self.connection, self.session):
             for session in (self.session, *left):
@@ -213,8 +193,7 @@ class Target:
             await self._until_moved(child)
 
     async def _open_children(self, session: str) -> list[str]:
-        with self.connection.explaining():
-            calls = (await self.connection.logs.view(session)).state.calls.open.values()
+        calls = (await self.connection.view(session)).state.calls.open.values()
         children = [call.child.session for call in calls if call.child and call.child.session and not call.ended]
         return [child for child in children if (await sending.locate(self.connection, child)).is_open]
 
@@ -226,8 +205,7 @@ async def find_target(
     session = f"s-{secrets.token_hex(4)}" if choices.session is None else choices.session
     check_session_id(session)
     earlier = await Hosting.recall(connection, session)
-    with connection.explaining():
-        view, found = await connection.logs.view(session), await sending.locate(connection, session)
+    view, found = await connection.view(session), await sending.locate(connection, session)
     settings = _settings_to_send(choices, view.state, connection.config.session_defaults(only_chosen=True))
     worker_settings = _worker_settings(choices, earlier, connection.config)
     connection = replace(connection, config=connection.config.changed(**worker_settings))
@@ -236,8 +214,7 @@ async def find_target(
     )
     # A session that a queue's worker serves stays with that queue's workers. Taking over while one restarts would drop
     # its sandbox and its policy unasked.
-    is_own_queue = queue == sending.own_queue(session)
-    may_serve = not choices.task_queue and (is_own_queue or not await is_polled(connection, queue))
+    may_serve = not choices.task_queue and (is_own_queue(session, queue) or not await is_polled(connection, queue))
     wishes = (choices.checkpoints, earlier.checkpoints if earlier else None, choices.attended or None)
     checkpoints = next((wish for wish in wishes if wish is not None), None)
     hosting = None

@@ -9,7 +9,8 @@ a final answer leaves the matter to the follower, which alone decides what is re
 """
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, suppress
 
 from temporalio.api.common.v1 import Payloads, WorkflowExecution
 from temporalio.api.enums.v1 import UpdateWorkflowExecutionLifecycleStage as UpdateStage
@@ -27,6 +28,8 @@ from dawam.session.inputs import inbox
 from dawam.session.inputs.interim import interim_answer
 from dawam.session.inputs.pending import is_new
 from dawam.session.inputs.state import PENDING, Answer
+from dawam.session.log.items import Closed, Controlled, Item, Opened
+from dawam.session.state import State
 from dawam.session.text import clean_json, digest
 from dawam.store.log.follower import UNSETTLED, Follower, Stage
 from dawam.store.log.outages import retry_through_outages
@@ -85,9 +88,34 @@ async def answer_so_far(connection: Connection, session: str, input_id: str, *, 
     return answer
 
 
+async def wait_for_step(
+    connection: Connection, session: str, view: SessionView, is_awaited: Callable[[State, Sequence[Item]], bool]
+) -> None:
+    """Wait for something other than an answer: a step after the view, judged by its items and the state after them.
+
+    The wait also ends when the workflow does.
+    """
+    follower = Follower(connection.logs, session, view)
+    async with aclosing(follower.batches()) as batches:
+        async for batch in batches:
+            if is_awaited(follower.state, batch):
+                return
+
+
 async def wait_for_close(connection: Connection, session: str, view: SessionView, stop_id: str) -> None:
-    """Wait for a stop to end the workflow. `view` is from before the stop was delivered."""
-    await Follower(connection.logs, session, view).closed_after(stop_id)
+    """Wait for a stop to end the workflow, or for an input behind it to open the session again."""
+    is_taken = has_closed = False
+
+    def has_opened_again(_: State, items: Sequence[Item]) -> bool:
+        nonlocal is_taken, has_closed
+        for item in items:
+            if has_closed and isinstance(item, Opened):
+                return True
+            is_taken = is_taken or (isinstance(item, Controlled) and item.id == stop_id)
+            has_closed = has_closed or (is_taken and isinstance(item, Closed))
+        return False
+
+    await wait_for_step(connection, session, view, has_opened_again)
 
 
 def unless_rejected(answer: Answer) -> Answer:

@@ -14,7 +14,7 @@ from typing import Any, cast
 from acp import PROTOCOL_VERSION, Agent, Client, RequestError, run_agent, schema, stdio_streams
 from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 
-from dawam.activities.tools.images.attachments import Image
+from dawam.client.client import Image
 from dawam.local.target import Choices, Target
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 
@@ -97,8 +97,7 @@ class _Agent:
             if earlier:
                 await earlier.aclose()
             try:
-                with target.connection.explaining():
-                    await conversation.open()
+                await conversation.open()
             except BaseException:
                 await conversation.aclose()
                 raise

@@ -2,28 +2,27 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import ExitStack, suppress
 
 from acp import Client, schema
 
-from dawam.activities.tools.images.attachments import Image, as_parts
-from dawam.client import sending
-from dawam.local import background, halts
+from dawam.client.client import Image, as_parts
+from dawam.local.attached import HALT_NOTICE, AttachedSession
+from dawam.local.background import BackgroundWorkerError
+from dawam.local.done import are_settled, has_finished_speaking
 from dawam.local.target import Target
 from dawam.session.errors import DawamError, UsageError
-from dawam.session.inputs import inbox, queue
+from dawam.session.inputs import inbox
 from dawam.session.inputs.content import Parts
-from dawam.session.log.forks import current_branch
+from dawam.session.log.items import Item
 from dawam.session.status import calls_of
-from dawam.store.live import Live, with_live
-from dawam.store.log.follower import UNSETTLED, Follower
+from dawam.store.live import Live
 
 from .permissions import Permissions
 from .refusals import point_before
 from .updates import Update, Updates, notice, saying, usage
 
 _CANCEL_SECONDS = 10
-_RESTART_SECONDS = 10
 _STOP_REASONS: dict[str, schema.StopReason] = {
     "limit": "max_turn_requests",
     "stopped": "cancelled",
@@ -32,14 +31,13 @@ _STOP_REASONS: dict[str, schema.StopReason] = {
 
 
 class Conversation:
+    """Turns the editor's prompts into inputs. As the session's `Viewer`, it also sends the editor its updates."""
+
     def __init__(self, editor: Client, target: Target, workspace: str) -> None:
         self._editor = editor
-        self._target = target
-        self._follower = Follower(target.connection.logs, target.session, target.view)
+        self._attached = AttachedSession(target)
         self._updates = Updates(workspace)
-        self._permissions = Permissions(editor, target, self._updates, self._control)
-        self._settings = target.settings
-        """Each prompt carries these until one has been accepted, so that none can run without them."""
+        self._permissions = Permissions(editor, self._attached, self._updates, self._control)
         self._shown = target.view.state.draft()
         """The state as of the last update that the editor was sent. A prompt ends only on what it has seen."""
         self._questions: list[str] = []
@@ -49,31 +47,32 @@ class Conversation:
         self._sending = asyncio.Lock()
         self._cancels: list[str] = []
         self._failure: DawamError | None = None
-        self._tasks: list[asyncio.Task[None]] = []
-        self._stack = AsyncExitStack()
+        self._following: asyncio.Task[None] | None = None
+        self._stack = ExitStack()
 
     async def open(self) -> None:
         """Replay the session, and from then on keep the editor up with it."""
-        target = self._target
-        self._stack.enter_context(background.attached(target))
-        await target.prepare(needs_key=True)
-        for item in current_branch(await target.connection.logs.read(target.view)):
+        attached = self._attached
+        self._stack.enter_context(attached.keeping_open())
+        await attached.target.prepare(needs_key=True)
+        for item in await attached.earlier_items():
             await self._tell(self._updates.of_item(item))
-        if self._settings and not self._shown.idle:
-            await self._control(inbox.ChangeSettings(settings=self._settings))
+        if change := attached.settings_for_unfinished_work():
+            await self._send(change)
         if not self._shown.idle:
             self._start()
 
     async def aclose(self) -> None:
-        self._failure = DawamError("the session was loaded again. Its work goes on")
-        await self._wake()
+        await self._fail(DawamError("the session was loaded again. Its work goes on"))
         self._permissions.close()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._stack.aclose()
+        if self._following:
+            self._following.cancel()
+            await asyncio.gather(self._following, return_exceptions=True)
+        self._stack.close()
         with suppress(DawamError):
-            await background.forget_if_unused(self._target)
+            await self._attached.forget_if_unused()
+
+    # What the editor asks for
 
     async def prompt(self, content: Sequence[str | Image]) -> schema.StopReason:
         """It ends with the answer, or with a question of the model's. The next prompt then answers that."""
@@ -86,15 +85,9 @@ class Conversation:
         self._start()
         self._permissions.ask_again(self._shown)
 
-        def has_settled(ids: Iterable[str]) -> bool:
-            return all(self._shown.inputs.answer(one).state not in UNSETTLED for one in ids)
-
         def is_over() -> bool:
-            state = self._shown
-            is_taken = state.inputs.answer(messages[-1].id).state != "unknown"
-            has_more_to_say = state.turns.current or state.wants_turn or queue.next_to_join(state)
-            has_question = self._questions and is_taken and not has_more_to_say
-            return bool(self._failure or self._cancels[cancels:] or has_settled(awaited) or has_question)
+            has_question = self._questions and has_finished_speaking(self._shown, messages[-1].id)
+            return bool(self._failure or self._cancels[cancels:] or are_settled(self._shown, awaited) or has_question)
 
         async with self._changed:
             self._open_prompts += 1
@@ -105,15 +98,13 @@ class Conversation:
             if self._cancels[cancels:]:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_CANCEL_SECONDS):
-                        await self._changed.wait_for(lambda: has_settled(self._cancels[-1:]))
+                        await self._changed.wait_for(lambda: are_settled(self._shown, self._cancels[-1:]))
                 return "cancelled"
-        if self._failure and not has_settled(awaited):
+        if self._failure and not are_settled(self._shown, awaited):
             raise self._failure
         answer = self._shown.inputs.answer(awaited[0])
         if answer.state == "rejected":
             raise UsageError(answer.text)
-        if isinstance(messages[0], inbox.ExternalInput):
-            self._settings = {}
         if answer.state != "failed":
             return _STOP_REASONS.get(answer.state, "end_turn")
         if self._updates.stop == "refusal":
@@ -125,64 +116,56 @@ class Conversation:
     async def _drop(self, input_id: str) -> bool:
         """Go back to before a prompt, if nothing else is lost by that, and say whether the session did."""
         async with self._sending:
-            at = point_before(await self._target.client.log(self._target.session, abandoned=True), input_id)
+            at = point_before(await self._attached.target.client.log(self._attached.session, abandoned=True), input_id)
             if at is None:
                 return False
-            fork = sending.control(inbox.ForkAt(at=at, keep_settings=True))
+            fork = self._attached.control(inbox.ForkAt(at=at, keep_settings=True))
             await self._send(fork)
         async with self._changed:
-            await self._changed.wait_for(
-                lambda: self._failure or self._shown.inputs.answer(fork.id).state not in UNSETTLED
-            )
+            await self._changed.wait_for(lambda: self._failure or are_settled(self._shown, [fork.id]))
         return self._shown.inputs.answer(fork.id).state == "answered"
 
     def _inputs(self, parts: str | Parts) -> list[inbox.Input]:
         """A question's result can hold no image, so a prompt that has one is sent as an input too."""
-        message = sending.external(parts, settings=self._settings)
+        message = self._attached.prompt(parts)
         if not self._questions:
             return [message]
-        result = sending.control(inbox.Complete(call_id=self._questions[0], text=message.text))
+        result = self._attached.control(inbox.Complete(call_id=self._questions[0], text=message.text))
         return [message, result] if inbox.has_raw_images(message) else [result]
 
     async def cancel(self) -> None:
-        message = sending.control(inbox.Interrupt())
+        message = self._attached.control(inbox.Interrupt())
         async with self._sending:
             # An interrupt would start a session that has not begun, without the settings that were chosen for it.
-            if self._tasks:
+            if self._following:
                 await self._send(message)
                 self._cancels.append(message.id)
         await self._wake()
 
     def _start(self) -> None:
         """Editors open sessions that they never use, so nothing runs for one until it has work."""
-        if not self._tasks:
-            self._tasks = [asyncio.create_task(job()) for job in (self._follow, self._notice_halts, self._keep_served)]
+        if not self._following:
+            self._following = asyncio.create_task(self._attached.stay(self))
 
     async def _control(self, control: inbox.Control) -> None:
-        await self._send(sending.control(control))
+        await self._send(self._attached.control(control))
 
     async def _send(self, message: inbox.Input) -> None:
         self._updates.own.add(message.id)
-        await self._target.send(message)
+        await self._attached.send(message)
 
-    async def _follow(self) -> None:
-        connection = self._target.connection
-        history, interval = connection.logs.history, connection.config.stream_interval
-        while True:
-            try:
-                await self._catch_up()
-                with connection.explaining():
-                    async for update in with_live(self._follower, history, interval, forever=True):
-                        if isinstance(update, Live):
-                            await self._tell(self._updates.of_live(update))
-                        else:
-                            await self._tell(one for item in update for one in self._updates.of_item(item))
-                            await self._catch_up()
-            except DawamError as error:
-                await self._fail(error)
+    # What the session does
 
-    async def _catch_up(self) -> None:
-        state = self._follower.state.draft()
+    @property
+    def expects_work(self) -> bool:
+        return self._open_prompts > 0
+
+    async def on_live(self, live: Live) -> None:
+        await self._tell(self._updates.of_live(live))
+
+    async def on_items(self, items: Sequence[Item]) -> None:
+        await self._tell(one for item in items for one in self._updates.of_item(item))
+        state = self._attached.state.draft()
         if (state.context.tokens, state.budget.spent) != (self._shown.context.tokens, self._shown.budget.spent):
             await self._tell(usage(state))
         calls = calls_of(state)
@@ -193,28 +176,26 @@ class Conversation:
         self._permissions.keep_up(state)
         await self._wake()
 
-    async def _notice_halts(self) -> None:
-        async for is_halted in halts.halts(self._target.connection, self._follower, lambda: self._open_prompts):
-            # What is being sent resumes the session.
-            if is_halted and not self._sending.locked():
-                self._questions, has_prompt = [], self._open_prompts > 0
-                await self._tell([*self._updates.of_halt(), *([] if has_prompt else [notice(halts.NOTICE)])])
-                if has_prompt:
-                    self._failure = DawamError(halts.NOTICE)
-                    await self._wake()
+    async def on_halt(self, is_halted: bool) -> None:
+        # What is being sent resumes the session.
+        if not is_halted or self._sending.locked():
+            return
+        self._questions, has_prompt = [], self.expects_work
+        await self._tell(self._updates.of_halt())
+        if has_prompt:
+            await self._fail(DawamError(HALT_NOTICE))
+        else:
+            await self._tell([notice(HALT_NOTICE)])
 
-    async def _keep_served(self) -> None:
-        while True:
-            try:
-                await background.keep_served(self._target)
-            except background.BackgroundWorkerError as error:
-                if not error.killed:
-                    await self._fail(error)
+    async def on_error(self, error: DawamError) -> None:
+        """A worker that was killed is replaced at once, so a prompt need not fail for that."""
+        if not (isinstance(error, BackgroundWorkerError) and error.killed):
+            await self._fail(error)
 
     async def _fail(self, error: DawamError) -> None:
+        """End the open prompts with this error."""
         self._failure = error
         await self._wake()
-        await asyncio.sleep(_RESTART_SECONDS)
 
     async def _wake(self) -> None:
         async with self._changed:
@@ -222,4 +203,4 @@ class Conversation:
 
     async def _tell(self, updates: Iterable[Update]) -> None:
         for update in updates:
-            await self._editor.session_update(self._target.session, update)
+            await self._editor.session_update(self._attached.session, update)

@@ -8,11 +8,10 @@ from contextlib import suppress
 from acp import Client, RequestError, schema
 
 from dawam.local.approval_card import DiffWait, always_rules
-from dawam.local.target import Target
+from dawam.local.attached import AttachedSession
 from dawam.session.errors import DawamError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.admission import already_decided, earlier_decision
-from dawam.session.log.items import Responded
 from dawam.session.state import State
 from dawam.session.status import calls_of
 from dawam.session.subagents.protocol import CallStatus
@@ -28,10 +27,14 @@ class Permissions:
     """
 
     def __init__(
-        self, editor: Client, target: Target, updates: Updates, send: Callable[[inbox.Control], Awaitable[object]]
+        self,
+        editor: Client,
+        attached: AttachedSession,
+        updates: Updates,
+        send: Callable[[inbox.Control], Awaitable[object]],
     ) -> None:
         self._editor = editor
-        self._target = target
+        self._attached = attached
         self._updates = updates
         self._send = send
         self._asked: dict[str, asyncio.Task[bool]] = {}
@@ -70,7 +73,7 @@ class Permissions:
                     await self._send(decision)
                     return True
             except (DawamError, RequestError, ValueError) as error:
-                await self._editor.session_update(self._target.session, notice(f"{call.call_id} is held: {error}"))
+                await self._editor.session_update(self._attached.session, notice(f"{call.call_id} is held: {error}"))
         return False
 
     async def _decision(self, call: CallStatus) -> inbox.Control | None:
@@ -84,21 +87,21 @@ class Permissions:
             options.append(schema.PermissionOption(option_id="always", name=name, kind="allow_always"))
         options.append(schema.PermissionOption(option_id="deny", name="Deny", kind="reject_once"))
         if call.session:
-            await self._editor.session_update(self._target.session, schema.ToolCallStart(**facts, status="pending"))
-        reply = await self._editor.request_permission(self._target.session, schema.ToolCallUpdate(**facts), options)
+            await self._editor.session_update(self._attached.session, schema.ToolCallStart(**facts, status="pending"))
+        reply = await self._editor.request_permission(self._attached.session, schema.ToolCallUpdate(**facts), options)
         if not isinstance(reply.outcome, schema.AllowedOutcome):
             return None
         if not self._is_open(call):
             first = earlier_decision(self._state, call.call_id)
             why = already_decided(call.call_id, first) if first else f"that request for {call.call_id} has ended"
-            await self._editor.session_update(self._target.session, notice(f"Your answer changed nothing: {why}"))
+            await self._editor.session_update(self._attached.session, notice(f"Your answer changed nothing: {why}"))
             return None
         choice = reply.outcome.option_id
         is_allowed = choice in ("allow", "always")
         if call.session:
             # Its result is in another log, so this row stands only for the decision.
             row = schema.ToolCallProgress(tool_call_id=call.call_id, status="completed" if is_allowed else "failed")
-            await self._editor.session_update(self._target.session, row)
+            await self._editor.session_update(self._attached.session, row)
         if is_allowed:
             return inbox.Approve(call_id=call.call_id, always=choice == "always" or None)
         return inbox.Deny(call_id=call.call_id)
@@ -111,6 +114,8 @@ class Permissions:
             return self._updates.arguments[call.call_id]
         if call.arguments is not None:
             return json.dumps(call.arguments, ensure_ascii=False)
-        items, own_id = await self._target.client.log(call.session or self._target.session), call.call_id.split("/")[-1]
-        calls = (one for item in reversed(items) if isinstance(item, Responded) for one in item.calls or ())
-        return next(one.arguments for one in calls if one.id == own_id)
+        session, own_id = call.session or self._attached.session, call.call_id.rpartition("/")[2]
+        written, _ = await self._attached.look_up_call(session, own_id)
+        if written is None:
+            raise DawamError(f"its arguments are not in the log of {session!r}")
+        return written

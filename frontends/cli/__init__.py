@@ -1,1 +1,5 @@
-"""The `dawam` command, its rendering, and the embedded Temporal server."""
+"""The `dawam` command.
+
+`commands/` declares each command's arguments, and `arguments/` reads them. The work is done in `run.py`, `chat/`,
+`sessions/`, `service/` and `demo/`, and drawn by `render/`.
+"""

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         _check_folder()
-        arguments = _renamed(sys.argv[1:] if arguments is None else arguments)
+        arguments = sys.argv[1:] if arguments is None else arguments
         _check_arguments(arguments)
         with patient_streams():
             app(arguments, prog_name="dawam")
@@ -42,14 +42,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except OSError as error:
         note(f"dawam: {error.filename}: {error.strerror}" if error.filename else f"dawam: {error}")
         sys.exit(Code.FAILED)
-
-
-def _renamed(arguments: Sequence[str]) -> Sequence[str]:
-    """A chat of the first release may outlive an upgrade, and still starts its background worker as `serve`."""
-    match arguments:
-        case ["serve", "--", session, queue]:
-            return ["background-worker", "--", session, queue]
-    return arguments
 
 
 def _check_folder() -> None:

@@ -6,9 +6,8 @@ import signal
 from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 
-from dawam.client import sending
-from dawam.local import background
-from dawam.local.foreground import Foreground
+from dawam.client import building
+from dawam.local.attached import AttachedSession, FirstInput
 from dawam.local.target import Choices, Target
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
@@ -16,7 +15,6 @@ from dawam.session.inputs.content import Parts
 from dawam.session.inputs.state import PENDING, Answer
 from dawam.session.log.items import Answered, Item
 from dawam.store.live import Live
-from dawam.store.log.follower import Follower
 
 from .render.progress import Progress
 from .starting import prepare, say_it_waits, target_of
@@ -25,66 +23,61 @@ from .text import Code, command, note, out, resuming
 
 _STOP_SECONDS = 15
 
-_Message = inbox.ExternalInput | inbox.ControlInput
-
 
 async def run(
     chosen: Choices, latest: bool, prompt: str | Parts | None, input_id: str | None, *, detach: bool, json: bool
 ) -> int:
     if detach and json:
         raise UsageError("--detach prints no items. To see them, use: dawam log ID --json --follow")
-    message: _Message
+    message: FirstInput
     if prompt is not None:
-        message = sending.external(prompt, input_id)
+        message = building.external(prompt, input_id)
     elif chosen.session or latest:
-        message = sending.control(inbox.Continue(), input_id)
+        message = building.control(inbox.Continue(), input_id)
     else:
         raise UsageError("give a prompt, or --session ID or --continue to carry one on")
     target = await target_of(chosen, latest)
-    connection, session = target.connection, target.session
     if prompt is None and not target.view.exists:
-        raise UnknownSessionError(session)
-    follower = Follower(connection.logs, session, target.view)
-    progress = Progress(target, follower, json=json)
-    with connection.explaining():
-        answer = await follower.answer(message.id)
-        if answer.state in ("unknown", "pending", "rejected"):
-            await prepare(target, needs_key=not target.view.exists, can_ask=progress.can_ask and not detach)
-            progress.introduce()
-            if not detach:
-                answer = await _Run(target, follower, progress, message).see_through()
-            elif (answer := await _detach(target, follower, message)).state not in ("failed", "rejected"):
-                out(session)
-                return Code.ANSWERED
-        else:
-            progress.introduce()
-            note(f"The input {message.id} was delivered before. This is its answer.")
-            if json:
-                progress.show(
-                    [item for item in await target.client.log(session, abandoned=True) if _settles(item, message)]
-                )
+        raise UnknownSessionError(target.session)
+    attached = AttachedSession(target)
+    progress = Progress(attached, json=json)
+    answer = await attached.answer(message.id)
+    if answer.state in ("unknown", "pending", "rejected"):
+        await prepare(target, needs_key=not target.view.exists, can_ask=progress.can_ask and not detach)
+        progress.introduce()
+        if not detach:
+            answer = await _Run(attached, progress, message).see_through()
+        elif (answer := await _detach(attached, message)).state not in ("failed", "rejected"):
+            out(target.session)
+            return Code.ANSWERED
+    else:
+        progress.introduce()
+        note(f"The input {message.id} was delivered before. This is its answer.")
+        if json:
+            items = await target.client.log(target.session, abandoned=True)
+            progress.show([item for item in items if _settles(item, message)])
     return _report(answer, target, progress)
 
 
 class _Run:
-    def __init__(self, target: Target, follower: Follower, progress: Progress, message: _Message) -> None:
-        self._target = target
-        self._follower = follower
+    """Follows one input to its end. The first Ctrl-C cancels the work, and the second leaves at once."""
+
+    def __init__(self, attached: AttachedSession, progress: Progress, message: FirstInput) -> None:
+        self._attached = attached
         self._progress = progress
         self._message = message
-        self._foreground = Foreground(target, follower)
         self._interrupted = asyncio.Event()
 
     async def see_through(self) -> Answer:
-        target, loop = self._target, asyncio.get_running_loop()
+        target, loop = self._attached.target, asyncio.get_running_loop()
         task = asyncio.current_task()
         assert task
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
-        await target.send_first(self._message)
+        await self._attached.send_first(self._message)
         async with AsyncExitStack() as stack:
             stack.enter_context(worker_log(target, partial(self._progress.say, style="yellow")))
-            await stack.enter_async_context(self._foreground.serving())
+            await stack.enter_async_context(self._attached.serving_here())
             stack.enter_context(self._progress)
             work = asyncio.create_task(self._work())
             interrupted = asyncio.create_task(self._interrupted.wait())
@@ -101,38 +94,37 @@ class _Run:
         raise asyncio.CancelledError
 
     async def _work(self) -> Answer:
-        target, follower = self._target, self._follower
         await self._progress.attend()
-        async with aclosing(self._foreground.follow(self._message.id)) as updates:
+        async with aclosing(self._attached.follow_until_done(self._message.id)) as updates:
             async for update in updates:
                 if isinstance(update, Live):
                     self._progress.update(update)
                 else:
                     self._progress.show(update, self._message.id)
                     await self._progress.attend()
-        answer = await follower.answer(self._message.id)
+        answer = await self._attached.answer(self._message.id)
         if answer.state in ("unknown", "pending"):
-            raise DawamError(f"session {target.session!r} closed without answering")
+            raise DawamError(f"session {self._attached.session!r} closed without answering")
         return answer
 
     async def _stop(self) -> None:
         self._progress.stop_asking()
         self._progress.say("Stopping. Press Ctrl-C again to leave at once.")
         with suppress(TimeoutError, DawamError):
-            async with asyncio.timeout(_STOP_SECONDS), aclosing(self._foreground.cancel()) as batches:
+            async with asyncio.timeout(_STOP_SECONDS), aclosing(self._attached.cancel_work()) as batches:
                 async for batch in batches:
                     self._progress.show(batch)
 
     def _interrupt(self) -> None:
         if self._interrupted.is_set():
             self._progress.close()
-            note(f"To resume: {resuming(self._target.session)}")
+            note(f"To resume: {resuming(self._attached.session)}")
             os._exit(Code.INTERRUPTED)
         self._interrupted.set()
 
 
-async def _detach(target: Target, follower: Follower, message: _Message) -> Answer:
-    answer = await background.detach(target, follower, message)
+async def _detach(attached: AttachedSession, message: FirstInput) -> Answer:
+    target, answer = attached.target, await attached.detach(message)
     if answer is None:
         say_it_waits(target.session, target.queue)
     elif answer.state not in ("failed", "rejected"):
@@ -140,7 +132,7 @@ async def _detach(target: Target, follower: Follower, message: _Message) -> Answ
     return answer or PENDING
 
 
-def _settles(item: Item, message: _Message) -> bool:
+def _settles(item: Item, message: FirstInput) -> bool:
     return isinstance(item, Answered) and message.id in item.inputs
 
 

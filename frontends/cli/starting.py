@@ -1,21 +1,20 @@
-"""What `run` and `chat` share: going from their flags to a session, and saying who serves it."""
+"""What `run`, `chat` and `acp` share: going from their flags to a session, and saying who serves it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dawam.client import sending
-from dawam.client.connection import home_of
+from dawam.client.connection import wait_for_room_in_home
 from dawam.config import Config, flag
+from dawam.local.actions.calls import require_a_person
 from dawam.local.models import check_model, default_model
+from dawam.local.serving import is_own_queue
 from dawam.local.target import Choices, ServedElsewhereError, Target, find_target, latest_session
 from dawam.session.errors import UsageError
-from dawam.store.blobs.room import wait_for_room
 
+from .arguments.flags import Flags
 from .connecting import connected, quieten
-from .deciding import require_a_person
-from .flags import Flags
 from .text import command, note, resuming
 
 
@@ -52,7 +51,7 @@ async def target_of(chosen: Choices, latest: bool) -> Target:
             chosen = _with_default_model(chosen)
         check_model(chosen.settings.get("model") or config.model or "", needs_key=True)
     quieten()
-    await wait_for_room(home_of(config))
+    await wait_for_room_in_home(config)
     connection = await connected(config)
     if latest:
         chosen = replace(chosen, session=await latest_session(connection, chosen.workspace or Path()))
@@ -92,5 +91,5 @@ async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = Tr
 
 
 def say_it_waits(session: str, queue: str) -> None:
-    worker = "" if queue == sending.own_queue(session) else f", or {command('worker', '--task-queue', queue)}"
+    worker = "" if is_own_queue(session, queue) else f", or {command('worker', '--task-queue', queue)}"
     note(f"No worker serves this session, so the input waits. To resume: {resuming(session)}{worker}")

@@ -8,8 +8,8 @@ answer in the same way. So is one if a command runs on in the background.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -19,18 +19,18 @@ from temporalio.service import RPCError
 from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.tools.files.access import MAX_TEXT_FILE_BYTES
 from dawam.client import sending
+from dawam.client.answers.waiting import wait_for_step
 from dawam.client.connection import Connection
 from dawam.client.presence import is_polled
 from dawam.config import Config
 from dawam.local.hosting import Hosting
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
-from dawam.session.log.items import Answered, Rejected
+from dawam.session.log.items import Answered, Item, Rejected
 from dawam.session.settings import restrictions
 from dawam.session.settings.configuration import Isolation
 from dawam.session.state import State
 from dawam.store.blobs.base import session_key
-from dawam.store.log.follower import Follower
 from dawam.store.log.reader import SessionView
 
 from .files import Snapshot
@@ -106,8 +106,7 @@ class Snapshots:
         await self.after()
 
     async def view(self) -> SessionView:
-        with self._connection.explaining():
-            return await self._connection.logs.view(self._session)
+        return await self._connection.view(self._session)
 
     def scope(self, workspace: str, isolation: Isolation | None, earlier: Snapshot | None = None) -> Scope:
         config, root = self._config, Path(workspace)
@@ -233,7 +232,7 @@ class Snapshots:
         if not self._hosting or settings.operations_queue:
             raise UnfitError("this session's commands are left to the workers of a queue")
         with self._connection.explaining():
-            answer = await Follower(self._connection.logs, self._session, view).answer(message.id)
+            answer = await self._connection.logs.answer(view, message.id)
         root = Path(self._hosting.workspace).resolve()
         # Another sender may have confined the session to a part of the worker's workspace.
         part = (root / (settings.workspace or "")).resolve()
@@ -271,11 +270,10 @@ class Snapshots:
                     await self._next_answer(view)
 
     async def _next_answer(self, view: SessionView) -> None:
-        follower = Follower(self._connection.logs, self._session, view)
-        async with aclosing(follower.batches()) as batches:
-            async for batch in batches:
-                if not follower.state.inputs.unanswered or any(isinstance(item, Answered | Rejected) for item in batch):
-                    return
+        def is_answer(state: State, items: Sequence[Item]) -> bool:
+            return not state.inputs.unanswered or any(isinstance(item, Answered | Rejected) for item in items)
+
+        await wait_for_step(self._connection, self._session, view, is_answer)
 
     async def after(self) -> SessionView | None:
         """If this fails, the next input or `undo` tries again, and tells the person."""

@@ -8,7 +8,7 @@ asked, and the plan is made anew after each of those.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, zip_longest
@@ -16,10 +16,11 @@ from os.path import lexists
 from pathlib import Path
 from typing import Any, Self
 
-from dawam.client import sending
+from dawam.client import building, sending
+from dawam.client.answers.waiting import wait_for_step
 from dawam.client.client import Client
 from dawam.client.connection import Connection
-from dawam.local import control
+from dawam.local.actions import control
 from dawam.local.hosting import Hosting
 from dawam.local.serving import taking_care
 from dawam.session.errors import DawamError, UsageError
@@ -27,7 +28,6 @@ from dawam.session.inputs import inbox
 from dawam.session.log.forks import current_branch
 from dawam.session.log.items import Item, Received
 from dawam.session.state import State
-from dawam.store.log.follower import Follower
 
 from . import attribution, heads, points
 from .files import Snapshot, is_folder
@@ -253,13 +253,17 @@ class _Past:
         connection, session = self._connection, self._session
         if not (found := await sending.locate(connection, session)).is_open:
             return
-        follower = Follower(connection.logs, session, await self._snapshots.view())
-        async with taking_care(connection, session), aclosing(follower.batches()) as batches:
+        view = await self._snapshots.view()
+
+        def have_ended(state: State, _: Sequence[Item] = ()) -> bool:
+            return lasting.isdisjoint(state.calls.background)
+
+        async with taking_care(connection, session):
             for call_id in lasting:
-                cancel = sending.control(inbox.CancelCall(call_id=call_id))
+                cancel = building.control(inbox.CancelCall(call_id=call_id))
                 await sending.deliver(connection, session, cancel, str(found.queue))
-            while lasting & follower.state.calls.background.keys() and await anext(batches, None) is not None:
-                pass
+            if not have_ended(view.state):
+                await wait_for_step(connection, session, view, have_ended)
 
     async def task_after(self, point: int, *, late: bool = False) -> Task:
         with self._connection.explaining():

@@ -178,6 +178,4 @@ def _copy(entry: Entry, items: list[Item], earlier: dict[str, _Copy], root: str)
         raise ValueError(f"{entry.session[:200]!r} is no child of a session before it")
     items = importing.renamed(items, session, parent, root)
     draft = Draft(State.of(items), time.time())
-    return _Copy(
-        session, entry, items, draft, importing.detach(draft, entry.pending, tie.operation if tie else None)
-    )
+    return _Copy(session, entry, items, draft, importing.detach(draft, entry.pending, tie.operation if tie else None))

@@ -10,12 +10,13 @@ operation.
 """
 
 import re
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
 from dawam.session.errors import BlobError, StoreUnavailableError
+from dawam.session.log.calls import LoggedCalls
 from dawam.session.log.forks import own_items
-from dawam.session.log.items import Item, Note, Spawned, Waiting
+from dawam.session.log.items import Note
 from dawam.session.subagents.protocol import Parent, child_id
 
 from .reader import Logs, SessionView
@@ -46,11 +47,6 @@ async def descendants(logs: Logs, session: str) -> Descendants:
     return found
 
 
-def subagent_tasks(items: Iterable[Item]) -> dict[str, str]:
-    """The operation of each call that asked for a child. A run may be terminated before it records the start."""
-    return {item.call_id: item.id for item in items if isinstance(item, Waiting) and item.wait.on == "agent"}
-
-
 async def parent_of(logs: Logs, session: str) -> str | None:
     """The workflow that started this session as its child. It may be one of the application's, and so no session."""
     latest = await logs.history.describe(session)
@@ -63,7 +59,7 @@ async def parent_of(logs: Logs, session: str) -> str | None:
     return parent.session if parent else None
 
 
-async def ancestors(logs: Logs, session: str, *, through_forks: bool = False) -> AsyncIterator[str]:
+async def ancestors(logs: Logs, session: str, *, through_forks: bool = False) -> AsyncGenerator[str, None]:
     """The session's parent, then that one's parent, and so on.
 
     With `through_forks`, a fork leads to the session that it was made from.
@@ -88,17 +84,20 @@ async def _children(logs: Logs, parent: str) -> Descendants:
         raise
     except BlobError:
         return Descendants(await _claiming(logs, parent))
-    found, started = Descendants(), {item.call_id for item in items if isinstance(item, Spawned)}
-    for call_id, operation in subagent_tasks(items).items():
-        child = child_id(parent, call_id)
+    found = Descendants()
+    for call in LoggedCalls.of(items):
+        # Every call that asked for a child counts, since a run may be terminated before it records the child's start.
+        if not (call.waiting and call.waiting.wait.on == "agent"):
+            continue
+        child = child_id(parent, call.id)
         own = await _view_unless_damaged(logs, child)
         if own is None:
-            is_child = call_id in started
+            is_child = call.child is not None
         elif not own.exists:
             found.absent.append(child)
             continue
         elif named := _logged_parent(own):
-            is_child = (named.session, named.operation) == (parent, operation)
+            is_child = (named.session, named.operation) == (parent, call.waiting.id)
         else:
             # While a child has no log, only Temporal knows its parent.
             is_child = not own.state.seq and await parent_of(logs, child) == parent

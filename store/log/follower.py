@@ -15,7 +15,7 @@ from dawam.session.errors import DawamError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.interim import interim_answer
 from dawam.session.inputs.state import Answer
-from dawam.session.log.items import Closed, Controlled, Item, Opened, Rejected
+from dawam.session.log.items import Item, Rejected
 from dawam.session.state import State
 
 from .outages import PAUSE, retry_through_outages, suppress_outage
@@ -89,17 +89,6 @@ class Follower:
             return answer.state != "unknown" and (entry is None or entry.checked)
         has_reply_so_far = stage == "interim" and interim_answer(self.state, input_id) is not None
         return answer.state not in UNSETTLED or has_reply_so_far
-
-    async def closed_after(self, stop_id: str) -> None:
-        """Wait for a stop to end the workflow, or for an input behind it to open the session again."""
-        taken = closed = False
-        async with aclosing(self.batches()) as batches:
-            async for batch in batches:
-                for item in batch:
-                    if closed and isinstance(item, Opened):
-                        return
-                    taken = taken or (isinstance(item, Controlled) and item.id == stop_id)
-                    closed = closed or (taken and isinstance(item, Closed))
 
     async def _is_resent(self, input_id: str) -> bool:
         """Whether a well-formed input has come under the id of a rejected one."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dawam import tool
+from dawam import UsageError, tool
 from support.families import ONE, calls_that, delegating, family_worker
 from support.provider import Call, Say
 from support.rig import until
@@ -57,14 +57,25 @@ async def test_with_no_worker_a_decision_says_whether_an_earlier_one_stands_in_i
         sent = await rig.client.send(rig.session, "pay")
         await until(lambda: calls_that(rig, "approval"))
     assert (await inline(*approve, "--arguments", '{"amount": "lots"}')).code == 0
-    for _ in range(2):
-        denied = await inline(*deny)
-        assert (denied.code, "only if those arguments are refused" in denied.err) == (0, True)
-    late = await inline(*approve, "--arguments", '{"amount": 1}')
-    assert (late.code, "it was already denied by u-2" in late.err) == (2, True)
+    denied = await inline(*deny)
+    assert (denied.code, "only if those arguments are refused" in denied.err) == (0, True)
+    for late in (await inline(*deny), await inline(*approve, "--arguments", '{"amount": 1}')):
+        assert (late.code, "it was already denied by u-2" in late.err) == (2, True)
     async with await desk(rig):
         assert "Reason: No" in (await rig.client.wait(rig.session, sent)).text
     assert f"{ONE} denied by u-2: No" in (await inline("log", rig.session, "--timeline")).out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prompt", "call"), [("pay", ONE), ("agent pay", PATH)], ids=["own", "descendant's"])
+async def test_with_no_worker_an_approval_behind_an_unread_interrupt_is_refused(rig, inline, prompt, call):
+    async with await desk(rig):
+        await rig.client.send(rig.session, prompt)
+        await until(lambda: calls_that(rig, "approval"))
+    await rig.client.deliver(rig.session, {"type": "control", "id": "esc", "payload": {"action": "interrupt"}})
+    assert (await inline("approve", rig.session, call)).code == 2
+    with pytest.raises(UsageError, match="is that of another input"):
+        await rig.client.approve(rig.session, call, input_id="esc")
 
 
 @pytest.mark.parametrize("arguments", ["", "amount=120", "[120]", "null", '{"amount": NaN}'])

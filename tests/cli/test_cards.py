@@ -99,8 +99,8 @@ async def test_the_prompt_waits_for_a_diff_but_not_for_ever(rig, monkeypatch):
         (diff,) = await until(lambda: rig.items("diff"))
     items = await rig.items()
     monkeypatch.setattr(approval_card, "DIFF_SECONDS", 0.01)
-    follower, timed_out = SimpleNamespace(session=rig.session, state=State.of(items[: diff.seq - 1])), asyncio.Event()
-    requests = Requests(rig.client._connection, follower, timed_out.set)
+    attached, timed_out = SimpleNamespace(session=rig.session, state=State.of(items[: diff.seq - 1])), asyncio.Event()
+    requests = Requests(attached, timed_out.set)
     await requests.refresh()
     assert requests.open == []
     await timed_out.wait()
@@ -108,7 +108,7 @@ async def test_the_prompt_waits_for_a_diff_but_not_for_ever(rig, monkeypatch):
         "    path: a.txt",
         "    [No diff: no worker has given one yet]",
     ]
-    follower.state = State.of(items)
+    attached.state = State.of(items)
     await requests.refresh()
     assert DIFF in "".join(f"{line.text}\n" for line in requests.open[0].lines)
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dawam.frontends.cli.piped import message_text
+from dawam.frontends.cli.arguments.message import message_text
 from dawam.session.errors import UsageError
 
 

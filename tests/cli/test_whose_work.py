@@ -6,7 +6,7 @@ import pytest
 
 from dawam.client.connection import connect
 from dawam.config import Config
-from dawam.local import control
+from dawam.local.actions import control
 from dawam.local.checkpoints import logged
 from dawam.local.checkpoints.timeline import SnapshotStore
 from dawam.session.settings.fields import Settings

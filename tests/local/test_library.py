@@ -5,11 +5,10 @@ import sys
 
 import pytest
 
-from dawam.client import sending
-from dawam.local.foreground import Foreground
+from dawam.client import building
+from dawam.local.attached import AttachedSession
 from dawam.local.hosting import Hosting, local_file
 from dawam.local.target import Choices, ServedElsewhereError, find_target
-from dawam.store.log.follower import Follower
 from support.provider import Call, Say
 
 TOOLS = '''
@@ -25,13 +24,12 @@ def colour() -> str:
 async def ask(connection, choices, text):
     target = await find_target(connection, choices)
     await target.prepare()
-    follower, message = Follower(connection.logs, target.session, target.view), sending.external(text)
-    foreground = Foreground(target, follower)
-    await target.send_first(message)
-    async with foreground.serving():
-        async for _ in foreground.follow(message.id):
+    attached, message = AttachedSession(target), building.external(text)
+    await attached.send_first(message)
+    async with attached.serving_here():
+        async for _ in attached.follow_until_done(message.id):
             pass
-    return await follower.answer(message.id)
+    return await attached.answer(message.id)
 
 
 @pytest.mark.slow

@@ -3,13 +3,14 @@
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from dawam.client import sending
+from dawam.client import building
 from dawam.client.connection import ServerError
-from dawam.frontends.cli.checkpoints import UNCHANGED, Read, Show, choose, reported
 from dawam.frontends.cli.render.changes import diff_lines
 from dawam.frontends.cli.render.line import Line
+from dawam.frontends.cli.sessions.checkpoints import UNCHANGED, Read, Show, choose, reported
 from dawam.frontends.cli.text import command
-from dawam.local import control
+from dawam.local.actions import control
+from dawam.local.attached import AttachedSession
 from dawam.local.checkpoints import undo
 from dawam.local.checkpoints.points import prompts
 from dawam.local.target import Target
@@ -27,8 +28,9 @@ _DIFF_LINES = 1000
 _POINTS = 20
 
 
-def action(target: Target, words: Sequence[str], show: Show, read: Read) -> Callable[[], Awaitable[None]]:
+def action(attached: AttachedSession, words: Sequence[str], show: Show, read: Read) -> Callable[[], Awaitable[None]]:
     """What one of COMMANDS does. It gives its lines to `show`, and gets the answer to a question from `read`."""
+    target = attached.target
     connection, session, force = target.connection, target.session, words[-1] == "--force"
     undoing = partial(undo.undo, connection, session, force=force, choose=partial(choose, show, read))
     work: Callable[[], Awaitable[list[Line]]]
@@ -42,7 +44,8 @@ def action(target: Target, words: Sequence[str], show: Show, read: Read) -> Call
         case ["/fork"]:
             work = partial(_points, target)
         case ["/fork", seq] if seq.isdecimal():
-            return partial(target.send, sending.control(sending.checked(inbox.ForkAt, at=int(seq), keep_settings=True)))
+            fork = building.checked(inbox.ForkAt, at=int(seq), keep_settings=True)
+            return partial(attached.send, attached.control(fork))
         case ["/fork", seq, "--files"] | ["/fork", seq, "--files", "--force"] if seq.isdecimal():
             work = partial(reported, partial(undoing, at=int(seq)), "Took back", "/redo")
         case ["/fork", seq, new] if seq.isdecimal() and not new.startswith("-"):

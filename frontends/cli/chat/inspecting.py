@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dawam.frontends.cli.render.line import Line
 from dawam.frontends.cli.render.narration import gist, usage_line
 from dawam.frontends.cli.render.results import whole_result
+from dawam.session.context.messages import ToolCall
 from dawam.session.errors import UsageError
 from dawam.session.log import items as log
+from dawam.session.log.calls import LoggedCalls
 from dawam.session.settings.configuration import Configuration, RuleLists
 from dawam.session.state import State
 
@@ -35,14 +37,12 @@ def call_lines(items: Sequence[log.Item], call_id: str | None) -> list[Line]:
     """All that a call has returned. With no id, the call that returned last."""
     ends = [item for item in items if isinstance(item, log.Resulted | log.Exited)]
     call_id = call_id or (ends[-1].call_id if ends else "")
-    calls = (call for item in items if isinstance(item, log.Responded) for call in item.calls or ())
-    call, texts = (
-        next((one for one in calls if one.id == call_id), None),
-        [e.text for e in ends if e.call_id == call_id],
-    )
+    call = LoggedCalls.of(items).get(call_id)
+    texts = [end.text for end in (call.result, call.exit) if end] if call else []
     if not (call and texts):
         raise UsageError(f"{call_id} has no result in this session" if call_id else "no call has returned yet")
-    return [Line(f"{call_id} {call.name}: {gist(call)}", "cyan"), *whole_result(call.name, "\n".join(texts))]
+    heading = f"{call_id} {call.tool}: {gist(ToolCall(name=call.tool, arguments=call.model_arguments))}"
+    return [Line(heading, "cyan"), *whole_result(call.tool, "\n".join(texts))]
 
 
 def _sandbox(configuration: Configuration) -> str:

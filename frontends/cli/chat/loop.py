@@ -4,34 +4,33 @@ import asyncio
 import os
 import re
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
 from dawam.activities.credentials import Credentials
-from dawam.client import sending
+from dawam.client import building
 from dawam.client.connection import ServerError
 from dawam.frontends.cli.render.line import Line
 from dawam.frontends.cli.render.narration import Narrator, activity, live_notice
 from dawam.frontends.cli.render.requests import DECISIONS, Request, Requests
 from dawam.frontends.cli.starting import prepare, target_of
 from dawam.frontends.cli.text import command, note
-from dawam.local import background, halts
+from dawam.local.attached import HALT_NOTICE, AttachedSession, first_to_end
+from dawam.local.background import BackgroundWorkerError
 from dawam.local.serving import WATCH_INTERVAL
-from dawam.local.target import Choices, Target
+from dawam.local.target import Choices
 from dawam.session.context.messages import Effort
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
-from dawam.session.log.forks import current_branch
 from dawam.session.log.items import Answered, Item, Received, Rejected
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
 from dawam.session.status import calls_of
 from dawam.session.text import one_line
-from dawam.store.live import Live, with_live
-from dawam.store.log.follower import Follower
+from dawam.store.live import Live
 
 from . import going_back
 from .completion import ChatCompleter
@@ -67,17 +66,17 @@ _KEYS = {
 _HURRY = "Read what I just wrote."
 _RECALLED_LINES = 200
 _DELIVERY_SECONDS = 10
-_RESTART_SECONDS = 10
 
 
 async def chat(chosen: Choices, latest: bool, prompt: str | None) -> None:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("chat needs a terminal. In a script, use: dawam run")
     target = await target_of(replace(chosen, attended=True), latest)
-    with target.connection.explaining(), background.attached(target):
+    attached = AttachedSession(target)
+    with attached.keeping_open():
         await prepare(target, needs_key=True)
-        await _Chat(target).run(prompt)
-        if await background.forget_if_unused(target):
+        await _Chat(attached).run(prompt)
+        if await attached.forget_if_unused():
             return
     note(f"Any work goes on in the background. To come back: {command('chat', '--session', target.session)}")
 
@@ -88,11 +87,15 @@ def _call_id(word: str) -> str:
 
 
 class _Chat:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._follower = Follower(target.connection.logs, target.session, target.view)
+    """Reads lines and turns them into inputs. As the session's `Viewer`, it also draws what the session does."""
+
+    expects_work = False
+
+    def __init__(self, attached: AttachedSession) -> None:
+        self._attached = attached
+        self._target = target = attached.target
         self._narrator = Narrator(State(), lambda call_id: f"/show {call_id.removeprefix('call').lstrip('0')}")
-        self._requests = Requests(target.connection, self._follower, self._print_requests)
+        self._requests = Requests(attached, self._print_requests)
         self._printed: set[Request] = set()
         folder, config = Path(target.hosting.workspace if target.hosting else ""), target.connection.config
         completer = ChatCompleter(list(COMMANDS), folder)
@@ -100,34 +103,26 @@ class _Chat:
         self._own = OwnCommands(folder, Credentials(config.pass_env, config.encryption_keys), self._screen.print)
         self._messages = Messages()
         self._live = Live()
-        self._settings = target.settings
-        """Each input carries these until one has joined the conversation, so that none can run without them."""
         self._outbox: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()
         self._unlogged: dict[str, str] = {}
+        """What was typed and is not in the log yet, by input id."""
         self._answer_to_undo: asyncio.Future[str | None] | None = None
         """While `/undo` waits for the next line."""
         self._is_leaving = False
 
     async def run(self, prompt: str | None) -> None:
-        target = self._target
-        link = target.connection.link(target.session)
-        self._screen.print(Line(f"Session {target.session}" + (f" · Temporal UI: {link}" if link else ""), "dim"))
-        self._show(current_branch(await target.connection.logs.read(target.view)), _RECALLED_LINES)
+        attached, link = self._attached, self._attached.link
+        self._screen.print(Line(f"Session {attached.session}" + (f" · Temporal UI: {link}" if link else ""), "dim"))
+        self._show(await attached.earlier_items(), _RECALLED_LINES)
         with self._screen:
-            if self._settings and not self._follower.state.idle:
-                await target.send(sending.control(inbox.ChangeSettings(settings=self._settings)))
+            if change := attached.settings_for_unfinished_work():
+                await attached.send(change)
             if prompt:
                 self._say(prompt)
-            jobs = self._read, self._follow, self._notice_halts, self._deliver, self._keep_served
-            tasks = [asyncio.create_task(job()) for job in jobs]
             try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                done.pop().result()
+                await first_to_end(self._read(), self._deliver(), attached.stay(self))
             finally:
                 self._requests.diff_wait.close()
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
                 await self._own.aclose()
 
     async def _read(self) -> None:
@@ -143,28 +138,11 @@ class _Chat:
         except TimeoutError:
             raise DawamError("not all was delivered:\n" + "\n".join(self._unlogged.values())) from None
 
-    async def _follow(self) -> None:
-        connection = self._target.connection
-        history, interval = connection.logs.history, connection.config.stream_interval
-        await self._show_requests()
-        async for update in with_live(self._follower, history, interval, forever=True):
-            if isinstance(update, Live):
-                self._live = update
-            else:
-                self._show(update)
-                await self._show_requests()
-            self._screen.refresh()
-
-    async def _notice_halts(self) -> None:
-        async for is_halted in halts.halts(self._target.connection, self._follower):
-            self._requests.is_halted = is_halted
-            if is_halted:
-                self._screen.print(*self._messages.give_up(), Line(f"! {halts.NOTICE}", "red"))
-            self._print_requests()
-            self._screen.refresh()
-
     async def _deliver(self) -> None:
-        """One at a time, so that inputs arrive in the order they were typed."""
+        """One at a time, so that inputs arrive in the order they were typed.
+
+        Any failure of the server is tried again, and not only an outage, since what was typed must not be lost.
+        """
         while True:
             action = await self._outbox.get()
             while True:
@@ -178,17 +156,33 @@ class _Chat:
                 break
             self._outbox.task_done()
 
-    async def _keep_served(self) -> None:
-        while True:
-            try:
-                await background.keep_served(self._target)
-            except background.BackgroundWorkerError as error:
-                # The log of one that was killed says nothing of the cause.
-                cause = "It was killed" if error.killed else error.log
-                self._screen.print(Line(f"! The background worker ended, and will be restarted. {cause}", "red"))
-                await asyncio.sleep(0 if error.killed else _RESTART_SECONDS)
+    # What the session does
 
-    def _show(self, items: list[Item], most: int | None = None) -> None:
+    async def on_items(self, items: Sequence[Item]) -> None:
+        self._show(items)
+        await self._requests.refresh()
+        self._print_requests()
+        self._screen.refresh()
+
+    async def on_live(self, live: Live) -> None:
+        self._live = live
+        self._screen.refresh()
+
+    async def on_halt(self, is_halted: bool) -> None:
+        self._requests.is_halted = is_halted
+        if is_halted:
+            self._screen.print(*self._messages.give_up(), Line(f"! {HALT_NOTICE}", "red"))
+        self._print_requests()
+        self._screen.refresh()
+
+    async def on_error(self, error: DawamError) -> None:
+        if not isinstance(error, BackgroundWorkerError):
+            raise error
+        # The log of a worker that was killed says nothing of the cause.
+        cause = "It was killed" if error.killed else error.log
+        self._screen.print(Line(f"! The background worker ended, and will be restarted. {cause}", "red"))
+
+    def _show(self, items: Sequence[Item], most: int | None = None) -> None:
         lines: list[Line] = []
         for item in items:
             lines += self._messages.tell(item) + ([] if isinstance(item, Received) else self._narrator.tell(item))
@@ -197,15 +191,10 @@ class _Chat:
         for item in items:
             if isinstance(item, Received | Rejected) and item.id in self._unlogged:
                 del self._unlogged[item.id]
-                self._settings = {} if isinstance(item, Received) else self._settings
             elif isinstance(item, Answered):
                 self._unlogged = {key: text for key, text in self._unlogged.items() if key not in item.inputs}
         self._requests.reopen(items)
         self._screen.print(*lines)
-
-    async def _show_requests(self) -> None:
-        await self._requests.refresh()
-        self._print_requests()
 
     def _print_requests(self) -> None:
         requests = self._requests.open
@@ -213,7 +202,7 @@ class _Chat:
         self._printed = {*requests, *self._requests.answered}
 
     def _now(self) -> tuple[str, list[Line]]:
-        state, live = self._follower.state, self._live
+        state, live = self._attached.state, self._live
         lines = self._messages.rows()
         if self._own.command:
             lines.append(Line(f"! {one_line(self._own.command, 60)} runs. Esc ends it", "magenta"))
@@ -229,6 +218,8 @@ class _Chat:
         lines += [*activity(state, live.output), Line(" · ".join(filter(None, hints)), "dim")]
         return live.text if state.turns.current and state.turns.current.number == live.turn else "", lines
 
+    # What the person types
+
     def _take(self, text: str) -> None:
         if text and self._answer_undo(text):
             return
@@ -238,7 +229,7 @@ class _Chat:
             raise UsageError(f"{self._held()[0]} came up after you began to type. Read it, and answer again")
         match words:
             case []:
-                if self._screen.is_urgent and self._messages and self._follower.state.turns.current:
+                if self._screen.is_urgent and self._messages and self._attached.state.turns.current:
                     # An input cannot be changed once it is sent, but the request that this one starts has both.
                     self._say(_HURRY)
             case _ if text.startswith("!") and not question:
@@ -252,7 +243,7 @@ class _Chat:
             case ["/cancel", call_id]:
                 self._control(inbox.CancelCall(call_id=_call_id(call_id)))
             case ["/continue"]:
-                self._outbox.put_nowait(partial(self._send, sending.control(inbox.Continue(), settings=self._settings)))
+                self._control(inbox.Continue())
             case ["/model", model]:
                 self._change({"model": model})
             case ["/effort", level]:
@@ -263,15 +254,14 @@ class _Chat:
             case ["/show", *call] if len(call) < 2:
                 self._show_call(*map(_call_id, call))
             case ["/status"]:
-                target = self._target
-                link = target.connection.link(target.session)
-                self._screen.print(*status_lines(target.session, self._follower.state, link, target.model))
+                attached = self._attached
+                self._screen.print(*status_lines(attached.session, attached.state, attached.link, self._target.model))
             case ["/clear"]:
                 self._clear()
             case ["/compact"]:
                 self._control(inbox.Compact())
             case [name, *_] if name in going_back.COMMANDS:
-                self._outbox.put_nowait(going_back.action(self._target, words, self._screen.print, self._read_answer))
+                self._outbox.put_nowait(going_back.action(self._attached, words, self._screen.print, self._read_answer))
             case ["/help"]:
                 rows = {f"{name} {arguments}": does for name, (arguments, does) in COMMANDS.items()} | _KEYS
                 self._screen.print(Line("\n".join(f"{usage:<24}{does}" for usage, does in rows.items()), "dim"))
@@ -328,9 +318,9 @@ class _Chat:
 
     def _answer(self, call_id: str, text: str) -> None:
         asked = {one for one in self._requests.open if one.call_id == call_id and one.is_question}
-        if not any(call.call_id == call_id for call in calls_of(self._follower.state)):
+        if not any(call.call_id == call_id for call in calls_of(self._attached.state)):
             raise UsageError(f"no call {call_id} waits for an answer\nNot sent: {text}")
-        message = sending.control(sending.checked(inbox.Complete, call_id=call_id, text=text))
+        message = self._attached.control(building.checked(inbox.Complete, call_id=call_id, text=text))
 
         async def send() -> None:
             try:
@@ -344,23 +334,22 @@ class _Chat:
 
     def _say(self, text: str) -> None:
         delivery: inbox.Delivery | None = "interrupt" if self._screen.is_urgent else None
-        message = sending.external(self._own.with_output(text), delivery=delivery, settings=self._settings)
+        message = self._attached.prompt(self._own.with_output(text), delivery)
         self._unlogged[message.id] = text
         self._messages.typed(message.id, text)
         self._outbox.put_nowait(partial(self._send, message))
 
     def _change(self, patch: SettingsPatch) -> None:
-        self._settings = self._settings and self._settings | patch
-        self._control(inbox.ChangeSettings(settings=self._settings or patch))
+        self._outbox.put_nowait(partial(self._send, self._attached.change_of_settings(patch)))
 
     def _clear(self) -> None:
         """A fork at the very start."""
-        if self._follower.state.seq:
+        if self._attached.state.seq:
             self._control(inbox.ForkAt(at=1, keep_settings=True))
 
     def _show_call(self, call_id: str | None = None) -> None:
         async def show() -> None:
-            items = await self._target.client.log(self._target.session) if self._follower.state.seq else []
+            items = await self._target.client.log(self._target.session) if self._attached.state.seq else []
             self._screen.print(*call_lines(items, call_id))
 
         if request := next((one for one in self._requests.open if one.call_id == call_id), None):
@@ -371,15 +360,15 @@ class _Chat:
     def _interrupt(self) -> None:
         if self._answer_undo(None):
             return
-        if not self._own.stop() and (not self._follower.state.idle or self._unlogged):
+        if not self._own.stop() and (not self._attached.state.idle or self._unlogged):
             self._control(inbox.Interrupt())
 
     def _control(self, control: inbox.Control) -> None:
-        self._outbox.put_nowait(partial(self._send, sending.control(control)))
+        self._outbox.put_nowait(partial(self._send, self._attached.control(control)))
 
     async def _send(self, message: inbox.Input) -> None:
         try:
-            await self._target.send(message)
+            await self._attached.send(message)
         except UsageError as error:
             self._messages.drop(message.id)
             raise UsageError(f"{error}\nNot sent: {self._unlogged.pop(message.id, 'the command')}") from None

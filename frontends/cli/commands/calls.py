@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from dawam.frontends.cli import options as o
+from dawam.frontends.cli.arguments import options as o
 
 from . import finish
 
@@ -29,7 +29,7 @@ def approve(
     input_id: _InputId = None,
 ) -> None:
     """Let a held call run."""
-    from dawam.frontends.cli import calls
+    from dawam.frontends.cli.sessions import calls
 
     finish(calls.approve(session, call, arguments, always=always, reason=reason, by=by, input_id=input_id))
 
@@ -43,7 +43,7 @@ def deny(
     input_id: _InputId = None,
 ) -> None:
     """Refuse a held call."""
-    from dawam.frontends.cli import calls
+    from dawam.frontends.cli.sessions import calls
 
     finish(calls.deny(session, call, reason=reason, by=by, input_id=input_id))
 
@@ -57,6 +57,6 @@ def complete(
     input_id: _InputId = None,
 ) -> None:
     """Give a waiting call its result, or a question its answer."""
-    from dawam.frontends.cli import calls
+    from dawam.frontends.cli.sessions import calls
 
     finish(calls.complete(session, call, text, input_id, error=error))

@@ -2,7 +2,7 @@
 
 from typer import Typer
 
-from dawam.frontends.cli import options as o
+from dawam.frontends.cli.arguments import options as o
 
 from . import finish
 
@@ -12,7 +12,7 @@ app = Typer()
 @app.command()
 def diff(session: o.SessionId) -> None:
     """Show what the last task changed in the workspace. Needs checkpoints."""
-    from dawam.frontends.cli import checkpoints
+    from dawam.frontends.cli.sessions import checkpoints
 
     finish(checkpoints.diff(session))
 
@@ -20,7 +20,7 @@ def diff(session: o.SessionId) -> None:
 @app.command()
 def undo(session: o.SessionId, force: o.Overwrite = False) -> None:
     """Take the last task back, files and conversation. Repeat it to go further back."""
-    from dawam.frontends.cli import checkpoints
+    from dawam.frontends.cli.sessions import checkpoints
 
     finish(checkpoints.undo(session, force=force))
 
@@ -28,6 +28,6 @@ def undo(session: o.SessionId, force: o.Overwrite = False) -> None:
 @app.command()
 def redo(session: o.SessionId, force: o.Overwrite = False) -> None:
     """Take the last undo back. After later inputs, only its files come back."""
-    from dawam.frontends.cli import checkpoints
+    from dawam.frontends.cli.sessions import checkpoints
 
     finish(checkpoints.redo(session, force=force))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
-from dawam.frontends.cli import options as o
+from dawam.frontends.cli.arguments import options as o
 
 from . import finish
 
@@ -25,9 +25,9 @@ def schedule_add(
     task_queue: Annotated[str | None, Option(metavar="Q", help="The queue of a new session. [default: dawam]")] = None,
 ) -> None:
     """Give a session its schedule. The firings need a worker, and this command starts none."""
-    from dawam.frontends.cli.flags import Flags
-    from dawam.frontends.cli.piped import message_text
-    from dawam.frontends.cli.schedule import add
+    from dawam.frontends.cli.arguments.flags import Flags
+    from dawam.frontends.cli.arguments.message import message_text
+    from dawam.frontends.cli.sessions.schedules import add
 
     text, flags = message_text(prompt, stdin=stdin) or "", Flags(context.obj)
     finish(add(session, text, flags, cron=cron, every=every, time_zone=time_zone, task_queue=task_queue))
@@ -36,7 +36,7 @@ def schedule_add(
 @app.command("ls")
 def schedule_ls(json: o.Json = False) -> None:
     """List schedules, with how the last firing went and whether a worker serves them."""
-    from dawam.frontends.cli.schedule import ls
+    from dawam.frontends.cli.sessions.schedules import ls
 
     finish(ls(json=json))
 
@@ -44,6 +44,6 @@ def schedule_ls(json: o.Json = False) -> None:
 @app.command("rm")
 def schedule_rm(session: o.SessionId) -> None:
     """Remove a session's schedule. The session stays."""
-    from dawam.frontends.cli.schedule import remove
+    from dawam.frontends.cli.sessions.schedules import remove
 
     finish(remove(session))

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Context, Option, Typer
 
-from dawam.frontends.cli import options as o
+from dawam.frontends.cli.arguments import options as o
 from dawam.frontends.cli.text import note, out
 
 from . import finish
@@ -24,8 +24,8 @@ def worker(
     role: Annotated[Literal["all", "sessions", "operations"], Option(help="What this worker runs.")] = "all",
 ) -> None:
     """Serve a queue until SIGTERM or Ctrl-C. The model and limits are defaults for its sessions."""
-    from dawam.frontends.cli.flags import Flags
-    from dawam.frontends.cli.service import serve_queue
+    from dawam.frontends.cli.arguments.flags import Flags
+    from dawam.frontends.cli.service.workers import serve_queue
 
     finish(serve_queue(task_queue, workspace, role, Flags(context.obj)))
 
@@ -44,8 +44,8 @@ def serve(
     workspace: Annotated[Path | None, Option(metavar="DIR", help="Sessions work in or under this folder.")] = None,
 ) -> None:
     """Serve the page and HTTP API, with a worker for the queue dawam. It wants DAWAM_SERVE_TOKEN, or prints a token."""
-    from dawam.frontends.cli.flags import Flags
-    from dawam.frontends.cli.serve import serve
+    from dawam.frontends.cli.arguments.flags import Flags
+    from dawam.frontends.cli.service.web import serve
 
     finish(serve(host, port, allow_host or [], task_queue, workspace, Flags(context.obj)))
 
@@ -53,7 +53,7 @@ def serve(
 @app.command(hidden=True)
 def background_worker(session: str, queue: str) -> None:
     """The background worker of one session."""
-    from dawam.frontends.cli.service import serve_session
+    from dawam.frontends.cli.service.workers import serve_session
 
     finish(serve_session(session, queue))
 
@@ -85,6 +85,6 @@ def doctor(
     task_queue: Annotated[str | None, Option(metavar="Q", help="Require a worker on this queue.")] = None,
 ) -> None:
     """Check the server, worker, store, model and sandbox. It says how to mend each."""
-    from dawam.frontends.cli.doctor import doctor
+    from dawam.frontends.cli.service.doctor import doctor
 
     finish(doctor(task_queue))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
-from dawam.frontends.cli import options as o
+from dawam.frontends.cli.arguments import options as o
 
 from . import finish
 
@@ -25,7 +25,7 @@ def log(
     images: Annotated[Path | None, Option(metavar="DIR", help="With --atif, write the images here.")] = None,
 ) -> None:
     """Print a session's log. Needs no worker."""
-    from dawam.frontends.cli import reading, trajectory
+    from dawam.frontends.cli.sessions import reading, trajectory
     from dawam.session.errors import UsageError
 
     if atif and (json or everything or follow or timeline):
@@ -40,7 +40,7 @@ def log(
 @app.command()
 def status(session: o.SessionId, json: o.Json = False) -> None:
     """Show a session's state, calls, usage, and what it waits for."""
-    from dawam.frontends.cli import reading
+    from dawam.frontends.cli.sessions import reading
 
     finish(reading.status(session, json=json))
 
@@ -55,8 +55,8 @@ def ls(
     json: o.Json = False,
 ) -> None:
     """List sessions, open and closed."""
-    from dawam.frontends.cli import reading
-    from dawam.frontends.cli.flags import read_labels
+    from dawam.frontends.cli.arguments.flags import read_labels
+    from dawam.frontends.cli.sessions import reading
 
     finish(reading.ls(tree=tree, limit=limit, json=json, labels=read_labels(label or ())))
 
@@ -74,8 +74,8 @@ def fork(
     ] = None,
 ) -> None:
     """Go on from an earlier point, in place or as a new session. Files are rewound only with --files."""
-    from dawam.frontends.cli import checkpoints, control
-    from dawam.frontends.cli.flags import Flags
+    from dawam.frontends.cli.arguments.flags import Flags
+    from dawam.frontends.cli.sessions import checkpoints, control
     from dawam.session.errors import UsageError
 
     if task_queue is not None and new is None:
@@ -91,7 +91,7 @@ def export(
     file: Annotated[Path | None, Argument(metavar="[FILE]", help="[default: ID.dawam.zip]")] = None,
 ) -> None:
     """Write a session and its descendants to one self-contained file."""
-    from dawam.frontends.cli import control
+    from dawam.frontends.cli.sessions import control
 
     finish(control.export(session, file))
 
@@ -103,7 +103,7 @@ def restore(
     task_queue: Annotated[str | None, Option(metavar="Q", help="Its queue. [default: that of its first input]")] = None,
 ) -> None:
     """Make a session of an exported file."""
-    from dawam.frontends.cli import control
+    from dawam.frontends.cli.sessions import control
 
     finish(control.restore(file, new, task_queue))
 
@@ -114,6 +114,6 @@ def rm(
     force: Annotated[bool, Option("--force", help="Stop a session that is open.")] = False,
 ) -> None:
     """Delete sessions and their descendants. Their schedules go too, and the blobs that no other session needs."""
-    from dawam.frontends.cli import control
+    from dawam.frontends.cli.sessions import control
 
     finish(control.remove(sessions, force=force))

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Context, Option, Typer
 
-from dawam.frontends.cli import options as o
+from dawam.frontends.cli.arguments import options as o
 
 from . import finish
 
@@ -32,8 +32,7 @@ def run(
     The answer goes to stdout and progress to stderr. Exit codes: 0 answered, 1 failed, 2 wrong usage, 3 a limit was
     reached, 130 interrupted.
     """
-    from dawam.frontends.cli.images import with_images
-    from dawam.frontends.cli.piped import message_text
+    from dawam.frontends.cli.arguments.message import message_text, with_images
     from dawam.frontends.cli.run import run
     from dawam.frontends.cli.starting import choices
 
@@ -61,10 +60,21 @@ def chat(
 @app.command(cls=o.TakesSettings)
 def acp(context: Context, task_queue: o.TaskQueue = None, checkpoints: o.Checkpoints = None) -> None:
     """Be an agent for an editor that speaks ACP, on stdin and stdout. The work goes on when it closes."""
-    from dawam.frontends.cli.acp import acp
-    from dawam.frontends.cli.starting import choices
+    from dataclasses import replace
+    from functools import partial
+    from importlib.util import find_spec
 
-    finish(acp(choices(context.obj, None, task_queue, latest=False, checkpoints=checkpoints)))
+    from dawam.frontends.cli.starting import choices, target_of
+    from dawam.session.errors import UsageError
+
+    chosen = choices(context.obj, None, task_queue, latest=False, checkpoints=checkpoints)
+    if find_spec("acp") is None:
+        raise UsageError("acp needs its extra. In a clone of Dawam, run: pip install '.[acp]'")
+    if chosen.workspace:
+        raise UsageError("--workspace cannot apply, since the editor names each session's folder")
+    from dawam.frontends.acp.agent import serve
+
+    finish(serve(replace(chosen, attended=True), partial(target_of, latest=False)))
 
 
 @app.command()
@@ -93,10 +103,9 @@ def send(
     task_queue: Annotated[str | None, Option(metavar="Q", help="The queue of a new session. [default: dawam]")] = None,
 ) -> None:
     """Deliver an input and print its id. It does not wait for the answer."""
-    from dawam.frontends.cli import control
-    from dawam.frontends.cli.flags import Flags
-    from dawam.frontends.cli.images import with_images
-    from dawam.frontends.cli.piped import message_text
+    from dawam.frontends.cli.arguments.flags import Flags
+    from dawam.frontends.cli.arguments.message import message_text, with_images
+    from dawam.frontends.cli.sessions import control
 
     content = with_images(message_text(text, stdin=stdin), images) or ""
     finish(control.send(session, content, input_id, delivery, task_queue, Flags(context.obj)))
@@ -108,6 +117,6 @@ def stop(
     when_idle: Annotated[bool, Option("--when-idle", help="Let the work finish first.")] = False,
 ) -> None:
     """Cancel a session's request and calls, and close it. Any input resumes it."""
-    from dawam.frontends.cli import control
+    from dawam.frontends.cli.sessions import control
 
     finish(control.stop(session, when_idle))

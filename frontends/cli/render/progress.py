@@ -7,15 +7,13 @@ import termios
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from dawam.activities.sandbox.process_setup import is_model_command
-from dawam.client import building
 from dawam.frontends.cli.text import command, note, out
-from dawam.local.target import Target
+from dawam.local.actions.calls import is_run_by_a_person
+from dawam.local.attached import AttachedSession
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.log.items import Answered, Heard, Item, Responded
 from dawam.store.live import Live
-from dawam.store.log.follower import Follower
 
 from .line import Line
 from .narration import Narrator, activity, live_notice, usage_line
@@ -31,15 +29,14 @@ _HOW_TO_ALLOW = (
 
 
 class Progress:
-    def __init__(self, target: Target, follower: Follower, *, json: bool) -> None:
-        self._target = target
-        self._follower = follower
+    def __init__(self, attached: AttachedSession, *, json: bool) -> None:
+        self._attached = attached
         self._json = json
-        self._narrator = Narrator(follower.state, lambda _: command("log", target.session))
-        self._requests = Requests(target.connection, follower, self._put_requests)
+        self._narrator = Narrator(attached.state, lambda _: command("log", attached.session))
+        self._requests = Requests(attached, self._put_requests)
         self._live = Live()
         self._display: Display | None = None
-        self.can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and not is_model_command()
+        self.can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and is_run_by_a_person()
         self._refuses_to_leave = not self.can_ask
         self._asking: Request | None = None
         self._reading: asyncio.TimerHandle | None = None
@@ -64,8 +61,7 @@ class Progress:
             self._display.stop()
 
     def introduce(self) -> None:
-        session = self._target.session
-        link = self._target.connection.link(session)
+        session, link = self._attached.session, self._attached.link
         note(f"Session {session}" + (f" · Temporal UI: {link}" if link else ""))
 
     def say(self, text: str, style: str = "dim") -> None:
@@ -108,11 +104,11 @@ class Progress:
         self._live = live
 
     def answer(self, text: str) -> None:
-        if self._follower.state.turns.count:
-            note(usage_line(self._follower.state))
+        if self._attached.state.turns.count:
+            note(usage_line(self._attached.state))
         if self._json:
             return
-        configuration = self._follower.state.configuration
+        configuration = self._attached.state.configuration
         if sys.stdout.isatty() and not (configuration and configuration.settings.output_schema):
             from .display import print_markdown
 
@@ -121,7 +117,7 @@ class Progress:
             out(text)
 
     def _now(self) -> tuple[str, list[Line]]:
-        state, live = self._follower.state.draft(), self._live
+        state, live = self._attached.state.draft(), self._live
         return live.text if state.turns.current and state.turns.current.number == live.turn else "", activity(
             state, live.output
         )
@@ -150,11 +146,11 @@ class Progress:
             if self._refuses_to_leave and self._asks_to_leave(request):
                 self._refuse(request)
             else:
-                self.say(_how_to_answer(self._target.session, request))
+                self.say(_how_to_answer(self._attached.session, request))
 
     def _asks_to_leave(self, request: Request) -> bool:
         """Where there is no sandbox at all, this command runs only because its rules ask for approvals."""
-        configuration = self._follower.state.configuration
+        configuration = self._attached.state.configuration
         return request.unsandboxed and not (configuration and configuration.no_sandbox)
 
     def _refuse(self, request: Request) -> None:
@@ -210,7 +206,7 @@ class Progress:
 
     async def _send(self, request: Request, control: inbox.Control, reply: str) -> None:
         try:
-            await self._target.send(building.control(control))
+            await self._attached.send(self._attached.control(control))
         except DawamError as error:
             self.say(f"! {error}\nNot sent: {reply}", "red")
             self._requests.answered.discard(request)

@@ -10,17 +10,16 @@ from itertools import takewhile
 
 from rich.cells import cell_len
 
-from dawam.client.connection import Connection
 from dawam.frontends.cli.text import command
 from dawam.local import approval_card
+from dawam.local.attached import AttachedSession
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.admission import already_decided, earlier_decision
-from dawam.session.log.items import Controlled, Item, Responded
+from dawam.session.log.items import Controlled, Item
 from dawam.session.status import calls_of
 from dawam.session.subagents.protocol import CallStatus
 from dawam.session.text import parse_arguments
-from dawam.store.log.follower import Follower
 
 from .line import Line
 from .results import diff_style
@@ -64,10 +63,9 @@ class Request:
 
 
 class Requests:
-    def __init__(self, connection: Connection, follower: Follower, on_timeout: Callable[[], object]) -> None:
+    def __init__(self, attached: AttachedSession, on_timeout: Callable[[], object]) -> None:
         """`on_timeout` is called when `open` has grown because a diff did not come in time."""
-        self._connection = connection
-        self._follower = follower
+        self._attached = attached
         self._known: dict[tuple[str, bool], tuple[CallStatus, Request]] = {}
         self.diff_wait = approval_card.DiffWait(on_timeout)
         self.answered: set[Request] = set()
@@ -84,7 +82,7 @@ class Requests:
         return list(takewhile(lambda request: request not in too_soon, (request for _, request in known)))
 
     async def refresh(self) -> None:
-        """Catch up with the follower. A call whose diff has come gets a new request, unless it is answered."""
+        """Catch up with the session's state. A call whose diff has come gets a new request, unless it is answered."""
         wanted, new = self._wanted(), {}
         for key, call in wanted.items():
             if key not in self._known or self._known[key][0].diff != call.diff:
@@ -101,19 +99,19 @@ class Requests:
 
     def why_closed(self, call_id: str) -> str:
         """For a person who answers a card that is no longer open."""
-        if decision := earlier_decision(self._follower.state, call_id):
+        if decision := earlier_decision(self._attached.state, call_id):
             return already_decided(call_id, decision)
         return f"{call_id} no longer awaits approval, or its diff has just come"
 
     def _wanted(self) -> dict[tuple[str, bool], CallStatus]:
-        calls = (call for call in calls_of(self._follower.state) if call.waits_for in ("approval", "question"))
+        calls = (call for call in calls_of(self._attached.state) if call.waits_for in ("approval", "question"))
         return {(call.call_id, call.waits_for == "question"): call for call in calls}
 
     async def _lines(self, call: CallStatus) -> tuple[Line, ...]:
-        session, arguments, agent = call.session or self._follower.session, call.arguments, None
+        session, arguments, agent = call.session or self._attached.session, call.arguments, None
         if call.session or (arguments is None and call.waits_for == "approval"):
-            with suppress(DawamError), self._connection.explaining():
-                written, agent = await self._look_up(session, call.call_id.rpartition("/")[2])
+            with suppress(DawamError):
+                written, agent = await self._attached.look_up_call(session, call.call_id.rpartition("/")[2])
                 arguments = parse_arguments(written) if written and arguments is None else arguments
         whose = f" ({f'the agent {agent}' if agent else 'a subagent'}, session {session})" if call.session else ""
         if call.waits_for == "question":
@@ -131,14 +129,6 @@ class Requests:
         if _is_taller_than_the_screen(lines):
             lines.append(Line(f"  The start of {call.call_id} is above the screen. Scroll up to read it", "bold red"))
         return tuple(lines)
-
-    async def _look_up(self, session: str, call_id: str) -> tuple[str | None, str | None]:
-        """A call's arguments, and the name of the agent that made it."""
-        logs = self._connection.logs
-        view = await logs.view(session)
-        responses = (item for item in reversed(await logs.read(view)) if isinstance(item, Responded))
-        made = (call.arguments for item in responses for call in item.calls or () if call.id == call_id)
-        return next(made, None), view.state.tree.parent.agent if view.state.tree.parent else None
 
 
 def card_lines(call: CallStatus, arguments: Mapping[str, object] | None, session: str) -> list[Line]:

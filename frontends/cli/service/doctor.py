@@ -15,13 +15,12 @@ from dawam.client.connection import home_of, open_store
 from dawam.client.presence import is_polled
 from dawam.config import Config, config_file
 from dawam.embedded import server
+from dawam.frontends.cli.connecting import connected
+from dawam.frontends.cli.text import Code, command, out
 from dawam.session.context.sizes import DEFAULT_CONTEXT_WINDOW
 from dawam.session.errors import DawamError
 from dawam.store.blobs.room import has_room
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
-
-from .connecting import connected
-from .text import Code, command, out
 
 _SHORT_RETENTION_DAYS = 7
 

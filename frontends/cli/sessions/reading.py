@@ -7,6 +7,14 @@ import time
 from collections.abc import Iterator
 
 from dawam.client.client import Client
+from dawam.frontends.cli.connecting import connected
+from dawam.frontends.cli.render import narration
+from dawam.frontends.cli.render.requests import card_lines
+from dawam.frontends.cli.render.table import table
+from dawam.frontends.cli.render.timeline import chart
+from dawam.frontends.cli.render.transcript import entry
+from dawam.frontends.cli.text import Code, command, note, out
+from dawam.local.actions import listing
 from dawam.local.approval_card import UNSANDBOXED, always_rules
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.log.forks import current_branch
@@ -14,14 +22,6 @@ from dawam.session.log.items import Item
 from dawam.session.status import Status
 from dawam.session.subagents.protocol import CallStatus, WaitsFor
 from dawam.store.live import Live
-
-from .connecting import connected
-from .render import narration
-from .render.requests import card_lines
-from .render.table import table
-from .render.timeline import chart
-from .render.transcript import entry
-from .text import Code, command, note, out
 
 _READS_AT_ONCE = 8
 _COLUMNS = ("SESSION", "STATE", "UPDATED", "TURNS", "COST", "MODEL", "FORKED FROM")
@@ -110,9 +110,8 @@ def _call(call: CallStatus, session: str) -> str:
 
 async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> int:
     connection = await connected()
-    client, gate = Client(connection), asyncio.Semaphore(_READS_AT_ONCE)
-    with connection.explaining():
-        parents, errors = (await _labelled(client, labels), []) if labels else await connection.logs.sessions()
+    gate = asyncio.Semaphore(_READS_AT_ONCE)
+    parents, errors = await listing.sessions_with_parents(connection, labels)
     roots = [session for session, parent in parents.items() if not parent]
     below = _descendants(roots[:limit], parents)
     statuses: dict[str, Status | None] = dict.fromkeys([*roots[:limit], *(below if tree else ())])
@@ -121,11 +120,7 @@ async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> i
     async def read(session: str) -> None:
         try:
             async with gate:
-                with connection.explaining():
-                    statuses[session], view = await asyncio.gather(
-                        client.status(session), connection.logs.view(session)
-                    )
-                updated[session] = view.state.at
+                statuses[session], updated[session] = await listing.status_and_time(connection, session)
         except DawamError as error:
             errors.append(DawamError(f"{session}: {error}"))
 
@@ -147,12 +142,6 @@ async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> i
     for error in errors:
         note(f"dawam: {error}")
     return Code.FAILED if errors else Code.ANSWERED
-
-
-async def _labelled(client: Client, labels: dict[str, str]) -> dict[str, str | None]:
-    """Each session with its parent, if that has the labels too."""
-    parents = {one.session: one.parent async for one in client.find(labels=labels, descendants=True)}
-    return {session: parent if parent in parents else None for session, parent in parents.items()}
 
 
 def _descendants(sessions: list[str], parents: dict[str, str | None]) -> list[str]:

@@ -4,27 +4,21 @@ import json as json_module
 import time
 from datetime import timedelta
 
-from dawam.activities.names import check_name
-from dawam.client import schedules, sending
+from dawam.activities.workspace.path_names import check_name
+from dawam.client import building
 from dawam.client.client import Client
-from dawam.client.connection import Connection
-from dawam.client.presence import is_polled
-from dawam.client.schedules import Schedule
 from dawam.config import flag, parse_duration, write_duration
-from dawam.local.hosting import Hosting
-from dawam.local.serving import is_served
+from dawam.frontends.cli.arguments.flags import Flags
+from dawam.frontends.cli.connecting import connected
+from dawam.frontends.cli.render import narration
+from dawam.frontends.cli.render.table import table
+from dawam.frontends.cli.text import Code, command, note, out
+from dawam.local.actions import scheduling
+from dawam.local.actions.scheduling import Schedule
 from dawam.local.target import Choices
-from dawam.session.errors import DawamError, UsageError
+from dawam.session.errors import UsageError
 from dawam.session.settings.fields import Settings
 from dawam.session.text import one_line
-from dawam.workflows.payloads import DEFAULT_TASK_QUEUE, firing_prefix
-
-from .connecting import connected
-from .deciding import require_a_person
-from .flags import Flags
-from .render import narration
-from .render.table import table
-from .text import Code, command, note, out
 
 _PROMPT_WIDTH = 40
 
@@ -45,32 +39,27 @@ async def add(
         raise UsageError("--task-queue is empty")
     interval, settings = None if every is None else _interval(every), _settings(flags)
     connection = await connected()
-    found = await sending.locate(connection, session)
-    if found.exists and flags.rules():
-        require_a_person("change a session's rules")
-    if task_queue and found.queue not in (None, task_queue):
-        moving = command("run", "--session", session, "--task-queue", task_queue)
-        raise UsageError(f"the session {session!r} is on the queue {found.queue}. To move it first: {moving}")
-    client = Client(connection, task_queue or DEFAULT_TASK_QUEUE)
+    try:
+        exists = await scheduling.check_new(connection, session, task_queue, sets_rules=bool(flags.rules()))
+    except scheduling.OnAnotherQueueError as error:
+        moving = command("run", "--session", session, "--task-queue", str(task_queue))
+        raise UsageError(f"{error}. To move it first: {moving}") from None
+    client = Client(connection, task_queue)
     added = await client.schedule(session, prompt, cron=cron, every=interval, time_zone=time_zone, settings=settings)
     note(f"Scheduled {session}: {_when(added)}. The first firing is at {_next(added)}.")
-    if not found.exists:
+    if not exists:
         note("There is no such session yet, so that firing starts it.")
-    note(await _who_serves(connection, added))
+    note(_who_serves(added.task_queue, await scheduling.service_of(connection, added)))
 
 
 async def ls(*, json: bool) -> int:
     connection = await connected()
-    found, errors = await schedules.every_one(connection)
+    found, errors = await scheduling.listed(connection)
     rows = []
-    for one in found:
-        try:
-            unserved, last = await _unserved_queue(connection, one), await _last_firing(connection, one.session)
-        except DawamError as error:
-            errors.append(DawamError(f"{one.session}: {error}"))
-            continue
+    for listed in found:
+        one, unserved, last = listed.schedule, listed.unserved_queue, listed.last_firing
         if json:
-            plain = {"every": one.every and one.every.total_seconds(), "settings": sending.patch(one.settings)}
+            plain = {"every": one.every and one.every.total_seconds(), "settings": building.patch(one.settings)}
             row = one.model_dump(mode="json") | plain | {"served": not unserved, "last": last}
             out(json_module.dumps(row, ensure_ascii=False))
         else:
@@ -108,50 +97,24 @@ def _settings(flags: Flags) -> Settings:
         here = workspace.expanduser()
         patch["workspace"] = str(here.resolve() if here.exists() else workspace)
         check_name(patch["workspace"], "the workspace")
-    return sending.checked(Settings, **patch)
+    return building.checked(Settings, **patch)
 
 
-async def _who_serves(connection: Connection, schedule: Schedule) -> str:
-    session, queue = schedule.session, schedule.task_queue
-    if await is_polled(connection, queue):
+def _who_serves(queue: str, service: scheduling.Service) -> str:
+    if service.by == "queue":
         return f"The workers of the queue {queue} serve the firings."
     worker = ["worker", "--task-queue", queue]
-    if workspace := schedule.settings.workspace or await _workspace(connection, session):
-        worker += ["--workspace", workspace]
-    if await is_served(connection, session, queue):
+    if service.workspace:
+        worker += ["--workspace", service.workspace]
+    if service.by == "command":
         problem = "The command that serves this session now serves the firings, but only until it ends."
     else:
         problem = (
             f"No worker polls the queue {queue}, so nobody serves the firings: the first waits, and others are skipped."
         )
-    if (hosting := await Hosting.recall(connection, session)) and hosting.settings:
-        problem += f"\nA worker needs this session's {', '.join(map(flag, hosting.settings))} again."
+    if service.worker_settings:
+        problem += f"\nA worker needs this session's {', '.join(map(flag, service.worker_settings))} again."
     return f"{problem}\nTo serve them, keep this running: {command(*worker)}"
-
-
-async def _workspace(connection: Connection, session: str) -> str | None:
-    with connection.explaining():
-        configuration = (await connection.logs.view(session)).state.configuration
-    is_local = configuration and not configuration.settings.operations_queue
-    return configuration.session_settings.workspace if configuration and is_local else None
-
-
-async def _unserved_queue(connection: Connection, schedule: Schedule) -> str | None:
-    """The session may have come to live on another queue than its schedule, and then both need a worker."""
-    for queue in (schedule.task_queue, (await sending.locate(connection, schedule.session)).queue):
-        if queue and not await is_served(connection, schedule.session, queue):
-            return queue
-    return None
-
-
-async def _last_firing(connection: Connection, session: str) -> str | None:
-    """The state of the answer to the latest firing that the session remembers."""
-    with connection.explaining():
-        state = (await connection.logs.view(session)).state
-    firings = [
-        one for one in (*state.inputs.answers, *state.inputs.malformed) if one.startswith(firing_prefix(session))
-    ]
-    return state.inputs.answer(max(firings)).state if firings else None
 
 
 def _when(schedule: Schedule) -> str:

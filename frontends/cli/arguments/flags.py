@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from typer import Option, Typer
 from typer.main import get_command
 
-from dawam.activities.names import check_name
+from dawam.activities.workspace.path_names import check_name
 from dawam.config import DECLARATIONS, PATH_LISTS, Config, Declaration, flag, parse_duration, split_names
 from dawam.session.calls.operations import WITH_BASH
 from dawam.session.errors import UsageError

@@ -9,14 +9,13 @@ from prompt_toolkit.output import create_output
 from rich.console import Console
 from rich.text import Text
 
+from dawam.frontends.cli.arguments.flags import Flags
+from dawam.frontends.cli.connecting import connected
+from dawam.frontends.cli.render.changes import ANSWERS, diff_lines, names, question_lines, restored_lines
+from dawam.frontends.cli.render.line import Line
+from dawam.frontends.cli.text import command, note, safe
 from dawam.local.checkpoints import undo as local
 from dawam.session.errors import UsageError
-
-from .connecting import connected
-from .flags import Flags
-from .render.changes import ANSWERS, diff_lines, names, question_lines, restored_lines
-from .render.line import Line
-from .text import command, note, safe
 
 UNCHANGED = "The last task changed no file's content."
 

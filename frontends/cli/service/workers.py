@@ -8,18 +8,16 @@ import structlog
 
 from dawam.activities.credentials import Credentials
 from dawam.client.client import Client
-from dawam.client.connection import connect, home_of
+from dawam.client.connection import connect, wait_for_room_in_home
 from dawam.config import Config
+from dawam.frontends.cli.arguments.flags import Flags
+from dawam.frontends.cli.telemetry.setup import telemetry
+from dawam.local.actions.calls import require_a_person
 from dawam.local.background import serve_until_idle
 from dawam.local.hosting import Hosting
 from dawam.session.errors import UnknownSessionError
-from dawam.store.blobs.room import wait_for_room
 from dawam.worker import Role, Worker
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
-
-from .deciding import require_a_person
-from .flags import Flags
-from .telemetry.setup import telemetry
 
 logger = structlog.get_logger("dawam")
 
@@ -30,7 +28,7 @@ async def serve_queue(task_queue: str | None, workspace: Path, role: Role, flags
     config, defaults = flags.config(), flags.worker_defaults()
     queue = task_queue or (f"{DEFAULT_TASK_QUEUE}-operations" if role == "operations" else DEFAULT_TASK_QUEUE)
     with telemetry(config, metrics=True) as interceptors:
-        await wait_for_room(home_of(config))
+        await wait_for_room_in_home(config)
         connection = await connect(config, interceptors=interceptors)
         worker = Worker(Client(connection, queue), workspace=workspace, role=role, defaults=defaults)
         ending = until_signal()

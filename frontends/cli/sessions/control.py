@@ -4,24 +4,21 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dawam.activities.names import check_name
-from dawam.client import removing, schedules, sending
+from dawam.activities.workspace.path_names import check_name
+from dawam.client import building
 from dawam.client.client import Client
-from dawam.client.presence import is_polled
-from dawam.local import control as local
-from dawam.local.checkpoints.taking import Snapshots
+from dawam.frontends.cli.arguments.flags import Flags
+from dawam.frontends.cli.connecting import connected
+from dawam.frontends.cli.starting import say_it_waits
+from dawam.frontends.cli.text import command, note, out, resuming
+from dawam.local.actions import control as local
+from dawam.local.actions.calls import require_a_person
+from dawam.local.actions.scheduling import has_schedule
 from dawam.local.serving import is_served
-from dawam.session.errors import UnknownSessionError, UsageError
+from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import Parts
 from dawam.session.settings.fields import Settings
-from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
-
-from .connecting import connected
-from .deciding import require_a_person
-from .flags import Flags
-from .starting import say_it_waits
-from .text import command, note, out, resuming
 
 
 async def send(
@@ -32,16 +29,9 @@ async def send(
     task_queue: str | None,
     flags: Flags,
 ) -> None:
-    message = sending.external(content, input_id, delivery, settings=flags.settings())
+    message = building.external(content, input_id, delivery, settings=flags.settings())
     connection = await connected()
-    if not (await sending.locate(connection, session)).exists:
-        # With no worker to start it, an unknown id is more likely a slip than a new session.
-        if not task_queue and not await is_polled(connection, DEFAULT_TASK_QUEUE):
-            raise UnknownSessionError(session)
-        note(f"Starting the session {session}.")
-    elif snapshots := await Snapshots.as_recorded(connection, session, note):
-        await snapshots.before(message)
-    queue = await sending.deliver(connection, session, message, task_queue or DEFAULT_TASK_QUEUE)
+    queue = await local.send(connection, session, message, task_queue, note)
     out(message.id)
     if not await is_served(connection, session, queue):
         say_it_waits(session, queue)
@@ -49,17 +39,14 @@ async def send(
 
 async def stop(session: str, when_idle: bool) -> None:
     connection = await connected()
-    client = Client(connection)
-    found = await sending.require_session(connection, session)
-    if when_idle and found.is_open and (await client.status(session)).state != "idle":
-        queue = await sending.deliver(connection, session, sending.control(inbox.StopWhenIdle()), DEFAULT_TASK_QUEUE)
+    if when_idle and (queue := await local.stop_after_work(connection, session)):
         note(f"The session {session} closes once it is idle.")
         if not await is_served(connection, session, queue):
             say_it_waits(session, queue)
     else:
         await local.stop(connection, session, when_idle=when_idle)
         note(f"The session {session} is closed.")
-    if await schedules.exists(connection, session):
+    if await has_schedule(connection, session):
         note(f"The next firing of its schedule resumes it. To end that: {command('schedule', 'rm', session)}")
 
 
@@ -76,7 +63,7 @@ async def fork(session: str, at: int, new: str | None, task_queue: str | None, f
     if task_queue is None:
         await local.fork(connection, session, at, new=new, settings=patch, worker_settings=flags.worker_settings())
     else:
-        settings = sending.checked(Settings, **patch)
+        settings = building.checked(Settings, **patch)
         await Client(connection).fork(session, at, new=new, settings=settings, task_queue=task_queue)
     note(f"Forked at {at}. Files in the workspace are not rewound. To go on: {resuming(new or session)}")
 
@@ -94,18 +81,11 @@ async def restore(file: Path, new: str | None, task_queue: str | None) -> None:
 
 async def remove(sessions: Sequence[str], *, force: bool) -> None:
     connection = await connected()
-    trees = {session: await removing.members(connection, session) for session in sessions}
-    below = {member for members in trees.values() for member in members[1:]}
-    trees = {session: members for session, members in trees.items() if session not in below}
-    for session, members in trees.items():
-        await removing.require_closed_parent(connection, session)
-        if not force and (still_open := await removing.first_open(connection, members)):
-            raise UsageError(f"{still_open} is open. Stop it first, or add --force")
-    for session, members in trees.items():
+    for session, count in (await local.check_removal(connection, sessions, force=force)).items():
         removed = [session]
-        if count := len(members) - 1:
+        if count:
             removed.append("its descendant" if count == 1 else f"its {count} descendants")
-        if await schedules.exists(connection, session):
+        if await has_schedule(connection, session):
             removed.append("its schedule")
         behind = await local.remove(connection, session)
         note(f"Removed {' and '.join(removed)}.")

@@ -1,16 +1,24 @@
-"""A message made of an argument and of stdin. Stdin is never read unasked, which would break a `while read` loop."""
+"""The message to send, made of an argument, stdin and the images that `--image` names.
 
+Stdin is never read unasked, which would break a `while read` loop. Images are checked before anything is sent, so a
+wrong one makes no session.
+"""
+
+import asyncio
 import fcntl
 import os
 import select
 import stat
 import sys
 import termios
+from collections.abc import Sequence
+from pathlib import Path
 
+from dawam.client.client import Image, as_parts
+from dawam.frontends.cli.text import note
 from dawam.session.errors import UsageError
+from dawam.session.inputs.content import Parts
 from dawam.session.inputs.inbox import MAX_INPUT_BYTES
-
-from .text import note
 
 
 def message_text(argument: str | None, *, stdin: bool) -> str | None:
@@ -51,3 +59,21 @@ def _is_piped_in() -> bool:
         return is_open_pipe or (not sys.stdin.isatty() and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))))
     except (AttributeError, OSError, ValueError):  # It is closed, or is a device such as /dev/null.
         return False
+
+
+def with_images(text: str | None, paths: Sequence[Path] | None) -> str | Parts | None:
+    if not paths:
+        return text
+    images = [_read_image(path) for path in paths]
+    return asyncio.run(as_parts(images if text is None else [text, *images]))
+
+
+def _read_image(path: Path) -> Image:
+    """Up to just past the limit, for the check to refuse."""
+    from dawam.activities.tools.images.scaling import MAX_FILE_BYTES
+
+    try:
+        with path.open("rb") as file:
+            return Image(file.read(MAX_FILE_BYTES + 1), str(path))
+    except OSError as error:
+        raise UsageError(f"cannot use {path}: {error.strerror}") from None

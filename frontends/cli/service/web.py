@@ -7,20 +7,19 @@ from pathlib import Path
 import structlog
 
 from dawam.client.client import Client
-from dawam.client.connection import connect, home_of
+from dawam.client.connection import connect, wait_for_room_in_home
 from dawam.config import flag
+from dawam.frontends.cli.arguments.flags import Flags
+from dawam.frontends.cli.starting import announced_default_model
+from dawam.frontends.cli.telemetry.setup import telemetry
+from dawam.frontends.cli.text import note, out
 from dawam.frontends.web import require_extra
+from dawam.local.actions.calls import require_a_person
 from dawam.session.errors import UsageError
-from dawam.store.blobs.room import wait_for_room
 from dawam.worker import Worker
 from dawam.workers.kind import WorkerKind
 
-from .deciding import require_a_person
-from .flags import Flags
-from .service import until_signal
-from .starting import announced_default_model
-from .telemetry.setup import telemetry
-from .text import note, out
+from .workers import until_signal
 
 logger = structlog.get_logger("dawam")
 
@@ -41,7 +40,7 @@ async def serve(
     if task_queue and (idle := [*flags.given, *(["workspace"] if workspace else [])]):
         raise UsageError(f"with --task-queue no worker runs here, so give {flag(idle[0])} to that queue's workers")
     config, defaults = flags.config(), flags.worker_defaults()
-    await wait_for_room(home_of(config))
+    await wait_for_room_in_home(config)
     listener = Listener(config, host, port, names)
     if not (task_queue or config.model):
         try:

@@ -1,0 +1,1 @@
+"""The commands that run a worker or a web server, and the one that checks what those need."""

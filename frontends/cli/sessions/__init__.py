@@ -1,0 +1,1 @@
+"""The commands that do one thing to a session and end."""

@@ -1,0 +1,65 @@
+"""The commands that answer a call: `approve`, `deny` and `complete`."""
+
+from typing import Any
+
+from dawam.client import building
+from dawam.frontends.cli.arguments.message import message_text
+from dawam.frontends.cli.connecting import connected
+from dawam.frontends.cli.starting import say_it_waits
+from dawam.frontends.cli.text import note
+from dawam.local.actions.calls import CallAnswer, answer_call, require_a_person
+from dawam.session.errors import UsageError
+from dawam.session.inputs import inbox
+from dawam.session.text import parse_arguments
+
+
+async def approve(
+    session: str,
+    call_id: str,
+    arguments: str | None,
+    *,
+    always: bool,
+    reason: str | None,
+    by: str | None,
+    input_id: str | None,
+) -> None:
+    if always and arguments is not None:
+        raise UsageError("--always cannot go with --arguments")
+    changes = None if arguments is None else _changes(arguments)
+    approval = building.checked(
+        inbox.Approve, call_id=call_id, arguments=changes, reason=reason, by=by, always=always or None
+    )
+    await _answer(session, approval, input_id, f"{call_id} is approved.")
+
+
+async def deny(session: str, call_id: str, *, reason: str | None, by: str | None, input_id: str | None) -> None:
+    denial = building.checked(inbox.Deny, call_id=call_id, reason=reason, by=by)
+    await _answer(session, denial, input_id, f"{call_id} is denied.")
+
+
+async def complete(session: str, call_id: str, text: str, input_id: str | None, *, error: bool) -> None:
+    outcome = {"error" if error else "text": message_text(text, stdin=False)}
+    result = building.checked(inbox.Complete, call_id=call_id, **outcome)
+    await _answer(session, result, input_id, f"{call_id} has its {'error' if error else 'result'}.")
+
+
+def _changes(arguments: str) -> dict[str, Any]:
+    # An unset shell variable must not approve the call as the model wrote it.
+    if not arguments.strip():
+        raise UsageError("--arguments is empty")
+    try:
+        return parse_arguments(arguments)
+    except ValueError as error:
+        raise UsageError(f"""--arguments must be a JSON object, as in '{{"amount": 120}}': {error}""") from None
+
+
+async def _answer(session: str, control: CallAnswer, input_id: str | None, success: str) -> None:
+    # An unset shell variable must not quietly make a retry unsafe.
+    if input_id == "":
+        raise UsageError("--input-id is empty")
+    if not isinstance(control, inbox.Complete):
+        require_a_person("approve or deny a call")
+    if queue := await answer_call(await connected(), session, control, input_id, note):
+        say_it_waits(session, queue)
+    else:
+        note(success)

@@ -1,0 +1,45 @@
+"""Reading what `Client` does not give: every session even if some are damaged, and a whole tree's logs."""
+
+import asyncio
+
+from dawam.client.client import Client
+from dawam.client.connection import Connection
+from dawam.session.errors import DawamError
+from dawam.session.log.items import Item
+from dawam.session.status import Status
+from dawam.store.blobs.base import get_blob
+from dawam.store.log.descendants import descendants
+
+
+async def sessions_with_parents(
+    connection: Connection, labels: dict[str, str]
+) -> tuple[dict[str, str | None], list[DawamError]]:
+    """The sessions with these labels, newest first, and why any could not be read.
+
+    Each comes with its parent, if that is listed too.
+    """
+    with connection.explaining():
+        if not labels:
+            return await connection.logs.sessions()
+        parents = {one.session: one.parent async for one in Client(connection).find(labels=labels, descendants=True)}
+    return {session: parent if parent in parents else None for session, parent in parents.items()}, []
+
+
+async def status_and_time(connection: Connection, session: str) -> tuple[Status, float]:
+    """The time is that of the session's latest item, or 0 if it has none."""
+    status, view = await asyncio.gather(Client(connection).status(session), connection.view(session))
+    return status, view.state.at
+
+
+async def logs_of_tree(connection: Connection, session: str) -> dict[str, list[Item]]:
+    """Every item of the session and of each descendant, those of abandoned branches too."""
+    client = Client(connection)
+    logs = {session: await client.log(session, abandoned=True)}
+    with connection.explaining():
+        for child in (await descendants(connection.logs, session)).sessions:
+            logs[child] = await client.log(child, abandoned=True)
+    return logs
+
+
+async def read_blob(connection: Connection, key: str) -> bytes:
+    return await get_blob(connection.store, key)

@@ -1,0 +1,305 @@
+"""`AttachedSession`, through which `run`, `chat` and ACP work with a session. They only read their user and draw.
+
+It does four things for them:
+
+1. It sends inputs. The settings that the user chose travel with each prompt until one prompt has joined the
+   conversation, so that no prompt can run without them.
+2. It follows the log. `state` is always that of the items that the front end was last given.
+3. It keeps the session served, unless that is left to the workers of a queue.
+4. It notices when the session's workflow has gone in the middle of its work. The log cannot say so, since it just ends.
+
+A front end stays attached in one of three ways:
+
+    for one input       `send_first`, then `follow_until_done` inside `serving_here`. The worker is this process.
+    only to start it    `detach`. A background worker does the work.
+    while a person is   `stay` inside `keeping_open`. A background worker does the work, which goes on afterwards.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from typing import Any, NoReturn, Protocol, TypeVar
+
+from temporalio.client import WorkflowExecutionStatus
+from temporalio.service import RPCError
+
+from dawam.client import building, sending
+from dawam.session.errors import DawamError
+from dawam.session.inputs import inbox
+from dawam.session.inputs.content import Parts
+from dawam.session.inputs.state import Answer
+from dawam.session.log.calls import LoggedCalls
+from dawam.session.log.forks import current_branch
+from dawam.session.log.items import Item, Received, Rejected
+from dawam.session.settings.fields import SettingsPatch
+from dawam.session.state import State
+from dawam.store.live import Live, with_live
+from dawam.store.locks import locked
+from dawam.store.log.follower import Follower
+
+from .background import BackgroundWorkerError, keep_served, serving_with_checkpoints
+from .done import has_run_out_of_work
+from .hosting import local_file
+from .target import Target
+
+T = TypeVar("T")
+FirstInput = inbox.ExternalInput | inbox.ControlInput
+
+HALT_NOTICE = "The work has stopped, since its workflow failed or was terminated or deleted. Send a message to go on"
+_HALTED = (WorkflowExecutionStatus.FAILED, WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
+_HALT_CHECK_SECONDS = 1
+_RESTART_SECONDS = 10
+
+
+class Viewer(Protocol):
+    """A front end that stays attached. It is given no further items until `on_items` has returned."""
+
+    @property
+    def expects_work(self) -> bool:
+        """Whether it waits for an input that the log may not have yet."""
+
+    async def on_items(self, items: Sequence[Item]) -> None:
+        """The items of one step. Whenever following starts, this is first called with none."""
+
+    async def on_live(self, live: Live) -> None: ...
+
+    async def on_halt(self, is_halted: bool) -> None:
+        """The workflow has gone in the middle of its work, or else is back."""
+
+    async def on_error(self, error: DawamError) -> None:
+        """Following or serving has failed. It is started again, unless this raises."""
+
+
+class AttachedSession:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.session = target.session
+        self._connection = target.connection
+        self._follower = Follower(target.connection.logs, target.session, target.view)
+        self._settings = target.settings
+        """The chosen settings, until a prompt that carries them has joined the conversation."""
+        self._prompts_with_settings: set[str] = set()
+        self._is_serving = asyncio.Event()
+
+    # Reading
+
+    @property
+    def state(self) -> State:
+        return self._follower.state
+
+    @property
+    def link(self) -> str | None:
+        return self._connection.link(self.session)
+
+    async def earlier_items(self) -> list[Item]:
+        """The current branch, up to where following starts."""
+        with self._connection.explaining():
+            return current_branch(await self._connection.logs.read(self.target.view))
+
+    async def answer(self, input_id: str) -> Answer:
+        """What the log says of an input so far, however old it is."""
+        with self._connection.explaining():
+            return await self._follower.answer(input_id)
+
+    async def look_up_call(self, session: str, call_id: str) -> tuple[str | None, str | None]:
+        """The arguments of a call of this session or of a descendant, and the name of the agent that made it."""
+        view = await self._connection.view(session)
+        with self._connection.explaining():
+            items = await self._connection.logs.read(view)
+        call = LoggedCalls.of(items).get(call_id)
+        parent = view.state.tree.parent
+        return call.model_arguments if call else None, parent.agent if parent else None
+
+    # Inputs. Building one is apart from sending it, so that a front end knows its id at once.
+
+    def prompt(self, content: str | Parts, delivery: inbox.Delivery | None = None) -> inbox.ExternalInput:
+        message = building.external(content, delivery=delivery, settings=self._settings)
+        if self._settings:
+            self._prompts_with_settings.add(message.id)
+        return message
+
+    def control(self, control: inbox.Control) -> inbox.ControlInput:
+        """Only `continue` starts work, and so only it carries the settings."""
+        return building.control(control, settings=self._settings if isinstance(control, inbox.Continue) else None)
+
+    def change_of_settings(self, patch: SettingsPatch) -> inbox.ControlInput:
+        """A later prompt must not undo the change with the settings that it still carries."""
+        if self._settings:
+            self._settings = self._settings | patch
+        return self.control(inbox.ChangeSettings(settings=self._settings or patch))
+
+    def settings_for_unfinished_work(self) -> inbox.ControlInput | None:
+        """A person who attaches to a session that is at work means their settings for that work too."""
+        if self._settings and not self.state.idle:
+            return self.change_of_settings({})
+        return None
+
+    async def send(self, message: inbox.Input) -> None:
+        if self.target.snapshots:
+            await self.target.snapshots.before(message)
+        await sending.deliver(self._connection, self.session, message, self.target.queue)
+
+    async def send_first(self, message: FirstInput) -> None:
+        """Send a front end's only input, with the settings.
+
+        Call this before any worker starts here, so that a tighter rule reaches calls that have not started.
+        """
+        # What is chosen for a resume, or for this machine's own worker, is meant for the unfinished task too.
+        is_for_unfinished_task = self.target.hosting or isinstance(message, inbox.ControlInput)
+        if self._settings and self.state.inputs.unanswered and is_for_unfinished_task:
+            await self.send(self.change_of_settings({}))
+        await self.send(building.with_settings(message, self._settings))
+
+    # Attached for one input
+
+    @asynccontextmanager
+    async def serving_here(self) -> AsyncIterator[None]:
+        """Serve the session in this process whenever nothing else serves it, if the target allows that."""
+        hosting, queue = self.target.hosting, self.target.queue
+        with self._connection.explaining():
+            if not hosting:
+                yield
+                return
+            async with serving_with_checkpoints(self._connection, hosting, queue) as self._is_serving:
+                yield
+
+    async def follow_until_done(self, input_id: str) -> AsyncGenerator[Sequence[Item] | Live, None]:
+        """What happens until the input is answered and the session has nothing left to do.
+
+        A session that this process serves is then closed. One that others serve is left open.
+        """
+        is_closing = False
+        async with aclosing(self._updates(forever=False)) as updates:
+            async for update in updates:
+                yield update
+                if isinstance(update, Live) or is_closing:
+                    continue
+                is_rejected = any(isinstance(item, Rejected) and item.id == input_id for item in update)
+                if not (is_rejected or has_run_out_of_work(self.state, input_id)):
+                    continue
+                if not (self.state.idle and self._is_serving.is_set()):
+                    return
+                # The updates end once the session has closed.
+                is_closing = True
+                await self.send(self.control(inbox.StopWhenIdle()))
+
+    async def cancel_work(self) -> AsyncGenerator[Sequence[Item], None]:
+        """Cancel the request and the calls, and give what happens until they have ended."""
+        if not (await sending.locate(self._connection, self.session)).is_open:
+            return
+        message = self.control(inbox.Stop() if self._is_serving.is_set() else inbox.Interrupt())
+        await self.send(message)
+        if not await self.target.is_served():
+            return
+        async with aclosing(self._follower.batches()) as batches:
+            async for batch in batches:
+                yield batch
+                is_interrupted = self.state.inputs.has_seen(message.id) and not self.state.calls.open
+                if is_interrupted and not self._is_serving.is_set():
+                    return
+
+    # Attached only to start the work
+
+    async def detach(self, message: FirstInput) -> Answer | None:
+        """Send an input, and stay until its settings are accepted, so that a missing key is not found the next morning.
+
+        Returns the input's answer so far, or None if the input waits on a queue that has no worker.
+        """
+        with self.keeping_open():
+            await self.send_first(message)
+            if not (self.target.hosting or await self.target.is_served()):
+                return None
+            return await first_to_end(self._until_accepted(message.id), keep_served(self.target))
+
+    async def _until_accepted(self, input_id: str) -> Answer:
+        await self._follower.wait(input_id, "checked")
+        # The input that opens a session joins it before the settings are resolved.
+        async with aclosing(self._follower.batches()) as batches:
+            while self.state.busy and self.state.settings.requested is not None:
+                if await anext(batches, None) is None:
+                    break
+        return await self._follower.answer(input_id)
+
+    # Attached while a person is there
+
+    @contextmanager
+    def keeping_open(self) -> Iterator[None]:
+        """Keep any background worker from closing the session when it is idle."""
+        lock = local_file(self._connection.config, self.session, "attached")
+        with self._connection.explaining(), locked(lock, shared=True):
+            yield
+
+    async def stay(self, viewer: Viewer) -> None:
+        """Follow the session through every close and resume, and keep it served, until this is cancelled."""
+        await first_to_end(
+            _restarting(lambda: self._show_to(viewer), viewer),
+            _restarting(lambda: keep_served(self.target), viewer),
+            self._report_halts(viewer),
+        )
+
+    async def forget_if_unused(self) -> bool:
+        """Drop the hosting record of a session that never began, and say whether that was the case."""
+        if (await sending.locate(self._connection, self.session)).exists:
+            return False
+        local_file(self._connection.config, self.session, "json").unlink(missing_ok=True)
+        return True
+
+    async def _show_to(self, viewer: Viewer) -> None:
+        await viewer.on_items([])
+        async with aclosing(self._updates(forever=True)) as updates:
+            async for update in updates:
+                if isinstance(update, Live):
+                    await viewer.on_live(update)
+                else:
+                    await viewer.on_items(update)
+
+    async def _report_halts(self, viewer: Viewer) -> NoReturn:
+        was_halted = False
+        while True:
+            await asyncio.sleep(_HALT_CHECK_SECONDS)
+            state, is_halted = self.state, False
+            is_at_work = state.inputs.unanswered or state.turns.current or state.calls.open or state.calls.background
+            if is_at_work or viewer.expects_work:
+                try:
+                    latest = await self._connection.logs.history.describe(self.session)
+                except RPCError:
+                    continue
+                is_halted = latest is None or latest.status in _HALTED
+            if is_halted != was_halted:
+                was_halted = is_halted
+                await viewer.on_halt(is_halted)
+
+    async def _updates(self, *, forever: bool) -> AsyncGenerator[list[Item] | Live, None]:
+        history, interval = self._connection.logs.history, self._connection.config.stream_interval
+        with self._connection.explaining():
+            async with aclosing(with_live(self._follower, history, interval, forever=forever)) as updates:
+                async for update in updates:
+                    if not isinstance(update, Live) and self._has_taken_settings(update):
+                        self._settings = {}
+                    yield update
+
+    def _has_taken_settings(self, items: Sequence[Item]) -> bool:
+        return any(isinstance(item, Received) and item.id in self._prompts_with_settings for item in items)
+
+
+async def first_to_end(*jobs: Coroutine[Any, Any, T]) -> T:
+    """Run the jobs until one returns or raises, and then cancel the others."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _restarting(job: Callable[[], Awaitable[None]], viewer: Viewer) -> NoReturn:
+    while True:
+        try:
+            await job()
+        except DawamError as error:
+            await viewer.on_error(error)
+            # What has failed by itself is likely to fail again. A worker that was killed is not.
+            was_killed = isinstance(error, BackgroundWorkerError) and error.killed
+            await asyncio.sleep(0 if was_killed else _RESTART_SECONDS)
