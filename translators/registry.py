@@ -23,7 +23,8 @@ from dawam.session.settings.restrictions import CallRules
 from dawam.session.text import digest, one_line, parse_json, written_arguments
 
 from .base import InvalidCallError, ToolError, Translator, plain_result
-from .policy.decision import Judge, Source, Use
+from .policy.call import PlannedCall
+from .policy.decision import Judge, Source
 from .purity import ForbiddenIoError, no_io
 from .tools.bash import BashTranslator
 from .tools.in_workflow import ClientTranslator
@@ -101,8 +102,8 @@ class Registry:
     def _judge(self, restrictions: CallRules) -> Judge:
         return Judge(self._rules, restrictions, self.given_rules)
 
-    def _use(self, tool: str, work: Sequence[Work] = (), workspace: str = "/") -> Use:
-        return Use(tool, tool not in self._own, work, workspace)
+    def _use(self, tool: str, work: Sequence[Work] = (), workspace: str = "/") -> PlannedCall:
+        return PlannedCall(tool, tool not in self._own, work, workspace)
 
     def _is_denied_outright(self, tool: str, restrictions: CallRules) -> bool:
         return self._judge(restrictions).on_every_call(self._use(tool)) == "deny"
@@ -178,8 +179,8 @@ class Registry:
                     kind.validate_json(json.dumps(context))
         except ValidationError as error:
             if context is None:
-                return "context: this host's tools need one. Send it in the input's settings or overrides"
-            return f"context: it is not of the type that this host's tools declare: {explain(error)}"
+                return "context: this worker's tools need one. Send it in the input's settings or overrides"
+            return f"context: it is not of the type that this worker's tools declare: {explain(error)}"
         except (Exception, SystemExit) as error:
             return f"context: its validation failed with {self._describe('the type of the context', error)}"
         return None
@@ -197,7 +198,7 @@ class Registry:
             return plain.model_copy(update={"text": text, "is_error": True})
 
     def _describe(self, place: str, error: BaseException) -> str:
-        """Describe an exception for the model and the log. An unexpected one may hold a secret, so give only its type."""
+        """Describe an exception for the model and the log. An unknown one may hold a secret, so give only its type."""
         if isinstance(error, ToolError | ForbiddenIoError):
             return one_line(f"{type(error).__name__}: {error}", 500)
         self._on_bug(place, error)

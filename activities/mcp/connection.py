@@ -134,7 +134,7 @@ class Connection:
         return self.http_error
 
     def describe(self, error: BaseException) -> str:
-        """Describe an error for the model and the log. An unknown kind gives only its type, as it may quote a header."""
+        """Describe an error for the model and the log. An unknown one may quote a header, so give only its type."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error.__cause__, httpx2.ConnectError):

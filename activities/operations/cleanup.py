@@ -19,7 +19,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from dawam.activities.background import in_background
-from dawam.activities.orphans import RUNNING, forget_operations
+from dawam.activities.orphans.records import RUNNING, forget_operations
 from dawam.activities.sandbox import session_folder
 from dawam.store.blobs.base import session_key
 from dawam.store.log import deletion_requests
@@ -78,13 +78,13 @@ class ClaimListing:
 
         `open_ids` is None unless a new session has taken the same id. Then it has the operations to leave alone.
         """
-        ended_ids = [one for one in self._ids if one not in (open_ids or ())]
+        to_delete = [one for one in self._ids if one not in (open_ids or ())]
         if open_ids is None:
-            tombstones.add_to_host(self._folder, ended_ids)
+            tombstones.add_to_host(self._folder, to_delete)
         else:
-            tombstones.add_to_session(self._folder, ended_ids)
+            tombstones.add_to_session(self._folder, to_delete)
         deadline = time.monotonic() + _CANCEL_SECONDS
-        while ended_ids := [one for one in ended_ids if not self._delete(one, cancel=True)]:
+        while to_delete := [one for one in to_delete if not self._delete(one, cancel=True)]:
             if time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)
@@ -168,6 +168,7 @@ class ClaimCleanup:
                 self._next_warning_at = time.monotonic() + _RECHECK_SECONDS
 
     async def _handle_deletion_requests(self) -> None:
+        # Listing the requests is expensive, so do it only when the host's version key has changed, or now and then.
         version = await deletion_requests.stamp(self._store, self._host)
         if version != self._version_read or time.monotonic() >= self._recheck_at:
             sessions = await deletion_requests.sessions_for(self._store, self._host)

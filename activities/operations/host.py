@@ -15,13 +15,12 @@ from dawam.activities.bell import Bell
 from dawam.activities.credentials import Credentials
 from dawam.activities.heartbeat import handover, heartbeating, slow_interval
 from dawam.activities.mcp.servers import McpServers, ToolListing
-from dawam.activities.names import check_name
 from dawam.activities.sandbox.factory import Sandboxes
-from dawam.activities.start_time import StartTime
 from dawam.activities.tools.files.access import FileScope
 from dawam.activities.tools.files.preview import preview
 from dawam.activities.workspace.inspection import inspect_workspace
 from dawam.activities.workspace.own_folders import make_own_folder, worker_folder_of
+from dawam.activities.workspace.path_names import check_name
 from dawam.session.calls.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
 from dawam.session.commands import Failure
 from dawam.session.errors import UsageError
@@ -35,6 +34,7 @@ from .base import OperationManager
 from .claim import NEVER_STARTED
 from .live_output import sending_live_output
 from .manager import LocalManager
+from .start_time import StartTime
 
 _MAY_NOT_LEAVE = Outcome(
     state="failed", error="Not run: this host's sandbox has changed, and no one has allowed the call to leave it."

@@ -45,7 +45,7 @@ def host_description(
 
 
 def _git_state(workspace: Path, repository: Path, sandbox: Launch | None) -> list[str]:
-    """The lines of the status and the latest commits. Empty if git is missing or slow, or cannot read the repository."""
+    """The status and the latest commits. Empty if git is missing or slow, or cannot read the repository."""
     command = ["bash", "-c", _GIT_STATE, "git-state", str(repository), str(_GIT_LINES + 1)]
     environment = {name: os.environ[name] for name in ("HOME", "XDG_CONFIG_HOME") if name in os.environ}
     environment["PATH"] = path_outside(workspace)

@@ -73,7 +73,7 @@ class Bench:
         return await self.call("Bash", command=command, **arguments)
 
     def host(self, assignment):
-        """Watch an operation from another process."""
+        """Await an operation in another process."""
         script = Path(__file__).with_name("host.py")
         command = [sys.executable, script, self.state / "operations", assignment.to_json()]
         environment = os.environ | {"DAWAM_SANDBOX": str(self.settings.get("sandbox", ""))}

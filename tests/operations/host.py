@@ -1,4 +1,4 @@
-"""Stands for a worker that a test can kill: watches one operation. Arguments: FOLDER ASSIGNMENT."""
+"""A worker that a test can kill. It awaits one operation. Arguments: FOLDER ASSIGNMENT."""
 
 import asyncio
 import sys

@@ -288,8 +288,8 @@ async def test_host_reads_the_files_only_when_asked_and_redacts_them(bench, monk
     parts = bench.sandboxes(), None, Credentials(), bench.store, None
     host = Host("h", bench.workspace, manager, manager, *parts, is_shared=False)
 
-    site = await host.inspect_directly(InspectWorkspace())
-    assert site.agents is None and str(broken) not in str(site.warnings)
-    site = await host.inspect_directly(InspectWorkspace(agents=True))
-    assert [(one.description, one.system_prompt) for one in site.agents] == [("Has [redacted]", "Send [redacted]")]
-    assert str(broken) in str(site.warnings) and b"hunter2" not in site.to_json()
+    info = await host.inspect_directly(InspectWorkspace())
+    assert info.agents is None and str(broken) not in str(info.warnings)
+    info = await host.inspect_directly(InspectWorkspace(agents=True))
+    assert [(one.description, one.system_prompt) for one in info.agents] == [("Has [redacted]", "Send [redacted]")]
+    assert str(broken) in str(info.warnings) and b"hunter2" not in info.to_json()

@@ -151,11 +151,11 @@ async def test_timeout_ends_the_command_and_keeps_its_output(bench):
 async def test_cancel_ends_the_whole_process_group(bench, prelude, last_words):
     manager = bench.manager()
     assignment = bench.command(f"{prelude}; echo so far; (echo x > f; exec sleep 600) & wait")
-    watcher = asyncio.create_task(manager.watch(assignment))
+    waiter = asyncio.create_task(manager.watch(assignment))
     await bench.written("f")
     outcome = await manager.cancel(assignment)
     assert (outcome.state, text_of(outcome)) == ("cancelled", f"so far\n{last_words}[Cancelled while it ran.]")
-    assert await watcher == outcome
+    assert await waiter == outcome
     await bench.until(lambda: not bench.processes())
 
 
@@ -176,9 +176,9 @@ async def test_command_survives_a_killed_worker_and_runs_once(bench, ends_unwatc
 
 async def test_command_survives_closing_its_manager(bench):
     manager, assignment = bench.manager(), bench.command(f"echo x >> f; {WAIT_FOR_GO}; echo done")
-    watcher = asyncio.create_task(manager.watch(assignment))
+    waiter = asyncio.create_task(manager.watch(assignment))
     await bench.written("f")
-    watcher.cancel()
+    waiter.cancel()
     await manager.aclose()
     asyncio.get_running_loop().call_later(0.2, (bench.workspace / "go").touch)
     assert text_of(await bench.manager().watch(assignment)) == "done\n[exit code 0]"
@@ -199,7 +199,7 @@ async def test_command_killed_with_its_worker_is_lost_and_not_run_again(bench):
     assert await bench.written("f") == "x\n"
 
 
-async def test_killed_supervisor_does_not_hang_the_watcher(bench):
+async def test_killed_supervisor_does_not_hang_the_waiter(bench):
     assert "Outcome unknown" in (await bench.bash("kill -9 $PPID; sleep 600")).text
 
 
@@ -225,20 +225,20 @@ async def test_next_worker_can_cancel_the_command_of_a_dead_one(bench):
 async def test_more_commands_than_pool_threads_run_at_once(bench):
     manager = bench.manager()
     commands = [bench.command(f"echo >> f; until [ -e go ]; do sleep 0.5; done; echo {n}") for n in range(40)]
-    watchers = asyncio.gather(*map(manager.watch, commands))
+    waiters = asyncio.gather(*map(manager.watch, commands))
     await bench.written("f")
     await bench.until(lambda: (bench.workspace / "f").stat().st_size == 40)
     (bench.workspace / "go").touch()
-    assert [text_of(outcome) for outcome in await watchers] == [f"{n}\n[exit code 0]" for n in range(40)]
+    assert [text_of(outcome) for outcome in await waiters] == [f"{n}\n[exit code 0]" for n in range(40)]
 
 
 async def test_closing_in_a_burst_of_starts_loses_and_repeats_none(bench):
     commands = [bench.command(f"echo {n} >> f") for n in range(30)]
     manager = bench.manager()
-    watchers = asyncio.gather(*map(manager.watch, commands), return_exceptions=True)
+    waiters = asyncio.gather(*map(manager.watch, commands), return_exceptions=True)
     await bench.written("f")
     await manager.aclose()
-    await watchers
+    await waiters
     outcomes = await asyncio.gather(*map(bench.manager().watch, commands))
     assert {outcome.state for outcome in outcomes} == {"completed"}
     assert sorted(map(int, (await bench.written("f")).split())) == list(range(30))

@@ -34,7 +34,7 @@ class Running:
         outcomes = [await self.bench.manager().watch(assignment) for _ in range(times)]
         return outcomes[-1].output or outcomes[-1].error
 
-    async def shows(self, text):
+    async def wait_for_text(self, text):
         assert await self.bench.manager().output_buffer(self.assignment).wait_for_text(text, 30)
 
     def _about(self, type, **fields):
@@ -45,7 +45,7 @@ def gate(name):
     return f"until [ -e {name} ]; do sleep 0.02; done"
 
 
-async def test_each_piece_of_output_is_told_once_from_the_first_result_to_the_exit(bench):
+async def test_each_piece_of_output_is_reported_once_from_the_first_result_to_the_exit(bench):
     command = f"echo one; sleep 0.1; echo Ready; {gate('a')}; echo two; {gate('b')}; echo three; exit 3"
     server = Running(bench, command, background=True, until="Ready")
     assert (

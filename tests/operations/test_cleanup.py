@@ -20,7 +20,7 @@ def names(folder):
 
 @pytest.mark.parametrize("retry_safe", [False, True])
 @pytest.mark.parametrize("deletion", ["sweep", "removal", "removal with the id in use again"])
-async def test_late_order_does_not_start_an_operation_whose_claim_is_gone(bench, folder, deletion, retry_safe):
+async def test_late_request_does_not_start_an_operation_whose_claim_is_gone(bench, folder, deletion, retry_safe):
     command = bench.assign("bash", input={"command": "echo x >> f; echo personal"}, retry_safe=retry_safe)
     await bench.manager().watch(command)
     if deletion == "sweep":

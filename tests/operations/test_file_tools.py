@@ -47,7 +47,7 @@ async def test_edit_keeps_all_that_it_does_not_replace(bench, file, before, old,
 
 
 @pytest.mark.parametrize(
-    ("before", "old", "new", "told"),
+    ("before", "old", "new", "message"),
     [
         (b"x\ny\nx\n", "x", "z", "2 places, at lines 1, 3"),
         (b"aaa", "aa", "z", "2 places"),
@@ -58,11 +58,11 @@ async def test_edit_keeps_all_that_it_does_not_replace(bench, file, before, old,
         ("x".encode("utf-16"), "x", "y", "UTF-16"),
     ],
 )  # fmt: skip
-async def test_edit_that_cannot_be_made_says_how_to_mend_it_and_changes_nothing(bench, file, before, old, new, told):
+async def test_edit_that_cannot_be_made_says_how_to_fix_it_and_changes_nothing(bench, file, before, old, new, message):
     file.write_bytes(before)
     result = await bench.call("Edit", path="a.txt", old=old, new=new)
     assert (result.is_error, file.read_bytes()) == (True, before)
-    assert told in result.text
+    assert message in result.text
 
 
 async def test_edit_of_every_match_gives_a_diff_with_the_files_own_line_numbers(bench, file):
@@ -104,7 +104,7 @@ async def test_write_makes_folders_and_goes_through_a_link(bench, file):
 
 
 @pytest.mark.parametrize(
-    ("tool", "path", "told"),
+    ("tool", "path", "message"),
     [
         ("Read", "gone", "No such file"),
         ("Edit", "gone/too", "No such file"),
@@ -118,14 +118,14 @@ async def test_write_makes_folders_and_goes_through_a_link(bench, file):
         ("Write", "loop", "not a regular file"),
     ],
 )
-async def test_path_that_is_no_text_file_is_an_error(bench, tool, path, told):
+async def test_path_that_is_no_text_file_is_an_error(bench, tool, path, message):
     os.mkfifo(bench.workspace / "fifo")
     (bench.workspace / "loop").symlink_to("loop")
     with (bench.workspace / "large").open("wb") as large:
         large.truncate(MAX_TEXT_FILE_BYTES + 1)
     more = {"Read": {}, "Edit": {"old": "a", "new": "b"}, "Write": {"content": "a"}}[tool]
     result = await bench.call(tool, path=path, **more)
-    assert result.is_error and told in result.text
+    assert result.is_error and message in result.text
     assert len(list(bench.workspace.iterdir())) == 3
 
 
@@ -154,15 +154,16 @@ async def test_session_with_no_shell_keeps_to_its_workspace_wherever_a_link_lead
 
 
 @pytest.mark.parametrize(
-    ("before", "told"), [("name = café\n".encode("latin-1"), "not UTF-8"), (b"KEY=sesame-open-up-1234\n", "credential")]
+    ("before", "message"),
+    [("name = café\n".encode("latin-1"), "not UTF-8"), (b"KEY=sesame-open-up-1234\n", "credential")],
 )
-async def test_what_a_read_hid_is_not_lost_by_writing_its_text_back(bench, file, monkeypatch, before, told):
+async def test_what_a_read_hid_is_not_lost_by_writing_its_text_back(bench, file, monkeypatch, before, message):
     monkeypatch.setenv("A_TOKEN", "sesame-open-up-1234")
     file.write_bytes(before)
     line = (await bench.call("Read", path="a.txt")).text.partition("\t")[2]
     written = await bench.call("Write", path="a.txt", content=f"{line}\nDEBUG=1\n")
     edited = await bench.call("Edit", path="a.txt", old=line, new=f"{line}\nDEBUG=1")
-    assert (written.is_error, told in written.text, edited.is_error, file.read_bytes()) == (True, True, True, before)
+    assert (written.is_error, message in written.text, edited.is_error, file.read_bytes()) == (True, True, True, before)
     assert not (await bench.call("Write", path="new.txt", content=line)).is_error
 
 
@@ -252,15 +253,15 @@ LOOK_ALIKES = [
 ]
 
 
-@pytest.mark.parametrize(("real", "typed", "told"), LOOK_ALIKES)
+@pytest.mark.parametrize(("real", "typed", "message"), LOOK_ALIKES)
 @pytest.mark.parametrize("path", ["{}.txt", "{0}/{0}.txt"])
-async def test_path_that_only_looks_the_same_is_named_and_not_followed(bench, path, real, typed, told):
+async def test_path_that_only_looks_the_same_is_named_and_not_followed(bench, path, real, typed, message):
     (file := bench.workspace / path.format(real)).parent.mkdir(exist_ok=True)
     file.write_text("private")
     calls = {"Read": {}, "ViewImage": {}, "Edit": {"old": "p", "new": "b"}, "Write": {"content": "b"}}
     for tool, more in calls.items():
         result = await bench.call(tool, path=path.format(typed), **more)
-        assert (result.is_error, told in result.text, "private" in result.text) == (True, True, False)
+        assert (result.is_error, message in result.text, "private" in result.text) == (True, True, False)
         assert json.loads(result.text.partition("in JSON ")[2]) == path.format(real)
     assert (file.read_text(), len(list(bench.workspace.iterdir()))) == ("private", 1)
 
@@ -271,10 +272,10 @@ async def test_look_alike_that_the_session_may_not_reach_is_not_named(bench):
     assert "No such file" in (await bench.call("Read", confined=True, path="a b")).text
 
 
-@pytest.mark.parametrize(("real", "typed", "told"), LOOK_ALIKES)
-async def test_old_that_only_looks_the_same_is_named_with_the_text_to_copy(bench, file, real, typed, told):
+@pytest.mark.parametrize(("real", "typed", "message"), LOOK_ALIKES)
+async def test_old_that_only_looks_the_same_is_named_with_the_text_to_copy(bench, file, real, typed, message):
     file.write_text(f"one\ne\u0301 = {real}\r\nend {real} here\n")
     result = await bench.call("Edit", path="a.txt", old=f"= {typed}\nend {typed}", new="!")
-    assert (result.is_error, "line 2" in result.text, told in result.text) == (True, True, True)
+    assert (result.is_error, "line 2" in result.text, message in result.text) == (True, True, True)
     await bench.call("Edit", path="a.txt", old=json.loads(result.text.partition("In JSON it is ")[2]), new="!")
     assert file.read_text() == "one\ne\u0301 ! here\n"

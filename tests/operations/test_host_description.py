@@ -23,18 +23,18 @@ def repository(bench):
     return bench.workspace
 
 
-def told(workspace, confined=False):
+def description_of(workspace, confined=False):
     return host_description(workspace, repository_of(workspace), None, "2031-02-03", confined=confined)
 
 
-async def test_state_is_told_and_no_program_that_the_repository_names_is_run(repository, bench):
+async def test_state_is_reported_and_no_program_that_the_repository_names_is_run(repository, bench):
     ran = bench.base / "ran"
     (repository / ".gitattributes").write_text("* filter=x")
     for name in ("core.fsmonitor", "filter.x.clean", "core.pager", "gpg.program"):
         git(repository, "config", name, f"touch {ran}; cat")
     (repository / "a.txt").write_text("2")
     index = (repository / ".git/index").read_bytes()
-    text = told(repository)
+    text = description_of(repository)
     assert [part for part in ("2031-02-03", "## trunk\n M a.txt\n?? .gitattr", " Begin") if part not in text] == []
     assert (ran.exists(), (repository / ".git/index").read_bytes()) == (False, index)
     git(repository, "status", "--short")
@@ -45,14 +45,14 @@ async def test_state_of_a_linked_worktree_is_its_own_and_a_long_one_is_cut(repos
     git(repository, "worktree", "add", "-qb", "side", bench.base / "side tree")
     for number in range(40):
         (bench.base / f"side tree/sub/{number}").touch()
-    text = told(bench.base / "side tree/sub")
+    text = description_of(bench.base / "side tree/sub")
     assert "## side\n?? 0\n" in text and "and more\nCommit " in text
 
 
 async def test_damaged_repository_and_session_without_a_shell_get_no_state(repository):
-    assert "trunk" not in told(repository, confined=True)
+    assert "trunk" not in description_of(repository, confined=True)
     (repository / ".git/HEAD").unlink()
-    assert "git" not in told(repository)
+    assert "git" not in description_of(repository)
 
 
 async def test_each_folder_down_from_the_top_gives_its_agents_file_or_else_its_claude_file(bench):

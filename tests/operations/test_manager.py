@@ -36,9 +36,9 @@ class Tool:
 
 
 async def started(bench, manager, tool, assignment):
-    watcher = asyncio.create_task(manager.watch(assignment))
+    waiter = asyncio.create_task(manager.watch(assignment))
     await bench.until(lambda: tool.starts)
-    return watcher
+    return waiter
 
 
 async def test_executor_gets_the_context_of_its_call(bench):
@@ -49,7 +49,7 @@ async def test_executor_gets_the_context_of_its_call(bench):
     assert (context.workspace, context.context) == (bench.workspace, {"tenant": 7})
 
 
-async def test_watchers_of_many_managers_share_one_start(bench):
+async def test_waiters_of_many_managers_share_one_start(bench):
     tool, assignment = Tool(), bench.assign("tool", retry_safe=True)
     managers = [bench.manager(tool) for _ in range(4)]
     outcomes = await asyncio.gather(*(manager.watch(assignment) for manager in managers * 3))
@@ -58,12 +58,12 @@ async def test_watchers_of_many_managers_share_one_start(bench):
     assert tool.starts == 1
 
 
-async def test_cancelling_a_watcher_leaves_the_operation_running(bench):
+async def test_cancelling_a_waiter_leaves_the_operation_running(bench):
     tool, assignment = Tool(held=True), bench.assign("tool")
     manager = bench.manager(tool)
-    watcher = await started(bench, manager, tool, assignment)
-    watcher.cancel()
-    await asyncio.wait([watcher])
+    waiter = await started(bench, manager, tool, assignment)
+    waiter.cancel()
+    await asyncio.wait([waiter])
     tool.gate.set()
     assert (await manager.watch(assignment)).output == "done"
     assert tool.starts == 1
@@ -75,10 +75,10 @@ async def test_work_of_a_killed_process_runs_again_only_if_that_is_safe(bench, r
     tool, assignment = Tool(), bench.assign("tool", retry_safe=retry_safe)
     host = bench.host(assignment)
     await bench.written("started")
-    watcher = asyncio.create_task(bench.manager(tool).watch(assignment))
-    assert not (await asyncio.wait([watcher], timeout=0.2))[0]
+    waiter = asyncio.create_task(bench.manager(tool).watch(assignment))
+    assert not (await asyncio.wait([waiter], timeout=0.2))[0]
     bench.kill(host)
-    outcome = await watcher
+    outcome = await waiter
     if retry_safe:
         assert (outcome.output, tool.starts) == ("done", 1)
     else:
@@ -89,10 +89,10 @@ async def test_work_of_a_killed_process_runs_again_only_if_that_is_safe(bench, r
 async def test_work_abandoned_by_closing_is_lost_and_not_cancelled(bench):
     tool, assignment = Tool(held=True), bench.assign("tool")
     manager = bench.manager(tool)
-    watcher = await started(bench, manager, tool, assignment)
+    waiter = await started(bench, manager, tool, assignment)
     await manager.aclose()
     with pytest.raises(DawamError, match="shutting down"):
-        await watcher
+        await waiter
     assert (await bench.manager(tool).watch(assignment)).state == "lost"
     assert tool.starts == 1
 
@@ -102,11 +102,11 @@ async def test_closing_while_the_claim_is_written_leaves_the_operation_for_the_n
     monkeypatch.setattr(os, "fsync", lambda _: (syncing.set(), synced.wait(30)))
     tool, assignment = Tool(), bench.assign("tool")
     manager = bench.manager(tool)
-    watcher = asyncio.create_task(manager.watch(assignment))
+    waiter = asyncio.create_task(manager.watch(assignment))
     await bench.until(syncing.is_set)
     await manager.aclose()
     synced.set()
-    await asyncio.gather(watcher, return_exceptions=True)
+    await asyncio.gather(waiter, return_exceptions=True)
     assert tool.starts == 0
     assert (await bench.manager(tool).watch(assignment)).output == "done"
 
@@ -125,10 +125,10 @@ async def test_nothing_starts_without_its_claim_on_disk(bench, monkeypatch):
 async def test_cancel_ends_running_work(bench):
     tool, assignment = Tool(held=True), bench.assign("tool")
     manager = bench.manager(tool)
-    watcher = await started(bench, manager, tool, assignment)
+    waiter = await started(bench, manager, tool, assignment)
     outcome = await manager.cancel(assignment)
     assert outcome.state == "cancelled"
-    assert await watcher == outcome
+    assert await waiter == outcome
 
 
 async def test_cancel_reaches_work_in_another_process(bench):
@@ -229,10 +229,10 @@ async def test_hundreds_run_at_once_and_leave_nothing_open(bench):
     tool = Tool(held=True)
     manager = bench.manager(tool)
     before = len(os.listdir("/dev/fd"))  # noqa: PTH208
-    watchers = asyncio.gather(*(manager.watch(bench.assign("tool")) for _ in range(210)))
+    waiters = asyncio.gather(*(manager.watch(bench.assign("tool")) for _ in range(210)))
     await bench.until(lambda: tool.starts == 210)
     tool.gate.set()
-    assert {outcome.output for outcome in await watchers} == {"done"}
+    assert {outcome.output for outcome in await waiters} == {"done"}
     assert len(os.listdir("/dev/fd")) <= before  # noqa: PTH208
 
 

@@ -233,7 +233,7 @@ async def test_odd_tools_are_adapted_or_skipped_and_the_normal_one_works(connect
     assert (await host.call("union", url="u")).output == "raw union 2"
 
 
-async def test_error_of_the_http_library_is_told_by_its_type_alone(connect):
+async def test_error_of_the_http_library_is_reported_by_its_type_alone(connect):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/mcp"
         host = await connect(test={"url": url, "headers": {"Content-Length": "wrong"}})
@@ -339,9 +339,9 @@ async def test_reply_that_shares_its_line_with_noise_arrives_and_the_noise_is_re
     logged_request = 'got {"jsonrpc": "2.0", "id": 1, "method": "tools/call"} '
     noises = ["working...", "10%\r90%\r", "{'step': 2}", '{"id": ', "\ufeff", logged_request, "a line\n"]
     for number, noise in enumerate(noises, 1):
-        notice, text = (await host.call("echo", before=noise)).output.split("\n")
+        note, text = (await host.call("echo", before=noise)).output.split("\n")
         assert text == f"raw echo {number}"
-        assert f"printed {' '.join(noise.split())!r}, which is not MCP" in notice
+        assert f"printed {' '.join(noise.split())!r}, which is not MCP" in note
     assert (await host.call("echo", after="done")).output.endswith("raw echo 8")
     assert ["A banner that is not JSON" in record.message for record in caplog.records] == [True]
 

@@ -160,7 +160,7 @@ async def test_instructions_are_optional_and_load_as_windows_saves_them(bench):
     )
 
 
-async def test_long_instructions_are_cut_and_both_model_and_user_are_told(bench):
+async def test_long_instructions_are_cut_and_both_model_and_user_are_warned(bench):
     (bench.workspace / "AGENTS.md").write_text("x" * 3_000_000)
     text, (warning,) = read_instructions(bench.workspace, None)
     assert text.count("x") == MAX_CHARACTERS and "The rest is in AGENTS.md" in text

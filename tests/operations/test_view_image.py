@@ -96,7 +96,7 @@ async def test_animation_shows_its_first_frame_and_says_so(bench):
     ("format", "size", "shown"),
     [("PNG", (1170, 2532), (924, 2000)), ("JPEG", (4400, 4000), (2000, 1818)), ("PNG", (9000, 1), (2000, 1))],
 )
-async def test_large_image_is_scaled_and_its_original_size_told(bench, format, size, shown):
+async def test_large_image_is_scaled_and_its_original_size_reported(bench, format, size, shown):
     text, seen = await view(bench, Image.new("L", size), format)
     assert seen.size == shown
     assert text.endswith("{}x{}, shown at {}x{}".format(*size, *shown))

@@ -80,7 +80,7 @@ async def test_read_and_edit_in_the_response_of_a_write_do_not_count_for_it(mode
     assert await model.write() is None
 
 
-async def test_file_that_was_deleted_comes_back_only_once_the_model_has_heard(bench, model):
+async def test_file_that_was_deleted_comes_back_only_once_the_model_knows(bench, model):
     await model.write("folder/a")
     (bench.workspace / "folder").rename(bench.home / "moved")
     assert ("deleted or moved" in await model.write("folder/a"), list(bench.workspace.iterdir())) == (True, [])

@@ -1,4 +1,45 @@
-"""The built-in tools, and which of a worker's tools it exposes."""
+"""The list of built-in tools, and the choice of which tools a worker exposes.
+
+A built-in tool has two halves. Its translator runs in workflow code: it validates a call, and describes it as `Work`.
+Its executor runs in an activity, and does the I/O. To add one:
+
+1. Write the translator in this folder, and list it below in `DEFAULT_TOOLS` or `OPT_IN_TOOLS`. The model reads the
+   docstring and the fields' descriptions. The type is stored in logs, so it can never change.
+
+       COUNT_LINES = "dawam/count-lines"
+
+       class CountLines(BaseModel):
+           '''Count the lines of a text file.'''
+
+           path: str = Field(description="Absolute, or relative to the workspace")
+
+       class CountLinesTranslator(ModelTranslator[CountLines]):
+           name = "CountLines"
+           arguments = CountLines
+
+           def plan(self, call: CountLines) -> list[Work]:
+               # Set retry_safe only if running it twice does no harm.
+               return [Work(type=COUNT_LINES, input=call.model_dump(), retry_safe=True)]
+
+2. Write and list the executor, as `activities/tools/builtin.py` shows.
+3. Add its type and name to `_TOOLS` in `activities/spans.py`, so that its spans have the tool's name.
+4. Describe it in `docs/builtin-tools.md`. Test it with `bench.call("CountLines", path="a")`, as in
+   `tests/operations/test_file_tools.py`.
+
+The tool now works, and permission rules on its name apply to it. A few places treat some built-in tools specially.
+Check whether yours belongs in them:
+
+- If it takes a path or runs commands, the rules must know that, or it would be a way round them. See `ON_PATHS` and
+  `LIKE_BASH` in `session/settings/restrictions.py`, `PlannedCall` in `translators/policy/call.py`, and
+  `_INHERITS_RULES_OF` in `translators/policy/decision.py`. A search of those last two for `VIEW_IMAGE` shows all that a
+  tool that reads one path needs.
+- If it changes nothing, see `_WRITE_NOTHING` in `local/checkpoints/logged.py` (undo), `READ_ONLY` in
+  `activities/workspace/agents/tool_lists.py` (read-only agents), and `_ONLY_READ` in `frontends/acp/refusals.py`.
+  Otherwise it is assumed to write.
+- If it works in the workspace, `_WORKSPACE_TOOLS` in `session/context/prompt.py` makes the prompt say where that is.
+- Front ends show any tool's arguments and result. For a special display, see `frontends/cli/render/`,
+  `frontends/acp/updates.py` and `frontends/web/page/call.js`.
+"""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -9,41 +50,61 @@ from .bash import BashInputTranslator, BashOutputTranslator, BashTranslator
 from .files import EditTranslator, ReadTranslator, SkillUseTranslator, ViewImageTranslator, WriteTranslator
 from .in_workflow import AgentTranslator, AskUserTranslator, CancelTranslator, SleepTranslator
 
+_WITH_BASH: tuple[Translator, ...] = (BashOutputTranslator(), BashInputTranslator())
+"""Exposing Bash exposes these too."""
+_FILE_TOOLS: tuple[Translator, ...] = (ReadTranslator(), EditTranslator(), WriteTranslator())
+"""These do what a command could, so a glob exposes them only together with Bash."""
+
+DEFAULT_TOOLS: tuple[Translator, ...] = (
+    BashTranslator(),
+    *_WITH_BASH,
+    *_FILE_TOOLS,
+    ViewImageTranslator(),
+    SkillUseTranslator(),
+    CancelTranslator(),
+)
+"""What a worker exposes if it has no `expose` setting and the application gives it no tools."""
+
+OPT_IN_TOOLS: tuple[Translator, ...] = (AgentTranslator(), AskUserTranslator(), SleepTranslator())
+"""These can hold up an unattended session for days, or multiply its cost. So they must be asked for by name."""
+
 
 class Toolbox:
-    """A host's own tool keeps its name, even if a built-in one has the same."""
+    """The built-in tools and the application's `own`. One of its own replaces a built-in tool of the same name."""
 
     def __init__(self, own: Sequence[Translator], *, has_own_manager: bool = False) -> None:
         self._has_own_manager = has_own_manager
-        self._with_bash: list[Translator] = [BashOutputTranslator(), BashInputTranslator()]
-        self._files: list[Translator] = [ReadTranslator(), EditTranslator(), WriteTranslator()]
-        others: list[Translator] = [ViewImageTranslator(), SkillUseTranslator(), CancelTranslator()]
-        usual = [BashTranslator(), *self._with_bash, *self._files, *others]
-        # These can hold an unattended session up for days, or multiply its cost. So no glob brings them.
-        self._by_name: list[Translator] = [AgentTranslator(), AskUserTranslator(), SleepTranslator()]
-        self._default = own or usual
-        self.known = {one.definition.name: one for one in (*usual, *self._by_name, *own)}
+        self._default = own or DEFAULT_TOOLS
+        self.known = {tool.definition.name: tool for tool in (*DEFAULT_TOOLS, *OPT_IN_TOOLS, *own)}
 
     def unknown(self, patterns: Sequence[str]) -> list[str]:
+        """The patterns that match no tool."""
         return [pattern for pattern in patterns if not any(fnmatchcase(name, pattern) for name in self.known)]
 
     def exposed(self, patterns: Sequence[str] | None, also: Sequence[str]) -> list[Translator]:
-        """`also` names the tools that join the default ones, and that a glob may match."""
+        """The tools that these names and globs select, or the default ones if `patterns` is None.
+
+        `also` names the opt-in tools that are to be treated like the others: they are defaults, and globs match them.
+        """
         found = self._matching(patterns, also)
-        # The file tools do what a command could. A glob such as `Edit*` may be meant for the host's own tools, and its
-        # own manager may keep commands away from this disk. Then only their names bring them.
-        if any(isinstance(one, BashTranslator) for one in found) and not self._has_own_manager:
+        if _has_bash(found) and not self._has_own_manager:
             return found
-        return [one for one in found if one not in self._files or one.definition.name in (patterns or ())]
+        # No command can reach this disk, or the application's own manager may keep commands away from it. So a file
+        # tool needs its exact name. A glob such as `Edit*` may be meant for the application's tools.
+        return [tool for tool in found if tool not in _FILE_TOOLS or tool.definition.name in (patterns or ())]
 
     def _matching(self, patterns: Sequence[str] | None, also: Sequence[str]) -> list[Translator]:
         if patterns is None:
-            return [*self._default, *(self.known[name] for name in also if self.known[name] in self._by_name)]
-        named = [
-            one
-            for name, one in self.known.items()
-            if name in patterns
-            or ((one not in self._by_name or name in also) and any(fnmatchcase(name, glob) for glob in patterns))
-        ]
-        brought = self._with_bash if any(isinstance(one, BashTranslator) for one in named) else []
-        return [one for one in self.known.values() if one in (*named, *brought)]
+            return [*self._default, *(self.known[name] for name in also if self.known[name] in OPT_IN_TOOLS)]
+        selected = []
+        for name, tool in self.known.items():
+            globs_apply = tool not in OPT_IN_TOOLS or name in also
+            if name in patterns or (globs_apply and any(fnmatchcase(name, glob) for glob in patterns)):
+                selected.append(tool)
+        if _has_bash(selected):
+            selected += _WITH_BASH
+        return [tool for tool in self.known.values() if tool in selected]
+
+
+def _has_bash(tools: Sequence[Translator]) -> bool:
+    return any(isinstance(tool, BashTranslator) for tool in tools)

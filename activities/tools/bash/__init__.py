@@ -1,8 +1,8 @@
 """Running commands: Bash, BashOutput and BashInput.
 
-A command runs under a supervisor (see `supervisor/`), which is a process that outlives the worker. Apart from the
-start, workers and supervisors communicate only through files beside the operation's claim. So any worker on the host
-can read, type into or cancel a command that another one started.
+A command runs under a supervisor (see `supervisor/`), which is a process that outlives the worker. Its state is in
+files beside the operation's claim, and not in any worker's memory. So any worker on the host can read from, type into
+or cancel a command that another one started.
 
     output/ID.txt   the command's output, up to a limit
     ID.latest       the newest output, once that file is full

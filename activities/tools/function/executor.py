@@ -13,7 +13,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from dawam.activities.blocking import timed
 from dawam.activities.operations.base import ToolContext
 from dawam.activities.tools.images.attachments import Image, keep
 from dawam.session.calls.operations import LONGEST_WAIT, Operation, Outcome, Result, Wait, Work
@@ -23,6 +22,7 @@ from dawam.session.text import clean, one_line
 from dawam.store.blobs.base import BlobStore
 from dawam.translators.base import extra_of
 
+from .blocking import timed
 from .parameters import Parameters
 from .return_values import as_json
 

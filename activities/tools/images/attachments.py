@@ -1,4 +1,4 @@
-"""Images that a sender attaches to a message, or that a tool returns. They are checked and scaled as ViewImage's are."""
+"""Images in a sender's message or a tool's result. They get the same checks and scaling as those of ViewImage."""
 
 import asyncio
 import base64
