@@ -1,4 +1,4 @@
-"""Keeping a task going for as long as a block lasts."""
+"""Running a task for the duration of an `async with` block."""
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
@@ -8,7 +8,7 @@ from typing import Any
 
 @asynccontextmanager
 async def in_background(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    """The work is cancelled when the block ends, and has stopped before anything after the block runs."""
+    """When the block ends, the task is cancelled, and has stopped before the code after the block runs."""
     task = asyncio.create_task(work)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Resolving a session's settings against what this worker has."""
+"""The Configure activity, which resolves a session's settings against this worker's models, tools and workspace."""
 
 from collections.abc import Mapping
 
@@ -20,11 +20,11 @@ from dawam.store.log.reader import Logs
 from dawam.translators.registry import Registry
 from dawam.workflows.payloads import Activity, InspectWorkspace
 
-from .checker import Checker
 from .heartbeat import heartbeating
 from .llm import prices
 from .llm.providers import Providers
 from .operations.host import Host, host_marker_key
+from .output_schema.checker import Checker
 
 NO_MODEL = (
     "no model is set. Pass --model PROVIDER:NAME or set DAWAM_MODEL, and set the provider's key:\n"
@@ -52,40 +52,46 @@ class Configurator:
 
     @activity.defn(name=Activity.CONFIGURE)
     async def configure(self, request: Configuring) -> Resolution | InspectWorkspace | Failure:
-        """Resolve the settings, or ask for a survey first if the workspace is on another host."""
+        """Resolve the settings. If another worker holds the workspace, first ask the workflow to have it inspected."""
         try:
             with heartbeating():
-                if request.default_prompt is None:
-                    request = request.model_copy(update={"default_prompt": not await self._chose_its_prompt(request)})
-                choice = self._resolver.choose(request)
-                model, schema = self._usable_model(choice.settings), choice.settings.output_schema
-                if schema is not None and (problem := await self._checker.schema_problem(schema)):
-                    raise UsageError(problem)
-                if (
-                    request.workspace_info
-                    and await self._logs.segments.store.get(host_marker_key(request.workspace_info.host)) is None
-                ):
-                    raise UsageError(_OTHER_STORE)
-                workspace_info = request.workspace_info or await self._inspect(request, choice.settings)
-                if not isinstance(workspace_info, WorkspaceInfo):
-                    return workspace_info
-                of_agent: list[str] = []
-                if request.agent:
-                    request, of_agent = self._resolver.as_agent(request, workspace_info)
-                    choice = self._resolver.choose(request)
-                    model = self._usable_model(choice.settings)
-                price = _price_of(model, self._providers.prices)
-                resolution = self._resolver.resolve(
-                    request, choice, workspace_info, prices.context_window(model), price
-                )
-                unlisted = _unlisted(choice.settings, request.current, self._providers.prices)
-                warnings = (*resolution.warnings, *of_agent, *unlisted)
-                return resolution.model_copy(update={"warnings": warnings})
+                return await self._configure(request)
         except UsageError as error:
             return Failure(message=str(error))
 
+    async def _configure(self, request: Configuring) -> Resolution | InspectWorkspace | Failure:
+        if request.default_prompt is None:
+            request = request.model_copy(update={"default_prompt": not await self._chose_its_prompt(request)})
+        choice = self._resolver.choose(request)
+        model, schema = self._usable_model(choice.settings), choice.settings.output_schema
+        if schema is not None and (problem := await self._checker.schema_problem(schema)):
+            raise UsageError(problem)
+
+        if request.workspace_info:
+            await self._require_shared_store(request.workspace_info.host)
+        workspace_info = request.workspace_info or await self._inspect(request, choice.settings)
+        if not isinstance(workspace_info, WorkspaceInfo):
+            return workspace_info
+
+        agent_warnings: list[str] = []
+        if request.agent:
+            # The agent's definition may be a file in the workspace, and may name another model.
+            request, agent_warnings = self._resolver.as_agent(request, workspace_info)
+            choice = self._resolver.choose(request)
+            model = self._usable_model(choice.settings)
+
+        price = _price_of(model, self._providers.prices)
+        resolution = self._resolver.resolve(request, choice, workspace_info, prices.context_window(model), price)
+        price_warnings = _price_warnings(choice.settings, request.current, self._providers.prices)
+        return resolution.model_copy(update={"warnings": (*resolution.warnings, *agent_warnings, *price_warnings)})
+
+    async def _require_shared_store(self, host: str) -> None:
+        """A worker that inspects a workspace leaves a marker in its store, and this worker must be able to see it."""
+        if await self._logs.segments.store.get(host_marker_key(host)) is None:
+            raise UsageError(_OTHER_STORE)
+
     async def _chose_its_prompt(self, request: Configuring) -> bool:
-        """The first release did not record where a session's prompt came from, but its log shows who gave one."""
+        """Whether the user set the system prompt. The first release did not record that, so search the log."""
         if request.current is None:
             return False
         items = await self._logs.read(await self._logs.view(activity.info().workflow_id or ""))
@@ -110,8 +116,9 @@ class Configurator:
             raise UsageError(f"the price of {model} is unknown, so max_cost cannot be kept. {advice}")
 
     async def _inspect(self, request: Configuring, settings: Settings) -> WorkspaceInfo | InspectWorkspace | Failure:
-        moved = request.current is None or request.current.operations_queue != settings.operations_queue
-        host = None if moved and not request.inherits else request.host
+        """Inspect the workspace if this worker holds it. Otherwise return a request for the worker that does."""
+        has_new_queue = request.current is None or request.current.operations_queue != settings.operations_queue
+        host = None if has_new_queue and not request.inherits else request.host
         inspection = InspectWorkspace(
             queue=settings.operations_queue,
             host=host,
@@ -131,13 +138,13 @@ class Configurator:
 
 
 def _price_of(model: str, own: Mapping[str, Price]) -> Price | None:
-    """A sample of a thousand tokens stays below any higher rate for long requests."""
+    """The price of a million tokens. It is scaled up from a thousand, to avoid the higher rates for long requests."""
     read, written = (prices.cost(model, one, own) for one in (Usage(input_tokens=1000), Usage(output_tokens=1000)))
     return None if read is None or written is None else Price(input=read * 1000, output=written * 1000)
 
 
-def _unlisted(settings: Settings, before: Settings | None, own: Mapping[str, Price]) -> list[str]:
-    """A warning for a model that the price tables should have and do not, when the session first takes it up."""
+def _price_warnings(settings: Settings, before: Settings | None, own: Mapping[str, Price]) -> list[str]:
+    """Warn when a session first uses a model whose provider is in the price tables, but whose figures are missing."""
     model = settings.model or ""
     if not prices.is_listed_provider(model) or (before and before.model == model):
         return []

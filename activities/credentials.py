@@ -1,4 +1,4 @@
-"""A worker's credentials, and keeping them out of commands, history and logs."""
+"""Recognizing a worker's credentials, and keeping them out of commands, history and logs."""
 
 import os
 import re
@@ -8,20 +8,20 @@ from typing import Any
 from pydantic import SecretStr
 
 _SECRET_NAME = re.compile(
-    # Git's numbered variables name settings, and it refuses to run when one is missing.
+    # GIT_CONFIG_KEY_n holds the name of a setting, and git refuses to run if one of them is missing.
     r"^(?!GIT_CONFIG_KEY_).*((^|_)(KEYS?|SECRET|TOKEN|CREDENTIALS?)|APIKEY|PASSWORD|PASSWD)($|_)",
     re.IGNORECASE,
 )
 INPUT_PREFIX = "DAWAM_INPUT_"
-"""Begins the variables that answer an MCP file's `${input:...}`, which is most often a key."""
+"""The prefix of the variables that supply an MCP file's `${input:...}` values, which are usually keys."""
 _WORKER_NAME = re.compile(
     rf"TEMPORAL_(TLS|GRPC_META|CODEC)_|OTEL_.*HEADERS$|(OPENAI|ANTHROPIC|DAWAM_\w+)_BASE_URL$|{INPUT_PREFIX}"
 )
 _PASSWORD = re.compile(
-    # Up to the last @, since people leave one in a password unescaped. Digits before a slash are a port, and a
-    # quote before JSON's punctuation ends the URL.
+    # A URL's password runs to the last @, since people leave an @ in it unescaped. Digits before a slash are a port,
+    # and a quote before JSON's punctuation ends the URL.
     r'(://[^\s/:\[]{0,256}:)(?!\d{2,5}[/?])(?:[^\s"]|"(?![,:}\]])){1,1024}(?=@)'
-    # A token may stand in the place of a user's name.
+    # A token may take the place of the user name.
     r"|(://)[\w-]{20,1024}(?=@)"
     r"|([?&;][\w-]{0,32}(?:password|passwd|pwd|secret|token|api[_-]?key|signature)=|[?&](?:key|sig)=|\bpassword=)"
     r"""(?:'[^'\n]{1,1024}'|[^\s&;"']+)""",
@@ -32,9 +32,10 @@ _SHORTEST = 8
 
 
 class Credentials:
-    """Knows credentials by their variables' names, or by being told."""
+    """The secrets that a worker knows: environment variables with secret-looking names, and values given to `add`."""
 
     def __init__(self, passed: Collection[str] = (), encryption_keys: SecretStr | None = None) -> None:
+        """`passed` names the variables that the user wants commands to get, even if they look secret."""
         self._passed = passed
         self._values: list[str] = []
         for name, value in os.environ.items():
@@ -45,13 +46,13 @@ class Credentials:
             self.add(entry.partition(":")[2])
 
     def add(self, value: str, name: str = "") -> None:
-        """A value that its own name gives away, as in POSTGRES_PASSWORD=postgres, is an ordinary word and no secret."""
+        """Add a secret. A value that occurs in its own name, as in POSTGRES_PASSWORD=postgres, is an ordinary word."""
         value = value.strip()
         if len(value) >= _SHORTEST and value.lower() not in name.lower() and value not in self._values:
             self._values = sorted([*self._values, value], key=len, reverse=True)
 
     def command_environment(self) -> dict[str, str]:
-        """This process's environment, less credentials and provider addresses."""
+        """This process's environment, without credentials and provider addresses."""
         return {
             name: value
             for name, value in os.environ.items()
@@ -63,7 +64,7 @@ class Credentials:
         return sorted(os.environ.keys() - self.command_environment().keys())
 
     def warnings(self) -> list[str]:
-        """Of the variables that are withheld though their names would not make anyone expect it."""
+        """A warning for each variable that is withheld only because of its value, which a user would not expect."""
         return [
             f"commands do not get the variable {name}, since its value is also that of a credential. "
             f"Change that credential, or set DAWAM_PASS_ENV={name} on the worker"
@@ -87,9 +88,9 @@ class Credentials:
 
 
 def mask_passwords(text: str) -> str:
-    """Hide the passwords of URLs and connection strings, which errors quote, though no variable may hold them.
+    """Hide passwords in URLs and connection strings. Errors often quote them, and they may be in no variable.
 
-    This is for errors and logs alone. A model that read a file with its URLs masked would write it back damaged.
+    Use this only on errors and logs. A model that read a file with its URLs masked would write it back damaged.
     """
     return _PASSWORD.sub(lambda match: f"{match[1] or match[2] or match[3]}[redacted]", text)
 

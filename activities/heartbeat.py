@@ -1,4 +1,4 @@
-"""Heartbeats: by them Temporal notices a dead worker, and a worker hears of a cancellation."""
+"""Activity heartbeats, which let Temporal notice a dead worker and let an activity learn that it was cancelled."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -11,16 +11,19 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from dawam.workflows.payloads import HANDOVER
 
 _SLACK = 9
-"""The seconds for which a worker can be held up, at any moment, without being taken for dead."""
+"""How many seconds a worker can stall, at any moment, without its activities timing out."""
 
 
 def handover() -> ApplicationError:
-    """The error with which this worker leaves an activity to the next."""
+    """The error that an activity raises so that Temporal gives it to another worker."""
     return ApplicationError("left to another worker", type=HANDOVER, category=ApplicationErrorCategory.BENIGN)
 
 
 def slow_interval() -> float:
-    """The longest safe time between this activity's heartbeats. One that the first release scheduled has 4 s."""
+    """The longest safe time between this activity's heartbeats.
+
+    It depends on the activity's own timeout, which is only 4 s if the first release scheduled the activity.
+    """
     timeout = activity.info().heartbeat_timeout
     assert timeout
     return max(timeout.total_seconds() / 4, timeout.total_seconds() - _SLACK)
@@ -30,9 +33,9 @@ def slow_interval() -> float:
 def heartbeating(
     interval: Callable[[], float] = lambda: 1, details: Callable[[], object] | None = None
 ) -> Iterator[Callable[[], None]]:
-    """Heartbeat in the background, and give a function that does so at once.
+    """Heartbeat in the background, and yield a function that sends a heartbeat at once.
 
-    An activity that ends within the first interval sends none.
+    An activity that ends within the first interval sends no heartbeat.
     """
     loop, context = asyncio.get_running_loop(), copy_context()
     timer: asyncio.TimerHandle

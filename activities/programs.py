@@ -12,7 +12,7 @@ from dawam.store.locks import locked
 
 
 def path_outside(workspace: Path) -> str:
-    """PATH without the folders in which a command could leave a program of its own, such as node_modules/.bin."""
+    """PATH without the folders in which a command could plant a program, such as node_modules/.bin."""
     folders = [Path(one) for one in os.get_exec_path() if Path(one).is_absolute()]
     outside = [one for one in folders if not (one.is_relative_to(workspace) or one.resolve().is_relative_to(workspace))]
     return os.pathsep.join(map(str, outside))
@@ -25,7 +25,10 @@ def cache_folder() -> Path:
 
 
 def fetched(title: str, package: str, part: str, name: str) -> Path:
-    """The file or folder `part` of a package's installation, which is kept under `name`. Raises OSError."""
+    """Return the cached file or folder `name`, fetching it first if necessary. Raises OSError.
+
+    `part` is its path inside the conda package's installation, and `title` names it in the progress message.
+    """
     target = cache_folder() / name
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -40,7 +43,7 @@ def _fetch(package: str, part: str, target: Path) -> None:
     for abandoned in target.parent.glob("fetching-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="fetching-", dir=target.parent) as scratch:
-        # In a process of its own: rattler's threads can crash an interpreter that exits, and it needs an event loop.
+        # rattler gets its own process: it needs an event loop, and its threads can crash an interpreter at exit.
         command = [sys.executable, "-P", "-m", __name__, package, scratch]
         child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
         if child.returncode:

@@ -1,4 +1,4 @@
-"""The model activity: one turn, from a position in the log to the item that records its response."""
+"""The Ask activity, which takes a position in the log, asks the model, and returns the item that records its reply."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,6 @@ from dawam.activities.bell import Bell
 from dawam.activities.credentials import Credentials
 from dawam.activities.heartbeat import heartbeating, slow_interval
 from dawam.activities.log.journal import Journal
-from dawam.activities.log.restores import load_images
 from dawam.activities.operations.sanitizing import log_bug
 from dawam.activities.spans import Spans
 from dawam.session.budget.spending import RESERVED_ATTEMPTS
@@ -33,19 +32,26 @@ from dawam.store.blobs.base import BlobStore, session_key
 from dawam.workflows.payloads import Activity, AskRequest
 
 from . import prices
-from .attempt import MOST_LOST, Attempt
+from .attempt import MOST_LOST, PROVIDER_ERROR, Attempt
 from .base import ProviderError
 from .events import is_watched
+from .images import load_images
 from .providers import Providers
 
-_HEARTBEATS_A_SECOND = 60
-_SLOWEST_INTERVAL = 0.6
+_WATCHED_HEARTBEATS_A_SECOND = 60
+"""All of a worker's watched requests share this rate, or they would take a whole core of the Temporal server."""
+_LONGEST_WATCHED_INTERVAL = 0.6
+"""In seconds. Live text comes at least this often, even if that exceeds the shared rate."""
+_LONGEST_TOOL_NAME = 256
+_LONGEST_ERROR = 4000
 
 
 @dataclass(frozen=True)
-class _Asked:
+class _Asking:
+    """What one execution of Ask has worked out before it builds its request."""
+
     model: str
-    """The session's own, or a fallback."""
+    """The session's own model, or a fallback."""
     configuration: Configuration
     attempt: Attempt
 
@@ -69,15 +75,15 @@ class Model:
         self._spans = Spans(credentials)
         self._stream_interval = stream_interval
         self._bell = bell
-        self._fast: set[Attempt] = set()
+        self._watched: set[Attempt] = set()
 
     @activity.defn(name=Activity.ASK)
-    async def ask(self, question: AskRequest) -> Responded | Compacted | Failure:
-        attempt = Attempt(is_hasty=bool(question.skip_retries))
+    async def ask(self, request: AskRequest) -> Responded | Compacted | Failure:
+        attempt = Attempt(skip_retries=bool(request.skip_retries))
         if attempt.lost >= MOST_LOST:
             message = f"the worker died or stalled during each of {attempt.lost} attempts, so no further one is sent"
             return Failure(message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off)
-        if question.budgeted and attempt.cut_off >= RESERVED_ATTEMPTS:
+        if request.budgeted and attempt.cut_off >= RESERVED_ATTEMPTS:
             message = attempt.error or "the worker died or stalled during the request"
             return Failure(
                 message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off, down=True, may_retry=True
@@ -90,48 +96,51 @@ class Model:
                 self._bell.heard_by(session, beat),
             ):
                 if attempt.count > 1:
-                    beat()  # Or this attempt would go uncounted if it were lost too.
-                result = await self._ask(question, attempt)
+                    beat()  # Save the count now. Otherwise this attempt would go uncounted if it were lost too.
+                result = await self._ask(request, attempt)
         finally:
-            self._fast.discard(attempt)
+            self._watched.discard(attempt)
         return _with_attempts(result, attempt)
 
-    async def _ask(self, question: AskRequest, attempt: Attempt) -> Responded | Compacted | Failure:
+    async def _ask(self, request: AskRequest, attempt: Attempt) -> Responded | Compacted | Failure:
         try:
-            items = await self._journal.window(question)
-            # What was recorded after the turn began belongs to the next.
+            items = await self._journal.window(request)
+            # Items that were recorded after this turn began belong to the next turn.
             while not isinstance(turn := items[-1], Turn):
                 items.pop()
             attempt.turn = turn.number
             self._journal.partial_replies.add(attempt)
             configuration = configuration_of(items)
-            asked = _Asked(asked_model(items, configuration), configuration, attempt)
-            if question.compacting:
-                return await self._compact(items, question.compacting, asked)
-            return await self._respond(items, asked)
+            asking = _Asking(asked_model(items, configuration), configuration, attempt)
+            if request.compacting:
+                return await self._compact(items, request.compacting, asking)
+            return await self._respond(items, asking)
         except (ApplicationError, RPCError, StoreUnavailableError) as error:
-            if not isinstance(error, ApplicationError) or error.type != "ProviderError":
-                attempt.was_not_sent()
+            is_provider_retry = isinstance(error, ApplicationError) and error.type == PROVIDER_ERROR
+            if not is_provider_retry:
+                attempt.mark_not_sent()
             raise
         except Exception as error:
             return Failure(message=self._describe(error))
 
     def _interval(self, session: str, attempt: Attempt) -> float:
         if not self._bell.is_ringing(session):
-            self._fast.discard(attempt)
+            self._watched.discard(attempt)
             return slow_interval()
-        self._fast.add(attempt)
-        # Many watched streams heartbeat less often each, or they would take a core of the server.
-        shared = min(len(self._fast) / _HEARTBEATS_A_SECOND, _SLOWEST_INTERVAL)
+        self._watched.add(attempt)
+        shared = min(len(self._watched) / _WATCHED_HEARTBEATS_A_SECOND, _LONGEST_WATCHED_INTERVAL)
         return min(max(self._stream_interval, shared), slow_interval())
 
-    async def _respond(self, items: Sequence[Item], asked: _Asked) -> Responded | Failure:
+    async def _respond(self, items: Sequence[Item], asking: _Asking) -> Responded | Failure:
         with self._hiding_bugs("the context builder"):
-            model, context = asked.model, request_for(items, self._build_context)
-        reply = await self._complete(context, asked, summary=False)
+            model, context = asking.model, request_for(items, self._build_context)
+        reply = await self._complete(context, asking, summary=False)
         if isinstance(reply, Failure):
             return with_remedies(reply, items, context)
-        calls = tuple(ToolCall(name=clean(call.name)[:256], arguments=clean(call.arguments)) for call in reply.calls)
+        calls = tuple(
+            ToolCall(name=clean(call.name)[:_LONGEST_TOOL_NAME], arguments=clean(call.arguments))
+            for call in reply.calls
+        )
         usage, counted = _usage(context, reply)
         return Responded(
             model=model,
@@ -145,25 +154,25 @@ class Model:
             report=context.report,
         )
 
-    async def _compact(self, items: Sequence[Item], compacting: Compacting, asked: _Asked) -> Compacted | Failure:
+    async def _compact(self, items: Sequence[Item], compacting: Compacting, asking: _Asking) -> Compacted | Failure:
         plan = compacting.plan(items)
         if plan.request is None:
             return plan.finish()
-        reply = await self._complete(plan.request, asked, summary=True)
+        reply = await self._complete(plan.request, asking, summary=True)
         if isinstance(reply, Failure):
             return with_omission(reply, plan)
         summary = "" if reply.stop == "refusal" else clean(reply.text).strip()
         usage, counted = _usage(plan.request, reply)
         paid = {
             "usage": usage,
-            "cost": prices.cost(asked.model, counted, self._providers.prices),
+            "cost": prices.cost(asking.model, counted, self._providers.prices),
             "estimated_tokens": None if usage else counted.input_tokens + counted.output_tokens,
         }
         return plan.finish(summary, "the model wrote no summary").model_copy(update=paid)
 
-    async def _complete(self, context: Context, asked: _Asked, *, summary: bool) -> Reply | Failure:
-        configuration, attempt = asked.configuration, asked.attempt
-        adapter, model = self._providers.resolve(asked.model)
+    async def _complete(self, context: Context, asking: _Asking, *, summary: bool) -> Reply | Failure:
+        configuration, attempt = asking.configuration, asking.attempt
+        adapter, model = self._providers.resolve(asking.model)
         settings, session = configuration.settings, activity.info().workflow_id or ""
         messages, images = await load_images(self._store, context)
         request = Request(
@@ -177,19 +186,22 @@ class Model:
             cache_key=session_key(session),
             images=images,
         )
-        send = partial(adapter.complete, request, (lambda _: None) if summary else attempt.add_text)
+        # A compaction's summary is not shown as live text.
+        on_text = (lambda _: None) if summary else attempt.add_text
+        send = partial(adapter.complete, request, on_text)
         try:
             with self._hiding_bugs("the adapter"):
-                return await self._spans.chat(session, attempt.turn, asked.model.partition(":")[0], request, send)
+                return await self._spans.chat(session, attempt.turn, asking.model.partition(":")[0], request, send)
         except ProviderError as error:
             message = self._describe(error)
             if error.was_cut_off or attempt.text:
-                attempt.broke_off()
-            if error.kind != "transient" or (attempt.is_hasty and error.cause):
+                attempt.mark_broken()
+            may_be_caused_by_request = error.cause is not None
+            if error.kind != "transient" or (attempt.skip_retries and may_be_caused_by_request):
                 return failure_of(message, error.kind, error.cause)
-            attempt.retry(message, error.retry_after, configuration.retry_for)
-            wish = f"The provider asks for a wait of {error.retry_after:.0f} s. " if error.retry_after else ""
-            advice = f"{wish}Another try would pass the {configuration.retry_for:g} s that --retry-for allows"
+            attempt.raise_to_retry(message, error.retry_after, configuration.retry_for)
+            wait = f"The provider asks for a wait of {error.retry_after:.0f} s. " if error.retry_after else ""
+            advice = f"{wait}Another try would pass the {configuration.retry_for:g} s that --retry-for allows"
             return failure_of(f"{message}\n{advice}", error.kind, error.cause, was_retried=True)
 
     @contextmanager
@@ -205,25 +217,25 @@ class Model:
 
     def _describe(self, error: Exception) -> str:
         message = str(error) if isinstance(error, DawamError) else f"{type(error).__name__}: {error}"
-        return shorten(clean(self._credentials.redact(message)), 4000)
+        return shorten(clean(self._credentials.redact(message)), _LONGEST_ERROR)
 
 
 def _with_attempts(result: Responded | Compacted | Failure, attempt: Attempt) -> Responded | Compacted | Failure:
-    """An attempt that was cut off is taken to have cost what the whole one did."""
-    found: dict[str, object] = {"attempts": attempt.count if attempt.count > 1 else None}
+    """Add the counts of attempts. Each attempt that was cut off is assumed to have cost as much as the finished one."""
+    counts: dict[str, object] = {"attempts": attempt.count if attempt.count > 1 else None}
     match result:
         case Failure():
-            found |= {"cut_off": attempt.cut_off or None, "text": attempt.text or None}
+            counts |= {"cut_off": attempt.cut_off or None, "text": attempt.text or None}
         case Responded() if attempt.cut_off:
-            found["cut_off"] = Estimate(tokens=result.tokens, cost=result.cost or 0) * attempt.cut_off
+            counts["cut_off"] = Estimate(tokens=result.tokens, cost=result.cost or 0) * attempt.cut_off
         case Compacted(usage=usage) if attempt.cut_off:
             tokens = usage.input_tokens + usage.output_tokens if usage else result.estimated_tokens
-            found["cut_off"] = Estimate(tokens=tokens or 0, cost=result.cost or 0) * attempt.cut_off
-    return result.model_copy(update=found)
+            counts["cut_off"] = Estimate(tokens=tokens or 0, cost=result.cost or 0) * attempt.cut_off
+    return result.model_copy(update=counts)
 
 
 def _usage(context: Context, reply: Reply) -> tuple[Usage | None, Usage]:
-    """The usage that the provider reported, and that which budgets count: the same, or else an estimate."""
+    """Return the usage that the provider reported, and the usage to count, which is an estimate if there is none."""
     if reply.usage and reply.usage.input_tokens:
         return reply.usage, reply.usage
     written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)

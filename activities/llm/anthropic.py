@@ -59,14 +59,14 @@ _DELTAS = {
 
 @dataclass(frozen=True)
 class Models:
-    """What some of the models have in common."""
+    """The limits of a group of models."""
 
     pattern: str
-    """It is sought in a model's name."""
+    """A regular expression that is searched for in a model's name."""
     max_tokens: int
-    """The most that they can write. The protocol demands a limit."""
+    """The most tokens that these models can write. The protocol requires a limit in every request."""
     thinks_on_budget: bool = False
-    """They came before adaptive thinking."""
+    """These models predate adaptive thinking, and take a budget of thinking tokens."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Messages:
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2026-10-21"}
 
     models: Sequence[Models]
-    """The first that fits decides, and the last must fit any name."""
+    """The first group that matches applies. The last must match any name."""
 
     def reader(self) -> Reader:
         return _Reader()
@@ -88,7 +88,7 @@ class Messages:
         messages = _messages(request)
         thinking = _thinking(model, request.effort, limit)
         if thinking and model.thinks_on_budget and not _began_with_thinking(turn := _open_turn(messages)):
-            # Such a model refuses to begin thinking in the middle of a turn, so it goes without until the turn ends.
+            # Such a model refuses to begin thinking in the middle of a turn, so turn it off until the turn ends.
             thinking = {}
             for message in turn:
                 message["content"] = [block for block in message["content"] if block["type"] not in _THINKING_BLOCKS]
@@ -126,7 +126,7 @@ def _open_turn(messages: list[Json]) -> list[Json]:
 
 
 def _began_with_thinking(turn: list[Json]) -> bool:
-    """True too of a turn that has yet to begin."""
+    """A turn that has not begun counts as having begun with thinking."""
     return not turn or turn[0]["content"][0]["type"] in _THINKING_BLOCKS
 
 

@@ -1,4 +1,4 @@
-"""What an LLM adapter is."""
+"""The interface of an LLM adapter, and the error that an adapter raises."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -20,7 +20,7 @@ class ProviderError(DawamError):
         cause: Cause | None = None,
         was_cut_off: bool = False,
     ) -> None:
-        """With no `cause`, a permanent error may lie in the content, and a transient one is an outage."""
+        """With no `cause`, a permanent error may be due to the request's content, and a transient one is an outage."""
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
@@ -33,5 +33,5 @@ class Adapter(Protocol):
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         """Make one attempt, passing each piece of text to `on_text`, or raise ProviderError.
 
-        Cancelling this closes the request. Retries are Temporal's.
+        Cancelling this must close the request. Do not retry: Temporal does that.
         """

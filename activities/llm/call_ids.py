@@ -1,8 +1,9 @@
-"""Which id a call has on the wire.
+"""Choosing the id under which a tool call and its result are sent back to the provider.
 
-The log knows a call only by our id, since providers repeat and omit theirs. But a signature may name the provider's
-id, and some models stop making calls when their ids look foreign, so that id is kept in `replay` and sent back. Text
-still uses ours: a call's placeholder gives it, and so the model knows it for a late result or for `Cancel`.
+The log knows a call only by Dawam's id, since providers repeat and omit theirs. But signed reasoning may refer to the
+provider's id, and some models stop making calls when the ids look foreign. So the provider's id is kept in the reply's
+`replay` field and sent back where possible. Text for the model still uses Dawam's id. The model learns that id from the
+call's placeholder result, and needs it to match a late result or to use `Cancel`.
 """
 
 import re
@@ -14,18 +15,18 @@ from dawam.session.context.messages import AssistantMessage, Message, ToolMessag
 from dawam.session.text import clean
 
 _LIKE_OURS = re.compile(r"call\d{5,}")
-"""A model may imitate our ids, and a later call of ours could then have the same one."""
+"""A model may imitate Dawam's ids, and its id could then collide with that of a later call."""
 
 
 def storable_id(value: Any) -> str:
-    """A reply's `replay` is dropped whole if it cannot be stored, and an odd id must not cause that."""
+    """Clean a provider's id. One invalid character would otherwise cause the reply's whole `replay` to be dropped."""
     return clean(str(value or ""))
 
 
 def with_provider_ids(messages: Sequence[Message], valid: str, ids_in: Callable[[Any], list[str]]) -> Iterator[Message]:
-    """The messages, with each call and its result under the provider's id if that fits `valid` and is still free.
+    """Give each call and its result the provider's id, if that matches the pattern `valid` and is still unused.
 
-    The first call keeps an id that is repeated, so a new message never changes those before it.
+    If an id is repeated, the first call keeps it, so that a new message never changes an earlier one.
     """
     taken: set[str] = set()
     renamed: dict[str, str] = {}

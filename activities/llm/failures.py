@@ -1,4 +1,9 @@
-"""Tells a provider's errors apart: whether another try can help, and what in the request may be to blame."""
+"""Classifying a provider's error by its kind and its cause.
+
+The kind says whether a retry can help. The cause says what in the request may be to blame, and the session's recovery
+acts on it: see `session/turns/asking.py`. The HTTP status gives a first answer. The error's words usually override it
+(see `wordings.py`), and an `x-should-retry` header can then change the kind.
+"""
 
 import json
 import math
@@ -22,7 +27,7 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 def classify(body: Any, status: int | None = None, headers: Mapping[str, str] = {}) -> ProviderError:
-    """The error that a body means, given as text or parsed. One from inside a stream has no status."""
+    """Classify an error's body, which is text or parsed JSON. An error from inside a stream has no status."""
     error = _unwrap(body)
     message = _message(error)
     codes = " ".join(str(error.get(name) or "") for name in ("code", "type", "status", "param", "details"))
@@ -35,24 +40,25 @@ def classify(body: Any, status: int | None = None, headers: Mapping[str, str] = 
 
 
 def lower_output_limit(error: ProviderError, chosen: int | None) -> int | None:
-    """The output limit under which a refused request would pass, if the error gives it away."""
+    """A lower output limit with which the refused request would be accepted, if the error reveals one."""
     message = str(error)
     for pattern in ROOM_FOR_OUTPUT:
         if found := re.search(pattern, message):
             window, prompt = int(found["window"]), int(found["prompt"])
             is_due_for_compaction = prompt >= window * COMPACT_AT
             return None if is_due_for_compaction else min(window - prompt, chosen or window)
-    # A limit that the user chose and that the model can never meet is a mistake to report.
+    # If the user chose a limit beyond the model's maximum, report the mistake and do not correct it.
     found = None if chosen else MOST_OUTPUT.search(message)
     return int(found[1]) if found else None
 
 
 def _meaning(text: str, status: int | None, delayed: bool, should_retry: str | None) -> tuple[Kind, Cause | None]:
     kind, cause = _meaning_of_status(status, text, delayed)
-    if cause != "setup" and (known := next((one for one in WORDINGS if one.fits(text, status, delayed)), None)):
+    known = next((wording for wording in WORDINGS if wording.fits(text, status, delayed)), None)
+    if known and cause != "setup":
         if known.kind != "transient":
             return known.kind, known.cause
-        # A request that is too large stays so, and one that is forbidden too, though the words speak of a rate.
+        # No wait helps a request that is too large or forbidden, even if the message mentions a rate limit.
         if kind != "overflow" and status != 403:
             kind, cause = known.kind, known.cause
     if should_retry == "true" and kind == "permanent":
@@ -65,12 +71,15 @@ def _meaning(text: str, status: int | None, delayed: bool, should_retry: str | N
 def _meaning_of_status(status: int | None, text: str, delayed: bool) -> tuple[Kind, Cause | None]:
     if status is None:
         status = 400 if REFUSED_IN_STREAM.fits(text, status, delayed) else 500
-    if status == 402 and delayed:  # OpenRouter holds credit for requests in flight, and says when it is free again.
+    if status == 402 and delayed:  # OpenRouter reserves credit for requests in flight, and says when it will be free.
         return "transient", None
-    return STATUSES.get(status, ("permanent", "content") if status < 500 else ("transient", None))
+    if status in STATUSES:
+        return STATUSES[status]
+    return ("permanent", "content") if status < 500 else ("transient", None)
 
 
 def _unwrap(body: Any) -> dict[str, Any]:
+    """Find the error object, which providers nest in different ways."""
     if isinstance(body, str):
         with suppress(ValueError, RecursionError):
             body = json.loads(body)

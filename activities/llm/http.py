@@ -1,4 +1,4 @@
-"""One streamed attempt over HTTP, for any protocol."""
+"""The built-in adapter, which makes one streamed attempt over HTTP. A `Wire` supplies the provider's protocol."""
 
 import asyncio
 import json
@@ -25,7 +25,10 @@ from .wire import Reader, Wire, join
 from .wordings import OUTPUT_LIMIT, PROXY_REFUSAL
 
 _KEEP_ALIVE_FACTOR = 4
-"""Keep-alives are all that a model sends while it reasons in private, but a stuck gateway sends them forever."""
+"""For how many stall timeouts a stream may send only keep-alives.
+
+A model sends nothing else during hidden reasoning, but a stuck gateway sends them forever.
+"""
 _LONGEST_MESSAGE = 2000
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
@@ -35,24 +38,25 @@ _parse = json.JSONDecoder(strict=False, parse_constant=lambda _: None).decode
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where a provider is, and the variables that errors name in place of its address and key."""
+    """A provider's address and key. Errors never show them, and name their environment variables instead."""
 
     base: httpx.URL = field(repr=False)
     key: str = field(repr=False)
     base_variable: str
     key_variable: str
     private: bool
-    """The host is the user's choice. A vendor's own is no secret, and its errors link to it."""
+    """The user chose the address, so errors hide its host name too. A vendor's default host is public."""
     proxy: Proxy | None = None
 
     def url(self, path: str) -> httpx.URL:
         return self.base.copy_with(path=self.base.path.rstrip("/") + path)
 
     def scrub(self, message: str) -> str:
+        """Remove the address and all credentials from an error's message, and shorten it."""
         address = re.escape(str(self.base).rstrip("/"))
         if self.private:
             address += rf"|(https?://)?(?<![\w.-]){re.escape(self.base.host)}(:\d+)?(?![\w-])"
-        if len(self.key) >= 8:  # Before shortening, which could leave a part that nothing recognizes.
+        if len(self.key) >= 8:  # Redact before shortening, which could leave an unrecognizable part of the key.
             message = message.replace(self.key, "[redacted]")
         if self.proxy:
             message = self.proxy.scrub(message)
@@ -91,35 +95,37 @@ class HttpAdapter:
         except (httpx.RequestError, OSError) as error:
             failure = ProviderError(f"the connection to the provider broke: {_cause(error)}", "transient")
         message = self.endpoint.scrub(str(failure))
-        may_be_the_proxys = failure.kind != "overflow" and failure.cause in (None, "setup", "doubtful", "content")
-        if self.endpoint.proxy and may_be_the_proxys:
+        may_come_from_proxy = failure.kind != "overflow" and failure.cause in (None, "setup", "doubtful", "content")
+        if self.endpoint.proxy and may_come_from_proxy:
             message += f"\nThe request was sent by way of the proxy in {self.endpoint.proxy.variable}"
-        # Raised out here so that no chained exception carries the address or key into history.
+        # This is raised outside the handlers, so that no chained exception carries the address or key into history.
         raise ProviderError(
             message, failure.kind, failure.retry_after, cause=failure.cause, was_cut_off=bool(reader.model)
         )
 
     async def _exchange(self, request: Request, reader: Reader, on_text: Callable[[str], None]) -> Reply:
         url, key = self.endpoint.url(self.wire.path), self.endpoint.key
-        headers = {**self.wire.headers, **({"authorization": f"Bearer {key}"} if key else {})}
+        headers = dict(self.wire.headers)
+        if key:
+            headers["authorization"] = f"Bearer {key}"
         content = to_json(self.wire.body(request), inf_nan_mode="null")
-        patience = self.pool.stall_timeout * _KEEP_ALIVE_FACTOR
+        timeout = self.pool.stall_timeout * _KEEP_ALIVE_FACTOR
         # httpx itself sets no limit on a SOCKS handshake, or on a body that trickles in.
         async with (
-            asyncio.timeout(patience) as deadline,
+            asyncio.timeout(timeout) as deadline,
             self.pool.post(url, self.endpoint.proxy, headers, content) as response,
         ):
             body = Body(response)
             if not await body.is_event_stream():
-                raise self._refusal(response, await body.text())
+                raise self._error_from(response, await body.text())
             deadline.reschedule(None)
-            async with aclosing(body.events(self.pool.turnstile)) as events:
-                reply = await _read(events, reader, on_text, patience)
-                body.may_rest = False
+            async with aclosing(body.events(self.pool.pacing_lock)) as events:
+                reply = await _read(events, reader, on_text, timeout)
+                body.may_pause = False
                 await _drain(events)
                 return reply
 
-    def _refusal(self, response: httpx.Response, body: str) -> ProviderError:
+    def _error_from(self, response: httpx.Response, body: str) -> ProviderError:
         status = response.status_code
         if not response.is_error and '"error"' not in body:
             problem = f"the provider answered HTTP {status} with no event stream"
@@ -138,11 +144,13 @@ class HttpAdapter:
 
 
 async def _read(
-    events: AsyncIterator[ServerSentEvent], reader: Reader, on_text: Callable[[str], None], patience: float
+    events: AsyncIterator[ServerSentEvent], reader: Reader, on_text: Callable[[str], None], timeout: float
 ) -> Reply:
-    streamed, held, answer = False, "", LiveAnswer()
-    clock, extended_at = asyncio.get_running_loop().time, 0.0
-    async with asyncio.timeout(patience) as deadline:
+    """Feed the events to the reader. Raise TimeoutError if only keep-alives come for `timeout` seconds."""
+    has_streamed, answer = False, LiveAnswer()
+    half_pair = ""  # The first half of a surrogate pair is held back until the second half comes.
+    clock = asyncio.get_running_loop().time
+    async with asyncio.timeout(timeout) as deadline:
         async for event in events:
             try:
                 piece = _feed(reader, event)
@@ -150,13 +158,14 @@ async def _read(
                 raise _malformed(error) from None
             if piece is None:
                 continue
-            if clock() - extended_at > patience / 100:  # A new timer for every word would cost more than the word.
-                extended_at = clock()
-                deadline.reschedule(extended_at + patience)
-            text = join((held, answer.feed(piece))) if held else answer.feed(piece)
-            text, held = (text[:-1], text[-1]) if "\ud800" <= text[-1:] <= "\udbff" else (text, "")
+            deadline.reschedule(clock() + timeout)
+            text = answer.feed(piece)
+            if half_pair:
+                text, half_pair = join((half_pair, text)), ""
+            if "\ud800" <= text[-1:] <= "\udbff":
+                text, half_pair = text[:-1], text[-1]
             if text:
-                streamed = True
+                has_streamed = True
                 on_text(text)
             if reader.ended:
                 break
@@ -166,7 +175,8 @@ async def _read(
         raise _malformed(error) from None
     if reply is None:
         raise ProviderError("the provider's stream ended before the response was complete", "transient")
-    if unsent := held if streamed else reply.text:
+    unsent = half_pair if has_streamed else reply.text
+    if unsent:
         on_text(unsent)
     return reply.model_copy(update={"model": reader.model})
 
@@ -200,7 +210,7 @@ def _malformed(error: Exception) -> ProviderError:
 
 
 async def _drain(events: AsyncIterator[ServerSentEvent]) -> None:
-    """Only a response read to its end leaves its connection fit for the next turn."""
+    """Read the response to its end, since only then can its connection be reused."""
     with suppress(TimeoutError, httpx.RequestError):
         async with asyncio.timeout(0.25):
             async for _ in events:

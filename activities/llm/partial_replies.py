@@ -1,7 +1,8 @@
 """Keeping the text of a reply that is interrupted.
 
-The workflow decides to end a turn, but only the request knows what has been written so far. So the activity that
-records the step adds the text. The request is most often in the same process. If not, its last heartbeat has the text.
+The workflow decides to interrupt a turn, but only the Ask activity has the text that the model has written so far. So
+the Record activity adds that text to the `aborted` item. Ask usually runs in the same process, and Record then reads
+the text from its `Attempt`. Otherwise Record takes it from Ask's last heartbeat.
 """
 
 import asyncio
@@ -19,24 +20,25 @@ from dawam.store.log.history import History
 from .attempt import Attempt
 
 _MOST_REQUESTS = 2000
-_PATIENCE = 1
-"""Seconds. An interrupt must not wait long for this."""
+_HEARTBEAT_READ_SECONDS = 1
+"""The longest that an interrupt waits for Temporal to return the last heartbeat."""
 
 
 class PartialReplies:
     def __init__(self, history: History) -> None:
         self._history = history
         self._attempts: LRUCache[str, Attempt] = LRUCache(_MOST_REQUESTS)
-        """By run. One stays until its turn's end is recorded, since an interrupt can overtake a complete response."""
+        """By run id. An attempt stays until its turn's end is recorded: an interrupt can overtake a finished reply."""
 
     def add(self, attempt: Attempt) -> None:
         self._attempts[_run()] = attempt
 
-    def forget(self, items: Sequence[Item]) -> None:
+    def forget_if_ended(self, items: Sequence[Item]) -> None:
         if any(isinstance(item, Responded | Compacted | Aborted) for item in items):
             self._attempts.pop(_run(), None)
 
-    async def kept_in(self, items: Sequence[Item]) -> tuple[Item, ...]:
+    async def add_text_to(self, items: Sequence[Item]) -> tuple[Item, ...]:
+        """Return the items, with the partial reply added to each one that records an interrupt."""
         kept = list(items)
         for index, item in enumerate(items):
             if isinstance(item, Aborted) and item.cause == "interrupt" and item.turn:
@@ -48,7 +50,7 @@ class PartialReplies:
         if attempt and attempt.turn == turn and attempt.text:
             return attempt.text
         with suppress(RPCError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_HEARTBEAT_READ_SECONDS):
                 latest = await self._history.describe(activity.info().workflow_id or "")
                 if latest and (progress := await progress_of(latest.raw_description, self._history, turn)):
                     return f"…{progress.text}" if progress.offset else progress.text

@@ -23,14 +23,14 @@ _LISTED_AS = {
     "gemini": "google",
     "fireworks": "fireworks",
 }
-# From GPT-5 on, OpenAI keeps 128,000 tokens of a window for output, and refuses a prompt that reaches into them. The
-# tables give the whole window, and give the chat models that of their family.
+# From GPT-5 on, OpenAI reserves 128,000 tokens of a window for output, and refuses a prompt that reaches into them.
+# The tables give the whole window. They also give a chat model the window of its family, which is too large.
 _SINCE_GPT_5 = re.compile(r"(openai:|openrouter:~?openai/)(ft:)?gpt-(?![34]|oss)")
 _CHAT_INPUT, _SMALL_INPUT, _LARGE_INPUT = 128_000, 272_000, 922_000
 
 
 def cost(model: str, usage: Usage, own: Mapping[str, Price] = {}) -> float | None:
-    """In US dollars. None if the price of `PROVIDER:NAME` is unknown. The host's `own` come before the tables."""
+    """In US dollars. None if the model's price is unknown. The worker's `own` prices override the tables."""
     if model in own:
         return own[model].of(usage)
     if (listing := _listing(model)) is None or not is_priced(model):
@@ -48,12 +48,12 @@ def cost(model: str, usage: Usage, own: Mapping[str, Price] = {}) -> float | Non
 
 
 def is_listed_provider(model: str) -> bool:
-    """The tables cover the provider of `PROVIDER:NAME`, though they may lack this model."""
+    """Whether the tables cover the provider of `PROVIDER:NAME`, though they may lack this model."""
     return model.partition(":")[0] in _LISTED_AS
 
 
 def is_priced(model: str, own: Mapping[str, Price] = {}) -> bool:
-    """The tables list some models with no price for tokens, which means free only where the name says so."""
+    """Whether the price is known. A price of zero in the tables is believed only if the name ends in `:free`."""
     if model in own:
         return True
     listing = _listing(model)

@@ -31,7 +31,7 @@ class Provider:
     key_variable: str
     needs_key: bool = True
     default_model: str | None = None
-    """What `run` and `chat` take if only this provider's key is set."""
+    """The model that `run` and `chat` use if only this provider's key is set."""
 
 
 _CLAUDE = (
@@ -109,7 +109,7 @@ PROVIDERS = {
 
 
 class Providers:
-    """Finds a model's adapter. `extra` has an application's own, by prefix, which come before the built-in ones."""
+    """Finds a model's adapter. `extra` holds the application's adapters by prefix, and overrides built-in ones."""
 
     def __init__(
         self,
@@ -119,18 +119,18 @@ class Providers:
         stall_timeout: float = 300,
         is_local: bool = False,
     ) -> None:
-        """A local one serves the person who started it, who has no worker to think of."""
+        """`is_local` means that the worker runs inside the user's own command, so errors do not mention a worker."""
         self._where = "" if is_local else " on the worker"
         self._extra = dict(extra)
         self.prices = prices
-        """Those that the host gives, by `PROVIDER:NAME`."""
+        """The prices that the worker was given, by `PROVIDER:NAME`."""
         self._pool = Pool(stall_timeout)
-        # Finding the proxy means reading the whole environment, which is too slow to repeat for each request.
+        # An address is checked, and its proxy looked up, only on first use.
         self._endpoint = lru_cache(_endpoint)
         self._refused_fields = defaultdict[tuple[str | None, str], set[str]](set)
 
     def resolve(self, model: str) -> tuple[Adapter, str]:
-        """The adapter for `PROVIDER:NAME`, and NAME. Sends nothing."""
+        """Return the adapter for `PROVIDER:NAME`, and NAME. This checks the setup, but sends nothing."""
         prefix, _, name = model.partition(":")
         if not name.strip() or not (prefix in self._extra or prefix in PROVIDERS):
             known = ", ".join(sorted({*PROVIDERS, *self._extra}))
@@ -151,7 +151,7 @@ class Providers:
 
 
 def _endpoint(prefix: str, address: str | None, key: str, where: str) -> Endpoint:
-    """No error here repeats a value, since it may be recorded."""
+    """Errors never show the address or the key, since they may be recorded in the session's log."""
     provider = PROVIDERS[prefix]
     example = provider.base or "http://localhost:8080/v1"
     if not address:

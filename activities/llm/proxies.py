@@ -1,4 +1,4 @@
-"""Which proxy, if any, leads to a provider.
+"""Choosing the proxy, if any, through which a provider is reached.
 
 httpx could choose by itself, but it would not say which variable it followed, it sends loopback to the proxy, and it
 fails on a proxy that it does not support even when that one is not to be used.
@@ -17,7 +17,7 @@ import httpx
 from dawam.session.errors import UsageError
 
 _SCHEMES = {"http": "http", "https": "https", "socks5": "socks5", "socks5h": "socks5h", "socks": "socks5"}
-"""Desktops write `socks`, and mean the current version."""
+"""Desktop proxy settings write `socks` for SOCKS5."""
 _THIS_MACHINE = "localhost,127.0.0.0/8,::1,0.0.0.0,::"
 
 
@@ -36,13 +36,13 @@ class Proxy:
 
 
 def proxy_for(url: httpx.URL) -> Proxy | None:
-    """No error here repeats a value, since it may hold a password."""
+    """The proxy that the environment sets for this URL. Errors never show its address, which may hold a password."""
     proxies = urllib.request.getproxies()
     scheme = next((name for name in (url.scheme, "all") if proxies.get(name, "").strip()), None)
     if scheme is None or any(_covers(entry, url) for entry in f"{_THIS_MACHINE},{proxies.get('no', '')}".split(",")):
         return None
     spellings = (name for name in os.environ if name.lower() == f"{scheme}_proxy" and os.environ[name])
-    variable = max(spellings, default="the system's proxy setting")  # The one in lower case wins.
+    variable = max(spellings, default="the system's proxy setting")  # As in urllib, lower case wins.
     address = proxies[scheme].strip()
     with suppress(httpx.InvalidURL, KeyError, ValueError):
         proxy = httpx.URL(address if "://" in address else f"http://{address}")

@@ -38,13 +38,14 @@ class Responses:
     def body(self, request: Request) -> Json:
         # Strict mode refuses most schemas that have optional arguments.
         tools = [{"type": "function", **definition(tool), "strict": False} for tool in request.tools]
+        can_reason = not request.model.startswith(_WITHOUT_REASONING)
         return {"store": False} | present(
             model=request.model,
             stream=True,
-            include=not request.model.startswith(_WITHOUT_REASONING) and ["reasoning.encrypted_content"],
+            include=["reasoning.encrypted_content"] if can_reason else None,
             max_output_tokens=request.max_output_tokens,
             reasoning=present(effort=request.effort),
-            # A key has at most 64 characters, and a session's id is not the provider's business.
+            # The hash keeps the key within 64 characters, and hides the session's id from the provider.
             prompt_cache_key=request.cache_key and hashlib.sha256(request.cache_key.encode()).hexdigest()[:32],
             instructions=request.system,
             tools=tools,
@@ -62,7 +63,7 @@ def _items(request: Request) -> Iterator[Json]:
                 yield {"type": "function_call_output", "call_id": message.call_id, "output": _content(message, request)}
             case AssistantMessage():
                 for item in _assistant_items(message):
-                    if item.get("id") in ids:  # A gateway may repeat ids, yet refuse them repeated.
+                    if item.get("id") in ids:  # A gateway may give repeated ids, and then refuse them.
                         item = {name: value for name, value in item.items() if name != "id"}
                     elif "id" in item:
                         ids.add(item["id"])
@@ -128,7 +129,7 @@ class _Reader(Reader):
 
 
 def _lay_out(items: list[Json]) -> Layout:
-    # Unencrypted reasoning cannot go back, and an item's id is refused without the reasoning that led to it.
+    # Unencrypted reasoning cannot be sent back, and an item's id is refused without the reasoning that led to it.
     reasoning = [item for item in items if item["type"] == "reasoning"]
     signed = bool(reasoning) and all(item.get("encrypted_content") for item in reasoning)
     layout = Layout()

@@ -1,4 +1,8 @@
-"""What the three protocols share: the shape of one, and the parts of requests and replies that are alike."""
+"""What the three wire protocols share: their interface, and helpers for building requests and reading replies.
+
+A reply may hold things that only its provider understands, such as signed reasoning and the provider's call ids. They
+are stored in the reply's `replay` field, and sent back with it in later requests to the same model.
+"""
 
 import base64
 import json
@@ -22,34 +26,34 @@ _NO_ARGUMENTS_YET = re.compile(r'\A(\s*(\{\s*\}|null|""))+|(?<=\})\s*\{\}\s*\Z')
 
 
 class Reader(ABC):
-    """Makes a reply of one stream's events. It may raise anything at a malformed event."""
+    """Builds a reply from the events of one stream. It may raise any exception for a malformed event."""
 
     ended = False
-    """The protocol's last event has come."""
+    """Whether the protocol's last event has come."""
     model: str | None = None
-    """The first that an event names."""
+    """The model's name, from the first event that has one."""
 
     @abstractmethod
     def feed(self, event: Json) -> str:
-        """Take an event, and give the text that it adds."""
+        """Process an event, and return the text that it adds."""
 
     @abstractmethod
     def reply(self) -> Reply | None:
-        """None if the events so far make no whole response."""
+        """Return the reply, or None if the events so far are not a complete response."""
 
     def done(self) -> None:
-        """Take the `[DONE]` that ends some streams."""
+        """Process the `[DONE]` that ends some streams."""
         self.ended = True
 
 
 class Wire(Protocol):
-    """A protocol, without I/O."""
+    """A wire protocol. It builds request bodies and reads events, and does no I/O."""
 
     path: ClassVar[str]
     headers: ClassVar[Mapping[str, str]]
 
     def body(self, request: Request) -> Json:
-        """The conversation comes last, so that a request's bytes begin with those of the one before."""
+        """Build the body. The conversation comes last, so that each request extends the previous one's bytes."""
 
     def reader(self) -> Reader: ...
 
@@ -67,7 +71,7 @@ def data_url(image: Image, request: Request) -> str:
 
 
 def call_name(call: ToolCall) -> str:
-    """A model can call a name that its provider refuses to be sent."""
+    """A valid tool name. A model can make a call under a name that its provider refuses in a later request."""
     return _NOT_IN_NAME.sub("_", call.name[:64]) or "_"
 
 
@@ -83,7 +87,7 @@ def string(value: Any) -> str:
 
 
 def join(pieces: Iterable[str]) -> str:
-    """Also mends a surrogate pair that was split between two pieces."""
+    """Join the pieces, and repair any surrogate pair that was split between two of them."""
     return "".join(pieces).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
@@ -95,21 +99,24 @@ def is_object(text: str) -> bool:
 
 
 def join_arguments(fragments: Sequence[str]) -> str:
-    """A call's arguments. What no reading makes an object of stays as it is, so that the model hears of it.
+    """Assemble a call's arguments from their streamed fragments.
 
-    Besides the pieces, a server may send a stand-in such as `{}`, or send all that it has so far once more.
+    Besides real fragments, a server may send a placeholder such as `{}`, or repeat everything that it has sent so far.
+    So several readings are tried. If none is a JSON object, the text is kept as it is, and the model gets an error.
     """
     pieces = [fragment for fragment in fragments if fragment]
     joined = join(pieces)
-    readings = [joined, _NO_ARGUMENTS_YET.sub("", joined)]
+    without_placeholders = _NO_ARGUMENTS_YET.sub("", joined)
+    readings = [joined, without_placeholders]
     if len(pieces) > 1:
         *earlier, last = pieces
         if last.startswith(earlier[-1]) or last == _NO_ARGUMENTS_YET.sub("", join(earlier)):
             readings.append(last)
-    return next(filter(is_object, readings), joined if readings[1].strip() else "{}")
+    return next(filter(is_object, readings), joined if without_placeholders.strip() else "{}")
 
 
 def count(value: Any) -> int | None:
+    """The value if it is a plausible count of tokens, and otherwise None."""
     return value if type(value) is int and 0 <= value < 2**53 else None
 
 
@@ -127,17 +134,17 @@ def openai_usage(usage: Json | None, read: str, written: str) -> Usage | None:
 
 
 def sendable(replay: Any) -> Any:
-    """Cleaning signed reasoning would break its signature, so reasoning that needs it is dropped."""
+    """Drop a `replay` that has characters which cannot be stored. Cleaning it would break its signatures."""
     return replay if replay and clean_json(replay) == replay else None
 
 
 @dataclass
 class Layout:
-    """The order of a reply's reasoning, text and calls, which is its `replay` in Responses and Messages.
+    """The order of a reply's reasoning, text and calls, which the Responses and Messages protocols keep as `replay`.
 
     A part is {"reasoning": item}, {"text": length} or {"call": position}, so that nothing is stored twice.
-    The last two may have `fields` for their item, and a call has the provider's `id`. A part {"thought": text} is
-    what the reply's text began with, and counts in the lengths.
+    The last two may have `fields` for their item, and a call has the provider's `id`. A part {"thought": text} holds
+    reasoning that was cut from the start of the reply's text. The lengths include it.
     """
 
     parts: list[Json] = field(default_factory=list)
@@ -169,9 +176,9 @@ def ids_in_layout(layout: Any) -> list[str]:
 
 
 def arrange(message: AssistantMessage, layout: Any) -> list[tuple[Json | str | ToolCall, Json]]:
-    """A message's reasoning, text and calls in their first order, each with its fields.
+    """A message's reasoning, text and calls in their original order, each with its fields.
 
-    Without a layout that still fits the message, there is no reasoning.
+    If the layout is missing or no longer fits the message, the reasoning is left out.
     """
     texts = sum("text" in part for part in layout or ())
     calls = sum("call" in part for part in layout or ())
@@ -194,6 +201,6 @@ def arrange(message: AssistantMessage, layout: Any) -> list[tuple[Json | str | T
             text, rest = rest[:end], rest[end:]
             if text.strip():
                 arranged.append((text, part.get("fields", {})))
-    while arranged and isinstance(arranged[-1][0], dict):  # Both protocols refuse reasoning that leads to nothing.
+    while arranged and isinstance(arranged[-1][0], dict):  # Both protocols refuse a message that ends in reasoning.
         arranged.pop()
     return arranged

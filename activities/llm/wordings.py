@@ -1,8 +1,8 @@
-"""What providers' errors mean, by their codes and words. This is data: `failures.py` applies it.
+"""Patterns that say what providers' errors mean. This file is data, and `failures.py` applies it.
 
-The list need not be complete. An error that is not here is judged by its status, and the session tries every step of
-recovery on it. So a row about content only saves requests, whereas a wrong `setup` row keeps a session from
-recovering: keep those narrow.
+The list need not be complete. An unlisted error is classified by its status, and the session tries every step of its
+recovery on it. So a row about content only saves requests. But a wrong `setup` row keeps a session from recovering, so
+keep those rows narrow.
 """
 
 import re
@@ -18,12 +18,13 @@ class Wording:
     kind: Kind
     cause: Cause | None
     patterns: tuple[str, ...]
-    """Each is sought, in any case, in a line of the error's codes and a line of its message."""
+    """Regular expressions, of which one must match. They ignore case, and see a line of codes and then the message."""
     unless: str | None = None
+    """A regular expression that must not match."""
     status: int | None = None
-    """The only status under which the words mean this."""
+    """If set, the row applies only under this HTTP status."""
     unless_delayed: bool = False
-    """The words are weak evidence: a limit that names its end is one to wait for."""
+    """The row does not apply if the provider says when to retry, since that limit is worth waiting for."""
 
     def fits(self, text: str, status: int | None, delayed: bool) -> bool:
         if self.status not in (None, status) or (delayed and self.unless_delayed):
@@ -125,21 +126,21 @@ WORDINGS = (
     Wording("permanent", "order", _ORDER),
     Wording("permanent", "setup", _ADDRESS, status=404),
 )
-"""The first that fits decides."""
+"""The first row that fits decides."""
 
 REFUSED_IN_STREAM = Wording("permanent", "content", _REFUSED)
 """An error inside a stream may have no status. These codes stand for a 400."""
 
 STATUSES: dict[int, tuple[Kind, Cause | None]] = {
     **dict.fromkeys((401, 402, 405, 407, 410, 421, 426), ("permanent", "setup")),
-    403: ("permanent", "doubtful"),  # Moderation and firewalls answer so too.
+    403: ("permanent", "doubtful"),  # Moderation and firewalls use this status too.
     **dict.fromkeys((502, 504), ("transient", "doubtful")),
     **dict.fromkeys((408, 409), ("transient", None)),
     413: ("overflow", "content"),
-    # llama.cpp and gateways answer 500 to what a chat template cannot take.
+    # llama.cpp and gateways answer 500 when a chat template rejects the messages.
     500: ("transient", "content"),
 }
-"""What an error in unlisted words means. Any other 4xx may lie in the content, and any other 5xx is an outage."""
+"""What an error means if no wording fits. Any other 4xx may be due to the content, and any other 5xx is an outage."""
 
 DELAY = re.compile(r"(?:retryDelay\W+|(?:retry|try again) in )((?:\d{1,9}(?:\.\d+)?(?:ms|[hms])){1,3})\b")
 """A wait that an error's body asks for, such as `45.8s` or `7m12s`."""
@@ -148,7 +149,7 @@ ROOM_FOR_OUTPUT = (
     r"exceed context limit: (?P<prompt>\d{1,9}) \+ \d+ > (?P<window>\d{1,9})",  # Anthropic
     r"context length is (?P<window>\d{1,9}) tokens.{0,60}?\b(?P<prompt>\d{1,9}) (input tokens|in the messages)",  # vLLM
 )
-"""The prompt and the output limit are too much together."""
+"""Errors that say the prompt and the output limit together exceed the context window."""
 
 UNKNOWN_FIELD = Wording(
     "permanent",
@@ -176,10 +177,10 @@ OPTIONAL_FIELDS = {
 """The fields of Chat Completions that a request can go without or rename, and how an error names each."""
 
 MOST_OUTPUT = re.compile(r"max_tokens(?:: \d+ >| is \[1,|\W* must be (?:<=|less than or equal to)) \W?(\d{1,9})")
-"""The output limit is more than the model can write."""
+"""An error that says the output limit is above the model's maximum, and gives that maximum."""
 
 PROXY_REFUSAL = re.compile(r"^407 |Invalid username/password|from proxy server, but got")
-"""A proxy wants other credentials, in httpx's words."""
+"""httpx's messages for a proxy that refuses the credentials."""
 
 FAILED_FINISHES = (
     "error",
@@ -189,11 +190,11 @@ FAILED_FINISHES = (
     "malformed_function_call",
     "model_context_window_exceeded",
 )
-"""The last words of those finish reasons in Chat Completions that are errors."""
+"""A finish reason in Chat Completions is an error if its last word is one of these."""
 
 FINISHES: dict[str, Stop] = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "max_new_tokens", "model_length"), "length"),
     **dict.fromkeys(("content_filter", "refusal", "sensitive", "safety", "recitation"), "refusal"),
     **dict.fromkeys(("blocklist", "prohibited_content", "spii", "guardrail_intervened"), "refusal"),
 }
-"""Those finish reasons in Chat Completions after which a reply is not whole."""
+"""The finish reasons in Chat Completions that mean the reply is incomplete."""

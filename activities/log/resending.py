@@ -1,4 +1,4 @@
-"""Making up for the signals that a run had recorded as sent when it was terminated, and that never arrived."""
+"""Sending the signals that a terminated run had recorded in its log, but may never have delivered."""
 
 import uuid
 
@@ -12,8 +12,8 @@ from dawam.store.log.history import UnconfirmedReply
 from dawam.workflows.payloads import LOOK
 
 
-async def resend(temporal: Client, session: str, unconfirmed: UnconfirmedReply) -> None:
-    """Safe to repeat, since Temporal takes a request's id once."""
+async def resend_reply(temporal: Client, session: str, unconfirmed: UnconfirmedReply) -> None:
+    """This is safe to repeat: the request id is the same each time, and Temporal drops a duplicate."""
     signal = unconfirmed.signal
     arguments = [] if signal.to.empty else [signal.reply.model_copy(update={"session": session})]
     request = SignalWorkflowExecutionRequest(
@@ -28,13 +28,13 @@ async def resend(temporal: Client, session: str, unconfirmed: UnconfirmedReply) 
         if not await _has_arrived(temporal, unconfirmed):
             await temporal.workflow_service.signal_workflow_execution(request, retry=True)
     except RPCError as error:
-        # A target that has gone, or that never could be reached, must not keep the session from opening.
+        # A target that no longer exists, or whose address is invalid, must not keep the session from opening.
         if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.INVALID_ARGUMENT):
             raise
 
 
-async def tell_of_close(temporal: Client, parent: Parent) -> None:
-    """A child that has closed sends no more bulletins, so the parent is told to read the outcome from its log."""
+async def report_close_to_parent(temporal: Client, parent: Parent) -> None:
+    """A closed child sends no more bulletins, so ask the parent to read the outcome from the child's log."""
     try:
         await temporal.get_workflow_handle(parent.session).signal(LOOK, parent.child)
     except RPCError as error:
@@ -43,7 +43,7 @@ async def tell_of_close(temporal: Client, parent: Parent) -> None:
 
 
 async def _has_arrived(temporal: Client, unconfirmed: UnconfirmedReply) -> bool:
-    """A run has one signal to a workflow under way at a time, so any that came from it since then is this one."""
+    """A run sends a workflow one signal at a time, so any signal from that run since `sent_at` is this reply."""
     if unconfirmed.sent_at is None:
         return False
     async for event in temporal.get_workflow_handle(unconfirmed.signal.to.workflow_id).fetch_history_events():

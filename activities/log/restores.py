@@ -1,16 +1,21 @@
-"""Noticing that the store was restored from a backup that is older than an open run.
+"""Recovering when the blob store was restored from a backup that is older than an open run.
 
-Such a run refers to blobs that are gone: the segment that it began from, or large payloads of its own history. It could
-not seal its log, and perhaps not even be replayed. So it is terminated, and a new run takes its place in the same
-request. That opens the session as after any termination, from the restored head and the histories since.
+Such a run may refer to blobs that are gone: the segment that it began from, or large payloads of its own history. It
+could not seal its log, and perhaps could not even be replayed. So the worker terminates it and starts a new run, in one
+request to Temporal. The new run opens the session as after any termination, from the restored head and the histories
+that Temporal still has.
 
-A worker's caches would hide the loss until the run ends, so the store is also asked whenever a step takes an input.
+A worker notices the loss when an activity fails to read a blob, or when the codec cannot find a payload. Its caches
+could hide the loss until the run ends, so Record also checks the store whenever a step accepts an input.
 
-To a worker that was given the wrong store, every run looks like this. So a store has an id, which its backups keep and
-which each session has in its memo. With another store, a run is replaced only if that would lose nothing.
+Two cases need care:
 
-A run may lack nothing, and yet the restored head is from before it began. If its history were then deleted, nothing
-would show that it had existed, and the log would have no gap note. So it rolls over, which writes the head.
+- To a worker that was given the wrong store, every run seems to have lost its blobs. So each store has an id, which its
+  backups keep and which each session has in its memo. If the ids differ, a run is replaced only when that would leave
+  no gap in the log.
+- A run may have all its blobs, while the restored head dates from before the run began. If the run's history were then
+  deleted, nothing would show that the run had existed, and the log would lose items with no gap note. So Record reports
+  `head_is_old`, and the run rolls over, which writes the head again.
 """
 
 import asyncio
@@ -19,55 +24,32 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 
 from cachetools import LRUCache
-from temporalio import activity
 from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from dawam.session.context.builder import Context
-from dawam.session.context.messages import AssistantMessage, Message
 from dawam.session.errors import BlobError, DawamError, StoreUnavailableError
-from dawam.store.blobs.base import BlobStore, update_blob
-from dawam.store.blobs.codec import get_if_present, large_payloads
+from dawam.store.blobs.base import update_blob
+from dawam.store.blobs.codec import large_payloads
 from dawam.store.log.reader import Logs
 from dawam.workflows.payloads import STORE_MEMO, WORKFLOW
 from dawam.workflows.scheduling import task_timeout
+
+from .common import this_run, this_session
 
 _ID_KEY = "stamps/store"
 _OTHER_STORE = (
     "this worker's store is not the one that holds the session. Check its DAWAM_STORE and DAWAM_HOME. If that store is "
     "lost for good, terminate the workflow, and the next input goes on after a gap"
 )
-_PATIENCE = 2
+_CHECK_TIMEOUT_SECONDS = 2
 _QUIET_SECONDS = 5
-"""One run may lack many payloads, and their reports must not end the run that has replaced it."""
+"""One run may lack many payloads. Further reports are ignored this long, or they would terminate its replacement."""
 
 logger = logging.getLogger(__name__)
-
-
-async def load_images(store: BlobStore, context: Context) -> tuple[list[Message], dict[str, bytes]]:
-    """A request's messages and images. No history holds an image, so one that the store has lost becomes a note."""
-    images: dict[str, bytes] = {}
-    messages: list[Message] = []
-    has_changed = False
-    for message in context.messages:
-        if isinstance(message, AssistantMessage):
-            messages.append(replace(message, rebased=True) if has_changed else message)
-        elif message.images:
-            for key in {image.blob for image in message.images} - images.keys():
-                if (data := await get_if_present(store, key)) is not None:
-                    images[key] = data
-            notes = [f"[The image {one.name} has been lost]" for one in message.images if one.blob not in images]
-            kept = [image for image in message.images if image.blob in images]
-            messages.append(replace(message, text="\n".join([message.text, *notes]), images=kept))
-            has_changed = has_changed or bool(notes)
-        else:
-            messages.append(message)
-    return messages, images
 
 
 class Restores:
@@ -79,6 +61,8 @@ class Restores:
         self._store_id: str | None = None
 
     async def store_id(self) -> str:
+        """The id of this worker's store. The first worker to ask creates it."""
+
         async def kept_or_new(present: bytes | None) -> bytes:
             return present or uuid.uuid4().hex.encode()
 
@@ -91,15 +75,18 @@ class Restores:
         return self._store_id
 
     async def require_segment(self, segment: str | None) -> None:
-        """For an activity of the run that began from this segment. One that the head names is only damaged."""
-        segments, session = self._logs.segments, activity.info().workflow_id or ""
-        head = await segments.head(session) if segment else None
-        if segment and not (head and head.run_start.segment == segment) and await segments.store.get(segment) is None:
+        """Replace the current activity's run if a restore has removed the segment that the run began from."""
+        if not segment:
+            return
+        head = await self._logs.segments.head(this_session())
+        if head and head.run_start.segment == segment:
+            return  # If the head's own segment is missing, the store is damaged, and a new run would not help.
+        if await self._logs.segments.store.get(segment) is None:
             raise await self.replace_this_run()
 
     @asynccontextmanager
     async def reading(self, segment: str | None) -> AsyncIterator[None]:
-        """The store may also be restored between `require_segment` and the reading."""
+        """Wrap a read of the log, since the store may also be restored just after `require_segment`."""
         try:
             yield
         except BlobError:
@@ -108,7 +95,7 @@ class Restores:
 
     @asynccontextmanager
     async def opening(self, session: str) -> AsyncIterator[None]:
-        """A blob that is missing is damage only if the head has stayed the same."""
+        """Wrap the reads of Open. If a blob is missing and the head has changed too, a retry will find the new head."""
         head = await self._logs.segments.head(session)
         try:
             yield
@@ -117,17 +104,17 @@ class Restores:
                 raise ApplicationError("the store was restored while the session was being opened") from None
             raise
 
-    async def check(self, segment: str | None) -> bool:
-        """As `require_segment`, with the run's large payloads too. Returns whether the head fails to name this run.
+    async def check_store(self, segment: str | None) -> bool:
+        """Replace this run if the store has lost its segment or payloads. Return whether the head must be rewritten.
 
-        A store that is away holds no step up.
+        If the store is slow or unavailable, the check is skipped, so that it never blocks a step.
         """
-        session = activity.info().workflow_id or ""
+        session = this_session()
         with suppress(DawamError, OSError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_CHECK_TIMEOUT_SECONDS):
                 await self._require_payloads()
                 head = await self._logs.segments.head(session)
-                if head and head.run == activity.info().workflow_run_id:
+                if head and head.run == this_run():
                     return False
                 await self.require_segment(segment)
                 latest = await self._logs.history.describe(session)
@@ -135,29 +122,31 @@ class Restores:
         return False
 
     async def _require_payloads(self) -> None:
-        """Those that this worker remembers may be of a removed session that had the same id."""
-        session, run_id = activity.info().workflow_id or "", activity.info().workflow_run_id or ""
+        session = this_session()
         if await self.payloads.has_lost_any(session):
-            if (run := await self._logs.history.read(session, run_id)) and run.damage:
+            # The lost payloads may belong to a removed session with the same id, so check this run's own history.
+            if (run := await self._logs.history.read(session, this_run())) and run.damage:
                 raise await self.replace_this_run()
             self.payloads.forget(session)
 
     async def replace_this_run(self) -> ApplicationError:
-        """Returns the error with which the activity is to end."""
-        await self._replace(activity.info().workflow_id or "", activity.info().workflow_run_id)
+        """Start a new run in place of this one, and return the error that the current activity should raise."""
+        await self._replace(this_session(), this_run())
         return ApplicationError("the store is older than this run", non_retryable=True)
 
     async def payload_is_missing(self, session: str) -> None:
-        """The worker cannot read a workflow task or an activity's argument, so no activity will notice."""
+        """The codec calls this. A workflow task or an argument that cannot be decoded never reaches an activity."""
         if time.time() - (self._replaced_at.get(session) or 0) > _QUIET_SECONDS:
             self._replaced_at[session] = time.time()
-            with suppress(RPCError, StoreUnavailableError):  # Temporal hands the task out again.
+            with suppress(RPCError, StoreUnavailableError):  # Temporal will retry the task.
                 await self._replace(session)
 
     async def _replace(self, session: str, run: str | None = None) -> None:
         latest = await self._logs.history.describe(session)
-        if not latest or latest.close_time or latest.workflow_type != WORKFLOW or run not in (None, latest.run_id):
+        if not latest or latest.close_time or latest.workflow_type != WORKFLOW:
             return
+        if run is not None and run != latest.run_id:
+            return  # It has been replaced already.
         is_of_another_store = await _store_of(latest) not in (None, await self.store_id())
         if is_of_another_store and (await self._logs.view(session)).gap:
             raise StoreUnavailableError(_OTHER_STORE)

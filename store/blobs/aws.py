@@ -27,20 +27,20 @@ class Aws:
         if self.endpoint and not re.fullmatch(r"https?://[\w.:\[\]-]+(/\S*)?", self.endpoint):
             source = "AWS_ENDPOINT_URL" if variables else "the AWS profile's endpoint_url"
             raise UsageError(f"{source} must look like https://host or http://host:port")
-        self._place = {"endpoint": self.endpoint, "region": os.environ.get("AWS_REGION") or region}
+        self._location = {"endpoint": self.endpoint, "region": os.environ.get("AWS_REGION") or region}
         self._is_unsigned = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true", "on", "yes", "y")
 
     def config(self) -> dict[str, Any]:
-        """For obstore. This blocks while credentials are fetched or renewed."""
-        config = self._place if self._is_unsigned else self._place | self._credentials()
+        """The settings for obstore. This blocks while credentials are fetched or renewed."""
+        config = self._location if self._is_unsigned else self._location | self._credentials()
         return {name: value for name, value in config.items() if value}
 
     def forget_credentials(self) -> None:
-        """AWS may call credentials expired before the time that came with them."""
+        """Fetch the credentials again on next use. AWS may reject them as expired before their stated expiry."""
         self._session = self._new_session()
 
     def would_retry(self, status: int, code: str | None, service: str = "s3", operation: str = "GetObject") -> bool:
-        """Whether an answer asks for another try: by botocore's standard rules, or by its status alone."""
+        """Whether a response is worth a retry, judged by its status or by botocore's standard retry conditions."""
         from botocore.awsrequest import AWSResponse
         from botocore.retries.standard import RetryContext, StandardRetryConditions
 
@@ -58,15 +58,16 @@ class Aws:
                 raise self._errors.NoCredentialsError
             keys = found.get_frozen_credentials()
         except Exception as error:  # A source may raise anything, as when a credential process prints no JSON.
-            raise (StoreUnavailableError if self._may_pass(error) else BlobError)(
+            failure = StoreUnavailableError if self._is_transient(error) else BlobError
+            raise failure(
                 f"no AWS credentials for the store: {one_line(str(error), 300).rstrip('.')}. Set AWS_PROFILE, or "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. With SSO, run: aws sso login"
             ) from None
         return {"access_key_id": keys.access_key, "secret_access_key": keys.secret_key, "token": keys.token}
 
-    def _may_pass(self, error: Exception) -> bool:
+    def _is_transient(self, error: Exception) -> bool:
         if isinstance(error, self._errors.ClientError):
             status = int(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-            # SSO may have answered too. STS has one rule of its own, and the rest are those of every service.
+            # The error may be from SSO too. STS's conditions suit both, since all but one are common to every service.
             return self.would_retry(status, error.response.get("Error", {}).get("Code"), "sts", "AssumeRole")
         return isinstance(error, self._errors.ConnectionError | self._errors.HTTPClientError)

@@ -1,4 +1,4 @@
-"""The blob store: a small protocol, a folder that meets it, and content addressing on top."""
+"""The `BlobStore` protocol, its implementation in a local folder, and content addressing on top of any store."""
 
 import asyncio
 import hashlib
@@ -34,13 +34,13 @@ class BlobStore(Protocol):
 
 @runtime_checkable
 class _Conditional(Protocol):
-    """A store with a conditional put. An application's own need not have one."""
+    """A store with a conditional put. An application's own store need not have one."""
 
     async def put_conditionally(self, key: str, change: Change) -> None: ...
 
 
 class FolderStore:
-    """While its disk is full, a put waits."""
+    """A blob store with one file for each key. While the disk is full, a put waits."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -62,7 +62,7 @@ class FolderStore:
         def delete() -> None:
             (path := self._root / key).unlink(missing_ok=True)
             if key.count("/") > 1:
-                with suppress(OSError):  # The folder goes with its last file.
+                with suppress(OSError):  # Remove the folder if that was its last file.
                     path.parent.rmdir()
 
         await asyncio.to_thread(delete)
@@ -73,7 +73,11 @@ class FolderStore:
 
 
 async def update_blob(store: BlobStore, key: str, change: Change) -> None:
-    """Store what `change` makes of a key's bytes. If another writer came between, it is asked again with theirs."""
+    """Replace a key's bytes with `change(old bytes)`.
+
+    If another writer gets in between, `change` is called again with the new bytes. A store that has no conditional put
+    cannot detect that, and the last writer wins.
+    """
     if isinstance(store, _Conditional):
         await store.put_conditionally(key, change)
     else:
@@ -81,17 +85,17 @@ async def update_blob(store: BlobStore, key: str, change: Change) -> None:
 
 
 def session_key(session: str) -> str:
-    """Stands for a session in keys and file names, since its id may be any text."""
+    """A hash of a session's id, for use in keys and file names. The id itself may be any text."""
     return hashlib.sha256(session.encode()).hexdigest()[:32]
 
 
 def blob_folder(session: str) -> str:
-    """Where a session's log and images go. `removal.py` says why each has its own."""
+    """The folder of a session's log and images. `store/log/removal.py` says why each session has its own."""
     return f"blobs/{session_key(session)}"
 
 
 def owner_of(key: str) -> str | None:
-    """The key of the session in whose folder a blob is, if it is in any."""
+    """The `session_key` of the session whose folder holds this blob, or None if it is in no session's folder."""
     return key.split("/")[1] if key.count("/") == 2 else None
 
 
@@ -103,6 +107,7 @@ async def put_blob(store: BlobStore, data: bytes, folder: str = "blobs") -> str:
 
 
 async def get_blob(store: BlobStore, key: str) -> bytes:
+    """Read a blob that `put_blob` stored, and check it against its hash."""
     data = await store.get(key)
     if data is None:
         raise BlobError(f"blob {key} is missing from the store. Check DAWAM_HOME or DAWAM_STORE, or restore it")

@@ -1,10 +1,24 @@
-"""How values cross Temporal: as readable JSON, by reference when large, and encrypted when there are keys."""
+"""Dawam's data converter, which decides how values are stored in Temporal's history.
+
+A value passes through up to three stages, and decoding reverses them:
+
+1. It becomes plain JSON, which Temporal's CLI and UI can show.
+2. If it is large, it moves to the blob store, and history holds a reference. This keeps histories small, and within
+   Temporal's limit on the size of a payload. The blob goes in the session's own folder, so it can be removed with it.
+3. If there are encryption keys, the JSON or the reference is encrypted.
+
+Two kinds of record are read by programs that may not have this codec. A `public` record, such as an answer, stays in
+history up to a much larger size. A `foreign` record goes to another application's workflow, so it is never moved or
+encrypted. If there are keys, it is sent without its content instead. The payload converter sees the record's class, but
+only the codec may do I/O. So the converter marks these two kinds in the payload's metadata, and the codec removes the
+marks.
+"""
 
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache
+from typing import Any, Self
 
 import pydantic_core
 from cachetools import LRUCache
@@ -21,11 +35,11 @@ from temporalio.converter import (
     DefaultFailureConverter,
     DefaultFailureConverterWithEncodedAttributes,
     EncodingPayloadConverter,
-    FailureConverter,
     JSONProtoPayloadConverter,
     PayloadCodec,
     PayloadConverter,
     SerializationContext,
+    WithSerializationContext,
 )
 from temporalio.exceptions import ApplicationError
 
@@ -43,11 +57,11 @@ _JSON, _STORED, _ENCRYPTED = b"json/plain", b"json/dawam-stored", b"binary/dawam
 
 def data_converter(store: BlobStore, keyring: Keyring | None) -> DataConverter:
     failures = _EncryptingFailures if keyring else DefaultFailureConverter
-    return _DataConverter(_PayloadConverter, _Codec(keyring, LargePayloads(store)), failures)
+    return DataConverter(_PayloadConverter, _Codec(keyring, LargePayloads(store)), failures)
 
 
 def payload_folder(session: str) -> str:
-    """Large payloads are kept by session, since only its histories refer to them."""
+    """The folder of a session's large payloads. Only that session's histories refer to them."""
     return f"payloads/{session_key(session)}"
 
 
@@ -56,7 +70,7 @@ class MissingPayloadError(BlobError):
 
 
 async def get_if_present(store: BlobStore, key: str) -> bytes | None:
-    """As `get_blob`, for what a restored store may lack. Damage is still an error."""
+    """Like `get_blob`, but return None for a missing blob, which a restore can cause. A damaged blob still raises."""
     try:
         return await get_blob(store, key)
     except StoreUnavailableError:
@@ -68,19 +82,19 @@ async def get_if_present(store: BlobStore, key: str) -> bytes | None:
 
 
 class LargePayloads:
-    """Those that this process has written or read, by which a worker can tell that the store has lost some."""
+    """Stores large payloads, and remembers their keys so that a worker can notice when the store has lost one."""
 
     def __init__(self, store: BlobStore) -> None:
         self._store = store
         self._keys: LRUCache[str, set[str]] = weighted_cache(10_000, len)
         self.listeners: list[Callable[[str], Awaitable[None]]] = []
-        """One for each worker. The first is told the session whose payload is found missing."""
+        """Each worker adds one. When a payload is missing, the first listener is called with the session's id."""
 
     async def put(self, session: str, data: bytes) -> str:
-        return self._note(session, await put_blob(self._store, data, payload_folder(session)))
+        return self._remember(session, await put_blob(self._store, data, payload_folder(session)))
 
     async def get(self, session: str, key: str) -> bytes:
-        if (data := await get_if_present(self._store, self._note(session, key))) is not None:
+        if (data := await get_if_present(self._store, self._remember(session, key))) is not None:
             return data
         if session and self.listeners:
             await self.listeners[0](session)
@@ -95,7 +109,7 @@ class LargePayloads:
     def forget(self, session: str) -> None:
         self._keys.pop(session, None)
 
-    def _note(self, session: str, key: str) -> str:
+    def _remember(self, session: str, key: str) -> str:
         if key.startswith(payload_folder(session)):
             keys = self._keys.get(session) or set()
             keys.add(key)
@@ -148,37 +162,24 @@ def _adapter(type_hint: Any) -> TypeAdapter[Any]:
 
 
 class _PayloadConverter(CompositePayloadConverter):
-    """The SDK makes several of these for each workflow task, so they share their parts, which hold no state."""
-
-    _PARTS = CompositePayloadConverter(
-        BinaryNullPayloadConverter(),
-        BinaryPlainPayloadConverter(),
-        JSONProtoPayloadConverter(),
-        BinaryProtoPayloadConverter(),
-        _JsonConverter(),
-    ).converters
-
     def __init__(self) -> None:
-        self.converters = self._PARTS
-
-
-class _DataConverter(DataConverter):
-    """The SDK asks for a converter dozens of times a turn, and making one is slow. Ours differ only by session."""
-
-    def with_context(self, context: SerializationContext) -> Any:
-        return _for_session(self.payload_codec, self.failure_converter_class, getattr(context, "workflow_id", None))
-
-
-@lru_cache(maxsize=1000)
-def _for_session(codec: "_Codec", failures: type[FailureConverter], session: str | None) -> _DataConverter:
-    return _DataConverter(_PayloadConverter, replace(codec, session=session or ""), failures)
+        super().__init__(
+            BinaryNullPayloadConverter(),
+            BinaryPlainPayloadConverter(),
+            JSONProtoPayloadConverter(),
+            BinaryProtoPayloadConverter(),
+            _JsonConverter(),
+        )
 
 
 @dataclass(frozen=True)
-class _Codec(PayloadCodec):
+class _Codec(PayloadCodec, WithSerializationContext):
     keyring: Keyring | None
     large: LargePayloads
     session: str = ""
+
+    def with_context(self, context: SerializationContext) -> Self:
+        return replace(self, session=getattr(context, "workflow_id", None) or "")
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         return [await self._encode(payload) for payload in payloads]

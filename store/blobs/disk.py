@@ -21,7 +21,7 @@ def sync(*paths: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replace a file with one that only its user can read."""
+    """Replace a file in one step. Only its owner can read the new file."""
     with _staged(path, data) as staged:
         staged.replace(path)
     with suppress(FileNotFoundError):  # Another process may have deleted the file and its folder already.
@@ -29,7 +29,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def write_if_unchanged(path: Path, data: bytes, expected: bytes | None) -> bool:
-    """As `write_atomically`, if the file still holds what was expected. None expects no file."""
+    """Like `write_atomically`, but only if the file still holds `expected`. None means that it must not exist."""
     with _staged(path, data) as staged, _opened(path.parent) as folder:
         with suppress(OSError):  # NFS cannot lock a folder, which leaves only the comparison.
             fcntl.flock(folder, fcntl.LOCK_EX)
@@ -49,7 +49,7 @@ def read_if_present(path: Path) -> bytes | None:
 
 @contextmanager
 def _staged(path: Path, data: bytes) -> Iterator[Path]:
-    """A hidden file beside the path, with the data on disk."""
+    """Write and sync the data in a hidden file beside the path. The file is deleted unless the block renames it."""
     descriptor, name = _hidden_file(path.parent)
     staged = Path(name)
     try:
@@ -58,7 +58,7 @@ def _staged(path: Path, data: bytes) -> Iterator[Path]:
         sync(staged)
         yield staged
     except OSError as error:
-        error.filename = error.filename or str(path)  # A write that fails names no file.
+        error.filename = error.filename or str(path)  # The error of a failed write has no file name.
         raise
     finally:
         staged.unlink(missing_ok=True)
@@ -68,7 +68,7 @@ def _hidden_file(folder: Path, attempts: int = 5) -> tuple[int, str]:
     try:
         return tempfile.mkstemp(dir=folder, prefix=".")
     except FileNotFoundError:
-        # Another process may delete the folder for as long as it is empty.
+        # Creating the folder once is not enough: another process may delete it while it is empty.
         if not attempts:
             raise
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)

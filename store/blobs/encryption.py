@@ -84,7 +84,7 @@ def decrypted(data: bytes | None, keyring: Keyring | None, what: str) -> bytes |
 
 
 class EncryptedStore:
-    """Encrypts what it puts, if it has keys. Blobs from before there were any stay readable."""
+    """Wraps a store, and encrypts new blobs if there are keys. Blobs that were stored unencrypted stay readable."""
 
     def __init__(self, inner: BlobStore, keyring: Keyring | None) -> None:
         self._inner = inner
@@ -123,7 +123,7 @@ def _read_header(data: bytes, what: str) -> tuple[str, int]:
 
 
 def _wrong_entry(number: int, problem: str) -> UsageError:
-    # An entry is named by its place: even what looks like its id may be a key.
+    # The error gives only the entry's position, since even the part that looks like an id may be a key.
     return UsageError(
         f"{_VARIABLE}: entry {number} {problem}. The form is id:base64key[,id:base64key...]. "
         'Make one with: echo "k1:$(openssl rand -base64 32)"'

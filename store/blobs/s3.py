@@ -1,4 +1,4 @@
-"""A blob store in an S3 bucket, set up as AWS's own tools are."""
+"""A blob store in an S3 bucket, configured in the same way as AWS's own tools."""
 
 import asyncio
 import random
@@ -24,7 +24,7 @@ _CONFLICTS = 10
 _RETRIES = 5
 _SILENCE = timedelta(seconds=20)
 _RETRY_FOR = timedelta(seconds=10)
-# obstore has one exception class for an outage and for a bad request, so only its message tells them apart.
+# obstore has one exception class for an outage and for a bad request, so only its message distinguishes them.
 _STATUS_OR_NETWORK = re.compile(r"status code: (\d{3})|HTTP error: ")
 _CODE = re.compile(r"<Code>(\w+)</Code>|\(code: (\w+)\)")
 
@@ -63,26 +63,29 @@ class S3Store:
         return (await self._read(key))[0]
 
     async def put(self, key: str, data: bytes) -> None:
-        await self._do(f"write {key} to", lambda bucket: bucket.put(key, data))
+        await self._request(f"write {key} to", lambda bucket: bucket.put(key, data))
 
     async def put_conditionally(self, key: str, change: Change) -> None:
         for _ in range(_CONFLICTS):
             old, tag = await self._read(key)
-            unchanged: PutMode = {"e_tag": tag} if tag else "overwrite"
-            condition = "create" if old is None else unchanged
-            if await self._do(f"write {key} to", partial(self._put_if, key, await change(old), condition)):
+            condition: PutMode = "overwrite"
+            if old is None:
+                condition = "create"
+            elif tag:
+                condition = {"e_tag": tag}
+            if await self._request(f"write {key} to", partial(self._put_if, key, await change(old), condition)):
                 return
         raise StoreUnavailableError(f"cannot write {key} to {self._url}: other writers keep changing it")
 
     async def delete(self, key: str) -> None:
-        await self._do(f"delete {key} from", lambda bucket: bucket.delete(key))
+        await self._request(f"delete {key} from", lambda bucket: bucket.delete(key))
 
     async def keys(self, folder: str) -> list[str]:
-        found = await self._do(f"list {folder} in", lambda bucket: bucket.list(folder).collect())
+        found = await self._request(f"list {folder} in", lambda bucket: bucket.list(folder).collect())
         return [entry["path"] for entry in found]
 
     async def _read(self, key: str) -> tuple[bytes | None, str | None]:
-        """The bytes, and their entity tag."""
+        """Return the bytes and their ETag, or two Nones if the key does not exist."""
 
         def read(bucket: "Bucket") -> tuple[bytes | None, str | None]:
             try:
@@ -95,7 +98,7 @@ class S3Store:
             tag = found.meta["e_tag"]
             return bytes(found.bytes()), tag
 
-        return await self._do(f"read {key} from", read)
+        return await self._request(f"read {key} from", read)
 
     def _put_if(self, key: str, data: bytes, condition: "PutMode", bucket: "Bucket") -> bool:
         if self._has_conditions:
@@ -113,34 +116,40 @@ class S3Store:
         return True
 
     def _bucket(self) -> "Bucket":
-        """Opened anew whenever the credentials have been renewed."""
+        """The bucket's client, which is created again whenever the credentials have been renewed."""
         if (config := self._aws.config()) != self._opened[0]:
             self._opened = config, self._open(**config)
         return self._opened[1]
 
-    async def _do(self, what: str, request: Callable[["Bucket"], T]) -> T:
-        # obstore's own async methods call back from native threads, which can abort an interpreter that is exiting.
+    async def _request(self, what: str, request: Callable[["Bucket"], T]) -> T:
+        """Make a request in a thread, with retries.
+
+        obstore's async methods are not used: they call back from native threads, which can abort Python at exit.
+        """
         deadline, retries = time.monotonic() + _RETRY_FOR.total_seconds(), 0
         while True:
             try:
                 return await asyncio.to_thread(lambda: request(self._bucket()))
             except self._errors as error:
-                may_pass = await asyncio.to_thread(self._may_pass, error)
+                is_transient = await asyncio.to_thread(self._is_transient, error)
                 # obstore retries by the status alone, but S3 also asks for a retry with codes such as RequestTimeout.
-                if not may_pass or retries == _RETRIES or time.monotonic() > deadline or _was_retried(error):
-                    failure = StoreUnavailableError if may_pass else BlobError
-                    raise failure(f"cannot {what} {self._url}: {_cause(error)}. {_advice(error, may_pass)}") from None
+                has_tried_enough = retries == _RETRIES or time.monotonic() > deadline or _was_retried(error)
+                if not is_transient or has_tried_enough:
+                    failure = StoreUnavailableError if is_transient else BlobError
+                    raise failure(
+                        f"cannot {what} {self._url}: {_cause(error)}. {_advice(error, is_transient)}"
+                    ) from None
                 if _code(error).startswith("ExpiredToken"):
                     self._aws.forget_credentials()
             await asyncio.sleep(random.uniform(0, 0.1 * 2**retries))
             retries += 1
 
-    def _may_pass(self, error: Exception) -> bool:
-        """Whether the store gave no whole answer, or one that asks to try again."""
+    def _is_transient(self, error: Exception) -> bool:
+        """Whether the response was missing or incomplete, or asks for a retry."""
         match, code = _STATUS_OR_NETWORK.search(str(error)), _code(error)
         if match:
             return match[1] is None or self._aws.would_retry(int(match[1]), code)
-        # A delete or the end of a large write may fail in the body of an answer whose status is 200.
+        # A delete or the end of a large write may fail in the body of a response whose status is 200.
         return code in ("InternalError", "ServiceUnavailable") or self._aws.would_retry(200, code)
 
 
@@ -153,18 +162,18 @@ def _code(error: Exception) -> str:
     return (match[1] or match[2]) if match else ""
 
 
-def _advice(error: Exception, may_pass: bool) -> str:
+def _advice(error: Exception, is_transient: bool) -> str:
     if "<Code>AccessDenied</Code>" in str(error):
         return (
             "Grant s3:GetObject, s3:PutObject, s3:DeleteObject and s3:ListBucket. "
             "Without the last, S3 denies even the read of a key that does not exist yet"
         )
-    check = "store is up" if may_pass else "bucket exists"
+    check = "store is up" if is_transient else "bucket exists"
     return f"Check that the {check}, and AWS_ENDPOINT_URL, AWS_REGION and the AWS_ credentials"
 
 
 def _cause(error: Exception) -> str:
-    """S3's own code and message if it answered, without the rest of its reply, which may quote credentials."""
+    """S3's error code and message, if it responded. The rest of its response is left out: it may quote credentials."""
     text = str(error)
     if match := re.search(r"<Code>(.*?)</Code>\s*<Message>(.*?)</Message>", text):
         return f"{match[1]}: {match[2].rstrip('.')}"

@@ -16,7 +16,6 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from dawam import Settings, UnknownSessionError, UsageError
 from dawam.activities import search_attributes
-from dawam.activities.log import probe
 from dawam.embedded import server
 from dawam.embedded.temporal_cli import temporal_binary
 from support.durable import control, echo, ended, handle, histories, replay, roll_over, run_id, task_failures
@@ -233,7 +232,7 @@ async def test_sessions_run_before_the_attributes_are_registered_and_after_one_i
     rig, monkeypatch, operator_api
 ):
     namespace, ours = await bare_namespace(rig), {"tenant": "acme"}
-    monkeypatch.setattr(probe, "NO_SECONDS", 0)
+    monkeypatch.setattr(search_attributes, "RECHECK_SECONDS", 0)
     if operator_api == "closed":
         refuse(monkeypatch, type(rig.temporal.operator_service), "list_search_attributes")
 

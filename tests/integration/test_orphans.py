@@ -7,7 +7,7 @@ import pytest
 from temporalio import workflow
 from temporalio.client import WorkflowExecutionStatus
 
-from dawam.activities import orphans
+from dawam.activities.orphans import cleanup
 from dawam.session.signals import STOP
 from dawam.store.blobs.codec import payload_folder
 from dawam.workflows.children import Tree
@@ -21,11 +21,11 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def quick_rounds(rig, monkeypatch):
+def quick_sweeps(rig, monkeypatch):
     rig.provider.script = echo
     rig.setenv(DAWAM_WORKER_TIMEOUT=4)
-    monkeypatch.setattr(orphans, "ROUND_SECONDS", 0.5)
-    monkeypatch.setattr(orphans, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(cleanup, "SWEEP_SECONDS", 0.5)
+    monkeypatch.setattr(cleanup, "GRACE_SECONDS", 0.5)
 
 
 async def started(rig):
@@ -89,13 +89,13 @@ async def test_parent_that_has_rolled_over_hears_of_a_dead_child(rig, is_deleted
         sent = await rig.client.send(rig.session, "agent agent call refund")
         await until(lambda: calls_that(rig, "approval"))
         await roll_over(rig)
-        await asyncio.sleep(3 * orphans.ROUND_SECONDS)
+        await asyncio.sleep(3 * cleanup.SWEEP_SECONDS)
         assert LOOK not in await signals()
     if is_deleted:
         await expire(rig, session=child)
     else:
         await handle(rig, child).terminate()
-        await orphans.stop_child(rig.temporal, child, rig.queue)
+        await cleanup.stop_child(rig.temporal, child, rig.queue)
         await handle(rig, child).terminate()
     async with await family_worker(rig):
         assert "gave no answer" in (await rig.client.wait(rig.session, sent)).text
@@ -122,7 +122,7 @@ async def test_parent_hears_of_a_child_that_was_terminated_between_its_close_and
 
     send, child = Tree.send, f"{rig.session}/{ONE}"
     monkeypatch.setattr(Tree, "send", hang_at_an_outcome)
-    monkeypatch.setattr(orphans, "ROUND_SECONDS", 3600)
+    monkeypatch.setattr(cleanup, "SWEEP_SECONDS", 3600)
     rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
     async with await family_worker(rig):
         await rig.client.send(rig.session, "agent call refund")
@@ -131,7 +131,7 @@ async def test_parent_hears_of_a_child_that_was_terminated_between_its_close_and
         await rig.client.approve(child, ONE)
         await until(lambda: rig.items("closed", child))
         await handle(rig, child).terminate()
-        await orphans.stop_child(rig.temporal, child, rig.queue)
+        await cleanup.stop_child(rig.temporal, child, rig.queue)
         (result,) = await until(lambda: rig.items("result"))
     assert result.text == "paid"
 

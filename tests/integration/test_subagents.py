@@ -167,7 +167,7 @@ async def test_child_whose_log_its_parent_cannot_read_is_stopped_with_the_call(r
     async with await rig.worker(**desk[1]):
         sent = await rig.client.send(rig.session, "down 1")
         await until(lambda: held(rig))
-        monkeypatch.setattr("dawam.activities.children.bulletin_of", unreadable)
+        monkeypatch.setattr("dawam.activities.find_child.bulletin_of", unreadable)
         await roll_over(rig)
         assert "the log is damaged" in (await rig.client.wait(rig.session, sent)).text
         await until(lambda: has_ended(rig, f"{rig.session}/{ONE}"))

@@ -1,4 +1,4 @@
-"""A stream that nobody watches is read in rests."""
+"""A stream that nobody watches is read with pauses."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ def _event(finish=None, **delta):
     return f"data: {json.dumps({'choices': [{'delta': delta, 'finish_reason': finish}]})}\n\n".encode()
 
 
-class Talker:
+class SlowProvider:
     """A provider that pauses before each word."""
 
     def __init__(self):
@@ -39,38 +39,38 @@ class Talker:
 
 
 @pytest.fixture
-async def talker(server, monkeypatch):
-    talker = Talker()
-    async with await asyncio.start_server(talker.serve, "127.0.0.1", 0) as listener:
+async def provider(server, monkeypatch):
+    provider = SlowProvider()
+    async with await asyncio.start_server(provider.serve, "127.0.0.1", 0) as listener:
         monkeypatch.setenv("DAWAM_CHAT_BASE_URL", f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/v1")
-        yield talker
+        yield provider
 
 
 @pytest.fixture
-def _endless_rests(monkeypatch):
-    monkeypatch.setattr(events, "_LONGEST_REST", 3600)
-    monkeypatch.setattr(events, "_REST_SHARE", 3600)
+def _endless_pauses(monkeypatch):
+    monkeypatch.setattr(events, "_LONGEST_PAUSE", 3600)
+    monkeypatch.setattr(events, "_PAUSE_SHARE", 3600)
 
 
-async def test_unwatched_stream_loses_no_word(talker, ask):
+async def test_unwatched_stream_loses_no_word(provider, ask):
     events.is_watched.set(lambda: False)
     pieces = []
     reply = await ask("chat:model", on_text=pieces.append)
     assert (pieces, reply.text) == (WORDS, "".join(WORDS))
 
 
-@pytest.mark.usefixtures("_endless_rests")
-async def test_watched_stream_never_rests(talker, ask):
+@pytest.mark.usefixtures("_endless_pauses")
+async def test_watched_stream_never_pauses(provider, ask):
     events.is_watched.set(lambda: True)
     assert (await asyncio.wait_for(ask("chat:model"), 10)).text == "".join(WORDS)
 
 
-@pytest.mark.usefixtures("_endless_rests")
-async def test_unwatched_stream_rests_and_a_cancel_closes_it_meanwhile(talker, ask):
+@pytest.mark.usefixtures("_endless_pauses")
+async def test_unwatched_stream_pauses_and_a_cancel_closes_it_meanwhile(provider, ask):
     events.is_watched.set(lambda: False)
     pieces = []
     asking = asyncio.create_task(ask("chat:model", on_text=pieces.append))
-    await asyncio.wait_for(talker.has_said_all.wait(), 10)
+    await asyncio.wait_for(provider.has_said_all.wait(), 10)
     assert len(pieces) < len(WORDS) - 2
     asking.cancel()
-    await asyncio.wait_for(talker.is_hung_up.wait(), 10)
+    await asyncio.wait_for(provider.is_hung_up.wait(), 10)

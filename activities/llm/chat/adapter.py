@@ -1,7 +1,7 @@
-"""An attempt over Chat Completions, which copes with servers that refuse a field or cut a prompt.
+"""The adapter for Chat Completions, which copes with servers that refuse a field or truncate a prompt.
 
-Servers differ in which fields they know, and `chat:` can be any of them. So the only way to learn is from a refusal
-that names the field. The request is then sent again at once, and the worker remembers what passed.
+Servers differ in which fields they know, and `chat:` can name any server. The only way to find out is from an error
+that names a field. The request is then sent again at once without that field, and the worker remembers the result.
 """
 
 import logging
@@ -18,7 +18,7 @@ from .requests import Chat, fields_of
 
 _WORD = re.compile(r"[^\W_]+(?:'\w+)?")
 _FEWEST_KEPT_TOKENS = 1000
-"""Ollama keeps at least half of its context. A smaller count says nothing about a cut."""
+"""Ollama keeps at least half of its context. So a smaller count than this is no sign of truncation."""
 
 logger = logging.getLogger("dawam")
 
@@ -28,7 +28,7 @@ class ChatAdapter:
     wire: Chat
     http: HttpAdapter
     refused: set[str]
-    """What this server has refused for this model. All of the worker's sessions share it."""
+    """The fields that this server has refused for this model. All of the worker's sessions share the set."""
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         refused = frozenset(self.refused)
@@ -40,10 +40,11 @@ class ChatAdapter:
             except ProviderError as error:
                 named = {name for name, pattern in OPTIONAL_FIELDS.items() if re.search(pattern, str(error))}
                 is_unknown = named and error.kind != "overflow" and UNKNOWN_FIELD.fits(str(error), None, False)
-                if not is_unknown or not (more := named & fields_of(wire.body(request)) - refused):
-                    self.refused.difference_update(named)  # The server may have come to demand one.
+                newly_refused = named & (fields_of(wire.body(request)) - refused) if is_unknown else set()
+                if not newly_refused:
+                    self.refused.difference_update(named)  # The server may now require a field that it once refused.
                     raise
-                refused |= more
+                refused |= newly_refused
         if "reasoning_effort" in refused - self.refused:
             logger.warning("the server of %s takes no reasoning effort, so the model's default holds", request.model)
         self.refused.update(refused)
@@ -53,7 +54,7 @@ class ChatAdapter:
 
 
 def _check_not_cut(request: Request, read: int) -> None:
-    """A word takes at least one token, so a server that has read fewer has answered without part of the prompt."""
+    """A word takes at least one token, so a server that read fewer tokens than words has truncated the prompt."""
     words = sum(len(_WORD.findall(text)) for text in (request.system, *(one.text for one in request.messages)))
     if _FEWEST_KEPT_TOKENS <= read < words:
         raise ProviderError(

@@ -1,4 +1,4 @@
-"""Reads a Chat Completions stream."""
+"""Reading a Chat Completions stream."""
 
 import json
 from collections import defaultdict
@@ -36,7 +36,7 @@ class _Call:
         return any(self.arguments) and is_object(join_arguments(self.arguments))
 
     def awaits(self, name: str, arguments: str) -> bool:
-        """It has only the `{}` with which some servers begin, and these are its real arguments."""
+        """Whether this call has only the placeholder `{}` so far, and the fragment holds its real arguments."""
         could_be_next_call = not self.id and is_object(arguments)
         return name == self.name and join_arguments(self.arguments) == "{}" and not could_be_next_call
 
@@ -74,14 +74,14 @@ class ChatReader(Reader):
         for fragment in delta.get("tool_calls") or ():
             self._add_call(fragment)
         content, refusal = delta.get("content"), string(delta.get("refusal"))
-        if isinstance(content, list):  # Mistral, whose thinking is a part too.
+        if isinstance(content, list):  # Mistral sends a list of parts, which includes its thinking.
             content = "".join(part["text"] for part in content if part["type"] == "text")
         self._refused |= bool(refusal)
         self._text.append(string(content) + refusal)
         return self._text[-1]
 
     def _add_detail(self, detail: Json) -> None:
-        """Text comes in fragments, and its signature is valid only for the whole."""
+        """Merge the fragments of one reasoning text, since its signature is valid only for the whole text."""
         key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type", ""))
         last = self._details[-1] if self._details else {}
         same = all(detail.get(name) in (None, last.get(name)) for name in ("type", "index", "id"))
@@ -91,23 +91,26 @@ class ChatReader(Reader):
             self._details.append(detail)
 
     def _add_call(self, fragment: Json) -> None:
-        """Servers omit and repeat both `index` and `id`, so neither alone tells calls apart."""
+        """Add a fragment to the call that it continues, or begin a new call.
+
+        Servers omit and repeat both `index` and `id`, so neither alone identifies a call. A fragment that names a tool
+        begins a new call if it has another id, or if it cannot continue a call whose arguments are complete.
+        """
         function = fragment.get("function") or {}
-        call_id, name, arguments = (
-            str(fragment.get("id") or ""),
-            string(function.get("name")),
-            function.get("arguments"),
-        )
+        call_id = str(fragment.get("id") or "")
+        name = string(function.get("name"))
+        arguments = function.get("arguments")
         arguments = json.dumps(arguments) if isinstance(arguments, dict) else string(arguments)
         peers = self._calls_at[fragment.get("index")]
-        call = next((peer for peer in reversed(peers) if call_id and peer.id == call_id), peers[-1] if peers else None)
+        candidates = [peer for peer in peers if call_id and peer.id == call_id] or peers
+        call = candidates[-1] if candidates else None
 
         if call and name and call.name:
             if call_id and call.id and call_id != call.id:
                 call = None
             elif (name != call.name or arguments.lstrip().startswith("{")) and call.is_whole():
                 if call_id and (name, arguments) == (call.name, join_arguments(call.arguments)):
-                    return  # The whole call once more, which must not run twice.
+                    return  # The server has repeated the whole call, which must not run twice.
                 if not call.awaits(name, arguments):
                     call = None
         if call is None:
@@ -137,7 +140,11 @@ class ChatReader(Reader):
         reasoning = reasoning or present(reasoning=join(self._reasoning))
         thought, text = split_thought(text, may_be_open=not reasoning)
         ids, extras = [storable_id(call.id) for call in self._calls], [call.extra_content for call in self._calls]
-        replay = reasoning | present(thought=thought, ids=any(ids) and ids, extra_content=any(extras) and extras)
+        replay = reasoning | present(thought=thought)
+        if any(ids):
+            replay["ids"] = ids
+        if any(extras):
+            replay["extra_content"] = extras
         calls = tuple(ToolCall(name=call.name, arguments=join_arguments(call.arguments)) for call in self._calls)
         return Reply(text=text, calls=calls, stop=stop, usage=self._counted(), replay=sendable(replay))
 

@@ -1,4 +1,4 @@
-"""Requests in the Chat Completions protocol, which many servers speak, each in its own way."""
+"""Building requests in the Chat Completions protocol."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,34 +11,34 @@ from dawam.session.context.messages import AssistantMessage, Image, Request, Too
 from .reader import ChatReader
 
 _CALL_ID = r"[A-Za-z0-9_.:-]{1,128}"
-"""Wider than OpenAI's own rule, since a server takes back what it gave, such as Kimi's `functions.Bash:0`."""
+"""This is wider than OpenAI's rule, since a server accepts its own ids, such as Kimi's `functions.Bash:0`."""
 _OTHER_LIMIT_FIELD = {"max_completion_tokens": "max_tokens", "max_tokens": "max_completion_tokens"}
 
 
 @dataclass(frozen=True)
 class Chat:
-    """The fields are a server's deviations from OpenAI's."""
+    """The protocol as one server speaks it. The fields describe how that server differs from OpenAI's."""
 
     path: ClassVar[str] = "/chat/completions"
     headers: ClassVar[Mapping[str, str]] = {}
 
     limit_field: str = "max_completion_tokens"
     nested_effort: bool = False
-    """It reads `reasoning.effort`, not `reasoning_effort`."""
+    """The server reads `reasoning.effort`, not `reasoning_effort`."""
     marks_cache_for: tuple[str, ...] = ()
-    """Beginnings of the names of models that cache only when asked."""
+    """Name prefixes of the models that cache a prompt only when asked to."""
     missing_reasoning: Mapping[str, str] = field(default_factory=dict)
-    """By the beginning of a model's name, the `reasoning_content` that it wants on a message that has none."""
+    """By name prefix, the `reasoning_content` that a model requires on a message that has none."""
     unsigned_detail: Mapping[str, Json] = field(default_factory=dict)
-    """By the beginning of a model's name, the entry of `reasoning_details` that it wants for calls it did not sign."""
+    """By name prefix, the entry of `reasoning_details` that a model requires for calls that it did not sign."""
     unsigned_call: Json | None = None
-    """The `extra_content` that it wants on a first call that it did not sign."""
+    """The `extra_content` that the server requires on a message's first call, if it did not sign that call."""
     counts_reasoning_apart: bool = False
-    """Reasoning is in `total_tokens` only."""
+    """The server counts reasoning tokens only in `total_tokens`."""
     cuts_prompts: bool = False
-    """It answers a prompt that is too long from a part of it, with no error."""
+    """The server truncates a prompt that is too long, and reports no error."""
     refused: frozenset[str] = frozenset()
-    """Fields that it does not know. They are left out, except that the output limit takes its other name."""
+    """Fields that the server does not know. They are left out, but the output limit is sent under its other name."""
 
     def reader(self) -> ChatReader:
         return ChatReader(self.counts_reasoning_apart)
@@ -52,7 +52,7 @@ class Chat:
             stream_options={"include_usage": True},
             **{limit_field: request.max_output_tokens},
             **({"reasoning": present(effort=effort)} if self.nested_effort else {"reasoning_effort": effort}),
-            cache_control=request.model.startswith(self.marks_cache_for) and {"type": "ephemeral"},
+            cache_control={"type": "ephemeral"} if request.model.startswith(self.marks_cache_for) else None,
             tools=[{"type": "function", "function": definition(tool)} for tool in request.tools],
             messages=self._messages(request),
         )
@@ -63,7 +63,7 @@ class Chat:
 
     def _messages(self, request: Request) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": request.system}] if request.system.strip() else []
-        # A tool message holds only text, and nothing may come between two, so their images follow the last.
+        # Tool messages hold only text and must be adjacent, so their images go in a user message after the last one.
         images: list[Json] = []
         unanswered = 0
         for message in with_provider_ids(request.messages, _CALL_ID, lambda replay: replay.get("ids", [])):
@@ -95,8 +95,8 @@ class Chat:
             wire["reasoning_content"] = reasoning
         details = [part for part in replay.get("reasoning_details", ()) if _still_valid(part, message)]
         is_signed = any(part.get("data") or part.get("signature") for part in details)
-        if message.calls and not is_signed and (stand_in := _for_model(self.unsigned_detail, model)):
-            details.append(stand_in)
+        if message.calls and not is_signed and (placeholder := _for_model(self.unsigned_detail, model)):
+            details.append(placeholder)
         details = [_naming_its_call(part, replay.get("ids", []), message.calls) for part in details]
         calls: list[Json] = [
             {"id": call.id, "type": "function", "function": {"name": call_name(call), "arguments": call.arguments}}
@@ -137,7 +137,7 @@ def _image(image: Image, request: Request) -> Json:
 
 
 def _still_valid(detail: Json, message: AssistantMessage) -> bool:
-    """Anthropic's rules for thinking hold behind a gateway too."""
+    """Anthropic's rules for thinking apply behind a gateway too."""
     if not str(detail.get("format")).startswith("anthropic"):
         return True
     return not message.rebased and bool(detail.get("signature") or detail.get("data"))

@@ -1,4 +1,4 @@
-"""Parts a leading thought from the answer, for servers that leave a model's reasoning in its text."""
+"""Separating a leading thought from the answer, for servers that leave a model's reasoning in its text."""
 
 import re
 
@@ -15,7 +15,7 @@ _LONE_END = re.compile(r"""(?<![ "'(])</think>\s*""")
 
 
 def split_thought(text: str, *, may_be_open: bool = False) -> tuple[str, str]:
-    """The thought with its tags, and the answer. A thought that is never closed leaves no answer.
+    """Return the thought with its tags, and the answer. A thought that is never closed leaves no answer.
 
     `may_be_open` is for a chat template that writes the opening tag itself, so that the reply has only the closing one.
     """
@@ -29,17 +29,17 @@ def split_thought(text: str, *, may_be_open: bool = False) -> tuple[str, str]:
 
 
 def _is_quoting(before: str) -> bool:
-    """The closing tag that follows is part of an answer: of a pair of tags, of code or of JSON."""
+    """Whether a closing tag after this text is part of the answer: inside a pair of tags, code or JSON."""
     return "<think>" in before or before.count("`") % 2 == 1 or before.lstrip().startswith(("{", "[", '"'))
 
 
 class LiveAnswer:
-    """Passes on the pieces of a streamed text, less a leading thought. It holds only what may be part of a tag."""
+    """Filters a leading thought out of streamed text. It holds back only text that may be part of a tag."""
 
     def __init__(self) -> None:
         self._held = ""
         self._end = ""
-        """The tag that will close the thought which is open."""
+        """The closing tag of the open thought, or empty if no thought is open."""
         self._has_thought = self._is_answering = False
 
     def feed(self, piece: str) -> str:

@@ -1,0 +1,1 @@
+"""Checking answers against output schemas, in child processes."""
