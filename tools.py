@@ -173,7 +173,7 @@ def define_agents(agents: Sequence[Agent], known: Collection[str] | None) -> lis
         except (AttributeError, PydanticUserError):
             raise UsageError(f"agent {agent.name}: its output must be a pydantic model with a JSON Schema") from None
         if not agent.name.strip() or agent.name in defined:
-            raise UsageError(f"each agent needs a name of its own, and {agent.name!r} is none")
+            raise UsageError(f"each agent needs a name of its own, but {agent.name!r} is blank or already taken")
         for pattern in definition.tools or ():
             if known is not None and not any(fnmatchcase(name, pattern) for name in known):
                 raise UsageError(f"agent {agent.name}: there is no tool {pattern!r}. There are: {', '.join(known)}")

@@ -92,7 +92,7 @@ async def retention(server):
 
 
 @pytest.mark.slow
-async def test_server_is_ready_private_and_deaf_to_the_users_settings(folder, tmp_path, monkeypatch):
+async def test_server_is_ready_and_private_and_ignores_the_users_settings(folder, tmp_path, monkeypatch):
     settings = tmp_path / ".config" / "temporalio"
     settings.mkdir(parents=True)
     (settings / "temporal.toml").write_text('[profile.default]\napi_key = "made-up"\n')
@@ -119,7 +119,7 @@ async def test_server_is_ready_private_and_deaf_to_the_users_settings(folder, tm
 
 
 @pytest.mark.slow
-async def test_killed_server_comes_back_on_its_ports_and_spares_the_heir_of_its_pid(folder):
+async def test_killed_server_comes_back_on_its_ports_and_spares_the_process_that_reuses_its_pid(folder):
     first = embedded.start(folder, ports=None)
     await start_workflow(first, "kept")
     kill(first.pid)
@@ -134,7 +134,7 @@ async def test_killed_server_comes_back_on_its_ports_and_spares_the_heir_of_its_
 
 
 @pytest.mark.slow
-def test_server_waits_for_a_port_that_is_still_being_let_go(folder, monkeypatch):
+def test_server_waits_for_a_port_that_is_still_being_released(folder, monkeypatch):
     first = embedded.start(folder, ports=None)
     kill(first.pid)
     wait_until(lambda: not processes_in(folder))

@@ -12,13 +12,12 @@ from typing import Any
 
 from dawam.activities import search_attributes
 from dawam.activities.bell import Bell
-from dawam.activities.checker import Checker
-from dawam.activities.children import Finder
 from dawam.activities.configure import Configurator
+from dawam.activities.find_child import Finder
 from dawam.activities.llm.activity import Model
 from dawam.activities.llm.providers import Providers
 from dawam.activities.log.journal import Journal
-from dawam.activities.log.probe import Probe
+from dawam.activities.log.prefetch import Prefetcher
 from dawam.activities.log.restores import Restores
 from dawam.activities.mcp.servers import McpServers
 from dawam.activities.operations.base import OperationManager
@@ -26,7 +25,9 @@ from dawam.activities.operations.cleanup import ClaimCleanup
 from dawam.activities.operations.host import Host, no_host
 from dawam.activities.operations.manager import LocalManager
 from dawam.activities.operations.sanitizing import GuardedManager
-from dawam.activities.orphans import Orphans
+from dawam.activities.orphans.cleanup import Orphans
+from dawam.activities.output_schema.checker import Checker
+from dawam.activities.search_attributes import Probe
 from dawam.activities.tools.builtin import builtin_executors
 from dawam.client.presence import host_id
 from dawam.session.settings.resolving import Resolver
@@ -117,7 +118,7 @@ def session_activities(
         journal.open,
         journal.register,
         journal.record,
-        journal.prefetch,
+        Prefetcher(connection.logs, restores).prefetch,
         journal.seal,
         journal.rewind,
         probe.allows,

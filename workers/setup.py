@@ -14,10 +14,10 @@ from typing import Literal, get_args
 
 from dawam.activities.credentials import Credentials
 from dawam.activities.llm.base import Adapter
-from dawam.activities.names import check_name
 from dawam.activities.operations.base import ErrorHook, OperationManager
 from dawam.activities.operations.sanitizing import log_bug
 from dawam.activities.sandbox.factory import Sandboxes
+from dawam.activities.workspace.path_names import check_name
 from dawam.client.client import Client
 from dawam.config import Config
 from dawam.session.budget.price import read_prices
@@ -124,7 +124,8 @@ class Setup:
         if self.role == "operations":
             if self.config.ask or self.config.allow or self.config.deny or self.expose is not None:
                 logger.warning(
-                    "allow, ask, deny and expose have no effect on an operations worker: give them to the session's"
+                    "allow, ask, deny and expose have no effect on an operations worker. "
+                    "Give them to the worker that runs the sessions"
                 )
         # A local worker must start despite a misspelt rule, so that its session can be stopped or forked. That session
         # gets a warning instead.
@@ -200,18 +201,18 @@ class Setup:
         if problem is None:
             if sandboxes.isolation == "online" and self.connection.is_open_to_all:
                 raise UsageError(
-                    "--sandbox-network would let commands reach the embedded server, which cannot be closed to them on "
+                    "--sandbox-network would let commands reach the embedded server, which cannot be kept private on "
                     "this machine. Leave it off, or set TEMPORAL_ADDRESS to a server that authenticates"
                 )
             return None
         if is_required:
-            raise UsageError(f"--sandbox cannot be had here: {problem}")
+            raise UsageError(f"--sandbox requires a sandbox, but none is available here: {problem}")
         # An operations worker's rules have no effect, so they cannot make up for the sandbox.
         rules_guard_bash = self.role == "all" and any(map(guards_bash, (self._policy, self.defaults.approvals or {})))
         if self.kind.without_sandbox == "stop" and not rules_guard_bash:
             raise NoSandboxError(problem)
         if self.kind.without_sandbox == "run":
-            logger.warning("commands run with your rights, since no sandbox can be had here: %s", problem)
+            logger.warning("commands run with your rights, since no sandbox is available here: %s", problem)
             sandboxes.setting = False
         return problem
 

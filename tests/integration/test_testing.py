@@ -33,7 +33,7 @@ def test_example_of_the_manual_passes_whatever_the_users_settings_and_leaves_not
 
 
 @pytest.mark.slow
-async def test_script_stands_in_for_real_providers_and_one_that_runs_out_fails_the_test():
+async def test_script_replaces_real_providers_and_one_that_runs_out_fails_the_test():
     model, answers = ScriptedModel(dawam.ProviderError("busy", "transient"), {"a": 1}), []
     with pytest.raises(AssertionError, match="no reply for request 3, which ends: Two"):
         async with serving(model, defaults=dawam.Settings(model="anthropic:any")) as client:
@@ -56,6 +56,12 @@ async def test_skills_and_agents_of_the_workspace_count_and_those_of_the_users_h
     async with serving(model, workspace=tmp_path / "project", agents=[dawam.Agent("own", description="d")]) as client:
         await client.ask("s", "Hello")
     assert re.findall(r"From (private|project)", model.requests[0].system) == ["project", "project"]
+
+
+def test_every_exported_name_loads_and_no_other_does():
+    assert {"Worker", "tool"} <= set(dawam.__all__)
+    assert all(getattr(dawam, name) for name in (*dawam.__all__, "items", "testing", "workflow"))
+    assert not hasattr(dawam, "Setup")
 
 
 def test_every_kind_of_item_has_its_class_exported():

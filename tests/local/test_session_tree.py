@@ -78,7 +78,7 @@ async def test_grandchild_is_served_though_the_session_is_no_root_and_its_child_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("children", [0, 1])
-async def test_namesake_and_its_children_are_handed_back(rig, connection, children):
+async def test_session_that_is_only_named_like_a_child_is_handed_back_with_its_children(rig, connection, children):
     other = f"{rig.queue}-other"
     ids = [f"{rig.session}/b", f"{rig.session}/b/c"][: children + 1]
     by_task, by_activity = ids, [f"{one}2" for one in ids]
