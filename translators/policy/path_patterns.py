@@ -117,7 +117,7 @@ def _readings(pattern: str, workspace: str) -> tuple[list[str], list[str], list[
 
 
 def _globs(pattern: str) -> Iterator[str]:
-    """The pattern as globs for `fnmatch`. `?`, `[ab]`, `{a,b}` and escapes are read both literally and as in a shell."""
+    """The pattern as `fnmatch` globs. `?`, `[ab]`, `{a,b}` and escapes are read both literally and as in a shell."""
     yield stars_only(pattern)
     pending = [re.sub(r"\\(.)", r"[\1]", pattern.replace("[^", "[!")).replace("[!]", "!")]
     for glob in pending:  # The loop appends to this list.
