@@ -8,7 +8,7 @@ from pathlib import Path
 import pydantic
 
 from dawam.activities.operations.base import ToolContext
-from dawam.activities.sandbox.sandboxes import Sandboxes
+from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.tools import builtin as executors
 from dawam.activities.tools.files import access
 from dawam.session.calls import operations
