@@ -78,7 +78,7 @@ def edit(paths, number):
 
 
 async def timed(work):
-    """Seconds on the clock, and of CPU in this process and in git."""
+    """The seconds of wall time, and of CPU time in this process and in git."""
     start, cpu = time.monotonic(), sum(os.times()[:4])
     await work
     return time.monotonic() - start, sum(os.times()[:4]) - cpu

@@ -16,12 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from faults_campaign import PRICES, Campaign
-from faults_check import beyond_budgets, check
-from faults_check_tree import summary
-from faults_dealer import WEIGHTS, Dealer
-from faults_model import ROOT_CALLS, TOOL, Model
-from faults_operator import disk_if_possible, make_store
+from campaign.checks import beyond_budgets, check
+from campaign.injector import WEIGHTS, FaultInjector
+from campaign.model import ROOT_CALLS, TOOL, Model
+from campaign.operator_faults import disk_if_possible, make_store
+from campaign.sessions import PRICES, Campaign
+from campaign.tree_checks import summary
 from lab import Lab, kill
 from temporalio.client import WorkflowExecutionStatus
 
@@ -44,60 +44,59 @@ async def main(options):
         (lab.workspace / "hooks").touch()
         make_store(lab.home)
         start, campaign = time.monotonic(), Campaign(lab, options, provider, await dawam.Client.connect())
-        dealer = Dealer(campaign)
+        injector = FaultInjector(campaign)
         await campaign.begin()
-        await dealer.deal([kind for kind in kinds if lab.disk or kind != "full-disk"])
-        dealing = time.monotonic() - start
+        await injector.run([kind for kind in kinds if lab.disk or kind != "full-disk"])
+        injecting = time.monotonic() - start
         await campaign.end()
-        family, runs = await campaign.family()
+        records, runs = await campaign.final_records()
         effects = Counter((lab.workspace / "effects").read_text().split())
-        problems = [*campaign.problems, *check(family, effects, provider)]
+        problems = [*campaign.problems, *check(records, effects, provider)]
         problems += [f"{run.id}: a run failed" for run in runs if run.status == WorkflowExecutionStatus.FAILED]
-        dealt, resting = dealer.dealt, time.monotonic() - start - dealing
-        print(
-            f"Seed {options.seed}: {dealt.total()} faults in {dealing:.0f} s, and {resting:.0f} s to end: {dict(dealt)}"
-        )
-        report(family, runs, effects, model)
+        injected, ending = injector.injected, time.monotonic() - start - injecting
+        times = f"in {injecting:.0f} s, and {ending:.0f} s to end"
+        print(f"Seed {options.seed}: {injected.total()} faults {times}: {dict(injected)}")
+        report(records, runs, effects, model)
         print(*problems[:50], f"{len(problems)} problems", sep="\n")
         if problems and options.keep:
-            keep(Path(options.keep), campaign, family, runs)
+            keep(Path(options.keep), campaign, records, runs)
         return bool(problems)
 
 
-def report(family, runs, effects, model):
+def report(records, runs, effects, model):
     rollovers = sum(run.status == WorkflowExecutionStatus.CONTINUED_AS_NEW for run in runs)
-    items = [item for witness in family.values() for item in witness.own_items]
-    kinds, roots = Counter(item.kind for item in items), sum("/" not in session for session in family)
+    items = [item for record in records.values() for item in record.own_items]
+    kinds, roots = Counter(item.kind for item in items), sum("/" not in session for session in records)
     print(
         f"{roots} sessions, {kinds['input']} inputs, {kinds['response']} turns, "
         f"{effects.total()} side effects, {rollovers} rollovers, {kinds['compaction']} compactions"
     )
-    print(summary(family))
+    print(summary(records))
     remedies = Counter(item.remedy for item in items if item.kind == "recovery" and item.action == "keep")
     failed = sum(len(item.inputs) for item in items if item.kind == "answer" and item.state == "failed")
     print(f"{remedies.total()} remedies were kept: {dict(remedies)}. {failed} inputs failed")
     lost = sum(item.kind == "operation" and item.state == "lost" for item in items)
     print(f"{lost} operations died with their worker, and the model was told so")
     print(f"{len(model.endless & effects.keys())} commands ran until they were ended")
-    beyond = beyond_budgets(family, model)
-    spent = Counter(max(count, 0) for root, count in beyond.items() if family[root].is_spent)
+    beyond = beyond_budgets(records, model)
+    spent = Counter(max(count, 0) for root, count in beyond.items() if records[root].budget_is_spent)
     print(f"{spent.total()} of {len(beyond)} budgets were reached. Trees by excess: {dict(sorted(spent.items()))}")
-    witnesses = family.values()
+    every = records.values()
     print(
-        f"Excused: {sum(len(one.losses) for one in witnesses)} deleted histories were never sealed, with "
-        f"{sum(len(one.lost) for one in witnesses)} items, {sum(len(one.lost_ids) for one in witnesses)} inputs and "
-        f"controls, and parts of {sum(len(one.lost_calls) for one in witnesses)} calls. "
-        f"{sum(one.replies_in_flight.total() for one in witnesses)} replies were in flight at the point of a reset"
+        f"Excused: {sum(len(one.losses) for one in every)} deleted histories were never sealed, with "
+        f"{sum(len(one.lost) for one in every)} items, {sum(len(one.lost_ids) for one in every)} inputs and "
+        f"controls, and parts of {sum(len(one.lost_calls) for one in every)} calls. "
+        f"{sum(one.replies_in_flight.total() for one in every)} replies were in flight at the point of a reset"
     )
 
 
-def keep(folder, campaign, family, runs):
+def keep(folder, campaign, records, runs):
     for worker in campaign.workers:
         kill(worker)
     with suppress(shutil.Error):  # Pipes and sockets cannot be copied.
         shutil.copytree(campaign.lab.folder, folder, dirs_exist_ok=True)
-    for session, witness in family.items():
-        for suffix, items in {"jsonl": witness.log, "lost": witness.lost}.items():
+    for session, record in records.items():
+        for suffix, items in {"jsonl": record.log, "lost": record.lost}.items():
             if lines := "".join(item.model_dump_json(exclude_none=True) + "\n" for item in items):
                 (folder / f"{session.replace('/', '-')}.{suffix}").write_text(lines)
     lines = (f"{run.id} {run.start_time} {run.close_time} {run.status.name} {run.run_id}\n" for run in runs)

@@ -1,4 +1,4 @@
-"""The delays that a user sees, which no saving may lengthen."""
+"""The delays that a user sees. No optimization may make these longer."""
 
 import asyncio
 import time

@@ -24,7 +24,7 @@ sys.path.append(str(HERE.parent / "tests"))
 
 
 class Lab(ExitStack):
-    """It sets this process's environment, so that the user's own settings and state play no part."""
+    """Entering a lab sets this process's environment, so that the user's own settings and state play no part."""
 
     def __init__(self, home_disk=None):
         """`home_disk` mounts a disk on a folder. The home is then on that, with a server that Dawam looks after."""
@@ -90,7 +90,7 @@ def kill(process):
 
 
 async def wait_for(condition, seconds):
-    """Whether it came true in time."""
+    """Whether the condition came true in time."""
     deadline = time.monotonic() + seconds
     while not (met := condition()) and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.02)
@@ -106,7 +106,7 @@ async def poll(condition, seconds):
 
 
 async def patiently(function, *arguments, **options):
-    """Redeliver through an outage, as a sender would."""
+    """Call the function, and retry it for as long as the server is down, as a sender would."""
     while True:
         try:
             return await function(*arguments, **options)

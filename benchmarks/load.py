@@ -110,7 +110,7 @@ async def waiting(lab, options):
 
 
 def _requests_in_an_hour():
-    """On the pure core: in the 3,600 seconds after the response that makes a call."""
+    """Counted on the pure core, in the 3,600 seconds after the response that makes a call."""
     session = working()
     session.model_calls("sleep 3600")
     for _ in range(3600):

@@ -52,13 +52,13 @@ class Meter:
         return reading
 
     def _server_cpu(self):
-        """With that of its relay and its gate."""
+        """The CPU time includes that of the server's relay and gate."""
         server = psutil.Process(self.lab.server.pid)
         in_front = server.parents()[:2] if embedded.is_private(self.lab.folder / "server") else []
         return sum(map(cpu_seconds, [server, *in_front]))
 
     def _metrics(self):
-        """A private server's are served only inside its network namespace."""
+        """A private server's metrics are served only inside its network namespace."""
         folder, pid = self.lab.folder / "server", self.lab.server.pid
         url = re.search(r"http://\S+/metrics", (folder / "server.log").read_text())[0]
         command = [sys.executable, "-I", "-S", "-c", FETCH, url.replace("localhost", "127.0.0.1")]
@@ -69,5 +69,5 @@ class Meter:
 
 
 def cpu_seconds(process):
-    """With that of the children that it has waited for."""
+    """The CPU time includes that of the child processes that have been waited for."""
     return sum(psutil.Process(process.pid).cpu_times()[:4])

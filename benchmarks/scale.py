@@ -57,7 +57,7 @@ async def long(lab, options):
             await client.stop(session)
         kill(worker)
         worker = start_worker(lab)
-        # Or the first of the two would pay for the worker's own warming up.
+        # Otherwise the first of the two would pay for the worker's own warming up.
         await finish(client, "warm", 1, f"warm-{attempt}")
         for session, times in resumes.items():
             start = time.monotonic()

@@ -38,7 +38,7 @@ def arrivals_at_model(session):
 
 
 async def history_bytes(client, session):
-    """Of all the session's runs, newest first."""
+    """The total size of the histories of all the session's runs."""
     total, run = 0, None
     while True:
         handle = client.get_workflow_handle(session, run_id=run)

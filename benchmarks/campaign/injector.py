@@ -1,4 +1,4 @@
-"""The faults of the campaign, how often each comes, and how it is dealt."""
+"""The faults of the campaign, how often each comes, and how it is injected."""
 
 import asyncio
 import os
@@ -7,14 +7,15 @@ import signal
 from collections import Counter
 from contextlib import suppress
 
-from faults_clerk import result_for
-from faults_operator import Operator
 from lab import kill, patiently, wait_for
 from temporalio.service import RPCError
 
 from dawam import embedded
 from dawam.session.inputs import inbox
 from support.provider import Fail, Say, bash
+
+from .operator_faults import OperatorFaults
+from .responder import result_for
 
 WEIGHTS = {
     "kill-worker": 8, "term-worker": 2, "kill-server": 2, "provider-error": 10, "cut-stream": 10, "overflow": 3,
@@ -28,25 +29,25 @@ PAUSES = {"short-pause": (0.1, 0.7), "long-pause": (1.3, 3)}
 """How long a worker is paused, as a share of the time that it takes to notice a dead one."""
 
 
-class Dealer:
+class FaultInjector:
     def __init__(self, campaign):
         self.campaign, self.options, self.lab, self.model = campaign, campaign.options, campaign.lab, campaign.model
-        self.operator, self.dealt, self.pauses = Operator(campaign), Counter(), {}
+        self.operator_faults, self.injected, self.pauses = OperatorFaults(campaign), Counter(), {}
 
-    async def deal(self, kinds):
+    async def run(self, kinds):
         campaign, options, order = self.campaign, self.options, random.Random(self.options.seed)
         requests = campaign.provider.requests
-        await self.operator.back_up()
-        while self.dealt.total() < options.faults or campaign.turns() < options.turns:
+        await self.operator_faults.back_up()
+        while self.injected.total() < options.faults or campaign.turns() < options.turns:
             mark = len(requests)
             await wait_for(lambda mark=mark: len(requests) >= mark + options.every, 5 + options.every)
             kind, chance = order.choices(kinds, [WEIGHTS[kind] for kind in kinds])[0], random.Random(order.random())
-            campaign.retire()
+            campaign.settle_finished_roots()
             if campaign.targets:
-                self.dealt[kind] += await self.strike(kind, chance.choice(sorted(campaign.targets)), chance)
+                self.injected[kind] += await self.inject(kind, chance.choice(sorted(campaign.targets)), chance)
         self.model.winding_down = True
-        self.model.mishaps.clear()
-        await asyncio.gather(*self.pauses.values(), *self.operator.tasks)
+        self.model.next_failures.clear()
+        await asyncio.gather(*self.pauses.values(), *self.operator_faults.tasks)
 
     async def wake(self, worker, seconds):
         await asyncio.sleep(seconds)
@@ -57,21 +58,21 @@ class Dealer:
         end(self.campaign.workers.pop(chance.randrange(2)))
         self.campaign.workers.append(self.campaign.start_worker())
 
-    async def strike(self, kind, session, chance):
-        """False if there was nothing to strike."""
-        campaign, operator, witness = self.campaign, self.operator, self.campaign.witnesses[session]
+    async def inject(self, kind, session, chance):
+        """Inject one fault. Returns False if nothing was in a state to take it."""
+        campaign, operator_faults, record = self.campaign, self.operator_faults, self.campaign.roots[session]
         running = [
             (root, path, child)
             for root in campaign.targets
-            for paths in campaign.witnesses[root].running.values()
+            for paths in campaign.roots[root].running.values()
             for path, child in paths.items()
         ]
         children = [(root, child) for root, _, child in running if child]
-        # The request that a deleted run had in flight is forgotten with it, so no tree with a budget is deleted from.
-        unbudgeted = [child for root, child in children if not campaign.witnesses[root].budget]
+        # A deleted run's request in flight is never counted, so no run is deleted in a tree that has a budget.
+        unbudgeted = [child for root, child in children if not campaign.roots[root].budget]
 
         async def control(action):
-            await campaign.clerk.control(session, action, chance.choice([1, 2]))
+            await campaign.responder.control(session, action, chance.choice([1, 2]))
 
         match kind:
             case "kill-worker" | "term-worker":
@@ -86,54 +87,54 @@ class Dealer:
                 await wait_for(lambda: embedded.running(self.lab.server_folder) != server, 10)
                 await asyncio.to_thread(self.lab.start_server)
             case "full-disk":
-                with operator.full_disk(of_files=chance.random() < 0.5):
+                with operator_faults.full_disk(of_files=chance.random() < 0.5):
                     await asyncio.sleep(chance.uniform(1, 4))
                     if chance.random() < 0.3:
                         self.replace_worker(kill, chance)
             case "provider-error":
-                self.model.mishaps.append(Fail(chance.choice([429, 500, 503, 529, 400]), "scripted failure"))
+                self.model.next_failures.append(Fail(chance.choice([429, 500, 503, 529, 400]), "scripted failure"))
             case "cut-stream":
-                self.model.mishaps.append(Say("Half", [bash("echo never >> effects")], cut=True))
+                self.model.next_failures.append(Say("Half", [bash("echo never >> effects")], cut=True))
             case "overflow":
-                self.model.mishaps.append(Fail(400, "prompt is too long", code="context_length_exceeded"))
+                self.model.next_failures.append(Fail(400, "prompt is too long", code="context_length_exceeded"))
             # An id that was only in a deleted history is new to the session.
-            case "duplicate" if known := sorted(set(witness.sent) - witness.lost_ids):
+            case "duplicate" if known := sorted(set(record.sent) - record.lost_ids):
                 await campaign.send(session, chance.choice(known), "A duplicate.", chance.random() < 0.5)
-            case "late-result" if noticed := [one for one in campaign.clerk.noticed if one[0] in campaign.targets]:
+            case "late-result" if noticed := [one for one in campaign.responder.noticed if one[0] in campaign.targets]:
                 session, path = chance.choice(sorted(noticed))
                 await control(result_for(path))
-            case "fork" if witness.followed:
-                await control(inbox.ForkAt(at=chance.choice(witness.followed[-200:]).seq))
-            case "fork-beside" if witness.followed and not witness.budget:
-                number = sum(not one.budget for one in campaign.witnesses.values())
+            case "fork" if record.followed:
+                await control(inbox.ForkAt(at=chance.choice(record.followed[-200:]).seq))
+            case "fork-beside" if record.followed and not record.budget:
+                number = sum(not one.budget for one in campaign.roots.values())
                 if number >= 2 * self.options.sessions:
                     return False
-                at = chance.choice(witness.followed).seq
+                at = chance.choice(record.followed).seq
                 await patiently(campaign.client.fork, session, at, new=f"s{number}")
-                await operator.back_up()
-                await campaign.adopt(f"s{number}", inherited=at)
+                await operator_faults.back_up()
+                await campaign.add_root(f"s{number}", inherited=at)
             case "budget":
-                return await campaign.adopt_with_budget(chance.randint(8, 30))
+                return await campaign.add_root_with_budget(chance.randint(8, 30))
             case "cancel" if running:
                 session, path, _ = chance.choice(running)
                 await control(inbox.CancelCall(call_id=path))
             case "terminate":
-                return await operator.terminate(session)
+                return await operator_faults.terminate(session)
             case "terminate-child" | "terminate-parent" if children:
                 root, child = chance.choice(children)
-                return await operator.terminate(child if kind == "terminate-child" else root)
+                return await operator_faults.terminate(child if kind == "terminate-child" else root)
             case "abandon":
-                return await operator.abandon(chance.choice(children)[0] if children else session)
+                return await operator_faults.abandon(chance.choice(children)[0] if children else session)
             case "reset":
-                return await operator.reset(session, chance)
+                return await operator_faults.reset(session, chance)
             case "reset-child" if children:
-                return await operator.reset(chance.choice(children)[1], chance)
-            case "delete" if not (witness.budget or self.pauses):
-                return await operator.delete(session, chance)
+                return await operator_faults.reset(chance.choice(children)[1], chance)
+            case "delete" if not (record.budget or self.pauses):
+                return await operator_faults.delete(session, chance)
             case "delete-child" if unbudgeted and not self.pauses:
-                return await operator.delete(chance.choice(unbudgeted), chance)
+                return await operator_faults.delete(chance.choice(unbudgeted), chance)
             case "restore":
-                return await operator.restore()
+                return await operator_faults.restore()
             case "interrupt" | "stop" | "compact":
                 await control({"interrupt": inbox.Interrupt, "stop": inbox.Stop, "compact": inbox.Compact}[kind]())
             case "malformed" | "cancel-workflow":
@@ -141,7 +142,7 @@ class Dealer:
                 try:
                     if kind == "malformed":
                         await handle.signal("input", args=chance.choice(MALFORMED))
-                        witness.malformed += 1
+                        record.malformed += 1
                     else:
                         await handle.cancel()
                 except RPCError:

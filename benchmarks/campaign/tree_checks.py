@@ -4,43 +4,43 @@ import json
 import re
 from collections import Counter
 
-from faults_clerk import SENT
-
 from dawam.session.state import State
 from dawam.session.subagents.messages import relayed_id
 from dawam.session.subagents.protocol import TASK
 
+from .responder import SENT
+
 _CALL_ACTIONS = ("approve", "deny", "result")
 
 
-def check_children(session, family, planned):
-    """`family` has a witness for each root, and for each child that Temporal or its parent knows of."""
-    witness = family[session]
+def check_children(session, records, planned):
+    """`records` has a record for each root, and for each child that Temporal or its parent knows of."""
+    record = records[session]
     parent, _, call_id = session.rpartition("/")
     if parent:
-        items = [*family[parent].own_items, *family[parent].lost]
+        items = [*records[parent].own_items, *records[parent].lost]
         if not any(item.kind == "call" and (item.call_id, item.tool) == (call_id, "Agent") for item in items):
             yield "no call of its parent started it"
-        if witness.starts != 1:
-            yield f"it was started {witness.starts} times"
-        if not has_closed(witness):
+        if record.starts != 1:
+            yield f"it was started {record.starts} times"
+        if not has_closed(record):
             yield "it is an orphan: its log was never closed"
-    cancelled = {item.call_id for item in witness.own_items if item.kind == "cancelling"}
-    for call_id, (tool, arguments) in witness.calls.items():
-        if tool != "Agent" or call_id in witness.lost_calls or not (result := witness.results.get(call_id)):
+    cancelled = {item.call_id for item in record.own_items if item.kind == "cancelling"}
+    for call_id, (tool, arguments) in record.calls.items():
+        if tool != "Agent" or call_id in record.lost_calls or not (result := record.results.get(call_id)):
             continue
-        if child := family.get(f"{session}/{call_id}"):
+        if child := records.get(f"{session}/{call_id}"):
             problems = _check_child(child, json.loads(arguments)["task"], result, planned)
             yield from (f"the child of {call_id} {problem}" for problem in problems)
             was_stopped = any(answer.state == "stopped" for answer in child.answers(TASK))
-            if was_stopped and not (call_id in cancelled or witness.terminated or child.terminated):
+            if was_stopped and not (call_id in cancelled or record.terminated or child.terminated):
                 yield f"the child of {call_id} was stopped for no reason"
         elif not re.search("max_depth|max_agents|raise max_(tokens|cost)|Cancelled while it waited", result.text):
             yield f"{call_id} started no child, and has the result {result.text[:80]!r}"
 
 
 def has_closed(child):
-    """One that was terminated before its first step has no log to close."""
+    """A child that was terminated before its first step has no log to close."""
     return State.of(child.log).closed if child.log else child.terminated
 
 
@@ -66,18 +66,18 @@ def _check_child(child, task, result, planned):
         yield f"failed of no planned cause: {answers[0].text}"
 
 
-def check_waits(witness, effects):
+def check_waits(record, effects):
     """In the session that made a call: one decision and one result count, and the call ends as they say."""
     taken, lost = (
         [item.control for item in items if item.kind == "control" and not item.refusal]
-        for items in (witness.own_items, witness.lost)
+        for items in (record.own_items, record.lost)
     )
     approved = {one.call_id for one in lost if one.action == "approve"}
-    cancelled = {item.call_id for item in witness.own_items if item.kind == "cancelling"}
-    for call_id, result in witness.results.items():
-        if call_id not in witness.calls:
+    cancelled = {item.call_id for item in record.own_items if item.kind == "cancelling"}
+    for call_id, result in record.results.items():
+        if call_id not in record.calls:
             continue
-        tool, arguments = witness.calls[call_id]
+        tool, arguments = record.calls[call_id]
         answers = [one for one in taken if one.action in _CALL_ACTIONS and one.call_id == call_id]
         decisions = [one.action for one in answers if one.action != "result"]
         sent = [one.text for one in answers if one.action == "result"]
@@ -97,55 +97,53 @@ def check_waits(witness, effects):
         elif tool in ("hook", "AskUser") and not re.search("Timed out|(?i:cancel)|Outcome unknown", result.text):
             yield f"{ended}, though it took none"
         elif tool == "Sleep" and not result.is_error:
-            began = next(item for item in witness.own_items if item.kind == "waiting" and item.call_id == call_id)
+            began = next(item for item in record.own_items if item.kind == "waiting" and item.call_id == call_id)
             if result.at < began.at + json.loads(arguments)["seconds"]:
                 yield f"{call_id} woke early"
 
 
-def check_verdicts(root, family):
-    """What the root told the sender of a descendant's control is what became of it down there."""
-    witness = family[root]
-    refused = {item.id for item in witness.own_items if item.kind == "control" and item.refusal}
-    unjudged = witness.lost_ids | {one for item in witness.lost if item.kind == "answer" for one in item.inputs}
-    for input_id, control in witness.controls.items():
+def check_verdicts(root, records):
+    """For a control that is meant for a descendant, the root's answer must match what the descendant did."""
+    record = records[root]
+    refused = {item.id for item in record.own_items if item.kind == "control" and item.refusal}
+    unjudged = record.lost_ids | {one for item in record.lost if item.kind == "answer" for one in item.inputs}
+    for input_id, control in record.controls.items():
         if control.action not in _CALL_ACTIONS or "/" not in control.call_id or input_id in unjudged:
             continue
         session, relayed, was_cut_off = root, input_id, False
         for call_id in control.call_id.split("/")[:-1]:
             session, relayed = f"{session}/{call_id}", relayed_id(relayed)
-            was_cut_off = was_cut_off or family[session].terminated
-        items = [*family[session].log, *family[session].lost]
+            was_cut_off = was_cut_off or records[session].terminated
+        items = [*records[session].log, *records[session].lost]
         took_effect = any(one.kind == "control" and one.id == relayed and not one.refusal for one in items)
-        verdicts = ["rejected"] if input_id in refused else [answer.state for answer in witness.answers(input_id)]
+        verdicts = ["rejected"] if input_id in refused else [answer.state for answer in record.answers(input_id)]
         # A terminated child may have obeyed, and never said so.
         if verdicts != ["answered" if took_effect else "rejected"] and not (was_cut_off and verdicts == ["rejected"]):
             yield f"{input_id} for {control.call_id} has the verdicts {verdicts}, and took effect: {took_effect}"
 
 
-def check_replies(witness):
-    counts = Counter(reply["id"] for reply in witness.replies)
-    unowed = witness.lost_ids.union(*(one.wanted_replies for one in witness.losses))
+def check_replies(record):
+    counts = Counter(reply["id"] for reply in record.replies)
+    unowed = record.lost_ids.union(*(one.wanted_replies for one in record.losses))
     # A reply whose record was deleted is owed again.
-    again = witness.replies_in_flight + Counter(item.id for item in witness.lost if item.kind == "reply")
-    for input_id in counts.keys() | witness.wanted_replies.keys():
-        if not (input_id not in unowed) <= counts[input_id] <= witness.wanted_replies[input_id] + again[input_id]:
-            yield f"{input_id} has {counts[input_id]} replies for {witness.wanted_replies[input_id]} deliveries"
-    for reply in witness.replies:
-        lost = [item for item in witness.lost if item.kind == "answer" and reply["id"] in item.inputs]
-        if (reply["state"], reply["text"]) not in [
-            (one.state, one.text) for one in witness.answers(reply["id"]) + lost
-        ]:
+    again = record.replies_in_flight + Counter(item.id for item in record.lost if item.kind == "reply")
+    for input_id in counts.keys() | record.wanted_replies.keys():
+        if not (input_id not in unowed) <= counts[input_id] <= record.wanted_replies[input_id] + again[input_id]:
+            yield f"{input_id} has {counts[input_id]} replies for {record.wanted_replies[input_id]} deliveries"
+    for reply in record.replies:
+        lost = [item for item in record.lost if item.kind == "answer" and reply["id"] in item.inputs]
+        if (reply["state"], reply["text"]) not in [(one.state, one.text) for one in record.answers(reply["id"]) + lost]:
             yield f"the reply {reply} is not its input's answer"
 
 
-def summary(family):
-    """How much of all this a run has put to the test."""
+def summary(records):
+    """Counts that show how much of these invariants the campaign has exercised."""
     counts = Counter()
-    for session, witness in family.items():
+    for session, record in records.items():
         depth, waiting = session.count("/"), set()
         counts.update({"children": depth == 1, "grandchildren": depth == 2})
-        counts.update({"children terminated": bool(depth and witness.terminated), "replies": len(witness.replies)})
-        for item in witness.own_items:
+        counts.update({"children terminated": bool(depth and record.terminated), "replies": len(record.replies)})
+        for item in record.own_items:
             if item.kind == "waiting" and item.wait.on != "agent":
                 waiting.add(item.call_id)
             elif item.kind == "control" and item.control.action == "result" and item.refusal:

@@ -1,4 +1,4 @@
-"""The faults that an operator deals, in Temporal, to the store and to the disk. Each says whether it was dealt."""
+"""The faults that an operator can cause in Temporal, the store and the disk. Each returns whether it was injected."""
 
 import asyncio
 import os
@@ -8,8 +8,6 @@ import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
 
-from faults_campaign import SETTLE_SECONDS
-from faults_witness import Deletion
 from lab import patiently, poll
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import ResetReapplyExcludeType
@@ -21,8 +19,11 @@ from dawam.session.log.items import used_ids
 from dawam.store.blobs.room import with_room
 from support.disk import NoMountError, small_disk
 
+from .records import Deletion
+from .sessions import SETTLE_SECONDS
+
 MEGABYTES = 4096
-"""The disk is in memory, and takes only what it holds."""
+"""The disk's size. It is a tmpfs, so it takes only as much memory as its files do."""
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def disk_if_possible(folder):
         yield disk
 
 
-class Operator:
+class OperatorFaults:
     def __init__(self, campaign):
         self.campaign, self.temporal, self.lab = campaign, campaign.temporal, campaign.lab
         self.logs = campaign.client._connection.logs
@@ -49,15 +50,15 @@ class Operator:
             await patiently(self.temporal.get_workflow_handle(session).terminate)
         except RPCError:
             return False
-        self.campaign.witness(session).terminated = True
+        self.campaign.record_of(session).terminated = True
         return True
 
     async def reset(self, session, chance):
-        """To any workflow task of one of the session's last three runs, open or closed."""
+        """Reset to any workflow task of one of the session's last three runs, open or closed."""
         runs = await patiently(self.logs.history.runs, session)
         if not runs or session in self.deleting:
             return False
-        run, witness = chance.choice(sorted(runs, key=runs.get)[-3:]), self.campaign.witness(session)
+        run, record = chance.choice(sorted(runs, key=runs.get)[-3:]), self.campaign.record_of(session)
         has_log = (await patiently(self.logs.view, session)).state.seq
         try:
             events = (await patiently(self.temporal.get_workflow_handle(session, run_id=run).fetch_history)).events
@@ -76,29 +77,29 @@ class Operator:
             copy = (await patiently(self.temporal.workflow_service.reset_workflow_execution, request)).run_id
         except RPCError:
             return False
-        witness.copies.append(copy)
-        witness.resets += [copy] if has_log else []
+        record.reset_runs.append(copy)
+        record.resets += [copy] if has_log else []
         for payloads in _replies_in_flight(events[: request.workflow_task_finish_event_id - 1]):
-            witness.replies_in_flight[(await self.logs.history.decode(payloads, None))["id"]] += 1
+            record.replies_in_flight[(await self.logs.history.decode(payloads, None))["id"]] += 1
         return True
 
     async def abandon(self, root):
         """Terminate a root, and send it nothing until its commands and children have been ended."""
-        await self.campaign.witnesses[root].sending.acquire()
+        await self.campaign.roots[root].sending.acquire()
         was_open = await self.terminate(root)
-        self._keep_away(root, self._await_orphans(root))
+        self._leave_alone(root, self._await_orphans(root))
         return was_open
 
     async def delete(self, session, chance):
         """Delete the open run. The workers are paused meanwhile, so that it is known what its history held.
 
-        Temporal takes some seconds over it. A root is sent nothing until then. A child's parent has it resumed, which
-        seals the run, unless the workers stay paused.
+        Temporal takes some seconds to delete a run, and a root is sent nothing until it is gone. A child is resumed at
+        its parent's request, which seals the run first, unless the workers stay paused.
         """
-        witness, is_root = self.campaign.witness(session), session in self.campaign.witnesses
+        record, is_root = self.campaign.record_of(session), session in self.campaign.roots
         if session in self.deleting:
             return False
-        await witness.sending.acquire()
+        await record.sending.acquire()
         await patiently(self.logs.history.wait_for_buffered_signals, session)
         with self._workers_paused():
             deletion = await self._delete_open_run(session)
@@ -106,12 +107,12 @@ class Operator:
                 await self._until_gone(deletion.run)
         if deletion:
             self.deleting.add(session)
-            witness.deletions.append(deletion)
-            witness.terminated = True
+            record.deletions.append(deletion)
+            record.terminated = True
         if deletion and is_root:
-            self._keep_away(session, self._after_deletion(session, deletion, is_abandoned=chance.random() < 0.5))
+            self._leave_alone(session, self._after_deletion(session, deletion, is_abandoned=chance.random() < 0.5))
         else:
-            witness.sending.release()
+            record.sending.release()
             self.tasks += [asyncio.create_task(self._after_deletion(session, deletion))] if deletion else []
         return bool(deletion)
 
@@ -136,7 +137,7 @@ class Operator:
                 )
                 await patiently(self.temporal.workflow_service.delete_workflow_execution, request)
                 return deletion
-            deletion = await patiently(self._note_down, run)
+            deletion = await patiently(self._read_before_deletion, run)
         return None
 
     async def _until_gone(self, run):
@@ -146,7 +147,7 @@ class Operator:
         if not await poll(is_gone, 2 * SETTLE_SECONDS):
             raise RuntimeError(f"Temporal has not deleted the run of {run.id}")
 
-    async def _note_down(self, run):
+    async def _read_before_deletion(self, run):
         history = await self.logs.history.read(run.id, run.run_id, signals=True)
         view = await self.logs.view(run.id, with_pending=True)
         # The run of a reset has only copies of earlier items.
@@ -164,15 +165,15 @@ class Operator:
         deletion.compare_with(await self.campaign.log(session))
         if deletion.was_sealed:
             await self.back_up()
-        elif deletion.items and session in self.campaign.witnesses:
+        elif deletion.items and session in self.campaign.roots:
             self.campaign.follow_again(session, deletion.items[0].seq - 1)
         self.deleting.remove(session)
         if is_abandoned:
             await self._await_orphans(session, deletion.items)
 
     async def _await_orphans(self, root, lost=()):
-        witness = self.campaign.witnesses[root]
-        items = [*witness.followed[witness.inherited :], *lost]
+        record = self.campaign.roots[root]
+        items = [*record.followed[record.inherited :], *lost]
         calls = "".join(item.model_dump_json() for item in items if item.kind == "call")
 
         async def left():
@@ -186,14 +187,14 @@ class Operator:
         if not await poll(is_nothing_left, SETTLE_SECONDS):
             self.campaign.problems.append(f"{root}: these outlived its workflow: {await patiently(left)}")
 
-    def _keep_away(self, root, until):
-        """Deal the root no fault meanwhile. Its senders are let in again afterwards."""
+    def _leave_alone(self, root, until):
+        """Aim no fault at the root until `until` is done. Then release the lock that has kept its senders waiting."""
 
         async def wait():
             try:
                 await until
             finally:
-                self.campaign.witnesses[root].sending.release()
+                self.campaign.roots[root].sending.release()
                 self.campaign.targets.append(root)
 
         self.campaign.targets.remove(root)
@@ -202,7 +203,7 @@ class Operator:
     # To the store and the disk
 
     async def back_up(self):
-        """The store's files are never changed in place, so links will do. A head is copied before what it names."""
+        """The store's files are never changed in place, so hard links will do. Heads are copied before their blobs."""
         backup = self.lab.home / f"store-{uuid.uuid4().hex}"
         async with self.copying:
             await with_room(self.lab.home, lambda: asyncio.to_thread(_link_files, self.store.resolve(), backup))
@@ -211,8 +212,10 @@ class Operator:
                 await asyncio.to_thread(shutil.rmtree, older)
 
     async def restore(self):
-        """While the workers run. The backup is from the last restore, or from when the store last got the only copy
-        of something: a fork's beginning, or a sealed run whose history was deleted.
+        """Put the backup in the store's place while the workers run.
+
+        The backup is from the last restore, or from when the store last got the only copy of something: a fork's
+        beginning, or a sealed run whose history was deleted.
         """
         if self.deleting:
             return False
@@ -226,7 +229,7 @@ class Operator:
 
     @contextmanager
     def full_disk(self, *, of_files):
-        """The server's database, the store and the claims are all on it."""
+        """Fill the disk that holds the server's database, the store and the claims. `of_files` uses up inodes too."""
         disk = self.lab.disk
         try:
             while not _resize(disk, shutil.disk_usage(disk.folder).used // 2**20 + 8):
@@ -242,7 +245,7 @@ class Operator:
 
 
 def make_store(home):
-    """It is a link, so that a backup can take its place in one step."""
+    """The store is a link, so that a backup can take its place in one step."""
     (home / "store-first").mkdir(mode=0o700)
     (home / "store").symlink_to(home / "store-first")
 

@@ -1,46 +1,46 @@
-"""The invariants as an outsider sees them: in the logs, the provider's record and the workspace."""
+"""Checks the invariants from outside, using only the logs, the provider's record and the workspace."""
 
 import re
 from collections import Counter
 
-from faults_check_tree import check_children, check_replies, check_verdicts, check_waits
-from faults_clerk import SENT
-from faults_model import ENDLESS
-
 from dawam.session.log.forks import current_branch
 
+from .model import ENDLESS
+from .responder import SENT
+from .tree_checks import check_children, check_replies, check_verdicts, check_waits
+
 PLANNED = "scripted failure|too long|hidden rule|connection to the provider broke"
-"""The words of the errors that the campaign deals. The last are of cut streams, when those outlast `retry_for`."""
+"""Matches the errors that the campaign causes. The last comes from cut streams that outlast `retry_for`."""
 WAITING_TOOLS = ("Agent", "AskUser", "Sleep", "hook")
-"""`faults_check_tree.py` judges how their calls end."""
+"""`tree_checks.py` checks how calls of these tools end."""
 
 
-def check(family, effects, provider):
-    """Each thing that is lost, doubled or stuck."""
+def check(records, effects, provider):
+    """Yields a sentence for each thing that is lost, doubled or stuck."""
     yield from (f"the provider refused a request: {reason}" for reason in provider.refused)
     yield from (f"the side effect {nonce} happened {count} times" for nonce, count in effects.items() if count > 1)
     told = {line for seen in provider.requests for text in seen.user_texts for line in text.splitlines()}
     if any("A duplicate" in text for text in told):
         yield "a duplicate input reached the model"
     yield from (f"the command {nonce} was left running" for nonce in provider.script.commands())
-    for root, beyond in beyond_budgets(family, provider.script).items():
+    for root, beyond in beyond_budgets(records, provider.script).items():
         if beyond > 2:
-            yield f"{root}: it passed its budget of {family[root].budget} requests by {beyond}"
-    responses = [item for witness in family.values() for item in witness.lost if item.kind == "response"]
+            yield f"{root}: it passed its budget of {records[root].budget} requests by {beyond}"
+    responses = [item for record in records.values() for item in record.lost if item.kind == "response"]
     recorded = {_nonce(call) for item in responses for call in item.calls or ()}
-    for session, witness in family.items():
-        problems = [*_check_log(witness), *_check_calls(witness, effects, recorded), *check_waits(witness, effects)]
-        problems += check_children(session, family, PLANNED)
+    for session, record in records.items():
+        problems = [*_check_log(record), *_check_calls(record, effects, recorded), *check_waits(record, effects)]
+        problems += check_children(session, records, PLANNED)
         if "/" not in session:
-            problems += [*_check_root(witness), *_check_inputs(witness, told)]
-            problems += [*check_verdicts(session, family), *check_replies(witness)]
+            problems += [*_check_root(record), *_check_inputs(record, told)]
+            problems += [*check_verdicts(session, records), *check_replies(record)]
         yield from (f"{session}: {problem}" for problem in problems)
     yield from (f"the side effect {nonce} is of no recorded call" for nonce in effects.keys() - recorded)
 
 
-def beyond_budgets(family, model):
+def beyond_budgets(records, model):
     """For each tree with a budget, by how many requests its provider's bill exceeds that."""
-    return {root: len(model.billed[root]) - witness.budget for root, witness in family.items() if witness.budget}
+    return {root: len(model.billed[root]) - record.budget for root, record in records.items() if record.budget}
 
 
 def _nonce(call):
@@ -48,38 +48,38 @@ def _nonce(call):
     return found[0] if found else "from a cut stream"
 
 
-def _check_root(witness):
-    if not witness.settled_unaided:
+def _check_root(record):
+    if not record.settled_unaided:
         yield "stuck: its inputs were not settled"
-    if witness.followed != witness.log:
-        yield f"the follower saw {len(witness.followed)} items that are not the log's {len(witness.log)}"
+    if record.followed != record.log:
+        yield f"the follower saw {len(record.followed)} items that are not the log's {len(record.log)}"
 
 
-def _check_log(witness):
-    if witness.status and witness.status.state != "closed":
-        yield f"stuck: {witness.status}"
-    if [item.seq for item in witness.log] != list(range(1, len(witness.log) + 1)):
+def _check_log(record):
+    if record.status and record.status.state != "closed":
+        yield f"stuck: {record.status}"
+    if [item.seq for item in record.log] != list(range(1, len(record.log) + 1)):
         yield "the log has a hole or a repeat"
-    gaps = sum(item.kind == "note" and item.cause == "gap" for item in witness.own_items)
-    if gaps > len(witness.losses) or (witness.lost and witness.log and not (gaps or witness.ends_in_gap)):
-        yield f"the log reports {gaps} gaps, and {len(witness.losses)} histories were lost"
-    forks = Counter(item.id for item in witness.own_items if item.kind == "control" and not item.refusal)
-    for name in (f"reset-{run}" for run in witness.resets):
-        if forks[name] != 1 and name not in witness.lost_ids:
+    gaps = sum(item.kind == "note" and item.cause == "gap" for item in record.own_items)
+    if gaps > len(record.losses) or (record.lost and record.log and not (gaps or record.ends_in_gap)):
+        yield f"the log reports {gaps} gaps, and {len(record.losses)} histories were lost"
+    forks = Counter(item.id for item in record.own_items if item.kind == "control" and not item.refusal)
+    for name in (f"reset-{run}" for run in record.resets):
+        if forks[name] != 1 and name not in record.lost_ids:
             yield f"the {name} is recorded {forks[name]} times"
 
 
-def _check_inputs(witness, told):
-    items = witness.own_items
+def _check_inputs(record, told):
+    items = record.own_items
     received = [item.id for item in items if item.kind == "input"]
-    if received != (sent := [one for one in witness.sent if one in received or one not in witness.lost_ids]):
+    if received != (sent := [one for one in record.sent if one in received or one not in record.lost_ids]):
         differences = (Counter(sent) - Counter(received), Counter(received) - Counter(sent))
         yield "inputs differ from those sent: lost {}, extra {}, or out of order".format(*map(list, differences))
     controls = Counter(item.id for item in items if item.kind == "control")
-    for one in witness.controls:
-        if controls[one] > 1 or not (controls[one] or one in witness.lost_ids):
+    for one in record.controls:
+        if controls[one] > 1 or not (controls[one] or one in record.lost_ids):
             yield f"the control {one} took effect {controls[one]} times"
-    malformed = witness.malformed - sum(one.malformed for one in witness.losses)
+    malformed = record.malformed - sum(one.malformed for one in record.losses)
     if (rejected := sum(item.kind == "rejected" for item in items)) < malformed:
         yield f"{rejected} of {malformed} malformed inputs are recorded"
     answers = [(one, item) for item in items if item.kind == "answer" for one in item.inputs]
@@ -92,13 +92,13 @@ def _check_inputs(witness, told):
             yield f"the input {one} failed of no planned cause: {answer.text}"
 
 
-def _check_calls(witness, effects, recorded):
-    branch = current_branch(witness.log)
+def _check_calls(record, effects, recorded):
+    branch = current_branch(record.log)
     results = Counter(item.call_id for item in branch if item.kind == "result")
     calls = [call.id for item in branch if item.kind == "response" for call in item.calls or ()]
     yield from (f"{call_id} has {results[call_id]} results" for call_id in calls if results[call_id] != 1)
     nonces, tools, completed, lost, endless = {}, {}, set(), set(), set()
-    for item in witness.log:
+    for item in record.log:
         if item.kind == "response":
             for call in item.calls or ():
                 nonces[call.id], tools[call.id] = _nonce(call), call.name
@@ -115,7 +115,7 @@ def _check_calls(witness, effects, recorded):
             if (
                 tools[item.call_id] == "Bash"
                 and effects[nonces[item.call_id]]
-                and item.call_id not in witness.lost_calls
+                and item.call_id not in record.lost_calls
             ):
                 yield f"the command {item.call_id} ran, and its outcome was lost"
         elif item.kind == "result" and item.call_id in lost:

@@ -55,9 +55,9 @@ class Model:
 
     def __init__(self, seed, slow, agents, workspace):
         self.seed, self.root_calls = seed, ROOT_CALLS | {"Agent": agents}
-        self.random, self.slow, self.mishaps, self.winding_down = random.Random(seed), slow, deque(), False
+        self.random, self.slow, self.next_failures, self.winding_down = random.Random(seed), slow, deque(), False
         self.billed = defaultdict(list)
-        """By root, the requests that were not refused, whether or not anyone heard the reply to its end."""
+        """By root, the requests that were not refused, whether or not the reply was read to its end."""
         self.endless, self.workspace = set(), workspace
 
     def __call__(self, seen):
@@ -70,13 +70,13 @@ class Model:
 
     def reply(self, seen):
         with suppress(IndexError):
-            return self.mishaps.popleft()
+            return self.next_failures.popleft()
         picky = Picky(f"{self.seed}{seen.model}", [2500, 4000, 10**6])
         if seen.model.startswith("picky") and (refusal := picky.refusal(seen.messages, seen.tokens)):
             return replace(refusal, message=f"{refusal.message} (hidden rule)")
         if not seen.tools:
             return Say("Tasks were done.")
-        is_child, is_billed = seen.user_texts[0].startswith("Errand"), seen.model.startswith(BILLED)
+        is_child, is_billed = seen.user_texts[0].startswith("Subtask"), seen.model.startswith(BILLED)
         if self.winding_down or self.random.random() < (0.6 if is_child and seen.turn and not is_billed else 0.3):
             return Say(f"Done for now ({uuid.uuid4().hex[:8]}).")
         weights = CHILD_CALLS if is_child else self.root_calls | ({"Agent": 200} if is_billed else {})
@@ -89,12 +89,12 @@ class Model:
             self.endless.add(nonce)
             return bash(f"echo {nonce} >> effects; exec -a {ENDLESS}{nonce} sleep 86400", background=True)
         if tool == "ViewImage":
-            # Each is another, so that none comes back that a restore has taken away.
+            # Each image differs, so that a later call cannot put back a blob that a restore has removed.
             Image.frombytes("L", (4, 4), bytes.fromhex(nonce)).save(self.workspace / f"{nonce}.png")
         arguments = {
             "Bash": {"command": f"echo {nonce} >> effects; sleep {seconds:.2f}; echo out-{nonce}; seq 300"},
             "ViewImage": {"path": f"{nonce}.png"},
-            "Agent": {"task": f"Errand {nonce}."},
+            "Agent": {"task": f"Subtask {nonce}."},
             "AskUser": {"question": "Shall I?"},
             "Sleep": {"seconds": seconds},
             "hook": {"nonce": nonce, "seconds": seconds + 1, "timeout": self.random.choice([None, None, None, 1])},

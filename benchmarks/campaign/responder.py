@@ -1,6 +1,6 @@
-"""The outside world of the fault campaign: whoever approves held calls, and sends results to those that wait.
+"""Plays the outside world: it approves or denies held calls, and sends results to waiting calls.
 
-It speaks only to the roots. A descendant's call is named by its path, as the root's log shows it.
+It sends only to root sessions. A descendant's call is named by its path, as the root's log shows it.
 """
 
 import asyncio
@@ -17,30 +17,30 @@ SENT = "sent-"
 """How each result from outside begins."""
 
 
-class Clerk:
-    def __init__(self, connection, witnesses, seed):
-        self.connection, self.witnesses, self.random = connection, witnesses, random.Random(seed)
-        self.tasks, self.noticed, self.dismissed = defaultdict(list), set(), set()
+class Responder:
+    def __init__(self, connection, roots, seed):
+        self.connection, self.roots, self.random = connection, roots, random.Random(seed)
+        self.tasks, self.noticed, self.finished = defaultdict(list), set(), set()
 
     async def control(self, session, action, times=1):
-        """More than one time is a redelivery, under the same id."""
+        """Send a control. With `times` above 1, it is delivered again under the same id."""
         message = building.control(action)
-        async with self.witnesses[session].sending:
+        async with self.roots[session].sending:
             for _ in range(times):
                 await patiently(sending.deliver, self.connection, session, message, "dawam")
-        self.witnesses[session].controls[message.id] = action
+        self.roots[session].controls[message.id] = action
 
     def later(self, session, action, seconds=0):
         async def send(times):
             await asyncio.sleep(seconds)
             await self.control(session, action, times)
 
-        if session not in self.dismissed:
+        if session not in self.finished:
             self.tasks[session].append(asyncio.create_task(send(self.random.choice([1, 1, 2]))))
 
-    async def dismiss(self, session):
+    async def finish(self, session):
         """Send what is still due to a session, and nothing after that."""
-        self.dismissed.add(session)
+        self.finished.add(session)
         await asyncio.gather(*self.tasks[session])
 
     def see(self, session, item):
@@ -52,8 +52,8 @@ class Clerk:
             for call in item.bulletin.calls or ():
                 self._answer(session, f"{item.bulletin.call_id}/{call.call_id}", call.waits_for)
 
-    async def hear_hooks(self, file):
-        """The tool `hook` writes its session and call there as it starts, so these results race with its return."""
+    async def answer_hooks(self, file):
+        """The tool `hook` writes its call's path to this file as it starts, so these results race with its return."""
         with file.open() as lines:
             while True:
                 for line in lines.readlines():

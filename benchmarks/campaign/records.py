@@ -13,9 +13,9 @@ class Deletion:
     run: object
     items: list
     ids: set
-    """Of the inputs and controls that had reached this run, and were in no earlier part of the log."""
+    """The ids of the inputs and controls that had reached this run, and were in no earlier part of the log."""
     wanted_replies: set
-    """The ids of those of its signals that asked for a reply."""
+    """The ids of the run's signals that asked for a reply."""
     malformed: int
     was_sealed: bool = False
 
@@ -24,8 +24,8 @@ class Deletion:
 
 
 @dataclass
-class Witness:
-    """What was sent to one session, and what came back. Of a child there is only what is read at the end."""
+class SessionRecord:
+    """What was sent to one session, and what came back. A child's record has only what is read at the end."""
 
     sent: list = field(default_factory=list)
     controls: dict = field(default_factory=dict)
@@ -33,18 +33,18 @@ class Witness:
     """How often each input was sent with `reply_to`."""
     replies: list = field(default_factory=list)
     replies_in_flight: Counter = field(default_factory=Counter)
-    """How often a reset went back to a point at which each was on its way. Temporal then sends it again."""
+    """For each input, how often a reset went back to a point where its reply was in flight, and so is sent again."""
     budget: int | None = None
-    """In requests, for its whole tree."""
-    is_spent: bool = False
+    """The budget of the whole tree, in requests."""
+    budget_is_spent: bool = False
     inherited: int = 0
-    copies: list = field(default_factory=list)
+    reset_runs: list = field(default_factory=list)
     """The runs that resets made."""
     resets: list = field(default_factory=list)
-    """Those of them that were made when the log had begun, so that it must record them."""
+    """The reset runs that were made after the log had begun, which the log must therefore record."""
     deletions: list = field(default_factory=list)
     sending: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Whoever holds this keeps every sender away."""
+    """Each send takes this lock, so a fault can hold it to stop all sending."""
     terminated: bool = False
     starts: int = 0
     """How often Temporal started it as a child."""
@@ -57,14 +57,14 @@ class Witness:
     """For each open call, the paths of the calls that are open with it, each with the child that it has started."""
     log: list = field(default_factory=list)
     ends_in_gap: bool = False
-    """Dawam knows that its last run is lost, and will note that when the session is resumed."""
+    """Whether Dawam knows that the last run is lost, and will note that when the session is resumed."""
     status: object = None
 
     def see(self, item):
         self.followed.append(item)
         if item.kind == "answer":
             self.settled.update(item.inputs)
-            self.is_spent |= item.state == "limit" and bool(self.budget)
+            self.budget_is_spent |= item.state == "limit" and bool(self.budget)
         elif item.kind == "call":
             self.running[item.call_id] = {item.call_id: None}
         elif item.kind == "child":
@@ -83,7 +83,7 @@ class Witness:
 
     @cached_property
     def own_items(self):
-        """Those that it did not inherit from a parent."""
+        """The log's items, without those that a fork inherited."""
         start = max((item.seq for item in self.log if item.kind == "fork" and item.parent), default=0)
         return self.log[start:]
 
@@ -95,7 +95,7 @@ class Witness:
 
     @cached_property
     def results(self):
-        """The first of each call. A fork to a point at which the call was open gives it another."""
+        """The first result of each call. A fork to a point at which the call was open gives it another."""
         return {item.call_id: item for item in reversed(self.own_items) if item.kind == "result"}
 
     @property
@@ -109,12 +109,12 @@ class Witness:
 
     @property
     def lost_ids(self):
-        """Of the inputs and controls that only those histories held."""
+        """The ids of the inputs and controls that only the lost histories held."""
         return {input_id for one in self.losses for input_id in one.ids}
 
     @cached_property
     def lost_calls(self):
-        """The calls of which those histories held a part."""
+        """The calls of which the lost histories held a part."""
         named = (item.control if item.kind == "control" else item for item in self.lost)
         return {getattr(one, "call_id", None) for one in named} - {None}
 
