@@ -41,7 +41,7 @@ from .providers import Providers
 _WATCHED_HEARTBEATS_A_SECOND = 60
 """All of a worker's watched requests share this rate, or they would take a whole core of the Temporal server."""
 _LONGEST_WATCHED_INTERVAL = 0.6
-"""In seconds. Live text comes at least this often, even if that exceeds the shared rate."""
+"""In seconds. Sharing that rate never makes the interval longer than this."""
 _LONGEST_TOOL_NAME = 256
 _LONGEST_ERROR = 4000
 

@@ -89,7 +89,7 @@ async def test_requests_and_calls_get_spans_that_hold_no_content(rig, spans):
 
 
 @pytest.mark.slow
-async def test_host_that_asks_gets_content_without_credentials(rig, spans):
+async def test_application_that_asks_gets_content_without_credentials(rig, spans):
     rig.setenv(OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT="SPAN_ONLY")
     await work(rig)
     refused, called, *_, last = spans("chat")

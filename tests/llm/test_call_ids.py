@@ -1,4 +1,4 @@
-"""Under which id a call and its result go back."""
+"""The ids under which a call and its result are sent back to the provider."""
 
 from dataclasses import replace
 

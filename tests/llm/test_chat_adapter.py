@@ -1,4 +1,4 @@
-"""Chat Completions servers that refuse the fields that they do not know, or cut a prompt in silence."""
+"""Chat Completions servers that refuse the fields that they do not know, or silently truncate a prompt."""
 
 import json
 

@@ -59,7 +59,7 @@ def test_missing_or_unusable_setting_is_named_but_not_repeated(server, monkeypat
     assert "hidden" not in str(caught.value)
 
 
-def test_hosts_own_adapter_comes_before_a_built_in_one(server):
+def test_applications_own_adapter_overrides_a_built_in_one(server):
     mine = object()
     providers = Providers({"mine": mine, "openai": mine})
     assert providers.resolve("mine:a:b") == (mine, "a:b")

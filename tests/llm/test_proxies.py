@@ -134,7 +134,7 @@ async def test_loopback_goes_direct(server, ask, proxy, monkeypatch, host):
         ("", "localhost.b.test", False),
     ],
 )
-def test_which_addresses_pass_the_proxy_by(monkeypatch, no_proxy, address, is_direct):
+def test_which_addresses_bypass_the_proxy(monkeypatch, no_proxy, address, is_direct):
     monkeypatch.setenv("https_proxy", "http://proxy.test")
     monkeypatch.setenv("NO_PROXY", no_proxy)
     assert (proxy_for(httpx.URL(f"https://{address}/v1")) is None) == is_direct

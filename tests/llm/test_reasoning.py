@@ -59,7 +59,7 @@ async def test_closing_tag_that_an_answer_quotes_is_kept(server, ask, text):
     assert (await ask("chat:m")).text == text
 
 
-async def test_closing_tag_is_text_where_the_server_has_parted_the_reasoning_itself(server, ask):
+async def test_closing_tag_is_text_where_the_server_has_separated_the_reasoning_itself(server, ask):
     server.script = [Say("The tag:\n</think>\nNo more.", reasoning=True)]
     assert (await ask("chat:m")).text.startswith("The tag")
 

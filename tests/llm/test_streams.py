@@ -129,7 +129,7 @@ async def test_chat_calls_are_told_apart_however_a_server_labels_them(server, as
         pytest.param(["{}", '{"a":', "1}", A], id="both"),
     ],
 )
-async def test_arguments_are_read_past_stand_ins_and_copies(server, ask, labels, pieces):
+async def test_arguments_are_read_past_placeholders_and_copies(server, ask, labels, pieces):
     first, *rest = pieces
     fragments = [fragment(first, "f", index=0, id="x"), *(fragment(piece, index=0, **labels) for piece in rest)]
     server.script = [Raw(sse(*fragments, chunk("tool_calls"), "[DONE]"))]
@@ -137,7 +137,7 @@ async def test_arguments_are_read_past_stand_ins_and_copies(server, ask, labels,
 
 
 @pytest.mark.parametrize(("written", "read"), [("{}" + A, A), (A + "{}", A), (A + B, A + B), ('{}{"a"', '{}{"a"')])
-async def test_stand_in_is_dropped_in_each_protocol_and_nothing_is_guessed(server, ask, model, written, read):
+async def test_placeholder_is_dropped_in_each_protocol_and_nothing_is_guessed(server, ask, model, written, read):
     server.script = [Say(calls=[Call("f", written)])]
     assert calls(await ask(model)) == [("f", read)]
 
