@@ -10,7 +10,8 @@ from typing import Any, Self
 from dawam.activities.bell import Bell
 from dawam.activities.llm.base import Adapter
 from dawam.activities.operations.base import ErrorHook, OperationManager
-from dawam.activities.orphans import RUNNING, Orphans
+from dawam.activities.orphans.cleanup import Orphans
+from dawam.activities.orphans.records import RUNNING
 from dawam.activities.tools.bash.supervisor.supervising import raise_file_limit
 from dawam.client.client import Client
 from dawam.client.connection import keyring_of

@@ -22,7 +22,7 @@ from .id_index import PAGE_IDS, Index, Indexes, cut
 REMOVED_HEADS = "heads/removed"
 """Has a key for each empty head, so that those can be deleted without reading the others."""
 CHILDREN = "children"
-"""Has a key for each subagent that may be at work: see `activities/orphans.py`."""
+"""Has a key for each subagent that may be at work: see `activities/orphans/records.py`."""
 _INDEX_EVERY = 8
 
 
