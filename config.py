@@ -241,7 +241,7 @@ class Config(_SessionDefaults):
     stream_interval: Duration = Field(0.15, gt=0, le=2, description="The time between updates of streamed text")
     shutdown_timeout: Duration = Field(20, description="How long a stopping worker lets its activities finish")
     metrics_address: str | None = Field(
-        None, description="The address on which `dawam worker` serves [metrics](deployment.md#watching-it)"
+        None, description="The address on which `dawam worker` serves [metrics](deployment.md#monitoring)"
     )
 
     @classmethod

@@ -23,7 +23,7 @@ class Resolution(BaseModel):
 
 
 class Desk:
-    """Holds what the tools need. These two dicts stand for a database pool and a carrier's API."""
+    """Holds what the tools need. These two dicts take the place of a database pool and a carrier's API."""
 
     def __init__(self) -> None:
         self.refunds: dict[str, tuple[str, int, int]] = {}

@@ -22,7 +22,7 @@ class DescribeFile(BaseModel):
 
 
 class DescribeFileTranslator(ModelTranslator[DescribeFile]):
-    """Runs inside the workflow, so it only describes work and words the result."""
+    """Runs inside the workflow, so it only describes work and formats the result."""
 
     name = "DescribeFile"
     arguments = DescribeFile
