@@ -1,4 +1,16 @@
-"""Commands, the work that a state wants done, and events, which tell the coordinator how it went."""
+"""Commands, which are the work that a state calls for, and events, which tell the coordinator how that work ended.
+
+The coordinator never starts anything. It only appends items, and `commands` derives from the resulting state all the
+work that should be under way. After each step, the step loop compares that with what is under way: it starts each
+command whose key is new, and cancels each whose key has gone.
+
+That is why no special code is needed to recover. A run that follows a rollover, a crash or a fork has only the state,
+and starts the same work by the same path. It is also how work is cancelled: an `aborted` item clears the current turn,
+so its key disappears, and its activity is cancelled.
+
+A key must change exactly when the work must start again. The key of an operation, for example, has the seq at which it
+was sent to its host, and whether it is being cancelled.
+"""
 
 import math
 from dataclasses import dataclass
@@ -17,13 +29,15 @@ from .state import State
 from .subagents.protocol import Diff
 
 MAX_RUNNING_OPERATIONS = 500
-"""The rest wait their turn. Temporal allows a workflow 2,000 pending activities."""
+"""Further operations wait until some end. Temporal allows a workflow 2,000 pending activities."""
 _MOST_PREVIEWS = 10
-"""Each carries its call's text, and the commands of one workflow task must stay under Temporal's 4 MB."""
+"""Each preview carries its call's text, and the commands of one workflow task must stay under Temporal's 4 MB."""
 
 
 @dataclass(frozen=True)
 class Configure:
+    """Have a worker resolve settings into a configuration."""
+
     input_id: str | None
     """The `settings` control or the queued input that this is for."""
     patch: SettingsPatch
@@ -32,17 +46,23 @@ class Configure:
 
 @dataclass(frozen=True)
 class Ask:
+    """Send a request to the model, for its next response or for a summary."""
+
     turn: int
     compaction: CompactionCause | None
 
 
 class Check(Record):
+    """Check a reply against the output schema."""
+
     reply: str
     output_schema: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Operate:
+    """Have a host run an operation, or attach to it if it has started, or cancel it."""
+
     call_id: str
     open_operation: OpenOperation
     cancel: bool
@@ -60,11 +80,15 @@ class Preview:
 
 @dataclass(frozen=True)
 class Rewind:
+    """Read the log through `seq`, for a fork."""
+
     seq: int
 
 
 @dataclass(frozen=True)
 class Spawn:
+    """Start the child session of an `Agent` call."""
+
     call_id: str
     operation: str
 
@@ -82,39 +106,45 @@ Command = Configure | Ask | Check | Operate | Preview | Rewind | Spawn | Monitor
 
 
 class Resolution(Record):
+    """The result of `Configure`."""
+
     configuration: Configuration
     host: str
     warnings: tuple[str, ...]
 
 
 class Failure(Record):
+    """The result of any command that failed. All but `message` is about a request to the model."""
+
     message: str
     overflow: bool = False
     cause: Literal["size", "reasoning", "images", "order", "content", "doubtful", "call"] | None = None
-    """What in the request may be to blame for a provider's error. None if its content cannot be."""
+    """What in the request may have caused a provider's error, as `turns/asking.py` lists. None if nothing can have."""
     down: Literal[True] | None = None
     """The error was retried for as long as `retry_for` allows."""
     remedies: tuple[Remedy, ...] | None = None
-    """Those that would change the refused request."""
+    """The remedies that would change the refused request."""
     omission: Compacted | None = None
-    """For a summary that was refused: the compaction as it would be without one."""
+    """If a request for a summary was refused: the same compaction without a summary."""
     attempts: int | None = None
     cut_off: int | None = None
     """How many of the attempts broke off, and so were paid for."""
     text: str | None = None
-    """What the last of them had written."""
+    """What the model had written when the last of those attempts broke off."""
     may_retry: Literal[True] | None = None
-    """Only the budget kept the turn from another attempt."""
+    """The activity stopped retrying only because the room reserved in the budget was used up."""
 
 
 class Verdict(Record):
-    """Of a reply, against the output schema."""
+    """The result of `Check`."""
 
     answer: str
     problem: str | None = None
 
 
 class Rewound(Record):
+    """The result of `Rewind`: what a fork needs to know of the session at its fork point."""
+
     point: ForkPoint
     open_calls: dict[str, str]
     """The tool of each call that had no result yet."""
@@ -134,6 +164,8 @@ class HostAway:
 
 @dataclass(frozen=True)
 class Started:
+    """The result of `Spawn`."""
+
     session: str
 
 
@@ -147,10 +179,10 @@ class Event:
 
 
 def commands(state: State) -> dict[str, Command]:
-    """All that should be under way now, by a key that stays the same for the same work.
+    """All the work that should be under way now, by a key that stays the same for the same work.
 
-    It follows from the state alone, so whoever takes a session over carries on by the same path. Replay calls this
-    again, so it must give the same for every state that an earlier release could reach: see docs/versions.md.
+    Replay calls this again. So for every state that an earlier release could reach, it must return the same keys in the
+    same order: see docs/versions.md.
     """
     wanted: dict[str, Command] = {}
     if configure := pending_change(state):
@@ -177,48 +209,43 @@ def commands(state: State) -> dict[str, Command]:
 
 
 def _operations(state: State) -> list[Operate]:
-    """Those to watch or cancel now."""
-    sent = [
-        Operate(
-            call_id, open_operation, call.cancelling, f"{call.tool}: {call.preview}", calls is state.calls.background
-        )
-        for calls in (state.calls.open, state.calls.background)
-        for call_id, call in calls.items()
-        for open_operation in call.operations
-        if open_operation.host
-        and not (open_operation.outcome or open_operation.wait)
-        and not _follows_a_change(state, call_id, open_operation)
-    ]
-    first_in_order = min(
-        (one.open_operation.since for one in sent if one.open_operation.operation.in_order), default=math.inf
-    )
-    return [one for one in sent if one.open_operation.since <= first_in_order or one.cancel or one.in_background]
+    """The operations that need an activity now, to run them or to cancel them."""
+    sent = []
+    for calls, in_background in ((state.calls.open, False), (state.calls.background, True)):
+        for call_id, call in calls.items():
+            summary = f"{call.tool}: {call.preview}"
+            for operation in call.operations:
+                is_with_host = operation.host and not (operation.outcome or operation.wait)
+                if is_with_host and not _follows_a_change(state, call_id, operation):
+                    sent.append(Operate(call_id, operation, call.cancelling, summary, in_background))
+    # An `in_order` operation holds back those sent after it, but not a cancel or a command in the background.
+    barrier = min((one.open_operation.since for one in sent if one.open_operation.operation.in_order), default=math.inf)
+    return [one for one in sent if one.open_operation.since <= barrier or one.cancel or one.in_background]
 
 
 def _follows_a_change(state: State, call_id: str, open_operation: OpenOperation) -> bool:
     """Whether an earlier call of the same response has yet to change the same file."""
-    if not open_operation.operation.file or state.calls.open[call_id].cancelling:
+    file, calls = open_operation.operation.file, state.calls.open
+    if not file or calls[call_id].cancelling:
         return False
-    earlier = [state.calls.open[other] for other in takewhile(lambda other: other != call_id, state.calls.open)]
-    operations = [
-        one
-        for call in earlier
-        if call.turn == state.calls.open[call_id].turn and not call.ended
-        for one in call.operations
-    ]
-    return any(one.operation.file == open_operation.operation.file and not one.outcome for one in operations)
+    earlier = [calls[other] for other in takewhile(lambda other: other != call_id, calls)]
+    unfinished = [call for call in earlier if call.turn == calls[call_id].turn and not call.ended]
+    return any(one.operation.file == file and not one.outcome for call in unfinished for one in call.operations)
 
 
 def pending_check(state: State) -> Check | None:
-    schema = state.configuration.settings.output_schema if state.configuration else None
-    return Check(reply=state.turns.reply, output_schema=schema) if state.turns.checking and schema is not None else None
+    if not (state.turns.checking and state.configuration):
+        return None
+    schema = state.configuration.settings.output_schema
+    return None if schema is None else Check(reply=state.turns.reply, output_schema=schema)
 
 
 def pending_change(state: State) -> Configure | None:
-    """The settings to resolve next. A session that is only being stopped or forked resolves none.
+    """The settings to resolve next. A session that is closed, or is being stopped or forked, resolves none.
 
-    A control goes first, since it may correct what the others would fail on. Then comes what the inputs in the
-    conversation need, then a queued or parked input, and last a deploy, which any of those would take up on the way.
+    A `settings` control goes first, since it may correct what the others would fail on. Then come the settings that the
+    inputs in the conversation need, and then those of a queued or suspended input. A deploy comes last, because
+    resolving any of the others takes it up too.
     """
     if state.closed or not state.reads_inputs:
         return None

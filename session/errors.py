@@ -1,4 +1,4 @@
-"""Errors that are a person's to mend. Their messages name the cause, and need no traceback."""
+"""Errors that a person can correct. Their messages name the cause, and need no traceback."""
 
 from collections.abc import Collection
 

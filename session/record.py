@@ -20,9 +20,12 @@ class Record(BaseModel):
     )
 
     public: ClassVar[bool] = False
-    """Whether clients that know nothing of Dawam read or write it, so that it must stay plain JSON, nulls and all."""
+    """Whether clients that know nothing of Dawam read or write the record. It then stays plain JSON, with its nulls."""
     foreign: ClassVar[bool] = False
-    """Whether it goes to workflows that lack Dawam's codec, so that it is never encrypted or stored by reference."""
+    """Whether the record goes to workflows that lack Dawam's codec.
+
+    It is then never encrypted or stored by reference.
+    """
 
     def without_content(self) -> Self:
         """What a foreign record may show in the clear when there are encryption keys."""

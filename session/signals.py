@@ -1,10 +1,10 @@
-"""The signals that a session sends: replies to other workflows, and its messages to its parent and children.
+"""The signals that a session sends: replies to other workflows, and messages to its parent and children.
 
-A step records its posts, and the workflow sends them before it takes the next. So they arrive in order, and replay
-does not depend on this file.
+A step records its outgoing signals, and the workflow sends them before it takes the next step. So they arrive in order,
+and replay does not depend on the code that decides them.
 
-A reply is sent once, by the step that logs it. The others follow from the state: each is sent when it differs from the
-last of its kind, and again by each new run, which makes up for any that a terminated run lost.
+A reply is sent once, by the step that logs it: see `inputs/replies.py`. A message within the tree follows from the
+state: see `subagents/messages.py`.
 """
 
 from typing import Annotated, Self
@@ -49,13 +49,17 @@ class ReplySignal(Record):
 
 
 class TreeSignal(Record):
+    """A message to the parent or to a child."""
+
     session: str
     message: Annotated[inbox.ControlInput | ChildLimits | Bulletin, Field(discriminator="type")]
 
     @property
     def key(self) -> tuple[str, str]:
-        """A later post with the same key takes the place of this one."""
-        return self.session, self.message.id if isinstance(self.message, inbox.ControlInput) else self.message.type
+        """A later signal with the same key supersedes this one."""
+        if isinstance(self.message, inbox.ControlInput):
+            return self.session, self.message.id
+        return self.session, self.message.type
 
     def repeats(self, earlier: "TreeSignal") -> bool:
         message = self.message

@@ -39,6 +39,8 @@ from .turns.state import TaskState, TurnsState
 
 
 class Lineage(Record):
+    """The session that a fork was made from, and the seq of the fork point."""
+
     parent: str
     seq: int
 
@@ -50,7 +52,7 @@ class State(Versioned):
     v: int = 3
     seq: int = 0
     at: float = 0
-    """These two are those of the latest item."""
+    """`seq` and `at` are those of the latest item."""
 
     settings: SessionSettings = SessionSettings()
     inputs: InputsState = Field(default_factory=InputsState)
@@ -243,7 +245,8 @@ class State(Versioned):
     # The session and its settings
 
     def _open(self, item: log.Opened) -> None:
-        self.task_queue, self.closed_before, self.closed = item.task_queue, self.closed, None
+        self.task_queue = item.task_queue
+        self.closed_before, self.closed = self.closed, None
         self.settings = self.settings.opened(item.settings)
         self.tree.changed_at = item.seq
         self.budget.pay_for_cut_off(item.cut_off)
@@ -252,7 +255,9 @@ class State(Versioned):
     def _configure(self, item: log.Configured) -> None:
         old, new, old_overrides = self.configuration, item.configuration, self.overrides
         self.settings = self.settings.configured(new)
-        self.host, self.has_old_deploy, self.closed_before = item.host, False, None
+        self.host = item.host
+        self.has_old_deploy = False
+        self.closed_before = None
         self.tree.changed_at = item.seq
         if old and new:
             if self.turns.current and self.turns.shown_tools is None and old.tools != new.tools:
@@ -272,10 +277,12 @@ class State(Versioned):
         self.calls.rewind(item)
         if item.parent:
             # A new session starts its own account, and leaves the original's tree, callers and commands behind.
-            self.lineage, self.stopping = Lineage(parent=item.parent, seq=point.seq), None
+            self.lineage = Lineage(parent=item.parent, seq=point.seq)
+            self.stopping = None
             self.budget.spent = Spent()
             self.tree.leave()
-            self.inputs.replies_owed, self.calls.background = (), {}
+            self.inputs.replies_owed = ()
+            self.calls.background = {}
 
     def _close(self, item: log.Closed) -> None:
         self.closed = item.reason
@@ -309,7 +316,8 @@ class State(Versioned):
             return
         answer = Answer(state="answered")
         if item.under_way:
-            self.inputs.open_controls[item.id], answer = item, PENDING
+            self.inputs.open_controls[item.id] = item
+            answer = PENDING
         else:
             self.calls.decide(item.control)
         match item.control:
@@ -323,21 +331,26 @@ class State(Versioned):
             case inbox.Compact():
                 self.context.compaction = self.context.compaction or "control"
             case inbox.ChangeSettings(settings=settings):
-                self.settings, answer = self.settings.with_change(item.id, settings), PENDING
+                self.settings = self.settings.with_change(item.id, settings)
                 self.tree.changed_at = item.seq
+                answer = PENDING
             case inbox.Approve() if item.allow:
-                self.settings, answer = self.settings.with_change(item.id, {"allow": list(item.allow)}), PENDING
+                self.settings = self.settings.with_change(item.id, {"allow": list(item.allow)})
+                answer = PENDING
             case inbox.ForkAt():
-                self.forking, answer = item, PENDING
+                self.forking = item
+                answer = PENDING
             case inbox.Move(task_queue=task_queue):
-                self.task_queue, self.settings = task_queue, self.settings.opened({})
+                self.task_queue = task_queue
+                self.settings = self.settings.opened({})
                 self.tree.changed_at = item.seq
             case inbox.Complete():
                 self.calls.keep_early_result(item.control)
         self.inputs.remember(item.id, answer)
 
     def _answer(self, item: log.Answered) -> None:
-        inputs, answer, settled = self.inputs, Answer(state=item.state, text=item.text), set(item.inputs)
+        inputs, settled = self.inputs, set(item.inputs)
+        answer = Answer(state=item.state, text=item.text)
         if not settled.isdisjoint(inputs.unanswered):
             inputs.last_answer = answer
             self.turns.is_stuck |= item.state == "failed"
@@ -372,7 +385,8 @@ class State(Versioned):
         self.calls.made = item.calls_made or self.calls.made
         # These three only inform the model. Every other note asks it for a response.
         if item.cause not in ("gap", "date", "reset"):
-            self.turns.has_unseen_results, self.turns.checking = True, None
+            self.turns.has_unseen_results = True
+            self.turns.checking = None
             self.turns.is_cut_off |= item.cause == "cut-off"
             self.task.count_note(item)
 
@@ -407,7 +421,8 @@ class State(Versioned):
             self.task.nudges = 0
         self.task.cut_off_turns = 0
         self.turns.respond(item)
-        self.context.tokens, self.context.just_compacted = item.tokens, False
+        self.context.tokens = item.tokens
+        self.context.just_compacted = False
         self.budget.pay_for_response(item)
 
     def _end_summary(self, item: log.Compacted) -> None:
@@ -509,6 +524,7 @@ class State(Versioned):
             worker_rules=item.worker_rules or self.settings.worker_rules,
         )
         self.host = item.host or self.host
-        self.tree.parent, self.tree.changed_at = item.parent or self.tree.parent, item.seq
+        self.tree.parent = item.parent or self.tree.parent
+        self.tree.changed_at = item.seq
         if item.began:
             self.calls.files = FilesRead(since=item.began)

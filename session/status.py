@@ -1,6 +1,6 @@
-"""What a session tells of itself."""
+"""The status of a session and of its calls, and the result of its workflow, as clients see them."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from .calls.state import OpenCall
 from .log.items import AnswerState, StopReason
@@ -13,7 +13,7 @@ Phase = Literal["idle", "running", "stopping", "closed"]
 
 
 class UsageStatus(Record):
-    """Of the session and all its descendants."""
+    """The usage of a session and all its descendants."""
 
     turns: int
     input_tokens: int
@@ -25,6 +25,8 @@ class UsageStatus(Record):
 
 
 class Status(Record):
+    """A session as it stands now."""
+
     public = True
 
     state: Phase
@@ -33,33 +35,32 @@ class Status(Record):
     workspace: str | None
     task_queue: str | None
     turn: int | None
-    """The request in flight."""
+    """The number of the turn whose request is in flight."""
     running_calls: tuple[CallStatus, ...]
-    """With those that wait, here or in a descendant."""
+    """This includes the calls that wait, in this session or in a descendant."""
     pending_approvals: tuple[CallStatus, ...]
     usage: UsageStatus
     lineage: Lineage | None
     retries: int = 0
-    """Attempts beyond the first of each turn. They are not in `usage`, which is not known for them."""
+    """The attempts beyond the first of each turn. Their usage is not known, so `usage` leaves them out."""
     waiting_for: str | None = None
     """A worker that the session cannot go on without."""
     parent: str | None = None
     """The session whose `Agent` call started this one."""
     agents: int = 0
-    """How many descendants it has had."""
+    """How many descendants the session has had."""
     labels: dict[str, str] = {}
 
     @classmethod
     def of(cls, state: State, waiting_for: str | None = None) -> Self:
         calls = calls_of(state)
-        spent, configuration = state.budget.spent, state.configuration
-        settings = configuration and (configuration.settings if state.busy else state.settings.now)
-        upcoming = settings if state.busy else state.settings.upcoming
+        spent = state.budget.spent
+        model, workspace = _model_and_workspace(state)
         return cls(
             state=phase_of(state),
             seq=state.seq,
-            model=upcoming.model if settings and upcoming else None,
-            workspace=settings.workspace if settings else None,
+            model=model,
+            workspace=workspace,
             task_queue=state.task_queue,
             turn=state.turns.current.number if state.turns.current else None,
             running_calls=tuple(call for call in calls if call.waits_for != "approval"),
@@ -81,41 +82,57 @@ class Status(Record):
         )
 
 
+def _model_and_workspace(state: State) -> tuple[str | None, str | None]:
+    if state.configuration is None:
+        return None, None
+    if state.busy:
+        return state.configuration.settings.model, state.configuration.settings.workspace
+    # The last input's overrides are still in the configuration, but will not apply to the next input.
+    return state.settings.upcoming.model, state.settings.now.workspace
+
+
 def calls_of(state: State) -> list[CallStatus]:
-    """The open calls, each followed by those of its descendants that are held or wait, and then the background."""
+    """The open calls, each followed by its descendants' held or waiting calls, and then the background commands."""
     calls = []
     for call_id, call in state.calls.open.items():
-        child, operation = call.child, call.waiting_operation
-        bulletin = child.bulletin if child else None
-        calls.append(
-            CallStatus(
-                call_id=call_id,
-                tool=call.tool,
-                preview=call.preview,
-                started=call.started,
-                waits_for=_waits_for(call),
-                detail=_progress(call) if child else (operation and operation.wait and operation.wait.what) or None,
-                doing=bulletin.doing if bulletin else None,
-                until=operation.until if operation else None,
-                child=child.session if child else None,
-                arguments=parse_arguments(call.arguments) if call.held and call.arguments is not None else None,
-                always=call.always if call.held else None,
-                unsandboxed=call.unsandboxed if call.held else None,
-                diff=call.diff if call.held else None,
-            )
-        )
-        # Nothing can be approved or answered any more in a child that is being stopped.
-        if bulletin and operation and not call.cancelling:
-            calls += [
-                one.model_copy(
-                    update={"call_id": f"{call_id}/{one.call_id}", "session": one.session or bulletin.session}
-                )
-                for one in bulletin.calls or ()
-            ]
+        calls.append(_call_status(call_id, call))
+        calls += _descendants_calls(call_id, call)
     return calls + [
         CallStatus(call_id=call_id, tool=call.tool, preview=call.preview, started=call.started, background=True)
         for call_id, call in state.calls.background.items()
         if call_id not in state.calls.open
+    ]
+
+
+def _call_status(call_id: str, call: OpenCall) -> CallStatus:
+    fields: dict[str, Any] = {}
+    if operation := call.waiting_operation:
+        assert operation.wait
+        fields |= {"detail": operation.wait.what or None, "until": operation.until}
+    if child := call.child:
+        doing = child.bulletin.doing if child.bulletin else None
+        fields |= {"detail": _progress(call), "doing": doing, "child": child.session}
+    if call.held:
+        arguments = None if call.arguments is None else parse_arguments(call.arguments)
+        fields |= {"arguments": arguments, "always": call.always, "unsandboxed": call.unsandboxed, "diff": call.diff}
+    return CallStatus(
+        call_id=call_id,
+        tool=call.tool,
+        preview=call.preview,
+        started=call.started,
+        waits_for=_waits_for(call),
+        **fields,
+    )
+
+
+def _descendants_calls(call_id: str, call: OpenCall) -> list[CallStatus]:
+    bulletin = call.child.bulletin if call.child else None
+    # Nothing can be approved or answered any more in a child that is being stopped.
+    if not (bulletin and call.waiting_operation) or call.cancelling:
+        return []
+    return [
+        one.model_copy(update={"call_id": f"{call_id}/{one.call_id}", "session": one.session or bulletin.session})
+        for one in bulletin.calls or ()
     ]
 
 

@@ -1,4 +1,4 @@
-"""What `find` tells of a session. A run keeps it in its memo, so it can only gain fields: see docs/versions.md."""
+"""The summary that `find` returns. A run keeps it in its memo, so it can only gain fields: see docs/versions.md."""
 
 import math
 from typing import Self
@@ -24,7 +24,7 @@ class Summary(Record):
     labels: dict[str, str]
     parent: str | None
     held: tuple[CallStatus, ...]
-    """The first calls of its tree that await approval or an answer, in short. The status has them all, and whole."""
+    """The first calls of the tree that await approval or an answer, shortened. The status has all of them in full."""
     usage: UsageStatus
     updated: float
     """The time of that change."""
@@ -57,11 +57,15 @@ def summary_key(state: State) -> object:
 
 def _usage(state: State) -> object:
     """The exact figures of a session at rest. While it works, only a doubling of its cost counts as a change."""
+    spent = state.budget.spent
     if state.idle or is_at_rest(state):
-        return state.budget.spent
-    if state.budget.spent.unpriced_turns:
+        return spent
+    if spent.unpriced_turns:
         return None
-    return state.budget.spent.known_cost and (math.frexp(state.budget.spent.known_cost)[1],)
+    if not spent.known_cost:
+        return 0
+    _, exponent = math.frexp(spent.known_cost)
+    return (exponent,)  # In a tuple, so that an exponent of 0 differs from no cost.
 
 
 def _held(state: State) -> list[CallStatus]:

@@ -1,4 +1,4 @@
-"""Text that every store and provider accepts."""
+"""Cleaning, parsing and shortening text, so that every store and provider accepts it."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ from typing import Any
 _INVALID = re.compile("[\x00\ud800-\udfff]")
 _DEEPEST = 64
 _MANNER = ("background", "until", "tty", "unsandboxed")
+"""Arguments that say how a command runs, and not what it does."""
 
 
 def clean(text: str) -> str:
@@ -81,7 +82,7 @@ def one_line(text: str, limit: int = 80) -> str:
 
 
 def preview(arguments: str) -> str:
-    """A call's arguments in one short line: the value alone if only one says what is done, and any others how."""
+    """A call's arguments in one short line. If one string says what the call does, the line is just that string."""
     try:
         values = [value for name, value in parse_arguments(arguments).items() if name not in _MANNER]
     except ValueError:
@@ -90,5 +91,5 @@ def preview(arguments: str) -> str:
 
 
 def digest(text: str) -> str:
-    """A short stand-in for a text, by which to tell later whether another is the same."""
+    """A short hash of a text, to tell later whether another text is the same."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -22,9 +22,13 @@ from .resets import halt_if_reset
 from .scheduling import run_activity, task_timeout
 
 _CHECK_SECONDS = 3600
-"""A rollover cuts the tie by which Temporal tells of a child's end. Workers make up for it: see `orphans.py`."""
+"""How often a parent checks on a child that an earlier run started.
+
+Temporal reports a child's end only to the run that started it. Workers usually notice a dead child sooner than this:
+see `activities/orphans.py`.
+"""
 _SEAL_SECONDS = 5
-"""How long a closed session waits for its children's workflows. Someone may have resumed one."""
+"""How long a closed session waits for its children's workflows to end. One that was resumed may not end at all."""
 _BYTES_PER_TASK = 2**20
 _SIGNALS_PER_TASK = 500
 _HALTED = (
@@ -36,8 +40,9 @@ class Tree:
     def __init__(self, step_loop: StepLoop) -> None:
         self._step_loop = step_loop
         self._handles: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
-        """Of the children that this run has started, while their workflows are open."""
+        """The children that this run has started, while their workflows are open."""
         self._to_check: set[str] = set()
+        """The children that may have died, and that `monitor` should check at once."""
 
     async def spawn(self, command: Spawn) -> Started | Failure:
         """Start the child, unless an earlier run has. Temporal forgets old ids, so the store is asked too."""
@@ -69,7 +74,7 @@ class Tree:
         return Started(child)
 
     async def monitor(self, command: MonitorChild) -> Failure:
-        """A child that ends well ends its call with a bulletin, and this is cancelled."""
+        """Return only if the child dies. A child that closes ends its call with a bulletin, which cancels this task."""
         child = command.session
         await workflow.wait_condition(lambda: child not in self._handles)
         while (found := await self._find(child, command.operation, is_ours=True)).state == "ours":
@@ -89,7 +94,7 @@ class Tree:
         self._to_check.add(child)
 
     async def outlast_children(self) -> None:
-        """A child seals its log after its last bulletin, and a worker that serves one family leaves with the root."""
+        """Wait for the children to seal their logs, since a worker that serves one tree exits when the root ends."""
         if self._handles:
             with suppress(TimeoutError):
                 await workflow.wait_condition(
@@ -103,10 +108,11 @@ class Tree:
         self._handles.pop(child, None)
 
     async def send(self, outgoing: Sequence[OutgoingSignal]) -> None:
-        """Posts for different workflows go out together, as far as one workflow task has room for them."""
+        """Send signals to different workflows together, as far as a task has room, and to each one in order."""
         while outgoing:
             now: dict[str, OutgoingSignal] = {}
-            later, size = [], 0
+            later = []
+            size = 0
             for signal in outgoing:
                 target = signal.to.workflow_id if isinstance(signal, ReplySignal) else signal.session
                 if target in now or size > _BYTES_PER_TASK or len(now) == _SIGNALS_PER_TASK:
@@ -127,7 +133,8 @@ class Tree:
             else:
                 await handle.signal(BULLETIN if isinstance(signal.message, Bulletin) else SIGNAL, signal.message)
         except FailureError as error:
-            self._to_check |= set() if isinstance(signal, ReplySignal) else {target}
+            if isinstance(signal, TreeSignal):
+                self._to_check.add(target)
             self._step_loop.undelivered.append((signal, error.message))
 
     async def _find(self, child: str, operation: str, *, is_ours: bool = False) -> ChildStatus:

@@ -18,7 +18,7 @@ _STATES: dict[str | None, str] = {
 
 
 def label(text: str) -> str:
-    """Text from a user or model as an event's summary."""
+    """Text from a user or the model, made short enough for an event's summary."""
     return " ".join(text.encode()[:_LABEL_BYTES].decode(errors="ignore").split())
 
 

@@ -1,6 +1,6 @@
-"""Getting work to the one host that may do it, be that this worker or a remote one. Each host polls its own queue.
+"""Sending work to the host that holds the workspace, which may or may not be this worker's. Each host has a queue.
 
-`session/calls/dispatch.py` decides the moves for an operation, and this carries them out.
+`session/calls/dispatch.py` decides the actions for an operation, and this file carries them out.
 """
 
 import asyncio
@@ -31,21 +31,20 @@ class Hosts:
     def __init__(self, timeout: float) -> None:
         self._timeout = timedelta(seconds=timeout)
         self._remote: set[str] = set()
+        """The hosts that this worker has turned out not to be on. Tries for those go straight to their own queues."""
         self._gate = asyncio.Lock()
         self._task = self._task_bytes = 0
         self.awaited: list[str] = []
         """The queues on which no worker has answered yet."""
 
     async def inspect(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
-        """Ask the session's host while it is there, so that a session stays with its files."""
+        """Inspect the workspace. Ask the session's own host first, so that a session stays with its files."""
         queue = inspection.queue or workflow.info().task_queue
-        workspace_info: WorkspaceInfo | Failure | None = None
+        found: WorkspaceInfo | Failure | None = None
         if inspection.host:
             with suppress(ActivityError):
-                workspace_info = await self._await(
-                    queue, Activity.INSPECT, inspection, WorkspaceInfo | Failure, inspection.host
-                )
-        return workspace_info or await self._await(queue, Activity.INSPECT, inspection, WorkspaceInfo | Failure)
+                found = await self._await(queue, Activity.INSPECT, inspection, WorkspaceInfo | Failure, inspection.host)
+        return found or await self._await(queue, Activity.INSPECT, inspection, WorkspaceInfo | Failure)
 
     async def preview(self, request: OperationRequest, queue: str | None) -> Diff:
         shared = queue or workflow.info().task_queue
@@ -55,16 +54,17 @@ class Hosts:
     async def operate(
         self, command: Operate, request: Callable[[Try], OperationRequest], *, fresh: bool
     ) -> Outcome | HostAway:
-        """Watch or cancel an operation. `fresh` says that no earlier run can have sent it to its host."""
-        open_operation = command.open_operation
-        assert open_operation.host
-        shared, remote = (
-            open_operation.queue or workflow.info().task_queue,
-            open_operation.queue is not None or open_operation.host in self._remote,
-        )
-        timeout = self._timeout.total_seconds()
+        """Run or cancel an operation. `fresh` means that no earlier run can have sent it to its host."""
+        operation = command.open_operation
+        assert operation.host
+        shared = operation.queue or workflow.info().task_queue
         dispatch = Dispatch(
-            open_operation.host, timeout, cancel=command.cancel, fresh=fresh, remote=remote, moves=open_operation.moves
+            operation.host,
+            self._timeout.total_seconds(),
+            cancel=command.cancel,
+            fresh=fresh,
+            remote=operation.queue is not None or operation.host in self._remote,
+            moves=operation.moves,
         )
         summary = label(f"cancel {command.summary}" if command.cancel else command.summary)
         action: Action = dispatch.first()
@@ -92,7 +92,7 @@ class Hosts:
                 task_queue=host_queue(shared, request.host) if action.direct else None,
                 schedule_to_start_timeout=timedelta(seconds=action.timeout),
                 retry_policy=RetryPolicy(maximum_attempts=1),
-                # Left in an absent host's queue, a watch would start its operation after the cancel.
+                # A try that was left in an absent host's queue would start its operation after the cancel.
                 cancellation_type=Cancellation.TRY_CANCEL if action.direct else Cancellation.ABANDON,
             )
         except ActivityError as error:
@@ -136,14 +136,11 @@ class Hosts:
 
 
 def _size(command: Operate) -> int:
-    """About the bytes of an order. Replay depends on this, so it counts only what is recorded."""
-    open_operation = command.open_operation
-    assert open_operation.host
-    return len(
-        OperationRequest(
-            assignment=assignment_of(command), host=open_operation.host, cancel=command.cancel or None
-        ).to_json()
-    )
+    """Roughly the bytes of an operation request. Replay depends on this, so it counts only what is recorded."""
+    host = command.open_operation.host
+    assert host
+    request = OperationRequest(assignment=assignment_of(command), host=host, cancel=command.cancel or None)
+    return len(request.to_json())
 
 
 def assignment_of(command: Operate | Preview) -> Assignment:

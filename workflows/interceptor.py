@@ -22,9 +22,9 @@ from .resets import OwnRunOnly, run_header
 
 
 class SessionInterceptor(Interceptor):
-    """Gives a session what belongs to the worker, which Temporal's own way of making a workflow has no room for.
+    """Gives each session its worker's tools and heartbeat timeout, which Temporal has no other way to pass.
 
-    None of it need be recorded: replay compares no timeouts or headers, and a query leaves no trace.
+    None of this needs to be recorded: replay compares no timeouts or headers, and a query leaves no trace in history.
     """
 
     def __init__(

@@ -26,7 +26,7 @@ LOOK = "look"
 STORE_MEMO = "store"
 DEFAULT_TASK_QUEUE = "dawam"
 OWN_QUEUE = "session-"
-"""How the name of a queue begins on which a command serves the one session that it started."""
+"""The prefix of a queue on which a `dawam` command serves only the session that it started."""
 INLINE_BYTES = 64 * 1024
 """A larger payload goes to the blob store, and history holds a reference."""
 
@@ -82,7 +82,7 @@ def schedule_id(session: str) -> str:
 
 
 def firing_prefix(session: str) -> str:
-    """How the id of each input from the session's schedule begins. The time of the firing follows."""
+    """The prefix of the id of each input from the session's schedule. The time of the firing follows it."""
     return f"{schedule_id(session)}@"
 
 
@@ -95,13 +95,13 @@ class Batch(Step):
     parent: str | None = None
     """The digest of the batch before. Only the Record activity needs it, so the marker leaves it out."""
     segment: str | None = None
-    """The one that the run began from. The marker leaves it out too."""
+    """The segment that the run began from. The marker leaves it out too."""
     digest: str = Field(validation_alias=_DIGEST)
-    """Of `parent` and the items. By it a worker knows that its cached log is this one."""
+    """A hash of `parent` and the items, by which a worker knows that its cached log is this one."""
     attributes: Literal[True] | None = None
-    """The Record activity's word that search attributes may be published with the summary."""
+    """Set by the Record activity if search attributes may be published with the summary."""
     head_is_old: Literal[True] | None = None
-    """Record found that a restored head does not name this run. The run rolls over, which writes the head."""
+    """Record found that a restored head does not name this run. The run then rolls over, which writes the head."""
 
 
 class RunStart(Versioned):
@@ -126,12 +126,16 @@ class Limits(Record):
 
 
 class Registration(Record):
+    """What a run learns from its worker as it starts."""
+
     limits: Limits
     task_queue: str
-    """The run's own. Temporal's replayer tells the workflow another, so it too is recorded."""
+    """The run's own queue. It is recorded because Temporal's replayer gives the workflow a different one."""
 
 
 class Resumption(Registration):
+    """The result of the Open activity, for a run that was not given its run start."""
+
     run_start: RunStart = Field(alias="checkpoint")
     store: str | None = None
     """The id of the blob store, for the memo."""
@@ -146,15 +150,19 @@ class Position(Record):
 
 
 class ForkPosition(Position):
+    """The argument of the Rewind activity."""
+
     recap: Literal[True] | None = None
 
 
 class AskRequest(Position):
+    """The argument of the Ask activity."""
+
     compacting: Compacting | None = None
     skip_retries: bool | None = Field(None, alias="hasty")
-    """An error that content may cause is not retried, since the one before it was, in vain."""
+    """Do not retry an error that the content may cause: the previous request already used all of `retry_for`."""
     budgeted: Literal[True] | None = None
-    """The turn has room in a budget for only so many attempts that are cut off."""
+    """The turn is under a budget, which has room for only a few attempts that are cut off."""
 
 
 class LatestLines(Record):
@@ -190,7 +198,7 @@ class InspectWorkspace(Record):
     host: str | None = None
     workspace: str | None = None
     confined: bool | None = None
-    """As in `Assignment`."""
+    """The session has no shell, as in `Assignment.confined`."""
     agents: Literal[True] | None = None
     """Whether to read agent files too."""
     host_description: Literal[True] | None = Field(None, alias="surroundings")
@@ -200,21 +208,21 @@ class InspectWorkspace(Record):
 
 
 class OperationRequest(Record):
-    """Tells a host to watch an operation, or to cancel it."""
+    """Tells a host to start an operation or attach to it, or to cancel it."""
 
     assignment: Assignment
     host: str
     cancel: bool | None = None
     withhold: Literal[True] | None = None
-    """The rules no longer allow the operation, so it is watched only if it has started."""
+    """The permission rules no longer allow the operation, so the host attaches to it only if it has started."""
     sandbox: Isolation | None = None
     """The loosest sandbox in which it may start."""
     strict: Literal[True] | None = None
     """No call of the session may leave its sandbox."""
     may_leave: Literal[True] | None = None
-    """A person or a rule has let this one run outside it."""
+    """A person or a rule has allowed this operation to run outside the sandbox."""
     judged_path: str | None = None
-    """Rules went by this path as it is spelt, so the operation must not start if a link leads it elsewhere."""
+    """Rules judged this path as it is spelt, so the operation must not start if a link leads elsewhere."""
 
 
 class AddressedInput(Record):
@@ -242,7 +250,7 @@ class ScheduledInput(Versioned):
     prompt: str
     settings: SettingsPatch
     cron: str | None = None
-    """As it was written, since Temporal keeps only what it makes of it."""
+    """The schedule as it was written, since Temporal keeps only its parsed form."""
 
 
 class Firing(Record):
@@ -259,12 +267,12 @@ class FindChild(Record):
 
 class ChildStatus(Record):
     state: Literal["absent", "taken", "ours", "halted"]
-    """With `taken`, another has its id. With `halted`, its workflow has ended though the session has not closed."""
+    """`taken`: another session has the id. `halted`: the child's workflow has ended, but its session has not closed."""
     bulletin: Bulletin | None = None
 
 
 def signal_text(payloads: Sequence[Payload]) -> str:
-    """A signal's JSON. One that holds anything else gets a text that reads as malformed."""
+    """A signal's one JSON argument. For any other signal, a text that reads as a malformed input."""
     if len(payloads) != 1 or payloads[0].metadata.get("encoding") != b"json/plain":
         return json.dumps(f"{len(payloads)} arguments, or one that is not JSON")
     return payloads[0].data.decode(errors="replace")

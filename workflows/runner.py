@@ -1,4 +1,4 @@
-"""Carries out the stepper's commands, each as a task that runs activities."""
+"""Carries out the step loop's commands, each as an asyncio task that runs activities."""
 
 import asyncio
 from collections.abc import Iterable
@@ -9,7 +9,9 @@ from temporalio.exceptions import ActivityError
 
 from dawam.session.budget.spending import has_budget
 from dawam.session.calls.dispatch import Try
+from dawam.session.calls.files_read import FilesRead
 from dawam.session.calls.operations import BASH, without_restart
+from dawam.session.calls.permissions import Permissions
 from dawam.session.commands import (
     Ask,
     Check,
@@ -73,14 +75,14 @@ class Runner:
                 result = await self._configure(Configuring.of(command, state))
             case Ask(turn=turn, compaction=cause):
                 compacting = Compacting.of(cause, state) if cause else None
-                question = AskRequest(
+                request = AskRequest(
                     **dict(position),
                     compacting=compacting,
                     skip_retries=state.turns.recovery.has_used_retries or None,
                     budgeted=has_budget(state) or None,
                 )
                 summary = f"turn {turn}: compaction" if cause else f"turn {turn}"
-                result = await run_activity(Activity.ASK, question, Responded | Compacted | Failure, summary)
+                result = await run_activity(Activity.ASK, request, Responded | Compacted | Failure, summary)
             case Check():
                 result = await run_activity(Activity.CHECK, command, Verdict, "check the answer")
             case Operate():
@@ -88,9 +90,8 @@ class Runner:
                 result = await self._hosts.operate(command, partial(self._request, command), fresh=fresh)
             case Preview():
                 assert state.host
-                result = await self._hosts.preview(
-                    self._plain_request(command, state.host), command.open_operation.queue
-                )
+                preview = self._base_request(command, state.host, self._step_loop.permissions(command))
+                result = await self._hosts.preview(preview, command.open_operation.queue)
             case Rewind(seq=seq):
                 assert state.forking and isinstance(state.forking.control, ForkAt)
                 at = ForkPosition(**dict(position) | {"seq": seq}, recap=state.forking.control.recap)
@@ -104,6 +105,7 @@ class Runner:
         return result
 
     async def _configure(self, configuring: Configuring) -> Resolution | Failure:
+        """Resolve settings. The activity may first ask for the workspace to be inspected, and is then run again."""
         while True:
             result: Resolution | InspectWorkspace | Failure = await run_activity(
                 Activity.CONFIGURE, configuring, Resolution | InspectWorkspace | Failure, "settings"
@@ -115,52 +117,57 @@ class Runner:
                 return workspace_info
             configuring = configuring.model_copy(update={"workspace_info": workspace_info})
 
-    def _request(self, command: Operate, action: Try) -> OperationRequest:
-        """Made anew for each try, so that it has the restrictions of that moment."""
+    def _request(self, command: Operate, attempt: Try) -> OperationRequest:
+        """Build the request for one try. Each try gets a new one, so that it has the restrictions of that moment."""
+        calls, operation = self._step_loop.state.calls, command.open_operation.operation
+        permissions = self._step_loop.permissions(command)
         assert command.open_operation.host
-        request = self._plain_request(command, command.open_operation.host)
-        assignment = request.assignment
-        # A plain command has no use for these, so history need not hold them.
-        is_plain_command = (command.open_operation.operation.type, command.open_operation.operation.version) == (
-            BASH,
-            1,
-        )
-        if not is_plain_command and (call := self._step_loop.state.calls.open.get(command.call_id)):
-            assignment = assignment.model_copy(update={"call_id": command.call_id, "input_id": call.input_id})
-        if about := command.open_operation.operation.about:
-            assignment = assignment.model_copy(
-                update={"subject": self._step_loop.state.calls.running_commands.get(about)}
-            )
+        request = self._base_request(command, command.open_operation.host, permissions)
+
+        details: dict[str, object] = {}
+        # A plain command has no use for the ids of its call and input, so history need not hold them.
+        is_plain_command = (operation.type, operation.version) == (BASH, 1)
+        if not is_plain_command and (call := calls.open.get(command.call_id)):
+            details |= {"call_id": command.call_id, "input_id": call.input_id}
+        if operation.about:
+            details["subject"] = calls.running_commands.get(operation.about)
         if command.in_background:
-            assignment = assignment.model_copy(update={"in_background": True})
+            details["in_background"] = True
+        assignment = request.assignment.model_copy(update=details)
+
         return request.model_copy(
             update={
-                "assignment": assignment if action.may_restart else without_restart(assignment),
+                "assignment": assignment if attempt.may_restart else without_restart(assignment),
                 "cancel": command.cancel or None,
-                "withhold": None if self._step_loop.may_start(command) else True,
-                "judged_path": self._step_loop.judged_path(command),
+                "withhold": None if permissions.may_start else True,
+                "judged_path": permissions.judged_path,
             }
         )
 
-    def _plain_request(self, command: Operate | Preview, host: str) -> OperationRequest:
-        """The operation, and what it may reach."""
-        step_loop = self._step_loop
-        # The activity knows its session, so history need not hold the id again for every call.
-        known = {
+    def _base_request(self, command: Operate | Preview, host: str, permissions: Permissions) -> OperationRequest:
+        """The part of a request that running and previewing share: the operation, and what it may reach."""
+        details = {
+            # The activity knows its session, so history need not hold the id again for every call.
             "session": "",
-            "root": step_loop.state.tree.root,
-            "confined": None if step_loop.has_shell(command) else True,
+            "root": self._step_loop.state.tree.root,
+            "confined": None if permissions.has_shell else True,
+            "files": self._files_read(command),
         }
-        call, files = step_loop.state.calls.open.get(command.call_id), None
-        if call and command.open_operation.operation.file:
-            files = step_loop.state.calls.files.for_change(command.open_operation.operation.file, call.turn)
-            tools = step_loop.state.configuration.tools if step_loop.state.configuration else ()
-            if all(tool.name != "Read" for tool in tools):
-                files = files.model_copy(update={"lacks_read": True})
         return OperationRequest(
-            assignment=assignment_of(command).model_copy(update=known | {"files": files}),
+            assignment=assignment_of(command).model_copy(update=details),
             host=host,
-            sandbox=step_loop.isolation(command),
-            strict=step_loop.has_strict_sandbox(command) or None,
-            may_leave=step_loop.may_leave_sandbox(command) or None,
+            sandbox=permissions.isolation,
+            strict=permissions.has_strict_sandbox or None,
+            may_leave=permissions.may_leave_sandbox or None,
         )
+
+    def _files_read(self, command: Operate | Preview) -> FilesRead | None:
+        """For an operation that changes a file: what the model had read when it made the call."""
+        state, file = self._step_loop.state, command.open_operation.operation.file
+        call = state.calls.open.get(command.call_id)
+        if not (call and file):
+            return None
+        files = state.calls.files.for_change(file, call.turn)
+        if state.configuration and any(tool.name == "Read" for tool in state.configuration.tools):
+            return files
+        return files.model_copy(update={"lacks_read": True})

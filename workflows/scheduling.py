@@ -18,15 +18,16 @@ _RETRY = RetryPolicy(
 
 
 def task_timeout(queue: str) -> timedelta:
-    """How long a workflow task that dies with its worker holds up the session.
+    """The timeout of a workflow task, which is how long a worker's death can hold up the session.
 
-    A worker that many sessions share can be slow under load, and each timeout then adds a replay to that load.
+    It is longer on a shared queue. A worker of many sessions can be slow under load, and each timeout then adds a
+    replay to that load.
     """
     return timedelta(seconds=4 if queue.startswith(OWN_QUEUE) else 10)
 
 
 async def run_activity(name: str, argument: object, result_type: Any, summary: str, **options: Any) -> Any:
-    """Run an activity until a worker sees it through. `Equip` adds the worker's heartbeat timeout."""
+    """Run an activity, retrying until a worker completes it. `SessionInterceptor` adds the heartbeat timeout."""
     await halt_if_reset()
     options.setdefault("retry_policy", _RETRY)
     try:

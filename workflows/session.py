@@ -1,6 +1,14 @@
-"""The Session workflow: a shell that gives the stepper Temporal's messages, markers, timers and activities.
+"""The Session workflow: a shell that connects the step loop to Temporal's messages, markers, timers and activities.
 
-Replay reruns the coordinator and the translators, but keeps the recorded step in place of their output. So nothing here
+A session lives through many runs of this workflow. Each run does four things:
+
+1. It loads its run start, either from the run before it or from the store.
+2. It takes steps, and starts the commands that they call for, until the session closes, is forked or moves to another
+   queue, or the history grows too long.
+3. It seals its items into the store, since Temporal deletes closed runs after their retention.
+4. It continues as new, unless the session has closed and nothing more has arrived.
+
+Replay reruns the coordinator and the translators, but uses the recorded step in place of their output. So nothing here
 may depend on that output before it has come back from `Record`. `session/step_loop.py` has the theory.
 """
 
@@ -56,8 +64,8 @@ with workflow.unsafe.imports_passed_through():
     from .scheduling import cause_of, run_activity, run_local, task_timeout
     from .updates import Updates
 
-# Temporal terminates a run at 51,200 events or 50 MB, and refuses signals after 10,000. At the first limit a run
-# waits for its request in flight; at these it does not.
+# Temporal terminates a run at 51,200 events or 50 MB, and refuses signals after 10,000. Past _ROLLOVER_BYTES, a run
+# rolls over as soon as no request is in flight. Past either of the next two, it rolls over at once.
 _ROLLOVER_BYTES = 4 * 2**20
 _MOST_EVENTS = 8000
 _MOST_BYTES = 24 * 2**20
@@ -68,7 +76,7 @@ _EVENTS_PER_ATTACH = 4
 class Session:
     def __init__(self) -> None:
         self.step_loop = StepLoop(Registry())
-        """The worker gives it its own registry."""
+        """`SessionInterceptor` replaces the empty registry with the worker's."""
         self._pending_inputs = self.step_loop.pending_inputs
         self._tree = Tree(self.step_loop)
         self._updates = Updates(self.step_loop)
@@ -85,7 +93,7 @@ class Session:
     def _state(self) -> State:
         return self.step_loop.state
 
-    # A handler with a name would fail every workflow task after a signal with the wrong number of arguments.
+    # The handler is dynamic, since a named one fails every workflow task after a signal with the wrong arguments.
     @workflow.signal(dynamic=True)
     def signal(self, name: str, arguments: Sequence[RawValue]) -> None:
         if name == SIGNAL:
@@ -160,28 +168,39 @@ class Session:
             resumption: Resumption = await run_activity(Activity.OPEN, opening, Resumption, "open the session")
             self._load(resumption.run_start)
             registration = resumption
-            if memo := display.memo(self.status()) | ({STORE_MEMO: resumption.store} if resumption.store else {}):
+            memo = display.memo(self.status())
+            if resumption.store:
+                memo[STORE_MEMO] = resumption.store
+            if memo:
                 workflow.upsert_memo(memo)
-        self._queue, self.step_loop.workflow_version = registration.task_queue, registration.limits.workflow_version
+        self._queue = registration.task_queue
+        self.step_loop.workflow_version = registration.limits.workflow_version
         return registration.limits
 
     def _load(self, run_start: RunStart) -> None:
-        self.step_loop.state, self.step_loop.opening = run_start.state.draft(), run_start.opening
-        self._segment, self._digest = run_start.segment, workflow.info().run_id
+        self.step_loop.session = workflow.info().workflow_id
+        self.step_loop.state = run_start.state.draft()
+        self.step_loop.opening = run_start.opening
+        self._segment = run_start.segment
+        self._digest = workflow.info().run_id
         self._pending_inputs.put_first(run_start.pending)
-        self.step_loop.session, self._loaded = workflow.info().workflow_id, True
+        self._loaded = True
         self._updates.begin()
 
     def _belongs_here(self) -> bool:
-        """Signal-with-start resumes a closed session on the sender's queue, whose workers may have other keys."""
+        """Whether this run is on the session's own queue, or has been told to move the session to the run's queue.
+
+        Signal-with-start resumes a closed session on the sender's queue, whose workers may have other keys. Such a run
+        does no work, and continues as new on the right queue.
+        """
         controls = (
             one.parsed.payload for one in self._pending_inputs.unread if isinstance(one.parsed, inbox.ControlInput)
         )
         return self._state.task_queue in (None, self._queue) or inbox.Move(task_queue=self._queue) in controls
 
     async def _work(self, limits: Limits) -> None:
-        step_loop, self._hosts = self.step_loop, Hosts(limits.host_timeout)
-        tree = self._tree
+        step_loop, tree = self.step_loop, self._tree
+        self._hosts = Hosts(limits.host_timeout)
         runner = Runner(step_loop, self._hosts, tree)
         has_worked = False
         while True:
@@ -206,22 +225,27 @@ class Session:
         workflow.set_current_details(display.details(self.status()))
 
     def _must_end(self) -> bool:
+        if self._state.closed or self._forked:
+            return True
         # Temporal may never schedule a child whose parent's run ends before it has recorded the start.
         is_spawning = any(isinstance(command, Spawn) for command in self.step_loop.under_way.values())
-        return bool(self._state.closed or self._forked or (self._state.task_queue != self._queue and not is_spawning))
+        return self._state.task_queue != self._queue and not is_spawning
 
     async def _step(self) -> Step:
-        (inputs, prefetch), prefetched = self.step_loop.next_inputs(self._segment, self._updates.awaited), Prefetched()
+        inputs, prefetch = self.step_loop.next_inputs(self._segment, self._updates.awaited)
+        prefetched = Prefetched()
         if prefetch:
             prefetched = await run_local(Activity.PREFETCH, prefetch, Prefetched, "look up inputs")
-        # One draw a step, however many operations there are: a replay under other translators draws the same.
+        # Draw one random value for each step, however many ids it needs, so that a replay with other tools draws the
+        # same.
         base, count = workflow.uuid4(), itertools.count()
         with workflow.unsafe.imports_passed_through():
             step, is_recorded = self.step_loop.decide(
                 inputs, prefetched, workflow.time(), self._queue, lambda: uuid.uuid5(base, str(next(count))).hex
             )
         self._steps += 1
-        # Where rules 1 recorded nothing, only a patch marker can tell their history from a step that is taken now.
+        # Version 1 recorded no empty step. Only a patch marker can tell its history from an empty step that is taken
+        # now.
         if is_recorded or workflow.patched(f"record step {self._steps}"):
             step = await self._record(step)
         else:
@@ -245,7 +269,10 @@ class Session:
         return recorded
 
     def _set_timer(self) -> None:
-        """A timer that is too early is left to fire, which costs less history than a new one for every turn."""
+        """Set a timer for the next step.
+
+        One that is too early is kept, as a new one for each turn costs more history.
+        """
         due = self.step_loop.due
         is_too_late = self._timer and due and due < self._timer[0]
         if self._timer and (self._timer_fired() or not self._state.busy or is_too_late):
@@ -284,7 +311,7 @@ class Session:
 
 
 async def _unless_reset(life: asyncio.Task[None], child_arguments: Any) -> None:
-    """Wait for the run's work to end. After a reset, hand over at once, with nothing but a child's brief."""
+    """Wait for the run's work to end. After a reset, continue as new at once, with only a child's arguments."""
     reset = asyncio.create_task(until_reset())
     waiting = asyncio.shield(life)
     reset.add_done_callback(lambda _: waiting.cancel())
@@ -314,7 +341,7 @@ def _should_roll_over(limits: Limits, step_loop: StepLoop, head_is_old: bool) ->
     # The next run can attach to operations and children, but would have to send a request again.
     if not all(isinstance(command, Operate | MonitorChild) for command in step_loop.under_way.values()):
         return events > _MOST_EVENTS or size > _MOST_BYTES
-    # The next run starts every watch anew, so a run that they alone fill would gain nothing by ending.
+    # The next run attaches to each of these again, so their events do not count: a rollover would not get rid of them.
     events -= _EVENTS_PER_ATTACH * len(step_loop.under_way)
     is_long = events > limits.rollover_events or size > _ROLLOVER_BYTES or info.is_continue_as_new_suggested()
     return is_long or head_is_old

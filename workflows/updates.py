@@ -1,13 +1,15 @@
 """The Updates, each of which waits for an input's answer.
 
-`ask` also delivers the input. It becomes mail as a signal does, so from its acceptance on it does not depend on the
-Update. `answer` takes an input's id, and is how Dawam's own client waits.
+`ask` also delivers the input. It becomes a pending input just as a signal does, so once the Update is accepted, the
+input is handled whatever becomes of the Update. `answer` takes the id of an input that was sent before, and is how
+Dawam's own client waits.
 
-No run waits for its Updates. Temporal fails those that are open when a run ends, and keeps no outcome for them, so the
-sender can send one again under the same Update id.
+An answer can take days, and a run must be free to roll over meanwhile. So no run waits for its Updates. Temporal fails
+those that are open when a run ends, and keeps no outcome for them, so the sender can send one again under the same
+Update id. The input's own id keeps it from taking effect twice.
 
-Replay must complete Updates at the same points. So they are settled only from what was recorded: the state, the mail
-that steps have taken, and the results of screening.
+Replay must complete each Update at the same point in history. So Updates are settled only from what was recorded: the
+state, the pending inputs, and the results of prefetches.
 """
 
 import asyncio
@@ -28,8 +30,8 @@ with workflow.unsafe.imports_passed_through():
 
     from .payloads import Update, signal_text
 
-# Temporal lets a workflow have ten Updates in flight, and never tells it that a sender has left. So beyond this many,
-# the oldest `answer` returns `pending`, and its sender, if there still is one, follows the log.
+# Temporal allows a workflow ten Updates in flight, and never tells it that a sender has left. So beyond this many
+# waiters, the oldest `answer` returns `pending`. Its sender, if it is still there, then follows the log.
 _MOST_WAITERS = 5
 # The results of one workflow task travel in one message, which Temporal limits to 4 MB.
 _BYTES_PER_TASK = 2**20
@@ -73,18 +75,17 @@ class Updates:
     async def handle(self, name: str, arguments: Sequence[RawValue]) -> Answer | dict[str, str]:
         text = _text(arguments)
         if name == Update.ANSWER:
-            # As a plain value, a long answer goes to the store and not into history once more.
+            # Return a dict, which the codec may store by reference. A long `Answer` would go into history once more.
             return dict(await self._wait(name, _input_id(text)))
         self._step_loop.pending_inputs.add(text)
         incoming = self._step_loop.pending_inputs.unread[-1].parsed
-        answer = await self._wait(
-            name, incoming.id or "", isinstance(incoming, inbox.ExternalInput) and bool(incoming.interim)
-        )
+        takes_interim = isinstance(incoming, inbox.ExternalInput) and bool(incoming.interim)
+        answer = await self._wait(name, incoming.id or "", takes_interim)
         await self._find_room(len(answer.to_json()))
         return answer
 
     def begin(self) -> None:
-        """The run has its state."""
+        """Call this once the run has loaded its state. Until then, every input counts as pending."""
         self._has_state = True
         self.settle({})
 
@@ -92,9 +93,8 @@ class Updates:
         """Complete the Updates whose inputs are settled. `recalled` has answers that only the store remembers."""
         for waiter in list(self._waiters):
             interim = interim_answer(self._step_loop.state, waiter.input_id) if waiter.takes_interim else None
-            if (
-                answer := interim or recalled.get(waiter.input_id) or self._answer_so_far(waiter.input_id)
-            ).state != "pending":
+            answer = interim or recalled.get(waiter.input_id) or self._answer_so_far(waiter.input_id)
+            if answer.state != "pending":
                 self._release(waiter, answer)
 
     async def _wait(self, update: str, input_id: str, takes_interim: bool = False) -> Answer:
@@ -111,7 +111,9 @@ class Updates:
         waiter.answer.set_result(answer)
 
     def _answer_so_far(self, input_id: str) -> Answer:
-        return self._step_loop.pending_inputs.answer(self._step_loop.state, input_id) if self._has_state else PENDING
+        if not self._has_state:
+            return PENDING
+        return self._step_loop.pending_inputs.answer(self._step_loop.state, input_id)
 
     async def _find_room(self, size: int) -> None:
         """Wait for another workflow task, if this one may be too full for a result of this size."""
@@ -127,7 +129,7 @@ def _text(arguments: Sequence[RawValue]) -> str:
 
 
 def _input_id(text: str) -> str:
-    """The id in an argument's JSON, or else one that no input has."""
+    """The input id in an argument's JSON. If there is none, the empty id, which no input has."""
     with suppress(ValueError, RecursionError):
         if isinstance(given := json.loads(text), str):
             return given

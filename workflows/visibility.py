@@ -2,7 +2,7 @@
 
 A memo needs no registration. An attribute does, and a command that names one which is not registered fails its
 workflow task. So such a command is only made in the task in which a local activity has allowed it. If that task fails,
-the answer is lost with it, and the next attempt asks again: see `activities/log/probe.py`.
+the answer is lost with it, and the next attempt asks again: see `activities/search_attributes.py`.
 """
 
 import hashlib
@@ -25,7 +25,7 @@ STATE = SearchAttributeKey.for_keyword("DawamState")
 HELD = SearchAttributeKey.for_bool("DawamHeld")
 PARENT = SearchAttributeKey.for_keyword("DawamParent")
 TYPES = {LABELS.name: "KeywordList", STATE.name: "Keyword", HELD.name: "Bool", PARENT.name: "Keyword"}
-"""As the `temporal` command names them."""
+"""The type of each attribute, as the `temporal` command names it."""
 
 _PATCHES = SearchAttributeKey.for_keyword_list("TemporalChangeVersion")
 _TERM_BYTES = 120
@@ -58,13 +58,13 @@ def publish(state: State, *, with_attributes: bool) -> None:
 
 
 async def for_next_run(*, is_closed: bool) -> TypedSearchAttributes | None:
-    """The attributes with which a next run starts. None stands for all of this one's."""
+    """The search attributes to start the next run with. None means that it keeps all of this run's."""
     present = workflow.info().typed_search_attributes
     if not present.get(STATE):
         return None
-    # A session that has closed seldom has a next run, so it does not ask.
+    # A closed session seldom has a next run, so skip the check and drop the attributes.
     if not is_closed and await run_local(Activity.PROBE, None, bool, "check the search attributes"):
         return None
     others: list[SearchAttributePair[Any]] = [one for one in present if one.key.name not in (*TYPES, _PATCHES.name)]
-    # One of Temporal's own is always named, since the SDK takes an empty list for None.
+    # Always name one of Temporal's own attributes, since the SDK treats an empty list as None.
     return TypedSearchAttributes([*others, SearchAttributePair(_PATCHES, present.get(_PATCHES) or [])])

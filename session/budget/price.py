@@ -1,4 +1,4 @@
-"""The prices that a host gives for its own models."""
+"""The price of a model, and reading the prices that a worker is configured with."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 
 
 class Price(Record):
-    """US dollars for a million tokens. Cached tokens cost what other input does, unless they have a price."""
+    """US dollars for a million tokens. Cached tokens cost the same as other input, unless they have their own price."""
 
     input: _Dollars
     output: _Dollars
@@ -31,13 +31,13 @@ class Price(Record):
 
 
 def cached_tokens(usage: Usage) -> tuple[int, int]:
-    """Those read and those written. A gateway can report more of them than there was input."""
+    """The tokens read from the cache, and those written to it. They are capped, as a gateway can report too many."""
     read = min(usage.cache_read_tokens or 0, usage.input_tokens)
     return read, min(usage.cache_write_tokens or 0, usage.input_tokens - read)
 
 
 def read_prices(given: object) -> dict[str, Price]:
-    """From a mapping by `PROVIDER:NAME`, or its JSON. Raises ValueError."""
+    """Read prices from a mapping by `PROVIDER:NAME`, or from its JSON. Raises ValueError."""
     advice = 'Write {"PROVIDER:NAME": {"input": 0.2, "output": 0.6}}, in US dollars for a million tokens'
     try:
         prices = TypeAdapter(dict[str, Price]).validate_python(json.loads(given) if isinstance(given, str) else given)

@@ -5,7 +5,7 @@ from dawam.session.record import Record
 
 
 class Estimate(Record):
-    """What requests cost whose usage is not known: they are still to be made, or were cut off."""
+    """The estimated cost of requests whose usage is not known, because they are still to be made or were cut off."""
 
     tokens: int = 0
     cost: float = 0
@@ -18,16 +18,19 @@ class Estimate(Record):
         return Estimate(tokens=self.tokens * count, cost=self.cost * count)
 
     def or_more(self, other: "Estimate | None") -> "Estimate":
+        """The larger of the two estimates, in tokens and in cost separately."""
         return Estimate(tokens=max(self.tokens, other.tokens), cost=max(self.cost, other.cost)) if other else self
 
 
 class Spent(Record):
+    """The tokens and cost of a session and its descendants."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     estimated_tokens: int = 0
-    """Of requests for which the provider reported no usage, as it does not for one that is cut off."""
+    """The tokens of requests for which the provider reported no usage, such as those that were cut off."""
     known_cost: float = 0
     unpriced_turns: int = 0
 
@@ -49,10 +52,10 @@ class Spent(Record):
         return self.moved(Spent(), Spent(estimated_tokens=estimate.tokens, known_cost=estimate.cost))
 
     def moved(self, before: "Spent", after: "Spent") -> "Spent":
-        """This sum, once a part of it has gone from one figure to another."""
+        """This total, after one part of it has changed from `before` to `after`."""
         return Spent(**{name: total - getattr(before, name) + getattr(after, name) for name, total in self})
 
     @property
     def tokens(self) -> int:
-        """Those that count toward `max_tokens`."""
+        """The tokens that count toward `max_tokens`."""
         return self.input_tokens + self.output_tokens + self.estimated_tokens

@@ -11,11 +11,11 @@ from .spent import Estimate, Spent
 
 
 class RequestSizes(Record):
-    """What the requests of a session's descendants have shown. Agents that start together tend to work alike."""
+    """The sizes of descendants' past requests. Subagents that start together tend to make similar ones."""
 
     largest: Estimate = Estimate()
     ended: dict[int, int] = {}
-    """How many have ended, by the number of their turn."""
+    """How many requests have ended, by the number of their turn."""
 
     def after(self, before: Bulletin, now: Bulletin) -> "RequestSizes":
         names = (before.requests or {}).keys() - (now.requests or {}).keys()
@@ -38,7 +38,7 @@ class BudgetState(StatePart):
     last_request: Estimate | None = None
     """What the latest request to the present model cost."""
     request_sizes: RequestSizes = RequestSizes()
-    """Those of descendants, since the last response that found no call open."""
+    """They are counted from the last response that found no call open."""
     reserved: tuple[str, ...] = ()
     """The requests of this session and its descendants that the tree's budget has room for."""
 

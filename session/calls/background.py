@@ -1,9 +1,10 @@
-"""Commands that go on after their call has had its result, such as a server.
+"""Commands that keep running after their call has had its result, such as a server.
 
-1. No answer waits for one, it causes no reminder, and a session that has nothing else is idle.
-2. Its end is told to the model: at once if its input is still being worked on, and otherwise with the next turn.
-3. `Cancel` ends it, and so does the session's closing. An interrupt does not.
-4. A fork in place keeps those that began before its point, since the model still knows of them. It ends the rest.
+1. No answer waits for such a command, and it causes no reminder. A session that has nothing else to do is idle.
+2. The model is told when it ends: at once if its input is still being worked on, and otherwise with the next turn.
+3. The `Cancel` tool ends it, and so does closing the session. An interrupt does not.
+4. A fork in place keeps the commands that began before the fork point, since the model still knows of them. It ends the
+   others.
 """
 
 from collections.abc import Iterable
@@ -24,7 +25,7 @@ def cancel(draft: Draft, call_id: str) -> None:
 
 
 def cancel_all(draft: Draft, *, after: int = 0) -> None:
-    """Cancel those that went into the background after a seq."""
+    """Cancel the commands that went into the background after the seq `after`."""
     for call_id, call in draft.state.calls.background.items():
         if call.operations[0].since > after:
             cancel(draft, call_id)
@@ -41,7 +42,7 @@ def end_missing(draft: Draft, call_ids: Iterable[str], why: str) -> None:
 
 
 def missing_subject(state: State, work: Iterable[Work]) -> str | None:
-    """The error for work that is about a command that does not run."""
+    """The error to give the model if this work reads or types into a command that is not running."""
     running = state.calls.running_commands
     for part in work:
         if part.about is not None and part.about not in running:

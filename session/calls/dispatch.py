@@ -1,19 +1,25 @@
-"""Getting one operation to its host and seeing it end: a state machine without I/O.
+"""Sending one operation to its host and awaiting its end: a state machine without I/O.
 
-Whether an operation has started is known only to the disk that holds its claim, so only that host may be asked. Each
-try is an activity that starts the operation if it never has, and watches it. Tries can therefore be repeated freely,
-and the questions are where to send the next and when to give up.
+Only the host that holds an operation's claim on disk knows whether the operation has started, so only that host may be
+asked. Each try is an activity that starts the operation if it never has, and otherwise attaches to it. Tries can
+therefore be repeated freely. What is left to decide is where to send the next try, and when to give up.
 
-1. The first try goes to the session's own queue, where the server can hand it straight back to this worker, which is
-   most often the host. A worker that is not says so and touches nothing. Every later try goes to the host's own queue.
-2. If no worker takes a try, all workers may be down, the host's among them. So the host is judged only once some worker
-   answers. If that is another host's, the first gets one short last call, and is then given up.
-3. A cancel waits for nobody: it gets two short calls.
-4. A worker that dies or hands over causes another try. Once workers have died under MAX_TRIES tries, the operation may
-   be what kills them. Later tries then only fetch its outcome, even if it is `retry_safe`.
-5. An operation manager that keeps raising is given up after MAX_ERRORS tries.
+Temporal's own retries cannot decide that. They keep to one queue, and cannot tell a host that is gone from an outage of
+all workers. Giving up too early loses the outcome of a command that is still running, and never giving up leaves the
+session waiting for a machine that will not return.
 
-Replay runs this again. A change to the kinds or the order of its moves needs new rules: see docs/versions.md.
+1. The first try goes to the session's own queue, unless the host is known to be remote. The server can hand it straight
+   back to this worker, which is usually on the host. A worker on another host says so and touches nothing. Every later
+   try goes to the host's own queue.
+2. If no worker takes a try, all workers may be down. So the host is not given up until some worker answers on the
+   shared queue. If that worker is on another host, the original host gets one last short try.
+3. A cancel does not wait for a host. It gets two short tries on the host's queue.
+4. A worker that dies or hands over causes another try. Once MAX_TRIES workers have died, the operation may be what
+   kills them. Later tries then only fetch its outcome, even if it is `retry_safe`.
+5. An operation manager that keeps raising errors is given up after MAX_ERRORS tries.
+
+`workflows/hosts.py` carries out the actions, and replay runs both again. A change to the kinds or the order of the
+actions needs a new workflow version: see docs/versions.md.
 """
 
 from dataclasses import dataclass
@@ -25,6 +31,7 @@ from .operations import Outcome
 MAX_TRIES = 3
 MAX_ERRORS = 5
 SHORT_WAIT = 5.0
+"""The seconds that a short try waits for a worker."""
 
 _DIED = (
     f"Outcome unknown: the worker died each of the {MAX_TRIES} times that this was tried, so it may be the cause. It "
@@ -34,13 +41,15 @@ _DIED = (
 
 @dataclass(frozen=True)
 class Try:
+    """Run the Operate activity once."""
+
     direct: bool
-    """Whether it goes to the host's own queue."""
+    """Whether the try goes to the host's own queue."""
     timeout: float
-    """Seconds to wait for a worker to take it."""
+    """The seconds to wait for a worker to take the try."""
     may_restart: bool = True
     delay: float = 0
-    """Seconds to wait before it."""
+    """The seconds to wait before the try."""
 
 
 @dataclass(frozen=True)
@@ -49,19 +58,24 @@ class Locate:
 
 
 Action = Try | Locate | Outcome | HostAway
+"""What to do next. An `Outcome` or a `HostAway` ends the dispatch."""
 
 
 class Dispatch:
-    """`first` gives the first move, and each other method tells how the last one went and gives the next."""
+    """`first` returns the first action. Each other method reports how the last action went, and returns the next."""
 
     def __init__(self, host: str, host_timeout: float, *, cancel: bool, fresh: bool, remote: bool, moves: int) -> None:
-        """`fresh` says that no earlier run can have sent the operation, and `remote` that the host is not this one."""
+        """`fresh` means that no earlier run can have sent the operation. `remote` means that its host is elsewhere.
+
+        `moves` counts the hosts that were given up for this operation before. Each counts as a worker that died.
+        """
         self._host = host
         self._host_timeout = host_timeout
         self._cancel = cancel
         self._may_have_started = not fresh
         self._direct = remote
         self._successor: str | None = None
+        """The host to report in `HostAway`. It is set only while the last try is under way."""
         self._deaths = moves
         self._errors = 0
 
@@ -106,7 +120,8 @@ class Dispatch:
         return self._try(delay=self._errors)
 
     def _was_taken(self) -> None:
-        self._may_have_started, self._successor = True, None
+        self._may_have_started = True
+        self._successor = None
 
     def _try(self, *, direct: bool = True, delay: float = 0) -> Try:
         self._direct = direct

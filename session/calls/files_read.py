@@ -1,7 +1,8 @@
-"""What the model knows of the files that it has read or written, so that it replaces none that it has not seen.
+"""What the model knows of the files that it has read or written, so that it cannot overwrite unseen content.
 
-1. A read tells the model the lines that it shows, from the turn that carries its result. Reads of one content add up.
-2. A `Write` tells it the whole file, at once.
+1. After a `Read`, the model knows the lines that were shown, from the turn that carries the result. Several reads of
+   the same content add up.
+2. After a `Write`, the model knows the whole file at once.
 3. An `Edit` keeps a file known only if the model knew all of it just before. Otherwise none of it counts as seen.
 4. A change is judged by what the model knew in the turn in which it made the call, however late the call runs.
 
@@ -14,7 +15,7 @@ from typing import Literal, Self
 from dawam.session.record import Record
 
 Lines = tuple[tuple[int, int], ...]
-"""Ranges of line numbers in order, each with its first and its last."""
+"""Ranges of line numbers, in order. Each has its first and its last line."""
 
 ALL_LINES: Lines = ((1, 2**31),)
 NO_FILE = "0" * 40
@@ -25,7 +26,7 @@ _LATEST_FILES = 3
 
 
 class FileUse(Record):
-    """What one call of a file tool saw of a file, or made of it."""
+    """What one call of a file tool read from a file, or wrote to it."""
 
     path: str
     """The real path on the host."""
@@ -33,9 +34,9 @@ class FileUse(Record):
     """The git blob id of the content after the call."""
     changed: Literal[True] | None = None
     before: str | None = None
-    """For a change: the digest that it had, unless it is new."""
+    """For a change: the digest that the file had, unless the file is new."""
     replaced: str | None = None
-    """For a `Write` over a file: the text that it had, unless that is long."""
+    """For a `Write` over a file: the text that the file had, unless that is long."""
     link: str | None = None
     """The file's name in the call, if that is not its real name."""
     unseen: Lines | None = None
@@ -45,6 +46,8 @@ class FileUse(Record):
 
 
 class KnownFile(Record):
+    """What the model knows of one file."""
+
     digest: str
     first_turn: int
     """The first turn in which the model knew anything of this file."""
@@ -56,18 +59,23 @@ class KnownFile(Record):
 
 
 class FilesRead(Record):
+    """The files that the model has most recently read or written."""
+
     since: float | None = None
     """When the session began."""
     files: dict[str, KnownFile] = {}
     """By path, the least recently used first."""
     lacks_read: Literal[True] | None = None
-    """Only for the host: the model has no `Read` tool."""
+    """The model has no `Read` tool. This is set only in a request to the host."""
 
     def opened(self, at: float) -> Self:
         return self if self.since else self.model_copy(update={"since": at})
 
     def after(self, use: FileUse, *, made_in: int, shown_in: int, is_cut: bool) -> Self:
-        """The call was made in one turn, and its result is first shown in another, in part if `is_cut`."""
+        """Add a call that was made in turn `made_in`.
+
+        Its result is first shown in turn `shown_in`, in part if `is_cut`.
+        """
         earlier = self.files.get(use.path)
         if use.digest == NO_FILE and not earlier:
             return self
@@ -83,9 +91,9 @@ class FilesRead(Record):
         return self.model_copy(update={"files": dict([*others, (use.path, known)][-_MOST_FILES:])})
 
     def for_change(self, name: str, turn: int) -> Self:
-        """What the host needs for a change that was asked for in this turn, to a file of this name.
+        """What the model knew in this turn, for the host to judge a change to a file of this name.
 
-        Only the host can tell where a link leads, so the latest few files go along whatever their names are.
+        Only the host can tell where a link leads, so the latest few files are included whatever their names are.
         """
         latest = list(self.files)[-_LATEST_FILES:]
         files = {
@@ -117,7 +125,7 @@ def _in_both(these: Lines, those: Lines) -> Lines:
 
 
 def few_ranges(unseen: Lines) -> Lines | None:
-    """Joins the last ranges if there are many, so that a record stays small."""
+    """Join the last ranges if there are many, so that a record stays small."""
     if len(unseen) > _MOST_RANGES:
         return (*unseen[: _MOST_RANGES - 1], (unseen[_MOST_RANGES - 1][0], unseen[-1][1]))
     return unseen or None

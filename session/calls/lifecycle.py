@@ -1,4 +1,12 @@
-"""The life of a tool call: translation, approval, waiting, its operations' outcomes, and its one result."""
+"""The life of a tool call: translation, approval, waiting, the outcomes of its operations, and its one result.
+
+A call is translated into operations in the step that records the model's response. The operations start at once, unless
+the call is held for approval. When the last has ended, their outcomes are formatted as the call's result. Every call
+gets exactly one result, even if it was invalid, denied or cancelled, since providers refuse a call without one.
+
+A result may have to wait. The model acts on whatever it sees under the overrides of that turn, so the result of a call
+made under other overrides stays in the state until those are in effect again: see `inputs/queue.py`.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -34,6 +42,8 @@ _CANCELLED_WAIT = Outcome(state="cancelled", error="Cancelled while it waited. N
 
 @dataclass(frozen=True)
 class Amendment:
+    """The arguments that an approver has given a held call, and the work that they translate into."""
+
     arguments: str
     work: Sequence[Work]
 
@@ -54,38 +64,26 @@ class Calls:
             for number, call in enumerate(response.calls or (), self._state.calls.made + 1)
         ]
         self._draft.add(response.model_copy(update={"calls": tuple(calls)}))
-        state = self._state
-        assert state.configuration
-        shown = state.configuration.tools if state.turns.shown_tools is None else state.turns.shown_tools
-        rules, workspace = state.settings.rules_on_calls(state.overrides), state.configuration.workspace
+        rules = self._state.settings.rules_on_calls(self._state.overrides)
         for call in calls:
-            plan = _NOT_RUN[response.stop] if response.stop else self._tools.translate(call, shown, rules, workspace)
-            if isinstance(plan, Plan):
-                plan = background.missing_subject(state, plan.work) or plan
+            plan = _NOT_RUN[response.stop] if response.stop else self._translate(call, rules)
             if isinstance(plan, str):
-                self._draft.add(log.Translated(call_id=call.id, tool=call.name, error=clean(plan)))
-                self._finish(call.id, Result(text=plan, is_error=True), [_NOT_STARTED])
-                self.notice_deploy()
-            elif self._is_held_by_tool(call):
-                self._plan(call.id, plan.work, held=True)
+                self._refuse(call, plan)
             else:
-                always = self._always(state.calls.open[call.id], plan.work, workspace) if plan.needs_approval else None
-                self._plan(call.id, plan.work, held=plan.needs_approval, always=always)
-                if plan.needs_approval:
-                    self.notice_deploy()  # The rule may be a new one of the worker's, which the session is to keep.
+                self._accept(call, plan)
         # A cancel may name another call of the same response, which must have begun to wait by then.
         for call in sorted(calls, key=lambda call: self._is_cancel(call.id)):
             self._run_own_operations(call.id)
 
     def notice_deploy(self) -> None:
-        """Have the session take up the worker's tools and default prompt, if it has others."""
+        """Record a deploy if the worker's tools or default prompt differ from the session's."""
         state = self._state
         is_resolved = state.settings.requested is None and not state.has_old_deploy
         if is_resolved and state.configuration and state.configuration.deploy != self._tools.deploy:
             self._draft.add(log.Deployed())
 
     def amend(self, approval: inbox.Approve) -> Amendment | str | None:
-        """What an approver's changes make of a held call, or why it cannot have them."""
+        """Translate a held call with its approver's changes. Return why that fails, or None if nothing is changed."""
         if not approval.changes_arguments:
             return None
         call, configuration = self._state.calls.open[approval.call_id], self._state.configuration
@@ -94,7 +92,7 @@ class Calls:
             return "this call's arguments were not kept, so they cannot be changed. Deny it, and say what to change"
         kept = {} if approval.replace else parse_arguments(call.arguments)
         arguments = json.dumps(kept | (approval.arguments or {}), ensure_ascii=False)
-        # The call may be of an input with other overrides, whose tools are not those in effect.
+        # The call may belong to an input with other overrides, whose tools are not those in effect now.
         known = (*self._tools.definitions, *configuration.tools)
         changed = ToolCall(name=call.tool, arguments=arguments)
         plan = self._tools.translate(
@@ -103,6 +101,7 @@ class Calls:
         return f"the call is still held. {clean(plan)}" if isinstance(plan, str) else Amendment(arguments, plan.work)
 
     def why_not_outside(self, approval: inbox.Approve, amendment: Amendment | None) -> str | None:
+        """Refuse an approval with `sandboxed_only` if the call would run outside the sandbox."""
         call = self._state.calls.open[approval.call_id]
         work = amendment.work if amendment else [open_operation.operation for open_operation in call.operations]
         if approval.sandboxed_only and self._leaves_sandbox(call, work):
@@ -125,19 +124,22 @@ class Calls:
         self._run_own_operations(call_id)
 
     def why_not_always(self, approval: inbox.Approve) -> str | None:
+        """Why an approval with `always` must be refused, if it must."""
         call = self._state.calls.open.get(approval.call_id)
         if "/" in approval.call_id or self._state.settings.bounds:
             why = "a subagent cannot be given a right that it did not inherit"
         elif call is None or not call.held:
-            return None  # Any approval of it is refused.
+            return None  # It is refused anyway, as any approval of this call would be.
         elif approval.changes_arguments:
             why = "it cannot go with changed arguments"
-        elif not call.always or self._policy(call, {"allow": list(self.allow_after(approval) or ())}) != "allow":
-            why = "the host or the tool holds this call, or no rule of the session's could safely allow it"
-        elif len(self.allow_after(approval) or ()) > MOST_ALLOWED:
-            why = f"the session's allow is full, at {MOST_ALLOWED} rules"
         else:
-            return None
+            allow = list(self.allow_after(approval) or ())
+            if not call.always or self._policy(call, {"allow": allow}) != "allow":
+                why = "the worker or the tool holds this call, or no rule of the session's could safely allow it"
+            elif len(allow) > MOST_ALLOWED:
+                why = f"the session's allow is full, at {MOST_ALLOWED} rules"
+            else:
+                return None
         return f"always: {why}. The call is still held: approve it once, or deny it"
 
     def allow_after(self, approval: inbox.Approve) -> tuple[str, ...] | None:
@@ -149,11 +151,11 @@ class Calls:
         return tuple(dict.fromkeys([*(present or ()), *(state.calls.open[approval.call_id].always or ())]))
 
     def deny(self, call_id: str, reason: str | None) -> None:
-        self._withdraw(
-            call_id, f"Not run: approval was denied. {f'Reason: {reason}' if reason else 'No reason given.'}"
-        )
+        why = f"Reason: {reason}" if reason else "No reason given."
+        self._withdraw(call_id, f"Not run: approval was denied. {why}")
 
     def cancel(self, call_id: str, reason: str | None = None) -> None:
+        """End the call's held or waiting operations at once, and have its host or its child cancel the rest."""
         if call_id in self._state.calls.background:
             background.cancel(self._draft, call_id)
             return
@@ -169,14 +171,14 @@ class Calls:
             self._draft.add(log.Cancelling(call_id=call_id, reason=reason))
 
     def operated(self, call_id: str, operation_id: str, outcome: Outcome) -> None:
-        """A host has done its part of an operation."""
+        """Record what a host has returned for an operation."""
         if lasting := self._state.calls.background.get(call_id):
             background.end(self._draft, call_id, self._tools.format(lasting.tool, [outcome]))
             return
         call = self._state.calls.open.get(call_id)
         if call is None or operation_id not in [operation.id for operation in self._unfinished(call_id)]:
             return
-        # A result that has come already is better than any guess at an outcome that was lost.
+        # A `result` control that came early is better than waiting, and better than an outcome that was lost.
         if call.early and (outcome.wait or outcome.state == "lost"):
             self.end(call_id, operation_id, call.early)
         elif outcome.wait and call.cancelling:
@@ -186,7 +188,7 @@ class Calls:
                 log.Waiting(call_id=call_id, id=operation_id, wait=outcome.wait.model_copy(update={"on": "result"}))
             )
         elif outcome.runs_on and call.cancelling:
-            pass  # The order to cancel is still to go out, and brings the real outcome.
+            pass  # The request to cancel has yet to be sent, and will bring the real outcome.
         else:
             if outcome.runs_on:
                 self._draft.add(log.Backgrounded(call_id=call_id))
@@ -204,11 +206,13 @@ class Calls:
                     self.end(call_id, operation.id, _overdue(operation.wait))
 
     def end(self, call_id: str, operation_id: str, outcome: Outcome, host: str | None = None) -> None:
-        unfinished = [open_operation.id for open_operation in self._unfinished(call_id)]
+        """End an operation, and its call if it was the last. `host` is the session's new host, if that has changed."""
+        unfinished = [one.id for one in self._unfinished(call_id)]
         if operation_id not in unfinished:
             return
-        call, is_last = self._state.calls.open[call_id], len(unfinished) == 1
-        outcomes = [open_operation.outcome or outcome for open_operation in call.operations]
+        call = self._state.calls.open[call_id]
+        is_last = len(unfinished) == 1
+        outcomes = [one.outcome or outcome for one in call.operations]
         ends_now = is_last and self._may_be_seen(call)
         kept = None if ends_now else outcome
         self._draft.add(
@@ -216,16 +220,16 @@ class Calls:
         )
         was_withheld = is_last and not call.cancelling and all(one == WITHHELD for one in outcomes)
         if was_withheld and not call.approved and self._policy(call) == "ask":
-            # The withheld operations can never start, so the call is held with new ones.
-            work = [open_operation.operation for open_operation in call.operations]
+            # A withheld operation can never start, so hold the call for approval with new operations.
+            work = [one.operation for one in call.operations]
             self._plan(call_id, work, held=True, always=self._always(call, work, call.operations[0].workspace))
         elif ends_now:
             self._finish(call_id, self._tools.format(call.tool, outcomes), outcomes)
 
     def settle(self) -> None:
-        """Decide held calls that are now denied or allowed, and give the results kept from other inputs' turns."""
+        """Decide the held calls that the rules now deny or allow, and record the results that the model may now see."""
         for call_id, call in list(self._state.calls.open.items()):
-            # Settings that may yet be rejected must not cost anyone an approval. They do keep a call from starting.
+            # Settings that a worker may yet reject keep a call from starting, but must not deny it for good.
             if call.held and self._policy(call, accepted_only=True) == "deny":
                 self._withdraw(call_id, f"Not run: policy denies the use of {call.tool}.")
             elif call.held and self._is_now_allowed(call):
@@ -233,10 +237,17 @@ class Calls:
             elif call.ended and self._may_be_seen(call):
                 outcomes = [operation.outcome for operation in call.operations if operation.outcome]
                 was_withdrawn = call.operations[0].host is None
-                refusal = Result(text=outcomes[0].error or "", is_error=True)
-                self._finish(call_id, refusal if was_withdrawn else self._tools.format(call.tool, outcomes), outcomes)
+                if was_withdrawn:
+                    result = Result(text=outcomes[0].error or "", is_error=True)
+                else:
+                    result = self._tools.format(call.tool, outcomes)
+                self._finish(call_id, result, outcomes)
 
     def reassign(self, call_id: str, operation_id: str, away: HostAway) -> None:
+        """An operation's host stayed away.
+
+        Send the operation to the next host if that is safe, or else report it lost.
+        """
         if call_id in self._state.calls.background:
             background.end(self._draft, call_id, background.HOST_AWAY)
         for open_operation in self._unfinished(call_id):
@@ -251,18 +262,45 @@ class Calls:
                 )
 
     def describe_running(self) -> str:
-        lines = [
-            f"- {call_id} {call.tool}: {call.preview} "
-            f"({call.awaits or f'{(self._draft.now - call.started) / 60:.0f} minutes'})"
-            for call_id, call in self._state.calls.open.items()
-        ]
-        return "\n".join(["Heartbeat. These calls are still running:", *lines, "Reply without calls to go on waiting."])
+        """The text of a reminder."""
+        lines = ["Heartbeat. These calls are still running:"]
+        for call_id, call in self._state.calls.open.items():
+            minutes = (self._draft.now - call.started) / 60
+            status = call.awaits or f"{minutes:.0f} minutes"
+            lines.append(f"- {call_id} {call.tool}: {call.preview} ({status})")
+        return "\n".join([*lines, "Reply without calls to go on waiting."])
+
+    def _translate(self, call: ToolCall, rules: CallRules) -> Plan | str:
+        state = self._state
+        assert state.configuration
+        shown = state.configuration.tools if state.turns.shown_tools is None else state.turns.shown_tools
+        plan = self._tools.translate(call, shown, rules, state.configuration.workspace)
+        if isinstance(plan, Plan) and (error := background.missing_subject(state, plan.work)):
+            return error
+        return plan
+
+    def _refuse(self, call: ToolCall, error: str) -> None:
+        self._draft.add(log.Translated(call_id=call.id, tool=call.name, error=clean(error)))
+        self._finish(call.id, Result(text=error, is_error=True), [_NOT_STARTED])
+        self.notice_deploy()  # The call may have failed because the tool has changed.
+
+    def _accept(self, call: ToolCall, plan: Plan) -> None:
+        assert self._state.configuration
+        if self._is_held_by_tool(call):
+            self._plan(call.id, plan.work, held=True)
+        elif plan.needs_approval:
+            always = self._always(self._state.calls.open[call.id], plan.work, self._state.configuration.workspace)
+            self._plan(call.id, plan.work, held=True, always=always)
+            self.notice_deploy()  # The worker may have a new permission rule, which the session must then keep.
+        else:
+            self._plan(call.id, plan.work, held=False)
 
     def _plan(self, call_id: str, work: Sequence[Work], *, held: bool, **fields: object) -> None:
+        """Record a call's work as new operations. `fields` are further fields of the `call` item."""
         operations = tuple(Operation(**dict(part) | {"id": self._new_id()}) for part in work)
         call = self._state.calls.open[call_id]
         if held:
-            # A call that an approver has changed runs at once.
+            # A call that an approver has changed runs at once, so nobody would see its diff.
             wants_diff = "arguments" not in fields and len(work) == 1 and work[0].file is not None
             fields |= {"held": True, "wants_diff": wants_diff or None}
             fields["unsandboxed"] = self._leaves_sandbox(call, work) or None
@@ -278,32 +316,40 @@ class Calls:
         )
 
     def _is_held_by_tool(self, call: ToolCall) -> bool:
-        configuration, input_id = self._state.configuration, self._state.calls.open[call.id].input_id
+        configuration = self._state.configuration
         assert configuration
-        around = configuration.workspace, configuration.settings.context
-        return self._tools.holds(call, CallInfo(self._session, *around, call.id, input_id or ""))
+        info = CallInfo(
+            session=self._session,
+            workspace=configuration.workspace,
+            context=configuration.settings.context,
+            call_id=call.id,
+            input_id=self._state.calls.open[call.id].input_id or "",
+        )
+        return self._tools.holds(call, info)
 
     def _policy(self, call: OpenCall, supposing: CallRules | None = None, *, accepted_only: bool = False) -> Policy:
-        restrictions = self._state.settings.rules_on_calls(call.overrides, accepted_only=accepted_only) | (
-            supposing or {}
-        )
-        work = [open_operation.operation for open_operation in call.operations]
-        return self._tools.policy(call.tool, work, call.operations[0].workspace, restrictions)
+        """The present policy for a call, or what it would be with the rules in `supposing`."""
+        rules = self._state.settings.rules_on_calls(call.overrides, accepted_only=accepted_only)
+        work = [one.operation for one in call.operations]
+        return self._tools.policy(call.tool, work, call.operations[0].workspace, rules | (supposing or {}))
 
     def _always(self, call: OpenCall, work: Sequence[Work], workspace: str) -> tuple[str, ...] | None:
-        """A child's bounds, or overrides with an `allow` of their own, would keep a new rule from holding."""
+        """The rules to offer for approving this call with `always`."""
+        # A new rule would have no effect under a child's bounds, or under overrides with an `allow` of their own.
         if self._state.settings.bounds or "allow" in call.overrides:
             return None
-        return (
-            self._tools.always(call.tool, work, workspace, self._state.settings.rules_on_calls(call.overrides)) or None
-        )
+        rules = self._state.settings.rules_on_calls(call.overrides)
+        return self._tools.always(call.tool, work, workspace, rules) or None
 
     def _is_now_allowed(self, call: OpenCall) -> bool:
-        """Only an `allow` releases a call. One that was offered no rule may be held by its tool."""
+        """Whether a rule that was added to `allow` releases a held call. No other change of the policy does.
+
+        A call for which no rule was offered is never released, since its tool may be what holds it.
+        """
         return bool(call.always) and self._policy(call) == "allow" and self._policy(call, {"allow": None}) == "ask"
 
     def _may_be_seen(self, call: OpenCall) -> bool:
-        """The model would act on a result under whatever overrides the next turn has."""
+        """Whether the model may see the call's result now. It would act on it under the overrides of the next turn."""
         return call.overrides == self._state.overrides or not self._state.inputs.unanswered
 
     def _unfinished(self, call_id: str) -> list[OpenOperation]:
@@ -311,6 +357,7 @@ class Calls:
         return [operation for operation in call.operations if not operation.outcome] if call else []
 
     def _run_own_operations(self, call_id: str) -> None:
+        """Carry out the operations that need no host: cancels, waits and subagents."""
         for open_operation in self._unfinished(call_id):
             operation = open_operation.operation
             if not open_operation.host:
@@ -333,6 +380,7 @@ class Calls:
         return Outcome(state="failed", error=f"No call {target[:80]!r} is running. These are: {others}.")
 
     def _withdraw(self, call_id: str, text: str) -> None:
+        """End a held call without running it."""
         ends_now = self._may_be_seen(self._state.calls.open[call_id])
         kept = None if ends_now else Outcome(state="cancelled", error=text, cause="not-run")
         for operation in self._unfinished(call_id):
@@ -341,7 +389,8 @@ class Calls:
             self._finish(call_id, Result(text=text, is_error=True), [_NOT_STARTED])
 
     def _finish(self, call_id: str, result: Result, outcomes: Sequence[Outcome]) -> None:
-        call, text = self._state.calls.open[call_id], clean(result.text) if result.text.strip() else "(no output)"
+        call = self._state.calls.open[call_id]
+        text = clean(result.text) if result.text.strip() else "(no output)"
         self._draft.add(
             log.Resulted(
                 call_id=call_id,

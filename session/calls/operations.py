@@ -1,4 +1,4 @@
-"""Operations: serializable, versioned descriptions of work, and what comes of them."""
+"""Operations, which are serializable and versioned descriptions of work, and their outcomes."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -14,7 +14,7 @@ from .files_read import FilesRead, FileUse
 FinalState = Literal["completed", "failed", "cancelled", "lost"]
 OperationState = Literal["pending", "running"] | FinalState
 ResultCause = Literal["not-run", "cancelled", "lost", "limit", "failed"]
-"""Why a call's result is an error. With `limit`, its agent reached one."""
+"""Why a call's result is an error. `limit` means that its subagent reached a limit."""
 
 CANCEL = "cancel"
 WAIT = "dawam/wait"
@@ -22,10 +22,10 @@ AGENT = "dawam/agent"
 """The types of operation that the coordinator carries out itself."""
 BASH = "bash"
 FUNCTION = "function/"
-"""How the type of a function tool's operation begins."""
+"""The prefix of the type of a function tool's operation."""
 
 WITH_BASH = ("BashOutput", "BashInput")
-"""The tools that naming Bash brings along, on a worker that has them."""
+"""The tools that a session gets along with Bash, if its worker has them."""
 
 LONGEST_WAIT = 1e9
 
@@ -40,11 +40,17 @@ class Work(Record):
     retry_safe: bool = False
     """Whether it may start again when its outcome is lost."""
     schema_digest: str | None = None
-    """Of the schema that let unknown fields of the input pass. Under another schema, they may be renamed ones."""
+    """A digest of the schema that let the input have unknown fields.
+
+    Under another schema, they may be renamed parameters.
+    """
     in_order: Literal[True] | None = None
-    """It is quick, and later work may depend on it. So whatever is sent to the host after it waits for its end."""
+    """The work is quick, and later work may depend on it.
+
+    So whatever is sent to the host after it waits for its end.
+    """
     file: str | None = None
-    """What it changes. Changes to one file keep the order of their response, in whatever order they are approved."""
+    """The file that it changes. Changes to one file run in the order of their response, however they are approved."""
     about: str | None = None
     """The call whose running command it reads or types into."""
     unsandboxed: Literal[True] | None = None
@@ -52,11 +58,16 @@ class Work(Record):
 
 
 class Operation(Work):
+    """A piece of work for a tool call, with the id by which it is started at most once."""
+
     id: str
 
 
 class Wait(Record):
-    """What an operation waits for, with no activity. All but an agent can be ended by a `result` control."""
+    """What an operation waits for, with no activity running.
+
+    A `result` control can end any wait but that for an agent.
+    """
 
     on: Literal["result", "question", "timer", "agent", "client"]
     what: str = ""
@@ -77,7 +88,7 @@ class Outcome(Record):
     runs_on: Literal[True] | None = None
     """This is the call's result, but its command goes on in the background."""
     cause: Literal["not-run", "limit"] | None = None
-    """Says more than `state` does."""
+    """A more exact cause than `state` gives."""
     file: FileUse | None = None
 
 
@@ -88,7 +99,7 @@ WITHHELD = Outcome(
 
 
 def cause_of(outcomes: Sequence[Outcome]) -> ResultCause:
-    """For a result that is an error."""
+    """The cause to record for a result that is an error."""
     for outcome in outcomes:
         if outcome.cause:
             return outcome.cause
@@ -98,7 +109,7 @@ def cause_of(outcomes: Sequence[Outcome]) -> ResultCause:
 
 
 class Result(Record):
-    """What the model is told of a call."""
+    """The result of a call, as the model sees it."""
 
     text: str
     is_error: bool = False
@@ -125,9 +136,9 @@ class Assignment(Record):
     call_id: str | None = None
     input_id: str | None = None
     in_background: Literal[True] | None = None
-    """The call has had its result, so this watch is for the command's end."""
+    """The call has had its result, so the activity now awaits the end of its command."""
     subject: str | None = None
-    """The operation of the call that this one is `about`."""
+    """The id of the operation whose running command this one reads or types into."""
     root: str | None = None
     """For a subagent: the session at the top of its tree, whose sandbox it shares."""
     files: FilesRead | None = None
@@ -137,5 +148,5 @@ class Assignment(Record):
 
 
 def without_restart(assignment: Assignment) -> Assignment:
-    """A manager that is given this reports the operation as lost, where it might have started it again."""
+    """A copy that makes the manager report a lost outcome as lost, even if the operation is safe to retry."""
     return assignment.model_copy(update={"operation": assignment.operation.model_copy(update={"retry_safe": False})})

@@ -36,13 +36,13 @@ class OpenOperation(Record):
     operation: Operation
     workspace: str
     context: JsonValue = None
-    """These two are as they were when the call was made, however long it is held."""
+    """The workspace and the context are those of when the call was made, however long it is held."""
     queue: str | None = None
     """The operations queue, if it is not the session's own."""
     host: str | None = None
     """None while the call is held."""
     since: int
-    """The seq that sent it to that host."""
+    """The seq of the item that sent the operation to that host."""
     moves: int = 0
     """How often it has gone to another host, because the last stayed away."""
     outcome: Outcome | None = None
@@ -59,12 +59,12 @@ class Child(Record):
     """What an `Agent` call knows of its child."""
 
     granted: int | None = None
-    """The seq at which the root allowed it."""
+    """The seq at which the root gave the call its slot."""
     session: str | None = None
-    """None until it has started."""
+    """None until the child has started."""
     bulletin: Bulletin | None = None
     grants: dict[str, str] = {}
-    """As in `Terms`."""
+    """The root's decisions on slots for calls below this one, as in `ChildLimits.grants`."""
 
 
 class OpenCall(Record):
@@ -75,19 +75,19 @@ class OpenCall(Record):
     """When it was approved, if it was held."""
     turn: int
     digest: str = ""
-    """Of its name and arguments."""
+    """A digest of the tool's name and the arguments."""
     operations: tuple[OpenOperation, ...] = ()
     cancelling: bool = False
     approved: bool | None = None
-    """None if the first release stored the call, and so did not say."""
+    """None if the call was stored by the first release, which did not record this."""
     overrides: SettingsPatch = {}
-    """Those of the turn that made it."""
+    """The overrides of the turn that made the call."""
     input_id: str | None = None
     """The latest input of that turn."""
     arguments: str | None = None
-    """None if they are too long to keep."""
+    """None if the arguments are too long to keep."""
     amendment: str | None = None
-    """Tells the model how an approver changed them, and what the approver said."""
+    """Tells the model how an approver changed the arguments, and what the approver said."""
     child: Child | None = None
     early: Outcome | None = None
     """A `result` that came before the call began to wait."""
@@ -95,7 +95,7 @@ class OpenCall(Record):
     """The last `awaits` that the model was shown."""
     why_cancelled: str | None = None
     always: tuple[str, ...] | None = None
-    """The rules that were offered when it was held."""
+    """The rules that an approval with `always` would add, as they were offered when the call was held."""
     unsandboxed: Literal[True] | None = None
     """It was held as a call that would run outside the sandbox."""
     diff: Diff | None = None
@@ -128,7 +128,7 @@ class OpenCall(Record):
 
     @property
     def waits(self) -> bool:
-        """Whether nothing will come of it until a result, a timer or a person moves it on."""
+        """Whether the call makes no progress until a result comes, a timer fires or a person acts."""
         if self.child:
             return bool(self.child.bulletin and self.child.bulletin.rests) and not (self.cancelling or self.ended)
         return bool(self.waiting_operation) and all(
@@ -155,7 +155,7 @@ class OpenCall(Record):
 
 
 class Decision(Record):
-    """What became of a held call. Whoever comes too late to decide it is told."""
+    """How a held call was decided. It is kept in order to tell an approver who comes too late."""
 
     verdict: Literal["approved", "denied"]
     by: str | None = None

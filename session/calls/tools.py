@@ -15,13 +15,15 @@ from .operations import Outcome, Result, Work
 
 @dataclass(frozen=True)
 class Plan:
+    """What a valid call is translated into."""
+
     work: Sequence[Work]
     needs_approval: bool = False
 
 
 @dataclass(frozen=True)
 class CallInfo:
-    """What is known of a call, besides its arguments, when it is decided whether to hold it."""
+    """What a tool's approval predicate is told about a call, besides its arguments."""
 
     session: str
     workspace: str
@@ -31,7 +33,7 @@ class CallInfo:
 
 
 class Tools(Protocol):
-    """The registry, as the coordinator needs it. No method raises."""
+    """The worker's tools and policy. No method does I/O or raises."""
 
     @property
     def deploy(self) -> str:
@@ -41,7 +43,7 @@ class Tools(Protocol):
     def definitions(self) -> Sequence[ToolDefinition]: ...
 
     def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
-        """The stricter of what the worker's rules and the session's say of a call with this work."""
+        """The stricter of the worker's and the session's policy for a call with this work."""
 
     def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> tuple[str, ...]:
         """The rules that would let this call run if they were in the session's `allow`, if there are any."""
@@ -50,7 +52,7 @@ class Tools(Protocol):
         """Whether the session has a sandbox, and a call with this work would run outside it."""
 
     def judged_path(self, tool: str, work: Work, restrictions: CallRules) -> str | None:
-        """The work's path, if a rule goes by its spelling."""
+        """The work's path, if a permission rule depends on how that path is spelt."""
 
     def has_shell(self, restrictions: CallRules) -> bool:
         """Whether a session under these restrictions can run commands."""
@@ -61,12 +63,13 @@ class Tools(Protocol):
     def translate(
         self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: CallRules, workspace: str
     ) -> Plan | str:
-        """The call's work, or the error that the model is to be told. `shown` has the tools of its request."""
+        """Return the call's work, or the error to give the model. `shown` has the tools that the model was offered."""
 
     def holds(self, call: ToolCall, info: CallInfo) -> bool:
-        """Whether the tool's own predicate wants this call approved. One that raises does."""
+        """Whether the tool's own predicate wants this call approved. A predicate that raises counts as a yes."""
 
     def context_problem(self, context: JsonValue) -> str | None:
         """What is wrong with a context, if tools declare a type for it."""
 
-    def format(self, tool: str, outcomes: Sequence[Outcome]) -> Result: ...
+    def format(self, tool: str, outcomes: Sequence[Outcome]) -> Result:
+        """Turn the outcomes of a call's operations into the result that the model sees."""

@@ -1,4 +1,4 @@
-"""Converting the JSON of states and items that earlier releases stored. Each function takes one version to the next."""
+"""Converting the JSON of states and items that earlier releases stored into today's form."""
 
 from typing import Any
 
@@ -55,8 +55,8 @@ def _state_from_version_1(state: Json) -> Json:
 def _state_from_version_2(state: Json) -> Json:
     """Version 2 was flat, and kept the settings of a queued input only in that input."""
     old = dict(state)
-    for name, words in (("answers", "text"), ("malformed", "reason")):
-        old[name] = {input_id: with_cause(one, words) for input_id, one in old.get(name, {}).items()}
+    for name, text_field in (("answers", "text"), ("malformed", "reason")):
+        old[name] = {input_id: _with_cause(one, text_field) for input_id, one in old.get(name, {}).items()}
     for name in ("calls", "background"):
         old[name] = {call_id: _call_from_version_2(call) for call_id, call in old.get(name, {}).items()}
     settings = {name: old.pop(name) for name in _SETTINGS_FIELDS if name in old}
@@ -79,9 +79,19 @@ def _call_from_version_2(call: Json) -> Json:
 STATE_MIGRATIONS: dict[int, Migration] = {1: _state_from_version_1, 2: _state_from_version_2}
 
 
-def with_cause(refusal: Json, words: str) -> Json:
-    """Releases through c5df38a marked the refusal of a `context` only by the first word of the field `words`."""
+def upgrade_item(item: Json) -> Json:
+    """Items are all of version 1, but older refusals lack their `cause`."""
+    match item.get("kind"):
+        case "rejected":
+            return _with_cause(item, "reason")
+        case "control":
+            return _with_cause(item, "refusal")
+    return item
+
+
+def _with_cause(refusal: Json, text_field: str) -> Json:
+    """Releases through c5df38a marked the refusal of a `context` only by the first word of its text."""
     is_unmarked = refusal.get("state", "rejected") == "rejected" and "cause" not in refusal
-    if is_unmarked and str(refusal.get(words)).startswith("context:"):
+    if is_unmarked and str(refusal.get(text_field)).startswith("context:"):
         return refusal | {"cause": "context"}
     return refusal

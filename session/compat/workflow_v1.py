@@ -1,7 +1,8 @@
-"""Rules 1: what the first release's workflow acted on without recording it. Only replay needs this. Never change it.
+"""Workflow version 1: what the first release acted on without recording it. Only replay needs this.
 
-That release recorded a step only if it had items, and recorded neither how much mail the step took nor when the next
-was due. All three can be worked out from the state and the mail, given how that release read an input.
+That release recorded a step only if it had items. It recorded neither how many pending inputs the step took nor when
+the next step was due. All three can be worked out from the state and the pending inputs, given how that release read an
+input. Old histories depend on every detail here, so never change the logic.
 """
 
 from collections.abc import Container, Sequence
@@ -25,7 +26,7 @@ _REMINDER = 600.0
 class WorkflowV1:
     def __init__(self) -> None:
         self._faults: dict[str, str] = {}
-        """By id, the fault of the last malformed signal of this run, in the words of today's libraries."""
+        """Why the last malformed signal of each id in this run was rejected, as today's libraries word it."""
 
     def records(self, state: State, inputs: Sequence[PendingInput], seen: Container[str], now: float) -> bool:
         """Whether a step with no event and no opening had items."""
@@ -36,7 +37,7 @@ class WorkflowV1:
         return any(self._is_new(state, pending, seen) for pending in inputs)
 
     def take(self, inputs: Sequence[PendingInput], items: Sequence[log.Item]) -> int:
-        """How many letters a step took: all, or those through the stop or fork that it recorded."""
+        """How many pending inputs a step took: all, or those through the stop or fork that it recorded."""
         last = {
             item.id
             for item in items
@@ -76,7 +77,8 @@ class WorkflowV1:
             return not state.inputs.has_seen(input_id) and input_id not in seen
         if input_id in self._faults:
             return self._faults[input_id] != fault
-        # An earlier run left only the words, which a library may since have changed. The fields' names are ours.
+        # An earlier run left only the error's text, which a library may have reworded. So compare the field names in
+        # it.
         earlier = state.inputs.malformed.get(input_id)
         return earlier is None or _fields(earlier.reason) != _fields(fault)
 
@@ -87,7 +89,7 @@ def _fields(reason: str) -> list[str]:
 
 
 def _fault(pending: PendingInput) -> str | None:
-    """Why that release rejected the letter, if it did."""
+    """Why that release rejected the input, if it did."""
     try:
         signal = _input().validate_python(parse_json(pending.text))
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""The context builder: the model's input, made from the log within a budget, with a report of what was left out."""
+"""The context builder, which makes the model's input from the log and reports what it had to leave out."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from dawam.session.text import shorten
 
 from . import sizes
 from .conversation import Conversation, Entry, read_conversation
-from .messages import AssistantMessage, Message, ToolDefinition, UserMessage
+from .messages import AssistantMessage, Message, ToolCall, ToolDefinition, UserMessage
 
 MAX_IMAGE_BYTES = 15 * 2**20
 """Before base64. The smallest limit on a whole request among the providers is 32 MB."""
@@ -32,7 +32,7 @@ class Context:
 
 class ContextBuilder(Protocol):
     def __call__(self, items: Sequence[Item], /) -> Context:
-        """Make a request's content from the current branch, since its last compaction. No I/O."""
+        """Build a request's content from the current branch, from where its last compaction keeps. It may do no I/O."""
 
 
 def build_context(items: Sequence[Item], /) -> Context:
@@ -41,41 +41,60 @@ def build_context(items: Sequence[Item], /) -> Context:
 
 
 def fit(conversation: Conversation) -> Context:
-    """Each cut depends only on the message and on recorded limits, so that it is the same in every request."""
-    configuration, compaction = conversation.configuration, conversation.compaction
-    entries = [*preamble(compaction), *conversation.entries]
-    dropped, dropped_at = _old_images(entries)
+    """Cut long messages and drop old images.
+
+    Each cut depends only on the message and on recorded limits. So it is the same in every request, and the provider's
+    cache of the earlier messages stays valid.
+    """
+    entries = [*preamble(conversation.compaction), *conversation.entries]
+    images_from, dropped_at = _old_images(entries)
     rebased_at = max(conversation.rebased_at, dropped_at)
+    configuration = conversation.configuration
+    message_limit = sizes.message_limit(configuration.context_window)
     messages: list[Message] = []
     truncated: list[int] = []
     omitted: list[str] = []
     for index, entry in enumerate(entries):
-        limit = sizes.message_limit(configuration.context_window)
-        if compaction and entry.seq < compaction.seq:
-            limit = min(limit, (compaction.input_limit if entry.is_input else compaction.limit) or limit)
-        message = cut(entry.message, limit)
+        message = cut(entry.message, _limit_for(entry, conversation.compaction, message_limit))
         if message is not entry.message:
             truncated.append(entry.seq)
         if isinstance(message, AssistantMessage):
             if entry.turn < rebased_at or truncated[-1:] == [entry.seq]:
                 message = replace(message, rebased=True)
-        elif index < dropped and message.images:
+        elif index < images_from and message.images:
             names = [image.name for image in message.images]
             omitted += names
             message = replace(message, images=(), text=f"{message.text}\n[No longer shown: {', '.join(names)}]")
         messages.append(message)
-    through = compaction.keep_from - 1 if compaction and (compaction.summary or compaction.failure) else None
+    report = _report(conversation.compaction, truncated, omitted)
+    return Context(configuration.system, messages, configuration.tools, report)
+
+
+def _limit_for(entry: Entry, compaction: Compacted | None, message_limit: int) -> int:
+    """A compaction may set a lower limit for the messages before it."""
+    if compaction is None or entry.seq >= compaction.seq:
+        return message_limit
+    lower = compaction.input_limit if entry.is_input else compaction.limit
+    return min(message_limit, lower or message_limit)
+
+
+def _report(compaction: Compacted | None, truncated: list[int], omitted_images: list[str]) -> Report | None:
+    compacted_through = omitted_through = None
+    if compaction and compaction.failure:
+        omitted_through = compaction.keep_from - 1
+    elif compaction and compaction.summary:
+        compacted_through = compaction.keep_from - 1
     report = Report(
-        compacted_through=None if compaction and compaction.failure else through,
-        omitted_through=through if compaction and compaction.failure else None,
+        compacted_through=compacted_through,
+        omitted_through=omitted_through,
         truncated=tuple(truncated) or None,
-        omitted_images=tuple(omitted) or None,
+        omitted_images=tuple(omitted_images) or None,
     )
-    return Context(configuration.system, messages, configuration.tools, report if report != Report() else None)
+    return None if report == Report() else report
 
 
 def preamble(compaction: Compacted | None) -> list[Entry]:
-    """What stands for the items that a compaction dropped."""
+    """The messages that take the place of the items that a compaction dropped."""
     if compaction is None:
         return []
     parts = []
@@ -94,18 +113,18 @@ def preamble(compaction: Compacted | None) -> list[Entry]:
 
 
 def cut(message: Message, limit: int) -> Message:
-    """The message itself if none of its texts is over the limit."""
+    """Shorten each text of a message to the limit. If none is too long, return the very same object."""
     if not isinstance(message, AssistantMessage):
         return message if len(message.text) <= limit else replace(message, text=shorten(message.text, limit))
     if len(message.text) <= limit and all(len(call.arguments) <= limit for call in message.calls):
         return message
-    calls = [
-        call.model_copy(update={"arguments": json.dumps({"shortened_arguments": shorten(call.arguments, limit)})})
-        if len(call.arguments) > limit
-        else call
-        for call in message.calls
-    ]
-    return replace(message, text=shorten(message.text, limit), calls=calls)
+    return replace(message, text=shorten(message.text, limit), calls=[_cut_call(call, limit) for call in message.calls])
+
+
+def _cut_call(call: ToolCall, limit: int) -> ToolCall:
+    if len(call.arguments) <= limit:
+        return call
+    return call.model_copy(update={"arguments": json.dumps({"shortened_arguments": shorten(call.arguments, limit)})})
 
 
 def characters(message: Message) -> int:
@@ -120,7 +139,7 @@ def _old_images(entries: Sequence[Entry]) -> tuple[int, int]:
     Each time the limit is passed, half of the room is freed, so that the provider's cache is seldom broken. Images
     that the model has yet to see are dropped only if they alone pass the limit.
     """
-    shown: list[tuple[int, int, int]] = []
+    shown: list[tuple[int, int, int]] = []  # For each message with images: its index, their number and their bytes.
     dropped = dropped_at = unseen_from = 0
 
     def over(share: float) -> bool:

@@ -1,4 +1,9 @@
-"""Planning a compaction: what to keep whole, what to summarize, and what to cut."""
+"""Planning a compaction: what to keep whole, what to summarize, and what to cut.
+
+The newest responses are kept with their results, and the model summarizes what lies before them. The inputs of the
+current task and the loaded skills are kept word for word, because a summary of an instruction is no longer that
+instruction. The log is cut only at a turn, so that no call is parted from its result. Sizes are in characters.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,26 +25,29 @@ _SHORTEST_MESSAGE = 100
 _SHORTEST_INPUT = 2000
 
 SHARES: dict[Remedy, tuple[float, float]] = {"shrink-1": (0.7, 0.25), "shrink-2": (0.25, 0.5), "shrink-3": (0.06, 1)}
-"""For each remedy: the share of the refused size that it takes for the room, and the share that all but the inputs must
-be under for inputs to be cut too. They go last, since a task makes little sense without its instruction."""
+"""Two shares of the refused request's size, for each remedy that shrinks the context.
+
+The first is the room that the new context may take. Inputs are cut only if everything else is under the second. They
+are cut last, since a task makes little sense without its instruction.
+"""
 
 
 @dataclass(frozen=True)
 class Plan:
     request: Context | None
-    """Asks for the summary. None if nothing is dropped."""
+    """The request for the summary. None if nothing is dropped."""
     _item: Compacted
     _kept: Conversation
     _summary_limit: int
 
     @property
     def left(self) -> int:
-        """The characters of the messages that remain, but for a new summary."""
+        """The characters of the messages that remain, not counting a new summary."""
         item = self.finish(failure="none yet") if self.request else self._item
         return sum(map(characters, fit(replace(self._kept, compaction=item)).messages))
 
     def finish(self, summary: str | None = None, failure: str | None = None) -> Compacted:
-        """The item to record. Without a new summary, the one before it still stands."""
+        """The item to record. Without a new summary, the previous one stays."""
         item = self._item
         if summary:
             item = item.model_copy(update={"summary": shorten(summary, self._summary_limit), "failure": None})
@@ -54,7 +62,8 @@ def plan_compaction(
 ) -> Plan:
     """Plan to leave about half of the room. `tokens` is the size of the conversation as the provider counts it."""
     conversation = read_conversation(items)
-    entries, before = conversation.entries, conversation.compaction
+    entries = conversation.entries
+    before = conversation.compaction
     size = fit(conversation).characters
     characters_per_token = min(sizes.CHARACTERS_PER_TOKEN, max(1, size / max(tokens, 1)))
     room = int(conversation.configuration.context_window * characters_per_token)
@@ -76,19 +85,15 @@ def plan_compaction(
     inputs = [Entry(pinned.seq, UserMessage(pinned.text)) for pinned in instructions]
     inputs += [entry for entry in kept if entry.is_input]
     input_limit = before.input_limit if before and not dropped else None
-    whole = min(input_limit or size, sizes.message_limit(conversation.configuration.context_window))
-    rest = size - sum(characters(cut(entry.message, whole)) for entry in inputs)
-    if cause == "overflow" and rest < size * cuts_inputs_below:
-        largest = _largest_limit(inputs, max(room - rest, room // 2))
-        input_limit = input_limit if largest is None else max(largest, _SHORTEST_INPUT)
-
-    if not dropped:
-        keep_from = before.keep_from if before else items[0].seq
-    else:
-        keep_from = kept[0].turn if kept else items[-1].seq
+    present_limit = min(input_limit or size, sizes.message_limit(conversation.configuration.context_window))
+    besides_inputs = size - sum(characters(cut(entry.message, present_limit)) for entry in inputs)
+    if cause == "overflow" and besides_inputs < size * cuts_inputs_below:
+        largest = _largest_limit(inputs, max(room - besides_inputs, room // 2))
+        if largest is not None:
+            input_limit = max(largest, _SHORTEST_INPUT)
     item = Compacted(
         seq=items[-1].seq + 1,
-        keep_from=keep_from,
+        keep_from=_keep_from(items, before, dropped, kept),
         summary=before.summary if before else None,
         failure=before.failure if before else None,
         instructions=instructions,
@@ -101,6 +106,13 @@ def plan_compaction(
     )
     request = _summary_request([*preamble(before), *dropped], room * 3 // 4) if dropped else None
     return Plan(request, item, replace(conversation, entries=kept), max(room // 6, 1000))
+
+
+def _keep_from(items: Sequence[Item], before: Compacted | None, dropped: Sequence[Entry], kept: Sequence[Entry]) -> int:
+    """The seq of the first item that later requests are built from."""
+    if dropped:
+        return kept[0].turn if kept else items[-1].seq
+    return before.keep_from if before else items[0].seq
 
 
 def _plan_omission(conversation: Conversation, turn: int, open_calls: Sequence[str], size: int) -> Plan:
@@ -123,7 +135,10 @@ def _plan_omission(conversation: Conversation, turn: int, open_calls: Sequence[s
 
 
 def _first_kept(entries: Sequence[Entry], room: int) -> int:
-    """The earliest response from which all fits; or else the last, since the model has yet to see what follows it."""
+    """The index of the earliest response from which everything fits in the room.
+
+    The last response is kept even if it does not fit, since the model has yet to see what follows it.
+    """
     first, size = None, 0
     for index in reversed(range(len(entries))):
         size += characters(entries[index].message)
@@ -150,9 +165,9 @@ def _largest_limit(entries: Sequence[Entry], room: int) -> int | None:
 
 
 def _instructions(conversation: Conversation, start: int, room: int, room_for_unseen: int) -> tuple[Instruction, ...]:
-    """The dropped inputs of the current task: its first, its last, and as many recent ones as there is room for.
+    """The dropped inputs of the current task to keep: the first, the last, and as many recent ones as fit.
 
-    Those that the model has yet to see have room of their own, which does not shrink when a request is refused.
+    Inputs that the model has yet to see have room of their own, which does not shrink when a request is refused.
     """
     earlier = [entry for entry in preamble(conversation.compaction) + conversation.entries[:start] if entry.is_input]
     if not start:
@@ -172,7 +187,7 @@ def _instructions(conversation: Conversation, start: int, room: int, room_for_un
 
 
 def _skills(conversation: Conversation, start: int, limit: int | None, room: int) -> tuple[Instruction, ...] | None:
-    """The loaded skills that would be dropped or cut: each once, and the latest as far as there is room."""
+    """The loaded skills that would be dropped or cut. Each is kept once, the latest first, while there is room."""
     kept = [entry.skill for entry in conversation.entries[start:] if entry.skill]
     whole = {text for text in kept if limit is None or len(text) <= limit}
     chosen: list[Instruction] = []
@@ -185,12 +200,15 @@ def _skills(conversation: Conversation, start: int, limit: int | None, room: int
 
 
 def _summary_request(entries: Sequence[Entry], room: int) -> Context:
-    """The transcript goes as plain text, which any model takes whatever tools and reasoning it holds."""
+    """The transcript is sent as plain text, which any model accepts whatever calls and reasoning it holds."""
     limit = _largest_limit(entries, room)
     lines = []
     for index, entry in enumerate(entries):
-        # An earlier summary comes first, and holds the most for its size.
-        match entry.message if limit is None or index == 0 else cut(entry.message, limit or _SHORTEST_MESSAGE):
+        message = entry.message
+        # The first message is left whole. It may be an earlier summary, which holds the most for its size.
+        if limit is not None and index > 0:
+            message = cut(message, limit or _SHORTEST_MESSAGE)
+        match message:
             case UserMessage(text=text):
                 lines.append(f"USER: {text}")
             case AssistantMessage(text=text, calls=calls):

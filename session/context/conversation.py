@@ -1,12 +1,18 @@
-"""The log as messages, before any budget is applied. Appending to the log only ever appends messages."""
+"""The log as messages, before anything is cut to fit the context window.
+
+The log has events in the order in which they happened, but providers require that each call is followed at once by its
+result. So the reader holds back what happens between two turns, and lays it out when the next turn starts: first a
+result or a placeholder for each call, and then everything else. A result that comes after its placeholder becomes a
+user message.
+
+Appending to the log therefore only ever appends messages, which keeps the provider's cache valid.
+"""
 
 import json
 import re
-from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
 
 from dawam.session.log import items as log
 from dawam.session.log.items import Item
@@ -24,14 +30,13 @@ WAITING = (
     "or repeat the call: do other work, or reply without calls to tell the user where things stand."
 )
 _CACHED_CHARACTERS = 500
-_MOST_READERS = 16
-_readers: dict[int, tuple[list[Item], "_Reader"]] = {}
-"""By the turn at which each stopped, with the items that it has read. So a request need not read the window anew."""
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_-]")
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A message, with the seq of the item that it came from."""
+
     seq: int
     message: Message
     is_input: bool = False
@@ -43,13 +48,13 @@ class Entry:
 
 @dataclass
 class Conversation:
-    """As of the last turn."""
+    """The conversation as of the last turn."""
 
     configuration: Configuration
     compaction: log.Compacted | None
     entries: list[Entry] = field(default_factory=list)
     rebased_at: int = 0
-    """The seq of the last change to what precedes earlier messages."""
+    """The seq of the last change to the start of the request: the prompt, the tools or a compaction."""
     answered_through: int = 0
     """Inputs up to this seq belong to tasks that are finished."""
     settled_through: int = 0
@@ -59,31 +64,15 @@ class Conversation:
 def read_conversation(items: Sequence[Item]) -> Conversation:
     """Read a branch of the log that ends with a turn. It may begin where its last compaction keeps from."""
     configuration = configuration_of(items)
-    model, remedies = asked_model(items, configuration), _remedies_of(items[-1])
-    reader = None if remedies else _reader_of_last_turn(items, model)
-    if reader is None:
-        compaction = next((item for item in reversed(items) if type(item) is log.Compacted), None)
-        reader = _Reader(Conversation(configuration, compaction), model, remedies)
-    for item in items[bisect_right(items, reader.through, key=lambda item: item.seq) :]:
-        reader.read(item)
+    compaction = next((item for item in reversed(items) if type(item) is log.Compacted), None)
+    conversation = Conversation(configuration, compaction)
+    reader = _Reader(conversation, asked_model(items, configuration), _remedies_of(items[-1]))
+    keep_from = compaction.keep_from if compaction else 0
+    for item in items:
+        if item.seq >= keep_from:
+            reader.read(item)
     reader.flush(items[-1].seq)
-    conversation = replace(reader.conversation, configuration=configuration, entries=[*reader.conversation.entries])
-    if isinstance(turn := items[-1], log.Turn) and not (remedies or turn.compaction):
-        reader.through, _readers[id(turn)] = turn.seq, (list(items), reader)
-        for key in list(_readers)[:-_MOST_READERS]:
-            _readers.pop(key, None)
     return conversation
-
-
-def _reader_of_last_turn(items: Sequence[Item], model: str) -> "_Reader | None":
-    """The reader that stopped at the turn before this one, unless a compaction or another model changes the past."""
-    for item in islice(reversed(items), 1, None):
-        if isinstance(item, log.Compacted):
-            break
-        if isinstance(item, log.Turn):
-            read, reader = _readers.pop(id(item), ([], None))
-            return reader if reader and reader.model == model and list(items[: len(read)]) == read else None
-    return None
 
 
 def configuration_of(items: Sequence[Item]) -> Configuration:
@@ -97,7 +86,9 @@ def configuration_of(items: Sequence[Item]) -> Configuration:
 def asked_model(items: Sequence[Item], configuration: Configuration) -> str:
     """The model of the turn that ends these items."""
     last = items[-1]
-    return (last.model if isinstance(last, log.Turn) else None) or configuration.model
+    if isinstance(last, log.Turn) and last.model:
+        return last.model
+    return configuration.model
 
 
 def _remedies_of(item: Item) -> log.Remedies | None:
@@ -105,18 +96,18 @@ def _remedies_of(item: Item) -> log.Remedies | None:
 
 
 class _Reader:
-    """Holds back what happens between turns, then lays it out as providers require: results first."""
+    """Adds each item to a conversation, as a message or as a change to its markers."""
 
     def __init__(self, conversation: Conversation, model: str, remedies: log.Remedies | None) -> None:
         self.conversation = conversation
-        self.model = model
-        self.through = conversation.compaction.keep_from - 1 if conversation.compaction else 0
-        """The seq after which it reads on."""
+        self._model = model
         self._remedies = remedies
         self._had_other_remedies = False
         self._entries = conversation.entries
         self._results: dict[str, Entry | None] = {}
+        """The result of each call of the last response, or None while it has none."""
         self._later: list[Entry] = []
+        """The other messages since the last turn, which go after those results."""
         self._turn = 0
         self._prefix: object = None
 
@@ -129,7 +120,7 @@ class _Reader:
                 self._turn, self._had_other_remedies = item.seq, item.remedies != self._remedies
             case "response" if item.calls or (item.text or "").strip():
                 calls = [_sendable(call) for call in item.calls or ()]
-                replay = item.replay if item.model == self.model else None
+                replay = item.replay if item.model == self._model else None
                 reply = AssistantMessage(item.text or "", calls, replay, rebased=self._had_other_remedies)
                 self._entries.append(Entry(item.seq, reply, turn=self._turn))
                 self._results = dict.fromkeys(call.id for call in calls)
@@ -144,7 +135,7 @@ class _Reader:
                 heading = f"[The background command {item.call_id} has ended]"
                 self._later.append(Entry(item.seq, UserMessage(f"{heading}\n{item.text}")))
             case "input" if item.delivery == "queue":
-                pass
+                pass  # In older logs, a `dequeued` item follows when the input joins.
             case "input" | "dequeued":
                 self._later.append(Entry(item.seq, UserMessage(item.text, log.images_of(item)), is_input=True))
             case "crash":
@@ -187,17 +178,17 @@ def _skill(result: log.Resulted) -> str | None:
 
 
 def _prefix(configuration: Configuration) -> object:
-    """The window is part of it, since it decides where long messages are cut."""
+    """What precedes the messages of a request. The window counts too, since it decides where long messages are cut."""
     return configuration.system, configuration.tools, configuration.context_window
 
 
 def _sendable(call: ToolCall) -> ToolCall:
-    """The call in a form that providers take back, however the model botched it."""
-    mend = _mend_cached if len(call.arguments) <= _CACHED_CHARACTERS else _mend
-    return mend(call.id, call.name, call.arguments)
+    """The call in a form that providers accept, even if the model wrote an invalid name or invalid arguments."""
+    repair = _repair_cached if len(call.arguments) <= _CACHED_CHARACTERS else _repair
+    return repair(call.id, call.name, call.arguments)
 
 
-def _mend(call_id: str, name: str, written: str) -> ToolCall:
+def _repair(call_id: str, name: str, written: str) -> ToolCall:
     try:
         arguments = parse_arguments(written)
     except ValueError:
@@ -207,4 +198,4 @@ def _mend(call_id: str, name: str, written: str) -> ToolCall:
 
 
 # Every request holds all the earlier calls again.
-_mend_cached = lru_cache(maxsize=10_000)(_mend)
+_repair_cached = lru_cache(maxsize=10_000)(_repair)

@@ -1,4 +1,4 @@
-"""The one request and reply that every LLM adapter speaks."""
+"""The provider-neutral request and reply, which every LLM adapter converts from and to."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,9 +21,9 @@ class ToolDefinition(Record):
     route: tuple[str, str] | None = None
     """For a tool of an MCP server: the server, and the tool's name there. Never sent to the model."""
     version: int | None = None
-    """What a function tool declares, if it is not 1. Never sent to the model."""
+    """The version that a function tool declares, if that is not 1. Never sent to the model."""
     client: Literal[True] | None = None
-    """It is one of the setting `client_tools`. Never sent to the model."""
+    """The tool comes from the setting `client_tools`. Never sent to the model."""
 
 
 class Image(Record):
@@ -39,9 +39,9 @@ class Image(Record):
 class ToolCall(Record):
     name: str
     arguments: str
-    """As the model wrote them in a reply; always a JSON object in a request."""
+    """In a reply, the text that the model wrote. In a request, always a JSON object."""
     id: str = ""
-    """Ours, given when the reply is recorded. Providers repeat and omit theirs."""
+    """Dawam's own id, given when the reply is recorded. Providers sometimes repeat or omit theirs."""
 
 
 class Usage(Record):
@@ -62,7 +62,7 @@ class Reply(Record):
     """Unless it is `end`, the calls are not run."""
     usage: Usage | None = None
     replay: JsonValue = None
-    """What the adapter needs back in later requests, such as signed reasoning. Opaque to all else."""
+    """What the adapter needs back in later requests, such as signed reasoning. No other code reads it."""
     model: str | None = None
     """The model that answered, if the provider names it. Only traces use it."""
 
@@ -82,7 +82,7 @@ class AssistantMessage:
     replay: JsonValue = None
     """The reply's `replay`, if the model now asked is the one that made it."""
     rebased: bool = False
-    """The prompt before this message has changed since it was made, which voids reasoning bound to it."""
+    """What precedes this message has changed since it was written, which invalidates signed reasoning."""
 
 
 @dataclass(frozen=True, slots=True)

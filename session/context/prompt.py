@@ -84,7 +84,7 @@ def system_prompt(
 
 
 def date_at(seconds: float) -> str:
-    """The date as the model is told it, in the worker's time zone."""
+    """The date as it is given to the model, in the worker's time zone."""
     return datetime.fromtimestamp(seconds, UTC).astimezone().strftime("%Y-%m-%d, a %A")
 
 

@@ -18,7 +18,10 @@ class ContextState(StatePart):
     """The latest date that a note has told the model, while its context still holds that note."""
 
     def send(self) -> None:
-        self.tokens, self.unsent_tokens = self.tokens + self.unsent_tokens, 0
+        self.tokens += self.unsent_tokens
+        self.unsent_tokens = 0
 
     def compacted(self, item: log.Compacted) -> None:
-        self.tokens, self.just_compacted, self.date = item.tokens, True, None
+        self.tokens = item.tokens
+        self.just_compacted = True
+        self.date = None

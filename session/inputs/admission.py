@@ -1,13 +1,14 @@
-"""What mail does to a session: inputs join the conversation or are queued, and controls take effect.
+"""What a new input does to a session: text joins the conversation or is queued, and a control takes effect.
 
-`queue.py` has the rules for when an input may join.
+Every control is recorded, whether it takes effect or is refused, so that its id is used up and its sender gets an
+answer. `refusal` holds the reasons for refusing one. `queue.py` says when an input may join the conversation.
 """
 
 import re
-from typing import assert_never
+from typing import TypeGuard, assert_never
 
 from dawam.session.calls import background
-from dawam.session.calls.lifecycle import Calls
+from dawam.session.calls.lifecycle import Amendment, Calls
 from dawam.session.calls.operations import FUNCTION
 from dawam.session.calls.state import Decision
 from dawam.session.calls.tools import Tools
@@ -23,6 +24,7 @@ from .inbox import Input
 from .state import Queued
 
 _INTERRUPTED = "The user interrupted you here, which cancelled your open calls. Go on with that work only if asked."
+_NESTED = "a stored input cannot refer to another. Store the input itself"
 
 
 class Admission:
@@ -33,12 +35,12 @@ class Admission:
         self._calls = calls
 
     def take(self, incoming: Input | inbox.StoredInput | inbox.Malformed) -> None:
-        """Record mail that the session has not seen."""
+        """Record an input that the session has not seen."""
         match incoming:
             case inbox.Malformed():
                 self._draft.add(log.Rejected(id=incoming.id, reason=incoming.reason, digest=incoming.digest))
             case inbox.StoredInput():
-                self._draft.add(log.Rejected(id=incoming.id, reason="a stored input cannot refer to another"))
+                self._draft.add(log.Rejected(id=incoming.id, reason=_NESTED))
             case inbox.ControlInput(payload=control) if not isinstance(control, inbox.Continue):
                 self._control(incoming.id, control)
             case inbox.ExternalInput() | inbox.ControlInput() if problem := self._context_problem(incoming):
@@ -51,7 +53,7 @@ class Admission:
                     self._draft.add(log.Arrived(input=incoming))
 
     def join_next(self) -> bool:
-        """Let one queued input join if it needs nothing of a worker, and say whether one did."""
+        """Let the next queued input join, unless a worker must resolve its settings first. Return whether one did."""
         queued = queue.next_to_join(self._state)
         if queued is None or queue.needs_worker(self._state, queued.input):
             return False
@@ -59,13 +61,13 @@ class Admission:
         return True
 
     def answer_controls(self) -> None:
-        """Answer each `cancel` and `interrupt` whose calls have ended, and what a child can no longer answer."""
+        """Answer each `cancel` and `interrupt` whose calls have ended, and each control for a child that has ended."""
         calls = self._state.calls.open
         open_calls = calls | self._state.calls.background
         cancelling = [call_id for call_id, call in open_calls.items() if call.cancelling and not call.ended]
         for one in list(self._state.inputs.open_controls.values()):
             match one.control:
-                case control if isinstance(control, inbox.CallControl) and "/" in control.call_id:
+                case control if _is_for_descendant(control):
                     call = calls.get(control.call_id.partition("/")[0])
                     if call is None or call.ended:
                         self._draft.answer([one.id], "rejected", agent_has_ended(control.call_id))
@@ -75,35 +77,42 @@ class Admission:
                     self._draft.answer([one.id], "answered", "")
 
     def configured(self, command: Configure, result: Resolution | Failure) -> None:
+        """Record what a worker made of some settings, and answer the inputs that this settles."""
         state = self._state
         if queued := state.inputs.queued.get(command.input_id or ""):
             self._checked(queued, result)
         elif isinstance(result, Resolution):
             self._adopt(result)
-            self._draft.answer([command.input_id] if command.input_id else [], "answered", "")
+            if command.input_id:
+                self._draft.answer([command.input_id], "answered", "")
         elif command.input_id:
             self._draft.answer([command.input_id], "rejected", result.message)
         elif command.overrides != state.overrides:
-            suspended = [
-                input_id for input_id, overrides in state.inputs.suspended.items() if overrides == command.overrides
-            ]
+            suspended = [input_id for input_id, own in state.inputs.suspended.items() if own == command.overrides]
             self._draft.answer(suspended, "failed", result.message)
         else:
-            # A resume or a move can find a request in flight, made under the settings that were to be replaced.
-            self._draft.abort_turn()
-            if state.context.compaction:
-                self._draft.add(log.Turn(number=state.turns.count + 1, compaction=state.context.compaction))
-                self._draft.add(log.Aborted(cause="error", message=result.message))
-            compactions = [control.id for control in state.inputs.compact_controls]
-            self._draft.answer([*state.inputs.working, *state.inputs.waiting, *compactions], "failed", result.message)
+            self._fail_current_work(result.message)
+
+    def _fail_current_work(self, message: str) -> None:
+        """The settings that the conversation needs cannot be resolved."""
+        state = self._state
+        # A resume or a move can find a request in flight, made under the settings that were to be replaced.
+        self._draft.abort_turn()
+        if state.context.compaction:
+            # Starting a compaction is what clears it from the state, so record one that fails at once.
+            self._draft.add(log.Turn(number=state.turns.count + 1, compaction=state.context.compaction))
+            self._draft.add(log.Aborted(cause="error", message=message))
+        compactions = [control.id for control in state.inputs.compact_controls]
+        self._draft.answer([*state.inputs.working, *state.inputs.waiting, *compactions], "failed", message)
 
     def _context_problem(self, one: inbox.ExternalInput | inbox.ControlInput) -> str | None:
-        """Judged by the context that the input will have once all settings before it are in effect."""
+        """Check the `context` that the input will have once all the settings before it are in effect."""
         state = self._state
         settings = state.settings.after_inputs(inbox.settings_of(one), queue.overrides_of(state, one))
         return self._tools.context_problem(settings.context)
 
     def _checked(self, queued: Queued, result: Resolution | Failure) -> None:
+        """A worker has resolved a queued input's settings. Reject the input, let it join, or let it wait on."""
         state, input_id = self._state, queued.input.id
         if isinstance(result, Failure):
             if queued.checked:
@@ -139,7 +148,10 @@ class Admission:
         self._calls.notice_deploy()
 
     def _give_up_other_queues(self, settings: SettingsPatch) -> None:
-        """An input that names a mistyped operations queue would wait for ever, with this one behind it."""
+        """Reject the unchecked inputs that name another operations queue than these settings do.
+
+        An input that names a mistyped queue would wait for a worker for ever, and keep later inputs behind it.
+        """
         if "operations_queue" not in settings:
             return
         for input_id, queued in list(self._state.inputs.queued.items()):
@@ -149,23 +161,29 @@ class Admission:
                 self._draft.add(log.Rejected(id=input_id, reason=reason))
 
     def _control(self, input_id: str, control: inbox.Control) -> None:
-        refusal, amendment = self.refusal(control), None
-        is_passed_down = isinstance(control, inbox.CallControl) and "/" in control.call_id
+        is_passed_down = _is_for_descendant(control)
+        refusal = self.refusal(control)
+        amendment = None
         if isinstance(control, inbox.Approve) and not (refusal or is_passed_down):
             amended = self._calls.amend(control)
-            refusal, amendment = (amended, None) if isinstance(amended, str) else (None, amended)
-            refusal = refusal or self._calls.why_not_outside(control, amendment)
-        takes_time = is_passed_down or isinstance(control, inbox.Compact | inbox.CancelCall | inbox.Interrupt)
-        under_way = takes_time and not refusal
-        allow = None if refusal or not isinstance(control, inbox.Approve) else self._calls.allow_after(control)
-        cause = self._cause_of_refusal(control) if refusal else None
-        self._draft.add(
-            log.Controlled(
-                id=input_id, control=control, refusal=refusal, cause=cause, under_way=under_way or None, allow=allow
-            )
-        )
-        if refusal or is_passed_down:
+            if isinstance(amended, str):
+                refusal = amended
+            else:
+                amendment = amended
+                refusal = self._calls.why_not_outside(control, amendment)
+        if refusal:
+            cause = self._cause_of_refusal(control)
+            self._draft.add(log.Controlled(id=input_id, control=control, refusal=refusal, cause=cause))
             return
+
+        takes_time = is_passed_down or isinstance(control, inbox.Compact | inbox.CancelCall | inbox.Interrupt)
+        allow = self._calls.allow_after(control) if isinstance(control, inbox.Approve) else None
+        self._draft.add(log.Controlled(id=input_id, control=control, under_way=takes_time or None, allow=allow))
+        if not is_passed_down:
+            self._carry_out(control, amendment)
+
+    def _carry_out(self, control: inbox.Control, amendment: Amendment | None) -> None:
+        """Add the items that follow from a control. The other controls act only through `State.apply`."""
         match control:
             case inbox.Stop() | inbox.Interrupt() | inbox.ForkAt():
                 self._break_off(control)
@@ -192,24 +210,28 @@ class Admission:
         elif isinstance(control, inbox.Stop):
             background.cancel_all(self._draft)
         elif was_at_work:
-            left = f" These commands still run in the background: {', '.join(state.calls.background)}."
-            self._draft.add(log.Note(cause="interrupt", text=_INTERRUPTED + (left if state.calls.background else "")))
+            text = _INTERRUPTED
+            if state.calls.background:
+                text += f" These commands still run in the background: {', '.join(state.calls.background)}."
+            self._draft.add(log.Note(cause="interrupt", text=text))
 
     def _cause_of_refusal(self, control: inbox.Control) -> log.RefusalCause | None:
-        if isinstance(control, inbox.Approve | inbox.Deny) and (
-            decision := earlier_decision(self._state, control.call_id)
-        ):
-            return decision.verdict
-        return "context" if isinstance(control, inbox.ChangeSettings) else None
+        match control:
+            case inbox.Approve() | inbox.Deny() if decision := earlier_decision(self._state, control.call_id):
+                return decision.verdict
+            case inbox.ChangeSettings():
+                return "context"
+        return None
 
     def refusal(self, control: inbox.Control) -> str | None:
+        """Why the control can have no effect in the present state, or None if it can."""
         state = self._state
         match control:
             case inbox.Approve() | inbox.Deny() if decision := earlier_decision(state, control.call_id):
                 return already_decided(control.call_id, decision, names_approver=not state.tree.answers_to_parent)
             case inbox.Approve(always=True) if why_not := self._calls.why_not_always(control):
                 return why_not
-            case _ if isinstance(control, inbox.CallControl) and "/" in control.call_id:
+            case _ if _is_for_descendant(control):
                 call = state.calls.open.get(control.call_id.partition("/")[0])
                 if not (call and call.child and call.child.session) or call.cancelling or call.ended:
                     return agent_has_ended(control.call_id)
@@ -225,23 +247,29 @@ class Admission:
             case inbox.ForkAt(at=at) if at > state.seq:
                 return f"there is no item {at}: the log ends at {state.seq}"
             case inbox.ForkAt(settings=patch) if patch and (unknown := patch.keys() - Settings.model_fields.keys()):
-                # A wrong value is mended by the right one, but a wrong name would stay and fail every input.
+                # A later value corrects a wrong value, but a wrong name would stay and fail every input.
                 return f"there is no setting {min(unknown)[:80]!r}"
-            case inbox.Continue() | inbox.Compact() if not (
-                state.context.tokens or state.turns.has_unseen_results or state.busy
-            ):
-                return "the session has no conversation yet"
+            case inbox.Continue() | inbox.Compact() if not _has_conversation(state):
+                return "the session has no conversation yet. Send it a message first"
         return None
 
 
+def _is_for_descendant(control: inbox.Control) -> TypeGuard[inbox.CallControl]:
+    return isinstance(control, inbox.CallControl) and "/" in control.call_id
+
+
+def _has_conversation(state: State) -> bool:
+    return bool(state.context.tokens or state.turns.has_unseen_results or state.busy)
+
+
 def earlier_decision(state: State, call_id: str) -> Decision | None:
-    """A call that a tighter rule has held again is open to a new one."""
+    """How a call was already decided. None if a tighter rule has since held it again, for a new decision."""
     is_held = any(call.call_id == call_id and call.waits_for == "approval" for call in calls_of(state))
     return None if is_held else state.calls.decisions.get(call_id)
 
 
 def already_decided(call_id: str, decision: Decision, *, names_approver: bool = True) -> str:
-    """A subagent leaves the name out, since its refusal reaches the root as plain text that anyone may be shown."""
+    """A subagent does not name the approver, since its refusal reaches the root as text that anyone may be shown."""
     by = f" by {decision.by}" if decision.by and names_approver else ""
     return f"no call {call_id[:80]!r} awaits approval: it was already {decision.verdict}{by}"
 
@@ -251,7 +279,9 @@ def agent_has_ended(path: str) -> str:
 
 
 def why_no_result(state: State, call_id: str) -> str | None:
-    name, call = repr(call_id[:80]), state.calls.open.get(call_id)
+    """Why a `result` control for this call must be refused, if it must."""
+    name = repr(call_id[:80])
+    call = state.calls.open.get(call_id)
     if call is None or call.ended or call.cancelling:
         number = re.fullmatch(r"call([0-9]{5,12})", call_id)
         has_ended = number and 0 < int(number[1]) <= state.calls.made

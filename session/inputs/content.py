@@ -1,4 +1,4 @@
-"""What a message holds: text, or parts of text and images."""
+"""The content of a message: text, or parts that are text and images."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Discriminator, Field, Tag
 from dawam.session.record import Record
 
 MAX_IMAGES = 20
-"""In one request, and so in one input or result."""
+"""The most images in one request, and so in one input or result."""
 
 
 class TextPart(Record):
@@ -17,8 +17,8 @@ class TextPart(Record):
 
 class ImagePart(Record):
     type: Literal["image"] = "image"
-    media_type: str | None = Field(None, description="Not relied on: the bytes tell the format")
-    data: str = Field(description="Base64")
+    media_type: str | None = Field(None, description="Ignored: the format is read from the bytes")
+    data: str = Field(description="The image's bytes, in base64")
     name: str | None = Field(None, max_length=200)
 
 
@@ -26,7 +26,7 @@ Parts = tuple[Annotated[TextPart | ImagePart, Field(discriminator="type")], ...]
 
 
 def text_of(content: str | Parts) -> str:
-    """Each image leaves its name at its place. The images themselves follow the text, in their order."""
+    """The content as text, with each image's name in its place. The model gets the images after the text, in order."""
     if isinstance(content, str):
         return content
     names = iter(images_in(content))

@@ -1,4 +1,4 @@
-"""Inputs as they arrive, and how they are read. The ids that a session has seen are in its state."""
+"""The formats of inputs and controls, and reading them from a signal's JSON."""
 
 import json
 from dataclasses import dataclass, field
@@ -34,6 +34,8 @@ class Stop(Record):
 
 
 class StopWhenIdle(Record):
+    """Close the session once it has nothing left to do."""
+
     action: Literal["stop-when-idle"] = "stop-when-idle"
 
 
@@ -44,34 +46,44 @@ class Interrupt(Record):
 
 
 class Continue(Record):
-    """Carry on after a failure, limit, stop or fork. It is answered as an external input is."""
+    """Carry on after a failure, a limit, a stop or a fork. This gets an answer from the model, as text does."""
 
     action: Literal["continue"] = "continue"
 
 
 class Compact(Record):
+    """Summarize the earlier part of the conversation now."""
+
     action: Literal["compact"] = "compact"
 
 
 class ChangeSettings(Record):
+    """Change the session's settings. Those that are not named stay as they are."""
+
     action: Literal["settings"] = "settings"
     settings: SettingsPatch
 
 
 class CancelCall(Record):
+    """Cancel one call, or a command in the background."""
+
     action: Literal["cancel"] = "cancel"
     call_id: str
 
 
-_By = Annotated[str | None, Field(max_length=256, description="Who decided. It is for the log, and is not checked")]
+_By = Annotated[str | None, Field(max_length=256, description="Who decided. It is only logged, and is not checked")]
 
 
 class Approve(Record):
+    """Let a held call run."""
+
     action: Literal["approve"] = "approve"
     call_id: str
-    arguments: dict[str, JsonValue] | None = Field(None, description="They replace the call's own of the same names")
+    arguments: dict[str, JsonValue] | None = Field(
+        None, description="New values for the call's arguments of the same names"
+    )
     replace: Literal[True] | None = Field(
-        None, exclude_if=_is_none, description="`arguments` are all that the call is to have: any other is dropped"
+        None, exclude_if=_is_none, description="Drop every argument that `arguments` does not name"
     )
     reason: str | None = None
     by: _By = None
@@ -81,7 +93,7 @@ class Approve(Record):
     sandboxed_only: Literal[True] | None = Field(
         None,
         exclude_if=_is_none,
-        description="Refuse this if the call would run outside the sandbox",
+        description="Refuse this approval if the call would run outside the sandbox",
     )
 
     @property
@@ -90,6 +102,8 @@ class Approve(Record):
 
 
 class Deny(Record):
+    """Refuse a held call. The model is told the reason."""
+
     action: Literal["deny"] = "deny"
     call_id: str
     reason: str | None = None
@@ -97,7 +111,7 @@ class Deny(Record):
 
 
 class Complete(Record):
-    """End a call that waits, with its text or an error."""
+    """Give a waiting call its result, which is either text or an error."""
 
     action: Literal["result"] = "result"
     call_id: str
@@ -118,13 +132,13 @@ class Complete(Record):
 
 
 class ForkAt(Record):
-    """Keep the items through `at`, and go on from there."""
+    """Keep the items through `at`, abandon the later ones, and go on from there."""
 
     action: Literal["fork"] = "fork"
     at: int = Field(gt=0, strict=True)
     settings: SettingsPatch | None = None
     keep_settings: Literal[True] | None = Field(
-        None, exclude_if=_is_none, description="Go on with the present settings, in place of those at `at`"
+        None, exclude_if=_is_none, description="Keep the present settings, and not those that held at `at`"
     )
     recap: Literal[True] | None = Field(
         None, exclude_if=_is_none, description="Tell the model what was said and run after `at`"
@@ -132,7 +146,7 @@ class ForkAt(Record):
 
 
 class Move(Record):
-    """Go on under the workers of another queue."""
+    """Move the session to the workers of another task queue."""
 
     action: Literal["move"] = "move"
     task_queue: str = Field(min_length=1, max_length=200)
@@ -146,7 +160,7 @@ Control = Annotated[
 
 
 class ReplyTo(Record):
-    """The workflow that is sent an input's answer, and the name of the signal."""
+    """The workflow to send an input's answer to, and the name of the signal."""
 
     # Temporal fails a workflow task for ever if a command has a name of over 1,000 bytes.
     workflow_id: str = Field(min_length=1, max_length=250)
@@ -157,12 +171,16 @@ class ReplyTo(Record):
 class _Input(Record):
     public = True
 
-    id: str = Field(min_length=1, max_length=MAX_ID_LENGTH, description="The same on every redelivery")
+    id: str = Field(
+        min_length=1,
+        max_length=MAX_ID_LENGTH,
+        description="An id takes effect only once, so reuse it when sending the input again",
+    )
     reply_to: ReplyTo | None = Field(None, exclude_if=_is_none)
 
 
 def _valid_patch(given: Any) -> SettingsPatch | None:
-    """Equal settings must give equal patches, however they were written."""
+    """Validate and normalize a patch, so that equal settings compare equal however they were written."""
     if given is None:
         return None
     return Settings.model_validate(given).model_dump(mode="json", exclude_unset=True) or None
@@ -176,16 +194,22 @@ _Patch = Annotated[
 
 
 class ExternalInput(_Input):
+    """A message for the model."""
+
     type: Literal["external-input"] = "external-input"
     payload: Content
     delivery: Delivery | None = None
-    settings: _Patch = Field(None, description="They take effect as this input joins the conversation, and stay")
+    settings: _Patch = Field(
+        None, description="Settings that take effect when this input joins the conversation, and then stay"
+    )
     overrides: _Patch = Field(None, description="Settings for this input alone. They cannot loosen a restriction")
     interim: bool | None = Field(
-        None, exclude_if=_is_none, description="Have the model reply as soon as its calls are held or wait"
+        None,
+        exclude_if=_is_none,
+        description="Have the model reply as soon as its calls are held for approval or are waiting",
     )
     images: SkipJsonSchema[tuple[Image, ...] | None] = Field(None, exclude_if=_is_none)
-    """Those of the payload, once screening has stored them. No sender can set this, or it could name another's blob."""
+    """The payload's images, once stored. A sender cannot set this, or it could name another session's blob."""
 
     @property
     def text(self) -> str:
@@ -193,15 +217,17 @@ class ExternalInput(_Input):
 
 
 class ControlInput(_Input):
+    """An instruction to the session itself."""
+
     type: Literal["control"] = "control"
     payload: Control
-    settings: _Patch = Field(None, description="Only for `continue`")
-    overrides: _Patch = Field(None, description="Only for `continue`")
+    settings: _Patch = Field(None, description="Only for `continue`: settings that take effect with it, and then stay")
+    overrides: _Patch = Field(None, description="Only for `continue`: settings for this input alone")
 
     @model_validator(mode="before")
     @classmethod
     def _lift_settings(cls, data: Any) -> Any:
-        """The controls `settings` and `fork` have their settings in the payload, so `continue` may have them there."""
+        """Accept the settings of a `continue` in its payload too, where `settings` and `fork` have theirs."""
         match data:
             case {"payload": {"action": "continue", "settings": settings, **rest}} if "settings" not in data:
                 return data | {"payload": {"action": "continue", **rest}, "settings": settings}
@@ -219,12 +245,14 @@ class CrashReport(Record):
 
 
 class CrashInput(_Input):
+    """A failure of the application, which the model is told about."""
+
     type: Literal["crash"] = "crash"
     payload: CrashReport
 
 
 class StoredInput(_Input):
-    """Stands for an input too large for a signal, which the sender put in the blob store."""
+    """A reference to an input that is too large for a signal, and that the sender has put in the blob store."""
 
     type: Literal["stored"] = "stored"
     payload: str = Field(pattern=r"^payloads/[0-9a-f]{32}/[0-9a-f]{64}$")
@@ -232,39 +260,45 @@ class StoredInput(_Input):
 
 @dataclass(frozen=True)
 class Malformed:
+    """A signal that is not a valid input."""
+
     id: str | None
     reason: str
     digest: str
-    """Of the signal. It tells a redelivery from another fault, which `reason` cannot: a library words that."""
+    """A hash of the signal, by which a redelivery is known. `reason` cannot serve, as a library may reword it."""
     settings: SettingsPatch = field(default_factory=dict)
-    """As they were written. If they open the session, they hold it up until they are corrected."""
+    """As they were written. If the signal opens the session, wrong ones fail its inputs until they are corrected."""
     reply_to: ReplyTo | None = None
 
 
 Input = ExternalInput | ControlInput | CrashInput
 Incoming = Input | StoredInput | Malformed | ChildLimits
+"""Whatever can arrive by the signal for inputs."""
 INPUT: TypeAdapter[Input | StoredInput] = TypeAdapter(Annotated[Input | StoredInput, Field(discriminator="type")])
 
 
 def read(signal: str) -> Incoming:
-    """Make sense of a signal's JSON, whatever it holds."""
+    """Parse a signal's JSON. This never raises: anything invalid is returned as `Malformed`."""
     try:
         value = parse_json(signal)
     except ValueError as error:
         return Malformed(None, f"an input must be one JSON object: {error}", digest(signal))
     fields = value if isinstance(value, dict) else {}
-    try:
-        if "images" not in fields:
-            return ChildLimits.model_validate(value) if fields.get("type") == "terms" else INPUT.validate_python(value)
+    if "images" in fields:
         reason = "images: an input has no such field. Put them in the payload, as parts"
-    except ValidationError as error:
-        reason = explain(error)
+    else:
+        try:
+            if fields.get("type") == "terms":  # The stored name of child limits.
+                return ChildLimits.model_validate(value)
+            return INPUT.validate_python(value)
+        except ValidationError as error:
+            reason = explain(error)
     settings = read_settings(fields.get("settings"))
     return Malformed(usable_id(value), reason, digest(signal), settings, _usable_target(fields))
 
 
 def read_input(text: str) -> Input:
-    """An input as a sender may write it, or UsageError. The other kinds of mail are Dawam's own."""
+    """Parse an input that a sender wrote, or raise UsageError. Only Dawam may send stored inputs and child limits."""
     incoming = read(text)
     if isinstance(incoming, Malformed):
         raise UsageError(f"the input is malformed: {incoming.reason}")
@@ -291,7 +325,7 @@ def usable_id(value: Any) -> str | None:
 
 
 def read_settings(given: Any) -> SettingsPatch:
-    """Settings that nobody has checked. What is no object is kept under a name that no setting has, to be refused."""
+    """Read unchecked settings. A value that is not an object goes under a name that resolving will refuse."""
     try:
         settings = parse_json(json.dumps(given, default=repr))
     except ValueError as error:
@@ -310,4 +344,6 @@ def are_valid(settings: SettingsPatch) -> bool:
 
 
 def settings_of(incoming: Incoming) -> SettingsPatch:
-    return incoming.settings or {} if isinstance(incoming, ExternalInput | ControlInput | Malformed) else {}
+    if isinstance(incoming, ExternalInput | ControlInput | Malformed):
+        return incoming.settings or {}
+    return {}

@@ -1,14 +1,21 @@
 """When an input may join the conversation, and when other overrides may take effect.
 
-All that the model sees, it acts on under the settings of that turn. So an input whose settings are not yet in effect
-must stay out of the conversation, and is queued until they can be:
+The model acts on everything that it can see, under the settings of that turn. Suppose that a customer's message is sent
+with few tools, while a message from staff is being worked on with many. If the customer's message joined at once, the
+model could act on it with the staff's tools. So an input whose settings are not yet in effect stays out of the
+conversation, in a queue, until they can be:
 
-1. Plain text joins at once, unless it was sent with the delivery `queue`, or is behind an input that was not.
-2. A worker checks an input's settings and overrides as it arrives, and the input is rejected if they are wrong.
-3. Settings that change who or where the session is, or give rights back, wait until earlier inputs are answered.
-4. Other overrides take effect once the model has nothing left to do under the present ones, and no call of theirs
-   runs. Inputs whose calls are held are then parked.
-5. A parked input takes the session back once one of its calls has ended, before any queued input does.
+1. Plain text joins at once. It is queued only if it was sent with the delivery `queue`, or if an input ahead of it is
+   queued for its settings.
+2. A worker checks an input's settings and overrides when it arrives. If they are wrong, the input is rejected.
+3. Settings that change the context, the workspace or the operations queue, or that give rights back, wait until all
+   earlier inputs are answered.
+4. Different overrides take effect once the model has nothing left to do under the present ones, and no call made under
+   them is running. Inputs whose calls are held or wait are then suspended, so that an approval that takes days does not
+   hold up everyone else.
+5. A suspended input is resumed once one of its calls has ended, before any queued input joins.
+
+`commands.py` uses these functions, so replay depends on them: see docs/versions.md.
 """
 
 from dawam.session.settings import restrictions
@@ -21,18 +28,20 @@ from .inbox import Input
 from .state import Queued
 
 _IDENTITY = ("context", "workspace", "operations_queue")
+"""The settings that say for whom and where the session works."""
 
 
 def overrides_of(state: State, one: Input) -> SettingsPatch:
-    """An input that only takes up the present task keeps that task's overrides."""
+    """The overrides that an input runs under. A crash report or a `continue` keeps those of the task that it joins."""
     match one:
         case inbox.CrashInput():
             return state.overrides if state.busy else {}
         case inbox.ControlInput(overrides=None):
+            inherited = state.overrides
             has_unfinished = state.busy or state.turns.has_unseen_results
-            inherited = (
-                state.overrides if has_unfinished else next(iter(state.inputs.suspended.values()), state.overrides)
-            )
+            if state.inputs.suspended and not has_unfinished:
+                inherited = next(iter(state.inputs.suspended.values()))
+            # The control's own settings replace inherited overrides, but never one that limits the model's rights.
             replaced = inbox.settings_of(one).keys() - restrictions.RIGHTS
             return {name: value for name, value in inherited.items() if name not in replaced}
         case _:
@@ -55,7 +64,7 @@ def joins_at_once(state: State, one: Input) -> bool:
 
 
 def must_follow_answers(before: Configuration | None, after: Configuration) -> bool:
-    """Whether the change of the session's own settings is one that earlier inputs must not run under."""
+    """Whether earlier inputs must be answered before the session's own settings change in this way."""
     if before is None:
         return False
     old, new = before.session_settings, after.session_settings
@@ -87,7 +96,7 @@ def to_resolve(state: State) -> Queued | None:
 
 
 def to_unsuspend(state: State) -> SettingsPatch | None:
-    """The overrides of parked inputs that have a result to see, if the session can turn to them now."""
+    """The overrides of suspended inputs that have a result to see, if the session can switch to them now."""
     for call in state.calls.open.values():
         if call.ended and call.overrides in state.inputs.suspended.values() and _may_switch(state, call.overrides):
             return call.overrides
@@ -100,6 +109,6 @@ def _was_sent_to_wait(one: Input) -> bool:
 
 def _may_switch(state: State, overrides: SettingsPatch) -> bool:
     others_run = any(call.running and call.overrides != overrides for call in state.calls.open.values())
-    # Only the end of a call brings a parked input back, so one with no call must be answered first.
+    # Only the end of a call resumes a suspended input, so an input with no open call must be answered first.
     is_about_to_be_answered = state.inputs.working and not state.own_calls
     return not (state.turns.current or state.wants_turn or others_run or is_about_to_be_answered)

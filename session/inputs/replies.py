@@ -1,4 +1,8 @@
-"""Sending an input's answer to the workflow that its `reply_to` names."""
+"""Sending an input's answer to the workflow that its `reply_to` names.
+
+One item records that a reply is owed, and another that it was sent, so a reply is not lost however many runs lie
+between the two. An input that is delivered again after its answer has no effect, but gets the reply again.
+"""
 
 from collections.abc import Mapping
 
@@ -17,7 +21,7 @@ class Replies:
         self.outgoing: list[ReplySignal] = []
 
     def note(self, incoming: Incoming, recalled: Mapping[str, Answer]) -> None:
-        """Call this once mail is taken, new or not. `recalled` has the answers that only the store remembers."""
+        """Call this for every input taken, new or not. `recalled` has the answers that only the store remembers."""
         if incoming.reply_to is None:
             return
         if isinstance(incoming, Malformed):

@@ -11,6 +11,11 @@ from .items import AnswerState, Item
 
 
 class Draft:
+    """The parts of the coordinator share one draft.
+
+    Each item is applied as it is added, so all see its effect at once.
+    """
+
     def __init__(self, state: State, now: float) -> None:
         self.state = state.draft()
         self.now = round(now, 3)
@@ -35,14 +40,16 @@ class Draft:
         if queued and queued.received:
             self.add(log.Dequeued(id=text.id, text=text.text))
         else:
-            delivery, interim = None if text.delivery == "queue" else text.delivery, text.interim or None
+            # An `input` item with the delivery `queue` would mean, as it does in older logs, that it has not joined.
+            delivery = None if text.delivery == "queue" else text.delivery
+            interim = text.interim or None
             self.add(log.Received(id=text.id, text=text.text, delivery=delivery, interim=interim, images=text.images))
 
     def abandon_inputs(self, why: str) -> None:
-        """Give up answering.
+        """Answer every unanswered or queued input as stopped.
 
-        Queued text joins the conversation first, so that no later turn misses it. That ends at the first input that
-        needs other settings, since a later turn would act on it, and on those behind it, without them.
+        Queued text joins the conversation first, so that a later turn still sees it. That ends at the first input that
+        needs other settings, since a later turn would act on it, and on those behind it, without those settings.
         """
         for queued in list(self.state.inputs.queued.values()):
             if not isinstance(queued.input, inbox.ExternalInput) or queue.needs_worker(self.state, queued.input):

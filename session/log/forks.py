@@ -1,4 +1,9 @@
-"""Forks, and reading a log that has them."""
+"""Forks, and reading a log that has them.
+
+The log is append-only, so a fork deletes nothing. It appends a `fork` item that names an earlier point, and the items
+between the two become an abandoned branch. A fork in place does that in the same session. A fork beside copies the log
+through the point into a new session, and appends the item there.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -20,15 +25,12 @@ _OPEN_AT_FORK = (
 
 def rewind(state: State, items: Sequence[Item]) -> Rewound:
     """What a fork needs of a session's state and items, both as of the fork point."""
+    is_in_turn = state.turns.current and not state.turns.current.compaction
     point = log.ForkPoint(
         seq=state.seq,
         configuration=state.configuration,
         requested=state.settings.requested or {},
-        unfinished=bool(
-            state.turns.has_unseen_results
-            or state.inputs.waiting
-            or (state.turns.current and not state.turns.current.compaction)
-        ),
+        unfinished=bool(state.turns.has_unseen_results or state.inputs.waiting or is_in_turn),
         reply=state.turns.reply,
         tokens=state.context.tokens + state.context.unsent_tokens,
         files=state.calls.files,
@@ -39,7 +41,10 @@ def rewind(state: State, items: Sequence[Item]) -> Rewound:
 
 
 def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
-    """The log has these before the reply that it ends with, but the conversation has them after it."""
+    """If the items end with a reply: the seqs of the inputs that arrived while it was being written.
+
+    The log has them before the reply, but the conversation has them after it, so a fork at the reply leaves them out.
+    """
     match items[-1]:
         case log.Responded() | log.Answered(state="answered"):
             since_turn = list(takewhile(lambda item: not isinstance(item, log.Turn), reversed(items)))[::-1]
@@ -51,7 +56,7 @@ def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
 
 
 def with_sandbox(state: State, settings: SettingsPatch) -> SettingsPatch:
-    """A fork's settings, with the sandbox that its session has now. The fork point may lie before it got one."""
+    """Add the session's present sandbox to a fork's settings, since the fork point may lie before it had one."""
     holding = state.settings.restrictions({})
     sandbox = {name: holding.get(name) for name in ("sandbox", "sandbox_network")}
     return sandbox | settings if holding.get("sandbox") else settings
@@ -63,17 +68,17 @@ def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent:
     for call_id, tool in rewound.open_calls.items():
         draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True, cause="lost"))
     gone = [call_id for call_id in rewound.background or () if call_id not in draft.state.calls.background]
-    background.end_missing(
-        draft, gone, "it stayed with the session that this one was forked from" if parent else "it has ended"
-    )
+    why = "it stayed with the session that this one was forked from" if parent else "it has ended"
+    background.end_missing(draft, gone, why)
 
 
 def fork_beside(
     items: Sequence[Item], parent: str, settings: SettingsPatch, task_queue: str, now: float, present: State
 ) -> Draft:
-    """The first items of a session that leaves its parent, whose log had these items at the fork point.
+    """The first items of a new session that is forked from `parent`, whose log had these items at the fork point.
 
-    `present` is the parent's state now. The fork point may lie before it got its bounds, or its host's rules.
+    `present` is the parent's state now. The fork keeps its bounds and its worker's permission rules, even if the fork
+    point lies before it had them.
     """
     state = State.of(items)
     draft = Draft(state, now)
@@ -103,7 +108,7 @@ class Branch:
         self._unseen: set[int] = set()
 
     def backwards(self, items: Sequence[Item]) -> Iterable[Item]:
-        """The branch's share of the next older stretch of the log, newest first."""
+        """The items of the next older part of the log that are on the branch, newest first."""
         for item in reversed(items):
             if item.seq <= self.through:
                 self.through = item.seq - 1

@@ -1,7 +1,18 @@
-"""Going on without a part of the past: after a reset in Temporal, or after a part of the log was lost.
+"""Going on without a part of the past: after a part of the log was lost, or after a reset in Temporal.
 
-Either way the model no longer sees work that has taken effect, and would do it again. So the task under way is stopped,
-nothing runs until a new input, and a note lists what is known to have happened. The lost inputs' ids stay used.
+A run's items are only in Temporal's history until the run seals them into the store. If that history is deleted first,
+or the store is restored from an old backup, the log has a gap. The work of the lost items has still happened: files
+were changed and messages sent. A model that simply went on from the last item would do it all again.
+
+So after a gap:
+
+1. The task under way is stopped, and no turn starts until a new input arrives.
+2. Running calls are cancelled, since their hosts know what became of them. Other open calls end as lost.
+3. A note tells the model that something is missing, and lists what can still be read of it.
+4. The ids of lost inputs stay used, as far as they are known, so that a redelivery does not run again.
+5. New calls skip many numbers, so that a late approval of a lost call cannot reach a new one.
+
+A reset loses nothing. It is recorded as a fork, with a note that lists what happened after the fork point.
 """
 
 import math
@@ -37,22 +48,22 @@ _UNKNOWN = Outcome(
 _RECAP_CHARACTERS = 30_000
 _ENTRY_CHARACTERS = 400
 _SKIPPED_CALLS = 1000
-"""Lost calls have had the next numbers, which their subagents and late approvals still bear."""
+"""New calls skip at least this many numbers. Lost calls used the next ones, as do their subagents' ids."""
 
 
 class Loss(Record):
-    """What can still be read of the items that lie beyond a hole in the log."""
+    """What is still known of the lost part of a log, from the items that can be read beyond the gap."""
 
     answers: dict[str, Answer] = {}
     recap: str = ""
     spent: Estimate | None = None
     replies: tuple[Annotated[log.ReplyOwed | log.Replied, Field(discriminator="kind")], ...] = ()
     earlier_gaps: int | None = None
-    """How many runs went on from this very hole, and were lost in their turn."""
+    """How many runs have already gone on from this same gap, and were then lost too."""
 
     @classmethod
     def of(cls, items: Sequence[Item], maybe_taken: Iterable[str]) -> "Loss":
-        """`doubtful` has the ids of inputs that a lost step may have taken."""
+        """`maybe_taken` has the ids of inputs that a lost step may have taken."""
         answers = dict.fromkeys([*maybe_taken, *used_ids(items)], _STOPPED)
         for item in items:
             if isinstance(item, log.Answered):
@@ -62,18 +73,18 @@ class Loss(Record):
         return cls(answers=answers, recap=_recap(items), spent=sum(paid, Estimate()) if paid else None, replies=replies)
 
     def reaching(self, total: Spent, logged: Spent) -> "Loss":
-        """With all of a known total that the log does not account for."""
+        """Count as lost whatever the session is known to have spent beyond what its log accounts for."""
         lost = Estimate(tokens=total.tokens - logged.tokens, cost=max(total.known_cost - logged.known_cost, 0))
         return self.model_copy(update={"spent": lost.or_more(self.spent)}) if lost.tokens > 0 else self
 
     def followed_by(self, later: "Loss") -> "Loss":
-        """The run that was to record this loss has been lost too."""
+        """Add the loss of the run that was to record this one."""
         more = {"answers": later.answers | self.answers, "earlier_gaps": (self.earlier_gaps or 0) + 1}
         return self.model_copy(update=more)
 
 
 def last_settings(items: Sequence[Item]) -> SettingsPatch:
-    """Those that lost items left the session with, so that no restriction goes with them."""
+    """The last settings among lost items. They are kept, so that a gap lifts no restriction."""
     for item in reversed(items):
         if isinstance(item, log.Configured) and item.configuration:
             return State.of([item]).settings.to_keep

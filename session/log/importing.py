@@ -1,4 +1,4 @@
-"""What an exported log becomes when it is imported: a copy that has no tie to the original's tree or callers."""
+"""Turning an exported log into a copy that has no link to the original's tree or callers."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -23,7 +23,7 @@ _WAS_WAITING = "The session was exported while this call waited. No result will 
 
 
 def renamed(items: Sequence[Item], session: str, parent: str | None, root: str) -> list[Item]:
-    """The log of a session that has this id, parent and root. What it took over in a fork still names the originals."""
+    """The log under a new id, parent and root. Items that it took over in a fork still name the originals."""
     own = own_items(items)
     return [*items[: len(items) - len(own)], *(_renamed(item, session, parent, root) for item in own)]
 
@@ -36,10 +36,9 @@ def _renamed(item: Item, session: str, parent: str | None, root: str) -> Item:
             child = child_id(session, bulletin.call_id)
             calls = bulletin.calls and tuple(_renamed_call(call, child) for call in bulletin.calls)
             return item.model_copy(update={"bulletin": bulletin.model_copy(update={"session": child, "calls": calls})})
-        case log.Bound(parent=tie) if tie:
+        case log.Bound(parent=link) if link:
             names = {"session": parent, "child": session, "root": None if root == parent else root}
-            new_tie = tie.model_copy(update=names) if parent else None
-            return item.model_copy(update={"parent": new_tie})
+            return item.model_copy(update={"parent": link.model_copy(update=names) if parent else None})
     return item
 
 
@@ -50,18 +49,12 @@ def _renamed_call(call: CallStatus, session: str) -> CallStatus:
 
 
 def detach(draft: Draft, pending: Sequence[str], operation: str | None) -> list[str]:
-    """End what was under way, and return the mail that is left. `operation` is the one that started it as a child."""
-    state, kept = draft.state, []
-    for text in pending:
-        incoming = inbox.read(text)
-        if isinstance(incoming, ChildLimits):
-            bounds = state.settings.bounds | restrictions.both(state.settings.bounds, incoming.bounds)
-            if incoming.operation == operation and bounds != state.settings.bounds:
-                draft.add(log.Bound(bounds=bounds))
-        elif not (isinstance(incoming, inbox.Malformed) or (operation and incoming.id.startswith(FROM_PARENT))):
-            kept.append(
-                incoming.model_copy(update={"reply_to": None}).to_json().decode() if incoming.reply_to else text
-            )
+    """End the work that was under way, and return the pending inputs that the copy keeps.
+
+    For a child, `operation` is the id of the operation that started it.
+    """
+    state = draft.state
+    kept = _sort_pending(draft, pending, operation)
     # The request is made again once the settings are resolved here.
     draft.abort_turn()
     for call_id, call in list(state.calls.open.items()):
@@ -70,14 +63,33 @@ def detach(draft: Draft, pending: Sequence[str], operation: str | None) -> list[
     for owed in state.inputs.replies_owed:
         draft.add(log.Replied(id=owed.id, to=owed.to, owed=True, failure="an imported copy sends no reply"))
     if state.tree.answers_to_parent:
-        # The call that awaited it has just been ended too. A child that has closed reports to nobody.
+        # The parent's call has just been ended too, so close the child. It then reports to nobody.
         draft.abandon_inputs("the session was exported before this was answered")
         draft.add(log.Closed(reason="stop"))
     return [*kept, *_back_in_the_sandbox(draft.state)]
 
 
+def _sort_pending(draft: Draft, pending: Sequence[str], operation: str | None) -> list[str]:
+    """Apply the parent's unread bounds, drop its controls and malformed signals, and return the other inputs."""
+    kept = []
+    for text in pending:
+        incoming = inbox.read(text)
+        if isinstance(incoming, ChildLimits):
+            present = draft.state.settings.bounds
+            bounds = present | restrictions.both(present, incoming.bounds)
+            if incoming.operation == operation and bounds != present:
+                draft.add(log.Bound(bounds=bounds))
+        elif isinstance(incoming, inbox.Malformed) or (operation and incoming.id.startswith(FROM_PARENT)):
+            continue
+        elif incoming.reply_to:
+            kept.append(incoming.model_copy(update={"reply_to": None}).to_json().decode())
+        else:
+            kept.append(text)
+    return kept
+
+
 def _back_in_the_sandbox(state: State) -> list[str]:
-    """Whoever let a command leave the sandbox did so for another machine."""
+    """A control that drops the rules which let commands leave the sandbox. They were given for another machine."""
     allow = state.settings.restrictions({}).get("allow") or ()
     inside = [rule for rule in allow if restrictions.parse_rule(rule)[0] != restrictions.UNSANDBOXED]
     if len(inside) == len(allow):

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue
 from dawam.session.budget.spent import Estimate
 from dawam.session.calls.files_read import FilesRead, FileUse
 from dawam.session.calls.operations import Operation, OperationState, Outcome, ResultCause, Wait
-from dawam.session.compat.migrations import with_cause
+from dawam.session.compat.migrations import upgrade_item
 from dawam.session.context.messages import Image, ToolCall, Usage
 from dawam.session.inputs.inbox import Control, Delivery, ExternalInput, Input, ReplyTo
 from dawam.session.record import Record, check_version
@@ -24,10 +24,10 @@ Remedy = Literal[
     "resend", "reasoning", "images", "order", "last-trial", "shrink-1", "shrink-2", "unseen", "reasoning-again",
     "shrink-3", "omit",
 ]  # fmt: skip
-"""In the order in which they are tried, unless there is a hint. docs/recovery.md says what each does."""
+"""They are listed in the order in which they are tried by default. docs/recovery.md says what each does."""
 StopReason = Literal["stop", "stop-when-idle"]
 RefusalCause = Literal["settings", "context", "approved", "denied"]
-"""A worker refused the settings, the host's own check refused the `context`, or the call had been decided already."""
+"""A worker refused the settings, the `context` did not fit the tools' type, or the call was already decided."""
 
 
 class _Item(Record):
@@ -45,11 +45,11 @@ class Opened(_Item):
     task_queue: str
     settings: SettingsPatch
     cut_off: Estimate | None = None
-    """For the request that was in flight when the last run was terminated. It is sent again."""
+    """The estimated cost of a request that was in flight when the last run was terminated, or of lost items."""
 
 
 class Configured(_Item):
-    """Settings were resolved. `configuration` is left out if that changed nothing."""
+    """A worker resolved the settings. `configuration` is left out if that changed nothing."""
 
     kind: Literal["settings"] = "settings"
     configuration: Configuration | None = None
@@ -58,29 +58,32 @@ class Configured(_Item):
 
 
 class Deployed(_Item):
-    """The worker's tools or default prompt are not the session's. It takes them up before its next turn."""
+    """The worker's tools or default prompt have changed. The session takes them up before its next turn."""
 
     kind: Literal["deploy"] = "deploy"
 
 
 class Arrived(_Item):
-    """An input that cannot join the conversation yet. The item that records it as usual follows when it does."""
+    """An input arrived that cannot join the conversation yet. Its usual item follows when it joins."""
 
     kind: Literal["arrived"] = "arrived"
     input: Annotated[Input, Field(discriminator="type")]
 
 
 class Accepted(_Item):
-    """A worker has found nothing wrong with the settings of an input that must still wait."""
+    """A worker accepted the settings of an input that must still wait."""
 
     kind: Literal["accepted"] = "accepted"
     id: str
     after_answers: Literal[True] | None = None
-    """Its settings must not reach earlier inputs, so it waits until those are answered."""
+    """The input waits until earlier inputs are answered, because its settings must not apply to them."""
 
 
 class Received(_Item):
-    """An external input."""
+    """A message joined the conversation.
+
+    In older logs, one with the delivery `queue` joins only with a `dequeued` item.
+    """
 
     kind: Literal["input"] = "input"
     id: str
@@ -91,7 +94,7 @@ class Received(_Item):
 
 
 class Dequeued(_Item):
-    """An input that waited for the session to be idle joins the conversation."""
+    """A queued message joined the conversation. Only messages that an earlier release queued get this item."""
 
     kind: Literal["dequeued"] = "dequeued"
     id: str
@@ -99,14 +102,16 @@ class Dequeued(_Item):
 
 
 class Controlled(_Item):
+    """A control arrived, and took effect or was refused."""
+
     kind: Literal["control"] = "control"
     id: str
     control: Control
     refusal: str | None = None
-    """Why it had no effect."""
+    """Why the control was refused, and so had no effect."""
     cause: RefusalCause | None = None
     under_way: Literal[True] | None = None
-    """Its effect takes time, and an `answer` item will tell of it."""
+    """The control's effect takes time, and an `answer` item follows when it is complete."""
     allow: tuple[str, ...] | None = None
     """For an approval with `always`: what the session's `allow` becomes, as by a `settings` control."""
 
@@ -120,25 +125,25 @@ class Crashed(_Item):
 
 
 class Rejected(_Item):
-    """A malformed input, or one whose settings a worker refused. Its id stays free."""
+    """An input was malformed, or its settings were refused. Its id stays free for a corrected input."""
 
     kind: Literal["rejected"] = "rejected"
     id: str | None = None
     reason: str
     digest: str | None = None
-    """Of a malformed signal."""
+    """A hash of a malformed signal, by which its redelivery is known."""
     cause: RefusalCause | None = None
 
 
 class Note(_Item):
-    """The coordinator's own word to the model."""
+    """A message from the harness to the model."""
 
     kind: Literal["note"] = "note"
     cause: Literal["heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date", "reset"]
     text: str
     date: str | None = None
     calls_made: int | None = None
-    """After a gap: the number from which calls are counted on."""
+    """After a gap: the number from which new calls are counted."""
 
 
 class Checking(_Item):
@@ -148,21 +153,22 @@ class Checking(_Item):
 
 
 class Remedies(Record):
-    """How a request differs from the plain one, so that its provider takes it."""
+    """The changes made to a request so that its provider accepts it."""
 
     reasoning: int | None = None
-    """Responses up to this seq go without their opaque parts."""
+    """Responses up to this seq are sent without their opaque parts, such as signed reasoning."""
     images: int | None = None
-    """Images up to this seq are notes."""
+    """Images up to this seq are replaced by notes."""
     order: Literal[True] | None = None
+    """Messages are merged and padded so that user and assistant strictly alternate."""
     unseen: tuple[int, ...] | None = None
-    """The results and failed inputs between each of these seqs and the response before it are notes."""
+    """The results and failed inputs between each of these seqs and the response before it are replaced by notes."""
     trial: int | None = None
     """The seq of the trial whose compaction is in effect."""
 
 
 class Turn(_Item):
-    """A request began. It is made from the items before this one."""
+    """A request to the model began. It is built from the items before this one."""
 
     kind: Literal["turn"] = "turn"
     number: int
@@ -171,7 +177,7 @@ class Turn(_Item):
     """The fallback that is asked in place of the session's model."""
     remedies: Remedies | None = None
     waits: dict[str, str] | None = None
-    """What calls wait for, where that is not what the model was last told. Empty text says that a call runs again."""
+    """What each call now waits for, if the model was last told otherwise. Empty text means that it runs again."""
 
 
 class Report(Record):
@@ -187,6 +193,8 @@ class Report(Record):
 
 
 class Responded(_Item):
+    """The model responded, with text or tool calls."""
+
     kind: Literal["response"] = "response"
     model: str
     text: str | None = None
@@ -202,36 +210,38 @@ class Responded(_Item):
     attempts: int | None = None
     """How often the request was sent, if more than once."""
     cut_off: Estimate | None = None
-    """For those of the attempts that broke off, which a provider bills too."""
+    """The estimated cost of the attempts that broke off, which a provider bills too."""
 
 
 class Instruction(Record):
+    """An input or a skill that a compaction keeps word for word."""
+
     seq: int
     text: str
 
 
 class Compacted(_Item):
-    """From here on, requests hold this item in place of those before `keep_from`."""
+    """The context was compacted. From here on, requests hold this item in place of the items before `keep_from`."""
 
     kind: Literal["compaction"] = "compaction"
     keep_from: int
     summary: str | None = None
     failure: str | None = None
-    """Why there is no summary of the newest items dropped."""
+    """Why the most recently dropped items have no summary."""
     instructions: tuple[Instruction, ...]
     """The dropped inputs of the current task, verbatim."""
     skills: tuple[Instruction, ...] | None = None
     """The skills that were loaded, verbatim."""
     open_calls: tuple[str, ...]
     limit: int | None = None
-    """The characters kept of each earlier message other than an input."""
+    """How many characters are kept of each earlier message that is not an input."""
     input_limit: int | None = None
     configuration: Configuration
-    """A copy, so that no reader need look further back than `keep_from`."""
+    """A copy of the configuration, so that no reader need look further back than `keep_from`."""
     usage: Usage | None = None
     cost: float | None = None
     estimated_tokens: int | None = None
-    """Of the request and the summary, if the provider reported no usage."""
+    """The tokens of the request and the summary, if the provider reported no usage."""
     tokens: int
     """The estimated size of what is left."""
     attempts: int | None = None
@@ -239,7 +249,7 @@ class Compacted(_Item):
 
 
 class Trial(_Item):
-    """A compaction that holds only for the turns that name it. If it proves needed, it is recorded again as one."""
+    """A compaction that applies only to the turns that name it. If it proves needed, a `compaction` item follows."""
 
     kind: Literal["trial"] = "trial"
     compaction: Compacted
@@ -254,11 +264,11 @@ class Recovery(_Item):
     text: str
     remedy: Remedy | None = None
     then: tuple[Remedy, ...] | None = None
-    """Those that could follow it."""
+    """The remedies that could be tried next."""
     named: Literal[True] | None = None
-    """The error's words point to this remedy."""
+    """The provider's error message points to this remedy."""
     after_retries: Literal[True] | None = None
-    """The error might have been an outage, and outlasted `retry_for`."""
+    """The error could have been an outage, and had been retried for all of `retry_for`."""
     model: str | None = None
 
 
@@ -276,7 +286,10 @@ class Aborted(_Item):
 
 
 class Translated(_Item):
-    """A tool call's status: an error, or its operations. A call that is held after all, or changed, gets a second."""
+    """A tool call was checked, giving an error or its operations.
+
+    A call that is held later, or amended, gets a second.
+    """
 
     kind: Literal["call"] = "call"
     call_id: str
@@ -286,15 +299,15 @@ class Translated(_Item):
     held: Literal[True] | None = None
     """The operations are pending until the call is approved. Otherwise they are running."""
     arguments: str | None = None
-    """Those that an approver put in place of the model's."""
+    """The arguments that an approver put in place of the model's."""
     reason: str | None = None
-    """The approver's, for that change."""
+    """The approver's reason for that change."""
     always: tuple[str, ...] | None = None
     """For a held call: the rules that an approval with `always` would add to the session's `allow`."""
     unsandboxed: Literal[True] | None = None
     """For a held call: it would run outside the sandbox."""
     wants_diff: Literal[True] | None = None
-    """For a held call: the host is to say how it would change its file."""
+    """For a held call: a `diff` item is to follow, with what the call would change in its file."""
 
 
 class Previewed(_Item):
@@ -306,6 +319,8 @@ class Previewed(_Item):
 
 
 class OperationChanged(_Item):
+    """An operation was approved, was sent to another host, or ended."""
+
     kind: Literal["operation"] = "operation"
     call_id: str
     id: str
@@ -313,18 +328,20 @@ class OperationChanged(_Item):
     host: str | None = None
     """The host of this and later operations, if it has changed."""
     outcome: Outcome | None = None
-    """Kept only if the call's result does not follow at once. Otherwise the result tells it."""
+    """It is kept only if the call's result does not follow at once."""
 
 
 class Cancelling(_Item):
+    """A call is being cancelled. It stays open until its host or its subagent confirms that."""
+
     kind: Literal["cancelling"] = "cancelling"
     call_id: str
     reason: str | None = None
-    """Given if nobody asked for it."""
+    """Why the session cancelled the call by itself. None if a person or the model asked for it."""
 
 
 class Waiting(_Item):
-    """An operation has begun to wait, and needs no activity any more."""
+    """An operation began to wait for a result, a timer, a person or a subagent."""
 
     kind: Literal["waiting"] = "waiting"
     call_id: str
@@ -333,7 +350,7 @@ class Waiting(_Item):
 
 
 class Granted(_Item):
-    """The root's word on whether an `Agent` call, this session's own or a descendant's, may start its child."""
+    """The root session allowed or refused the subagent of an `Agent` call, in this session or in a descendant."""
 
     kind: Literal["grant"] = "grant"
     call_id: str
@@ -341,16 +358,16 @@ class Granted(_Item):
 
 
 class Reserved(_Item):
-    """The requests that the tree's budget has room for, named as in a bulletin. See `spending.py`."""
+    """Room in the tree's budget was reserved for these requests, which are named as in a bulletin."""
 
     kind: Literal["reserved"] = "reserved"
     call_id: str | None = None
-    """At the top of a tree, the call whose descendants these are. Without it, they are all that the parent allows."""
+    """The call that leads to these requests. In a subagent it is None, and they are all that the parent allows."""
     requests: tuple[str, ...]
 
 
 class Spawned(_Item):
-    """A call has started its child."""
+    """An `Agent` call started its child session."""
 
     kind: Literal["child"] = "child"
     call_id: str
@@ -358,24 +375,27 @@ class Spawned(_Item):
 
 
 class Heard(_Item):
-    """A child's bulletin, without the verdicts and the outcome, which have items of their own."""
+    """A child reported to this session.
+
+    The bulletin's verdicts and outcome are left out, as they get their own items.
+    """
 
     kind: Literal["bulletin"] = "bulletin"
     bulletin: Bulletin
 
 
 class Bound(_Item):
-    """What a child inherits: at its start, and again whenever its parent has lost a right."""
+    """A child inherited its bounds. This comes at its start, and again whenever its parent has lost a right."""
 
     kind: Literal["bounds"] = "bounds"
     bounds: SettingsPatch
     tentative: SettingsPatch | None = None
-    """Tighter ones, which hold until the parent's worker has accepted or rejected the settings that brought them."""
+    """Tighter bounds, which hold until the parent's worker has accepted or rejected the settings behind them."""
     parent: Parent | None = None
     host: str | None = None
     worker_rules: RuleLists | None = None
     began: float | None = None
-    """These four come only with the first."""
+    """`parent`, `host`, `worker_rules` and `began` come only with a child's first such item."""
 
 
 class ReplyOwed(_Item):
@@ -387,18 +407,18 @@ class ReplyOwed(_Item):
 
 
 class Replied(_Item):
-    """An input's answer is sent to a workflow. If it cannot be delivered, a second such item says why."""
+    """An input's answer was sent to a workflow. If it cannot be delivered, a second such item says why."""
 
     kind: Literal["reply"] = "reply"
     id: str | None = None
     to: ReplyTo
     owed: Literal[True] | None = None
-    """It settles a `reply-to` item. The reply to a malformed signal does not, though it may bear the same id."""
+    """This settles a `reply-to` item. The reply to a malformed signal does not, though it may have the same id."""
     failure: str | None = None
 
 
 class Resulted(_Item):
-    """The one result of a call, as the model is told it."""
+    """The one result of a call, as the model sees it."""
 
     kind: Literal["result"] = "result"
     call_id: str
@@ -412,14 +432,14 @@ class Resulted(_Item):
 
 
 class Backgrounded(_Item):
-    """A call's command goes on after the call's result."""
+    """A call's command keeps running after the call's result."""
 
     kind: Literal["background"] = "background"
     call_id: str
 
 
 class Exited(_Item):
-    """A command in the background has ended. `text` has what it printed since the model last looked, and its end."""
+    """A background command ended. `text` has its output since the model last looked, and how it ended."""
 
     kind: Literal["exit"] = "exit"
     call_id: str
@@ -428,6 +448,8 @@ class Exited(_Item):
 
 
 class Answered(_Item):
+    """These inputs were settled. `state` says how, and `text` is the answer or the reason that there is none."""
+
     kind: Literal["answer"] = "answer"
     inputs: tuple[str, ...]
     state: AnswerState
@@ -445,21 +467,23 @@ class ForkPoint(Record):
     tokens: int
     files: FilesRead | None = None
     unseen: tuple[int, ...] | None = None
-    """For a reply or its answer: the seqs of the inputs that came while it was written. The fork leaves them out."""
+    """If the point is a reply: the seqs of the inputs that came while it was written. The fork leaves them out."""
 
 
 class Forked(_Item):
-    """The items between the point and this one are an abandoned branch."""
+    """The session was forked at an earlier point. The items between that point and this one are an abandoned branch."""
 
     kind: Literal["fork"] = "fork"
     point: ForkPoint
     parent: str | None = None
-    """The session that this one left, unless the fork is in place."""
+    """The session that this one was forked from. None for a fork in place."""
     open_calls: dict[str, str] | None = None
     """The tool of each call that had no result at the point. Their results follow."""
 
 
 class Closed(_Item):
+    """The session closed. A new input reopens it."""
+
     kind: Literal["closed"] = "closed"
     reason: StopReason
 
@@ -468,8 +492,7 @@ def _as_stored(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     check_version(data.get("v", ITEM_VERSION), [ITEM_VERSION], "a log item")
-    words = {"rejected": "reason", "control": "refusal"}.get(str(data.get("kind")))
-    return with_cause(data, words) if words else data
+    return upgrade_item(data)
 
 
 Item = Annotated[
@@ -516,7 +539,9 @@ Item = Annotated[
 
 def images_of(item: Item) -> tuple[Image, ...]:
     holder = item.input if isinstance(item, Arrived) else item
-    return holder.images or () if isinstance(holder, Resulted | Received | ExternalInput) else ()
+    if isinstance(holder, Resulted | Received | ExternalInput):
+        return holder.images or ()
+    return ()
 
 
 def input_id(item: Item) -> str | None:
@@ -531,7 +556,8 @@ def used_ids(items: Iterable[Item]) -> dict[str, int]:
     """
     used: dict[str, int] = {}
     for item in items:
-        for one in item.inputs if isinstance(item, Answered) else [input_id(item)]:
+        ids = item.inputs if isinstance(item, Answered) else [input_id(item)]
+        for one in ids:
             if one:
                 used.setdefault(one, item.seq)
     return used

@@ -1,4 +1,4 @@
-"""The configuration that a worker resolves a session's settings into, and the site that it finds for them."""
+"""The configuration that a worker resolves a session's settings into, and what it finds in the workspace."""
 
 from typing import Any, Literal
 
@@ -37,11 +37,11 @@ class AgentDefinition(AgentSummary):
     max_turns: PositiveInt | None = None
     output_schema: dict[str, Any] | None = None
     file: str | None = None
-    """The file that defines it. Its `model` is then only a wish, which the host may not allow."""
+    """The file that defines the agent. Its `model` is then used only if the worker allows that model."""
 
 
 class RuleLists(Record):
-    """Rules on calls, as the flags `--ask`, `--deny` and `--allow` give them. None is a list that was not given."""
+    """Permission rules, as the flags `--ask`, `--deny` and `--allow` give them. A list that was not given is null."""
 
     ask: tuple[str, ...] | None = None
     deny: tuple[str, ...] | None = None
@@ -54,10 +54,14 @@ class RuleLists(Record):
         return policy
 
     def replacing(self, earlier: "RuleLists | None") -> "RuleLists | None":
-        """The earlier rules, with each list that is given here in place of its own. An `allow` goes with its `ask`."""
-        given = {"allow": None} if self.ask is not None else {}
-        lists = (earlier.model_dump() if earlier else {}) | given | self.model_dump(exclude_none=True)
-        return RuleLists(**{name: rules or None for name, rules in lists.items()}) if any(lists.values()) else None
+        """The earlier rules, with each list that is given here in place of the earlier one."""
+        lists = earlier.model_dump() if earlier else {}
+        if self.ask is not None:
+            lists["allow"] = None  # An `allow` lists exceptions to the `ask` that it came with.
+        lists |= self.model_dump(exclude_none=True)
+        if not any(lists.values()):
+            return None
+        return RuleLists(**{name: rules or None for name, rules in lists.items()})
 
 
 class WorkspaceInfo(Record):
@@ -66,36 +70,36 @@ class WorkspaceInfo(Record):
     host: str
     workspace: str
     instructions: str = ""
-    """Those of AGENTS.md and its like."""
+    """The text of AGENTS.md and similar files."""
     host_description: str | None = Field(None, alias="surroundings")
-    """The date, the system and the repository's state, if the survey asked for them."""
+    """The date, the system and the repository's state, if the inspection asked for them."""
     date: str | None = None
-    """The date that they name."""
+    """The date that the description names."""
     skills: tuple[Skill, ...] = ()
     tools: tuple[ToolDefinition, ...] = ()
-    """Those of MCP servers."""
+    """The tools of MCP servers."""
     warnings: tuple[str, ...] = ()
     sandbox: Isolation | None = None
-    """The sandbox that the host gives, if it or the session wants one."""
+    """The sandbox that the worker provides, if the worker or the session wants one."""
     sandbox_level: SandboxLevel = True
-    """The host's own setting."""
+    """The worker's own setting `sandbox`."""
     sandbox_facts: str | None = None
-    """What the model must know of it, beyond what holds on every host."""
+    """What the model must know of this sandbox, beyond what is true of every sandbox."""
     no_sandbox: str | None = None
-    """Why that sandbox cannot be had."""
+    """Why that sandbox is not available on this host."""
     rules: RuleLists | None = None
-    """Those of settings files in the workspace."""
+    """The permission rules of settings files in the workspace."""
     server_instructions: dict[str, str] | None = None
     """What MCP servers say of how to use their tools, by the server's name."""
     agents: tuple[AgentDefinition, ...] | None = None
-    """Those of agent files, if the survey asked for them."""
+    """The agents that files in the workspace define, if the inspection asked for them."""
 
 
 class Configuration(Record):
-    """All that shapes a request. It is recorded, so that a deploy cannot change a session's past."""
+    """Settings as a worker has resolved them. They are recorded, so that a deploy cannot change a session's past."""
 
     settings: Settings
-    """Those in effect, overrides included."""
+    """The settings in effect, overrides included."""
     model: str
     system: str
     tools: tuple[ToolDefinition, ...]
@@ -114,14 +118,14 @@ class Configuration(Record):
     host_description: str | None = Field(None, alias="surroundings")
     """What the default prompt says of the host. It is found once, so that the provider's cache lasts."""
     date: str | None = None
-    """The date that it names. The model hears of a later one in a note."""
+    """The date that the description names. A note tells the model of a later one."""
     price: Price | None = None
-    """The model's, to estimate requests by."""
+    """The model's price, by which requests are estimated."""
     worker_rules: RuleLists | None = None
-    """Those of the workers that have served the session. They hold under any other, until its flags replace them."""
+    """The permission rules of the workers so far. They hold under any later worker, until its flags replace them."""
     workspace_rules: RuleLists | None = None
     no_sandbox: str | None = None
-    """Why the session's sandbox cannot be had. A person is then asked about each call that would need it."""
+    """Why the session's sandbox is not available. A person is then asked about each call that would need it."""
 
     @property
     def session_settings(self) -> Settings:

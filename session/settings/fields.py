@@ -1,7 +1,11 @@
-"""A session's settings, and the marks with which any setting is declared.
+"""A session's settings, and the annotations with which any setting is declared.
 
-A setting is declared once: as a field of `Settings` if it is a session's, and of `Config` if it is a process's. Its
-flag and help, its variable and TOML key, its JSON Schema and its row in the manual are all derived from that field.
+A setting is declared once: as a field of `Settings` if it belongs to a session, and of `Config` if it belongs to a
+process. Its flag and help, its variable and TOML key, its JSON Schema and its row in the manual all come from that
+field. After changing one, run `python .ci/schemas.py` to update the last two.
+
+Code reads a setting from `state.configuration.settings`. A setting that limits what the model may do must also be
+listed in `restrictions.py`, so that overrides and subagents cannot loosen it.
 """
 
 import re
@@ -25,7 +29,7 @@ from dawam.session.record import Record
 Policy = Literal["allow", "ask", "deny"]
 SandboxLevel = bool | Literal["default"]
 SettingsPatch = dict[str, Any]
-"""Fields of Settings. Null restores a field's default."""
+"""Some fields of `Settings`, as JSON. Null restores a field's default."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ MOST_ALLOWED = 500
 MAX_LABELS = 16
 CLIENT_TOOLS_BYTES = 100_000
 OWN_FOLDERS = "dawam-sessions"
-"""A workspace in this subfolder of the worker's is one session's own, and the worker makes it."""
+"""A workspace under this subfolder of the worker's folder belongs to one session, and the worker creates it."""
 
 
 def _without_controls(text: str) -> str:
@@ -85,7 +89,7 @@ Labels = Annotated[
 
 
 class ClientTool(Record):
-    """A tool that a sender runs itself, as a browser does. A call of it only waits for a `result`."""
+    """A tool that the sender runs itself, as a browser does. A call of it waits for a `result` control."""
 
     name: str = Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")
     description: str = ""
@@ -101,7 +105,7 @@ class ClientTool(Record):
 
 def _distinct_and_small(tools: tuple[ClientTool, ...]) -> tuple[ClientTool, ...]:
     if len({tool.name for tool in tools}) < len(tools):
-        raise ValueError("two tools have one name")
+        raise ValueError("two tools have one name. Give each its own")
     # The state keeps an input's overrides with each of its open calls.
     if sum(len(tool.to_json()) for tool in tools) > CLIENT_TOOLS_BYTES:
         raise ValueError(f"they may have {CLIENT_TOOLS_BYTES} bytes of JSON at most")
@@ -124,7 +128,7 @@ def _has_secret(value: object) -> bool:
 
 
 class Settings(Record):
-    """What a session's starter may choose. The worker's defaults fill what is left out."""
+    """The settings of a session. The worker's defaults fill in what is left out."""
 
     model: Annotated[str | None, Flag("PROVIDER:NAME", EVERY_COMMAND, short="-m"), ProcessDefault()] = Field(
         None, description="The provider and its model, as in `anthropic:NAME`"
@@ -135,9 +139,11 @@ class Settings(Record):
         ProcessDefault(),
     ] = Field(None, max_length=10, description="Models to ask, in order, when a provider stays down past `retry_for`")
     system_prompt: Annotated[str | None, Flag("TEXT", EVERY_COMMAND), ProcessDefault()] = Field(
-        None, description="Replaces the default instructions"
+        None, description="Instructions that replace the default ones"
     )
-    tools: tuple[str, ...] | None = Field(None, description="A subset of the tools that the worker exposes")
+    tools: tuple[str, ...] | None = Field(
+        None, description="The tools that the model gets, from those that the worker exposes"
+    )
     client_tools: (
         Annotated[tuple[ClientTool, ...], Field(max_length=64), AfterValidator(_distinct_and_small)] | None
     ) = Field(
@@ -152,7 +158,7 @@ class Settings(Record):
         description="[Rules](rules.md) for calls that run in spite of an `ask` in `approvals`",
     )
     sandboxed_only: bool | None = Field(
-        None, description="With `true`, the patterns in `allow` let nothing run where there is no sandbox"
+        None, description="With `true`, the patterns in `allow` apply only where a sandbox is available"
     )
     workspace: Annotated[str | None, Flag("DIR", "run chat fork")] = Field(
         None,
@@ -163,19 +169,21 @@ class Settings(Record):
     )
     labels: Annotated[Labels | None, Flag("KEY=VALUE", "run chat send", name="--label", repeated=True)] = Field(
         None,
-        description="Names and values to find the session by. They replace all earlier ones, and are not encrypted",
+        description="Names and values to find the session by. They replace all earlier labels, and are not encrypted",
     )
     effort: Annotated[Effort | None, Flag("LEVEL", EVERY_COMMAND), ProcessDefault()] = Field(
         None, description="How much the model reasons. By default the provider decides"
     )
     output_schema: Annotated[dict[str, Any] | None, Flag("FILE", "run")] = Field(
-        None, description="A JSON Schema that answers must meet. The model gets two corrections"
+        None, description="A JSON Schema that answers must meet. The model may correct an answer twice"
     )
     context_window: Annotated[int | None, Flag("TOKENS", EVERY_COMMAND), ProcessDefault()] = Field(
-        None, ge=1000, description="Compaction starts at 80% of this many tokens. By default the model's, or 100,000"
+        None,
+        ge=1000,
+        description="Compaction starts at 80% of this many tokens. By default the model's window, or 100,000",
     )
     max_output_tokens: Annotated[PositiveInt | None, Flag("N", SERVING_COMMANDS), ProcessDefault()] = Field(
-        None, description="A limit on the reply of each turn"
+        None, description="A limit on the tokens of each reply"
     )
     max_turns: Annotated[PositiveInt | None, Flag("N", EVERY_COMMAND), ProcessDefault(200)] = Field(
         None, description="A limit on the turns for each input"
@@ -184,13 +192,13 @@ class Settings(Record):
         None, le=1e9, description="A limit on the seconds for each input"
     )
     max_tokens: Annotated[PositiveInt | None, Flag("N")] = Field(
-        None, description="A budget for the session and its subagents together"
+        None, description="A budget in tokens for the session and its subagents together"
     )
     max_cost: Annotated[PositiveFloat | None, Flag("DOLLARS")] = Field(
         None, le=1e9, description="A budget in US dollars for the session and its subagents together"
     )
     max_agents: Annotated[int | None, Flag("N", SERVING_COMMANDS), ProcessDefault(DEFAULT_MAX_AGENTS)] = Field(
-        None, ge=0, le=1000, description="A limit on the subagents in the whole tree of each input"
+        None, ge=0, le=1000, description="A limit on the subagents for each input, nested ones included"
     )
     max_depth: Annotated[int | None, Flag("N", SERVING_COMMANDS), ProcessDefault(DEFAULT_MAX_DEPTH)] = Field(
         None, ge=0, le=10, description="How deep subagents may be nested"
@@ -199,11 +207,11 @@ class Settings(Record):
         None, ge=0, le=1e9, description="The seconds for which a provider's transient errors are retried"
     )
     operations_queue: Annotated[str | None, Flag("Q", SERVING_COMMANDS)] = Field(
-        None, min_length=1, max_length=200, description="Operations run on the worker of this queue"
+        None, min_length=1, max_length=200, description="The task queue whose workers run the session's tools"
     )
     sandbox: SandboxLevel | None = Field(
         None,
-        description="With `true`, commands run only in [a sandbox](sandbox.md). With `default`, a person may let one "
-        "leave it. The stricter of this and the host's holds, and is kept here until settings lift it",
+        description="With `true`, commands run only in [a sandbox](sandbox.md). With `default`, a person may let a "
+        "command leave it. If the worker's setting is stricter, the session keeps that until its settings lift it",
     )
     sandbox_network: bool | None = Field(None, description="Whether that sandbox may have the network")

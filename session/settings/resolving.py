@@ -1,4 +1,8 @@
-"""Resolving settings into a configuration. The Configure activity adds what takes I/O: providers, prices, the site."""
+"""Resolving settings into a configuration, without I/O.
+
+The Configure activity calls `Resolver.choose` to merge the settings. It then gathers what needs I/O, which is the
+provider, the model's price and the workspace info, and passes that to `Resolver.resolve`.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -34,60 +38,67 @@ class Configuring(Record):
     overrides: SettingsPatch | None = None
     default_prompt: bool | None = None
     keep: Literal[True] | None = None
-    """Nobody asked for a change, so a default that the worker has gained does not fill what is unset."""
+    """Nobody asked for a change, as after a deploy. So the worker's new defaults do not fill unset settings."""
     host: str | None = None
     workspace_info: WorkspaceInfo | None = Field(None, alias="site")
+    """None until the workspace has been inspected."""
     bounds: SettingsPatch | None = None
     agent: str | None = None
-    """The agent that a new child is to be."""
+    """For a new child: the name of the agent that it runs as."""
     host_description: dict[str, str] | None = Field(None, alias="surroundings")
-    """What the prompt has said of the host so far, by the workspace."""
+    """The description of the host that the prompt already has, by the workspace that it is for."""
     date: str | None = None
     worker_rules: RuleLists | None = None
 
     @property
     def inherits(self) -> bool:
-        """Whether these are the first settings of a child, which its parent's worker has accepted before."""
+        """Whether these are a child's first settings, which its parent's worker has already accepted."""
         return self.bounds is not None and self.current is None
 
     @classmethod
     def of(cls, command: Configure, state: State) -> Self:
-        configuration = state.configuration
-        is_unasked = configuration and not command.patch and state.settings.requested is None
-        return cls(
-            current=configuration.session_settings if configuration else None,
+        request = cls(
             patch=command.patch,
             overrides=command.overrides or None,
-            default_prompt=configuration.default_prompt if configuration else True,
-            keep=True if is_unasked else None,
-            date=configuration.date if configuration else None,
             host=state.host,
             worker_rules=state.settings.worker_rules,
             bounds=state.settings.bounds or None,
-            agent=state.tree.parent.agent if state.tree.parent and not configuration else None,
-            host_description={configuration.workspace: told}
-            if configuration and (told := configuration.host_description)
-            else None,
         )
+        configuration = state.configuration
+        if configuration is None:
+            agent = state.tree.parent.agent if state.tree.parent else None
+            return request.model_copy(update={"default_prompt": True, "agent": agent})
+        is_unasked = not command.patch and state.settings.requested is None
+        description = configuration.host_description
+        so_far = {
+            "current": configuration.session_settings,
+            "default_prompt": configuration.default_prompt,
+            "keep": is_unasked or None,
+            "date": configuration.date,
+            "host_description": {configuration.workspace: description} if description else None,
+        }
+        return request.model_copy(update=so_far)
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The merged settings, before the workspace is known."""
+
     base: Settings
     """The session's own settings."""
     settings: Settings
-    """Those with the overrides."""
+    """The same settings with the overrides applied."""
     default_prompt: bool
     warnings: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Resolver:
-    """What one worker has to offer a session."""
+    """One worker's defaults, tools and agents, against which it resolves a session's settings."""
 
     defaults: Settings
     tools: Sequence[ToolDefinition]
-    """Those that it exposes, but for the tools of MCP servers, which only a site can name."""
+    """The tools that the worker exposes. Those of MCP servers come with the workspace info."""
     deploy: str
     expose: Sequence[str] | None = None
     """Patterns that limit the tools of MCP servers."""
@@ -96,17 +107,20 @@ class Resolver:
     rules: Collection[str] = ()
     """The patterns of the worker's policy."""
     agents: Sequence[AgentDefinition] | None = None
-    """The worker's own. None if it does not expose the built-in `Agent`."""
+    """The worker's own agents. None if it does not expose the built-in `Agent` tool."""
     agent_models: Sequence[str] = ()
     needs_agents: bool = False
     """Whether `Agent` is left out where no agent is defined."""
     needs_skills: bool = False
     """Whether `SkillUse` is left out where there is no skill."""
     given_rules: RuleLists = field(default_factory=RuleLists)
-    """The lists that replace those which a session has kept of earlier workers."""
+    """The lists of permission rules that replace those which a session has kept from earlier workers."""
 
     def as_agent(self, request: Configuring, workspace_info: WorkspaceInfo) -> tuple[Configuring, list[str]]:
-        """The request with the settings of its agent, and any warnings. Raises UsageError."""
+        """Apply the definition of a child's agent to the request, and return it with any warnings.
+
+        Raises UsageError.
+        """
         agent = self._agents(workspace_info).get(request.agent or "")
         if agent is None:
             raise UsageError(f"the agent {request.agent!r} is no longer defined")
@@ -114,7 +128,10 @@ class Resolver:
         return request.model_copy(update={"patch": patch}), warnings
 
     def choose(self, request: Configuring) -> Choice:
-        """Merge the settings, or raise UsageError."""
+        """Merge the defaults, the session's settings, the patch and the overrides, within the bounds.
+
+        Raises UsageError.
+        """
         defaults = self.defaults.model_dump(mode="json", exclude_none=True)
         own = request.current.model_dump(mode="json") if request.current else {}
         if request.default_prompt:
@@ -145,47 +162,16 @@ class Resolver:
         context_window: int | None,
         price: Price | None = None,
     ) -> Resolution:
-        """`context_window` and `price` are the model's, if they are known. Raises UsageError."""
-        found = _sandbox_at(workspace_info, choice.settings)
-        if workspace_info.no_sandbox and found.get("sandbox") is True:
-            raise UsageError(
-                "this session runs its commands only in a sandbox, which cannot be had here: "
-                f"{workspace_info.no_sandbox}. "
-                "To do without, use --no-sandbox, or the setting sandbox: false"
-            )
-        settings = choice.settings.model_copy(update=found | {"workspace": workspace_info.workspace})
-        own_workspace = {} if "workspace" in (request.overrides or {}) else {"workspace": workspace_info.workspace}
-        base = choice.base.model_copy(update=_sandbox_at(workspace_info, choice.base) | own_workspace)
+        """Build the configuration. `context_window` and `price` are the model's, if known. Raises UsageError."""
+        settings, base = _at_workspace(request, choice, workspace_info)
         assert settings.model and settings.max_turns and settings.retry_for is not None
-        exposed, agents = self._exposed(workspace_info), self._agents(workspace_info)
-        known = [*self.known, *(tool.name for tool in workspace_info.tools), *exposed]
-        of_client, unusable = _client_tools(request, settings, known)
-        exposed, known = exposed | of_client, list(dict.fromkeys([*known, *of_client]))
-        # A patch that tightens the rules repeats those that the session has, which must not get it refused.
-        old_rules = _rules_in(restrictions.of(request.current)) if request.current else []
-        for patch in ({} if request.inherits else request.patch, request.overrides or {}):
-            new_rules = [rule for rule in _rules_in(patch) if rule not in old_rules]
-            if problem := _missing_tools(patch.get("tools"), exposed) or misspelt_rules(new_rules, known):
-                raise UsageError(problem)
-        # What was right when it was chosen, and has gone with a deploy, must not stop the session.
-        gone = (
-            _missing_tools(settings.tools, exposed),
-            *unusable,
-            *idle_rules([*self.rules, *_rules_in(restrictions.of(settings))], known),
-        )
-        if self.needs_skills and not workspace_info.skills:
-            exposed.pop("SkillUse", None)
-        told = (request.host_description or {}).get(workspace_info.workspace)
-        host_description, date = (
-            (told, request.date) if told else (workspace_info.host_description, workspace_info.date)
-        )
-        tools = tuple(tool for name, tool in exposed.items() if settings.tools is None or name in settings.tools)
-        delegates = self.agents is not None and any(tool.name == AGENT_TOOL for tool in tools)
-        listed = [AgentSummary(name=one.name, description=one.description) for one in agents.values() if delegates]
+        tools, tool_warnings = self._offered_tools(request, settings, workspace_info)
+        agents = self._offered_agents(tools, workspace_info)
+        host_description, date = _host_description(request, workspace_info)
         configuration = Configuration(
             settings=settings,
             model=settings.model,
-            system=system_prompt(settings, workspace_info, tools, listed, host_description),
+            system=system_prompt(settings, workspace_info, tools, agents, host_description),
             tools=tools,
             workspace=workspace_info.workspace,
             context_window=settings.context_window or context_window or DEFAULT_CONTEXT_WINDOW,
@@ -195,7 +181,7 @@ class Resolver:
             base=base if request.overrides else None,
             default_prompt=choice.default_prompt,
             deploy=self.deploy,
-            agents=tuple(listed) or None,
+            agents=agents or None,
             host_description=host_description,
             date=date,
             price=price,
@@ -203,12 +189,42 @@ class Resolver:
             workspace_rules=workspace_info.rules,
             no_sandbox=workspace_info.no_sandbox,
         )
-        unprotected = (
-            workspace_info.no_sandbox
-            and f"no sandbox can be had, so each command is asked about: {workspace_info.no_sandbox}"
-        )
-        warnings = (*workspace_info.warnings, *choice.warnings, *filter(None, (*gone, unprotected)))
-        return Resolution(configuration=configuration, host=workspace_info.host, warnings=warnings)
+        warnings = [*workspace_info.warnings, *choice.warnings, *tool_warnings]
+        if workspace_info.no_sandbox:
+            warnings.append(f"no sandbox can be had, so each command is asked about: {workspace_info.no_sandbox}")
+        return Resolution(configuration=configuration, host=workspace_info.host, warnings=tuple(warnings))
+
+    def _offered_tools(
+        self, request: Configuring, settings: Settings, workspace_info: WorkspaceInfo
+    ) -> tuple[tuple[ToolDefinition, ...], list[str]]:
+        """The tools that the model gets, and any warnings.
+
+        A tool or a rule that the request newly names must exist. An older one only causes a warning, since a deploy
+        that removes a tool must not stop the session.
+        """
+        exposed = self._exposed(workspace_info)
+        known = [*self.known, *(tool.name for tool in workspace_info.tools), *exposed]
+        of_client, client_warnings = _client_tools(request, settings, known)
+        exposed |= of_client
+        known = list(dict.fromkeys([*known, *of_client]))
+        _check_new_names(request, exposed, known)
+
+        rules = [*self.rules, *_rules_in(restrictions.of(settings))]
+        warnings = [*client_warnings, *idle_rules(rules, known)]
+        if missing := _missing_tools(settings.tools, exposed):
+            warnings.insert(0, missing)
+        if self.needs_skills and not workspace_info.skills:
+            exposed.pop("SkillUse", None)
+        tools = tuple(tool for name, tool in exposed.items() if settings.tools is None or name in settings.tools)
+        return tools, warnings
+
+    def _offered_agents(
+        self, tools: Sequence[ToolDefinition], workspace_info: WorkspaceInfo
+    ) -> tuple[AgentSummary, ...]:
+        if self.agents is None or all(tool.name != AGENT_TOOL for tool in tools):
+            return ()
+        agents = self._agents(workspace_info).values()
+        return tuple(AgentSummary(name=agent.name, description=agent.description) for agent in agents)
 
     def _exposed(self, workspace_info: WorkspaceInfo) -> dict[str, ToolDefinition]:
         exposed = {tool.name: tool for tool in self.tools}
@@ -220,30 +236,60 @@ class Resolver:
         return exposed
 
     def _agents(self, workspace_info: WorkspaceInfo) -> dict[str, AgentDefinition]:
-        """A file cannot take the name of an agent that the host defines."""
+        """All agents by name. One that the worker defines wins over an agent file of the same name."""
         return {one.name: one for one in (*(workspace_info.agents or ()), *(self.agents or ()))}
 
 
+def _at_workspace(request: Configuring, choice: Choice, workspace_info: WorkspaceInfo) -> tuple[Settings, Settings]:
+    """The chosen settings with and without overrides, each with the real workspace and its sandbox filled in."""
+    sandbox = _sandbox_at(workspace_info, choice.settings)
+    if workspace_info.no_sandbox and sandbox.get("sandbox") is True:
+        raise UsageError(
+            "this session runs its commands only in a sandbox, which cannot be had here: "
+            f"{workspace_info.no_sandbox}. To do without, use --no-sandbox, or the setting sandbox: false"
+        )
+    workspace = {"workspace": workspace_info.workspace}
+    for_base = _sandbox_at(workspace_info, choice.base)
+    if "workspace" not in (request.overrides or {}):
+        for_base |= workspace
+    return choice.settings.model_copy(update=sandbox | workspace), choice.base.model_copy(update=for_base)
+
+
 def _sandbox_at(workspace_info: WorkspaceInfo, settings: Settings) -> SettingsPatch:
-    """The stricter of the host's sandbox and the session's, as settings, which the session then keeps."""
-    of_host = (
-        {"sandbox": workspace_info.sandbox_level, "sandbox_network": workspace_info.sandbox == "online"}
-        if workspace_info.sandbox
-        else {}
-    )
-    found = restrictions.both(restrictions.of(settings), of_host)
-    return found if found.get("sandbox") else {}
+    """The stricter of the worker's sandbox and the session's, as settings, which the session then keeps."""
+    of_worker: SettingsPatch = {}
+    if workspace_info.sandbox:
+        of_worker = {"sandbox": workspace_info.sandbox_level, "sandbox_network": workspace_info.sandbox == "online"}
+    stricter = restrictions.both(restrictions.of(settings), of_worker)
+    return stricter if stricter.get("sandbox") else {}
+
+
+def _host_description(request: Configuring, workspace_info: WorkspaceInfo) -> tuple[str | None, str | None]:
+    """The description and its date. One that the prompt already has is kept, so that the provider's cache lasts."""
+    if earlier := (request.host_description or {}).get(workspace_info.workspace):
+        return earlier, request.date
+    return workspace_info.host_description, workspace_info.date
+
+
+def _check_new_names(request: Configuring, exposed: Collection[str], known: Collection[str]) -> None:
+    """Raise UsageError if the patch or the overrides name a tool that does not exist."""
+    # A patch that tightens the rules repeats those that the session has, which must not get it refused.
+    old_rules = _rules_in(restrictions.of(request.current)) if request.current else []
+    for patch in ({} if request.inherits else request.patch, request.overrides or {}):
+        new_rules = [rule for rule in _rules_in(patch) if rule not in old_rules]
+        if problem := _missing_tools(patch.get("tools"), exposed) or misspelt_rules(new_rules, known):
+            raise UsageError(problem)
 
 
 def _client_tools(
     request: Configuring, settings: Settings, known: Collection[str]
 ) -> tuple[dict[str, ToolDefinition], list[str]]:
-    """Their definitions, and any warnings. A name of the host's is never a client's, even if it is not exposed."""
+    """The client's tools, and any warnings. None may take the name of a worker's tool, even one that is not exposed."""
     is_new = "client_tools" in request.patch or "client_tools" in (request.overrides or {})
     definitions, warnings = {}, []
     for tool in settings.client_tools or ():
         if tool.name in known:
-            warnings.append(f"client_tools: the host has a tool named {tool.name!r}. Give yours another name")
+            warnings.append(f"client_tools: the worker has a tool named {tool.name!r}. Give yours another name")
             if is_new:
                 raise UsageError(warnings[-1])
             continue
@@ -266,4 +312,6 @@ def _rules_in(patch: SettingsPatch) -> list[str]:
 
 def _missing_tools(names: Iterable[str] | None, exposed: Collection[str]) -> str:
     missing = ", ".join(repr(name) for name in names or () if name not in (*exposed, *WITH_BASH))
-    return missing and f"tools: this worker exposes no tool {missing}. It has: {', '.join(exposed) or 'none'}"
+    if not missing:
+        return ""
+    return f"tools: this worker exposes no tool {missing}. It has: {', '.join(exposed) or 'none'}"

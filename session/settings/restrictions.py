@@ -1,9 +1,17 @@
-"""The settings that restrict a session, and how two values of one compare.
+"""The settings that restrict a session, and how two values of one such setting compare.
 
-Each restriction has a `meet`: the loosest value that is at least as strict as both of two. All else follows from it.
-Overrides get the meet of their value and the session's, and a change loosens unless the meet is the new value.
-Values are in their JSON form, where None is no restriction. Only `allow` is the other way round: it lists exceptions,
-so None is its strictest value.
+Several parts of Dawam must ask whether a change gives the model more rights. Overrides may never do so, a subagent may
+not go beyond its bounds, and a change that takes rights away must hold before a worker has even resolved it. For a
+number, stricter is just smaller. But two lists of tools or of rules may each allow something that the other forbids,
+and then neither is the stricter.
+
+So each restriction defines only its meet: the loosest value that is at least as strict as both of two values. For
+limits that is the minimum, and for tools the intersection. Everything else follows from it. An input runs under the
+meet of its overrides and the session's settings, and a change loosens a restriction unless the meet equals the new
+value. To add a restriction, give it an entry in `_MEET` and in `Restrictions`.
+
+Values are in their JSON form, where None means no restriction. Only `allow` is the other way round: it lists
+exceptions, so None is its strictest value.
 """
 
 import re
@@ -19,7 +27,7 @@ from .fields import Policy, SandboxLevel, Settings, SettingsPatch
 _STRICTNESS: tuple[Policy, ...] = ("allow", "ask", "deny")
 BASH = "Bash"
 UNSANDBOXED = "Unsandboxed"
-"""What rules call a command that runs outside the sandbox."""
+"""The name by which permission rules refer to a command that runs outside the sandbox."""
 ON_PATHS = ("Read", "Edit", "Write")
 LIKE_BASH = (*ON_PATHS, "BashInput")
 """The built-in tools that do what a command could, and so fall under the rules for Bash."""
@@ -41,7 +49,7 @@ class Restrictions(TypedDict, total=False):
 
 
 class CallRules(Restrictions, total=False):
-    """The restrictions, and what else a call is judged by, which no sender can set."""
+    """The restrictions, with the other things that a call is judged by, which no sender can set."""
 
     worker_rules: RuleLists | None
     workspace_rules: RuleLists | None
@@ -64,12 +72,12 @@ def policy_of(tool: str, rules: Mapping[str, Policy]) -> Policy:
 
 
 def guards_bash(rules: Mapping[str, Policy]) -> bool:
-    """Whether no command runs unasked under these rules, unless an `allow` names it."""
+    """Whether these rules hold or deny every command, apart from those that an `allow` names."""
     return policy_of(BASH, rules) != "allow"
 
 
 def names(rules: Mapping[str, Policy], tool: str) -> bool:
-    """Whether an `ask` or `deny` has just this tool's name, which takes it out from under the rules for Bash."""
+    """Whether an `ask` or `deny` rule is exactly this tool's name. The rules for Bash then do not apply to the tool."""
     return rules.get(tool, "allow") != "allow"
 
 
@@ -78,20 +86,23 @@ def is_glob(pattern: str) -> bool:
 
 
 def _meet_approvals(old: dict[str, Policy], new: dict[str, Policy]) -> dict[str, Policy]:
-    def now(rule: str) -> Policy:
+    """The new rules, plus each old rule that is stricter than what the new rules say of the same calls."""
+
+    def under_new(rule: str) -> Policy:
         tool, pattern = parse_rule(rule)
         wider = new.get("*", "allow") if is_glob(tool) else policy_of(tool, new)
-        # A wider rule cannot stand in for one on arguments, which may hold where an `allow` lifts the wider one.
+        # A wider rule cannot replace a rule on arguments, which may still hold where an `allow` lifts the wider one.
         return new.get(rule, "allow") if pattern else strictest(new.get(rule, "allow"), wider)
 
     def is_denied_with_bash(tool: str, rules: Mapping[str, Policy]) -> bool:
         return policy_of(BASH, rules) == "deny" and not names(rules, tool)
 
-    met = new | {rule: policy for rule, policy in old.items() if strictest(policy, now(rule)) != now(rule)}
+    stricter = {rule: policy for rule, policy in old.items() if strictest(policy, under_new(rule)) != under_new(rule)}
+    met = new | stricter
     for tool in (*LIKE_BASH, "BashOutput"):
         must_stay_denied = is_denied_with_bash(tool, old) or is_denied_with_bash(tool, new)
         if must_stay_denied and met.get(tool) == "ask":
-            # By its name, this rule would lift the other side's denial. As a glob it only asks.
+            # An `ask` with the tool's exact name would exempt it from the denial of Bash. Spelt as a glob, it does not.
             met[f"[{tool[0]}]{tool[1:]}"] = met.pop(tool)
         elif not must_stay_denied and is_denied_with_bash(tool, met):
             met[tool] = old[tool]
@@ -124,7 +135,7 @@ def _meet(name: str, old: Any, new: Any) -> Any:
 
 
 def of(settings: Settings) -> SettingsPatch:
-    """`allow` is always named, since to have none is a restriction that a child must inherit."""
+    """The restrictions among these settings. `allow` is always there, since having none is a restriction to inherit."""
     return {"allow": None} | settings.model_dump(mode="json", include=set(NAMES), exclude_none=True)
 
 
@@ -144,12 +155,12 @@ def within(patch: SettingsPatch) -> SettingsPatch:
 
 
 def both(old: Mapping[str, Any], new: SettingsPatch) -> SettingsPatch:
-    """For each restriction that `new` names, the value that keeps the old one too."""
+    """The meet of the old and the new value, for each restriction that `new` names."""
     return {name: _meet(name, old.get(name), value) for name, value in within(new).items()}
 
 
 def keeping(change: SettingsPatch, settings: SettingsPatch) -> SettingsPatch:
-    """The settings, made to keep the restrictions that a change names."""
+    """The settings, tightened so that they do not undo the restrictions that `change` names."""
     return settings | both({"allow": settings.get("allow")} | within(change), settings)
 
 
@@ -159,10 +170,10 @@ def loosened(old: SettingsPatch, new: SettingsPatch) -> list[str]:
 
 
 def tightening(old: Mapping[str, Any], new: SettingsPatch) -> SettingsPatch:
-    """What a change of settings does at once, before it is resolved."""
+    """The part of a change that takes rights away, and so holds at once, before a worker has resolved the change."""
     tighter = both(old, new)
     if "tools" in tighter and tighter["tools"] != new["tools"]:
-        # This list is meant for another task. The tools that both lists name may suit neither.
+        # The new list adds tools too, so it is meant for another task. The tools in both lists may suit neither.
         del tighter["tools"]
     return {name: value for name, value in tighter.items() if value != old.get(name)}
 

@@ -1,4 +1,4 @@
-"""Finding approval rules that guard nothing. Each would leave open the tool that it was meant for."""
+"""Finding permission rules that can match no call. Such a rule would silently leave its tool unguarded."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -15,7 +15,7 @@ _LONGEST = 1000
 
 
 def split_rules(text: str) -> list[str]:
-    """The rules of a list with commas. A comma inside a rule's brackets belongs to that rule."""
+    """Split a comma-separated list of rules. A comma inside a rule's brackets belongs to that rule."""
     rules: list[str] = []
     for piece in text.split(","):
         last = rules[-1].rstrip() if rules else ""
@@ -25,7 +25,7 @@ def split_rules(text: str) -> list[str]:
 
 
 def impossible_rules(rules: Iterable[str]) -> str:
-    """What to say of the first rule that no call could ever match, whatever tools there are."""
+    """The error for the first rule that no call of any tool could match, or empty text if there is none."""
     for rule in rules:
         if advice := _why_impossible(rule):
             return f"approvals: the rule {one_line(repr(rule), 200)} cannot hold: {advice}"
@@ -52,10 +52,15 @@ def _why_impossible(rule: str) -> str | None:
 
 
 def misspelt_rules(rules: Collection[str], known: Collection[str]) -> str:
-    """What to say of rules that are to be refused. A glob is not, since it may be meant for another worker's tools."""
+    """The error for rules that are impossible or name no tool.
+
+    A glob passes, as it may be for another worker's tools.
+    """
     names = [tool for tool, _ in map(parse_rule, rules) if tool not in (*known, UNSANDBOXED) and not is_glob(tool)]
-    if (problem := impossible_rules(rules)) or not names:
+    if problem := impossible_rules(rules):
         return problem
+    if not names:
+        return ""
     servers = [name for name in names if any(tool.startswith(f"{name}__") for tool in known)]
     advice = f"For all of a server's tools, write '{servers[0]}__*'" if servers else f"There are: {', '.join(known)}"
     return f"approvals: there is no tool {', '.join(map(repr, names))} for a rule. {advice}"

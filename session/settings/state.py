@@ -1,14 +1,19 @@
 """A session's settings: those in effect, and those that are on their way. No other code merges them.
 
-Only a worker can resolve settings into a configuration, so a change waits here until one has. It waits in one of three
-places, and they take effect in this order:
+Only a worker can resolve settings into a configuration, because that needs its tools, its providers and the workspace.
+So a change waits here until a worker has resolved it, which can take long if none is running. It waits in one of three
+places, which take effect in this order:
 
     requested   from an opening or a fork
     changes     from `settings` controls
     of_inputs   from inputs that are queued
 
 `now` is what is in effect, `upcoming` is what the next turn will have, and `after_inputs` is what an input that is sent
-now will have. A change that takes a right away does not wait: `restrictions` has it from the moment that it arrives.
+now will have.
+
+A change that takes a right away must not wait, or a call could start between a person's forbidding it and a worker's
+resolving that. So `restrictions` includes the tightening part of every waiting change, from the moment that it arrives.
+Whatever judges a call or a limit must ask `restrictions`, and not the configuration.
 """
 
 from collections.abc import Iterable
@@ -30,27 +35,28 @@ from .restrictions import CallRules, Restrictions
 class InputSettings(Record):
     patch: SettingsPatch
     accepted: bool = False
-    """Until a worker has accepted them, they may yet be rejected."""
+    """Whether a worker has accepted the patch. Until then, it may still be rejected."""
 
 
 class SessionSettings(Record):
     configuration: Configuration | None = None
     requested: SettingsPatch | None = None
-    """If resolving these fails they stay, since they may be restrictions."""
+    """If these cannot be resolved they stay, and are not dropped, since they may be restrictions."""
     changes: dict[str, SettingsPatch] = {}
     of_inputs: dict[str, InputSettings] = {}
-    """These two are by input id."""
+    """`changes` and `of_inputs` are both by input id."""
     bounds: SettingsPatch = {}
     """What a subagent has inherited, and cannot loosen."""
     tentative_bounds: SettingsPatch = {}
+    """Tighter bounds, from settings that the parent's worker may yet reject."""
     worker_rules: RuleLists | None = None
-    """As in the latest configuration. A fork does not take them back, and a child starts with its parent's."""
+    """Those of the latest configuration. A fork does not undo them, and a child starts with its parent's."""
 
     # What the settings are, and will be
 
     @property
     def now(self) -> Settings:
-        """The session's own, without any input's overrides."""
+        """The session's own settings, without any input's overrides."""
         return self.configuration.session_settings if self.configuration else Settings()
 
     @property
@@ -58,13 +64,13 @@ class SessionSettings(Record):
         return _merged(self.now, self.requested or {}, *self.changes.values())
 
     def after_inputs(self, *later: SettingsPatch) -> Settings:
-        """Once every queued input has joined, and then these patches have taken effect."""
+        """The settings once every queued input has joined, and then these patches have taken effect."""
         queued = (one.patch for one in self.of_inputs.values())
         return _merged(self.now, self.requested or {}, *self.changes.values(), *queued, *later)
 
     @property
     def to_keep(self) -> SettingsPatch:
-        """What a fork needs in order to keep these settings, in place of those of its point."""
+        """The patch that gives a fork these settings, in place of those that held at its fork point."""
         kept = self.now.model_dump(mode="json") if self.configuration else {}
         if self.configuration and self.configuration.default_prompt:
             # The default prompt is there as its text, and would stay on as if someone had chosen it.
@@ -73,7 +79,7 @@ class SessionSettings(Record):
 
     @property
     def to_hand_over(self) -> SettingsPatch:
-        """`to_keep` for a new session. What else is on its way stays behind, so its restrictions are added here."""
+        """`to_keep` for a fork into a new session. Waiting changes stay behind, so their restrictions are added."""
         kept, holding = self.to_keep, self._restrictions_now | restrictions.within(self.requested or {})
         for patch in (*self.changes.values(), *(one.patch for one in self.of_inputs.values()), self.tentative_bounds):
             tighter = restrictions.tightening(holding, patch)
@@ -82,11 +88,14 @@ class SessionSettings(Record):
 
     @property
     def overrides(self) -> SettingsPatch:
-        """Those in effect. They outlast their input, until another needs different ones."""
+        """The overrides in effect.
+
+        They stay after their input is answered, until another input needs different ones.
+        """
         return (self.configuration and self.configuration.overrides) or {}
 
     def labels(self, unread: Iterable[SettingsPatch] = ()) -> dict[str, str]:
-        """Those of an opening or a fork count at once, and so do a first input's, so a new session has its labels."""
+        """The labels to publish. Those of an opening, a fork or a first input count before they are resolved."""
         patches = [self.requested or {}]
         if not self.configuration:
             patches += [*(one.patch for one in self.of_inputs.values()), *unread]
@@ -97,7 +106,7 @@ class SessionSettings(Record):
         return self.now.labels or {}
 
     def sent_with(self, one: inbox.Input) -> SettingsPatch:
-        """An input's settings, as far as later restrictions have left them."""
+        """An input's settings, tightened by any `settings` control that has overtaken it in the queue."""
         return self.of_inputs[one.id].patch if one.id in self.of_inputs else inbox.settings_of(one)
 
     def has_in_effect(self, patch: SettingsPatch) -> bool:
@@ -107,33 +116,43 @@ class SessionSettings(Record):
         return self.now.model_dump(mode="json", include=set(patch)) == patch
 
     def to_resolve(self, patch: SettingsPatch) -> SettingsPatch:
-        """`requested`, and then the patch. It replaces settings with a wrong name, which no later value could mend."""
-        return _known(self.requested or {}) | patch if patch else dict(self.requested or {})
+        """`requested` with the patch applied to it."""
+        requested = self.requested or {}
+        if not patch:
+            return dict(requested)
+        # No later value could correct a setting with a wrong name, so any new patch drops those.
+        return _known(requested) | patch
 
     def first_change(self) -> tuple[str, SettingsPatch] | None:
-        """The control to resolve next, and its patch."""
-        # A change waits for a worker on its operations queue. If that was mistyped, only a later change can mend it.
-        mend = {name: patch[name] for patch in self.changes.values() for name in patch.keys() & {"operations_queue"}}
-        for input_id, patch in self.changes.items():
-            return input_id, self.to_resolve(patch | mend)
-        return None
+        """The id of the control to resolve next, and its patch."""
+        if not self.changes:
+            return None
+        input_id, patch = next(iter(self.changes.items()))
+        # A change waits for a worker on its operations queue. If that name was mistyped, only a later change can
+        # correct it, so use the latest name.
+        for later in self.changes.values():
+            if "operations_queue" in later:
+                patch = patch | {"operations_queue": later["operations_queue"]}
+        return input_id, self.to_resolve(patch)
 
     # What holds meanwhile
 
     def restrictions(
         self, overrides: SettingsPatch, unread: Iterable[SettingsPatch] = (), *, accepted_only: bool = False
     ) -> Restrictions:
-        """What holds under these overrides. Settings that are still on their way count as far as they tighten.
+        """The restrictions under these overrides. Waiting changes and `unread` count as far as they tighten.
 
-        With `accepted_only`, those that a worker may yet reject are left out.
+        With `accepted_only`, the changes that a worker may yet reject are left out.
         """
         holding = dict(self._restrictions_now)
         patches = [one.patch for one in self.of_inputs.values() if one.accepted or not accepted_only]
         if not accepted_only:
             patches += [self.requested or {}, *self.changes.values(), *unread]
         tightenings = [restrictions.tightening(holding, patch) for patch in patches if patch]
-        for patch in (*tightenings, overrides, self.bounds, {} if accepted_only else self.tentative_bounds):
-            holding |= restrictions.both(holding, patch) if patch else {}
+        tentative = {} if accepted_only else self.tentative_bounds
+        for patch in (*tightenings, overrides, self.bounds, tentative):
+            if patch:
+                holding |= restrictions.both(holding, patch)
         return cast("Restrictions", holding)
 
     def rules_on_calls(
@@ -153,7 +172,7 @@ class SessionSettings(Record):
     # How items change them
 
     def changed(self, **fields: Any) -> Self:
-        """`model_copy` would carry the cached property along."""
+        """A copy with these fields changed. `model_copy` would also copy the cached property, which would be stale."""
         present = {name: getattr(self, name) for name in type(self).model_fields}
         return cast("Self", self.model_construct(**present | fields))
 
@@ -162,7 +181,7 @@ class SessionSettings(Record):
         return self.changed(requested=self.to_resolve(patch), changes=changes)
 
     def configured(self, configuration: Configuration | None) -> Self:
-        """None says that the configuration is as it was."""
+        """A worker has resolved `requested`. None means that the configuration has not changed."""
         configuration = configuration or self.configuration
         return self.changed(
             configuration=configuration, requested=None, worker_rules=configuration and configuration.worker_rules
@@ -175,13 +194,13 @@ class SessionSettings(Record):
         if not patch:
             return self
 
-        def mended(earlier: SettingsPatch) -> SettingsPatch:
-            """Settings that name a mistyped queue wait for its worker for ever, and only later ones can mend them."""
+        def with_new_queue(earlier: SettingsPatch) -> SettingsPatch:
+            """Give earlier settings the new operations queue, or a mistyped one would hold them up for ever."""
             return earlier | {name: patch[name] for name in earlier.keys() & patch.keys() & {"operations_queue"}}
 
         return self.changed(
-            requested=self.requested and mended(self.requested),
-            changes={change_id: mended(change) for change_id, change in self.changes.items()},
+            requested=self.requested and with_new_queue(self.requested),
+            changes={change_id: with_new_queue(change) for change_id, change in self.changes.items()},
             of_inputs=self.of_inputs | {input_id: InputSettings(patch=patch)},
         )
 
@@ -211,7 +230,7 @@ class SessionSettings(Record):
         return rest.changed(requested=(self.requested or {}) | tighter) if tighter else rest
 
     def _restricting_inputs(self, change: SettingsPatch) -> Self:
-        """A `settings` control passes queued inputs, whose older settings must not undo its restrictions."""
+        """A `settings` control overtakes queued inputs, so their older settings must not undo its restrictions."""
         of_inputs = {
             input_id: InputSettings(patch=restrictions.keeping(change, one.patch), accepted=one.accepted)
             for input_id, one in self.of_inputs.items()
@@ -224,7 +243,7 @@ def _known(patch: SettingsPatch) -> SettingsPatch:
 
 
 def _merged(settings: Settings, *patches: SettingsPatch) -> Settings:
-    """A wrong value is passed over: resolving its patch will report it."""
+    """Apply the patches in order. A wrong value is skipped here, and is reported when its patch is resolved."""
     if not any(patches):
         return settings
     merged = settings.model_dump(mode="json", exclude_none=True)

@@ -1,17 +1,22 @@
-"""A session's place in its tree: what it does for its children, and for its parent. `tree.py` has their messages.
+"""What a session does for its children, and for its parent. `protocol.py` defines the messages between them.
 
-1. An `Agent` call waits for a slot. Only the root grants one, so the count is exact however the tree branches. A
-   descendant's call shows in the bulletins, and the root's word comes back down in the terms.
-2. Once the call is granted, `Spawn` starts the child, and the call is open until the child has closed. So a session
-   that has closed has no descendant left, and a cancel that has ended has reached them all.
-3. A control that names a descendant's call is passed down, and is answered with that descendant's verdict.
-4. What a child spends is added to its parent's sum. `spending.py` says how they share a budget. When it is spent, the
-   children are stopped.
-5. A child closes once its task is settled, or once it finds its parent gone.
-6. A tighter rule goes down in the step in which it arrives, and so ahead of any approval that was sent after it.
+Each subagent is a session of its own, with its own log and workflow, and talks only to its parent and its children. A
+limit on the whole tree cannot be kept by sessions that each count for themselves. So requests travel up in bulletins,
+the root decides, and its decisions travel back down in child limits.
+
+1. An `Agent` call waits for a slot, which is the root session's permission to start one subagent. Only the root grants
+   slots, so `max_agents` is exact however the tree branches.
+2. Once the call has its slot, `Spawn` starts the child, and the call stays open until the child has closed. So a closed
+   session has no descendant left, and a cancel that has ended has reached every descendant.
+3. A control that names a descendant's call is passed down, and is answered once that descendant has accepted or refused
+   it.
+4. What a child spends is added to its parent's total. `budget/spending.py` says how they share a budget. When the
+   budget is spent, the children are stopped.
+5. A child closes once its task is settled, or once it finds that its parent is gone.
+6. A tighter restriction is sent down in the step in which it arrives, and so ahead of any approval sent after it.
 """
 
-from dawam.session.budget import limits, spending
+from dawam.session.budget import spending
 from dawam.session.calls.lifecycle import Calls
 from dawam.session.calls.operations import Outcome
 from dawam.session.calls.state import OpenCall
@@ -20,6 +25,7 @@ from dawam.session.inputs.admission import Admission
 from dawam.session.log import items as log
 from dawam.session.log.draft import Draft
 from dawam.session.settings import restrictions
+from dawam.session.settings.fields import DEFAULT_MAX_AGENTS, DEFAULT_MAX_DEPTH
 from dawam.session.state import State
 from dawam.session.status import calls_of
 
@@ -42,14 +48,17 @@ class Children:
             self._draft.add(log.Spawned(call_id=call_id, session=session))
 
     def take_bulletin(self, bulletin: Bulletin) -> None:
+        """Record a child's report, answer the controls that it has decided, and end its call if it has closed."""
         call_id = bulletin.call_id
         call = self._state.calls.open.get(call_id)
         if not (call and call.child and call.waiting_operation and call.waiting_operation.id == bulletin.operation):
             return
         self.started(call_id, bulletin.session)
-        standing, known = bulletin.model_copy(update={"verdicts": None, "outcome": None}), call.child.bulletin
-        if not (known and (known.seq > standing.seq or standing.says_the_same(known))):
-            self._draft.add(log.Heard(bulletin=standing))
+        report = bulletin.model_copy(update={"verdicts": None, "outcome": None})
+        known = call.child.bulletin
+        is_stale = known and (known.seq > report.seq or report.says_the_same(known))
+        if not is_stale:
+            self._draft.add(log.Heard(bulletin=report))
         for input_id in list(self._state.inputs.open_controls):
             if (refusal := (bulletin.verdicts or {}).get(relayed_id(input_id))) is not None:
                 self._draft.answer([input_id], "rejected" if refusal else "answered", refusal)
@@ -57,6 +66,7 @@ class Children:
             self._calls.end_wait(call_id, _as_seen_by(call, bulletin.outcome))
 
     def advance(self) -> None:
+        """Refuse or stop the children that may not run. At the root, also decide the requests for slots."""
         state = self._state
         for call_id, call in list(state.calls.open.items()):
             if not (call.child and call.waiting_operation) or call.cancelling:
@@ -67,14 +77,17 @@ class Children:
                 self._calls.cancel(call_id, spent)
         if not state.tree.answers_to_parent:
             for path in self._wanting_slots():
-                self._grant(path, limits.too_many(state, state.calls.open[path.partition("/")[0]]))
+                self._grant(path, _too_many(state, state.calls.open[path.partition("/")[0]]))
 
     def reserve_requests(self) -> None:
+        """If this session keeps the budget, reserve room in it for its descendants' requests."""
         if not spending.shares_budget(self._state):
             for call_id, requests in spending.to_reserve(self._state).items():
                 self._draft.add(log.Reserved(call_id=call_id, requests=requests))
 
     def _wanting_slots(self) -> list[str]:
+        """The paths of the calls, in this session and below it, that wait for a slot and have no decision yet."""
+
         def is_undecided(path: str) -> bool:
             call_id, _, below = path.partition("/")
             child = self._state.calls.open[call_id].child
@@ -107,10 +120,9 @@ class Children:
         self._draft.add(log.Received(id=TASK, text=child_arguments.task))
 
     def apply_limits(self, child_limits: ChildLimits) -> None:
-        state = self._state
-        if not (
-            state.tree.parent and state.tree.answers_to_parent and state.tree.parent.operation == child_limits.operation
-        ):
+        """Take on the parent's bounds, slots, reservations and queue. Bounds only ever get tighter."""
+        state, parent = self._state, self._state.tree.parent
+        if not (parent and state.tree.answers_to_parent and parent.operation == child_limits.operation):
             return
         bounds = state.settings.bounds | restrictions.both(state.settings.bounds, child_limits.bounds)
         if (bounds, child_limits.tentative or {}) != (state.settings.bounds, state.settings.tentative_bounds):
@@ -127,7 +139,7 @@ class Children:
         state = self._state
         if not state.tree.answers_to_parent or not state.reads_inputs:
             return
-        # After a failure or a limit, calls may run on or be held, and nobody would be left to look at them.
+        # After a failure or a limit, calls may still run or be held. Nobody would see their results, so stop them.
         if is_orphan or (state.tree.task_answer and state.calls.open and not state.inputs.unanswered):
             self._control(inbox.Stop())
         elif state.tree.task_answer and not state.stopping:
@@ -138,14 +150,32 @@ class Children:
 
 
 def _obstacle(state: State, call: OpenCall) -> str | None:
-    """What keeps a call from starting its child, of the things that this session can tell by itself."""
-    names = [agent.name for agent in (state.configuration and state.configuration.agents) or ()]
+    """Why a call may not start its child, as far as this session can tell without asking the root."""
+    agents = state.configuration.agents if state.configuration else None
+    names = [agent.name for agent in agents or ()]
     if (name := call.subagent_task[1]) not in (None, *names):
         return f"there is no agent {str(name)[:80]!r}. Leave the name out, or pick from: {', '.join(names) or 'none'}"
-    return limits.too_deep(state, call.overrides) or spending.budget_spent(state, call.overrides)
+    return _too_deep(state, call) or spending.budget_spent(state, call.overrides)
+
+
+def _too_deep(state: State, call: OpenCall) -> str | None:
+    most = state.settings.restrictions(call.overrides).get("max_depth", DEFAULT_MAX_DEPTH)
+    depth = state.tree.parent.depth if state.tree.parent else 0
+    if depth < most:
+        return None
+    return f"agents may be nested only {most} deep (max_depth). Do the task yourself"
+
+
+def _too_many(state: State, call: OpenCall) -> str | None:
+    """Why there may be no further agent under this call of the root's."""
+    most = state.settings.restrictions(call.overrides).get("max_agents", DEFAULT_MAX_AGENTS)
+    if state.tree.agents_by_input.get(call.input_id or "", 0) < most:
+        return None
+    return f"all {most} agents for this input (max_agents) are used. Do the task yourself"
 
 
 def _as_seen_by(call: OpenCall, outcome: Outcome) -> Outcome:
+    """A child only knows that it was stopped. If its parent cancelled it, the outcome says so, and why."""
     if not call.cancelling or outcome.state == "completed":
         return outcome
     why = f"The agent was stopped, since {call.why_cancelled}." if call.why_cancelled else "The agent was cancelled."

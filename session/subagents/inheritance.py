@@ -1,8 +1,14 @@
-"""What a child gets from its parent: its settings, and the bounds that it can never leave."""
+"""What a child inherits from its parent: its settings, and its bounds.
+
+Settings are only where the child starts, and an agent's definition may change them. Bounds are the parent's
+restrictions, with its context, workspace and operations queue, and nothing can loosen or change them. Without bounds, a
+model could escape a restriction by handing the work to a subagent.
+"""
 
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
+from dawam.session.calls.state import OpenCall
 from dawam.session.errors import UsageError
 from dawam.session.settings import restrictions
 from dawam.session.settings.configuration import AgentDefinition
@@ -12,27 +18,16 @@ from dawam.session.state import State
 from .protocol import ChildArguments, Parent, child_id
 
 _LONG_AGO = 1.0
-"""For a parent that an earlier release began, and that does not know when."""
+"""Stands in for the start time of a parent that an earlier release began, which did not record that time."""
 _FIXED = ("context", "workspace", "operations_queue")
 
 
 def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch, ChildArguments]:
-    """The settings and the brief of a call's child. They follow the turn that made the call, however long ago."""
-    call, configuration = state.calls.open[call_id], state.configuration
-    assert configuration
-    operation, (task, agent) = call.operations[0], call.subagent_task
-    bounds: SettingsPatch = dict(state.settings.restrictions(call.overrides))
-    # A budget that is spent keeps a call from being granted, and has a granted one stopped.
-    for name, used, least in (
-        ("max_tokens", state.budget.spent.tokens, 1),
-        ("max_cost", state.budget.spent.known_cost, 1e-9),
-    ):
-        if bounds.get(name):
-            bounds[name] = max(bounds[name] - used, least)
-    bounds |= {"context": operation.context, "workspace": operation.workspace, "operations_queue": operation.queue}
-    unwanted = {"output_schema", "system_prompt"} if configuration.default_prompt else {"output_schema"}
-    own = configuration.session_settings.model_dump(mode="json", exclude=unwanted, exclude_none=True)
-    overrides = {name: value for name, value in call.overrides.items() if name != "output_schema"}
+    """The settings and arguments of a call's child. The overrides are those of the turn that made the call."""
+    call = state.calls.open[call_id]
+    operation = call.operations[0]
+    task, agent = call.subagent_task
+    bounds = _bounds(state, call)
     parent = Parent(
         session=session,
         call_id=call_id,
@@ -42,9 +37,7 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
         depth=1 + (state.tree.parent.depth if state.tree.parent else 0),
         root=state.tree.root,
     )
-    # A client's tools act on what its user sees, so they are for the agent that the user talks to.
-    settings = {name: value for name, value in (own | overrides).items() if name != "client_tools"}
-    return settings | bounds, ChildArguments(
+    return _settings(state, call) | bounds, ChildArguments(
         parent=parent,
         bounds=bounds,
         host=operation.host,
@@ -54,15 +47,41 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
     )
 
 
+def _bounds(state: State, call: OpenCall) -> SettingsPatch:
+    bounds: SettingsPatch = dict(state.settings.restrictions(call.overrides))
+    # The child gets what is left of each budget. That must be positive to be a valid setting. If nothing is really
+    # left, the parent stops the child.
+    spent = state.budget.spent
+    for name, used, least in (("max_tokens", spent.tokens, 1), ("max_cost", spent.known_cost, 1e-9)):
+        if bounds.get(name):
+            bounds[name] = max(bounds[name] - used, least)
+    operation = call.operations[0]
+    return bounds | {
+        "context": operation.context,
+        "workspace": operation.workspace,
+        "operations_queue": operation.queue,
+    }
+
+
+def _settings(state: State, call: OpenCall) -> SettingsPatch:
+    assert state.configuration
+    own = state.configuration.session_settings.model_dump(mode="json", exclude_none=True)
+    if state.configuration.default_prompt:
+        own.pop("system_prompt", None)
+    # The output schema is for the parent's answer. A client's tools are for the agent that the user talks to.
+    not_inherited = ("output_schema", "client_tools")
+    return {name: value for name, value in (own | call.overrides).items() if name not in not_inherited}
+
+
 def within(bounds: SettingsPatch, settings: SettingsPatch) -> SettingsPatch:
-    """The settings, made to keep the bounds."""
+    """The settings, tightened where they would go beyond the bounds."""
     inherited = restrictions.within(bounds)
     kept = restrictions.both(inherited, {name: settings.get(name) for name in inherited})
     return settings | kept | {name: bounds[name] for name in _FIXED if name in bounds}
 
 
 def check_bounds(bounds: SettingsPatch, patch: SettingsPatch, overrides: SettingsPatch) -> None:
-    """Overrides need no check for loosening, which they can never do."""
+    """Raise UsageError if a change would leave the bounds. Overrides never loosen, so that is not checked of them."""
     fixed = [name for name in _FIXED if name in bounds]
     changed = [name for name in fixed if any(one.get(name, bounds[name]) != bounds[name] for one in (patch, overrides))]
     if bounds and (names := [*restrictions.loosened(bounds, patch), *changed]):
@@ -74,11 +93,14 @@ def check_bounds(bounds: SettingsPatch, patch: SettingsPatch, overrides: Setting
 def as_agent(
     agent: AgentDefinition, settings: SettingsPatch, tools: Collection[str], models: Sequence[str]
 ) -> tuple[SettingsPatch, list[str]]:
-    """A child's settings as an agent, and any warnings. `tools` are the worker's, and `models` those that it allows."""
-    warnings, model = [], agent.model
+    """Apply an agent's definition to a child's settings, and return them with any warnings.
+
+    `tools` are the worker's tools, and `models` are those that the worker lets an agent file choose.
+    """
+    warnings = []
+    model = agent.model
     if model and agent.file:
-        wish = model.lower()
-        model = next((one for one in sorted(models, key=lambda one: one.lower() != wish) if wish in one.lower()), None)
+        model = _allowed_model(model, models)
         if model is None:
             warnings.append(f"{agent.file}: agent_models has no model {agent.model!r}, so the parent's is used")
     own = {"system_prompt": agent.system_prompt, "model": model, "output_schema": agent.output_schema}
@@ -96,6 +118,13 @@ def as_agent(
         if agent.tools and not chosen["tools"]:
             warnings.append(f"the agent {agent.name} has no tools: its parent has none of {', '.join(agent.tools)}")
     return settings | chosen, warnings
+
+
+def _allowed_model(wanted: str, models: Sequence[str]) -> str | None:
+    """The model with just this name, or else the first whose name contains it. Case is ignored."""
+    exact = [model for model in models if model.lower() == wanted.lower()]
+    partial = [model for model in models if wanted.lower() in model.lower()]
+    return next(iter(exact + partial), None)
 
 
 def _is_in(name: str, patterns: Sequence[str]) -> bool:

@@ -1,4 +1,8 @@
-"""x"""
+"""Builds the messages that a session sends to its parent and its children. `protocol.py` defines them.
+
+Each message follows from the state alone. The step loop sends one only if it differs from the last of its kind that the
+run has sent. A new run therefore sends them all again, which makes up for any that a terminated run lost.
+"""
 
 from dawam.session.budget import spending
 from dawam.session.calls.operations import Outcome
@@ -15,39 +19,50 @@ from dawam.session.text import digest
 from .protocol import FROM_PARENT, Bulletin, ChildLimits
 
 _MOST_LISTED = 200
+"""The most calls, and the most verdicts, in one bulletin."""
 
 
 def relayed_id(input_id: str) -> str:
+    """The id under which a control is passed down to a child."""
     return FROM_PARENT + digest(input_id)
 
 
 def to_children(state: State) -> list[TreeSignal]:
-    outgoing, reserved = [], spending.by_call(state.budget.reserved)
+    outgoing = []
+    reserved = spending.by_call(state.budget.reserved)
     for call_id, call in state.calls.open.items():
         child, operation = call.child, call.waiting_operation
         if not (child and child.session and child.granted and operation and state.task_queue):
             continue
         messages: list[inbox.ControlInput | ChildLimits] = []
+        # The limits go first, so that a tighter rule reaches the child before any approval that was sent after it.
         if child.grants or call_id in reserved or state.tree.changed_at > child.granted:
             bounds = _handed_down(state.settings.restrictions(call.overrides, accepted_only=True))
-            holding = _handed_down(state.settings.restrictions(call.overrides))
+            tentative = _handed_down(state.settings.restrictions(call.overrides))
             child_limits = ChildLimits(
                 operation=operation.id,
                 bounds=bounds,
-                tentative=None if holding == bounds else holding,
+                tentative=None if tentative == bounds else tentative,
                 task_queue=state.task_queue,
                 grants=child.grants,
                 reserved=tuple(name.partition("/")[2] for name in reserved.get(call_id, ())) or None,
             )
             messages.append(child_limits)
-        for input_id, one in state.inputs.open_controls.items():
-            if isinstance(one.control, inbox.CallControl) and one.control.call_id.startswith(f"{call_id}/"):
-                below = one.control.model_copy(update={"call_id": one.control.call_id.partition("/")[2]})
-                messages.append(inbox.ControlInput(id=relayed_id(input_id), payload=below))
+        messages += _relayed_controls(state, call_id)
         if call.cancelling:
             messages.append(STOP)
         outgoing += [TreeSignal(session=child.session, message=message) for message in messages]
     return outgoing
+
+
+def _relayed_controls(state: State, call_id: str) -> list[inbox.ControlInput]:
+    """The open controls that name a call below this one, each with the path that the child knows the call by."""
+    relayed = []
+    for input_id, one in state.inputs.open_controls.items():
+        if isinstance(one.control, inbox.CallControl) and one.control.call_id.startswith(f"{call_id}/"):
+            below = one.control.model_copy(update={"call_id": one.control.call_id.partition("/")[2]})
+            relayed.append(inbox.ControlInput(id=relayed_id(input_id), payload=below))
+    return relayed
 
 
 def _handed_down(holding: restrictions.Restrictions) -> SettingsPatch:
@@ -72,7 +87,7 @@ def bulletin_of(state: State) -> Bulletin:
     ]
     calls = [one for one in calls_of(state) if one.waits_for]
     if len(calls) > _MOST_LISTED:
-        # Those that something can be done about go first. The rest show once these have ended.
+        # List first the calls that someone can act on. The rest show once these have ended.
         calls.sort(key=lambda one: (one.waits_for != "slot", one.waits_for not in ("approval", "question")))
     return Bulletin(
         seq=state.seq,
@@ -91,6 +106,7 @@ def bulletin_of(state: State) -> Bulletin:
 
 
 def _outcome(answer: Answer | None) -> Outcome:
+    """The outcome of the parent's `Agent` call, from the child's answer to its task."""
     if answer and answer.state == "answered":
         return Outcome(output=answer.text)
     why = f" ({answer.state}): {answer.text}" if answer else "."

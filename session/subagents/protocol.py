@@ -1,8 +1,12 @@
-"""What passes between a session and its children. Open histories hold these: see docs/versions.md.
+"""The messages between a session and its children. Open histories hold these: see docs/versions.md.
 
-A child is started with a brief. From then on it sends bulletins up, and its parent sends terms and controls down. Each
-bulletin and each set of terms is a whole picture, so one that is repeated or skipped does no harm. A session speaks for
-all its descendants, and names their calls by a path such as `call00001/call00004`.
+A child is started with `ChildArguments`. From then on it sends a `Bulletin` up whenever its state changes in a way that
+the parent cares about, and the parent sends `ChildLimits` and controls down.
+
+A bulletin or a set of limits describes the whole present state, and not a change to it. So a message that is repeated,
+or that is lost and followed by a later one, does no harm.
+
+A session reports for all its descendants, and names their calls by a path such as `call00001/call00004`.
 """
 
 import re
@@ -23,24 +27,29 @@ AGENT_TOOL = "Agent"
 TASK = "task"
 """The id of the input that a child answers for its parent."""
 FROM_PARENT = "parent:"
-"""How the ids of a parent's controls begin."""
+"""The prefix of the ids of the controls that a parent sends."""
 
 WaitsFor = Literal["approval", "result", "question", "timer", "slot", "agent", "client"]
 
 
 class Diff(Record):
-    """What a held call would do to its file. Only the host can tell, so this comes a moment after the call is held."""
+    """What a held call would do to its file.
+
+    Only the host can read the file, so this comes just after the call is held.
+    """
 
     state: Literal["pending", "whole", "partial"]
     """With `partial`, the text says why, and the call's arguments must be shown too."""
     text: str = ""
     truncated: Literal[True] | None = Field(None, exclude_if=lambda truncated: truncated is None)
-    """The text is the start of a diff. Any other that is `partial` only gives a cause."""
+    """The text is the start of a longer diff. In any other `partial` diff, the text only gives a cause."""
     refused: Literal[True] | None = Field(None, exclude_if=lambda refused: refused is None)
     """As the file is now, the call would fail and change nothing."""
 
 
 class CallStatus(Record):
+    """A call that is running, is held for approval, or waits."""
+
     call_id: str
     """For a descendant's call, a path that the controls of this session accept."""
     tool: str
@@ -48,38 +57,38 @@ class CallStatus(Record):
     """The arguments in one line. The log has them whole."""
     started: float
     waits_for: WaitsFor | None = None
-    """None while it runs. With `slot`, the root has yet to allow its agent."""
+    """None while the call runs. With `slot`, the root session has yet to allow its subagent to start."""
     detail: str | None = None
-    """The question, what the result is to be, or what the agent did last."""
+    """The question that was asked, a description of the awaited result, or the subagent's progress."""
     doing: str | None = None
-    """The latest call of its agent."""
+    """The latest call of its subagent."""
     until: float | None = None
     """When the wait runs out."""
     session: str | None = None
-    """The descendant whose call this is."""
+    """The descendant that made this call."""
     child: str | None = None
-    """The session that it has started."""
+    """The session that this call has started."""
     arguments: dict[str, JsonValue] | None = None
-    """Of a held call, unless they are over 20,000 characters."""
+    """The arguments of a held call, unless they are over 20,000 characters."""
     background: Literal[True] | None = None
     """The call has had its result, and its command runs on."""
     output: str | None = None
     """The latest lines of a running command, if they were asked for."""
     always: tuple[str, ...] | None = None
-    """Of a held call: the rules that `approve` with `always` adds to the session's `allow`. None if it cannot."""
+    """For a held call: the rules that `approve` with `always` adds to the session's `allow`, if that is offered."""
     unsandboxed: Literal[True] | None = None
-    """Of a held call: it would run outside the sandbox, with all the rights of the worker's user."""
+    """For a held call: it would run outside the sandbox, with all the rights of the worker's user."""
     diff: Diff | None = None
-    """Of a held `Edit` or `Write`."""
+    """For a held `Edit` or `Write`: what it would change."""
 
 
 class Parent(Record):
-    """A child's tie to the call that started it."""
+    """A child's link to the call that started it."""
 
     session: str
     call_id: str
     operation: str
-    """Tells this child from any other session that has had its id."""
+    """The id of that call's operation. It tells this child from any other session that has had the same id."""
     child: str
     agent: str | None = None
     depth: int
@@ -88,6 +97,8 @@ class Parent(Record):
 
 
 class ChildArguments(Record):
+    """What a child starts with, besides its settings."""
+
     parent: Parent
     bounds: SettingsPatch
     """The settings that the child inherits and cannot loosen or change."""
@@ -99,21 +110,24 @@ class ChildArguments(Record):
 
 
 class PlannedRequest(Record):
-    """A model request that a subagent under a budget wants to make, or is making. See `spending.py`."""
+    """A model request that a subagent under a budget wants to make, or is making."""
 
     estimate: Estimate
     if_large: Estimate | None = None
-    """What a large request to its model would come to. The root's own have none."""
+    """What a large request to the same model would cost. The root's own requests have none."""
     started: Literal[True] | None = None
-    """It began before there was a budget to reserve it in."""
+    """The request began before there was a budget, and so has no reservation."""
 
 
 class Bulletin(Record):
-    """How a child and its descendants stand. It is no mail, since a stop holds mail up and yet waits for this."""
+    """A child's report to its parent on itself and its descendants.
+
+    It has a signal of its own: a stopping session reads no inputs, but must learn that its children have closed.
+    """
 
     type: Literal["bulletin"] = "bulletin"
     seq: int = 0
-    """Of the child's log. The parent also reads that log itself, and must know which picture is the later."""
+    """The seq of the child's log. The parent may also read that log directly, and must know which report is newer."""
     call_id: str
     operation: str
     session: str
@@ -121,13 +135,13 @@ class Bulletin(Record):
     turns: int
     doing: str | None = None
     calls: tuple[CallStatus, ...] | None = None
-    """Those that are held or wait."""
+    """The calls that are held or wait."""
     rests: Literal[True] | None = None
     """Nothing will happen until one of those calls ends."""
     requests: dict[str, PlannedRequest] | None = None
-    """By the number of the turn, which for a descendant's follows the path of its call."""
+    """By the turn's number. For a descendant's request, the path of the call that leads to it comes first."""
     verdicts: dict[str, str] | None = None
-    """Why each of the parent's controls was refused. Empty text says that it took effect."""
+    """For each of the parent's controls, why it was refused. Empty text means that it took effect."""
     outcome: Outcome | None = None
     """The child has closed, and this is its last bulletin."""
 
@@ -136,7 +150,7 @@ class Bulletin(Record):
 
 
 class ChildLimits(Record):
-    """What a parent now requires of a child."""
+    """What a parent now requires of a child, and what it allows."""
 
     id: ClassVar[None] = None
     reply_to: ClassVar[None] = None
@@ -145,12 +159,12 @@ class ChildLimits(Record):
     operation: str
     bounds: SettingsPatch
     tentative: SettingsPatch | None = None
-    """Tighter ones, from settings that a worker may yet reject. They hold only until the next terms."""
+    """Tighter bounds, from settings that a worker may yet reject. They hold only until the next limits arrive."""
     task_queue: str
     grants: dict[str, str]
-    """For each call that waits for a slot, why the root refused it. Empty text lets it start."""
+    """For each call that waits for a slot, why the root refused it. Empty text means that it may start."""
     reserved: tuple[str, ...] | None = None
-    """Those of the bulletin's requests that the budget has room for."""
+    """The requests of the child's bulletin that the budget has room for."""
 
 
 def check_session_id(session: str) -> None:
@@ -167,5 +181,8 @@ def child_id(parent: str, call_id: str) -> str:
 
 
 def root_id(session: str) -> str:
-    """The top of a session's tree, as far as its id tells. An id that `child_id` had to cut does not lead back."""
+    """The id of the root of a session's tree, judged by the id alone.
+
+    This fails for an id that `child_id` cut short.
+    """
     return re.sub(r"(/call\d{5,})+$", "", session)

@@ -1,4 +1,4 @@
-"""The tree's part of a session's state: its tie to its parent, and counts of its descendants.
+"""The tree's part of a session's state: its link to its parent, and counts of its descendants.
 
 What a session knows of each child is kept with the open call that started it: see `Child` in `calls/state.py`.
 """

@@ -17,8 +17,8 @@ Cause = Literal["setup", "doubtful", "content", "reasoning", "images", "order", 
 """What a provider's error points to.
 
 setup      Nothing that a request's content could cause: a key, a quota, an address, an unknown model.
-doubtful   Most likely that, or an outage. But the words leave room for the content.
-content    It may lie in the content, and the words do not say where.
+doubtful   Most likely the setup or an outage, but the message does not rule out the content.
+content    The cause may lie in the content, and the message does not say where.
 reasoning  Opaque reasoning that was sent back.
 images     An image.
 order      The order of the messages' roles.
@@ -27,7 +27,7 @@ call       The model wrote a tool call that the provider could not read.
 
 
 def failure_of(message: str, kind: Kind, cause: Cause | None, *, was_retried: bool = False) -> Failure:
-    """With no cause, a permanent error may lie in the content, and a transient one is an outage."""
+    """If the adapter gives no cause, a permanent error is blamed on the content, and a transient one on an outage."""
     if kind == "overflow":
         return Failure(message=message, overflow=True, cause="size")
     if cause is None and kind == "permanent":
@@ -42,23 +42,26 @@ def with_remedies(failure: Failure, window: Sequence[Item], refused: Context) ->
 
 
 class Compacting(Record):
+    """What the Ask activity needs in order to plan a compaction."""
+
     cause: CompactionCause
     tokens: int
     open_calls: tuple[str, ...]
     remedy: Remedy | None = None
-    """For a trial."""
+    """The remedy that asks for this compaction, if it is a trial."""
 
     @classmethod
     def of(cls, cause: CompactionCause, state: State) -> Self:
-        # A wait may change during the compaction. The next turn tells how it differs from what the model was told.
-        calls = tuple(
-            f"- {call_id} {call.tool}: {call.preview}{call.told and f' ({call.told})'}"
-            for call_id, call in state.calls.open.items()
+        lines = []
+        for call_id, call in state.calls.open.items():
+            # Use what the model was last told. If the wait has changed since, the next turn says so.
+            awaits = f" ({call.told})" if call.told else ""
+            lines.append(f"- {call_id} {call.tool}: {call.preview}{awaits}")
+        for call_id, call in state.calls.background.items():
+            lines.append(f"- {call_id} {call.tool}: {call.preview} (in the background)")
+        return cls(
+            cause=cause, tokens=state.context.tokens, open_calls=tuple(lines), remedy=state.turns.recovery.shrink
         )
-        calls += tuple(
-            f"- {one} {call.tool}: {call.preview} (in the background)" for one, call in state.calls.background.items()
-        )
-        return cls(cause=cause, tokens=state.context.tokens, open_calls=calls, remedy=state.turns.recovery.shrink)
 
     def plan(self, window: Sequence[Item]) -> Plan:
         return plan_compaction(remedied(window), self.cause, self.tokens, self.open_calls, self.remedy)

@@ -1,4 +1,9 @@
-"""Starting a turn, and what follows from the way in which it ends: a response, a refusal or an outage."""
+"""Starting a turn, and handling how it ends: with a response, a summary or a failure.
+
+The Ask activity has already retried transient errors by the time that a failure arrives here. What is left is to change
+something: `Turns._failed` picks a fallback model, a remedy (see `recovery.py`) or a note to the model. It fails the
+inputs only if none of those is left.
+"""
 
 from typing import Literal
 
@@ -16,7 +21,7 @@ from dawam.session.text import one_line
 from .recovery import SHRINKS, kind_of
 
 MAX_NUDGES = 3
-"""How often in a row the model is asked to mend a reply that is cut off, empty or unreadable."""
+"""How often in a row the model is asked to correct a reply that is cut off, empty or unreadable."""
 MAX_CUT_OFF_TURNS = 3
 """How often in a row a turn under a budget is started again, because its attempts broke off."""
 
@@ -30,6 +35,7 @@ _HOW: dict[str, str] = {
     "omit": "with nothing but the current input",
 }
 _CUT_OFF = "Your reply was cut off by the output limit. Go on from the very character where it stopped. Repeat nothing."
+_UNREADABLE_CALL = "The provider could not read your tool call, so nothing ran. Try again."
 
 
 class Turns:
@@ -45,8 +51,10 @@ class Turns:
         compaction: log.CompactionCause | None
         if recovery.tries:
             compaction = "overflow" if recovery.needs_trial else None
+        elif state.context.compaction:
+            compaction = state.context.compaction
         else:
-            compaction = state.context.compaction or ("usage" if self._is_nearly_full() else None)
+            compaction = "usage" if self._is_nearly_full() else None
         if not (compaction or recovery.tries):
             self._tell_date()
         waits = {call_id: call.awaits for call_id, call in state.calls.open.items() if call.awaits != call.told}
@@ -79,7 +87,7 @@ class Turns:
         if state.turns.recovery.needs_trial:
             self._draft.add(log.Trial(compaction=compaction))
         elif lacks_summary and (asked_for or not state.turns.recovery.skipped):
-            # A trial that no turn names records the cost, and changes nothing.
+            # Record the cost as a trial. No turn names it, so it changes nothing else.
             self._draft.add(log.Trial(compaction=compaction))
             self._draft.add(log.Recovery(action="skip", text="The model wrote no summary, so the context stays whole"))
             self._draft.answer(asked_for, "failed", compaction.failure or "")
@@ -100,12 +108,13 @@ class Turns:
         return [one.id for one in self._state.inputs.compact_controls if one.seq < turn.seq]
 
     def _adopt(self, compaction: log.Compacted) -> None:
-        # The settings may have changed while the summary was written, and readers look no further back.
+        # Readers look no further back than this item, and the settings may have changed while it was written.
         self._draft.add(compaction.model_copy(update={"configuration": self._state.configuration}))
 
     # A request passed
 
     def _credit_remedy(self) -> None:
+        """If a remedy got this request through, record that it helped, or that the session keeps it."""
         recovery = self._state.turns.recovery
         last = recovery.tries[-1] if recovery.tries else None
         if last is None or last.remedy in (None, "resend"):
@@ -128,7 +137,8 @@ class Turns:
             return
         self._draft.add(response)
         if response.stop == "refusal":
-            self._fail(f"the model refused the request{f': {one_line(text, 1000)}' if text else ''}")
+            said = f": {one_line(text, 1000)}" if text else ""
+            self._fail(f"the model refused the request{said}")
         elif response.stop == "length" and not text:
             self._fail("the model reached its output limit before it wrote text")
         elif response.stop == "length" and state.task.nudges < MAX_NUDGES:
@@ -142,68 +152,87 @@ class Turns:
     # A request failed
 
     def _failed(self, failure: Failure) -> None:
-        state, recovery = self._state, self._state.turns.recovery
-        assert state.turns.current
-        is_summary = bool(state.turns.current.compaction)
+        """Do the first thing that can still help."""
+        state = self._state
+        turn, recovery = state.turns.current, state.turns.recovery
+        assert turn
         is_refusal = self._blames_content(failure)
-        left = self._remedies_left(failure) if is_refusal else []
-        # A fallback that cannot be used at all must not keep the next one from being asked.
-        is_unusable = failure.down or recovery.has_used_retries or (state.turns.current.model and not is_refusal)
-        # A server error may lie in the content. Once a fallback has not got round that, remedies go first.
-        remedies_go_first = left and (state.turns.is_stuck or recovery.tries or recovery.helped)
+        remedies = self._remedies_left(failure) if is_refusal else []
+        has_smaller_summary = any(remedy in SHARES for remedy in remedies)
+
         if failure.may_retry and state.task.cut_off_turns < MAX_CUT_OFF_TURNS:
+            # The next turn sends the request again, once the budget has room for it.
             self._abort(failure)
-        elif is_refusal and failure.omission and recovery.needs_trial and SHARES.keys().isdisjoint(left):
+        elif is_refusal and recovery.needs_trial and failure.omission and not has_smaller_summary:
+            # The provider refuses every request for the trial's summary, so try the compaction without one.
             self._draft.add(log.Trial(compaction=failure.omission))
-        elif is_unusable and failure.cause != "call" and not remedies_go_first and (fallback := self._next_fallback()):
-            why = f"{recovery.model} is not available: {_gist(failure)}"
+        elif self._wants_fallback(failure, is_refusal, remedies) and (fallback := self._next_fallback()):
+            why = f"{recovery.model} is not available: {_first_line(failure)}"
             self._abort(failure)
             self._draft.add(log.Recovery(action="fallback", model=fallback, text=f"{why}. Asking {fallback}"))
-        elif state.turns.current.compaction == "control":
+        elif turn.compaction == "control":
             asked_for = self._asked_for_compaction()
             self._abort(failure, is_last=True)
             self._draft.answer(asked_for, "failed", failure.message)
-        elif failure.cause == "call" and not is_summary and state.task.nudges < MAX_NUDGES:
+        elif failure.cause == "call" and not turn.compaction and state.task.nudges < MAX_NUDGES:
             self._abort(failure)
-            text = f"The provider could not read your tool call, so nothing ran. Try again. It said: {failure.message}"
-            self._draft.add(log.Note(cause="call", text=text))
-        elif left:
-            self._try(left, failure)
-        elif is_summary and failure.cause and not recovery.tries:
+            self._draft.add(log.Note(cause="call", text=f"{_UNREADABLE_CALL} It said: {failure.message}"))
+        elif remedies:
+            self._try(remedies, failure)
+        elif turn.compaction and failure.cause and not recovery.tries:
             self._abort(failure)
             self._draft.add(log.Recovery(action="skip", text="The summary was refused, so the context stays whole"))
         else:
-            # Inputs that wait behind a compaction would start it again, and it counts toward no limit.
-            failed, message = (
-                state.inputs.working + (state.inputs.waiting if is_summary else []),
-                self._explain(failure),
-            )
-            self._abort(failure, is_last=True)
-            self._draft.answer(failed, "failed", message)
+            self._give_up(turn, failure)
+
+    def _wants_fallback(self, failure: Failure, is_refusal: bool, remedies: list[Remedy]) -> bool:
+        turns = self._state.turns
+        assert turns.current
+        if failure.cause == "call":
+            return False
+        # A server error may be caused by the content. Once there is a sign of that, try remedies before other models.
+        if remedies and (turns.is_stuck or turns.recovery.tries or turns.recovery.helped):
+            return False
+        is_down = failure.down or turns.recovery.has_used_retries
+        # A fallback that cannot be used at all, say for want of a key, must not keep the next from being asked.
+        is_unusable_fallback = turns.current.model and not is_refusal
+        return bool(is_down or is_unusable_fallback)
+
+    def _give_up(self, turn: log.Turn, failure: Failure) -> None:
+        failed = list(self._state.inputs.working)
+        if turn.compaction:
+            # Inputs that wait behind the compaction would start it again for ever, since it counts toward no limit.
+            failed += self._state.inputs.waiting
+        message = self._explain(failure)
+        self._abort(failure, is_last=True)
+        self._draft.answer(failed, "failed", message)
 
     def _blames_content(self, failure: Failure) -> bool:
         state, recovery = self._state, self._state.turns.recovery
         assert state.turns.current
         if failure.cause in (None, "call") or (state.turns.current.compaction and failure.down):
             return False
-        # An error that most likely has another cause is believed once. If the next input meets one too, it is not.
+        # An error that most likely has another cause is not blamed on the content the first time, only if it persists.
         return failure.cause != "doubtful" or bool(state.turns.is_stuck or recovery.has_used_retries or recovery.helped)
 
     def _next_fallback(self) -> str | None:
         state = self._state
         assert state.configuration
         models = list(dict.fromkeys([state.configuration.model, *(state.configuration.settings.fallback_models or ())]))
-        later = models[models.index(state.turns.recovery.model) + 1 :] if state.turns.recovery.model in models else []
-        return next(iter(later), None)
+        if state.turns.recovery.model not in models:
+            return None
+        later = models[models.index(state.turns.recovery.model) + 1 :]
+        return later[0] if later else None
 
     def _remedies_left(self, failure: Failure) -> list[Remedy]:
         state = self._state
         assert state.turns.current
         if not state.turns.current.compaction:
             return state.turns.recovery.left(failure.remedies or (), _named(failure))
-        # The summary for a trial was refused, and a smaller one may not be.
-        left = list(state.turns.recovery.tries[-1].then or ()) if state.turns.recovery.needs_trial else []
-        return sorted(left, key=lambda remedy: remedy not in SHARES)
+        if not state.turns.recovery.needs_trial:
+            return []
+        # The request for a trial's summary was refused. A smaller one may pass, so those remedies go first.
+        return sorted(state.turns.recovery.tries[-1].then or (), key=lambda remedy: remedy not in SHARES)
 
     def _try(self, left: list[Remedy], failure: Failure) -> None:
         remedy, *then = left
@@ -215,12 +244,12 @@ class Turns:
                 then=tuple(then) or None,
                 named=kind_of(remedy) == _named(failure) or None,
                 after_retries=failure.down,
-                text=f"The provider refused the request: {_gist(failure)}. Trying {_how(remedy)}",
+                text=f"The provider refused the request: {_first_line(failure)}. Trying {_how(remedy)}",
             )
         )
 
     def _abort(self, failure: Failure, *, is_last: bool = False) -> None:
-        """The cause `overflow` says that something will be done about one."""
+        """Record the failure. An overflow is recorded as a plain error if nothing more will be done about it."""
         cause: Literal["overflow", "error"] = "overflow" if failure.overflow and not is_last else "error"
         assert self._state.turns.current
         self._draft.add(
@@ -253,11 +282,11 @@ def _how(remedy: Remedy) -> str:
 
 
 def _named(failure: Failure) -> str | None:
-    """The family of the remedy that the error's words point to. It is `content` for unknown words that came once."""
+    """The kind of remedy that the error's message points to. It is `content` if the message does not say."""
     if failure.down:
         return None
     return "shrink" if failure.cause == "size" else failure.cause
 
 
-def _gist(failure: Failure) -> str:
+def _first_line(failure: Failure) -> str:
     return one_line(failure.message.partition("\n")[0], 200).rstrip(".")

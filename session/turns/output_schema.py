@@ -1,6 +1,6 @@
-"""Checking an output schema, and an answer against it.
+"""Checking an output schema, and checking an answer against it.
 
-A pattern or a nest of references can make either take for ever, so workers run this in a process that they can end.
+A pattern or nested references can make either check run for ever, so workers run them in a process that they can kill.
 """
 
 import json
@@ -15,8 +15,10 @@ from pydantic_core import SchemaValidator, core_schema
 from dawam.session.text import one_line, parse_json
 
 CHECKED_BY_SENDER = "x-checked-by-sender"
-"""Marks the schema of a class that the sender applies. A class accepts more than its schema says, such as an alias or
-what a validator converts, so the worker then only asks for JSON."""
+"""Marks the schema of a class that the sender validates with. The worker then only checks that the answer is JSON.
+
+A class accepts more than its schema says, such as an alias or a value that a validator converts.
+"""
 
 _FENCED = re.compile(r"```\w*\s*?\n(.*)```", re.DOTALL)
 
@@ -52,14 +54,14 @@ def check_answer(reply: str, schema: Mapping[str, Any]) -> tuple[str, str | None
 
 
 def _validator(schema: Mapping[str, Any]) -> Any:
-    """The stock one, but for decimal multiples and the patterns that `re` cannot read."""
+    """The stock validator, changed to handle decimal multiples and the patterns that `re` cannot read."""
     import jsonschema
     import referencing
 
     stock = jsonschema.validators.validator_for(schema)
 
     def multiple_of(validator: Any, step: float, value: Any, _: Any) -> Iterator[Any]:
-        # As the decimals that were written: in binary, 19.99 is no multiple of 0.01.
+        # Compare the decimals as they were written. In binary, 19.99 is not a multiple of 0.01.
         if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
             yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
 

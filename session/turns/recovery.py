@@ -1,21 +1,26 @@
-"""The ladder: what a session tries when a provider refuses a request for its content.
+"""Recovery: what a session tries when a provider refuses a request for its content.
 
-A request is made from the whole log, so one that is refused would be refused for every later input too. No list of
-error messages can be complete, so the session finds out by trying:
+Every request is built from the whole log. So if a provider refuses one, say for an image that it cannot read, it would
+refuse every later request too, and the session would be stuck for good. Providers word their errors differently, and
+often do not say what is wrong. So the session finds out by experiment, with remedies: changes to the request, such as
+leaving out images or shrinking the context. `remedies.py` says what each does.
 
-1. After a refusal it sends the request again with one more remedy, of those that would change it. One that has helped
-   before or that the error's words name goes first. `remedies.py` says what each does. If the words name none, the
-   first try is to resend the request as it is, since some errors come by chance.
-2. A remedy is only on trial. It changes the request and nothing else, and the trial ends when a request passes or the
-   input is settled. So if the cause lay elsewhere, the context is whole once that is mended. Remedies add up, except
-   that reasoning goes back in if nothing points to it: some providers refuse a call that lacks its own.
-3. When a request passes, the credit goes to the last remedy alone. If an earlier one was needed too, the next turn is
-   refused and finds that out.
-4. That remedy is kept if the error named it, or if it has helped before. Otherwise the error may have ended by chance,
-   so the next turn is sent whole. If that passes, the remedy is forgotten.
-5. What is kept holds for one model. A smaller context is kept as a compaction, which holds for all.
+A remedy loses information, and an error may also end by chance. So a remedy is kept only on good evidence:
 
-The ladder is part of the state, and like the rest of it follows from the log's items.
+1. After a refusal, the request is sent again with one more remedy, chosen from those that would change it. A remedy
+   that has helped before, or that the error's message points to, goes first. If the message points to none, the first
+   try is to resend the request unchanged.
+2. At first a remedy is only being tried. It changes the request and nothing else, and is dropped when a request passes
+   or the input is settled. So if the cause lay elsewhere, nothing of the context is lost.
+3. Remedies add up. The exception is that reasoning is put back if nothing points to it, since some providers refuse a
+   call that lacks its reasoning.
+4. When a request passes, only the last remedy gets the credit. If an earlier one was needed too, the next turn is
+   refused, and finds that out.
+5. That remedy is kept if the error pointed to it, or if it has helped before. Otherwise the next turn is sent without
+   it. If that turn passes, the remedy is forgotten.
+6. A kept remedy applies to one model. A smaller context is kept as a compaction, which applies to all models.
+
+`RecoveryState` is part of the session's state, and like the rest of it is a fold of the log's items.
 """
 
 from typing import get_args
@@ -30,10 +35,11 @@ SHRINKS: tuple[Remedy, ...] = ("last-trial", "shrink-1", "shrink-2", "shrink-3",
 The first repeats whichever of the others helped last, and so costs no new summary.
 """
 MAX_OMISSIONS = 2
-"""For one input. A model that has lost its context may fetch again just what the provider refuses."""
+"""How often `omit` is tried for one input. A model that has lost its context may fetch the refused text again."""
 
 
 def kind_of(remedy: Remedy) -> str:
+    """Remedies of one kind address the same cause, such as the several ways to shrink the context."""
     return "shrink" if remedy in SHRINKS else remedy.removesuffix("-again")
 
 
@@ -41,22 +47,22 @@ class RecoveryState(Record):
     model: str | None = None
     kept: Remedies = Remedies()
     tries: tuple[log.Recovery, ...] = ()
-    """The remedies on trial, in order."""
+    """The remedies being tried, in order."""
     helped: tuple[str, ...] = ()
-    """The families of those that got a request through, but are not kept yet."""
+    """The kinds of remedy that have got a request through, but are not kept yet."""
     trial: log.Trial | None = None
     suspect: int | None = None
-    """The seq at which `unseen` helped. Its second try is on the same items, though newer ones have come."""
+    """The seq at which `unseen` helped. Its second try hides the same items, even though newer ones have come."""
     omissions: int = 0
     skipped: bool = False
-    """Whether the compaction that is due has been put off for want of a summary."""
+    """Whether the compaction that is due was put off, because there was no summary."""
 
     def for_model(self, model: str) -> "RecoveryState":
         return self if model == self.model else RecoveryState(model=model)
 
     @property
     def shrink(self) -> Remedy | None:
-        """The strongest of the shrinking remedies on trial."""
+        """The strongest of the shrinking remedies being tried."""
         return next((one.remedy for one in reversed(self.tries) if one.remedy in SHRINKS), None)
 
     @property
@@ -70,42 +76,55 @@ class RecoveryState(Record):
 
     @property
     def remedies(self) -> Remedies | None:
-        """Those for the next request."""
+        """The remedies for the next request: those that are kept, and those being tried."""
         remedies = self.kept
         for one in self.tries:
             is_withdrawn = one.remedy == "reasoning" and one is not self.tries[-1] and not self._is_backed(one)
-            remedies = remedies if is_withdrawn else _with(remedies, one)
+            if not is_withdrawn:
+                remedies = _with(remedies, one)
         if self.shrink and self.trial:
             remedies = remedies.model_copy(update={"trial": self.trial.seq})
         return None if remedies == Remedies() else remedies
 
     @property
     def deserves_keeping(self) -> bool:
-        """Whether the last remedy does, if its request passes."""
+        """Whether to keep the last remedy, if its request passes."""
         return self._is_backed(self.tries[-1])
 
     def left(self, offered: tuple[Remedy, ...], named: str | None) -> list[Remedy]:
-        """Which of the remedies that would change a refused request are still to be tried, in order."""
-        spent = {one.remedy for one in self.tries}
+        """The remedies still to try, in order.
+
+        `offered` has those that would change the refused request, and `named` is the kind that the error points to.
+        """
+        used = {one.remedy for one in self.tries}
         if self.shrink:
-            spent.update(SHRINKS[: SHRINKS.index(self.shrink)])
+            used.update(SHRINKS[: SHRINKS.index(self.shrink)])
         if self.omissions >= MAX_OMISSIONS:
-            spent.add("omit")
-        also = {
-            "resend": offered and named == "content" and not self.tries,
-            "last-trial": self.trial,
-            "unseen": self.suspect,
-            "reasoning-again": "reasoning" in offered and "reasoning" in spent,
-        }
+            used.add("omit")
 
-        def rank(remedy: Remedy) -> tuple[bool, ...]:
+        possible = set(offered)
+        if offered and named == "content" and not self.tries:
+            possible.add("resend")
+        if self.trial:
+            possible.add("last-trial")
+        if self.suspect:
+            possible.add("unseen")
+        if "reasoning" in offered and "reasoning" in used:
+            possible.add("reasoning-again")
+
+        def priority(remedy: Remedy) -> tuple[bool, ...]:
+            """An earlier condition outweighs all later ones."""
             has_helped = kind_of(remedy) in self.helped
-            loses_little = has_helped and remedy not in SHRINKS
-            return remedy == "omit", remedy != "resend", not loses_little, kind_of(remedy) != named, not has_helped
+            return (
+                remedy != "omit",
+                remedy == "resend",
+                has_helped and remedy not in SHRINKS,
+                kind_of(remedy) == named,
+                has_helped,
+            )
 
-        return sorted(
-            (one for one in get_args(Remedy) if (one in offered or also.get(one)) and one not in spent), key=rank
-        )
+        in_default_order = [remedy for remedy in get_args(Remedy) if remedy in possible and remedy not in used]
+        return sorted(in_default_order, key=priority, reverse=True)
 
     def after(self, item: log.Item) -> "RecoveryState":
         match item:
@@ -139,10 +158,11 @@ class RecoveryState(Record):
         return self
 
     def settled(self) -> "RecoveryState":
-        """The inputs have their answer. If remedies were still on trial, they did not help."""
+        """The state once the inputs have their answer. Any remedies still being tried did not help."""
         return RecoveryState(model=self.model, kept=self.kept) if self.tries else self._but(omissions=0)
 
     def _is_backed(self, tried: log.Recovery) -> bool:
+        """Whether there is evidence for a remedy: the error points to it, or its kind has helped before."""
         return bool(tried.named or (tried.remedy and kind_of(tried.remedy) in self.helped))
 
     def _but(self, **fields: object) -> "RecoveryState":

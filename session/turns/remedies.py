@@ -1,6 +1,6 @@
-"""What each remedy does to a request, and which of them would change one that was refused. `ladder.py` picks them.
+"""What each remedy does to a request, and which remedies would change a refused one. `recovery.py` picks among them.
 
-They work on the items that a context builder gets and on the messages that it gives, so they serve any builder.
+Remedies work on the items that a context builder gets and on the messages that it returns, so they serve any builder.
 """
 
 import math
@@ -22,6 +22,7 @@ _REFUSED_RESULT = (
 )
 _REFUSED_INPUT = "[A message is left out here, since the provider refuses requests that hold it.]"
 _WORTHWHILE = 0.9
+"""A shrinking remedy is tried only if it leaves less than this share of the size before it."""
 
 
 def request_for(window: Sequence[Item], build: ContextBuilder = build_context) -> Context:
@@ -31,11 +32,13 @@ def request_for(window: Sequence[Item], build: ContextBuilder = build_context) -
 
 
 def remedied(window: Sequence[Item], *, with_trial: bool = True) -> Sequence[Item]:
-    """The items as their last turn's remedies leave them."""
+    """The items, changed by the remedies that their last turn names."""
     remedies = _remedies(window)
     if remedies == Remedies():
         return window
-    keep_from, is_refused = 0, False
+    keep_from = 0
+    images_through = remedies.images or 0
+    is_refused = False  # True while going back from a try of `unseen` to the response before it.
     settled: set[str] = set()
     items: list[Item] = []
     for item in reversed(window):
@@ -56,9 +59,7 @@ def remedied(window: Sequence[Item], *, with_trial: bool = True) -> Sequence[Ite
                 item = item.model_copy(update={"text": _REFUSED_RESULT})
             case log.Resulted() if is_refused:
                 item = item.model_copy(update={"text": _REFUSED_RESULT, "images": None})
-            case log.Resulted(images=images) | log.Received(images=images) if images and item.seq <= (
-                remedies.images or 0
-            ):
+            case log.Resulted(images=images) | log.Received(images=images) if images and item.seq <= images_through:
                 note = f"[Not shown, since the model's provider refuses it: {_names(images)}]"
                 item = item.model_copy(update={"text": f"{item.text}\n{note}", "images": None})
         if item.seq >= keep_from:
@@ -67,9 +68,9 @@ def remedied(window: Sequence[Item], *, with_trial: bool = True) -> Sequence[Ite
 
 
 def plain_order(messages: Sequence[Message]) -> list[Message]:
-    """User and assistant take turns, and nothing but the assistant follows a tool's result.
+    """Make user and assistant alternate, and let only the assistant or another result follow a tool's result.
 
-    Some protocols can carry a result's images only in a user's message, so those move to one here.
+    Some protocols can carry a result's images only in a user message, so those images are moved to one.
     """
     plain: list[Message] = []
     moved: list[Image] = []
@@ -77,8 +78,10 @@ def plain_order(messages: Sequence[Message]) -> list[Message]:
     def add_user(message: UserMessage) -> None:
         if plain and isinstance(last := plain[-1], UserMessage):
             plain[-1] = UserMessage(f"{last.text}\n\n{message.text}", (*last.images, *message.images))
-        else:
-            plain.extend([AssistantMessage(_ACKNOWLEDGED), message] if plain and _is_result(plain[-1]) else [message])
+            return
+        if plain and _is_result(plain[-1]):
+            plain.append(AssistantMessage(_ACKNOWLEDGED))
+        plain.append(message)
 
     for index, message in enumerate(messages):
         match message:
@@ -96,7 +99,7 @@ def plain_order(messages: Sequence[Message]) -> list[Message]:
 
 
 def useful_remedies(window: Sequence[Item], refused: Context) -> tuple[Remedy, ...]:
-    """Those that would change the request that was refused."""
+    """The remedies that would change the request that was refused."""
     messages, whole = refused.messages, remedied(window, with_trial=False)
     last_reply = max((item.seq for item in whole if isinstance(item, log.Responded)), default=0)
     unseen = [item for item in whole if item.seq > last_reply]
@@ -116,9 +119,11 @@ def useful_remedies(window: Sequence[Item], refused: Context) -> tuple[Remedy, .
     for remedy in SHARES:
         plan = plan_compaction(whole, "overflow", tokens, (), remedy)
         # A provider may refuse the request for a summary as well, so a smaller one counts as a change.
-        size = (left := plan.left) + (plan.request.characters if plan.request else 0)
+        left = plan.left
+        size = left + (plan.request.characters if plan.request else 0)
         changes[remedy] = left < refused_size * _WORTHWHILE and size < milder * _WORTHWHILE
-        milder = size if changes[remedy] else milder
+        if changes[remedy]:
+            milder = size
     conversation = read_conversation(whole)
     has_older = any(not entry.is_input or entry.seq < conversation.settled_through for entry in conversation.entries)
     changes["omit"] = has_older or conversation.compaction is not None

@@ -54,7 +54,8 @@ class TurnsState(StatePart):
         self.reply = self.reply + text if self.is_cut_off else text
         if item.calls or text.strip():
             self.is_cut_off = False
-        self.quiet_since, self.is_stuck = item.at, False
+        self.quiet_since = item.at
+        self.is_stuck = False
 
     def abort(self, item: log.Aborted) -> None:
         # The model never responded to what this request showed it, unless the request only asked for a summary.
@@ -66,12 +67,15 @@ class TurnsState(StatePart):
         self.is_retrying = item.action in ("try", "fallback") and (self.is_retrying or self.has_unseen_results)
 
     def end_task(self) -> None:
-        self.recovery, self.checking = self.recovery.settled(), None
+        self.recovery = self.recovery.settled()
+        self.checking = None
         self.is_cut_off = self.is_retrying = False
 
     def rewind(self, point: log.ForkPoint) -> None:
-        self.current, self.recovery = None, RecoveryState()
-        self.has_unseen_results, self.reply = point.unfinished, point.reply
+        self.current = None
+        self.recovery = RecoveryState()
+        self.has_unseen_results = point.unfinished
+        self.reply = point.reply
 
 
 class TaskState(StatePart):
@@ -82,7 +86,7 @@ class TaskState(StatePart):
     corrections: int = 0
     """How often the model was told that its answer does not meet the output schema."""
     nudges: int = 0
-    """How often in a row the model was asked to mend a reply that was cut off, empty or unreadable."""
+    """How often in a row the model was asked to correct a reply that was cut off, empty or unreadable."""
     cut_off_turns: int = 0
     """How many turns in a row have ended because their attempts broke off."""
     repeats: Repeats = Repeats()

@@ -83,7 +83,7 @@ def test_held_cancel_cancels_nothing_until_it_is_approved():
         ("deny", "ask", "denied"),
     ],
 )
-def test_session_can_tighten_the_hosts_policy_but_never_loosen_it(host, own, outcome):
+def test_session_can_tighten_the_workers_policy_but_never_loosen_it(host, own, outcome):
     session = working(policy={"B*": host}, approvals={"Bash": own})
     session.model_calls("ls")
     denied = [item for item in session.items("result") if "policy denies" in item.text]

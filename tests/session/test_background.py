@@ -35,7 +35,7 @@ def test_background_command_holds_back_no_answer_costs_no_turn_and_outlasts_a_ro
     assert [(one.preview, one.background) for one in session.status.running_calls] == [("serve", True)]
 
 
-def test_exit_is_news_to_an_input_at_work_and_otherwise_waits_for_the_next(session):
+def test_exit_wakes_an_input_at_work_and_otherwise_waits_for_the_next(session):
     first, second = serve(session), serve(session)
     session.finish(first, "Crashed", 1)
     session.model_says("Both are up.")

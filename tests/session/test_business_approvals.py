@@ -114,7 +114,7 @@ def test_descendants_call_is_changed_at_the_root():
 
 @pytest.mark.parametrize("how", ["settings", "overrides"])
 @pytest.mark.parametrize(("context", "why"), [(None, "need one"), ({"limit": "many"}, "limit: Input should be")])
-def test_host_that_declares_a_context_rejects_an_input_without_it_and_the_model_never_sees_that(how, context, why):
+def test_worker_that_declares_a_context_rejects_an_input_without_it_and_the_model_never_sees_that(how, context, why):
     session = serving(tool(refund))
     session.send("Wrong", id="a", **{how: {"context": context}})
     assert (session.answer("a")[0], why in session.answer("a")[1], session.requests) == ("rejected", True, [])

@@ -1,4 +1,4 @@
-"""The rules of a tree of sessions. The first ten tests are the ways in which other agents' subagents have failed."""
+"""How a tree of sessions works. The first ten tests are the ways in which other agents' subagents have failed."""
 
 import random
 
@@ -257,7 +257,7 @@ def test_descendant_loses_a_right_as_soon_as_the_root_does_which_is_before_a_wor
         )
         tree.root.control("approve", call_id=held.call_id)
     step_loop = tree[GRANDCHILD].step_loop
-    assert [step_loop.may_start(one) for one in step_loop.under_way.values()] == [False]
+    assert [step_loop.permissions(one).may_start for one in step_loop.under_way.values()] == [False]
 
 
 def test_settings_that_the_root_rejects_cost_a_descendant_neither_a_right_nor_an_approval():
@@ -267,7 +267,7 @@ def test_settings_that_the_root_rejects_cost_a_descendant_neither_a_right_nor_an
     tree.settle().worker_answers()
     tree.settle().control("approve", call_id=held.call_id)
     step_loop = tree[GRANDCHILD].step_loop
-    assert [step_loop.may_start(one) for one in step_loop.under_way.values()] == [True]
+    assert [step_loop.permissions(one).may_start for one in step_loop.under_way.values()] == [True]
 
 
 def test_agents_count_for_the_input_that_led_to_them_whatever_inputs_come_between():
@@ -312,7 +312,7 @@ def test_child_that_finds_its_parent_gone_stops_with_its_own_children():
 
 
 @pytest.mark.parametrize(("wish", "model"), [("small", "test:small-2"), ("huge", "test:first")])
-def test_agent_file_picks_only_among_the_models_that_the_host_allows(wish, model):
+def test_agent_file_picks_only_among_the_models_that_the_worker_allows(wish, model):
     defined = AgentDefinition(name="a", description="", model=wish, file="a.md", without=("bash",), max_turns=999)
     tree = Tree(agents=[defined], agent_models=["test:small-2"])
     tree.root.model_calls(agent(agent="a"))

@@ -28,7 +28,7 @@ def test_a_call_waits_for_its_result_with_no_activity():
 @pytest.mark.parametrize(
     ("tools", "cause"),
     [
-        ([{"name": "Bash"}], "the host has a tool named 'Bash'"),
+        ([{"name": "Bash"}], "the worker has a tool named 'Bash'"),
         ([{"name": "a"}, {"name": "a"}], "two tools have one name"),
         ([{"name": "a", "route": ["server", "tool"]}], "route"),
         ([{"name": "a", "parameters": {"type": "string"}}], "JSON Schema"),

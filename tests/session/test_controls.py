@@ -100,7 +100,10 @@ def test_continue_with_nothing_left_to_do_gives_the_last_answer(session):
 @pytest.mark.parametrize("action", ["continue", "compact"])
 def test_control_that_needs_a_conversation_is_refused_without_one(action):
     session = Simulation()
-    assert session.answer(session.control(action)) == ("rejected", "the session has no conversation yet")
+    assert session.answer(session.control(action)) == (
+        "rejected",
+        "the session has no conversation yet. Send it a message first",
+    )
 
 
 def test_settings_apply_from_the_next_turn_and_null_restores_a_default(session):
@@ -218,7 +221,7 @@ def test_refused_control_leaves_a_closed_session_closed(session, control):
     assert session.status.state == "idle"
 
 
-def test_checkpoint_is_small_however_long_the_answers_were(session):
+def test_run_start_is_small_however_long_the_answers_were(session):
     session.model_says("Short.")
     for number in range(30):
         session.send("Write", id=f"long-{number}")

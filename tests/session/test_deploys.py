@@ -97,4 +97,4 @@ def test_operation_of_a_tool_that_is_no_longer_exposed_may_not_start():
     session.model_calls(AS_SHOWN)
     (operate,) = session.step_loop.under_way.values()
     session.deploy(*BUILT_IN)
-    assert not session.step_loop.may_start(operate)
+    assert not session.step_loop.permissions(operate).may_start

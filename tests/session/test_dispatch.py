@@ -30,7 +30,7 @@ def test_host_is_waited_for_as_long_as_no_other_answers():
 
 
 @pytest.mark.parametrize(("fresh", "was_taken", "may_have_started"), [(1, 0, False), (1, 1, True), (0, 0, True)])
-def test_host_gets_one_last_call_once_another_answers(fresh, was_taken, may_have_started):
+def test_host_gets_one_last_try_once_another_answers(fresh, was_taken, may_have_started):
     dispatch = dispatching(fresh=fresh)
     if was_taken:
         dispatch.handed_over()
@@ -38,14 +38,14 @@ def test_host_gets_one_last_call_once_another_answers(fresh, was_taken, may_have
     assert dispatch.not_taken() == HostAway("other", may_have_started)
 
 
-def test_host_that_takes_its_last_call_is_waited_for_again():
+def test_host_that_takes_its_last_try_is_waited_for_again():
     dispatch = dispatching()
     dispatch.not_taken()
     dispatch.located("other")
     assert (dispatch.handed_over(), dispatch.not_taken()) == (Try(direct=True, timeout=60), Locate())
 
 
-def test_cancel_gets_two_short_calls():
+def test_cancel_gets_two_short_tries():
     dispatch = dispatching(cancel=True, fresh=False)
     assert (dispatch.not_taken(), dispatch.not_taken()) == (
         Try(direct=True, timeout=SHORT_WAIT),

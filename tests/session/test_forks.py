@@ -84,7 +84,7 @@ def test_fork_that_cannot_read_the_log_is_refused_and_the_branch_stays(session, 
     assert texts(session)[-2:] == ["Two.", "Third task"]
 
 
-def test_fork_in_place_ends_the_running_calls_before_it_takes_mail(session):
+def test_fork_in_place_ends_the_running_calls_before_it_reads_inputs(session):
     (slow,) = session.model_calls("sleep 5")
     session.control("fork", at=session.state.seq)
     session.control("continue")
@@ -128,7 +128,10 @@ def test_fork_at_another_forks_item_still_ends_the_open_calls(session):
 
 def test_continue_after_a_fork_to_before_the_first_input_asks_nothing(session):
     session.control("fork", at=1)
-    assert session.answer(session.control("continue")) == ("rejected", "the session has no conversation yet")
+    assert session.answer(session.control("continue")) == (
+        "rejected",
+        "the session has no conversation yet. Send it a message first",
+    )
     assert len(session.requests) == 1
 
 

@@ -1,4 +1,4 @@
-"""What an import does with a child's unread mail. `tests/integration/test_whole_trees.py` has the rest."""
+"""What an import does with a child's pending inputs. `tests/integration/test_whole_trees.py` has the rest."""
 
 from dawam.session.inputs import inbox
 from dawam.session.log.draft import Draft
@@ -7,7 +7,7 @@ from dawam.session.subagents.protocol import FROM_PARENT, ChildLimits
 from support.tree import Tree, agent
 
 
-def test_child_takes_on_its_parents_unread_terms_but_not_its_controls():
+def test_child_takes_on_its_parents_unread_limits_but_not_its_controls():
     tree = Tree()
     tree.root.model_calls(agent())
     state = tree["call00001"].state

@@ -22,7 +22,7 @@ def user(session):
     return (session.last_request.settings.context or {}).get("user")
 
 
-def order(session, call_id):
+def operate_of(session, call_id):
     (command,) = [
         one for one in session.step_loop.under_way.values() if isinstance(one, Operate) and one.call_id == call_id
     ]
@@ -62,7 +62,7 @@ def test_each_message_runs_as_its_own_user(session, delivery):
     staff = session.send("From the staff", delivery=delivery, settings=STAFF)
     for expected in (None, "customer", "staff"):
         (call,) = session.model_calls("whoami")
-        assert (order(session, call).open_operation.context or {}).get("user") == user(session) == expected
+        assert (operate_of(session, call).open_operation.context or {}).get("user") == user(session) == expected
         assert session.last_request.user_texts[-1] == (f"From the {expected}" if expected else "Do the task")
         session.finish(call)
         session.model_says(f"For {expected}")
@@ -195,10 +195,10 @@ def test_rejected_input_that_opens_a_session_leaves_only_its_restrictions(fault)
 
 def test_operation_may_not_start_once_a_tighter_rule_is_so_much_as_delivered(session):
     (call,) = session.model_calls("deploy")
-    assert session.step_loop.may_start(order(session, call))
+    assert session.step_loop.permissions(operate_of(session, call)).may_start
     with session.at_once():
         session.send("Careful now", settings=DENY)
-        assert not session.step_loop.may_start(order(session, call))
+        assert not session.step_loop.permissions(operate_of(session, call)).may_start
     session.end(call, WITHHELD)
     assert "tightened before it started" in session.last_request.results[call]
 
@@ -206,13 +206,13 @@ def test_operation_may_not_start_once_a_tighter_rule_is_so_much_as_delivered(ses
 def test_withheld_call_is_held_if_the_tighter_rule_only_asks():
     session = working(**CUSTOMER)
     (call,) = session.model_calls("deploy")
-    first = order(session, call).open_operation.id
+    first = operate_of(session, call).open_operation.id
     session.control("settings", settings=ASK | STAFF)
     session.end(call, WITHHELD)
     assert [one.call_id for one in session.status.pending_approvals] == [call]
     session.control("approve", call_id=call)
-    again = order(session, call)
-    assert session.step_loop.may_start(again) and again.open_operation.id != first
+    again = operate_of(session, call)
+    assert session.step_loop.permissions(again).may_start and again.open_operation.id != first
     assert again.open_operation.context == CUSTOMER["context"]
 
 
@@ -372,7 +372,7 @@ def test_other_overrides_do_not_wait_for_a_held_call_and_get_their_own_answer(su
     assert (suspended.answer("staff"), suspended.answer("customer")[0]) == (("answered", "Not yet."), "pending")
     suspended.roll_over()
     suspended.control("approve", call_id="call00001")
-    assert order(suspended, "call00001").open_operation.context == CUSTOMER["context"]
+    assert operate_of(suspended, "call00001").open_operation.context == CUSTOMER["context"]
     suspended.finish("call00001", "refunded")
     assert user(suspended) == "customer" and "refunded" in suspended.last_request.user_texts[-1]
     suspended.model_says("Refunded.")
@@ -399,7 +399,7 @@ def test_reply_that_lands_with_the_check_of_other_overrides_is_still_an_answer(s
     assert session.answer("task") == ("answered", "Done.")
 
 
-def test_continue_waits_with_a_parked_input(suspended):
+def test_continue_waits_with_a_suspended_input(suspended):
     suspended.model_says("Not yet.")
     again = suspended.control("continue")
     suspended.control("deny", call_id="call00001")
@@ -419,10 +419,10 @@ def test_one_inputs_denial_does_not_refuse_anothers_held_call(idle):
     (held,) = idle.model_calls("refund")
     idle.send("Only talk", overrides=DENY)
     idle.control("approve", call_id=held)
-    assert idle.step_loop.may_start(order(idle, held))
+    assert idle.step_loop.permissions(operate_of(idle, held)).may_start
 
 
-def test_queued_input_waits_for_a_parked_one_and_a_stop_settles_all(suspended):
+def test_queued_input_waits_for_a_suspended_one_and_a_stop_settles_all(suspended):
     queued = suspended.send("Afterwards", delivery="queue")
     suspended.model_says("Not yet.")
     assert not suspended.asking

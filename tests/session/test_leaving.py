@@ -12,7 +12,7 @@ FILE_TOOLS = [Toolbox([]).known[name] for name in ("Read", "Edit", "Write")]
 
 
 def hosted(level="default", policy=None, workspace_info=(), **settings):
-    """A session at work on a host with this level of sandbox."""
+    """A session at work on a worker with this level of sandbox."""
     session = Simulation(*FILE_TOOLS, policy=policy, unopened=True, **settings)
     session.workspace_info = WORKSPACE_INFO.model_copy(
         update={"sandbox": "offline", "sandbox_level": level, **dict(workspace_info)}
@@ -78,7 +78,7 @@ def test_rule_on_leaving_says_nothing_of_a_command_that_stays_inside():
     assert fate(hosted(approvals={"Unsandboxed": "deny"}), "npm ci") == "runs"
 
 
-def test_strict_host_refuses_and_tells_the_model_what_to_do():
+def test_strict_worker_refuses_and_tells_the_model_what_to_do():
     session = hosted(True, allow=["Unsandboxed"], sandbox="default")
     assert fate(session, outside("npm ci")) == "refused"
     assert "tell the user what you need" in session.items("result")[-1].text
@@ -88,7 +88,7 @@ def test_with_no_sandbox_on_purpose_there_is_nothing_to_leave():
     assert fate(hosted(workspace_info={"sandbox": None}), outside("npm ci")) == "runs"
 
 
-def test_session_stays_strict_on_a_looser_host():
+def test_session_stays_strict_on_a_looser_worker():
     session = hosted(True)
     session.model_says("Done")
     session.workspace_info = session.workspace_info.model_copy(update={"sandbox_level": "default"})

@@ -218,7 +218,7 @@ def test_error_that_seems_to_have_another_cause_gets_remedies_from_the_next_inpu
     assert rich.answer(second) == ("answered", "Done.")
 
 
-def test_ladder_is_one_turn_to_max_turns():
+def test_recovery_counts_as_one_turn_toward_max_turns():
     session = working(max_turns=2)
     view(session)
     refuse_until(session, PASSES["images"])
@@ -348,7 +348,7 @@ def test_fallback_writes_the_summary_too():
     assert session.last_request.model == "test:second"
 
 
-def test_server_error_that_content_may_cause_enters_the_ladder_and_is_retried_only_once(rich):
+def test_server_error_that_content_may_cause_starts_recovery_and_is_retried_only_once(rich):
     for _ in range(2):
         rich.model_fails("template failed", "transient", "content")
     assert [item.after_retries for item in rich.items("recovery")] == [True, None]

@@ -55,7 +55,7 @@ def test_refused_context_in_a_state_of_version_2_gets_its_cause():
     assert [state.inputs.answer(one).cause for one in ("rejected", "answered", "b")] == ["context", None, "context"]
 
 
-def test_step_under_later_rules_is_refused():
+def test_step_of_a_later_workflow_version_is_refused():
     with pytest.raises(VersionError, match=f"workflow has version {WORKFLOW_VERSION + 1}"):
         Step.model_validate({"items": [], "rules": WORKFLOW_VERSION + 1})
 

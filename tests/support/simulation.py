@@ -1,4 +1,4 @@
-"""A session without Temporal. It drives the workflow's own stepper, and stands in for the activities.
+"""A session without Temporal. It drives the workflow's own step loop, and plays the part of the activities.
 
 The test plays the model, the operation manager and the clock. Every step passes through its JSON, and every request
 through the checks of `simulation_rules`.
@@ -62,7 +62,7 @@ class Simulation:
         self.deploy(*BUILT_IN, *translators, policy=policy)
         self.log, self.now, self.workspace_info = [], 1_700_000_000.0, WORKSPACE_INFO
         self.requests = []
-        """For the model's turns. Those for summaries are not among them."""
+        """The requests of the model's turns. Requests for summaries are left out."""
         self.starts = Counter()
         """How often each call had an operation sent to a host."""
         self.slow_worker = False
@@ -108,7 +108,7 @@ class Simulation:
         return self.model_says("", *calls, **fields)
 
     def model_fails(self, message="the key is wrong", kind="permanent", cause="setup"):
-        """A transient error stands for one that has outlasted `retry_for`, unless the ladder does not retry it."""
+        """A transient error stands for one that has outlasted `retry_for`, unless recovery skips the retries."""
         was_retried = kind == "transient" and not (cause and self.state.turns.recovery.has_used_retries)
         failure = failure_of(message, kind, cause, was_retried=was_retried)
         if self.compacting:
@@ -167,10 +167,8 @@ class Simulation:
     def roll_over(self):
         """A new run knows only the stored state, and starts again what that wants."""
         old, self.step_loop = self.step_loop, StepLoop(self.step_loop.tools)
-        self.step_loop.state, self.step_loop.opening = (
-            State.model_validate_json(old.state.trimmed().to_json()),
-            old.opening,
-        )
+        self.step_loop.state = State.model_validate_json(old.state.trimmed().to_json())
+        self.step_loop.opening = old.opening
         self.step_loop.pending_inputs.put_first(pending.text for pending in old.pending_inputs.unread)
         self._run()
 
@@ -248,7 +246,8 @@ class Simulation:
                 return
 
     def _step(self):
-        (inputs, prefetch), prefetched = self.step_loop.next_inputs(None), Prefetched()
+        inputs, prefetch = self.step_loop.next_inputs(None)
+        prefetched = Prefetched()
         if prefetch:
             seen, whole = tuple(used_ids(self.log)), State.of(self.log) if prefetch.awaited else None
             answers = {id: whole.inputs.answer(id) for id in prefetch.awaited or () if id in seen}

@@ -1,4 +1,4 @@
-"""What every request of a simulated session must meet: invariants 6 and 7, and reasoning bound to its prompt."""
+"""Checks on every request of a simulated session: it is valid, complete, and an extension of the one before it."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""A tree of simulated sessions. It stands in for Temporal in starting children and carrying signals between them."""
+"""A tree of simulated sessions. It plays Temporal's part in starting children and carrying signals between them."""
 
 from dawam.session.commands import Spawn, Started
 from dawam.session.coordinator import Opening
@@ -15,7 +15,10 @@ def agent(task="Help", **fields):
 
 
 class Tree:
-    """`tree["call00001/call00002"]` is a descendant. Signals are carried only by `settle`, which that calls."""
+    """`tree["call00001/call00002"]` is a descendant.
+
+    Signals are carried only by `settle`, which such a lookup calls.
+    """
 
     def __init__(self, *translators, policy=None, agents=(), agent_models=(), **settings):
         self._translators = (AgentTranslator(), AskUserTranslator(), SleepTranslator(), *translators)
