@@ -69,9 +69,23 @@ def _check_log(record):
             yield f"the {name} is recorded {forks[name]} times"
 
 
+def _in_order_of_arrival(items):
+    """The ids of the messages. A queued one is logged as `arrived`, and again as `input` when it joins."""
+    ids, queued = [], set()
+    for item in items:
+        if item.kind == "arrived" and item.input.type == "external-input":
+            ids.append(item.input.id)
+            queued.add(item.input.id)
+        elif item.kind == "input" and item.id in queued:
+            queued.remove(item.id)
+        elif item.kind == "input":
+            ids.append(item.id)
+    return ids
+
+
 def _check_inputs(record, told):
     items = record.own_items
-    received = [item.id for item in items if item.kind == "input"]
+    received = _in_order_of_arrival(items)
     if received != (sent := [one for one in record.sent if one in received or one not in record.lost_ids]):
         differences = (Counter(sent) - Counter(received), Counter(received) - Counter(sent))
         yield "inputs differ from those sent: lost {}, extra {}, or out of order".format(*map(list, differences))
