@@ -25,7 +25,7 @@ _CHECK_SECONDS = 3600
 """How often a parent checks on a child that an earlier run started.
 
 Temporal reports a child's end only to the run that started it. Workers usually notice a dead child sooner than this:
-see `activities/orphans.py`.
+see `activities/orphans/`.
 """
 _SEAL_SECONDS = 5
 """How long a closed session waits for its children's workflows to end. One that was resumed may not end at all."""

@@ -161,7 +161,7 @@ async def test_the_browser_runs_its_own_tools_and_cannot_take_the_name_of_a_work
             done = await run(messages=[*called.messages, result], tools=[PAINT])
             assert done.said[2:] == [("tool", "painted"), ("assistant", "Heard: painted")]
         taken = await run("bash true", tools=[PAINT | {"name": "Bash"}])
-        assert (taken.last["code"], "the host has a tool named 'Bash'" in taken.last["message"]) == ("rejected", True)
+        assert (taken.last["code"], "the worker has a tool named 'Bash'" in taken.last["message"]) == ("rejected", True)
         assert (await run("say Hello")).last["result"] == "Hello"
     assert ["paint" in seen.tools for seen in rig.provider.requests] == [True, True, False]
 
