@@ -10,7 +10,7 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from datetime import timedelta
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -32,17 +32,15 @@ from dawam.session.subagents.protocol import check_session_id
 from dawam.session.summary import Summary
 from dawam.store.blobs.base import BlobStore
 from dawam.store.live import Live
-from dawam.store.log import archive, catalog
 from dawam.store.log.follower import Stage
 from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE as DEFAULT_TASK_QUEUE
 
-from . import building, removing, schedules, sending
+from . import building, copying, removing, schedules, sending
 from .answers.predicting import use_of_id
 from .answers.typed import ModelT, TypedAnswer, ask_typed, schema_of
 from .answers.waiting import answer_so_far, unless_rejected, wait_for_answer, wait_for_close
 from .building import Message
-from .compat import unlogged_sandbox
 from .connection import Connection, borrow, connect
 from .presence import is_polled
 from .reading import finding, following, inspecting
@@ -362,12 +360,7 @@ class Client:
             await self._control(session, building.checked(inbox.ForkAt, at=at, settings=patch or None))
             return
         check_session_id(new)
-        view = await self._view(session)
-        if (queue := self._queue_for_copy(task_queue)) is None:
-            queue = view.state.task_queue or (await sending.locate(self._connection, session)).queue
-            queue = sending.own_queue(new) if queue == sending.own_queue(session) else queue
-        sandbox = await unlogged_sandbox(self._connection, session, view.state)
-        await catalog.fork(self._logs, session, view, at, new, sandbox | patch, queue)
+        await copying.fork_beside(self._connection, session, at, new, patch, self._queue_for_copy(task_queue))
 
     # Schedules
 
@@ -490,7 +483,7 @@ class Client:
     async def export(self, session: str, path: str | os.PathLike[str]) -> None:
         """Write a session and its descendants to one file."""
         check_session_id(session)
-        await archive.export(self._logs, session, Path(path), partial(unlogged_sandbox, self._connection))
+        await copying.export(self._connection, session, Path(path))
 
     @_explained
     async def restore(
@@ -502,8 +495,7 @@ class Client:
         """
         if session is not None:
             check_session_id(session)
-        queue, sandbox = self._queue_for_copy(task_queue), partial(unlogged_sandbox, self._connection)
-        return await archive.restore(self._logs, Path(path), session, queue, sandbox)
+        return await copying.restore(self._connection, Path(path), session, self._queue_for_copy(task_queue))
 
     @_explained
     async def remove(self, session: str) -> list[str]:

@@ -10,9 +10,9 @@ It does four things for them:
 
 A front end stays attached in one of three ways:
 
-    for one input       `send_first`, then `follow_until_done` inside `serving_here`. The worker is this process.
-    only to start it    `detach`. A background worker does the work.
-    while a person is   `stay` inside `keeping_open`. A background worker does the work, which goes on afterwards.
+- For one input: `send_first`, then `follow_until_done` inside `serving_here`. This process does the work.
+- Only to start the work: `detach`. A background worker does it.
+- While a person is there: `stay` inside `keeping_open`. A background worker does the work, which goes on afterwards.
 """
 
 import asyncio
@@ -110,7 +110,7 @@ class AttachedSession:
         parent = view.state.tree.parent
         return call.model_arguments if call else None, parent.agent if parent else None
 
-    # Inputs. Building one is apart from sending it, so that a front end knows its id at once.
+    # Inputs. Building one and sending it are two steps, so that a front end knows its id at once.
 
     def prompt(self, content: str | Parts, delivery: inbox.Delivery | None = None) -> inbox.ExternalInput:
         message = building.external(content, delivery=delivery, settings=self._settings)

@@ -24,7 +24,7 @@ from dawam.store.locks import is_locked
 from .checkpoints.recording import Recorder
 from .checkpoints.taking import Snapshots
 from .hosting import Hosting, local_file
-from .serving import WATCH_INTERVAL, standing_in
+from .serving import WATCH_INTERVAL, serving_locally
 from .target import Target
 from .workers import SessionWorker
 
@@ -47,7 +47,7 @@ async def serving_with_checkpoints(
     """Do the session's work in this process whenever nothing else does. The event is set from then on."""
     snapshots = Snapshots(connection, hosting.session, hosting)
     make_worker = partial(SessionWorker, connection, hosting, queue, Recorder(snapshots))
-    async with snapshots.watching(), standing_in(connection, hosting.session, queue, make_worker) as serving:
+    async with snapshots.watching(), serving_locally(connection, hosting.session, queue, make_worker) as serving:
         yield serving
 
 

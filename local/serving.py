@@ -34,7 +34,7 @@ async def is_served(connection: Connection, session: str, queue: str) -> bool:
 
 
 @asynccontextmanager
-async def standing_in(
+async def serving_locally(
     connection: Connection, session: str, queue: str, make_worker: Callable[[], Worker]
 ) -> AsyncIterator[asyncio.Event]:
     """Serve the session from the moment that nothing else does. The event is set from then on."""
@@ -68,10 +68,10 @@ async def standing_in(
 
 
 @asynccontextmanager
-async def taking_care(connection: Connection, session: str) -> AsyncIterator[asyncio.Event]:
+async def serving_controls(connection: Connection, session: str) -> AsyncIterator[asyncio.Event]:
     """Run a control-only worker if the session has no other, so that a control takes effect."""
     queue = (await sending.locate(connection, session)).queue or DEFAULT_TASK_QUEUE
-    async with standing_in(
+    async with serving_locally(
         connection, session, queue, partial(ControlOnlyWorker, connection, session, queue)
     ) as serving:
         yield serving

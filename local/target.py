@@ -26,7 +26,7 @@ from dawam.store.log.reader import SessionView
 from .checkpoints.taking import Snapshots
 from .hosting import Hosting, leave_trace, local_file, used_in
 from .models import check_model, default_model
-from .serving import is_own_queue, is_served, taking_care
+from .serving import is_own_queue, is_served, serving_controls
 from .workers import SessionWorker
 
 _MOVE_POLL_SECONDS = 0.05
@@ -114,8 +114,8 @@ class Target:
 
         `can_ask` says that a person is there to approve commands, in case no sandbox can be had.
 
-        Returns whether this machine is to serve the session in place of a shared queue's absent workers. The person should hear
-        of that, since those workers' tools will not apply.
+        Returns whether this machine is to serve the session in place of a shared queue's absent workers. The person
+        should hear of that, since those workers' tools will not apply.
         """
         connection, serves_here = self.connection, False
         if self.hosting and not await self.is_served():
@@ -180,7 +180,7 @@ class Target:
         if not (found.is_open or left):
             await sending.deliver(self.connection, self.session, move, self.queue)
             return
-        async with taking_care(self.connection, self.session):
+        async with serving_controls(self.connection, self.session):
             for session in (self.session, *left):
                 await sending.deliver(self.connection, session, move, self.queue)
             await self._until_moved(self.session)
@@ -226,9 +226,7 @@ async def find_target(
             settings=worker_settings,
             attended=True if choices.attended or (earlier and earlier.attended) else None,
             checkpoints=checkpoints,
-            mcp_servers=(earlier and earlier.mcp_servers)
-            if choices.mcp_servers is None
-            else choices.mcp_servers or None,
+            mcp_servers=_mcp_servers(choices, earlier),
             replaced_rules=choices.replaced_rules,
         )
         check_name(hosting.workspace, "the workspace")
@@ -250,6 +248,13 @@ async def latest_session(connection: Connection, workspace: Path) -> str:
 async def _scheduled_queue(connection: Connection, choices: Choices) -> str | None:
     """A session that was scheduled before it began belongs where its firings are served."""
     return await schedules.queue_of(connection, choices.session) if choices.session else None
+
+
+def _mcp_servers(choices: Choices, earlier: Hosting | None) -> dict[str, Any] | None:
+    """An editor's list replaces the earlier one, even if it is empty."""
+    if choices.mcp_servers is not None:
+        return choices.mcp_servers or None
+    return earlier.mcp_servers if earlier else None
 
 
 def _worker_settings(choices: Choices, earlier: Hosting | None, config: Config) -> dict[str, Any]:

@@ -4,8 +4,8 @@
 follows the log anyway, and asks `local/done.py` when to stop.
 
 A follower is woken by every step of a task, while an Update costs nothing until the answer is there. But an Update
-needs a worker, few may be in flight, and it ends with its run. So it is only a short cut. One that brings anything but
-a final answer leaves the matter to the follower, which alone decides what is rejected, unknown or an error.
+needs a worker, few may be in flight, and it ends with its run. So the Update is only a short cut. If it brings anything
+but a final answer, the follower takes over, and alone decides what is rejected, unknown or an error.
 """
 
 import asyncio

@@ -75,7 +75,7 @@ def announced_default_model() -> str:
 
 async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = True) -> None:
     try:
-        stands_in = await target.prepare(needs_key=needs_key, can_ask=can_ask)
+        replaces_queue_workers = await target.prepare(needs_key=needs_key, can_ask=can_ask)
     except ServedElsewhereError as error:
         flags = ", ".join(map(flag, error.names))
         raise UsageError(
@@ -84,7 +84,7 @@ async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = Tr
     kept = target.hosting.settings if target.hosting else {}
     if kept.get("sandbox") is False and "sandbox" not in target.choices.worker_settings:
         note("This session has kept --no-sandbox, so its commands run with your rights. --sandbox ends that.")
-    if stands_in:
+    if replaces_queue_workers:
         note(
             f"No worker polls the queue {target.queue}. Serving this session with your own tools, and the rules it has."
         )

@@ -73,10 +73,11 @@ async def answer_call(
 def _check(prediction: Prediction, state: State, control: CallAnswer, notify: Callable[[str], None]) -> None:
     is_result = isinstance(control, inbox.Complete)
     if prediction.answer.state == "rejected":
-        held = [call.call_id for call in Status.of(state).pending_approvals]
-        is_wrong_id = not is_result and control.call_id not in held and prediction.answer.cause is None
-        hint = f". Held calls: {', '.join(held) or 'none'}" if is_wrong_id else ""
-        raise UsageError(prediction.answer.text + hint)
+        refusal = prediction.answer.text
+        if not is_result and refusal.endswith("awaits approval"):
+            held = [call.call_id for call in Status.of(state).pending_approvals]
+            refusal += f". Those that do: {', '.join(held) or 'none'}"
+        raise UsageError(refusal)
     if is_result and prediction.answers_question:
         require_a_person("answer a question")
     if not is_result and prediction.follows_undecided_approval:

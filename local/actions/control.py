@@ -14,7 +14,7 @@ from dawam.client.presence import is_polled
 from dawam.local.checkpoints.taking import Snapshots
 from dawam.local.checkpoints.timeline import SnapshotStore
 from dawam.local.hosting import Hosting, forget
-from dawam.local.serving import taking_care
+from dawam.local.serving import serving_controls
 from dawam.session.errors import UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.settings.fields import Settings
@@ -53,7 +53,7 @@ async def stop_after_work(connection: Connection, session: str) -> str | None:
 async def stop(connection: Connection, session: str, *, when_idle: bool = False) -> None:
     """As `Client.stop`, but it works with no worker too."""
     await sending.require_session(connection, session)
-    async with taking_care(connection, session):
+    async with serving_controls(connection, session):
         await Client(connection).stop(session, when_idle=when_idle)
 
 
@@ -133,7 +133,7 @@ async def _fork_in_place(
     message = building.control(
         building.checked(inbox.ForkAt, at=at, settings=patch, keep_settings=keep_settings or None)
     )
-    async with taking_care(connection, session) as serving:
+    async with serving_controls(connection, session) as serving:
         await sending.deliver(connection, session, message, DEFAULT_TASK_QUEUE)
         unless_rejected(await wait_for_answer(connection, session, message.id))
         # The control-only worker is about to leave, and the session should not stay open without a worker.

@@ -22,7 +22,7 @@ from dawam.client.client import Client
 from dawam.client.connection import Connection
 from dawam.local.actions import control
 from dawam.local.hosting import Hosting
-from dawam.local.serving import taking_care
+from dawam.local.serving import serving_controls
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.log.forks import current_branch
@@ -242,7 +242,7 @@ class _Past:
         connection, session = self._connection, self._session
         is_at_work = self.keeper.timeline.open or self.state.inputs.unanswered or self.state.calls.open
         if is_at_work and (await sending.locate(connection, session)).is_open:
-            async with taking_care(connection, session):
+            async with serving_controls(connection, session):
                 await Client(connection).interrupt(session)
 
     def in_background(self, point: int) -> set[str]:
@@ -258,7 +258,7 @@ class _Past:
         def have_ended(state: State, _: Sequence[Item] = ()) -> bool:
             return lasting.isdisjoint(state.calls.background)
 
-        async with taking_care(connection, session):
+        async with serving_controls(connection, session):
             for call_id in lasting:
                 cancel = building.control(inbox.CancelCall(call_id=call_id))
                 await sending.deliver(connection, session, cancel, str(found.queue))

@@ -157,7 +157,10 @@ class Follower:
         return missed
 
     async def _take(self, items: Sequence[Item]) -> list[Item]:
-        """Apply those that carry the log on. After a gap, it goes on from a seq that may have been given out before."""
+        """Apply and return the items that are new.
+
+        After a gap, the log goes on from a seq that may have been given out before, so the state is then rebuilt.
+        """
         given = (
             one for one in items if one.seq == self.state.seq or (one.seq < self.state.seq and one.kind == "opened")
         )

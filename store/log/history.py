@@ -85,7 +85,7 @@ class Run:
     signals: list[str] = field(default_factory=list)
     """With the inputs of accepted Updates, in the order in which the workflow got them."""
     cursor: int | None = None
-    """How many of the signals its steps have read, if it says: see `Mailbox.cursor_after`."""
+    """How many of the signals its steps have read, if it says: see `PendingInputs.cursor_after`."""
     settings: SettingsPatch = field(default_factory=dict)
     completed: bool = False
     """It closed with every signal in its log."""

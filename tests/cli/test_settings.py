@@ -24,7 +24,7 @@ OF_PROCESS = """
 """
 PROBE = """
 import json, runpy, typer.main
-from dawam.frontends.cli.flags import Flags
+from dawam.frontends.cli.arguments.flags import Flags
 from dawam.frontends.cli.main import app
 from dawam.config import Config
 

@@ -68,7 +68,7 @@ async def test_childs_question_shows_whole_as_text_and_takes_one_answer_with_no_
     for _ in range(2):
         ended = await inline("complete", rig.session, PATH, "Blue", "--id", "answer")
         assert (ended.code, "No worker serves" in ended.err) == (0, True)
-    assert "has a result already" in await refusal(inline, "complete", rig.session, PATH, "Red")
+    assert "has ended, so this result changes nothing" in await refusal(inline, "complete", rig.session, PATH, "Red")
     assert "there is no call" in await refusal(inline, "complete", rig.session, f"{ONE}/call00009", "Red")
     assert "does not wait for a result" in await refusal(inline, "complete", rig.session, ONE, "Red")
     async with await family_worker(rig):
