@@ -8,7 +8,7 @@ from contextlib import closing
 
 from pydantic import PositiveInt
 
-from dawam import ToolContext, tool
+from dawam import ToolContext, ToolError, tool
 
 SAMPLE = """
 CREATE TABLE IF NOT EXISTS invoices (number INTEGER PRIMARY KEY, customer TEXT, cents INTEGER, due TEXT, paid INTEGER);
@@ -41,7 +41,7 @@ def find_overdue_invoice(context: ToolContext) -> object:
 def send_reminder(number: PositiveInt, message: str, context: ToolContext) -> str:
     """Queue a payment reminder for the customer of an unpaid invoice."""
     if not query(context, "SELECT 1 FROM invoices WHERE number = ? AND NOT paid", number):
-        raise ValueError(f"there is no unpaid invoice {number}")
+        raise ToolError(f"there is no unpaid invoice {number}")
     # The operation's id is the same on every attempt, which is what makes a retry safe.
     query(context, "INSERT OR IGNORE INTO reminders VALUES (?, ?, ?)", context.operation_id, number, message)
     return f"The reminder for invoice {number} is queued."
