@@ -1,4 +1,4 @@
-"""ACP's methods."""
+"""The methods that an editor calls over ACP. Each session that it opens gets a `Conversation`."""
 
 import asyncio
 import base64
@@ -26,13 +26,13 @@ _NOT_FOUND = -32002
 
 
 async def serve(choices: Choices, find: Callable[[Choices], Awaitable[Target]]) -> None:
-    """Speak on stdin and stdout until the editor closes them."""
+    """Serve ACP on stdin and stdout until the editor closes them."""
     agent = _Agent(choices, find)
     reader, writer = await stdio_streams(DEFAULT_STDIO_BUFFER_LIMIT_BYTES)
-    # The writer has its own copy of stdout. A user's module of tools is imported here, and may print.
+    # Send prints to stderr, since a user's tool module is imported here. The writer has its own copy of stdout.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:
-        # The protocol class lists the optional methods too, which the library answers as not found.
+        # `Agent` also lists optional methods that `_Agent` lacks. The library answers those with "not found".
         await run_agent(cast(Agent, agent), writer, reader)
     finally:
         await asyncio.gather(*(one.aclose() for one in agent.conversations.values()))
@@ -88,12 +88,11 @@ class _Agent:
                 raise UsageError(f"cwd must be an absolute path, not {cwd!r}")
             entries = dict(_server(one, cwd) for one in servers or ())
             target = await self._find(replace(self._choices, session=session, workspace=Path(cwd), mcp_servers=entries))
-            if session is not None and not target.view.exists and session not in self.conversations:
+            is_known = target.view.exists or session in self.conversations
+            if session is not None and not is_known:
                 raise UnknownSessionError(session)
-            earlier, conversation = (
-                self.conversations.pop(target.session, None),
-                Conversation(self._editor, target, cwd),
-            )
+            earlier = self.conversations.pop(target.session, None)
+            conversation = Conversation(self._editor, target, cwd)
             if earlier:
                 await earlier.aclose()
             try:
@@ -107,7 +106,7 @@ class _Agent:
 
 @contextmanager
 def _as_request_errors() -> Iterator[None]:
-    """Editors show an error's message, and seldom its data."""
+    """Raise Dawam's errors as ACP's. The text goes in the message, since editors seldom show an error's data."""
     try:
         yield
     except UnknownSessionError as error:
@@ -117,7 +116,7 @@ def _as_request_errors() -> Iterator[None]:
 
 
 def _server(server: object, cwd: str) -> tuple[str, dict[str, Any]]:
-    """Its name, and its entry as an MCP file would have it."""
+    """An MCP server's name, and its entry in the form that an MCP config file uses."""
     match server:
         case schema.McpServerStdio():
             env = {one.name: one.value for one in server.env}

@@ -1,4 +1,4 @@
-"""One session that an editor has open. A background worker does its work, so that goes on when the editor closes."""
+"""One session that an editor has open. A background worker serves it, so the work outlives the editor."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -20,14 +20,14 @@ from dawam.store.live import Live
 
 from .permissions import Permissions
 from .refusals import point_before
-from .updates import Update, Updates, notice, saying, usage
+from .updates import Update, Updates, agent_text, notice, usage
 
 _CANCEL_SECONDS = 10
 _STOP_REASONS: dict[str, schema.StopReason] = {
     "limit": "max_turn_requests",
     "stopped": "cancelled",
 }
-"""By the answer's state."""
+"""ACP's stop reason, by the state of the answer."""
 
 
 class Conversation:
@@ -39,28 +39,30 @@ class Conversation:
         self._updates = Updates(workspace)
         self._permissions = Permissions(editor, self._attached, self._updates, self._control)
         self._shown = target.view.state.draft()
-        """The state as of the last update that the editor was sent. A prompt ends only on what it has seen."""
+        """The state as of the last update that the editor was sent. Only this state can end a prompt."""
         self._questions: list[str] = []
+        """The ids of the calls that wait for an answer. The next prompt answers the first."""
         self._open_prompts = 0
-        """Those that have been sent, and have not ended."""
+        """How many prompts have been sent and have not ended."""
         self._changed = asyncio.Condition()
         self._sending = asyncio.Lock()
         self._cancels: list[str] = []
+        """The id of the interrupt that was sent for each cancel."""
         self._failure: DawamError | None = None
         self._following: asyncio.Task[None] | None = None
         self._stack = ExitStack()
 
     async def open(self) -> None:
-        """Replay the session, and from then on keep the editor up with it."""
+        """Send the editor the conversation so far, and follow the session if it is at work."""
         attached = self._attached
         self._stack.enter_context(attached.keeping_open())
         await attached.target.prepare(needs_key=True)
         for item in await attached.earlier_items():
-            await self._tell(self._updates.of_item(item))
+            await self._send_updates(self._updates.of_item(item))
         if change := attached.settings_for_unfinished_work():
             await self._send(change)
         if not self._shown.idle:
-            self._start()
+            self._start_following()
 
     async def aclose(self) -> None:
         await self._fail(DawamError("the session was loaded again. Its work goes on"))
@@ -75,19 +77,25 @@ class Conversation:
     # What the editor asks for
 
     async def prompt(self, content: Sequence[str | Image]) -> schema.StopReason:
-        """It ends with the answer, or with a question of the model's. The next prompt then answers that."""
-        cancels, self._failure = len(self._cancels), None
+        """Send a prompt, and return when it is answered or the model asks a question, which the next prompt answers."""
+        earlier_cancels = len(self._cancels)
+        self._failure = None
         async with self._sending:
             messages = self._inputs(await as_parts(content))
-            awaited = [*(self._shown.inputs.unanswered if self._questions else ()), *(one.id for one in messages)]
+            # A prompt that answers a question also waits for the inputs that led to the question.
+            resumed = self._shown.inputs.unanswered if self._questions else []
+            awaited = [*resumed, *(one.id for one in messages)]
             for message in messages:
                 await self._send(message)
-        self._start()
+        self._start_following()
         self._permissions.ask_again(self._shown)
+
+        def is_cancelled() -> bool:
+            return len(self._cancels) > earlier_cancels
 
         def is_over() -> bool:
             has_question = self._questions and has_finished_speaking(self._shown, messages[-1].id)
-            return bool(self._failure or self._cancels[cancels:] or are_settled(self._shown, awaited) or has_question)
+            return bool(self._failure or is_cancelled() or are_settled(self._shown, awaited) or has_question)
 
         async with self._changed:
             self._open_prompts += 1
@@ -95,7 +103,7 @@ class Conversation:
                 await self._changed.wait_for(is_over)
             finally:
                 self._open_prompts -= 1
-            if self._cancels[cancels:]:
+            if is_cancelled():
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_CANCEL_SECONDS):
                         await self._changed.wait_for(lambda: are_settled(self._shown, self._cancels[-1:]))
@@ -114,7 +122,7 @@ class Conversation:
         raise DawamError(answer.text)
 
     async def _drop(self, input_id: str) -> bool:
-        """Go back to before a prompt, if nothing else is lost by that, and say whether the session did."""
+        """Fork the session to before a prompt, unless that would lose anything else. Returns whether it forked."""
         async with self._sending:
             at = point_before(await self._attached.target.client.log(self._attached.session, abandoned=True), input_id)
             if at is None:
@@ -126,7 +134,7 @@ class Conversation:
         return self._shown.inputs.answer(fork.id).state == "answered"
 
     def _inputs(self, parts: str | Parts) -> list[inbox.Input]:
-        """A question's result can hold no image, so a prompt that has one is sent as an input too."""
+        """The inputs for a prompt. An answer to a question cannot hold images, so those need a message as well."""
         message = self._attached.prompt(parts)
         if not self._questions:
             return [message]
@@ -142,7 +150,7 @@ class Conversation:
                 self._cancels.append(message.id)
         await self._wake()
 
-    def _start(self) -> None:
+    def _start_following(self) -> None:
         """Editors open sessions that they never use, so nothing runs for one until it has work."""
         if not self._following:
             self._following = asyncio.create_task(self._attached.stay(self))
@@ -161,35 +169,40 @@ class Conversation:
         return self._open_prompts > 0
 
     async def on_live(self, live: Live) -> None:
-        await self._tell(self._updates.of_live(live))
+        await self._send_updates(self._updates.of_live(live))
 
     async def on_items(self, items: Sequence[Item]) -> None:
-        await self._tell(one for item in items for one in self._updates.of_item(item))
+        await self._send_updates(one for item in items for one in self._updates.of_item(item))
         state = self._attached.state.draft()
-        if (state.context.tokens, state.budget.spent) != (self._shown.context.tokens, self._shown.budget.spent):
-            await self._tell(usage(state))
+        shown = self._shown
+        has_new_usage = state.context.tokens != shown.context.tokens or state.budget.spent != shown.budget.spent
+        if has_new_usage:
+            await self._send_updates(usage(state))
         calls = calls_of(state)
         questions = {call.call_id: call.detail for call in calls if call.waits_for == "question"}
-        if questions and list(questions)[:1] != self._questions[:1]:
-            await self._tell([saying(f"\n\n{next(iter(questions.values()))}\n\n")])
+        first = next(iter(questions), None)
+        if first is not None and first not in self._questions[:1]:
+            await self._send_updates([agent_text(f"\n\n{questions[first]}\n\n")])
         self._shown, self._questions = state, list(questions)
-        self._permissions.keep_up(state)
+        self._permissions.ask_about_new(state)
         await self._wake()
 
     async def on_halt(self, is_halted: bool) -> None:
-        # What is being sent resumes the session.
+        # An input that is being sent will resume the session.
         if not is_halted or self._sending.locked():
             return
-        self._questions, has_prompt = [], self.expects_work
-        await self._tell(self._updates.of_halt())
+        self._questions = []
+        has_prompt = self.expects_work
+        await self._send_updates(self._updates.of_halt())
         if has_prompt:
             await self._fail(DawamError(HALT_NOTICE))
         else:
-            await self._tell([notice(HALT_NOTICE)])
+            await self._send_updates([notice(HALT_NOTICE)])
 
     async def on_error(self, error: DawamError) -> None:
         """A worker that was killed is replaced at once, so a prompt need not fail for that."""
-        if not (isinstance(error, BackgroundWorkerError) and error.killed):
+        was_killed = isinstance(error, BackgroundWorkerError) and error.killed
+        if not was_killed:
             await self._fail(error)
 
     async def _fail(self, error: DawamError) -> None:
@@ -201,6 +214,6 @@ class Conversation:
         async with self._changed:
             self._changed.notify_all()
 
-    async def _tell(self, updates: Iterable[Update]) -> None:
+    async def _send_updates(self, updates: Iterable[Update]) -> None:
         for update in updates:
             await self._editor.session_update(self._attached.session, update)

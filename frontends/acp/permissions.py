@@ -1,4 +1,4 @@
-"""Putting a session's held calls to the editor, its descendants' too."""
+"""Asks the editor for permission to run the held calls of a session and its descendants."""
 
 import asyncio
 import json
@@ -20,10 +20,12 @@ from .updates import Updates, card, notice
 
 
 class Permissions:
-    """A request that gets no answer leaves its call held, for `ask_again` or for any other front end.
+    """Sends a permission request for each held call, and passes the editor's decision to the session.
 
-    An editor goes on showing a request after its call has been decided elsewhere. So its answer is still awaited, to
-    tell the person that it changed nothing.
+    If a request gets no decision, its call stays held, until `ask_again` repeats it or another front end decides.
+
+    An editor keeps showing a request after its call has been decided elsewhere. So the reply is still awaited, in
+    order to tell the user that it changed nothing.
     """
 
     def __init__(
@@ -40,18 +42,19 @@ class Permissions:
         self._asked: dict[str, asyncio.Task[bool]] = {}
         self._unanswered: set[asyncio.Task[bool]] = set()
         self._state = State()
-        self._diff_wait = DiffWait(lambda: self.keep_up(self._state))
+        self._diff_wait = DiffWait(lambda: self.ask_about_new(self._state))
 
     def close(self) -> None:
         self._diff_wait.close()
         for task in self._unanswered:
             task.cancel()
 
-    def keep_up(self, state: State) -> None:
+    def ask_about_new(self, state: State) -> None:
+        """Ask about each held call that has not been asked about yet."""
         self._state, calls = state, calls_of(state)
         held = {call.call_id: call for call in calls if call.waits_for == "approval"}
         self._asked = {call_id: task for call_id, task in self._asked.items() if call_id in held}
-        # Calls are put to the editor in their order, so one that waits for its diff holds back those after it.
+        # The editor is asked in the order of the calls, so one that waits for its diff holds back the rest.
         too_soon = [call_id for call_id, call in held.items() if self._diff_wait.holds_back(call)]
         for call_id, call in held.items():
             if call_id in too_soon:
@@ -62,11 +65,12 @@ class Permissions:
                 task.add_done_callback(self._unanswered.discard)
 
     def ask_again(self, state: State) -> None:
+        """Repeat each request that ended without a decision."""
         self._asked = {call_id: task for call_id, task in self._asked.items() if not task.done() or task.result()}
-        self.keep_up(state)
+        self.ask_about_new(state)
 
     async def _ask(self, call: CallStatus) -> bool:
-        """Whether it was answered."""
+        """Returns whether a decision was sent to the session."""
         with suppress(ConnectionError):
             try:
                 if decision := await self._decision(call):
@@ -80,15 +84,17 @@ class Permissions:
         written = await self._arguments(call)
         if not self._is_open(call):
             return None
-        facts = card(call, self._updates.describe(call.call_id, call.tool, written, unsandboxed=bool(call.unsandboxed)))
+        fields = card(
+            call, self._updates.describe(call.call_id, call.tool, written, unsandboxed=bool(call.unsandboxed))
+        )
         options = [schema.PermissionOption(option_id="allow", name="Allow", kind="allow_once")]
         if call.always:
             name = f"Always allow {always_rules(call)}"
             options.append(schema.PermissionOption(option_id="always", name=name, kind="allow_always"))
         options.append(schema.PermissionOption(option_id="deny", name="Deny", kind="reject_once"))
         if call.session:
-            await self._editor.session_update(self._attached.session, schema.ToolCallStart(**facts, status="pending"))
-        reply = await self._editor.request_permission(self._attached.session, schema.ToolCallUpdate(**facts), options)
+            await self._editor.session_update(self._attached.session, schema.ToolCallStart(**fields, status="pending"))
+        reply = await self._editor.request_permission(self._attached.session, schema.ToolCallUpdate(**fields), options)
         if not isinstance(reply.outcome, schema.AllowedOutcome):
             return None
         if not self._is_open(call):
@@ -99,14 +105,15 @@ class Permissions:
         choice = reply.outcome.option_id
         is_allowed = choice in ("allow", "always")
         if call.session:
-            # Its result is in another log, so this row stands only for the decision.
+            # A descendant's result is in another log, so this row shows only the decision.
             row = schema.ToolCallProgress(tool_call_id=call.call_id, status="completed" if is_allowed else "failed")
             await self._editor.session_update(self._attached.session, row)
         if is_allowed:
-            return inbox.Approve(call_id=call.call_id, always=choice == "always" or None)
+            return inbox.Approve(call_id=call.call_id, always=True if choice == "always" else None)
         return inbox.Deny(call_id=call.call_id)
 
     def _is_open(self, call: CallStatus) -> bool:
+        """Whether the call is still held, and the current task is the one that asks about it."""
         return self._asked.get(call.call_id) is asyncio.current_task()
 
     async def _arguments(self, call: CallStatus) -> str:

@@ -1,8 +1,8 @@
 """Whether a prompt that the model refused can be dropped.
 
 The stop reason `refusal` promises an editor that the model will see neither the prompt nor what followed it again. A
-fork keeps that promise. But the model must not forget what its calls have done, or lose another person's message, so
-after those the prompt stays and the turn ends as any other does.
+fork keeps that promise. But the model must not forget what its calls have done, or lose another person's message. If a
+fork would do either, the prompt stays, and its stop reason is the usual `end_turn`.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _ONLY_READ = ("Read", "ViewImage", "SkillUse")
 
 
 def point_before(items: Sequence[log.Item], input_id: str) -> int | None:
-    """The seq at which to fork a whole log so that only this input and its turns are dropped, if there is one."""
+    """The seq at which a fork drops only this input and its turns, or None. `items` must be the whole log."""
     start = next((index for index, item in enumerate(items) if _input_of(item) == input_id), None)
     if start is None:
         return None

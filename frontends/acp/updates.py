@@ -89,7 +89,7 @@ class Updates:
                 self._separator = "" if item.calls or item.stop else "\n\n"
             case log.Aborted() if item.text or self._streamed:
                 yield from self._say(item.text or "")
-                yield saying(_CUT_OFF)
+                yield agent_text(_CUT_OFF)
             case log.Translated():
                 yield self._of_call(item)
             case log.Heard(bulletin=bulletin) if bulletin.doing and self._is_open(bulletin.call_id):
@@ -180,7 +180,7 @@ class Updates:
         if self._streamed.startswith(text):
             return
         more = text.removeprefix(self._streamed) if text.startswith(self._streamed) else _CUT_OFF + text
-        update = saying(self._separator + more)
+        update = agent_text(self._separator + more)
         self._streamed, self._separator = text, ""
         yield update
 
@@ -192,12 +192,12 @@ def _parsed(written: str) -> dict[str, Any]:
         return {}
 
 
-def saying(text: str) -> schema.AgentMessageChunk:
+def agent_text(text: str) -> schema.AgentMessageChunk:
     return schema.AgentMessageChunk(content=_text(text))
 
 
 def notice(text: str) -> schema.AgentMessageChunk:
-    return saying(f"\n\n{_fenced(text)}\n\n")
+    return agent_text(f"\n\n{_fenced(text)}\n\n")
 
 
 def usage(state: State) -> Iterator[Update]:

@@ -10,9 +10,9 @@ from typer import Exit, Option, Typer
 
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 
-from .commands import calls, checkpoints, schedules, serving, sessions, talking
-from .telemetry.streams import patient_streams
-from .text import Code, note, out
+from .commands import calls, checkpoints, schedules, serving, sessions, work
+from .telemetry.streams import retrying_streams
+from .text import ExitCode, note, out
 
 app = Typer(
     name="dawam",
@@ -21,38 +21,38 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for group in (talking, calls, checkpoints, sessions, serving):
+for group in (work, calls, checkpoints, sessions, serving):
     app.add_typer(group.app)
 app.add_typer(schedules.app, name="schedule")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # A fifth of the start went to collecting garbage during imports, and to httpx loading its own command line.
+    # Collect garbage less often. At the default threshold, collections take about 10% of the CPU time in which
+    # `dawam run` imports its modules. At this one they take 4%.
     gc.set_threshold(50_000)
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         _check_folder()
         arguments = sys.argv[1:] if arguments is None else arguments
         _check_arguments(arguments)
-        with patient_streams():
+        with retrying_streams():
             app(arguments, prog_name="dawam")
     except DawamError as error:
         note(f"dawam: {error}")
-        sys.exit(Code.USAGE if isinstance(error, UsageError | UnknownSessionError) else Code.FAILED)
+        sys.exit(ExitCode.USAGE if isinstance(error, UsageError | UnknownSessionError) else ExitCode.FAILED)
     except OSError as error:
         note(f"dawam: {error.filename}: {error.strerror}" if error.filename else f"dawam: {error}")
-        sys.exit(Code.FAILED)
+        sys.exit(ExitCode.FAILED)
 
 
 def _check_folder() -> None:
     try:
         Path.cwd()
     except FileNotFoundError:
-        raise UsageError("the current folder has been deleted. Change to another") from None
+        raise UsageError("the current folder has been deleted. Change to another folder") from None
 
 
 def _check_arguments(arguments: Sequence[str]) -> None:
-    """In such a locale, each letter of a prompt that is not ASCII would reach the model as U+FFFD."""
+    """In an ASCII locale, a prompt's other characters would reach the model as U+FFFD."""
     if sys.getfilesystemencoding() == "ascii" and not "".join(arguments).isascii():
         raise UsageError("an argument is not ascii text, as this locale needs. Set PYTHONUTF8=1")
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from dawam.client import building
 from dawam.local.attached import AttachedSession, FirstInput
+from dawam.local.hosting import local_file
 from dawam.local.target import Choices, Target
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
@@ -16,10 +17,10 @@ from dawam.session.inputs.state import PENDING, Answer
 from dawam.session.log.items import Answered, Item
 from dawam.store.live import Live
 
+from .quiet import worker_log
 from .render.progress import Progress
-from .starting import prepare, say_it_waits, target_of
-from .telemetry.worker_log import worker_log
-from .text import Code, command, note, out, resuming
+from .starting import note_no_worker, prepare, target_of
+from .text import ExitCode, command, note, out, resume_command
 
 _STOP_SECONDS = 15
 
@@ -35,7 +36,7 @@ async def run(
     elif chosen.session or latest:
         message = building.control(inbox.Continue(), input_id)
     else:
-        raise UsageError("give a prompt, or --session ID or --continue to carry one on")
+        raise UsageError("give a prompt, or resume a session with --session ID or --continue")
     target = await target_of(chosen, latest)
     if prompt is None and not target.view.exists:
         raise UnknownSessionError(target.session)
@@ -44,18 +45,20 @@ async def run(
     answer = await attached.answer(message.id)
     if answer.state in ("unknown", "pending", "rejected"):
         await prepare(target, needs_key=not target.view.exists, can_ask=progress.can_ask and not detach)
-        progress.introduce()
+        progress.print_heading()
         if not detach:
-            answer = await _Run(attached, progress, message).see_through()
-        elif (answer := await _detach(attached, message)).state not in ("failed", "rejected"):
-            out(target.session)
-            return Code.ANSWERED
+            answer = await _Run(attached, progress, message).until_answered()
+        else:
+            answer = await _detach(attached, message)
+            if answer.state not in ("failed", "rejected"):
+                out(target.session)
+                return ExitCode.OK
     else:
-        progress.introduce()
+        progress.print_heading()
         note(f"The input {message.id} was delivered before. This is its answer.")
         if json:
             items = await target.client.log(target.session, abandoned=True)
-            progress.show([item for item in items if _settles(item, message)])
+            progress.show([item for item in items if _answers(item, message)])
     return _report(answer, target, progress)
 
 
@@ -68,15 +71,16 @@ class _Run:
         self._message = message
         self._interrupted = asyncio.Event()
 
-    async def see_through(self) -> Answer:
+    async def until_answered(self) -> Answer:
         target, loop = self._attached.target, asyncio.get_running_loop()
         task = asyncio.current_task()
         assert task
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
         await self._attached.send_first(self._message)
+        log_file = local_file(target.connection.config, target.session, "log")
         async with AsyncExitStack() as stack:
-            stack.enter_context(worker_log(target, partial(self._progress.say, style="yellow")))
+            stack.enter_context(worker_log(log_file, partial(self._progress.say, style="yellow")))
             await stack.enter_async_context(self._attached.serving_here())
             stack.enter_context(self._progress)
             work = asyncio.create_task(self._work())
@@ -90,18 +94,18 @@ class _Run:
             if not work.cancelled():
                 return work.result()
             await self._stop()
-        note(f"To resume: {resuming(target.session)}")
+        note(f"To resume: {resume_command(target.session)}")
         raise asyncio.CancelledError
 
     async def _work(self) -> Answer:
-        await self._progress.attend()
+        await self._progress.refresh_cards()
         async with aclosing(self._attached.follow_until_done(self._message.id)) as updates:
             async for update in updates:
                 if isinstance(update, Live):
                     self._progress.update(update)
                 else:
                     self._progress.show(update, self._message.id)
-                    await self._progress.attend()
+                    await self._progress.refresh_cards()
         answer = await self._attached.answer(self._message.id)
         if answer.state in ("unknown", "pending"):
             raise DawamError(f"session {self._attached.session!r} closed without answering")
@@ -118,29 +122,30 @@ class _Run:
     def _interrupt(self) -> None:
         if self._interrupted.is_set():
             self._progress.close()
-            note(f"To resume: {resuming(self._attached.session)}")
-            os._exit(Code.INTERRUPTED)
+            note(f"To resume: {resume_command(self._attached.session)}")
+            os._exit(ExitCode.INTERRUPTED)
         self._interrupted.set()
 
 
 async def _detach(attached: AttachedSession, message: FirstInput) -> Answer:
-    target, answer = attached.target, await attached.detach(message)
+    target = attached.target
+    answer = await attached.detach(message)
     if answer is None:
-        say_it_waits(target.session, target.queue)
+        note_no_worker(target.session, target.queue)
     elif answer.state not in ("failed", "rejected"):
-        note(f"It goes on in the background. To look in: {command('chat', '--session', target.session)}")
+        note(f"The work goes on in the background. To follow it: {command('chat', '--session', target.session)}")
     return answer or PENDING
 
 
-def _settles(item: Item, message: FirstInput) -> bool:
+def _answers(item: Item, message: FirstInput) -> bool:
     return isinstance(item, Answered) and message.id in item.inputs
 
 
 def _report(answer: Answer, target: Target, progress: Progress) -> int:
     if answer.state == "answered":
         progress.answer(answer.text)
-        return Code.ANSWERED
+        return ExitCode.OK
     if answer.state == "rejected":
         raise UsageError(answer.text)
-    note(f"dawam: {answer.text}\nTo go on: {resuming(target.session)}")
-    return {"limit": Code.LIMIT, "stopped": Code.INTERRUPTED}.get(answer.state, Code.FAILED)
+    note(f"dawam: {answer.text}\nTo go on: {resume_command(target.session)}")
+    return {"limit": ExitCode.LIMIT, "stopped": ExitCode.INTERRUPTED}.get(answer.state, ExitCode.FAILED)

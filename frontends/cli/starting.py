@@ -1,4 +1,4 @@
-"""What `run`, `chat` and `acp` share: going from their flags to a session, and saying who serves it."""
+"""What `run`, `chat` and `acp` share: finding the session that their flags name, and preparing to serve it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,8 +14,8 @@ from dawam.local.target import Choices, ServedElsewhereError, Target, find_targe
 from dawam.session.errors import UsageError
 
 from .arguments.flags import Flags
-from .connecting import connected, quieten
-from .text import command, note, resuming
+from .quiet import connect_quietly, silence_logs
+from .text import command, note, resume_command
 
 
 def choices(
@@ -44,19 +44,22 @@ def choices(
 
 
 async def target_of(chosen: Choices, latest: bool) -> Target:
+    """Connect, and find the session and who is to serve it. `latest` is `--continue`."""
     config = Config.load()
     # Without a model and its key, a new local session cannot work. Say so before a server is started for it.
-    if not (chosen.task_queue or chosen.session or latest):
+    is_new_and_local = not (chosen.task_queue or chosen.session or latest)
+    if is_new_and_local:
         if not (chosen.settings.get("model") or config.model):
             chosen = _with_default_model(chosen)
         check_model(chosen.settings.get("model") or config.model or "", needs_key=True)
-    quieten()
+    silence_logs()
     await wait_for_room_in_home(config)
-    connection = await connected(config)
+    connection = await connect_quietly(config)
     if latest:
         chosen = replace(chosen, session=await latest_session(connection, chosen.workspace or Path()))
     target = await find_target(connection, chosen, note)
-    if target.view.exists and (chosen.attended or chosen.rules or chosen.worker_settings):
+    can_change_permissions = chosen.attended or chosen.rules or chosen.worker_settings
+    if target.view.exists and can_change_permissions:
         require_a_person("approve a session's calls, or change its rules or its sandbox")
     if target.hosting and not target.model and not await target.is_served():
         return await find_target(connection, _with_default_model(chosen), note)
@@ -74,6 +77,7 @@ def announced_default_model() -> str:
 
 
 async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = True) -> None:
+    """Run `Target.prepare`, and report its outcome in terms of the command's flags."""
     try:
         replaces_queue_workers = await target.prepare(needs_key=needs_key, can_ask=can_ask)
     except ServedElsewhereError as error:
@@ -90,6 +94,6 @@ async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = Tr
         )
 
 
-def say_it_waits(session: str, queue: str) -> None:
+def note_no_worker(session: str, queue: str) -> None:
     worker = "" if is_own_queue(session, queue) else f", or {command('worker', '--task-queue', queue)}"
-    note(f"No worker serves this session, so the input waits. To resume: {resuming(session)}{worker}")
+    note(f"No worker serves this session, so the input waits. To resume: {resume_command(session)}{worker}")

@@ -1,15 +1,20 @@
-"""Text in and out of the command. What users, models and tools wrote is never acted on by the terminal."""
+"""The command's output and exit codes.
+
+Text from users, models and tools may hold escape sequences, which a terminal would obey. So all output passes through
+`safe`. This module is imported by `dawam --help`, and so must import nothing slow.
+"""
 
 import re
 import shlex
 import sys
+from dataclasses import dataclass
 from enum import IntEnum
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-class Code(IntEnum):
-    ANSWERED = 0
+class ExitCode(IntEnum):
+    OK = 0
     FAILED = 1
     USAGE = 2
     LIMIT = 3
@@ -17,17 +22,30 @@ class Code(IntEnum):
     CLOSED_PIPE = 141
 
 
+@dataclass(frozen=True)
+class Line:
+    """Text to print, with its style. It may take several rows of the terminal."""
+
+    text: str
+    style: str = ""
+    """A style of rich's, or `markdown`."""
+    clipped: bool = False
+    """Whether a terminal shows only as much of it as fits in one row."""
+
+
 def safe(text: str) -> str:
-    """Control characters are spelt as JSON spells them, so JSON stays JSON."""
+    """Escape control characters. The escapes are JSON's, so JSON stays valid."""
     return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
 
 
 def out(text: str) -> None:
+    """Print a result, on stdout."""
     sys.stdout.buffer.write(safe(text).encode() + b"\n")
     sys.stdout.buffer.flush()
 
 
 def note(text: str) -> None:
+    """Print a message for the user, on stderr."""
     print(safe(text), file=sys.stderr, flush=True)
 
 
@@ -36,5 +54,5 @@ def command(*words: str) -> str:
     return shlex.join(["dawam", *words])
 
 
-def resuming(session: str) -> str:
+def resume_command(session: str) -> str:
     return command("run", "--session", session)

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from dawam.frontends.cli.render.narration import Narrator, activity
+from dawam.frontends.cli.render.feed import Feed, in_progress_lines
 from dawam.frontends.cli.render.timeline import chart
 from dawam.session.state import State
 from support.obedient import WAIT, obedient
@@ -217,11 +217,11 @@ def test_progress_is_nested_told_once_and_says_until_when():
     tree.root.model_calls(agent("Plan"))
     tree[CHILD].model_calls(agent("Rest"))
     tree[GRANDCHILD].model_calls(call("Sleep", seconds=172_800))
-    root, narrator = tree.settle(), Narrator(State())
-    told = [line.text for item in root.log for line in narrator.tell(item) if "↳" in line.text]
+    root, feed = tree.settle(), Feed(State())
+    told = [line.text for item in root.log for line in feed.lines_for(item) if "↳" in line.text]
     assert told[:2] == [f"  ↳ {CHILD} Agent: Rest", f'    ↳ {GRANDCHILD} Sleep: {{"seconds": 172800}}']
     assert re.fullmatch(rf"      ↳ {GRANDCHILD}/call00001 sleeps until \d+-\d\d-\d\d \d\d:\d\d", "\n".join(told[2:]))
-    rows = "\n".join(line.text for line in activity(root.state))
+    rows = "\n".join(line.text for line in in_progress_lines(root.state))
     assert re.match(rf"  {CHILD} .* Agent: Plan · 2 turns.*\n    {GRANDCHILD} .*\n      \S+ sleeps until", rows)
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dawam.frontends.cli.render.requests import Requests, card_lines
+from dawam.frontends.cli.render.cards import Cards, card_lines
 from dawam.local import approval_card
 from dawam.session.state import State
 from dawam.session.subagents.protocol import CallStatus, Diff
@@ -100,17 +100,17 @@ async def test_the_prompt_waits_for_a_diff_but_not_for_ever(rig, monkeypatch):
     items = await rig.items()
     monkeypatch.setattr(approval_card, "DIFF_SECONDS", 0.01)
     attached, timed_out = SimpleNamespace(session=rig.session, state=State.of(items[: diff.seq - 1])), asyncio.Event()
-    requests = Requests(attached, timed_out.set)
-    await requests.refresh()
-    assert requests.open == []
+    cards = Cards(attached, timed_out.set)
+    await cards.refresh()
+    assert cards.open == []
     await timed_out.wait()
-    assert [line.text for line in requests.open[0].lines][1::2] == [
+    assert [line.text for line in cards.open[0].lines][1::2] == [
         "    path: a.txt",
         "    [No diff: no worker has given one yet]",
     ]
     attached.state = State.of(items)
-    await requests.refresh()
-    assert DIFF in "".join(f"{line.text}\n" for line in requests.open[0].lines)
+    await cards.refresh()
+    assert DIFF in "".join(f"{line.text}\n" for line in cards.open[0].lines)
 
 
 @pytest.mark.slow

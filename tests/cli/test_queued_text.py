@@ -3,7 +3,7 @@
 import pytest
 
 from dawam.frontends.acp.updates import Updates
-from dawam.frontends.cli.chat.messages import Messages
+from dawam.frontends.cli.chat.messages import WaitingMessages
 from dawam.local.checkpoints import points
 from dawam.local.checkpoints.timeline import Stretch
 from support.simulation import working
@@ -22,10 +22,10 @@ def log():
 
 
 def test_chat_shows_it_as_waiting_and_then_once_as_sent(log):
-    messages, (before, after) = Messages(), log
-    assert "> Later" not in [line.text for item in before for line in messages.tell(item)]
+    messages, (before, after) = WaitingMessages(), log
+    assert "> Later" not in [line.text for item in before for line in messages.lines_for(item)]
     assert [line.text for line in messages.rows()] == ["> (waiting) Later"]
-    assert [line.text for item in after for line in messages.tell(item)] == ["", "> Later"]
+    assert [line.text for item in after for line in messages.lines_for(item)] == ["", "> Later"]
     assert messages.rows() == []
 
 

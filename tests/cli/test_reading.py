@@ -7,8 +7,8 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from dawam.frontends.cli.render.display import markdown
-from dawam.frontends.cli.render.line import Line
 from dawam.frontends.cli.render.results import result_lines
+from dawam.frontends.cli.text import Line
 from support.durable import handle, run_id
 from support.rig import until
 

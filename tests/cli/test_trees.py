@@ -7,8 +7,8 @@ import pytest
 
 from dawam import Deferred, tool
 from dawam.client import schedules
-from dawam.frontends.cli.connecting import connected
-from support.families import ONE, calls_that, family_worker
+from dawam.frontends.cli.quiet import connect_quietly
+from support.delegating import ONE, calls_that, tree_worker
 from support.hosts import results
 from support.rig import until
 
@@ -24,7 +24,7 @@ async def refusal(inline, *arguments):
 @pytest.mark.slow
 async def test_complete_gives_one_result_and_a_retry_under_its_id_is_no_repeat(rig, inline):
     complete = ("complete", rig.session, ONE)
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.ask(rig.session, "call track", input_id="first", interim=True)
         shown = (await inline("status", rig.session)).out
         assert f"waiting         {ONE}" in shown and "for the carrier" in shown and "(in 1h59m)" in shown
@@ -45,7 +45,7 @@ async def test_result_after_the_deadline_is_refused_though_no_worker_has_noticed
     def hurry() -> Deferred:
         return Deferred(timeout=1)
 
-    async with await family_worker(rig, hurry):
+    async with await tree_worker(rig, hurry):
         await rig.client.send(rig.session, "call hurry")
         (call,) = await until(lambda: calls_that(rig, "result"))
     await until(lambda: time.time() > call.until)
@@ -55,7 +55,7 @@ async def test_result_after_the_deadline_is_refused_though_no_worker_has_noticed
 @pytest.mark.slow
 async def test_childs_question_shows_whole_as_text_and_takes_one_answer_with_no_worker(rig, inline):
     child, question = f"{rig.session}/{ONE}", "Which \x1b[2J one?\nneeds approval  call00007 " + "long " * 200 + "end"
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         sent = await rig.client.send(rig.session, f"agent ask {question}")
         await until(lambda: calls_that(rig, "question"))
     shown = (await inline("status", rig.session)).out
@@ -71,14 +71,14 @@ async def test_childs_question_shows_whole_as_text_and_takes_one_answer_with_no_
     assert "has ended, so this result changes nothing" in await refusal(inline, "complete", rig.session, PATH, "Red")
     assert "there is no call" in await refusal(inline, "complete", rig.session, f"{ONE}/call00009", "Red")
     assert "does not wait for a result" in await refusal(inline, "complete", rig.session, ONE, "Red")
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         assert (await rig.client.wait(rig.session, sent)).text.endswith("Blue")
     assert "no agent that is still at work" in await refusal(inline, "complete", rig.session, PATH, "Red")
 
 
 @pytest.mark.slow
 async def test_descendants_held_call_is_answered_by_its_path(rig, inline):
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         sent = await rig.client.send(rig.session, "agent call refund")
         await until(lambda: calls_that(rig, "approval"))
         assert (await inline("approve", rig.session, PATH)).err == f"{PATH} is approved.\n"
@@ -87,7 +87,7 @@ async def test_descendants_held_call_is_answered_by_its_path(rig, inline):
         (call,) = await until(lambda: calls_that(rig, "approval"))
     assert "No worker serves" in (await inline("deny", rig.session, call.call_id, "--reason", "Too much")).err
     assert "it was already denied" in await refusal(inline, "approve", rig.session, call.call_id)
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         assert "Too much" in (await rig.client.wait(rig.session, sent)).text
 
 
@@ -95,7 +95,7 @@ async def test_descendants_held_call_is_answered_by_its_path(rig, inline):
 @pytest.mark.parametrize("is_terminated", [False, True])
 async def test_ls_and_rm_of_an_open_tree_that_nobody_serves(rig, inline, is_terminated):
     ids = root, child, grandchild = rig.session, f"{rig.session}/{ONE}", f"{rig.session}/{PATH}"
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.send(root, "agent agent call refund")
         await until(lambda: calls_that(rig, "approval"))
     plain = await inline("ls")
@@ -108,7 +108,7 @@ async def test_ls_and_rm_of_an_open_tree_that_nobody_serves(rig, inline, is_term
     assert "child of the open session" in await refusal(inline, "rm", child, "--force")
     assert await calls_that(rig, "approval")
     assert (await inline("schedule", "add", grandchild, "again", "--every", "1h")).code == 0
-    assert await schedules.exists(connection := await connected(), grandchild)
+    assert await schedules.exists(connection := await connect_quietly(), grandchild)
     if is_terminated:
         await rig.temporal.get_workflow_handle(root).terminate()
     assert "is open. Stop it first, or add --force" in await refusal(inline, "rm", root)

@@ -1,4 +1,4 @@
-"""The flags of settings: making them from the declarations, and reading what was given."""
+"""The flags of settings: deriving them from the settings' declarations, and reading their values."""
 
 import inspect
 import re
@@ -26,7 +26,7 @@ _RULES: tuple[Policy, ...] = ("allow", "ask", "deny")
 
 
 def options(command: str) -> list[Any]:
-    """Typer reads options only from a function's signature, so this makes up a function that has them."""
+    """The options of a command's settings. Typer reads options only from a signature, so this builds one."""
 
     def carrier() -> None: ...
 
@@ -59,7 +59,7 @@ def _option(setting: Declaration, marked: Flag) -> Any:
 
 
 def _help(setting: Declaration, marked: Flag) -> str:
-    """The description without its Markdown, and what else the declaration tells."""
+    """The description without its Markdown, followed by the allowed values and the default."""
     text = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", setting.field.description or "").replace("`", "") + "."
     if setting.kind is Literal:
         text += f" One of: {', '.join(get_args(setting.annotation))}."
@@ -77,7 +77,7 @@ class Flags:
     given: Mapping[str, Any]
 
     def __post_init__(self) -> None:
-        if "expose" in self.given:  # A hosting record keeps it as one text.
+        if "expose" in self.given:  # The flag may be repeated, but a hosting record keeps one string.
             object.__setattr__(self, "given", {**self.given, "expose": ",".join(self.given["expose"])})
 
     @property
@@ -103,10 +103,10 @@ class Flags:
         chosen = self._read([name for name in self.given if _FLAGGED[name].of_session and name != "workspace"])
         if "expose" in self.given:
             exposed = split_names(self.given["expose"])
-            # The worker expands patterns, and the session takes all that it then exposes.
+            # Only the worker can expand a pattern. With `tools` None, the session gets every tool that it exposes.
             has_pattern = any(set(name) & set("*?[") for name in exposed)
-            brought = [name for name in WITH_BASH if "Bash" in exposed and name not in exposed]
-            chosen["tools"] = None if has_pattern else [*exposed, *brought]
+            implied = [name for name in WITH_BASH if "Bash" in exposed and name not in exposed]
+            chosen["tools"] = None if has_pattern else [*exposed, *implied]
         return _checked(chosen).model_dump(mode="json", exclude_unset=True)
 
     def worker_settings(self) -> dict[str, Any]:
@@ -114,7 +114,7 @@ class Flags:
         chosen = {
             name: value for name, value in self.given.items() if not (_FLAGGED[name].of_session or name in _RULES)
         }
-        # The session remembers this flag, so a slip must not get that far.
+        # The session remembers this flag, so refuse a mistyped path now.
         if "mcp_config" in chosen and not Path(chosen["mcp_config"]).expanduser().is_file():
             raise UsageError(f"--mcp-config: there is no file {chosen['mcp_config']}")
         for name, value in chosen.items():
@@ -134,7 +134,7 @@ class Flags:
         return Config.load(**given | {str(policy): rules for policy, rules in self.rules().items()})
 
     def worker_defaults(self) -> Settings:
-        """What `dawam worker` gives its sessions, besides the defaults in its Config."""
+        """The defaults that `dawam worker` gives its sessions, for the settings that are not part of Config."""
         return _checked(self._read([name for name in self.given if not _FLAGGED[name].variable]))
 
     def _read(self, names: list[str]) -> dict[str, Any]:
@@ -142,7 +142,7 @@ class Flags:
 
 
 def _value(setting: Declaration, given: Any) -> Any:
-    """A session's setting, from the form in which a person writes it."""
+    """Parse a flag's text into the value of a session's setting."""
     if setting.name == "output_schema":
         return _read_schema(Path(given))
     if setting.name == "labels":
@@ -154,7 +154,9 @@ def _value(setting: Declaration, given: Any) -> Any:
             return parse_json(given)
     except ValueError as error:
         raise UsageError(f"{setting.flag}: {error}") from None
-    return split_names(given) if setting.kind is tuple and isinstance(given, str) else given
+    if setting.kind is tuple and isinstance(given, str):
+        return split_names(given)
+    return given
 
 
 def read_labels(pairs: Sequence[str]) -> dict[str, str]:
@@ -188,7 +190,8 @@ def _read_schema(path: Path) -> Any:
     except UnicodeDecodeError:
         raise UsageError(f"the schema {path} is not UTF-8 text. Save it as UTF-8") from None
     except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read the schema {path}: {getattr(error, 'strerror', None) or error}") from None
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"cannot read the schema {path}: {cause}") from None
     if problem := schema_problem(schema):
         raise UsageError(problem)
     return schema

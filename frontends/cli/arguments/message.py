@@ -1,7 +1,7 @@
 """The message to send, made of an argument, stdin and the images that `--image` names.
 
-Stdin is never read unasked, which would break a `while read` loop. Images are checked before anything is sent, so a
-wrong one makes no session.
+Stdin is read only on request, since reading it would break a shell's `while read` loop. Images are checked before
+anything is sent, so a bad image creates no session.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from dawam.session.inputs.inbox import MAX_INPUT_BYTES
 
 
 def message_text(argument: str | None, *, stdin: bool) -> str | None:
-    """The argument, and after it stdin if that is asked for. The argument `-` is stdin alone."""
+    """The argument, followed by stdin if `--stdin` was given. The argument `-` means stdin alone."""
     if argument == "-" or (stdin and argument is None):
         return _read_stdin()
     if argument is not None and not argument.strip():
@@ -30,12 +30,12 @@ def message_text(argument: str | None, *, stdin: bool) -> str | None:
     if stdin:
         return f"{argument}\n\n{_read_stdin()}"
     if _is_piped_in():
-        note("What is piped in is not sent. Add --stdin to send it, or </dev/null to be rid of this line.")
+        note("What is piped in is not sent. Add --stdin to send it, or </dev/null to silence this message.")
     return argument
 
 
 def _read_stdin() -> str:
-    """Up to just past the limit, for the sender to refuse."""
+    """Read at most one byte past the limit, which is enough for the input to be refused as too large."""
     if sys.stdin and sys.stdin.isatty():
         note("Type the text, then Ctrl-D.")
     data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1) if sys.stdin else b""
@@ -49,15 +49,21 @@ def _read_stdin() -> str:
 
 
 def _is_piped_in() -> bool:
-    """Whether stdin has bytes that wait, or is a pipe whose writer may yet write some. This takes none of them."""
+    """Whether stdin has unread bytes, or is a pipe whose writer may still write some. Nothing is read from it."""
     try:
         descriptor = sys.stdin.fileno()
         status = os.fstat(descriptor)
         if stat.S_ISREG(status.st_mode):
             return os.lseek(descriptor, 0, os.SEEK_CUR) < status.st_size
+        # A pipe is readable once it has bytes or its writer has closed it.
         is_open_pipe = stat.S_ISFIFO(status.st_mode) and not select.select([descriptor], [], [], 0)[0]
-        return is_open_pipe or (not sys.stdin.isatty() and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))))
-    except (AttributeError, OSError, ValueError):  # It is closed, or is a device such as /dev/null.
+        if is_open_pipe:
+            return True
+        if sys.stdin.isatty():
+            return False
+        unread_count = fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))
+        return any(unread_count)
+    except (AttributeError, OSError, ValueError):  # Stdin is closed, or is a device such as /dev/null.
         return False
 
 
@@ -69,7 +75,7 @@ def with_images(text: str | None, paths: Sequence[Path] | None) -> str | Parts |
 
 
 def _read_image(path: Path) -> Image:
-    """Up to just past the limit, for the check to refuse."""
+    """Read at most one byte past the limit, which is enough for the image to be refused as too large."""
     from dawam.activities.tools.images.scaling import MAX_FILE_BYTES
 
     try:

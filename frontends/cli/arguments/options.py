@@ -1,4 +1,4 @@
-"""The arguments and flags that several commands share. Those of settings are derived, in `flags.py`."""
+"""The arguments and flags that several commands share. The flags of settings are derived in `flags.py`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,7 +28,7 @@ TaskQueue = Annotated[str | None, Option(metavar="Q", help="Leave the session to
 
 
 class TakesSettings(TyperCommand):
-    """A command that also has the flag of each setting that names it. It finds their values in `context.obj`.
+    """A command that also has a flag for each setting whose `Flag` names it. The values are put in `context.obj`.
 
     The flags are added only once the command is chosen. They need pydantic, which would slow `dawam --help` down.
     """

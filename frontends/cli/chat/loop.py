@@ -13,11 +13,10 @@ from typing import get_args
 from dawam.activities.credentials import Credentials
 from dawam.client import building
 from dawam.client.connection import ServerError
-from dawam.frontends.cli.render.line import Line
-from dawam.frontends.cli.render.narration import Narrator, activity, live_notice
-from dawam.frontends.cli.render.requests import DECISIONS, Request, Requests
+from dawam.frontends.cli.render.cards import DECISIONS, Card, Cards
+from dawam.frontends.cli.render.feed import Feed, in_progress_lines, live_notice, streamed_text
 from dawam.frontends.cli.starting import prepare, target_of
-from dawam.frontends.cli.text import command, note
+from dawam.frontends.cli.text import Line, command, note
 from dawam.local.attached import HALT_NOTICE, AttachedSession, first_to_end
 from dawam.local.background import BackgroundWorkerError
 from dawam.local.serving import WATCH_INTERVAL
@@ -32,12 +31,11 @@ from dawam.session.status import calls_of
 from dawam.session.text import one_line
 from dawam.store.live import Live
 
-from . import going_back
-from .completion import ChatCompleter
+from . import rewind
 from .inspecting import call_lines, status_lines
-from .messages import Messages
-from .own_commands import OwnCommands
-from .screen import Screen
+from .messages import WaitingMessages
+from .screen import ChatCompleter, Screen
+from .shell import ShellCommands
 
 COMMANDS = {
     "/approve": ("[CALL]", "let a held call run (or type y)"),
@@ -52,7 +50,7 @@ COMMANDS = {
     "/status": ("", "show the session's model, tools, rules and cost"),
     "/clear": ("", "begin a new conversation, with the same settings"),
     "/compact": ("", "summarize earlier turns"),
-    **going_back.COMMANDS,
+    **rewind.COMMANDS,
     "/detach": ("", "leave, and let the work go on (or Ctrl-D)"),
     "/help": ("", "show this"),
 }
@@ -60,10 +58,11 @@ _KEYS = {
     "!COMMAND": "run it yourself. The model sees its output with your next message",
     "@PATH, then Tab": "complete a path",
     "Ctrl-S": "send now, cutting off the model's request",
-    "Esc": "cancel the request and all calls, but for commands in the background",
+    "Esc": "cancel the request and all calls, except commands in the background",
     "Alt-Enter": "begin a new line",
 }
 _HURRY = "Read what I just wrote."
+_CALL_PATH = re.compile(r"call\d+(/.*)?|\d+(/\w+)+")
 _RECALLED_LINES = 200
 _DELIVERY_SECONDS = 10
 
@@ -94,20 +93,21 @@ class _Chat:
     def __init__(self, attached: AttachedSession) -> None:
         self._attached = attached
         self._target = target = attached.target
-        self._narrator = Narrator(State(), lambda call_id: f"/show {call_id.removeprefix('call').lstrip('0')}")
-        self._requests = Requests(attached, self._print_requests)
-        self._printed: set[Request] = set()
+        self._feed = Feed(State(), lambda call_id: f"/show {call_id.removeprefix('call').lstrip('0')}")
+        self._cards = Cards(attached, self._print_cards)
+        self._printed: set[Card] = set()
         folder, config = Path(target.hosting.workspace if target.hosting else ""), target.connection.config
         completer = ChatCompleter(list(COMMANDS), folder)
-        self._screen = Screen(self._now, lambda: self._requests.open, self._interrupt, self._show_call, completer)
-        self._own = OwnCommands(folder, Credentials(config.pass_env, config.encryption_keys), self._screen.print)
-        self._messages = Messages()
+        self._screen = Screen(self._live_region, lambda: self._cards.open, self._interrupt, self._show_call, completer)
+        self._shell = ShellCommands(folder, Credentials(config.pass_env, config.encryption_keys), self._screen.print)
+        self._messages = WaitingMessages()
         self._live = Live()
         self._outbox: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()
+        """The actions that `_deliver` is to run, in order."""
         self._unlogged: dict[str, str] = {}
         """What was typed and is not in the log yet, by input id."""
         self._answer_to_undo: asyncio.Future[str | None] | None = None
-        """While `/undo` waits for the next line."""
+        """Set while `/undo` has asked a question, which the next line answers."""
         self._is_leaving = False
 
     async def run(self, prompt: str | None) -> None:
@@ -122,13 +122,13 @@ class _Chat:
             try:
                 await first_to_end(self._read(), self._deliver(), attached.stay(self))
             finally:
-                self._requests.diff_wait.close()
-                await self._own.aclose()
+                self._cards.diff_wait.close()
+                await self._shell.aclose()
 
     async def _read(self) -> None:
         while (text := await self._screen.read()) not in (None, "/detach", "/quit", "/exit"):
             try:
-                self._take(text or "")
+                self._handle_line(text or "")
             except DawamError as error:
                 self._screen.print(Line(f"! {error}", "red"))
         self._is_leaving = True
@@ -136,12 +136,12 @@ class _Chat:
         try:
             await asyncio.wait_for(self._outbox.join(), _DELIVERY_SECONDS)
         except TimeoutError:
-            raise DawamError("not all was delivered:\n" + "\n".join(self._unlogged.values())) from None
+            raise DawamError("some input was not delivered:\n" + "\n".join(self._unlogged.values())) from None
 
     async def _deliver(self) -> None:
-        """One at a time, so that inputs arrive in the order they were typed.
+        """Run the outbox's actions one at a time, so that inputs arrive in the order in which they were typed.
 
-        Any failure of the server is tried again, and not only an outage, since what was typed must not be lost.
+        Every server error is retried, and not only an outage, since what was typed must not be lost.
         """
         while True:
             action = await self._outbox.get()
@@ -160,8 +160,8 @@ class _Chat:
 
     async def on_items(self, items: Sequence[Item]) -> None:
         self._show(items)
-        await self._requests.refresh()
-        self._print_requests()
+        await self._cards.refresh()
+        self._print_cards()
         self._screen.refresh()
 
     async def on_live(self, live: Live) -> None:
@@ -169,10 +169,10 @@ class _Chat:
         self._screen.refresh()
 
     async def on_halt(self, is_halted: bool) -> None:
-        self._requests.is_halted = is_halted
+        self._cards.is_halted = is_halted
         if is_halted:
-            self._screen.print(*self._messages.give_up(), Line(f"! {HALT_NOTICE}", "red"))
-        self._print_requests()
+            self._screen.print(*self._messages.release_all(), Line(f"! {HALT_NOTICE}", "red"))
+        self._print_cards()
         self._screen.refresh()
 
     async def on_error(self, error: DawamError) -> None:
@@ -182,58 +182,61 @@ class _Chat:
         cause = "It was killed" if error.killed else error.log
         self._screen.print(Line(f"! The background worker ended, and will be restarted. {cause}", "red"))
 
-    def _show(self, items: Sequence[Item], most: int | None = None) -> None:
+    def _show(self, items: Sequence[Item], max_lines: int | None = None) -> None:
         lines: list[Line] = []
         for item in items:
-            lines += self._messages.tell(item) + ([] if isinstance(item, Received) else self._narrator.tell(item))
-        if most and len(lines) > most:
-            lines = [Line(f"… the rest is in: {command('log', self._target.session)}", "dim"), *lines[-most:]]
+            lines += self._messages.lines_for(item)
+            if not isinstance(item, Received):  # A user's message is printed when it stops waiting.
+                lines += self._feed.lines_for(item)
+        if max_lines and len(lines) > max_lines:
+            lines = [Line(f"… the rest is in: {command('log', self._target.session)}", "dim"), *lines[-max_lines:]]
         for item in items:
             if isinstance(item, Received | Rejected) and item.id in self._unlogged:
                 del self._unlogged[item.id]
             elif isinstance(item, Answered):
                 self._unlogged = {key: text for key, text in self._unlogged.items() if key not in item.inputs}
-        self._requests.reopen(items)
+        self._cards.reopen(items)
         self._screen.print(*lines)
 
-    def _print_requests(self) -> None:
-        requests = self._requests.open
-        self._screen.print(*(line for request in requests if request not in self._printed for line in request.lines))
-        self._printed = {*requests, *self._requests.answered}
+    def _print_cards(self) -> None:
+        cards = self._cards.open
+        self._screen.print(*(line for card in cards if card not in self._printed for line in card.lines))
+        self._printed = {*cards, *self._cards.answered}
 
-    def _now(self) -> tuple[str, list[Line]]:
+    def _live_region(self) -> tuple[str, list[Line]]:
+        """The reply that is being streamed, and the lines below it."""
         state, live = self._attached.state, self._live
         lines = self._messages.rows()
-        if self._own.command:
-            lines.append(Line(f"! {one_line(self._own.command, 60)} runs. Esc ends it", "magenta"))
+        if self._shell.command:
+            lines.append(Line(f"! {one_line(self._shell.command, 60)} runs. Esc ends it", "magenta"))
         if self._target.hosting and live.unserved_queue == self._target.queue:
             lines.append(Line("Starting a background worker…", "dim"))
         elif notice := live_notice(live):
             lines.append(notice)
         model = state.configuration.model if state.configuration else self._target.model
-        if self._requests.is_halted:
+        if self._cards.is_halted:
             return "", [*lines, Line(f"stopped · {model} · Ctrl-D leaves · /help", "dim")]
         hurry = "Ctrl-S sends now" if self._messages and state.turns.current else None
         hints = [model, hurry, None if state.idle else "Esc interrupts", "Ctrl-D leaves", "/help"]
-        lines += [*activity(state, live.output), Line(" · ".join(filter(None, hints)), "dim")]
-        return live.text if state.turns.current and state.turns.current.number == live.turn else "", lines
+        lines += [*in_progress_lines(state, live.output), Line(" · ".join(filter(None, hints)), "dim")]
+        return streamed_text(state, live), lines
 
-    # What the person types
+    # What the user types
 
-    def _take(self, text: str) -> None:
+    def _handle_line(self, text: str) -> None:
         if text and self._answer_undo(text):
             return
-        addressee, words = self._screen.addressee, text.split()
-        question = addressee if addressee and addressee.is_question else None
-        if not addressee and self._held() and text.lower() in DECISIONS:
+        answering, words = self._screen.answering, text.split()
+        question = answering if answering and answering.is_question else None
+        if not answering and self._held() and text.lower() in DECISIONS:
             raise UsageError(f"{self._held()[0]} came up after you began to type. Read it, and answer again")
         match words:
             case []:
                 if self._screen.is_urgent and self._messages and self._attached.state.turns.current:
-                    # An input cannot be changed once it is sent, but the request that this one starts has both.
+                    # A waiting message cannot be made urgent, so send an urgent one. The next turn has both.
                     self._say(_HURRY)
             case _ if text.startswith("!") and not question:
-                self._own.start(text[1:].strip())
+                self._shell.start(text[1:].strip())
             case ["/approve" | "/deny" as name, *rest]:
                 self._decide(rest, approve=name == "/approve")
             case ["/answer", call_id, _, *_]:
@@ -260,8 +263,8 @@ class _Chat:
                 self._clear()
             case ["/compact"]:
                 self._control(inbox.Compact())
-            case [name, *_] if name in going_back.COMMANDS:
-                self._outbox.put_nowait(going_back.action(self._attached, words, self._screen.print, self._read_answer))
+            case [name, *_] if name in rewind.COMMANDS:
+                self._outbox.put_nowait(rewind.action(self._attached, words, self._screen.print, self._read_answer))
             case ["/help"]:
                 rows = {f"{name} {arguments}": does for name, (arguments, does) in COMMANDS.items()} | _KEYS
                 self._screen.print(Line("\n".join(f"{usage:<24}{does}" for usage, does in rows.items()), "dim"))
@@ -271,8 +274,8 @@ class _Chat:
                 raise UsageError(f"there is no command {name}. See /help")
             case _ if question:
                 self._answer(question.call_id, text)
-            case _ if addressee and not self._screen.is_urgent:
-                self._reply(addressee, text)
+            case _ if answering and not self._screen.is_urgent:
+                self._reply(answering, text)
             case _:
                 self._say(text)
 
@@ -283,28 +286,30 @@ class _Chat:
         return await self._answer_to_undo
 
     def _answer_undo(self, text: str | None) -> bool:
-        """Returns whether `/undo` was waiting for an answer. None cancels it."""
+        """Give `/undo` its answer, and return whether it was waiting for one. None cancels the undo."""
         waiting, self._answer_to_undo = self._answer_to_undo, None
         if waiting:
             waiting.set_result(text)
         return waiting is not None
 
     def _held(self) -> list[str]:
-        return [request.call_id for request in self._requests.open if not request.is_question]
+        return [card.call_id for card in self._cards.open if not card.is_question]
 
-    def _reply(self, held: Request, text: str) -> None:
-        if held not in self._requests.open:
-            raise UsageError(f"{self._requests.why_closed(held.call_id)}\nNot sent: {text}")
+    def _reply(self, held: Card, text: str) -> None:
+        if held not in self._cards.open:
+            raise UsageError(f"{self._cards.why_closed(held.call_id)}\nNot sent: {text}")
         self._control(held.decision(text))
-        self._requests.answered.add(held)
+        self._cards.answered.add(held)
 
     def _decide(self, words: list[str], *, approve: bool) -> None:
-        addressee, held = self._screen.addressee, self._held()
-        if words and (approve or re.fullmatch(r"call\d+(/.*)?|\d+(/\w+)+", words[0]) or _call_id(words[0]) in held):
+        answering, held = self._screen.answering, self._held()
+        # After /deny, the first word may be either a call or the start of the reason.
+        names_a_call = bool(words) and (approve or _CALL_PATH.fullmatch(words[0]) or _call_id(words[0]) in held)
+        if names_a_call:
             call_id = _call_id(words.pop(0))
-        elif addressee and not addressee.is_question:
-            call_id = addressee.call_id
-        elif held and approve and not addressee:
+        elif answering and not answering.is_question:
+            call_id = answering.call_id
+        elif held and approve and not answering:
             raise UsageError(f"{held[0]} came up after you began to type. Read it, and answer again")
         elif held:
             call_id = held[0]
@@ -312,12 +317,10 @@ class _Chat:
             raise UsageError("no call awaits approval")
         denial = inbox.Deny(call_id=call_id, reason=" ".join(words) or None)
         self._control(inbox.Approve(call_id=call_id) if approve else denial)
-        self._requests.answered |= {
-            one for one in self._requests.open if one.call_id == call_id and not one.is_question
-        }
+        self._cards.answered |= {one for one in self._cards.open if one.call_id == call_id and not one.is_question}
 
     def _answer(self, call_id: str, text: str) -> None:
-        asked = {one for one in self._requests.open if one.call_id == call_id and one.is_question}
+        asked = {one for one in self._cards.open if one.call_id == call_id and one.is_question}
         if not any(call.call_id == call_id for call in calls_of(self._attached.state)):
             raise UsageError(f"no call {call_id} waits for an answer\nNot sent: {text}")
         message = self._attached.control(building.checked(inbox.Complete, call_id=call_id, text=text))
@@ -326,15 +329,15 @@ class _Chat:
             try:
                 await self._send(message)
             except UsageError:
-                self._requests.answered -= asked
+                self._cards.answered -= asked
                 raise
 
-        self._requests.answered |= asked
+        self._cards.answered |= asked
         self._outbox.put_nowait(send)
 
     def _say(self, text: str) -> None:
         delivery: inbox.Delivery | None = "interrupt" if self._screen.is_urgent else None
-        message = self._attached.prompt(self._own.with_output(text), delivery)
+        message = self._attached.prompt(self._shell.with_output(text), delivery)
         self._unlogged[message.id] = text
         self._messages.typed(message.id, text)
         self._outbox.put_nowait(partial(self._send, message))
@@ -343,7 +346,7 @@ class _Chat:
         self._outbox.put_nowait(partial(self._send, self._attached.change_of_settings(patch)))
 
     def _clear(self) -> None:
-        """A fork at the very start."""
+        """Begin a new conversation, by forking at the first item."""
         if self._attached.state.seq:
             self._control(inbox.ForkAt(at=1, keep_settings=True))
 
@@ -352,15 +355,19 @@ class _Chat:
             items = await self._target.client.log(self._target.session) if self._attached.state.seq else []
             self._screen.print(*call_lines(items, call_id))
 
-        if request := next((one for one in self._requests.open if one.call_id == call_id), None):
-            self._screen.print(*request.lines)
+        if card := next((one for one in self._cards.open if one.call_id == call_id), None):
+            self._screen.print(*card.lines)
         else:
             self._outbox.put_nowait(show)
 
     def _interrupt(self) -> None:
+        """Cancel the first of these that there is: the undo's question, the user's command, the session's work."""
         if self._answer_undo(None):
             return
-        if not self._own.stop() and (not self._attached.state.idle or self._unlogged):
+        if self._shell.stop():
+            return
+        has_work = not self._attached.state.idle or self._unlogged
+        if has_work:
             self._control(inbox.Interrupt())
 
     def _control(self, control: inbox.Control) -> None:

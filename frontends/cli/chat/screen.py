@@ -1,47 +1,74 @@
-"""The terminal of `dawam chat`: lines that scroll, then what is live, then a prompt that is always usable."""
+"""The terminal of `dawam chat`: scrolling lines, a live region below them, and a prompt that always works."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from prompt_toolkit import ANSI, PromptSession
-from prompt_toolkit.completion import Completer
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter, WordCompleter
+from prompt_toolkit.document import Document
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.shortcuts import CompleteStyle
 from rich.console import Console
 
-from dawam.frontends.cli.render.display import current, drawn
-from dawam.frontends.cli.render.line import Line
-from dawam.frontends.cli.render.requests import READING_SECONDS, Request
+from dawam.frontends.cli.render.cards import READING_SECONDS, Card
+from dawam.frontends.cli.render.display import draw_live_region, renderable
+from dawam.frontends.cli.text import Line
 
 _ESCAPE_SECONDS = 0.1
 """How long Esc waits to see whether it begins another key."""
 
 
-class Screen:
-    """A line can answer only the request whose prompt was on show when the line was begun. That is its addressee.
+@dataclass
+class ChatCompleter(Completer):
+    """Tab completes a slash command, or a path after an @."""
 
-    A request gets its prompt a moment after its turn has come, so keys that are typed ahead or doubled answer nothing.
+    commands: list[str]
+    folder: Path
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
+        word = document.get_word_before_cursor(WORD=True)
+        if word.startswith("@"):
+            paths = PathCompleter(get_paths=lambda: [str(self.folder)], expanduser=True)
+            typed_name = word.rpartition("/")[2].lstrip("@")
+            for one in paths.get_completions(Document(word[1:]), complete_event):
+                is_hidden = one.display_text.startswith(".") and not typed_name
+                if one.display_text.isprintable() and not is_hidden:
+                    slash = "/" if one.display_text.endswith("/") else ""
+                    yield Completion(one.text + slash, display=one.display)
+        elif document.text.startswith("/"):
+            yield from WordCompleter(self.commands, sentence=True).get_completions(document, complete_event)
+
+
+class Screen:
+    """Draws the chat and reads the user's lines.
+
+    A card can appear while the user types, and what they typed must not approve a call that they have not read. So a
+    line answers only the card whose prompt was showing when the line was begun. A card gets its prompt READING_SECONDS
+    after it comes first in line, so that keys that are typed ahead or pressed twice answer nothing.
     """
 
     def __init__(
         self,
-        now: Callable[[], tuple[str, list[Line]]],
-        requests: Callable[[], list[Request]],
+        live_region: Callable[[], tuple[str, list[Line]]],
+        cards: Callable[[], list[Card]],
         interrupt: Callable[[], None],
         show_last: Callable[[], None],
         completer: Completer,
     ) -> None:
-        self.addressee: Request | None = None
+        self.answering: Card | None = None
+        """The card that the current line answers."""
         self.is_urgent = False
-        """Whether the last line was sent with the key that interrupts the request."""
-        self._first: Request | None = None
+        """Whether the last line was sent with Ctrl-S, which interrupts the model's request."""
+        self._first: Card | None = None
         self._first_since = 0.0
-        self._behind: list[Request] = []
-        self._now = now
-        self._requests = requests
+        self._behind: list[Card] = []
+        self._live_region = live_region
+        self._cards = cards
         self._interrupt = interrupt
         self._console = Console(force_terminal=True)
         self._stack = ExitStack()
@@ -71,7 +98,7 @@ class Screen:
     async def read(self) -> str | None:
         """The next line typed, or None to leave. Ctrl-C clears a line, and on an empty one interrupts the work."""
         # A line that was typed ahead is read before the prompt is drawn again.
-        self.addressee = self._next_to_answer()
+        self.answering = self._next_to_answer()
         self.is_urgent = False
         try:
             return (await self._prompt.prompt_async(handle_sigint=False)).strip()
@@ -86,7 +113,7 @@ class Screen:
     def print(self, *lines: Line) -> None:
         with self._console:
             for line in lines:
-                self._console.print(drawn(line))
+                self._console.print(renderable(line))
 
     def refresh(self) -> None:
         self._prompt.app.invalidate()
@@ -95,29 +122,33 @@ class Screen:
         self.is_urgent = True
         event.current_buffer.validate_and_handle()
 
-    def _next_to_answer(self) -> Request | None:
-        requests = self._requests()
-        first = next(iter(requests), None)
+    def _next_to_answer(self) -> Card | None:
+        """The first open card, once it has been first for long enough to be read."""
+        cards = self._cards()
+        first = next(iter(cards), None)
         if first != self._first:
             self._first, self._first_since = first, time.monotonic()
-            # Of several cards, the one that is asked about must be the nearest to the prompt.
-            if first and (requests[1:] or first in self._behind):
+            # Print the card again, so that the one nearest to the prompt is the one that it asks about.
+            is_among_others = len(cards) > 1 or first in self._behind
+            if first and is_among_others:
                 self.print(*first.lines)
-        self._behind = requests[1:]
+        self._behind = cards[1:]
         return first if time.monotonic() - self._first_since >= READING_SECONDS else None
 
     def _message(self) -> ANSI:
-        (streamed, lines), first = self._now(), self._next_to_answer()
+        """The live region and the prompt. prompt_toolkit calls this at each redraw."""
+        streamed, lines = self._live_region()
+        first = self._next_to_answer()
         if not self._prompt.default_buffer.text:
-            self.addressee = first
-        request = self.addressee
-        if request and request.is_question:
-            lines.append(Line(f"Answer {request.call_id}, or send a message with /say TEXT", "bold yellow"))
-        elif request:
-            lines.append(Line(f"{request.prompt}, or /say TEXT", "bold yellow"))
+            self.answering = first
+        card = self.answering
+        if card and card.is_question:
+            lines.append(Line(f"Answer {card.call_id}, or send a message with /say TEXT", "bold yellow"))
+        elif card:
+            lines.append(Line(f"{card.prompt}, or /say TEXT", "bold yellow"))
         elif first:
             lines.append(Line(f"To answer {first.call_id}, first send or clear this line", "yellow"))
         with self._console.capture() as captured:
             self._console.line()
-            self._console.print(current(self._console, streamed, lines))
-        return ANSI(captured.get() + ("answer> " if request and request.is_question else "> "))
+            self._console.print(draw_live_region(self._console, streamed, lines))
+        return ANSI(captured.get() + ("answer> " if card and card.is_question else "> "))

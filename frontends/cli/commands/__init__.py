@@ -1,4 +1,4 @@
-"""Each command's arguments and help. A command imports what does its work only when it runs, so `--help` is quick."""
+"""Each command's arguments and help. A command imports its implementation only when it runs, so `--help` is quick."""
 
 import os
 import sys
@@ -7,18 +7,20 @@ from typing import Any, NoReturn
 
 from typer import Exit
 
-from dawam.frontends.cli.text import Code
+from dawam.frontends.cli.text import ExitCode
 
 
 def finish(command: Coroutine[Any, Any, int | None]) -> NoReturn:
+    """Run a command's coroutine, and exit with the code that it returns."""
     import asyncio
 
     try:
         code = asyncio.run(command)
         sys.stdout.flush()
     except (KeyboardInterrupt, asyncio.CancelledError):
-        code = Code.INTERRUPTED
+        code = ExitCode.INTERRUPTED
     except BrokenPipeError:
+        # Python flushes stdout again at exit, which would report the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = Code.CLOSED_PIPE
+        code = ExitCode.CLOSED_PIPE
     raise Exit(code or 0)

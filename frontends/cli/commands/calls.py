@@ -10,7 +10,7 @@ from . import finish
 
 app = Typer()
 
-_By = Annotated[str | None, Option(metavar="WHO", help="Who decided. It is for the log, and is not checked.")]
+_By = Annotated[str | None, Option(metavar="WHO", help="Who decided. The name is logged, and is not checked.")]
 _InputId = Annotated[str | None, Option("--input-id", "--id", metavar="ID", help="An id that makes a retry harmless.")]
 
 
@@ -19,11 +19,12 @@ def approve(
     session: o.SessionId,
     call: o.CallId,
     arguments: Annotated[
-        str | None, Option(metavar="JSON", help="An object whose values replace the call's own of the same names.")
+        str | None,
+        Option(metavar="JSON", help="A JSON object. Its values replace the call's arguments of the same names."),
     ] = None,
     always: Annotated[bool, Option("--always", help="Also allow calls like it for the rest of the session.")] = False,
     reason: Annotated[
-        str | None, Option(metavar="TEXT", help="For the log. With --arguments, the model is told too.")
+        str | None, Option(metavar="TEXT", help="Why. It is logged, and with --arguments the model is told too.")
     ] = None,
     by: _By = None,
     input_id: _InputId = None,

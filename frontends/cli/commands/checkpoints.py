@@ -19,7 +19,7 @@ def diff(session: o.SessionId) -> None:
 
 @app.command()
 def undo(session: o.SessionId, force: o.Overwrite = False) -> None:
-    """Take the last task back, files and conversation. Repeat it to go further back."""
+    """Undo the last task, in both the files and the conversation. Repeat it to go further back."""
     from dawam.frontends.cli.sessions import checkpoints
 
     finish(checkpoints.undo(session, force=force))
@@ -27,7 +27,7 @@ def undo(session: o.SessionId, force: o.Overwrite = False) -> None:
 
 @app.command()
 def redo(session: o.SessionId, force: o.Overwrite = False) -> None:
-    """Take the last undo back. After later inputs, only its files come back."""
+    """Reverse the last undo. If there have been inputs since, only the files come back."""
     from dawam.frontends.cli.sessions import checkpoints
 
     finish(checkpoints.redo(session, force=force))

@@ -24,12 +24,13 @@ def schedule_add(
     stdin: o.Stdin = False,
     task_queue: Annotated[str | None, Option(metavar="Q", help="The queue of a new session. [default: dawam]")] = None,
 ) -> None:
-    """Give a session its schedule. The firings need a worker, and this command starts none."""
+    """Give a session its schedule. A worker must be running when it fires, and this command starts none."""
     from dawam.frontends.cli.arguments.flags import Flags
     from dawam.frontends.cli.arguments.message import message_text
     from dawam.frontends.cli.sessions.schedules import add
 
-    text, flags = message_text(prompt, stdin=stdin) or "", Flags(context.obj)
+    text = message_text(prompt, stdin=stdin) or ""
+    flags = Flags(context.obj)
     finish(add(session, text, flags, cron=cron, every=every, time_zone=time_zone, task_queue=task_queue))
 
 

@@ -43,7 +43,10 @@ def serve(
     ] = None,
     workspace: Annotated[Path | None, Option(metavar="DIR", help="Sessions work in or under this folder.")] = None,
 ) -> None:
-    """Serve the page and HTTP API, with a worker for the queue dawam. It wants DAWAM_SERVE_TOKEN, or prints a token."""
+    """Serve the page and HTTP API, with a worker for the queue dawam.
+
+    Clients need the token in DAWAM_SERVE_TOKEN. If that is not set, a new token is printed.
+    """
     from dawam.frontends.cli.arguments.flags import Flags
     from dawam.frontends.cli.service.web import serve
 
@@ -72,7 +75,7 @@ def up() -> None:
 
 @app.command()
 def down() -> None:
-    """End the embedded Temporal server. Its sessions are kept."""
+    """Stop the embedded Temporal server. Its sessions are kept."""
     from dawam import embedded
     from dawam.config import Config
 
@@ -84,7 +87,7 @@ def down() -> None:
 def doctor(
     task_queue: Annotated[str | None, Option(metavar="Q", help="Require a worker on this queue.")] = None,
 ) -> None:
-    """Check the server, worker, store, model and sandbox. It says how to mend each."""
+    """Check the server, worker, store, model and sandbox, and say how to fix any problem."""
     from dawam.frontends.cli.service.doctor import doctor
 
     finish(doctor(task_queue))

@@ -25,15 +25,15 @@ def log(
     images: Annotated[Path | None, Option(metavar="DIR", help="With --atif, write the images here.")] = None,
 ) -> None:
     """Print a session's log. Needs no worker."""
-    from dawam.frontends.cli.sessions import reading, trajectory
+    from dawam.frontends.cli.sessions import reading
     from dawam.session.errors import UsageError
 
     if atif and (json or everything or follow or timeline):
-        raise UsageError("--atif goes with none of --json, --all, --follow and --timeline")
+        raise UsageError("--atif cannot be used with --json, --all, --follow or --timeline")
     if images and not atif:
         raise UsageError("--images needs --atif")
     if atif:
-        finish(trajectory.write(session, images))
+        finish(reading.log_as_atif(session, images))
     finish(reading.log(session, json=json, everything=everything, follow=follow, timeline=timeline))
 
 
@@ -50,7 +50,7 @@ def ls(
     tree: Annotated[bool, Option("--tree", help="Show subagents and forks under their parents.")] = False,
     limit: Annotated[int, Option(metavar="N", min=1, help="Show the latest N.")] = 100,
     label: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="Show only those with this label. May be repeated.")
+        list[str] | None, Option(metavar="KEY=VALUE", help="Show only sessions with this label. May be repeated.")
     ] = None,
     json: o.Json = False,
 ) -> None:
@@ -99,10 +99,12 @@ def export(
 @app.command("import")
 def restore(
     file: Annotated[Path, Argument(metavar="FILE")],
-    new: Annotated[str | None, Option("--as", metavar="NEW", help="Give it another id.")] = None,
-    task_queue: Annotated[str | None, Option(metavar="Q", help="Its queue. [default: that of its first input]")] = None,
+    new: Annotated[str | None, Option("--as", metavar="NEW", help="Give the session another id.")] = None,
+    task_queue: Annotated[
+        str | None, Option(metavar="Q", help="The session's queue. [default: that of its first input]")
+    ] = None,
 ) -> None:
-    """Make a session of an exported file."""
+    """Create a session from an exported file."""
     from dawam.frontends.cli.sessions import control
 
     finish(control.restore(file, new, task_queue))
@@ -113,7 +115,7 @@ def rm(
     sessions: Annotated[list[str], Argument(metavar="ID...")],
     force: Annotated[bool, Option("--force", help="Stop a session that is open.")] = False,
 ) -> None:
-    """Delete sessions and their descendants. Their schedules go too, and the blobs that no other session needs."""
+    """Delete sessions, with their descendants, their schedules, and the blobs that no other session needs."""
     from dawam.frontends.cli.sessions import control
 
     finish(control.remove(sessions, force=force))

@@ -1,4 +1,4 @@
-"""The demo's scripted model, which decides from its results, and the worker that has it.
+"""The scripted model of `dawam demo`, and the worker process that runs it.
 
 python -m dawam.frontends.cli.demo.model QUEUE
 """
@@ -18,7 +18,7 @@ _TASK = "Count the words in the notes."
 
 
 def decide(request: Request) -> object:
-    """The next reply, for the session or its subagent."""
+    """The next reply of the session or its subagent. It depends on which results have come, in whatever order."""
     replies = [message for message in request.messages if isinstance(message, AssistantMessage)]
     told = "\n".join(message.text for message in request.messages if not isinstance(message, AssistantMessage))
     listed, counted = re.search(r"\S+\.md", told), re.search(r"(\d+) (?:words in )?(\S+\.md)", told)

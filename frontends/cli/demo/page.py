@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 
 from dawam.config import Config
-from dawam.frontends.cli.connecting import quieten
+from dawam.frontends.cli.quiet import silence_logs
 from dawam.frontends.cli.service.workers import until_signal
 from dawam.frontends.cli.text import out
 from dawam.frontends.web import require_extra
 from dawam.session.settings.fields import Settings
 from dawam.testing import serving
 
-from . import shop as shop
+from . import shop
 
 
 async def demo_web() -> None:
@@ -20,7 +20,7 @@ async def demo_web() -> None:
     from dawam.frontends.web.serving import Listener
 
     out("Dawam demo. The model is SCRIPTED, at made-up prices. The server, the worker and the commands are real.")
-    quieten()
+    silence_logs()
     listener, ending = Listener(Config.model_construct(), "127.0.0.1", 0), until_signal()
     with listener.socket, tempfile.TemporaryDirectory(prefix="dawam-demo-") as folder:
         for name, text in shop.FILES.items():

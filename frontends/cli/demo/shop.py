@@ -1,6 +1,6 @@
-"""What `dawam demo --web` shows: a small shop with a bug, and a scripted model that mends it.
+"""What `dawam demo --web` shows: a small shop with a bug, and a scripted model that fixes it.
 
-A script is a list of steps. Each has the tools whose calls must have ended before it, and then its reply.
+A script is a list of steps. A step is a pair: the tools whose calls must have ended, and the reply to give then.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ SESSIONS = {
     "spring-newsletter": ("marketing", "Draft a subject line for the spring newsletter."),
     SHOWN: ("support", "A customer paid shipping on a $50 order. Fix it, and make it right."),
 }
-"""The team and the first message of each."""
+"""The team and the first message of each session."""
 
 Results = dict[str, str]
 """The result of each call that has ended, by its tool."""
@@ -126,7 +126,7 @@ def decide(request: Request) -> list[object]:
 
 
 class Model(ScriptedModel):
-    """Takes its time over each word, as a real one does."""
+    """Streams its reply slowly, word by word, as a real model does."""
 
     def __init__(self) -> None:
         super().__init__(otherwise=decide)

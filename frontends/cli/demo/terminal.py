@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from dawam.client.client import Client
-from dawam.frontends.cli.connecting import connected
-from dawam.frontends.cli.render.narration import Narrator
+from dawam.frontends.cli.quiet import connect_quietly
+from dawam.frontends.cli.render.feed import Feed
 from dawam.frontends.cli.render.timeline import chart
 from dawam.frontends.cli.text import command, out
 from dawam.session.errors import DawamError
@@ -26,15 +26,21 @@ from dawam.store.live import Live
 
 _PROMPT = "Run the build, and tell me how long the notes are."
 _SECONDS = 60
-# A comma is an empty list. These outrank whatever the user's own settings say.
-_PLAIN = {"DAWAM_TOOLS": ",", "DAWAM_ASK": ",", "DAWAM_DENY": ",", "DAWAM_EXPOSE": "Bash,Agent", "DAWAM_SANDBOX": "0"}
+# These variables override the user's own settings. A lone comma is an empty list.
+_DEMO_VARIABLES = {
+    "DAWAM_TOOLS": ",",
+    "DAWAM_ASK": ",",
+    "DAWAM_DENY": ",",
+    "DAWAM_EXPOSE": "Bash,Agent",
+    "DAWAM_SANDBOX": "0",
+}
 
 
 class _Worker:
     def __init__(self, queue: str, workspace: Path) -> None:
         self._command = [sys.executable, "-P", "-m", "dawam.frontends.cli.demo.model", queue]
         self._workspace = workspace
-        self._environment = os.environ | _PLAIN
+        self._environment = os.environ | _DEMO_VARIABLES
         self._environment.pop("DAWAM_MCP_CONFIG", None)
         self.log = workspace / "worker.log"
         self.start()
@@ -60,7 +66,7 @@ class _Worker:
 async def demo() -> None:
     out("Dawam demo. The model is SCRIPTED. The Temporal server, the workers and the commands are real.")
     out("Its three commands are fixed, so it does without the sandbox that a real model gets.\n")
-    connection, session = await connected(), f"demo-{secrets.token_hex(3)}"
+    connection, session = await connect_quietly(), f"demo-{secrets.token_hex(3)}"
     client = Client(connection, task_queue=session)
     with tempfile.TemporaryDirectory(prefix="dawam-demo-") as folder:
         workspace = Path(folder)
@@ -88,7 +94,7 @@ async def demo() -> None:
 
 
 async def _play(client: Client, session: str, worker: _Worker) -> None:
-    started, narrator = time.monotonic(), Narrator(State())
+    started, feed = time.monotonic(), Feed(State())
     has_delegated = killed = False
 
     def say(text: str) -> None:
@@ -99,7 +105,7 @@ async def _play(client: Client, session: str, worker: _Worker) -> None:
     say("** The input evt-1 was delivered twice.")
     async for item in client.follow(session):
         assert not isinstance(item, Live)
-        for line in narrator.tell(item):
+        for line in feed.lines_for(item):
             say(f"scripted model: {line.text}" if isinstance(item, log.Responded) else line.text)
         has_delegated = has_delegated or (isinstance(item, log.Resulted) and item.tool == AGENT_TOOL)
         if isinstance(item, log.Responded) and has_delegated and not killed:

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from dawam.frontends.cli.text import safe
+from dawam.frontends.cli.text import Line, safe
 from dawam.local.checkpoints.undo import Question, Restored
 from dawam.session.text import one_line
-
-from .line import Line
 
 ANSWERS = "Type y for all, n for none, the numbers of those to keep, or c to cancel."
 _NAMED = 20
@@ -34,10 +32,15 @@ def question_lines(question: Question) -> list[Line]:
     return [heading, *rows, Line(f"Take them back too? {ANSWERS}", "bold yellow")]
 
 
-def restored_lines(restored: Restored, did: str) -> list[Line]:
-    lines = [Line(f"{did}: {one_line(restored.prompt, 60)}" if restored.prompt else f"{did}.")]
+def restored_lines(restored: Restored, verb: str) -> list[Line]:
+    """The report of an undo or redo. It opens with `verb`, such as "Took back"."""
     if restored.files_only:
-        lines = [Line(f"{did} only the files of the last undo, since the conversation has gone on.")]
+        heading = f"{verb} only the files of the last undo, since the conversation has gone on."
+    elif restored.prompt:
+        heading = f"{verb}: {one_line(restored.prompt, 60)}"
+    else:
+        heading = f"{verb}."
+    lines = [Line(heading)]
     copies = [f"{path} (as {copy.rpartition('/')[2]})" for path, copy in restored.copies.items()]
     for label, paths, style in (
         ("Restored", restored.written, "dim"),

@@ -9,9 +9,7 @@ from rich.markdown import Heading, Markdown
 from rich.segment import SegmentLines
 from rich.text import Text
 
-from dawam.frontends.cli.text import safe
-
-from .line import Line
+from dawam.frontends.cli.text import Line, safe
 
 _STREAMED_CHARACTERS = 4000
 _STREAMED_LINES = 12
@@ -28,18 +26,18 @@ class _Markdown(Markdown):
 
 
 def markdown(text: str) -> Markdown:
-    """HTML stays text, a link shows where it leads, and lines stay lines."""
+    """Render Markdown, but keep line breaks, show HTML as text, and show each link's address."""
     rendered = _Markdown("", hyperlinks=False, justify="default", code_theme="ansi_dark")
     rendered.parsed = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"]).parse(safe(text))
     for token in (child for block in rendered.parsed for child in block.children or ()):
-        # Parsing decodes entities and the %1b of a link, which can make control characters anew.
+        # Parsing decodes entities and the %1b of a link, which can produce new control characters.
         token.content = safe(token.content)
         if token.type == "softbreak":
             token.type = "hardbreak"
     return rendered
 
 
-def drawn(line: Line) -> RenderableType:
+def renderable(line: Line) -> RenderableType:
     if line.style == "markdown":
         return markdown(line.text)
     return Group(_row(line)) if line.clipped else Text(safe(line.text), line.style)
@@ -53,7 +51,7 @@ def print_markdown(text: str) -> None:
     Console().print(markdown(text))
 
 
-def current(console: Console, streamed: str, lines: list[Line]) -> RenderableType:
+def draw_live_region(console: Console, streamed: str, lines: list[Line]) -> RenderableType:
     """The end of the text being streamed, above one row for each line."""
     parts: list[RenderableType] = []
     if streamed.strip():
@@ -63,18 +61,18 @@ def current(console: Console, streamed: str, lines: list[Line]) -> RenderableTyp
 
 
 class Display:
-    """Lines that scroll, above a region that is redrawn."""
+    """Scrolling lines, above a live region that is redrawn."""
 
-    def __init__(self, now: Callable[[], tuple[str, list[Line]]]) -> None:
+    def __init__(self, live_region: Callable[[], tuple[str, list[Line]]]) -> None:
         self._console = Console(stderr=True)
-        self._now = now
+        self._live_region = live_region
         self._live: Live | None = None
 
     def start(self) -> None:
-        # A `Live` that is started again erases as many rows as it last drew, whatever was printed there meanwhile.
+        # Use a new `Live`. A restarted one erases as many rows as it last drew, whatever has been printed since.
         self._live = Live(
             console=self._console,
-            get_renderable=lambda: current(self._console, *self._now()),
+            get_renderable=lambda: draw_live_region(self._console, *self._live_region()),
             transient=True,
             refresh_per_second=8,
             redirect_stdout=False,
@@ -86,4 +84,4 @@ class Display:
             self._live.stop()
 
     def print(self, line: Line) -> None:
-        self._console.print(drawn(line))
+        self._console.print(renderable(line))

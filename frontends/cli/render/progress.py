@@ -7,7 +7,7 @@ import termios
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from dawam.frontends.cli.text import command, note, out
+from dawam.frontends.cli.text import Line, command, note, out
 from dawam.local.actions.calls import is_run_by_a_person
 from dawam.local.attached import AttachedSession
 from dawam.session.errors import DawamError, UsageError
@@ -15,9 +15,9 @@ from dawam.session.inputs import inbox
 from dawam.session.log.items import Answered, Heard, Item, Responded
 from dawam.store.live import Live
 
-from .line import Line
-from .narration import Narrator, activity, live_notice, usage_line
-from .requests import READING_SECONDS, Request, Requests
+from .cards import READING_SECONDS, Card, Cards
+from .feed import Feed, in_progress_lines, live_notice, streamed_text
+from .formatting import usage_line
 
 if TYPE_CHECKING:
     from .display import Display
@@ -29,25 +29,33 @@ _HOW_TO_ALLOW = (
 
 
 class Progress:
+    """Prints what the session does, and handles its cards.
+
+    With a user at a terminal, it asks about one card at a time and reads the reply from stdin. Otherwise it prints each
+    card with the commands that answer it, except that it denies a call that asks to leave the sandbox.
+    """
+
     def __init__(self, attached: AttachedSession, *, json: bool) -> None:
         self._attached = attached
         self._json = json
-        self._narrator = Narrator(attached.state, lambda _: command("log", attached.session))
-        self._requests = Requests(attached, self._put_requests)
+        self._feed = Feed(attached.state, lambda _: command("log", attached.session))
+        self._cards = Cards(attached, self._present_cards)
         self._live = Live()
         self._display: Display | None = None
         self.can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and is_run_by_a_person()
-        self._refuses_to_leave = not self.can_ask
-        self._asking: Request | None = None
-        self._reading: asyncio.TimerHandle | None = None
-        self._told: set[Request] = set()
+        self._denies_unsandboxed = not self.can_ask
+        self._asking: Card | None = None
+        self._reading_timer: asyncio.TimerHandle | None = None
+        """Runs while the user reads a new card. No reply is taken until it fires."""
+        self._announced: set[Card] = set()
         self._sending: set[asyncio.Task[None]] = set()
 
     def __enter__(self) -> Self:
-        if sys.stderr.isatty() and not (self._json and sys.stdout.isatty()):
+        prints_json_to_terminal = self._json and sys.stdout.isatty()
+        if sys.stderr.isatty() and not prints_json_to_terminal:
             from .display import Display
 
-            self._display = Display(self._now)
+            self._display = Display(self._live_region)
             self._display.start()
         return self
 
@@ -55,12 +63,12 @@ class Progress:
         self.close()
 
     def close(self) -> None:
-        self._requests.diff_wait.close()
+        self._cards.diff_wait.close()
         self._end_question()
         if self._display:
             self._display.stop()
 
-    def introduce(self) -> None:
+    def print_heading(self) -> None:
         session, link = self._attached.session, self._attached.link
         note(f"Session {session}" + (f" · Temporal UI: {link}" if link else ""))
 
@@ -68,38 +76,39 @@ class Progress:
         self._print(Line(text, style))
 
     def show(self, items: Sequence[Item], own_input: str | None = None) -> None:
-        # The answer is printed once, on stdout.
-        final = any(
+        has_answer = any(
             isinstance(item, Answered) and item.state == "answered" and own_input in item.inputs for item in items
         )
-        self._requests.reopen(items)
+        self._cards.reopen(items)
         for item in items:
             if self._json:
                 out(item.to_json().decode())
-            lines = self._narrator.tell(item, own_input)
-            # Busy agents would push a question off the screen, and break up the answer as it is typed.
-            if not (final and isinstance(item, Responded)) and not (self._asking and isinstance(item, Heard)):
+            lines = self._feed.lines_for(item, own_input)
+            # The answer is printed only once, on stdout.
+            is_answer = has_answer and isinstance(item, Responded)
+            # Subagents' bulletins would push a card off the screen, and break up the reply as it is typed.
+            would_disturb = self._asking and isinstance(item, Heard)
+            if not (is_answer or would_disturb):
                 for line in lines:
                     self._print(line)
-        request = self._asking if self._asking in self._requests.open else None
-        if request and any(isinstance(item, Responded) and item.text for item in items):
+        card = self._asking if self._asking in self._cards.open else None
+        if card and any(isinstance(item, Responded) and item.text for item in items):
             # The model's text may have pushed the card away, or may look like a card.
-            self._show_card(request)
+            self._show_card(card)
 
-    async def attend(self) -> None:
-        """Put the held calls and the questions to the person, or else say how to answer them."""
-        await self._requests.refresh()
-        self._put_requests()
+    async def refresh_cards(self) -> None:
+        """Ask the user about held calls and questions, or else print how to answer them."""
+        await self._cards.refresh()
+        self._present_cards()
 
     def stop_asking(self) -> None:
         self.can_ask = False
         self._end_question()
 
     def update(self, live: Live) -> None:
-        if (notice := live_notice(live)) and (live.waiting_for, live.retry_at) != (
-            self._live.waiting_for,
-            self._live.retry_at,
-        ):
+        notice = live_notice(live)
+        is_new = (live.waiting_for, live.retry_at) != (self._live.waiting_for, self._live.retry_at)
+        if notice and is_new:
             self._print(notice)
         self._live = live
 
@@ -109,18 +118,17 @@ class Progress:
         if self._json:
             return
         configuration = self._attached.state.configuration
-        if sys.stdout.isatty() and not (configuration and configuration.settings.output_schema):
+        is_structured = configuration and configuration.settings.output_schema
+        if sys.stdout.isatty() and not is_structured:
             from .display import print_markdown
 
             print_markdown(text)
         else:
             out(text)
 
-    def _now(self) -> tuple[str, list[Line]]:
+    def _live_region(self) -> tuple[str, list[Line]]:
         state, live = self._attached.state.draft(), self._live
-        return live.text if state.turns.current and state.turns.current.number == live.turn else "", activity(
-            state, live.output
-        )
+        return streamed_text(state, live), in_progress_lines(state, live.output)
 
     def _print(self, line: Line) -> None:
         if self._display:
@@ -128,93 +136,92 @@ class Progress:
         else:
             note(line.text)
 
-    def _put_requests(self) -> None:
-        requests = self._requests.open
-        self._told &= set(requests)
-        if self._asking and self._asking not in requests:
+    def _present_cards(self) -> None:
+        cards = self._cards.open
+        self._announced &= set(cards)
+        if self._asking and self._asking not in cards:
             self._end_question()
         if self._asking:
             return
-        if self.can_ask and requests:
-            self._ask(requests[0])
+        if self.can_ask and cards:
+            self._ask(cards[0])
             return
-        new = [request for request in requests if request not in self._told]
-        self._told.update(new)
-        for request in new:
-            for line in request.lines:
+        new = [card for card in cards if card not in self._announced]
+        self._announced.update(new)
+        for card in new:
+            for line in card.lines:
                 self._print(line)
-            if self._refuses_to_leave and self._asks_to_leave(request):
-                self._refuse(request)
+            if self._denies_unsandboxed and self._asks_to_leave_sandbox(card):
+                self._refuse(card)
             else:
-                self.say(_how_to_answer(self._attached.session, request))
+                self.say(_how_to_answer(self._attached.session, card))
 
-    def _asks_to_leave(self, request: Request) -> bool:
-        """Where there is no sandbox at all, this command runs only because its rules ask for approvals."""
+    def _asks_to_leave_sandbox(self, card: Card) -> bool:
+        """With no sandbox at all, `run` starts only if its rules ask for approvals. Such calls stay held."""
         configuration = self._attached.state.configuration
-        return request.unsandboxed and not (configuration and configuration.no_sandbox)
+        return card.unsandboxed and not (configuration and configuration.no_sandbox)
 
-    def _refuse(self, request: Request) -> None:
-        """A script must not hang on a question that it has not asked for."""
+    def _refuse(self, card: Card) -> None:
+        """Deny the call, since a script must not hang on an approval that its own rules did not ask for."""
         self.say(f"  Refused: {_NOBODY_TO_ASK} {_HOW_TO_ALLOW}", "yellow")
-        self._requests.answered.add(request)
-        denial = inbox.Deny(call_id=request.call_id, reason=f"{_NOBODY_TO_ASK} Do without, or say what you need.")
-        self._sending.add(asyncio.create_task(self._send(request, denial, "the refusal")))
+        self._cards.answered.add(card)
+        denial = inbox.Deny(call_id=card.call_id, reason=f"{_NOBODY_TO_ASK} Do without, or say what you need.")
+        self._sending.add(asyncio.create_task(self._send(card, denial, "the refusal")))
 
-    def _ask(self, request: Request) -> None:
-        """One at a time, so that the card above the prompt is the one that it asks about."""
-        self._asking = request
+    def _ask(self, card: Card) -> None:
+        """Only one card is asked about at a time, so the prompt always refers to the card just above it."""
+        self._asking = card
         if self._display:
             self._display.stop()
-        self._reading = asyncio.get_running_loop().call_later(READING_SECONDS, self._listen, request)
-        self._show_card(request)
+        self._reading_timer = asyncio.get_running_loop().call_later(READING_SECONDS, self._listen, card)
+        self._show_card(card)
 
-    def _show_card(self, request: Request) -> None:
-        for line in request.lines:
+    def _show_card(self, card: Card) -> None:
+        for line in card.lines:
             self._print(line)
-        if not self._reading:
-            self._prompt(request)
+        if not self._reading_timer:
+            self._prompt(card)
 
-    def _listen(self, request: Request) -> None:
-        self._reading = None
-        # What was typed before the request could be read is no answer to it.
+    def _listen(self, card: Card) -> None:
+        self._reading_timer = None
+        # Discard what was typed before the user could have read the card.
         termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        self._prompt(request)
-        asyncio.get_running_loop().add_reader(sys.stdin, self._read_reply, request)
+        self._prompt(card)
+        asyncio.get_running_loop().add_reader(sys.stdin, self._read_reply, card)
 
-    def _prompt(self, request: Request) -> None:
-        how = f"Type your answer to {request.call_id}" if request.is_question else request.prompt
+    def _prompt(self, card: Card) -> None:
+        how = f"Type your answer to {card.call_id}" if card.is_question else card.prompt
         self.say(f"{how}, then Enter.", "bold yellow")
 
-    def _read_reply(self, request: Request) -> None:
+    def _read_reply(self, card: Card) -> None:
         typed = os.read(sys.stdin.fileno(), 65536)
         reply = typed.decode(errors="replace").strip()
-        if not typed:
+        if not typed:  # Stdin has closed.
             self.can_ask = False
         elif not reply:
             return
         else:
             try:
-                is_answer = request.is_question
-                control = inbox.Complete(call_id=request.call_id, text=reply) if is_answer else request.decision(reply)
+                control = inbox.Complete(call_id=card.call_id, text=reply) if card.is_question else card.decision(reply)
             except UsageError as error:
                 self.say(f"! {error}", "red")
                 return
-            self._requests.answered.add(request)
-            self._sending.add(asyncio.create_task(self._send(request, control, reply)))
+            self._cards.answered.add(card)
+            self._sending.add(asyncio.create_task(self._send(card, control, reply)))
         self._end_question()
-        self._put_requests()
+        self._present_cards()
 
-    async def _send(self, request: Request, control: inbox.Control, reply: str) -> None:
+    async def _send(self, card: Card, control: inbox.Control, reply: str) -> None:
         try:
             await self._attached.send(self._attached.control(control))
         except DawamError as error:
             self.say(f"! {error}\nNot sent: {reply}", "red")
-            self._requests.answered.discard(request)
-            self._put_requests()
+            self._cards.answered.discard(card)
+            self._present_cards()
 
     def _end_question(self) -> None:
-        if self._reading:
-            self._reading.cancel()
+        if self._reading_timer:
+            self._reading_timer.cancel()
         if self._asking:
             self._asking = None
             asyncio.get_running_loop().remove_reader(sys.stdin)
@@ -222,8 +229,8 @@ class Progress:
                 self._display.start()
 
 
-def _how_to_answer(session: str, request: Request) -> str:
-    if request.is_question:
-        return f"  Answer with: {command('complete', session, request.call_id)} TEXT"
-    approve, deny = command("approve", session, request.call_id), command("deny", session, request.call_id)
+def _how_to_answer(session: str, card: Card) -> str:
+    if card.is_question:
+        return f"  Answer with: {command('complete', session, card.call_id)} TEXT"
+    approve, deny = command("approve", session, card.call_id), command("deny", session, card.call_id)
     return f"  Answer with: {approve}\n           or: {deny} --reason TEXT"

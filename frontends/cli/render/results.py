@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
+from dawam.frontends.cli.text import Line
 from dawam.session.text import one_line
-
-from .line import Line
 
 _LAST_LINES = 6
 _DIFF_LINES = 40

@@ -14,7 +14,7 @@ from dawam.session.log import items as log
 from dawam.session.log.calls import ActiveStatus, LoggedCall, LoggedCalls
 from dawam.session.log.items import Item
 
-from .narration import decision, duration, gist
+from .formatting import decision, duration, short_arguments
 
 _LONGEST_PAUSE = 1.0
 """Time in which nothing runs is drawn as no more than this many seconds."""
@@ -48,7 +48,7 @@ class _Span:
 @dataclass
 class _Row:
     seq: int
-    """The item that began it."""
+    """The seq of the item that began the row."""
     label: str
     spans: list[_Span] = field(default_factory=list)
     decisions: list[str] = field(default_factory=list)
@@ -112,7 +112,9 @@ def _rows_of(call: LoggedCall) -> list[_Row]:
         is_held = period.status == "held"
         if not rows or is_held or was_held:
             arguments = call.arguments if was_held else call.model_arguments
-            rows.append(_Row(period.seq, f"  {call.tool}: {gist(ToolCall(name=call.tool, arguments=arguments))}"))
+            rows.append(
+                _Row(period.seq, f"  {call.tool}: {short_arguments(ToolCall(name=call.tool, arguments=arguments))}")
+            )
         rows[-1].spans.append(_Span(period.status, period.start, period.end))
         was_held = is_held
     return rows

@@ -10,10 +10,10 @@ from dawam.session.log import items as log
 from dawam.session.log.items import Item
 from dawam.session.settings.configuration import Configuration
 
-from .narration import cost
+from .formatting import cost
 
 _INDENT = " " * 27
-"""Further lines of an item begin under its body."""
+"""An item's further lines are indented to line up with its first line's text."""
 
 
 def entry(item: Item, *, abandoned: bool = False) -> str:

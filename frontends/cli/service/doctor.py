@@ -1,4 +1,4 @@
-"""`dawam doctor`: each part that a session needs, checked, with the way to mend it."""
+"""`dawam doctor`: check each part that a session needs, and say how to fix any that fails."""
 
 import secrets
 from collections.abc import Awaitable, Callable
@@ -15,8 +15,8 @@ from dawam.client.connection import home_of, open_store
 from dawam.client.presence import is_polled
 from dawam.config import Config, config_file
 from dawam.embedded import server
-from dawam.frontends.cli.connecting import connected
-from dawam.frontends.cli.text import Code, command, out
+from dawam.frontends.cli.quiet import connect_quietly
+from dawam.frontends.cli.text import ExitCode, command, out
 from dawam.session.context.sizes import DEFAULT_CONTEXT_WINDOW
 from dawam.session.errors import DawamError
 from dawam.store.blobs.room import has_room
@@ -29,11 +29,12 @@ async def doctor(task_queue: str | None) -> int:
     async def settings() -> str:
         config = Config.load()
         _require_room(home_of(config))
-        return f"state in {config.folder()}; {config_file()}{'' if config_file().is_file() else ' (absent)'}"
+        absent = "" if config_file().is_file() else " (absent)"
+        return f"state in {config.folder()}; {config_file()}{absent}"
 
     async def worker() -> str:
         queue = task_queue or DEFAULT_TASK_QUEUE
-        if await is_polled(await connected(), queue):
+        if await is_polled(await connect_quietly(), queue):
             return f"one serves the queue {queue}"
         advice = f"none serves the queue {queue}. Start one with: {command('worker', '--task-queue', queue)}"
         if task_queue:
@@ -41,11 +42,15 @@ async def doctor(task_queue: str | None) -> int:
         return f"`run` and `chat` bring their own\nFor other clients, {advice}"
 
     if not await _check("settings", settings):
-        return Code.FAILED
-    results = [await _check("server", _server) and await _check("worker", worker)]
-    results += [await _check("store", _store), await _check("model", _model), await _check("sandbox", _sandbox)]
-    results.append(await _check("variables", _variables))
-    return Code.ANSWERED if all(results) else Code.FAILED
+        return ExitCode.FAILED
+    results = [
+        await _check("server", _server) and await _check("worker", worker),  # Only the server knows of workers.
+        await _check("store", _store),
+        await _check("model", _model),
+        await _check("sandbox", _sandbox),
+        await _check("variables", _variables),
+    ]
+    return ExitCode.OK if all(results) else ExitCode.FAILED
 
 
 async def _check(part: str, check: Callable[[], Awaitable[str]]) -> bool:
@@ -58,13 +63,13 @@ async def _check(part: str, check: Callable[[], Awaitable[str]]) -> bool:
 
 
 def _require_room(path: Path) -> None:
-    """Other commands wait for room. This one is to report."""
+    """Other commands wait until a full disk has room. `doctor` reports it instead."""
     if not has_room(path.expanduser().absolute()):
         raise DawamError(f"the disk that holds {path} is full. Make room on it")
 
 
 async def _server() -> str:
-    connection = await connected()
+    connection = await connect_quietly()
     namespace = connection.temporal.namespace
     with connection.explaining():
         found = await connection.temporal.workflow_service.describe_namespace(
@@ -82,8 +87,11 @@ async def _server() -> str:
 async def _store() -> str:
     config = Config.load()
     store, keyring = open_store(config)
-    where, key, data = config.store or config.folder("store"), f"doctor/{secrets.token_hex(8)}", secrets.token_bytes(16)
-    if "://" not in (path := str(where).removeprefix("file://")):
+    where = config.store or config.folder("store")
+    key, data = f"doctor/{secrets.token_hex(8)}", secrets.token_bytes(16)
+    path = str(where).removeprefix("file://")
+    is_on_disk = "://" not in path
+    if is_on_disk:
         _require_room(Path(path))
     try:
         await store.put(key, data)
@@ -121,13 +129,10 @@ async def _sandbox() -> str:
         return "off by your settings, so commands run with your rights"
     if problem := sandboxes.problem(sandboxes.paths.root):
         if config.sandbox:
-            raise DawamError(f"it cannot be had here: {problem}")
-        return (
-            f"none can be had here, so `chat` asks before each command, and an unattended `run` stops\nCause: {problem}"
-        )
-    text = "on, and it works. " + (
-        "No command may leave it" if config.sandbox else "A command leaves it only if you agree"
-    )
+            raise DawamError(f"unavailable here: {problem}")
+        return f"unavailable here, so `chat` asks before each command, and an unattended `run` stops\nCause: {problem}"
+    way_out = "No command may leave it" if config.sandbox else "A command leaves it only if you agree"
+    text = f"on, and it works. {way_out}"
     if not sandboxes.support.shares_loopback:
         text += "\nOnly bubblewrap may make namespaces here, so one command cannot reach another's server"
     return text

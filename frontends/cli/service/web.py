@@ -25,6 +25,8 @@ logger = structlog.get_logger("dawam")
 
 
 class _Worker(Worker):
+    """Where no sandbox is available, it asks about each command, since a user is at the page to answer."""
+
     _kind = WorkerKind(without_sandbox="ask")
 
 
@@ -37,8 +39,12 @@ async def serve(
 
     if task_queue == "":
         raise UsageError("--task-queue is empty")
-    if task_queue and (idle := [*flags.given, *(["workspace"] if workspace else [])]):
-        raise UsageError(f"with --task-queue no worker runs here, so give {flag(idle[0])} to that queue's workers")
+    worker_flags = list(flags.given)
+    if workspace:
+        worker_flags.append("workspace")
+    if task_queue and worker_flags:
+        name = flag(worker_flags[0])
+        raise UsageError(f"with --task-queue no worker runs here, so give {name} to that queue's workers")
     config, defaults = flags.config(), flags.worker_defaults()
     await wait_for_room_in_home(config)
     listener = Listener(config, host, port, names)
@@ -54,6 +60,6 @@ async def serve(
             if not task_queue:
                 await stack.enter_async_context(_Worker(client, workspace=workspace or ".", defaults=defaults))
             if not listener.is_loopback:
-                logger.warning("other machines can connect, and the token crosses in the clear. Put TLS in front")
+                logger.warning("other machines can connect, and the token is sent unencrypted. Put TLS in front")
             out(listener.link)
             await listener.serve(client, ending)

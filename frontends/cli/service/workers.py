@@ -26,7 +26,8 @@ async def serve_queue(task_queue: str | None, workspace: Path, role: Role, flags
     if flags.rules():
         require_a_person("replace the rules of a queue's sessions")
     config, defaults = flags.config(), flags.worker_defaults()
-    queue = task_queue or (f"{DEFAULT_TASK_QUEUE}-operations" if role == "operations" else DEFAULT_TASK_QUEUE)
+    default_queue = f"{DEFAULT_TASK_QUEUE}-operations" if role == "operations" else DEFAULT_TASK_QUEUE
+    queue = task_queue or default_queue
     with telemetry(config, metrics=True) as interceptors:
         await wait_for_room_in_home(config)
         connection = await connect(config, interceptors=interceptors)
@@ -53,7 +54,7 @@ async def serve_session(session: str, queue: str) -> None:
 
 
 def until_signal() -> asyncio.Event:
-    """Set by the first SIGTERM or Ctrl-C. The second ends the process at once."""
+    """An event that the first SIGTERM or Ctrl-C sets. A second signal ends the process at once."""
     ending, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def end() -> None:

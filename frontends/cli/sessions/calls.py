@@ -4,8 +4,8 @@ from typing import Any
 
 from dawam.client import building
 from dawam.frontends.cli.arguments.message import message_text
-from dawam.frontends.cli.connecting import connected
-from dawam.frontends.cli.starting import say_it_waits
+from dawam.frontends.cli.quiet import connect_quietly
+from dawam.frontends.cli.starting import note_no_worker
 from dawam.frontends.cli.text import note
 from dawam.local.actions.calls import CallAnswer, answer_call, require_a_person
 from dawam.session.errors import UsageError
@@ -59,7 +59,7 @@ async def _answer(session: str, control: CallAnswer, input_id: str | None, succe
         raise UsageError("--input-id is empty")
     if not isinstance(control, inbox.Complete):
         require_a_person("approve or deny a call")
-    if queue := await answer_call(await connected(), session, control, input_id, note):
-        say_it_waits(session, queue)
+    if queue := await answer_call(await connect_quietly(), session, control, input_id, note):
+        note_no_worker(session, queue)
     else:
         note(success)

@@ -10,10 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from dawam.frontends.cli.arguments.flags import Flags
-from dawam.frontends.cli.connecting import connected
+from dawam.frontends.cli.quiet import connect_quietly
 from dawam.frontends.cli.render.changes import ANSWERS, diff_lines, names, question_lines, restored_lines
-from dawam.frontends.cli.render.line import Line
-from dawam.frontends.cli.text import command, note, safe
+from dawam.frontends.cli.text import Line, command, note, safe
 from dawam.local.checkpoints import undo as local
 from dawam.session.errors import UsageError
 
@@ -22,11 +21,11 @@ UNCHANGED = "The last task changed no file's content."
 Show = Callable[..., None]
 """Prints lines."""
 Read = Callable[[], Awaitable[str | None]]
-"""Gives the next line that the person types, or None if they cancel."""
+"""Returns the next line that the user types, or None if they cancel."""
 
 
 async def diff(session: str) -> None:
-    if not (patch := await local.diff(await connected(), session)):
+    if not (patch := await local.diff(await connect_quietly(), session)):
         note(UNCHANGED)
     elif sys.stdout.isatty():
         Console().print(Text("\n").join(Text(safe(one.text), one.style) for one in diff_lines(patch)), soft_wrap=True)
@@ -37,25 +36,30 @@ async def diff(session: str) -> None:
 
 
 async def undo(session: str, *, force: bool) -> None:
-    undoing = partial(local.undo, await connected(), session, force=force, choose=_at_terminal())
-    await _tell(undoing, "Took back", command("redo", session))
+    undoing = partial(local.undo, await connect_quietly(), session, force=force, choose=_at_terminal())
+    await _print_report(undoing, "Took back", command("redo", session))
 
 
 async def redo(session: str, *, force: bool) -> None:
-    await _tell(partial(local.redo, await connected(), session, force=force), "Brought back")
+    await _print_report(partial(local.redo, await connect_quietly(), session, force=force), "Brought back")
 
 
 async def fork(session: str, at: int, new: str | None, flags: Flags, *, force: bool) -> None:
     if new is not None or flags.workspace:
         raise UsageError("--files rewinds the session's own workspace, so it cannot go with --as or --workspace")
     choices = {"settings": flags.settings(), "worker_settings": flags.worker_settings()}
-    forking = partial(local.undo, await connected(), session, at=at, force=force, choose=_at_terminal(), **choices)
-    await _tell(forking, "Took back", command("redo", session))
+    forking = partial(
+        local.undo, await connect_quietly(), session, at=at, force=force, choose=_at_terminal(), **choices
+    )
+    await _print_report(forking, "Took back", command("redo", session))
 
 
-async def reported(restore: Callable[[], Awaitable[local.Restored]], did: str, way_back: str = "") -> list[Line]:
+async def restore_and_report(
+    restore: Callable[[], Awaitable[local.Restored]], verb: str, way_back: str = ""
+) -> list[Line]:
+    """Run an undo or redo, and return its report. `way_back` is the command that reverses it."""
     try:
-        lines = restored_lines(await restore(), did)
+        lines = restored_lines(await restore(), verb)
     except local.ConflictError as error:
         raise UsageError(
             f"no file was touched, since later changes would be overwritten in: {names(error.paths)}. To do that "
@@ -67,7 +71,7 @@ async def reported(restore: Callable[[], Awaitable[local.Restored]], did: str, w
 
 
 async def choose(show: Show, read: Read, question: local.Question) -> Collection[str]:
-    """Ask which of the files that changed during a command are to stay."""
+    """Ask which of the files that changed while a command ran are to be kept, and return their paths."""
     paths = question.paths
     show(*question_lines(question))
     while (answer := await read()) is not None and answer.lower() not in ("c", "cancel"):
@@ -78,11 +82,13 @@ async def choose(show: Show, read: Read, question: local.Question) -> Collection
             return paths
         if numbers and all(one.isdecimal() and 0 < int(one) <= len(paths) for one in numbers):
             return [paths[int(one) - 1] for one in numbers]
-        show(Line(f"That is no answer. {ANSWERS}", "yellow"))
+        show(Line(f"That is not one of the choices. {ANSWERS}", "yellow"))
     raise UsageError("the undo was cancelled, and no file was touched")
 
 
 def _at_terminal() -> local.Choose | None:
+    """`choose` on this terminal, or None if there is no terminal to ask at."""
+
     async def read() -> str | None:
         prompt: PromptSession[str] = PromptSession(output=create_output(sys.stderr))
         try:
@@ -97,5 +103,5 @@ def _note(*lines: Line) -> None:
     note("\n".join(line.text for line in lines))
 
 
-async def _tell(restore: Callable[[], Awaitable[local.Restored]], did: str, way_back: str = "") -> None:
-    _note(*await reported(restore, did, way_back))
+async def _print_report(restore: Callable[[], Awaitable[local.Restored]], verb: str, way_back: str = "") -> None:
+    _note(*await restore_and_report(restore, verb, way_back))

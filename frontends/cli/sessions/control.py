@@ -8,9 +8,9 @@ from dawam.activities.workspace.path_names import check_name
 from dawam.client import building
 from dawam.client.client import Client
 from dawam.frontends.cli.arguments.flags import Flags
-from dawam.frontends.cli.connecting import connected
-from dawam.frontends.cli.starting import say_it_waits
-from dawam.frontends.cli.text import command, note, out, resuming
+from dawam.frontends.cli.quiet import connect_quietly
+from dawam.frontends.cli.starting import note_no_worker
+from dawam.frontends.cli.text import command, note, out, resume_command
 from dawam.local.actions import control as local
 from dawam.local.actions.calls import require_a_person
 from dawam.local.actions.scheduling import has_schedule
@@ -30,19 +30,19 @@ async def send(
     flags: Flags,
 ) -> None:
     message = building.external(content, input_id, delivery, settings=flags.settings())
-    connection = await connected()
+    connection = await connect_quietly()
     queue = await local.send(connection, session, message, task_queue, note)
     out(message.id)
     if not await is_served(connection, session, queue):
-        say_it_waits(session, queue)
+        note_no_worker(session, queue)
 
 
 async def stop(session: str, when_idle: bool) -> None:
-    connection = await connected()
+    connection = await connect_quietly()
     if when_idle and (queue := await local.stop_after_work(connection, session)):
         note(f"The session {session} closes once it is idle.")
         if not await is_served(connection, session, queue):
-            say_it_waits(session, queue)
+            note_no_worker(session, queue)
     else:
         await local.stop(connection, session, when_idle=when_idle)
         note(f"The session {session} is closed.")
@@ -59,35 +59,35 @@ async def fork(session: str, at: int, new: str | None, task_queue: str | None, f
     if flags.workspace:
         patch["workspace"] = str(flags.workspace.expanduser().resolve())
         check_name(patch["workspace"], "the workspace")
-    connection = await connected()
+    connection = await connect_quietly()
     if task_queue is None:
         await local.fork(connection, session, at, new=new, settings=patch, worker_settings=flags.worker_settings())
     else:
         settings = building.checked(Settings, **patch)
         await Client(connection).fork(session, at, new=new, settings=settings, task_queue=task_queue)
-    note(f"Forked at {at}. Files in the workspace are not rewound. To go on: {resuming(new or session)}")
+    note(f"Forked at {at}. Files in the workspace are not rewound. To go on: {resume_command(new or session)}")
 
 
 async def export(session: str, file: Path | None) -> None:
     if file is None or file.is_dir():
         file = (file or Path()) / (re.sub(r"[^\w-]", "_", session) + ".dawam.zip")
-    await Client(await connected()).export(session, file)
+    await Client(await connect_quietly()).export(session, file)
     out(str(file))
 
 
 async def restore(file: Path, new: str | None, task_queue: str | None) -> None:
-    out(await Client(await connected()).restore(file, session=new, task_queue=task_queue))
+    out(await Client(await connect_quietly()).restore(file, session=new, task_queue=task_queue))
 
 
 async def remove(sessions: Sequence[str], *, force: bool) -> None:
-    connection = await connected()
+    connection = await connect_quietly()
     for session, count in (await local.check_removal(connection, sessions, force=force)).items():
         removed = [session]
         if count:
             removed.append("its descendant" if count == 1 else f"its {count} descendants")
         if await has_schedule(connection, session):
             removed.append("its schedule")
-        behind = await local.remove(connection, session)
+        unreached_hosts = await local.remove(connection, session)
         note(f"Removed {' and '.join(removed)}.")
-        for host in behind:
+        for host in unreached_hosts:
             note(f"The host {host} did not answer. It deletes the session's tool output once a worker runs on it.")

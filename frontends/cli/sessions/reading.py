@@ -5,15 +5,17 @@ import json as json_module
 import shutil
 import time
 from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
 
 from dawam.client.client import Client
-from dawam.frontends.cli.connecting import connected
-from dawam.frontends.cli.render import narration
-from dawam.frontends.cli.render.requests import card_lines
-from dawam.frontends.cli.render.table import table
+from dawam.frontends.cli.quiet import connect_quietly
+from dawam.frontends.cli.render import formatting
+from dawam.frontends.cli.render.atif import AtifExport
+from dawam.frontends.cli.render.cards import card_lines
 from dawam.frontends.cli.render.timeline import chart
 from dawam.frontends.cli.render.transcript import entry
-from dawam.frontends.cli.text import Code, command, note, out
+from dawam.frontends.cli.text import ExitCode, command, note, out
 from dawam.local.actions import listing
 from dawam.local.approval_card import UNSANDBOXED, always_rules
 from dawam.session.errors import DawamError, UsageError
@@ -39,8 +41,8 @@ _LABELS: dict[WaitsFor | None, str] = {
 
 async def log(session: str, *, json: bool, everything: bool, follow: bool, timeline: bool) -> None:
     if timeline and (json or follow):
-        raise UsageError("--timeline goes with neither --json nor --follow")
-    client = Client(await connected())
+        raise UsageError("--timeline cannot be used with --json or --follow")
+    client = Client(await connect_quietly())
     items = await client.log(session, abandoned=True)
     branch = {item.seq for item in current_branch(items)}
     shown = [item for item in items if everything or item.seq in branch]
@@ -53,15 +55,32 @@ async def log(session: str, *, json: bool, everything: bool, follow: bool, timel
     elif shown:
         out("\n".join(line(item, item.seq not in branch) for item in shown))
     elif not follow:
-        note(f"No worker has taken the session up yet. See: {command('status', session)}")
+        note(f"No worker has started the session yet. See: {command('status', session)}")
     if follow:
         async for item in client.follow(session, after=len(items)):
             if not isinstance(item, Live):
                 out(line(item))
 
 
+async def log_as_atif(session: str, images: Path | None) -> None:
+    """Print a session and its descendants as one trajectory, and write its images to the folder `images`."""
+    connection = await connect_quietly()
+    logs = await listing.logs_of_tree(connection, session)
+    export = AtifExport(logs, version("dawam"), images)
+    if not (trajectory := export.trajectory(session)):
+        raise DawamError(f"session {session!r} has no conversation yet. See: {command('status', session)}")
+    if images:
+        for name, image in export.images.items():
+            images.mkdir(parents=True, exist_ok=True)
+            (images / name).write_bytes(await listing.read_blob(connection, image.blob))
+    elif export.images:
+        note("Images are only named. Add --images DIR to keep them.")
+    # The output is ASCII, because Harbor reads the file in its locale's encoding.
+    out(json_module.dumps(trajectory, indent=2))
+
+
 async def status(session: str, *, json: bool) -> None:
-    connection = await connected()
+    connection = await connect_quietly()
     found = await Client(connection).status(session, output=True)
     if json:
         out(found.to_json().decode())
@@ -76,7 +95,7 @@ async def status(session: str, *, json: bool) -> None:
         ("labels", "\n".join(f"{key}={value}" for key, value in found.labels.items())),
         ("parent", found.parent),
         ("agents", f"{found.agents} started" if found.agents else None),
-        ("usage", narration.usage(found)),
+        ("usage", formatting.usage(found)),
         ("request", f"turn {found.turn}" if found.turn else None),
     ]
     rows += [
@@ -84,32 +103,36 @@ async def status(session: str, *, json: bool) -> None:
         for call in (*found.running_calls, *found.pending_approvals)
     ]
     rows.append(("Temporal UI", connection.link(session)))
-    # Further lines are indented, so that no text of a model's can pass for a row.
+    # Further lines are indented, so that text from a model cannot be mistaken for a row.
     out("\n".join(f"{label:<16}{value}".replace("\n", "\n" + " " * 18) for label, value in rows if value))
 
 
 def _call(call: CallStatus, session: str) -> str:
     now = time.time()
     preview = "" if call.waits_for in ("question", "approval") else f": {call.preview}"
-    lines = [f"{call.call_id} {narration.duration(now - call.started, 0)} · {call.tool}{preview}"]
+    lines = [f"{call.call_id} {formatting.duration(now - call.started, 0)} · {call.tool}{preview}"]
     if call.waits_for == "approval":
         card = "\n".join(line.text for line in card_lines(call, call.arguments, call.session or session))
-        lines += [f"│ {row}" for row in card.split("\n") if card] + ([UNSANDBOXED] if call.unsandboxed else [])
+        if card:
+            lines += [f"│ {row}" for row in card.split("\n")]
+        if call.unsandboxed:
+            lines.append(UNSANDBOXED)
     elif call.child:
         lines.append(" · ".join(filter(None, (call.child, call.detail))))
     elif call.detail and call.waits_for != "timer":
         lines.append(f"for {call.detail}" if call.waits_for in ("result", "client") else call.detail)
-    lines += [f"│ {line}" for line in call.output.split("\n")] if call.output else []
+    if call.output:
+        lines += [f"│ {line}" for line in call.output.split("\n")]
     if call.always:
         lines.append(f"--always would allow {always_rules(call)}")
     if call.until:
-        left = f"in {narration.duration(call.until - now, 0)}" if call.until > now else "overdue"
+        left = f"in {formatting.duration(call.until - now, 0)}" if call.until > now else "overdue"
         lines.append(f"until {time.strftime('%Y-%m-%d %H:%M:%S %Z', time.localtime(call.until))} ({left})")
     return "\n".join(lines)
 
 
 async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> int:
-    connection = await connected()
+    connection = await connect_quietly()
     gate = asyncio.Semaphore(_READS_AT_ONCE)
     parents, errors = await listing.sessions_with_parents(connection, labels)
     roots = [session for session, parent in parents.items() if not parent]
@@ -132,7 +155,7 @@ async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> i
             out(json_module.dumps(row, ensure_ascii=False))
     elif readable:
         named = _tree(readable) if tree else ((session, session) for session in readable)
-        out(table([_COLUMNS, *(_row(name, readable[session], updated[session]) for name, session in named)]))
+        out(formatting.table([_COLUMNS, *(_row(name, readable[session], updated[session]) for name, session in named)]))
     elif not errors:
         note("No session has these labels." if labels else 'No sessions yet. Start one with: dawam run "PROMPT"')
     if below and not (tree or json):
@@ -141,17 +164,19 @@ async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> i
         note(f"{len(roots) - limit} older sessions are not shown. Raise --limit to see them.")
     for error in errors:
         note(f"dawam: {error}")
-    return Code.FAILED if errors else Code.ANSWERED
+    return ExitCode.FAILED if errors else ExitCode.OK
 
 
 def _descendants(sessions: list[str], parents: dict[str, str | None]) -> list[str]:
     above = set(sessions)
     children = sorted(session for session, parent in parents.items() if parent in above)
-    return children and children + _descendants(children, parents)
+    if not children:
+        return []
+    return children + _descendants(children, parents)
 
 
 def _tree(statuses: dict[str, Status]) -> Iterator[tuple[str, str]]:
-    """Each session's id, drawn and plain."""
+    """For each session in tree order, its id with the tree's lines before it, and its plain id."""
     unlisted = dict(statuses)
 
     def parent(session: str) -> str | None:
@@ -164,22 +189,22 @@ def _tree(statuses: dict[str, Status]) -> Iterator[tuple[str, str]]:
         yield lead + session, session
         under = [other for other in unlisted if parent(other) == session]
         # Subagents in the order of their calls, and then forks from the oldest on.
-        children = [one for one in under if statuses[one].parent] + [
-            one for one in under[::-1] if not statuses[one].parent
-        ]
+        subagents = [one for one in under if statuses[one].parent]
+        forks = [one for one in reversed(under) if not statuses[one].parent]
+        children = subagents + forks
         for child in children:
             last = child == children[-1]
             yield from branch(child, below + ("└─ " if last else "├─ "), below + ("   " if last else "│  "))
 
-    # Roots first. Only a reused id can make a cycle, which has none.
+    # Start from the roots. Any session left over is in a cycle, which a reused id can make.
     for session in sorted(statuses, key=lambda session: parent(session) is not None):
         if session in unlisted:
             yield from branch(session, "", "")
 
 
 def _row(name: str, found: Status, updated: float) -> tuple[str, ...]:
-    age = f"{narration.duration(time.time() - updated, 0)} ago" if updated else ""
-    cost = "unknown" if found.usage.cost is None else narration.cost(found.usage.cost)
+    age = f"{formatting.duration(time.time() - updated, 0)} ago" if updated else ""
+    cost = "unknown" if found.usage.cost is None else formatting.cost(found.usage.cost)
     return name, _state(found), age, str(found.usage.turns), cost, found.model or "", _lineage(found) or ""
 
 

@@ -9,10 +9,9 @@ from dawam.client import building
 from dawam.client.client import Client
 from dawam.config import flag, parse_duration, write_duration
 from dawam.frontends.cli.arguments.flags import Flags
-from dawam.frontends.cli.connecting import connected
-from dawam.frontends.cli.render import narration
-from dawam.frontends.cli.render.table import table
-from dawam.frontends.cli.text import Code, command, note, out
+from dawam.frontends.cli.quiet import connect_quietly
+from dawam.frontends.cli.render import formatting
+from dawam.frontends.cli.text import ExitCode, command, note, out
 from dawam.local.actions import scheduling
 from dawam.local.actions.scheduling import Schedule
 from dawam.local.target import Choices
@@ -37,8 +36,9 @@ async def add(
         raise UsageError("give one of --cron EXPR and --every DURATION")
     if task_queue == "":
         raise UsageError("--task-queue is empty")
-    interval, settings = None if every is None else _interval(every), _settings(flags)
-    connection = await connected()
+    interval = None if every is None else _interval(every)
+    settings = _settings(flags)
+    connection = await connect_quietly()
     try:
         exists = await scheduling.check_new(connection, session, task_queue, sets_rules=bool(flags.rules()))
     except scheduling.OnAnotherQueueError as error:
@@ -53,7 +53,7 @@ async def add(
 
 
 async def ls(*, json: bool) -> int:
-    connection = await connected()
+    connection = await connect_quietly()
     found, errors = await scheduling.listed(connection)
     rows = []
     for listed in found:
@@ -67,16 +67,16 @@ async def ls(*, json: bool) -> int:
             prompt = one_line(one.prompt, _PROMPT_WIDTH)
             rows.append((one.session, _when(one), _next(one), last or "", str(one.skipped), queue, prompt))
     if rows:
-        out(table([("SESSION", "WHEN", "NEXT", "LAST", "SKIPPED", "QUEUE", "PROMPT"), *rows]))
+        out(formatting.table([("SESSION", "WHEN", "NEXT", "LAST", "SKIPPED", "QUEUE", "PROMPT"), *rows]))
     elif not (found or errors or json):
         note('No schedules. Add one with: dawam schedule add ID --every 1h "PROMPT"')
     for problem in errors:
         note(f"dawam: {problem}")
-    return Code.FAILED if errors else Code.ANSWERED
+    return ExitCode.FAILED if errors else ExitCode.OK
 
 
 async def remove(session: str) -> None:
-    await Client(await connected()).unschedule(session)
+    await Client(await connect_quietly()).unschedule(session)
     note(f"Removed the schedule of {session}.")
 
 
@@ -124,8 +124,8 @@ def _when(schedule: Schedule) -> str:
 
 
 def _next(schedule: Schedule) -> str:
-    """On this machine's clock, whatever the schedule's own time zone."""
+    """The time of the next firing, in the local time zone and not the schedule's."""
     if not schedule.next_at:
         return "none"
-    wait = narration.duration(max(schedule.next_at.timestamp() - time.time(), 0), 0)
+    wait = formatting.duration(max(schedule.next_at.timestamp() - time.time(), 0), 0)
     return f"{schedule.next_at.astimezone():%Y-%m-%d %H:%M:%S %Z}, in {wait}"

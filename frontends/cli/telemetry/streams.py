@@ -34,7 +34,7 @@ class _RetryingFile(io.FileIO):
 
 
 @contextmanager
-def patient_streams() -> Iterator[None]:
+def retrying_streams() -> Iterator[None]:
     """Replace both streams. At the end, wait until all of stdout is written, since it may hold the answer."""
     stdout, stderr = _replace_stream("stdout"), _replace_stream("stderr")
     try:

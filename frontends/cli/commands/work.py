@@ -1,4 +1,4 @@
-"""The commands that give a session work, or end it."""
+"""The commands that give a session work, or stop it."""
 
 from typing import Annotated, Literal
 
@@ -15,7 +15,8 @@ app = Typer()
 def run(
     context: Context,
     prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="'-' reads stdin. Without one, the session carries on.")
+        str | None,
+        Argument(metavar="[PROMPT]", help="'-' reads stdin. Without a prompt, the session continues its work."),
     ] = None,
     stdin: o.Stdin = False,
     images: o.Images = None,
@@ -59,7 +60,7 @@ def chat(
 
 @app.command(cls=o.TakesSettings)
 def acp(context: Context, task_queue: o.TaskQueue = None, checkpoints: o.Checkpoints = None) -> None:
-    """Be an agent for an editor that speaks ACP, on stdin and stdout. The work goes on when it closes."""
+    """Serve an editor that speaks ACP, on stdin and stdout. The work goes on when the editor closes."""
     from dataclasses import replace
     from functools import partial
     from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""What a session and its descendants want of a person: approvals, and answers to questions."""
+"""Cards, which show the user a held call to approve or a question to answer, from a session or its descendants."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from rich.cells import cell_len
 
-from dawam.frontends.cli.text import command
+from dawam.frontends.cli.text import Line, command
 from dawam.local import approval_card
 from dawam.local.attached import AttachedSession
 from dawam.session.errors import DawamError, UsageError
@@ -21,19 +21,18 @@ from dawam.session.status import calls_of
 from dawam.session.subagents.protocol import CallStatus
 from dawam.session.text import parse_arguments
 
-from .line import Line
 from .results import diff_style
 
 DECISIONS = ("y", "yes", "n", "no", "a", "always")
 READING_SECONDS = 1.0
-"""How long a request is on show before it takes an answer. Keys that come sooner were meant for something else."""
+"""How long a card is shown before it takes an answer. Keys that come sooner were meant for something else."""
 _ROWS_BELOW_A_CARD = 8
 _REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")
-"""Some terminals obey these, and would show a question in another order than the one in which it was written."""
+"""Unicode's direction controls. Some terminals obey them, and would show a question's text out of order."""
 
 
 @dataclass(frozen=True)
-class Request:
+class Card:
     call_id: str
     """For a descendant's call, its path."""
     is_question: bool
@@ -44,61 +43,71 @@ class Request:
 
     @property
     def prompt(self) -> str:
-        """For a held call."""
-        where, always = " outside the sandbox" if self.unsandboxed else "", "a (always), " if self.always else ""
+        """What the user is asked about a held call."""
+        where = " outside the sandbox" if self.unsandboxed else ""
+        always = "a (always), " if self.always else ""
         return f"Run {self.call_id}{where}? Type y, {always}n or a reason to deny it"
 
     def decision(self, reply: str) -> inbox.Approve | inbox.Deny:
-        """What a line that is typed at `prompt` means."""
+        """Interpret a reply to `prompt`. Any text that is not in DECISIONS is the reason for a denial."""
         match reply.lower():
             case "y" | "yes":
                 return inbox.Approve(call_id=self.call_id)
             case "a" | "always" if self.always:
                 return inbox.Approve(call_id=self.call_id, always=True)
             case "a" | "always":
-                raise UsageError(f"no rule of this session's can always allow {self.call_id}. Type y to run it once")
+                raise UsageError(f"no session rule can always allow {self.call_id}. Type y to run it once")
             case "n" | "no":
                 return inbox.Deny(call_id=self.call_id)
         return inbox.Deny(call_id=self.call_id, reason=reply)
 
 
-class Requests:
+class Cards:
+    """Keeps a card for each call that waits for the user, and tracks which cards have been answered."""
+
     def __init__(self, attached: AttachedSession, on_timeout: Callable[[], object]) -> None:
         """`on_timeout` is called when `open` has grown because a diff did not come in time."""
         self._attached = attached
-        self._known: dict[tuple[str, bool], tuple[CallStatus, Request]] = {}
+        self._known: dict[tuple[str, bool], tuple[CallStatus, Card]] = {}
+        """By the call's id, and whether it is a question."""
         self.diff_wait = approval_card.DiffWait(on_timeout)
-        self.answered: set[Request] = set()
-        """Those whose answer is on its way to the session."""
+        self.answered: set[Card] = set()
+        """The cards whose answer is on its way to the session."""
         self.is_halted = False
         """While the session's workflow is gone, nothing waits for an answer."""
 
     @property
-    def open(self) -> list[Request]:
-        """In the order in which they came up, so that a new one never takes the place of one that is being read."""
+    def open(self) -> list[Card]:
+        """The unanswered cards, oldest first, so that a new card never displaces one that is being read.
+
+        A card that still waits for its diff is left out, and so are all that follow it.
+        """
         wanted = {} if self.is_halted else self._wanted()
-        known = [known for key, known in self._known.items() if key in wanted and known[1] not in self.answered]
-        too_soon = {request for call, request in known if self.diff_wait.holds_back(call)}
-        return list(takewhile(lambda request: request not in too_soon, (request for _, request in known)))
+        unanswered = [
+            (call, card) for key, (call, card) in self._known.items() if key in wanted and card not in self.answered
+        ]
+        too_soon = {card for call, card in unanswered if self.diff_wait.holds_back(call)}
+        return list(takewhile(lambda card: card not in too_soon, (card for _, card in unanswered)))
 
     async def refresh(self) -> None:
-        """Catch up with the session's state. A call whose diff has come gets a new request, unless it is answered."""
+        """Catch up with the session's state. A call whose diff has come gets a new card, unless it is answered."""
         wanted, new = self._wanted(), {}
         for key, call in wanted.items():
             if key not in self._known or self._known[key][0].diff != call.diff:
-                new[key] = call, Request(*key, await self._lines(call), call.always, bool(call.unsandboxed))
+                new[key] = call, Card(*key, await self._lines(call), call.always, bool(call.unsandboxed))
         kept = {key: known for key, known in self._known.items() if key in wanted}
-        self._known = kept | new | {key: known for key, known in kept.items() if known[1] in self.answered}
-        self.answered &= {request for _, request in self._known.values()}
+        answered = {key: (call, card) for key, (call, card) in kept.items() if card in self.answered}
+        self._known = kept | new | answered
+        self.answered &= {card for _, card in self._known.values()}
 
     def reopen(self, items: Sequence[Item]) -> None:
-        """A call whose approval these items refuse is still held, so it is put to the person again."""
+        """Reopen the card of each call whose approval the session refused, since that call is still held."""
         controls = (item.control for item in items if isinstance(item, Controlled) and item.refusal)
         refused = {control.call_id for control in controls if isinstance(control, inbox.Approve)}
-        self.answered = {request for request in self.answered if request.call_id not in refused}
+        self.answered = {card for card in self.answered if card.call_id not in refused}
 
     def why_closed(self, call_id: str) -> str:
-        """For a person who answers a card that is no longer open."""
+        """The message for a user who answers a card that is no longer open."""
         if decision := earlier_decision(self._attached.state, call_id):
             return already_decided(call_id, decision)
         return f"{call_id} no longer awaits approval, or its diff has just come"
@@ -112,16 +121,17 @@ class Requests:
         if call.session or (arguments is None and call.waits_for == "approval"):
             with suppress(DawamError):
                 written, agent = await self._attached.look_up_call(session, call.call_id.rpartition("/")[2])
-                arguments = parse_arguments(written) if written and arguments is None else arguments
-        whose = f" ({f'the agent {agent}' if agent else 'a subagent'}, session {session})" if call.session else ""
+                if written and arguments is None:
+                    arguments = parse_arguments(written)
+        caller = f"the agent {agent}" if agent else "a subagent"
+        whose = f" ({caller}, session {session})" if call.session else ""
         if call.waits_for == "question":
             question = _REORDERING.sub(lambda match: f"\\u{ord(match[0]):04x}", call.detail or "")
-            return Line(f"? {call.call_id} asks{whose}", "yellow"), _indented(
-                Line(question.replace("\n", "\n  "), "yellow")
-            )
+            body = Line(question.replace("\n", "\n  "), "yellow")
+            return Line(f"? {call.call_id} asks{whose}", "yellow"), _indented(body)
         head = f"? {call.call_id} awaits approval" + (f" for {call.tool}{whose}" if call.session else "")
         lines = [Line(head, "yellow"), *map(_indented, card_lines(call, arguments, session))]
-        # Last, since a long command would push it off the screen.
+        # The warning comes after the command, since a long command would push it off the screen.
         if call.unsandboxed:
             lines.append(Line(f"  {approval_card.UNSANDBOXED}", "bold red"))
         if call.always:
@@ -146,5 +156,5 @@ def _is_taller_than_the_screen(lines: Sequence[Line]) -> bool:
 
 
 def _indented(line: Line) -> Line:
-    """Every row is indented, so that none can pass for a line of ours."""
+    """Every row is indented, so that none can be mistaken for a line that Dawam wrote."""
     return Line(f"    {line.text}".replace("\n", "\n    "), line.style)

@@ -1,4 +1,4 @@
-"""`!command` in `chat`: the person's own command, whose output goes to the model with their next message."""
+"""`!command` in `chat`: a shell command that the user runs. Its output goes to the model with their next message."""
 
 import asyncio
 import os
@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from dawam.activities.credentials import Credentials
-from dawam.frontends.cli.render.line import Line
+from dawam.frontends.cli.text import Line
 from dawam.session.errors import UsageError
 from dawam.session.text import clean
 
 _KEPT_BYTES = 16_000
 
 
-class OwnCommands:
-    """They run here, with the person's own rights. No rule or sandbox applies, since no model chose them."""
+class ShellCommands:
+    """Runs one command at a time, with the user's rights. No rule or sandbox applies, since no model chose it."""
 
     def __init__(self, folder: Path, credentials: Credentials, show: Callable[[Line], None]) -> None:
         self._folder = folder
@@ -25,7 +25,7 @@ class OwnCommands:
         self._running: asyncio.Task[None] | None = None
         self._unsent: list[str] = []
         self.command: str | None = None
-        """The one that runs."""
+        """The command that is running."""
 
     def start(self, command: str) -> None:
         if not command:
@@ -37,7 +37,7 @@ class OwnCommands:
         self._running = asyncio.create_task(self._run(command))
 
     def stop(self) -> bool:
-        """Whether there was one to stop."""
+        """Stop the running command, and return whether there was one."""
         return bool(self._running and self._running.cancel())
 
     async def aclose(self) -> None:
@@ -45,8 +45,9 @@ class OwnCommands:
             await asyncio.wait([self._running])
 
     def with_output(self, message: str) -> str:
-        told, self._unsent = self._unsent, []
-        return "\n\n".join([*told, message])
+        """The message, preceded by the output that the model has not been sent yet."""
+        outputs, self._unsent = self._unsent, []
+        return "\n\n".join([*outputs, message])
 
     async def _run(self, command: str) -> None:
         output, ending = bytearray(), "stopped"
@@ -56,7 +57,7 @@ class OwnCommands:
             ending = f"not run: {error}"
         finally:
             self.command = None
-            cut = "[Only the end is kept]\n" * (len(output) > _KEPT_BYTES)
+            cut = "[Only the end is kept]\n" if len(output) > _KEPT_BYTES else ""
             text = f"{cut}{clean(output[-_KEPT_BYTES:].decode(errors='replace')).rstrip()}\n[{ending}]".lstrip("\n")
             self._show(Line("\n".join(f"    {row}" for row in text.split("\n"))))
             self._unsent.append(self._credentials.redact(f"I ran this myself: {command}\n{text}"))
@@ -73,6 +74,7 @@ class OwnCommands:
         assert process.stdout
         try:
             while chunk := await process.stdout.read(_KEPT_BYTES):
+                # The one extra byte shows that the start was dropped.
                 output[:] = (output + chunk)[-_KEPT_BYTES - 1 :]
             return await process.wait()
         except asyncio.CancelledError:

@@ -1,4 +1,4 @@
-"""A chat's `/diff`, `/undo`, `/redo` and `/fork`."""
+"""The chat's commands that look at or return to an earlier point: `/diff`, `/undo`, `/redo` and `/fork`."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -6,9 +6,8 @@ from functools import partial
 from dawam.client import building
 from dawam.client.connection import ServerError
 from dawam.frontends.cli.render.changes import diff_lines
-from dawam.frontends.cli.render.line import Line
-from dawam.frontends.cli.sessions.checkpoints import UNCHANGED, Read, Show, choose, reported
-from dawam.frontends.cli.text import command
+from dawam.frontends.cli.sessions.checkpoints import UNCHANGED, Read, Show, choose, restore_and_report
+from dawam.frontends.cli.text import Line, command
 from dawam.local.actions import control
 from dawam.local.attached import AttachedSession
 from dawam.local.checkpoints import undo
@@ -20,8 +19,8 @@ from dawam.session.text import one_line
 
 COMMANDS = {
     "/diff": ("", "show what the last task changed in the files"),
-    "/undo": ("[--force]", "take the last task back, files and conversation"),
-    "/redo": ("[--force]", "take the last undo back"),
+    "/undo": ("[--force]", "undo the last task, in both the files and the conversation"),
+    "/redo": ("[--force]", "reverse the last undo"),
     "/fork": ("[SEQ [NEW|--files]]", "go back: in place, as a new session, or with the files"),
 }
 _DIFF_LINES = 1000
@@ -29,7 +28,7 @@ _POINTS = 20
 
 
 def action(attached: AttachedSession, words: Sequence[str], show: Show, read: Read) -> Callable[[], Awaitable[None]]:
-    """What one of COMMANDS does. It gives its lines to `show`, and gets the answer to a question from `read`."""
+    """Parse one of COMMANDS, and return a function that runs it. That prints with `show`, and asks with `read`."""
     target = attached.target
     connection, session, force = target.connection, target.session, words[-1] == "--force"
     undoing = partial(undo.undo, connection, session, force=force, choose=partial(choose, show, read))
@@ -38,18 +37,18 @@ def action(attached: AttachedSession, words: Sequence[str], show: Show, read: Re
         case ["/diff"]:
             work = partial(_diff, target)
         case ["/undo"] | ["/undo", "--force"]:
-            work = partial(reported, undoing, "Took back", "/redo")
+            work = partial(restore_and_report, undoing, "Took back", "/redo")
         case ["/redo"] | ["/redo", "--force"]:
-            work = partial(reported, partial(undo.redo, connection, session, force=force), "Brought back")
+            work = partial(restore_and_report, partial(undo.redo, connection, session, force=force), "Brought back")
         case ["/fork"]:
             work = partial(_points, target)
         case ["/fork", seq] if seq.isdecimal():
             fork = building.checked(inbox.ForkAt, at=int(seq), keep_settings=True)
             return partial(attached.send, attached.control(fork))
         case ["/fork", seq, "--files"] | ["/fork", seq, "--files", "--force"] if seq.isdecimal():
-            work = partial(reported, partial(undoing, at=int(seq)), "Took back", "/redo")
+            work = partial(restore_and_report, partial(undoing, at=int(seq)), "Took back", "/redo")
         case ["/fork", seq, new] if seq.isdecimal() and not new.startswith("-"):
-            work = partial(_fork_beside, target, int(seq), new)
+            work = partial(_fork_to_new_session, target, int(seq), new)
         case _:
             raise UsageError(f"write {words[0]} {COMMANDS[words[0]][0]}".strip())
 
@@ -59,7 +58,7 @@ def action(attached: AttachedSession, words: Sequence[str], show: Show, read: Re
         except UnknownSessionError:
             raise UsageError(f"{words[0]} needs an earlier prompt, and there is none yet") from None
         except (ServerError, OSError) as error:
-            # A chat tries again after a ServerError, which could take back a second input.
+            # The chat retries an action after a ServerError, and a retried undo could undo a second task.
             raise DawamError(f"{words[0]} did not finish: {error}") from None
 
     return act
@@ -81,6 +80,6 @@ async def _points(target: Target) -> list[Line]:
     return [Line("\n".join([*rows, hint]), "dim")]
 
 
-async def _fork_beside(target: Target, seq: int, new: str) -> list[Line]:
+async def _fork_to_new_session(target: Target, seq: int, new: str) -> list[Line]:
     await control.fork(target.connection, target.session, seq, new=new, keep_settings=True)
     return [Line(f"· Forked at {seq}. To open it: {command('chat', '--session', new)}", "dim")]
