@@ -24,6 +24,7 @@ from pydantic import Field
 from dawam.session.budget.spent import Estimate, Spent
 from dawam.session.calls.lifecycle import Calls
 from dawam.session.calls.operations import Outcome
+from dawam.session.inputs.inbox import ExternalInput
 from dawam.session.inputs.state import Answer
 from dawam.session.record import Record
 from dawam.session.settings.fields import SettingsPatch
@@ -64,7 +65,7 @@ class Loss(Record):
     @classmethod
     def of(cls, items: Sequence[Item], maybe_taken: Iterable[str]) -> "Loss":
         """`maybe_taken` has the ids of inputs that a lost step may have taken."""
-        answers = dict.fromkeys([*maybe_taken, *used_ids(items)], _STOPPED)
+        answers = dict.fromkeys([*maybe_taken, *used_ids(items), *_never_joined(items)], _STOPPED)
         for item in items:
             if isinstance(item, log.Answered):
                 answers |= dict.fromkeys(item.inputs, Answer(state=item.state, text=item.text))
@@ -119,8 +120,22 @@ def recap_after(items: Sequence[Item], seq: int, open_calls: Container[str]) -> 
     return f"{_TAKEN_BACK}\n{recap}" if recap else None
 
 
+def _never_joined(items: Sequence[Item]) -> dict[str, log.Arrived]:
+    """By id, the inputs that were queued, and that neither joined the conversation nor were rejected by a worker."""
+    queued: dict[str, log.Arrived] = {}
+    for item in items:
+        if isinstance(item, log.Arrived):
+            queued[item.input.id] = item
+        elif isinstance(item, log.Rejected) and item.id and item.digest is None:
+            queued.pop(item.id, None)
+        elif joined := log.input_id(item):
+            queued.pop(joined, None)
+    return queued
+
+
 def _recap(items: Sequence[Item], after: int = 0, open_calls: Container[str] = ()) -> str:
     entries: list[tuple[str, str]] = []
+    never_joined = _never_joined(items)
     for item in items:
         match item:
             case log.Responded():
@@ -130,6 +145,10 @@ def _recap(items: Sequence[Item], after: int = 0, open_calls: Container[str] = (
                     entries.append(("You said", item.text))
             case log.Received() if item.seq > after:
                 entries.append(("The user said", item.text))
+            # The model must not see text whose settings never took effect.
+            case log.Arrived(input=ExternalInput(settings=None, overrides=None) as plain) if item.seq > after:
+                if never_joined.get(plain.id) is item:
+                    entries.append(("The user said", plain.text))
             case log.Resulted() | log.Exited() if item.seq > after:
                 entries.append((f"The result of {item.call_id}", item.text))
     lines = (f"- {what}: {shorten(text, _ENTRY_CHARACTERS)}" for what, text in entries)
