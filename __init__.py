@@ -1,12 +1,9 @@
 """Dawam: a durable, asynchronous agent harness on Temporal.
 
-The imports below are the whole Python API. Type checkers follow them, but they never run: `__getattr__` imports each
-name on its first use, so that `dawam --help` need not wait for Temporal's SDK to load. To export a name, add its import
-and nothing else.
+These names are its whole Python API. Each is imported on its first use, so that `dawam --help` need not wait for
+Temporal's SDK to load. To export a name, add it to `_EXPORTS`, and to the imports that type checkers follow.
 """
 
-import ast
-import inspect
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
@@ -67,26 +64,48 @@ if TYPE_CHECKING:
     from .worker import Worker as Worker
 
 
-def _read_exports() -> dict[str, str | None]:
-    """The module of each name in the block above. It is None for a name that is itself a module."""
-    source = ast.parse(inspect.getsource(sys.modules[__name__]))
-    block = next(statement for statement in source.body if isinstance(statement, ast.If))
-    imports = [statement for statement in block.body if isinstance(statement, ast.ImportFrom)]
-    return {alias.name: statement.module for statement in imports for alias in statement.names}
-
-
-_EXPORTS = _read_exports()
+_SUBMODULES = ("items", "testing", "workflow")
+_EXPORTS = {
+    "activities.llm.base": "Adapter ProviderError",
+    "activities.operations.base": "Executor OperationManager ToolContext ToolError",
+    "activities.tools.function.executor": "Deferred",
+    "activities.tools.images.attachments": "Image",
+    "client.answers.typed": "TypedAnswer",
+    "client.client": "Client",
+    "client.connection": "ServerError",
+    "client.reading.finding": "Page",
+    "client.schedules": "Schedule",
+    "config": "Config",
+    "frontends.web": "asgi",
+    "frontends.web.access": "Access",
+    "plugin": "Plugin",
+    "session.calls.operations": "Assignment Operation Outcome Result Work",
+    "session.context.builder": "Context ContextBuilder build_context",
+    "session.context.messages": "AssistantMessage Reply Request ToolCall ToolDefinition ToolMessage Usage UserMessage",
+    "session.errors": "DawamError UnknownSessionError UsageError",
+    "session.inputs.state": "Answer",
+    "session.log.items": "Item",
+    "session.settings.fields": "Settings",
+    "session.status": "Status",
+    "session.summary": "Summary",
+    "store.blobs.base": "BlobStore",
+    "store.live": "Live",
+    "tools": "Agent Tool tool",
+    "translators.base": "InvalidCallError ModelTranslator",
+    "worker": "Worker",
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 if not TYPE_CHECKING:  # A type checker would take a computed list for an empty one.
-    __all__ = sorted(name for name, module in _EXPORTS.items() if module)
+    __all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if module := _EXPORTS[name]:
-        return getattr(_load(module), name)
-    return _load(name)
+    if name in _SUBMODULES:
+        return _load(name)
+    if name in _MODULE_OF:
+        return getattr(_load(_MODULE_OF[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def _load(module: str) -> ModuleType:

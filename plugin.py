@@ -15,7 +15,7 @@ from typing import Any
 
 from temporalio import activity
 from temporalio import worker as temporal
-from temporalio.client import Interceptor
+from temporalio.client import ClientConfig, Interceptor
 from temporalio.converter import DataConverter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.plugin import SimplePlugin
@@ -56,6 +56,10 @@ class Plugin(SimplePlugin):
             Client.from_temporal, config=config, task_queue=task_queue, store=store, interceptors=interceptors
         )
         self._options = options
+
+    def configure_client(self, config: ClientConfig) -> ClientConfig:
+        """Temporal would pass the plugin on to every worker of that client, and each would start a Dawam worker."""
+        raise UsageError("give dawam.Plugin to one Temporal worker, and not to a client")
 
     def configure_worker(self, config: temporal.WorkerConfig) -> temporal.WorkerConfig:
         if config["task_queue"] == self._queue:

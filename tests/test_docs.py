@@ -218,6 +218,12 @@ def test_links_lead_somewhere():
     assert broken == []
 
 
+def test_type_checkers_see_the_names_that_are_exported():
+    imported = re.findall(r"from \.([\w.]+) import (\w+) as", (ROOT / "__init__.py").read_text())
+    assert {name: module for module, name in imported} == dawam._MODULE_OF
+    assert all(getattr(dawam, name) for name in dawam.__all__)
+
+
 def test_every_public_name_is_in_the_manual():
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in dawam.__all__ if not re.search(rf"[`.(]{name}\b", manual)] == []

@@ -163,11 +163,9 @@ async def test_plugin_adds_one_activity_and_reports_wrong_options_at_once(rig, t
         await dawam.workflow.ask(rig.session, "Hi")
 
 
-async def test_plugin_on_the_applications_client_reaches_its_worker_and_not_dawams(rig, theirs):
-    plugin = dawam.Plugin(task_queue=rig.queue, workspace=rig.workspace)
-    client = Client(theirs.service_client, plugins=[plugin])
-    async with Worker(client, task_queue=f"own-{rig.queue}", workflows=[Order]):
-        assert await (await order(rig, client, {"text": "Hello"})).result() == [["answered", "re: Hello"]]
+async def test_plugin_is_refused_on_a_client(rig, theirs):
+    with pytest.raises(dawam.UsageError, match="to one Temporal worker"):
+        Client(theirs.service_client, plugins=[dawam.Plugin(task_queue=rig.queue)])
 
 
 async def test_failure_or_cancellation_of_either_side_ends_both(rig, theirs):

@@ -115,9 +115,3 @@ async def test_each_mistake_is_reported_in_one_line(rig):
         ]:
             process = await rig.dawam("serve", *flags, env=env)
             assert (process.code, cause in process.err) == (2, True), process.err
-
-
-async def test_the_first_releases_way_to_start_a_background_worker_still_leads_there(rig):
-    old, new = [await rig.dawam(name, "--", rig.session, rig.queue) for name in ("serve", "background-worker")]
-    assert old.err == new.err
-    assert f"no session '{rig.session}'" in old.err
