@@ -2,7 +2,7 @@
 
 A step takes events (the results of commands), pending inputs and the time, and produces new items. `step_loop.py` has
 those items recorded, applies the recorded ones to its state, and only then starts the work that `commands.py` derives
-from that state. So replay does not depend on anything in this file, and a release may change it freely.
+from that state. So replay does not depend on the coordinator, and a release may change its decisions freely.
 
 A turn is one request to the model. Tool calls run in the background, and the model does not wait for them all: it gets
 a turn whenever it has something new to see, with a placeholder for each call that is still running. Every turn sends

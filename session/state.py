@@ -4,8 +4,8 @@ The state is a fold of the log's items. So a worker, a follower and a fork all a
 for all the items before it. It holds no conversation, because requests are built from the log itself. That keeps it
 small however long the session runs.
 
-Each concern has its own part, defined in the `state.py` of the folder of the same name. A part changes only its own
-fields. This file sends each item to the parts that it concerns, and holds the questions that span several of them.
+Each concern has its own part, defined in the `state.py` of that concern's folder. A part changes only its own fields.
+This file sends each item to the parts that it concerns, and holds the questions that span several of them.
 
 Replay applies recorded items with today's `apply`. So the effect of an existing item must never change in a way that
 `commands.commands` can see. New behaviour needs a new item, or a new field of one.

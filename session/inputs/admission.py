@@ -1,7 +1,7 @@
 """What a new input does to a session: text joins the conversation or is queued, and a control takes effect.
 
-Every control is recorded, whether it takes effect or is refused, so that its id is used up and its sender gets an
-answer. `refusal` holds the reasons for refusing one. `queue.py` says when an input may join the conversation.
+Every control is recorded, whether it takes effect or is refused, so that its sender gets an answer.
+`refusal` holds the reasons for refusing one. `queue.py` says when an input may join the conversation.
 """
 
 import re

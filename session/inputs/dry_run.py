@@ -18,6 +18,7 @@ from dawam.session.calls.tools import Tools
 from dawam.session.log.draft import Draft
 from dawam.session.settings.fields import Policy
 from dawam.session.state import State
+from dawam.session.status import calls_of
 
 from . import inbox
 from .admission import Admission
@@ -33,6 +34,8 @@ class DryRun:
     """The state that the inputs would lead to."""
     follows_undecided_approval: bool
     """An approval of the same call with changed arguments comes first, and wins unless a worker refuses it."""
+    answers_question: bool
+    """When its turn comes, the control's call is a question that the model has put to a person."""
 
 
 def dry_run(state: State, unread: Iterable[inbox.Input], message: inbox.ControlInput, now: float) -> DryRun:
@@ -55,9 +58,10 @@ def dry_run(state: State, unread: Iterable[inbox.Input], message: inbox.ControlI
         take(earlier)
     # If a worker were there, it would have ended these waits by now.
     calls.end_overdue_waits()
-    follows_undecided = isinstance(message.payload, inbox.CallControl) and message.payload.call_id in undecided_calls
+    call_id = message.payload.call_id if isinstance(message.payload, inbox.CallControl) else None
+    is_question = any(call.call_id == call_id and call.waits_for == "question" for call in calls_of(draft.state))
     take(message)
-    return DryRun(draft.state.inputs.answer(message.id), draft.state, follows_undecided)
+    return DryRun(draft.state.inputs.answer(message.id), draft.state, call_id in undecided_calls, is_question)
 
 
 def _needs_tool(approval: inbox.Approve) -> bool:

@@ -5,8 +5,8 @@ with few tools, while a message from staff is being worked on with many. If the 
 model could act on it with the staff's tools. So an input whose settings are not yet in effect stays out of the
 conversation, in a queue, until they can be:
 
-1. Plain text joins at once. It is queued only if it was sent with the delivery `queue`, or if an input ahead of it is
-   queued for its settings.
+1. Plain text joins at once. It is queued only if it was sent with the delivery `queue`, if an input ahead of it is
+   queued for its settings, or if another input's overrides are in effect.
 2. A worker checks an input's settings and overrides when it arrives. If they are wrong, the input is rejected.
 3. Settings that change the context, the workspace or the operations queue, or that give rights back, wait until all
    earlier inputs are answered.

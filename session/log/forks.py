@@ -41,7 +41,7 @@ def rewind(state: State, items: Sequence[Item]) -> Rewound:
 
 
 def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
-    """If the items end with a reply: the seqs of the inputs that arrived while it was being written.
+    """If the items end with a reply: the seqs of the inputs that joined while it was being written.
 
     The log has them before the reply, but the conversation has them after it, so a fork at the reply leaves them out.
     """

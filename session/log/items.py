@@ -362,7 +362,7 @@ class Reserved(_Item):
 
     kind: Literal["reserved"] = "reserved"
     call_id: str | None = None
-    """The call that leads to these requests. In a subagent it is None, and they are all that the parent allows."""
+    """The call that leads to these requests. Without it, they are all that a parent's budget allows its child."""
     requests: tuple[str, ...]
 
 
@@ -395,7 +395,7 @@ class Bound(_Item):
     host: str | None = None
     worker_rules: RuleLists | None = None
     began: float | None = None
-    """`parent`, `host`, `worker_rules` and `began` come only with a child's first such item."""
+    """These last four come with a child's first such item. A fork's also has `worker_rules`."""
 
 
 class ReplyOwed(_Item):
@@ -467,7 +467,7 @@ class ForkPoint(Record):
     tokens: int
     files: FilesRead | None = None
     unseen: tuple[int, ...] | None = None
-    """If the point is a reply: the seqs of the inputs that came while it was written. The fork leaves them out."""
+    """If the point is a reply: the seqs of the inputs that joined while it was written. The fork leaves them out."""
 
 
 class Forked(_Item):

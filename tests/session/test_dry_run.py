@@ -57,3 +57,10 @@ def test_control_that_is_unread_already_is_not_refused_for_itself_or_for_later_o
     own = inbox.ControlInput(id="own", payload=inbox.Approve(call_id=HELD))
     later = inbox.ControlInput(id="later", payload=inbox.Deny(call_id=HELD))
     assert dry_run(waiting_for_a_person().state, [own, later], own, 0).answer.state == "answered"
+
+
+def test_question_that_an_unread_approval_releases_is_known_as_one():
+    session = working(AskUserTranslator(), policy={"AskUser": "ask"})
+    (question,) = session.model_calls(call("AskUser", question="Which?"))
+    outcome = predicted(session, inbox.Approve(call_id=question), inbox.Complete(call_id=question, text="x"))
+    assert (outcome.answer.state, outcome.answers_question) == ("answered", True)

@@ -232,7 +232,7 @@ def test_whatever_happens_the_invariants_hold_and_the_session_goes_on(actions, m
         world.act(action, seed)
         awaited = [call.overrides for call in world.session.state.calls.open.values()]
         assert all(overrides in awaited for overrides in world.session.state.inputs.suspended.values()), (
-            "parked for nothing"
+            "an input is suspended with no open call to wait for"
         )
         assert State.model_validate_json(world.session.state.to_json()) == world.session.state
     session = world.session

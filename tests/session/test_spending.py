@@ -96,7 +96,7 @@ def test_agents_of_unknown_size_start_few_at_a_time_until_three_have_had_a_respo
     [lambda state: state.turns.count == 1, lambda state: state.tree.parent.call_id == "call00001"],
     ids=["turn", "agent"],
 )
-def test_cheap_requests_do_not_let_dear_ones_through(seed, is_cheap):
+def test_cheap_requests_do_not_let_expensive_ones_through(seed, is_cheap):
     tree, dear = Tree(max_tokens=600_000, context_window=10**6), 10
     tree.root.model_calls(*[agent()] * 20, **paid(0.1))
     spend_all(tree, random.Random(seed), size=lambda state: dear if state.tree.parent and not is_cheap(state) else 0.1)
