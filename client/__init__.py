@@ -1,5 +1,13 @@
-"""The client, and how it reaches sessions.
+"""`Client`, and the code by which it reaches sessions.
 
-`client.py` is the public API. An input is made in `building.py` and delivered by `sending.py`, and `answers/` gets its
-answer. `reading/` reads sessions. Every module works on the `Connection` of `connection.py`.
+client.py      The public API. Start here.
+connection.py  The `Connection` to Temporal and the blob store, which the other modules work with.
+building.py    Building an input from a caller's arguments.
+sending.py     Delivering an input.
+answers/       Getting an input's answer.
+reading/       Reading, following and finding sessions.
+schedules.py   Sessions' schedules. `cron.py` translates their cron expressions.
+copying.py     Forking, exporting and importing. `compat.py` covers sessions of the first release.
+removing.py    Removing a session tree.
+presence.py    Whether a live worker polls a task queue.
 """

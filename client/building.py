@@ -1,4 +1,4 @@
-"""Building inputs from what a caller gave. Whatever is malformed raises UsageError, and nothing is sent."""
+"""Building inputs from a caller's arguments. Anything malformed raises UsageError here, before it can be sent."""
 
 import json
 import uuid
@@ -25,6 +25,7 @@ def new_id() -> str:
 
 
 def checked(kind: type[RecordT], **fields: Any) -> RecordT:
+    """Build a record from these fields, and raise UsageError if they are not valid."""
     try:
         return kind.model_validate(clean_json(fields))
     except ValidationError as error:
@@ -58,6 +59,7 @@ def with_settings(message: InputT, settings: SettingsPatch) -> InputT:
 
 
 def patch(settings: Settings | None) -> SettingsPatch:
+    """The settings that the caller set explicitly, as JSON."""
     if settings and not isinstance(settings, Settings):
         raise UsageError(f"settings and overrides are a dawam.Settings, not {type(settings).__name__}")
     return settings.model_dump(mode="json", exclude_unset=True) if settings else {}
@@ -71,7 +73,7 @@ async def from_message(
     overrides: SettingsPatch,
     **more: object,
 ) -> inbox.ExternalInput:
-    """The input for the arguments of `Client.send` or `Client.ask`. `more` has further fields of it."""
+    """Build the input for the arguments of `Client.send` or `Client.ask`. `more` has further fields of the input."""
     content: str | Parts
     if isinstance(text, str):
         content = text
@@ -83,7 +85,7 @@ async def from_message(
 
 
 async def from_signal(signal: Mapping[str, JsonValue]) -> inbox.Input:
-    """The input for a signal's JSON, with its images checked."""
+    """Build the input for a signal's JSON, and check its images."""
     message = inbox.read_input(json.dumps(dict(signal)))
     if not isinstance(message, inbox.ExternalInput) or isinstance(message.payload, str):
         return message

@@ -1,6 +1,6 @@
-"""`Client`, the public way to reach sessions. Each method says what it promises, and other modules do the work.
+"""`Client`, the public API for sessions. The docstrings here are for users, and the other modules do the work.
 
-The client reads the log from Temporal's history and from the blob store, so only answers need a worker.
+The client reads the log from Temporal's histories and from the blob store, so reading a session needs no worker.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Asking(TypedDict, total=False):
+class _AskOptions(TypedDict, total=False):
     input_id: str | None
     delivery: inbox.Delivery | None
     settings: Settings | None
@@ -61,7 +61,7 @@ class _Asking(TypedDict, total=False):
 def _explained(
     method: Callable[Concatenate["Client", P], Awaitable[T]],
 ) -> Callable[Concatenate["Client", P], Awaitable[T]]:
-    """Have a method raise ServerError in place of Temporal's own errors."""
+    """Make a method raise ServerError in place of Temporal's own errors."""
 
     @wraps(method)
     async def explained(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -72,12 +72,16 @@ def _explained(
 
 
 class Client:
-    """Every method raises DawamError for what a person must mend. Give `input_id` to make a retry harmless."""
+    """Sends inputs to sessions, controls them and reads them. Create one with `connect` or `from_temporal`.
+
+    Methods raise DawamError for a problem that a person must fix. Where a method takes `input_id`, pass one to make
+    retries safe: a session ignores an input whose id it has already accepted.
+    """
 
     def __init__(self, connection: Connection, task_queue: str | None = None) -> None:
         self._connection = connection
         self._logs = connection.logs
-        self._named_queue = task_queue
+        self._explicit_queue = task_queue
         self._task_queue = task_queue or DEFAULT_TASK_QUEUE
 
     @classmethod
@@ -89,10 +93,10 @@ class Client:
         store: BlobStore | None = None,
         interceptors: Sequence[Interceptor] = (),
     ) -> Self:
-        """Connect to TEMPORAL_ADDRESS, or else to the embedded server.
+        """Connect to the Temporal server at TEMPORAL_ADDRESS, or to the embedded server if none is configured.
 
-        New sessions, forks and imports go on `task_queue`. Without it, a new session goes on `dawam`, and a fork on
-        its parent's queue.
+        New sessions, forks and imports go on `task_queue`. Without it, a new session goes on the queue `dawam`, and a
+        fork goes on its parent's queue.
         """
         return cls(await connect(config or Config.load(), store, interceptors), task_queue)
 
@@ -106,7 +110,10 @@ class Client:
         store: BlobStore | None = None,
         interceptors: Sequence[Interceptor] = (),
     ) -> Self:
-        """Use the connection and namespace of your own client, which stays as it is, with Dawam's converter."""
+        """Create a client that shares the connection and namespace of your own Temporal client.
+
+        Your client is not changed. The new one uses Dawam's data converter.
+        """
         return cls(borrow(temporal_client, config or Config.load(), store, interceptors), task_queue)
 
     # Inputs
@@ -123,20 +130,25 @@ class Client:
         overrides: Settings | None = None,
         reply_to: Mapping[str, str] | None = None,
     ) -> str:
-        """Deliver text and any images, starting or resuming the session if need be, and return the input's id.
+        """Send text and any images to a session, and return the input's id without waiting for the answer.
 
-        `settings` stay with the session, and `overrides` are for this input alone. If the session is open, this waits
-        for a worker to check them. `reply_to` has the `workflow_id` and `signal` to which the answer is sent.
+        The session is started or resumed if necessary. `settings` stay with the session, while `overrides` apply to
+        this input only. If you pass either to an open session, this waits for a worker to check them, and raises
+        UsageError if they are rejected.
+
+        To get the answer, pass the id to `wait`. Or give `reply_to` a `workflow_id` and a `signal`, and the answer is
+        sent to that workflow.
         """
         message = await building.from_message(
             text, input_id, delivery, settings, building.patch(overrides), reply_to=reply_to
         )
-        has_settings = message.settings or message.overrides
+        has_settings = bool(message.settings or message.overrides)
         awaits_check = has_settings and (await sending.locate(self._connection, session)).is_open
         queue = await self._deliver(session, message)
         if awaits_check:
             view = await self._view(session)
-            # Senders may race to start a session that no worker serves yet. The loser waits no more than the winner.
+            # Senders may race to start a session that no worker serves yet. The winner does not wait for a worker, so
+            # the loser should not either.
             if view.state.seq or await is_polled(self._connection, queue):
                 unless_rejected(
                     await wait_for_answer(self._connection, session, message.id, until="checked", view=view)
@@ -144,10 +156,12 @@ class Client:
         return message.id
 
     @overload
-    async def ask(self, session: str, text: Message, *, output: None = None, **options: Unpack[_Asking]) -> Answer: ...
+    async def ask(
+        self, session: str, text: Message, *, output: None = None, **options: Unpack[_AskOptions]
+    ) -> Answer: ...
     @overload
     async def ask(
-        self, session: str, text: Message, *, output: type[ModelT], **options: Unpack[_Asking]
+        self, session: str, text: Message, *, output: type[ModelT], **options: Unpack[_AskOptions]
     ) -> TypedAnswer[ModelT]: ...
     async def ask(
         self,
@@ -161,10 +175,12 @@ class Client:
         interim: bool = False,
         output: type[ModelT] | None = None,
     ) -> Answer:
-        """Send, and wait for the answer.
+        """Send text and any images to a session, as `send` does, and wait for the answer.
 
-        With `interim`, a call that is held or waits gives the state `waiting` and the reply so far. With `output`, a
-        pydantic model, the answer's own `output` is an instance of it.
+        With `interim`, this also returns when a call is held for approval or waits for a person, a result or a timer.
+        The answer then has the state `waiting`, and its text is the reply so far.
+
+        With `output`, a pydantic model class, the answer's `output` is an instance of that class.
         """
 
         async def ask(message: inbox.ExternalInput) -> Answer:
@@ -173,7 +189,9 @@ class Client:
                 return await self._wait(session, message.id, until="interim")
             return await wait_for_answer(self._connection, session, message.id, is_new=input_id is None)
 
-        patch = building.patch(overrides) | ({} if output is None else {"output_schema": schema_of(output)})
+        patch = building.patch(overrides)
+        if output is not None:
+            patch = patch | {"output_schema": schema_of(output)}
         message = await building.from_message(text, input_id, delivery, settings, patch, interim=interim or None)
         with self._connection.explaining():
             answer = await (ask(message) if output is None else ask_typed(message, output, ask))
@@ -181,12 +199,18 @@ class Client:
 
     @_explained
     async def wait(self, session: str, input_id: str) -> Answer:
-        """The answer to an input of any age. It is `unknown` if the session closes without having seen the id."""
+        """Wait for the answer to an input, however long ago it was sent.
+
+        The answer's state is `unknown` if the session closes without having seen the id.
+        """
         return await self._wait(session, input_id, until="settled")
 
     @_explained
     async def answer(self, session: str, input_id: str, *, wait: float = 0, interim: bool = False) -> Answer:
-        """What is known of an input, once it is settled or `wait` seconds have passed. `interim` is as for `ask`."""
+        """Return an input's answer so far, after waiting up to `wait` seconds for the final one.
+
+        The state is `pending` if the input was delivered but has no answer yet. `interim` works as it does for `ask`.
+        """
         if wait:
             with suppress(TimeoutError):
                 async with asyncio.timeout(wait):
@@ -195,43 +219,53 @@ class Client:
 
     @_explained
     async def deliver(self, session: str, signal: Mapping[str, JsonValue]) -> None:
-        """Deliver any input, given as the signal's JSON. It returns once that is durable, and awaits no worker."""
+        """Deliver any kind of input, given as the JSON of the `input` signal.
+
+        This returns as soon as the input is durable, and does not wait for a worker.
+        """
         message = await building.from_signal(signal)
         if not isinstance(message, inbox.ExternalInput):
             await sending.require_session(self._connection, session)
         await self._deliver(session, message)
 
     async def check(self, signal: Mapping[str, JsonValue]) -> None:
-        """Raise UsageError if an input is malformed, or has an image that cannot be used. Nothing is sent."""
+        """Check an input for `deliver` without sending it.
+
+        This raises UsageError if the input is malformed or has an image that cannot be used.
+        """
         await building.from_signal(signal)
 
     @_explained
     async def create(self, session: str, settings: Settings, *, input_id: str | None = None) -> bool:
-        """Start a session with these settings and no input. One that exists is left as it is, even in a race.
+        """Start a session with these settings and no input. An existing session is left unchanged, even in a race.
 
-        It says whether this call started the session, or an earlier one with the same `input_id` did.
+        Returns True if the session was started by this call, or by an earlier call with the same `input_id`.
         """
         return await sending.create(self._connection, session, building.patch(settings), self._task_queue, input_id)
 
     async def extract(
         self, text: str, output: type[ModelT], *, session: str | None = None, settings: Settings | None = None
     ) -> ModelT:
-        """Have the model answer in the shape of a pydantic model. It gets no tools unless `settings` name some.
+        """Ask the model about `text`, and return its answer as an instance of the pydantic model `output`.
 
-        A session that exists is left as it was: `settings` are then overrides, and an open session stays open.
+        The model gets no tools unless `settings` name some. Without `session`, a new session is used. An existing
+        session keeps its own settings, since `settings` then act as overrides. The session is stopped afterwards unless
+        it was already open.
         """
         session = session or f"extract-{uuid.uuid4().hex[:12]}"
         before, given = await sending.locate(self._connection, session), building.patch(settings)
-        shape = {"tools": given.get("tools", ())}
+        tools = {"tools": given.get("tools", ())}
         has_settings = before.exists and (await self.status(session)).model is not None
-        for_input = {name: value for name, value in given.items() if name != "labels"}
-        own, overrides = ({}, for_input | shape) if has_settings else (given, shape)
+        session_settings, overrides = given, tools
+        if has_settings:
+            session_settings = {}
+            overrides = {name: value for name, value in given.items() if name != "labels"} | tools
         try:
             answer = await self.ask(
                 session,
                 text,
                 input_id=hashlib.sha256(text.encode(errors="replace")).hexdigest(),
-                settings=Settings.model_validate(own),
+                settings=Settings.model_validate(session_settings),
                 overrides=Settings.model_validate(overrides),
                 output=output,
             )
@@ -247,16 +281,19 @@ class Client:
 
     @_explained
     async def report_crash(self, session: str, reason: str, *, input_id: str | None = None) -> str:
-        """Tell the model of a failure that the application saw, and return the input's id."""
+        """Tell the model about a failure that your application saw, and return the input's id."""
         await sending.require_session(self._connection, session)
         report = building.checked(inbox.CrashInput, id=input_id or building.new_id(), payload={"reason": reason})
         await self._deliver(session, report)
         return report.id
 
-    # Controls. Each waits for its effect, and raises UsageError if the session refuses it.
+    # Controls. Each waits until it takes effect, and raises UsageError if the session refuses it.
 
     async def stop(self, session: str, *, when_idle: bool = False) -> None:
-        """Close the session. Unless `when_idle`, its request and its calls are cancelled."""
+        """Close the session, and wait until it has closed.
+
+        This cancels its model request and tool calls. With `when_idle`, the session finishes its work first.
+        """
         with self._connection.explaining():
             found, view = await sending.require_session(self._connection, session), await self._view(session)
             if not found.is_open and view.state.closed:
@@ -266,24 +303,31 @@ class Client:
             await wait_for_close(self._connection, session, view, message.id)
 
     async def interrupt(self, session: str) -> None:
-        """Cancel the request and the calls, and leave the session open."""
+        """Cancel the session's model request and tool calls, and leave the session open."""
         await self._control(session, inbox.Interrupt())
 
     async def resume(self, session: str, *, settings: Settings | None = None) -> Answer:
-        """Carry on after a failure, limit, stop or fork, and wait for the answer."""
+        """Continue the session's work after a failure, a limit, a stop or a fork, and wait for the answer."""
         return await self._control(session, inbox.Continue(), settings)
 
     async def configure(self, session: str, settings: Settings) -> None:
-        """Change the settings that are given. An explicit None restores the worker's default."""
+        """Change the given settings of a session, and keep the others.
+
+        A setting that is explicitly None goes back to the worker's default.
+        """
         await self._control(session, inbox.ChangeSettings(settings=building.patch(settings)))
 
     async def compact(self, session: str) -> None:
-        """Summarize earlier turns, and wait until that is done. If it fails, the context stays whole."""
+        """Summarize the session's earlier turns to shorten its context, and wait until that is done.
+
+        If the compaction fails, this raises DawamError and the context is unchanged.
+        """
         answer = await self._control(session, inbox.Compact())
         if answer.state == "failed":
             raise DawamError(f"the session was not compacted: {answer.text}")
 
     async def cancel(self, session: str, call_id: str) -> None:
+        """Cancel one tool call of the session."""
         await self._control(session, inbox.CancelCall(call_id=call_id))
 
     async def approve(
@@ -298,10 +342,11 @@ class Client:
         always: bool = False,
         input_id: str | None = None,
     ) -> None:
-        """Let a held call run. `arguments` replace its own of the same names, and the model is told.
+        """Approve a held tool call, so that it runs.
 
-        With `replace`, they are all that the call is to have, and any other is dropped. With `always`, the rules in the
-        call's status are added to the session's `allow`.
+        `arguments` replace the call's arguments of the same names, and the model is told of the change. With `replace`,
+        the call gets only `arguments`, and its other arguments are dropped. With `always`, the permission rules that
+        the call's status suggests are added to the session's `allow`.
         """
         approval = building.checked(
             inbox.Approve,
@@ -323,6 +368,7 @@ class Client:
         by: str | None = None,
         input_id: str | None = None,
     ) -> None:
+        """Refuse a held tool call, so that it does not run. The model is told the `reason`."""
         denial = building.checked(inbox.Deny, call_id=call_id, reason=reason, by=by)
         await self._control(session, denial, input_id=input_id)
 
@@ -335,7 +381,7 @@ class Client:
         error: str | None = None,
         input_id: str | None = None,
     ) -> None:
-        """Give a waiting call its result, or an error. A retry under the same `input_id` is no repeat."""
+        """Give a waiting tool call its result, or an error. A retry with the same `input_id` is harmless."""
         result = building.checked(inbox.Complete, call_id=call_id, text=text, error=error)
         await self._control(session, result, input_id=input_id)
 
@@ -349,9 +395,11 @@ class Client:
         settings: Settings | None = None,
         task_queue: str | None = None,
     ) -> None:
-        """Keep the items through `at` and go on: in place, or as the session `new`, which needs no worker.
+        """Fork a session, so that it continues from the log item whose seq is `at`.
 
-        `new` goes on `task_queue`, or else on the queue that this client was given, or else on its parent's.
+        Without `new`, the session itself goes back to that item. With `new`, the fork is a new session with that id,
+        and creating it needs no worker. The new session goes on `task_queue`, or else on the queue that this client was
+        given, or else on its parent's queue.
         """
         patch = building.patch(settings)
         if new is None:
@@ -374,41 +422,50 @@ class Client:
         time_zone: str | None = None,
         settings: Settings | None = None,
     ) -> Schedule:
-        """Send the prompt at each time that `cron` names, in UTC unless `time_zone` is given, or at an interval."""
+        """Send a prompt to the session on a schedule, and return the schedule. A session can have only one.
+
+        Pass either a `cron` expression, which is in UTC unless you give `time_zone`, or an interval as `every`.
+        """
         timing = schedules.Timing(cron, every, time_zone)
         return await schedules.add(
             self._connection, session, prompt, timing, building.patch(settings), self._task_queue
         )
 
     async def schedules(self) -> list[Schedule]:
-        found, errors = await schedules.every_one(self._connection)
+        """List the schedules of all sessions."""
+        found, errors = await schedules.list_all(self._connection)
         if errors:
             raise errors[0]
         return found
 
     async def unschedule(self, session: str) -> None:
-        """Remove the session's schedule. The session stays, with the firings that it has received."""
+        """Remove the session's schedule. The session remains, and keeps the prompts that it has already received."""
         await schedules.remove(self._connection, session)
 
     # Reading
 
     @_explained
     async def log(self, session: str, *, abandoned: bool = False) -> list[Item]:
-        """The current branch, or with `abandoned` every item."""
+        """Return the log items of the session's current branch. With `abandoned`, also those that forks left behind."""
         items = await self._logs.read(await self._view(session))
         return items if abandoned else current_branch(items)
 
     async def follow(self, session: str, *, after: int = 0, live: bool = False) -> AsyncGenerator[Item | Live, None]:
-        """Each item after a seq, once and in order, until the session closes. `live` adds streamed text."""
+        """Yield each log item after the seq `after`, once and in order, until the session closes.
+
+        With `live`, this also yields `Live` values, which have the text that is being streamed.
+        """
         with self._connection.explaining():
             async with aclosing(following.follow(self._connection, session, after, live=live)) as updates:
                 async for update in updates:
                     yield update
 
     async def watch(self, session: str, *, after: int = 0) -> AsyncGenerator[list[Item] | Live, None]:
-        """As `follow` with `live`, but from before the session exists, and through each close and resume.
+        """Yield a session's log items and live text indefinitely.
 
-        Items come in lists that end where a step ends. The first has all that the log holds so far, and may be empty.
+        Unlike `follow`, this can begin before the session exists, and carries on when the session closes and resumes.
+        Items come in lists that end where a step ends. The first list has all the items after `after` so far, and may
+        be empty.
         """
         check_session_id(session)
         with self._connection.explaining():
@@ -418,21 +475,27 @@ class Client:
 
     @_explained
     async def image(self, session: str, seq: int, index: int = 0) -> Image:
-        """One of the images of the item `seq`, as the model was shown it."""
+        """Return an image of the log item `seq`, as the model was shown it. `index` picks one of several."""
         return await inspecting.image(self._connection, session, seq, index)
 
     def link(self, session: str) -> str | None:
-        """The session's page in the Temporal UI, if the UI's address is known."""
+        """Return the URL of the session's page in the Temporal UI, or None if the UI's address is not known."""
         return self._connection.link(session)
 
     @_explained
     async def status(self, session: str, *, output: bool = False) -> Status:
-        """With `output`, running commands come with their latest lines, which takes a second."""
+        """Return the session's current status.
+
+        With `output`, each running command comes with its latest lines of output, which takes about a second.
+        """
         return await inspecting.status(self._connection, session, output=output)
 
     @_explained
     async def sessions(self, *, descendants: bool = False) -> list[str]:
-        """The ids of open and closed sessions, the latest to start or resume first. `descendants` adds subagents'."""
+        """List the ids of open and closed sessions, most recently started or resumed first.
+
+        Subagents' sessions are included only with `descendants`.
+        """
         parents, errors = await self._logs.sessions()
         if errors:
             raise errors[0]
@@ -446,7 +509,11 @@ class Client:
         held: bool | None = None,
         descendants: bool = False,
     ) -> AsyncGenerator[Summary, None]:
-        """The sessions with all these labels, newest first. `held` asks for a held call or a question in the tree."""
+        """Yield a summary of each session that has all these labels and matches the other filters, newest first.
+
+        `held=True` selects sessions that have a held call or an open question, their own or a subagent's. `descendants`
+        includes subagents' sessions. The results come from Temporal's index, which may lag.
+        """
         page, seen = None, set()
         while True:
             found = await self.find_page(labels=labels, state=state, held=held, descendants=descendants, page=page)
@@ -469,19 +536,22 @@ class Client:
         size: int = 50,
         page: str | None = None,
     ) -> finding.Page:
-        """One page of `find`. For the following one, give the same filters, and this one's `next` as `page`."""
+        """Return one page of the results of `find`.
+
+        For the next page, call this again with the same filters, and pass the result's `next` as `page`.
+        """
         return await finding.find_page(self._connection, finding.Filter(labels, state, held, descendants), size, page)
 
     @_explained
     async def labels(self, session: str) -> dict[str, str]:
-        """One session's labels. Unlike `find`, this does not lag, and knows every session."""
+        """Return one session's labels. Unlike `find`, this is always up to date, and works for every session."""
         return await finding.labels(self._connection, session)
 
     # Whole sessions
 
     @_explained
     async def export(self, session: str, path: str | os.PathLike[str]) -> None:
-        """Write a session and its descendants to one file."""
+        """Write a session and its descendants to one ZIP file, which is not encrypted. `restore` imports it."""
         check_session_id(session)
         await copying.export(self._connection, session, Path(path))
 
@@ -489,9 +559,10 @@ class Client:
     async def restore(
         self, path: str | os.PathLike[str], *, session: str | None = None, task_queue: str | None = None
     ) -> str:
-        """Import an export, under its own id or another, and return the id. Descendants get ids under that one.
+        """Import a file that `export` wrote, and return the session's id.
 
-        All go on `task_queue`, or else on the queue that this client was given, or else on that of their first input.
+        The session keeps its original id unless you pass `session`, and its descendants get ids under that id. They all
+        go on `task_queue`, or else on the queue that this client was given, or else on the queue of their first input.
         """
         if session is not None:
             check_session_id(session)
@@ -499,16 +570,17 @@ class Client:
 
     @_explained
     async def remove(self, session: str) -> list[str]:
-        """Delete a closed session and its descendants: schedules, histories, operations' records and unshared blobs.
+        """Delete a closed session and its descendants, with their schedules, histories and operation records.
 
-        Returns the hosts that have not deleted their part yet. Each does once a worker runs on it.
+        Their blobs are deleted too, unless another session shares them. Returns the ids of the hosts that have not
+        deleted their part yet. Each host does so once a worker runs on it.
         """
         return await removing.remove(self._connection, session)
 
     def _queue_for_copy(self, given: str | None) -> str | None:
         """The queue that the caller has named for a fork or an import, if any."""
         if given is None:
-            return self._named_queue
+            return self._explicit_queue
         return building.checked(inbox.Move, task_queue=given).task_queue
 
     async def _view(self, session: str) -> SessionView:
@@ -531,7 +603,7 @@ class Client:
             view = await self._connection.existing_view(session, with_pending=True)
             if await use_of_id(self._connection, view, message, exact=False) == "taken":
                 raise UsageError(
-                    f"input_id: {input_id!r} is that of another input of this session. Give this one its own"
+                    f"input_id: {input_id!r} is already used by another input of this session. Choose another id"
                 )
         await self._deliver(session, message)
         return unless_rejected(await wait_for_answer(self._connection, session, message.id))

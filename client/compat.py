@@ -1,7 +1,7 @@
-"""The sandbox that the first release kept only in this machine's hosting record, and not in a session's log.
+"""Finding the sandbox settings of a session that the first release started.
 
-A copy of a session has no record, so its log must get that sandbox as the copy is made. `local/hosting.py` owns the
-record.
+That release kept them only in this machine's hosting record, and not in the session's log. A fork or an import has no
+hosting record, so the settings must be added to its log when it is made. `local/hosting.py` owns the record.
 """
 
 from pathlib import Path
@@ -27,15 +27,22 @@ def _record(config: Config, session: str) -> Path:
 
 
 async def unlogged_sandbox(connection: Connection, session: str, state: State) -> SettingsPatch:
-    """The settings for the sandbox in the record of the session, or else of the nearest one that it was forked from."""
+    """The sandbox settings in the session's hosting record, or nothing if the log already has some.
+
+    If the session has no record, the nearest session that it was forked from and that has one is used.
+    """
     is_remote = state.configuration and state.configuration.settings.operations_queue
-    if is_remote or state.settings.restrictions({}).get("sandbox") is not None:
+    if is_remote:
+        return {}
+    is_logged = state.settings.restrictions({}).get("sandbox") is not None
+    if is_logged:
         return {}
     seen = {session}
     while not (path := _record(connection.config, session)).exists():
         if not state.lineage or state.lineage.parent in seen:
             return {}
-        seen.add(session := state.lineage.parent)
+        session = state.lineage.parent
+        seen.add(session)
         state = (await connection.logs.view(session)).state
     try:
         hosted = _Record.model_validate_json(path.read_bytes()).settings

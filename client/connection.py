@@ -1,4 +1,4 @@
-"""Reaching Temporal and the blob store that the settings name."""
+"""Connecting to the Temporal server and the blob store that the configuration names."""
 
 import asyncio
 import os
@@ -42,7 +42,7 @@ class Connection:
     store: BlobStore
     logs: Logs
     ui: str | None
-    _sending: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary, compare=False)
+    _send_locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary, compare=False)
     _delivered: WeakValueDictionary[str, asyncio.Event] = field(default_factory=WeakValueDictionary, compare=False)
 
     @property
@@ -51,17 +51,19 @@ class Connection:
 
     @property
     def is_open_to_all(self) -> bool:
-        """Whether this is the home's embedded server, and other users and sandboxed commands can reach it."""
+        """Whether this is the home folder's embedded server, and other users and sandboxed commands can reach it."""
         folder = self.config.folder() / "server"
         return embedded.is_at(folder, self.address) and not embedded.is_private(folder)
 
     def link(self, session: str) -> str | None:
         """The session's page in the Temporal UI, if its address is known."""
+        if not self.ui:
+            return self.ui
         namespace = quote(self.temporal.namespace, safe="")
-        return self.ui and f"{self.ui.rstrip('/')}/namespaces/{namespace}/workflows/{quote(session, safe='')}"
+        return f"{self.ui.rstrip('/')}/namespaces/{namespace}/workflows/{quote(session, safe='')}"
 
     async def view(self, session: str, *, with_pending: bool = False) -> SessionView:
-        """The session as it stands. It need not exist."""
+        """Read the session as it is now. It need not exist."""
         with self.explaining():
             return await self.logs.view(session, with_pending=with_pending)
 
@@ -76,12 +78,16 @@ class Connection:
         with self.explaining():
             return [ancestor async for ancestor in ancestors(self.logs, session)]
 
-    def turn_to_send(self, session: str) -> asyncio.Lock:
-        """Temporal hands out no task of a workflow while requests queue for it, so signals that overlap stall it."""
-        return self._sending.setdefault(session, asyncio.Lock())
+    def send_lock(self, session: str) -> asyncio.Lock:
+        """The lock that makes this connection send a session one signal at a time.
+
+        Temporal dispatches no workflow task while requests are queued for that workflow, so overlapping signals would
+        stall the session.
+        """
+        return self._send_locks.setdefault(session, asyncio.Lock())
 
     def deliveries(self, session: str) -> asyncio.Event:
-        """Set whenever this connection has delivered an input to the session."""
+        """An event that is set whenever this connection has delivered an input to the session."""
         return self._delivered.setdefault(session, asyncio.Event())
 
     @contextmanager
@@ -101,7 +107,7 @@ class Connection:
 
 
 def temporal_settings() -> ClientConnectConfig:
-    # Left to read the environment itself, the SDK panics at any variable that is not UTF-8, as PWD may be.
+    # If the SDK reads the environment itself, it panics on any variable that is not UTF-8, and PWD can be one.
     variables = clean_json(dict(os.environ))
     try:
         return ClientConfig.load_client_connect_config(override_env_vars=variables)
@@ -110,7 +116,7 @@ def temporal_settings() -> ClientConnectConfig:
 
 
 def home_of(config: Config) -> Path:
-    """Unlike `Config.folder`, this makes nothing, and so works on a full disk."""
+    """The home folder's path. Unlike `Config.folder`, this creates nothing, so it works on a full disk."""
     return config.home.expanduser().absolute()
 
 
@@ -142,14 +148,15 @@ async def connect(
 ) -> Connection:
     """Connect to the server that `temporalio.envconfig` names, or else to the embedded one, started if need be."""
     settings = temporal_settings()
-    named, server = settings.get("target_host"), None
-    if not named:
+    named_address, server = settings.get("target_host"), None
+    if not named_address:
         await wait_for_room_in_home(config)
     store, keyring = open_store(config, store)
-    # Also when it is named and runs, since it may be an earlier release's, or lack the search attributes.
-    if not named or embedded.is_at(config.folder() / "server", named):
+    # The embedded server is checked even if the address names it and it is running. An earlier release may have started
+    # it, or it may lack the search attributes.
+    if not named_address or embedded.is_at(config.folder() / "server", named_address):
         server = await start_with_room(config.folder("server"))
-        if not named:
+        if not named_address:
             settings = ClientConnectConfig(target_host=server.address)
     address = settings["target_host"]
     try:
@@ -161,7 +168,7 @@ async def connect(
                 grpc_compression=GrpcCompression.NONE if address.startswith(_LOOPBACK) else GrpcCompression.GZIP,
             )
     except (RuntimeError, ValueError, TimeoutError) as error:
-        # The SDK gives the whole nest of its Rust errors, of which the last message is the cause.
+        # The SDK's message has all its nested Rust errors, and the last one is the cause.
         causes = re.findall(r'(?:message|error): "([^"]+)"', str(error)) or [str(error) or "no answer"]
         advice = "Start it, or correct TEMPORAL_ADDRESS. With that unset, Dawam runs a server of its own"
         if server and embedded.is_private(folder := config.folder("server")):
@@ -174,18 +181,18 @@ async def connect(
 
 
 def borrow(
-    theirs: Client, config: Config, store: BlobStore | None = None, interceptors: Sequence[Interceptor] = ()
+    client: Client, config: Config, store: BlobStore | None = None, interceptors: Sequence[Interceptor] = ()
 ) -> Connection:
     """Use the connection and namespace of an application's client.
 
     Its plugins and interceptors are left out, since a worker would apply them to the session workflow too.
     """
-    if not isinstance(theirs, Client):
-        raise UsageError(f"expected a connected temporalio.client.Client, not a {type(theirs).__name__}")
+    if not isinstance(client, Client):
+        raise UsageError(f"expected a connected temporalio.client.Client, not a {type(client).__name__}")
     store, keyring = open_store(config, store)
     temporal = Client(
-        theirs.service_client,
-        namespace=theirs.namespace,
+        client.service_client,
+        namespace=client.namespace,
         data_converter=data_converter(store, keyring),
         interceptors=interceptors,
     )

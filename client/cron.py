@@ -31,9 +31,9 @@ from dawam.session.errors import UsageError
 
 _SECOND, _HOUR, _WEEK = timedelta(seconds=1), timedelta(hours=1), timedelta(weeks=1)
 _WEEKS = range(-3 * 52, 30 * 52)
-"""The weeks from now whose clock changes are looked at. The past ones are for backfills."""
-_MOST_ADDED = 2000
-_WORDS = {
+"""The weeks, counted from now, that are searched for clock changes. Past weeks are included for backfills."""
+_MAX_ADDED = 2000
+_SHORTHANDS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
     "@monthly": "0 0 1 * *",
@@ -50,12 +50,14 @@ def spec_of(cron: str, time_zone: str) -> ScheduleSpec:
         # crontab has no such form, so it means what it does in Temporal.
         return ScheduleSpec(cron_expressions=[cron], time_zone_name=time_zone)
     minute, hour, day, month, weekday = fields
-    is_one_restricted = day.startswith("*") or weekday.startswith("*")
-    days = [(day, weekday)] if is_one_restricted else [(day, "*"), ("*", weekday)]
+    restricts_both_days = not day.startswith("*") and not weekday.startswith("*")
+    days = [(day, "*"), ("*", weekday)] if restricts_both_days else [(day, weekday)]
     try:
         added, skipped = _around_clock_changes(" ".join(fields), zone)
     except CronSimError as error:
-        raise UsageError(f"{cron!r} is no cron expression: {error}. See crontab(5) for what a field may hold") from None
+        raise UsageError(
+            f"{cron!r} is not a cron expression: {error}. See crontab(5) for what a field may hold"
+        ) from None
     return ScheduleSpec(
         cron_expressions=[f"{minute} {hour} {day} {month} {weekday}" for day, weekday in days],
         intervals=[ScheduleIntervalSpec(timedelta(seconds=moment.timestamp())) for moment in added],
@@ -65,17 +67,17 @@ def spec_of(cron: str, time_zone: str) -> ScheduleSpec:
 
 
 def _fields(cron: str) -> list[str]:
-    """Refuse the forms that Temporal would take for something that the person did not mean."""
+    """Split an expression into its fields. Refuse the forms that Temporal would read differently from the user."""
     if "TZ=" in cron:
         raise UsageError("give the time zone apart from the cron expression")
     if "#" in cron:
         # Temporal would read FRI#2 as every Friday, followed by a comment.
         raise UsageError("a cron expression has no #. For a day such as the second Friday, write '0 0 8 8-14 * FRI *'")
-    fields = _WORDS.get(cron.strip(), cron).split()
+    fields = _SHORTHANDS.get(cron.strip(), cron).split()
     # Many schedulers read the first of six fields as seconds, while Temporal reads the last as the year.
     if len(fields) not in (5, 7) or not "".join(fields).isprintable():
         raise UsageError(
-            f"{cron!r} is no cron expression. One has five fields, as in '30 9 * * MON-FRI': the minute, the hour, "
+            f"{cron!r} is not a cron expression. One has five fields, as in '30 9 * * MON-FRI': the minute, the hour, "
             "the day of the month, the month and the day of the week"
         )
     return fields
@@ -90,20 +92,22 @@ def _zone(name: str) -> ZoneInfo:
 
 def _around_clock_changes(cron: str, zone: ZoneInfo) -> tuple[list[datetime], list[ScheduleCalendarSpec]]:
     """The moments to add, and the hours to skip."""
-    # Temporal takes a name such as Monday too, and checks the whole of it.
+    # Shorten names such as Monday for cronsim. Temporal accepts the full names, and checks their spelling itself.
     cron = re.sub("([A-Za-z]{3})[A-Za-z]+", r"\1", cron)
-    CronSim(cron, datetime.now(UTC))  # Refuses a wrong expression also in a zone whose clock never changes.
+    CronSim(cron, datetime.now(UTC))  # Reject an invalid expression even if the zone's clock never changes.
 
     def times(start: datetime, end: datetime) -> list[datetime]:
         following = (time.astimezone(UTC) for time in CronSim(cron, (start - _SECOND).astimezone(zone)))
         return list(takewhile(lambda time: time < end, following))
 
+    names_weekday = not cron.endswith(" *")
     added: list[datetime] = []
     skipped: list[ScheduleCalendarSpec] = []
     for change, goes_forward in _clock_changes(zone):
-        if len(added) > _MOST_ADDED:
+        if len(added) > _MAX_ADDED:
             break
-        if goes_forward and (change - _SECOND).astimezone(zone).hour == 23 and not cron.endswith(" *"):
+        skips_midnight = goes_forward and (change - _SECOND).astimezone(zone).hour == 23
+        if skips_midnight and names_weekday:
             added += [time + _SECOND for time in times(change, change + 23 * _HOUR)]
             skipped.append(replace(_whole_hour(change.astimezone(zone)), hour=[ScheduleRange(0, 23)]))
         elif goes_forward:

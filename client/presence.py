@@ -1,4 +1,4 @@
-"""Finds out whether a live worker polls a task queue.
+"""Finding out whether a live worker polls a task queue.
 
 Temporal goes on listing a poller for minutes after its process has died. So each worker holds a lock file, and names
 that file and its host in the identity under which it polls. For a worker on this machine, the lock then shows whether
@@ -28,12 +28,12 @@ from .connection import Connection
 
 _LONG_POLL_SECONDS = 70
 _HOST_DIGITS = 6
-"""Ten history events of every turn repeat the identity, so it has only the start of its host's id."""
+"""Ten history events of every turn repeat the identity, so it includes only the start of the host's id."""
 _IDENTITY = re.compile(r"\((?P<host>\w+)/(?P<lock>\w+)(?P<local>, one session)?\)$")
 
 
 def host_id(config: Config) -> str:
-    """The id of this host. It stands for the disk that holds the operations' claims, and so is stored on that disk."""
+    """The id of this host. It identifies the disk that holds the operations' claims, so it is stored on that disk."""
     path = config.folder("operations") / "host-id"
     with locked(path.with_suffix(".lock")):
         if not path.exists():

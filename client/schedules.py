@@ -1,6 +1,6 @@
-"""Sessions' schedules, as Temporal Schedules that start a relay. A session has one at most.
+"""Sessions' schedules. Each is a Temporal Schedule that starts a relay workflow, and a session has at most one.
 
-A schedule is ours if it has our id and starts our workflow. All others in the namespace are left alone.
+A Temporal Schedule counts as Dawam's only if it has Dawam's form of id and starts the relay. Others are left alone.
 """
 
 import asyncio
@@ -27,12 +27,12 @@ from .connection import Connection
 from .cron import spec_of
 
 _SECOND = timedelta(seconds=1)
-_LONGEST = timedelta(days=3650)
-_MOST_BYTES = INLINE_BYTES - 4096
+_MAX_INTERVAL = timedelta(days=3650)
+_MAX_BYTES = INLINE_BYTES - 4096
 """A larger payload would go to the blob store at each firing, where nothing would delete it."""
 _INDEX_SECONDS = 5
 _ABSENT = (RPCStatusCode.NOT_FOUND, RPCStatusCode.PERMISSION_DENIED, RPCStatusCode.UNIMPLEMENTED)
-"""Sessions must run, stop and be removed in a namespace that allows no schedules, too."""
+"""These statuses mean "no schedule", so that sessions also work in a namespace that does not allow schedules."""
 
 
 class Schedule(Record):
@@ -47,9 +47,9 @@ class Schedule(Record):
     task_queue: str
     """The workers of this queue deliver the firings."""
     next_at: datetime | None
-    """None while it is paused in Temporal, or if no time is left."""
+    """When the schedule next fires. None while it is paused in Temporal, or if it will never fire again."""
     skipped: int
-    """The times that came while an earlier firing still waited."""
+    """How many firings were skipped because an earlier one was still waiting."""
 
 
 class Timing(NamedTuple):
@@ -65,9 +65,9 @@ async def add(
     scheduled = building.checked(
         ScheduledInput, session=session, prompt=building.external(prompt).text, settings=settings, cron=cron
     )
-    if len(scheduled.to_json()) > _MOST_BYTES:
+    if len(scheduled.to_json()) > _MAX_BYTES:
         raise UsageError(
-            f"a schedule's prompt and settings may have {_MOST_BYTES // 1024} KiB at most. Put the text in a file in "
+            f"a schedule's prompt and settings may have {_MAX_BYTES // 1024} KiB at most. Put the text in a file in "
             "the workspace, and name the file"
         )
     queue = (await sending.locate(connection, session)).queue or default_queue
@@ -90,7 +90,7 @@ async def add(
         added = await _read(connection, await handle.describe())
         if added.next_at is None:
             await handle.delete()
-            raise UsageError(f"the cron expression {cron!r} names no time that is still to come")
+            raise UsageError(f"the cron expression {cron!r} matches no time in the future")
         # Temporal's index lags, and a listing that follows at once should have the new schedule.
         with suppress(TimeoutError):
             async with asyncio.timeout(_INDEX_SECONDS):
@@ -99,8 +99,11 @@ async def add(
     return added
 
 
-async def every_one(connection: Connection) -> tuple[list[Schedule], list[DawamError]]:
-    """The schedules by session, and why any cannot be read, as when it was made under other keys."""
+async def list_all(connection: Connection) -> tuple[list[Schedule], list[DawamError]]:
+    """Return the schedules, sorted by session, and an error for each one that cannot be read.
+
+    A schedule is unreadable if it was created under other encryption keys, for example.
+    """
     found, errors = [], []
     with connection.explaining():
         for session in sorted(await _listed(connection)):
@@ -122,12 +125,12 @@ async def queue_of(connection: Connection, session: str) -> str | None:
 
 
 async def is_removed(connection: Connection, session: str) -> bool:
-    """Unlike `exists`, this raises if Temporal will not say."""
+    """Whether the session has no schedule. Unlike `exists`, this raises if Temporal refuses to say."""
     return await _describe(connection, session, absent=[RPCStatusCode.NOT_FOUND]) is None
 
 
 async def discard(connection: Connection, session: str) -> bool:
-    """Delete the session's schedule with any firing that is not delivered yet, and say whether it had one."""
+    """Delete the session's schedule and any firing that is not delivered yet. Returns whether it had a schedule."""
     if not (description := await _describe(connection, session)):
         return False
     with connection.explaining():
@@ -141,12 +144,19 @@ async def discard(connection: Connection, session: str) -> bool:
 
 
 async def discard_if_closed(connection: Connection, session: str) -> None:
-    """Before a session is removed, since a firing would start it again. One that cannot be removed keeps its own."""
-    if await exists(connection, session):
-        latest = await sending.latest_run(connection, session)
-        is_closed = latest.close_time if latest else (await sending.locate(connection, session)).exists
-        if is_closed:
-            await discard(connection, session)
+    """Delete the schedule of a session that is about to be removed, since a firing would start it again.
+
+    A session that is open or does not exist cannot be removed, so it keeps its schedule.
+    """
+    if not await exists(connection, session):
+        return
+    if latest := await sending.latest_run(connection, session):
+        is_closed = latest.close_time is not None
+    else:
+        # A session with no run, such as a new fork, counts as closed.
+        is_closed = (await sending.locate(connection, session)).exists
+    if is_closed:
+        await discard(connection, session)
 
 
 async def remove(connection: Connection, session: str) -> None:
@@ -155,7 +165,7 @@ async def remove(connection: Connection, session: str) -> None:
 
 
 async def move(connection: Connection, session: str, queue: str) -> None:
-    """Leave the firings of the session's schedule, if it has one, to the workers of another queue."""
+    """Move the session's schedule, if it has one, to another queue, whose workers then deliver the firings."""
     description = await _describe(connection, session)
     if not description or _action(description).task_queue == queue:
         return
@@ -164,7 +174,7 @@ async def move(connection: Connection, session: str, queue: str) -> None:
     update = temporal.ScheduleUpdate(replace(description.schedule, action=action))
     with connection.explaining():
         await connection.temporal.get_schedule_handle(description.id).update(lambda _: update)
-    # A relay that waits on the old queue would have every later time skipped.
+    # A relay left waiting on the old queue would cause every later firing to be skipped.
     await _end_relays(connection, await _describe(connection, session) or description, "its session has moved")
 
 
@@ -175,8 +185,8 @@ def _spec(cron: str | None, every: timedelta | None, time_zone: str | None) -> t
         raise UsageError("a schedule needs either a cron expression or an interval, and not both")
     if time_zone is not None:
         raise UsageError("a time zone goes with a cron expression, not with an interval")
-    if not isinstance(every, timedelta) or not _SECOND <= every <= _LONGEST or every % _SECOND:
-        raise UsageError(f"an interval is a duration of whole seconds, from 1 s to {_LONGEST.days} days")
+    if not isinstance(every, timedelta) or not _SECOND <= every <= _MAX_INTERVAL or every % _SECOND:
+        raise UsageError(f"an interval is a duration of whole seconds, from 1 s to {_MAX_INTERVAL.days} days")
     # Temporal counts intervals from 1970. The offset makes them count from now.
     return temporal.ScheduleSpec(intervals=[temporal.ScheduleIntervalSpec(every, int(time.time()) * _SECOND % every)])
 

@@ -1,4 +1,7 @@
-"""Finding a session's queue and delivering inputs to it. One that is large or has images goes by reference."""
+"""Finding a session's task queue, and delivering inputs to the session.
+
+An input that is large or has images is put in the blob store, and the signal carries only its key.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ from dawam.session.settings.fields import SettingsPatch
 from dawam.session.subagents.protocol import check_session_id
 from dawam.store.blobs.base import put_blob, session_key
 from dawam.store.blobs.codec import payload_folder
-from dawam.store.signals import signal_with_start
+from dawam.store.log.history import signal_with_start
 from dawam.workflows.payloads import OWN_QUEUE, WORKFLOW
 from dawam.workflows.scheduling import task_timeout
 
@@ -25,14 +28,14 @@ _CREATED_FOR = "dawam_created_for"
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class Location:
     exists: bool
     is_open: bool
     queue: str | None
 
 
 def own_queue(session: str) -> str:
-    """The queue on which a command serves a session that it starts."""
+    """The task queue on which a `dawam` command serves only this session, which the command started."""
     return f"{OWN_QUEUE}{session_key(session)[:16]}"
 
 
@@ -45,31 +48,35 @@ async def latest_run(connection: Connection, session: str) -> WorkflowExecutionD
     return latest
 
 
-async def locate(connection: Connection, session: str) -> Whereabouts:
+async def locate(connection: Connection, session: str) -> Location:
+    """Find out whether a session exists, whether it is open, and which queue it is on."""
     latest = await latest_run(connection, session)
     if latest and not latest.close_time:
-        return Whereabouts(True, True, latest.task_queue)
+        return Location(exists=True, is_open=True, queue=latest.task_queue)
     head = await connection.logs.segments.head(session)
-    if latest and not (head and head.sealed and head.started >= latest.start_time.timestamp()):
-        return Whereabouts(True, False, (head and head.run_start.state.task_queue) or latest.task_queue)
+    logged_queue = head.run_start.state.task_queue if head else None
+    if latest:
+        head_is_current = head is not None and head.sealed and head.started >= latest.start_time.timestamp()
+        if not head_is_current:
+            return Location(exists=True, is_open=False, queue=logged_queue or latest.task_queue)
     if head and not head.is_empty:
-        return Whereabouts(True, False, head.run_start.state.task_queue)
-    return Whereabouts(False, False, None)
+        return Location(exists=True, is_open=False, queue=logged_queue)
+    return Location(exists=False, is_open=False, queue=None)
 
 
-async def require_session(connection: Connection, session: str) -> Whereabouts:
+async def require_session(connection: Connection, session: str) -> Location:
     if not (found := await locate(connection, session)).exists:
         raise UnknownSessionError(session)
     return found
 
 
 async def deliver(connection: Connection, session: str, message: inbox.Input, default_queue: str) -> str:
-    """Signal-with-start, and return the session's queue."""
+    """Deliver an input by signal-with-start, and return the session's queue."""
     data = message.to_json()
     if len(data) > inbox.MAX_INPUT_BYTES:
         raise too_large()
     with connection.explaining():
-        async with connection.turn_to_send(session):
+        async with connection.send_lock(session):
             found = await locate(connection, session)
             queue = found.queue or default_queue
             if isinstance(message.payload, inbox.Move) and not found.is_open:
@@ -86,9 +93,9 @@ async def deliver(connection: Connection, session: str, message: inbox.Input, de
 async def create(
     connection: Connection, session: str, settings: SettingsPatch, queue: str, input_id: str | None = None
 ) -> bool:
-    """Start a session unless it exists. Of several who try at once, Temporal takes the settings of only one.
+    """Start a session unless it exists. If several callers try at once, Temporal takes the settings of only one.
 
-    That one gets True, and so does its retry with the same `input_id`, which the run's memo keeps.
+    That caller gets True. So does its retry with the same `input_id`, which is kept in the run's memo.
     """
     if not (await locate(connection, session)).exists:
         with suppress(WorkflowAlreadyStartedError):

@@ -3,7 +3,6 @@
 blobs/      Blob stores, encryption, and the codec for Temporal's payloads.
 log/        A session's log: its sealed segments, its part in Temporal's histories, and reading both as one.
 live.py     The live text of a request or command that is still running.
-signals.py  Sending an input to a session.
 cache.py    An LRU cache for values of different sizes.
 locks.py    File locks.
 """

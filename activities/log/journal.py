@@ -32,7 +32,7 @@ from dawam.session.log.gaps import recap_after
 from dawam.session.log.items import Aborted, Closed, Item
 from dawam.session.state import State
 from dawam.store.blobs.base import blob_folder
-from dawam.store.log import copies
+from dawam.store.log import settings_and_spend
 from dawam.store.log.reader import Logs
 from dawam.store.log.segments import child_key
 from dawam.workflows.payloads import (
@@ -76,7 +76,8 @@ class Journal:
                 # Read what the next turn will need, so that damage is reported before anything has been written.
                 await self._logs.window(view.segment, view.items)
                 forks = await controls_for_resets(self._logs, view)
-            settings, spent = await copies.read(self._segments.store, session) if view.gap else ({}, Spent())
+            store = self._segments.store
+            settings, spent = await settings_and_spend.read(store, session) if view.gap else ({}, Spent())
             run_start = RunStart(
                 state=view.state.trimmed(),
                 segment=await self._segments.append(view.segment, view.items, blob_folder(session)),
@@ -88,8 +89,8 @@ class Journal:
             if view.state.tree.parent and any(isinstance(item, Closed) for item in view.items):
                 await report_close_to_parent(activity.client(), view.state.tree.parent)
             await self._write_head(run_start, sealed=False, has_appended=bool(view.items))
-            queue, store = activity.info().task_queue, await self._restores.store_id()
-            return Resumption(run_start=run_start, limits=self._limits, task_queue=queue, store=store)
+            queue, store_id = activity.info().task_queue, await self._restores.store_id()
+            return Resumption(run_start=run_start, limits=self._limits, task_queue=queue, store=store_id)
 
     @activity.defn(name=Activity.REGISTER)
     async def register(self, run_start: RunStart) -> Registration:
@@ -111,7 +112,7 @@ class Journal:
             self._bell.ring(session, CANCEL_SECONDS)
             batch = batch.model_copy(update={"items": await self.partial_replies.add_text_to(batch.items)})
         self.partial_replies.forget_if_ended(batch.items)
-        await copies.keep(self._segments.store, session, batch)
+        await settings_and_spend.save(self._segments.store, session, batch)
         self._windows.extend(session, batch)
         may_set_attributes = batch.publish and await self._probe.allows()
         findings = {"attributes": may_set_attributes or None, "head_is_old": head_is_old or None}

@@ -46,13 +46,13 @@ async def _is_finished_child(logs: Logs, view: SessionView) -> bool:
 def merged_opening(opening: Opening, view: SessionView, saved_settings: SettingsPatch, saved_spent: Spent) -> Opening:
     """Add to this run's opening what earlier runs were opened with but never logged, and what is known of a gap.
 
-    The saved values are the store's copies (see `store/log/copies.py`), which are empty unless the log has a gap.
+    The saved values come from `store/log/settings_and_spend.py`, and are empty unless the log has a gap.
     """
-    settings = saved_settings | view.settings | last_settings(view.stranded) | opening.settings
+    settings = saved_settings | view.settings | last_settings(view.items_after_gap) | opening.settings
     gap, child_arguments, loss = view.gap, opening.child_arguments, None
     if gap:
-        doubtful_ids = [incoming.id for incoming in map(inbox.read, view.doubtful) if incoming.id]
-        loss = Loss.of(view.stranded, doubtful_ids)
+        maybe_taken_ids = [incoming.id for incoming in map(inbox.read, view.maybe_taken) if incoming.id]
+        loss = Loss.of(view.items_after_gap, maybe_taken_ids)
 
     head = view.head
     has_logged_opening = any(isinstance(item, Opened) for item in view.items)

@@ -156,7 +156,7 @@ class ClaimCleanup:
         if not view.exists:
             forget_operations(self._folder.parent / RUNNING, session)
         if await asyncio.to_thread(listing.clear, view.state.calls.operation_ids if view.exists else None):
-            await deletion_requests.take_down(self._store, self._host, session)
+            await deletion_requests.delete(self._store, self._host, session)
 
     async def _try(self, step: Awaitable[object]) -> None:
         """A step that fails is left for a later round. It must not stop the other steps or the worker."""
@@ -169,7 +169,7 @@ class ClaimCleanup:
 
     async def _handle_deletion_requests(self) -> None:
         # Listing the requests is expensive, so do it only when the host's version key has changed, or now and then.
-        version = await deletion_requests.stamp(self._store, self._host)
+        version = await deletion_requests.version(self._store, self._host)
         if version != self._version_read or time.monotonic() >= self._recheck_at:
             sessions = await deletion_requests.sessions_for(self._store, self._host)
             self._version_read, self._recheck_at = version, time.monotonic() + _RECHECK_SECONDS

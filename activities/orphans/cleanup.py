@@ -32,9 +32,9 @@ from dawam.session.calls.operations import Assignment
 from dawam.session.signals import STOP
 from dawam.session.state import State
 from dawam.store.blobs.encryption import Keyring
+from dawam.store.log.history import signal_with_start
 from dawam.store.log.reader import Logs, SessionView
 from dawam.store.log.segments import child_key
-from dawam.store.signals import signal_with_start
 from dawam.workflows.payloads import LOOK
 
 from .records import RecordingManager, Records, Work

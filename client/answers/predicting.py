@@ -15,20 +15,23 @@ from dawam.session.subagents.messages import relayed_id, to_children
 from dawam.store.log.reader import SessionView
 
 IdUse = Literal["free", "retry", "taken"]
-"""`retry`: the same control has the id. `taken`: another input has it, so the session would drop this one."""
+"""`retry`: this same control has used the id. `taken`: another input has, so the session would drop this control."""
 
 
 @dataclass(frozen=True)
 class Prediction:
     answer: Answer
-    """Only a rejection is certain."""
+    """The predicted answer. Only a rejection is certain."""
     follows_undecided_approval: bool
     answers_question: bool
-    """The control's call is a question that the model has put to a person."""
+    """Whether the control is for a call that asks a person a question."""
 
 
 async def use_of_id(connection: Connection, view: SessionView, message: inbox.ControlInput, *, exact: bool) -> IdUse:
-    """The view needs `with_pending`. Unless `exact`, a control with the same action and call counts as the same."""
+    """Find out whether the control's id has been used, and by what. The view needs `with_pending`.
+
+    Unless `exact`, an earlier control with the same action and call counts as the same control.
+    """
     logs = connection.logs
     with connection.explaining():
         if await logs.has_seen(view, message.id):
@@ -64,7 +67,7 @@ async def predict(
         below = await predict(connection, await connection.view(child, with_pending=True), relayed, for_child)
         if below.answer.state != "rejected":
             return below
-        # The child names the call by its own id for it, so say which child speaks.
+        # The child's message uses its own id for the call, so say which child it is from.
         text = f"in {call_id.partition('/')[0]}, {below.answer.text}"
         return replace(below, answer=below.answer.model_copy(update={"text": text}))
     is_question = any(call.call_id == call_id and call.waits_for == "question" for call in calls_of(view.state))

@@ -1,8 +1,9 @@
-"""Answers in the shape of a pydantic model.
+"""Answers that are instances of a pydantic model.
 
-Only the class knows what it accepts, and a worker does not have it. So the worker shows the model the schema and has
-the answer corrected until it is JSON. The class is applied here, and its corrections are sent as further inputs. Their
-ids follow from the first input's, so a retry finds them in the log and sends none anew.
+Only the class can fully validate an answer, and the worker does not have the class. So the worker shows the model the
+schema, and asks for corrections only until the answer is JSON. The client validates it with the class, and sends any
+further corrections as new inputs. Their ids are derived from the first input's id, so a retry finds them in the log and
+causes no new requests to the model.
 """
 
 from collections.abc import Awaitable, Callable
@@ -38,7 +39,7 @@ def schema_of(output: type[BaseModel]) -> dict[str, Any]:
 async def ask_typed(
     message: inbox.ExternalInput, output: type[ModelT], ask: Callable[[inbox.ExternalInput], Awaitable[Answer]]
 ) -> TypedAnswer[ModelT]:
-    """The message has the schema among its overrides already."""
+    """Ask, and send corrections until the answer validates. The message's overrides already have the schema."""
     answer, corrections = await ask(message), 0
     while answer.state == "answered":
         try:
@@ -46,7 +47,7 @@ async def ask_typed(
         except ValidationError as error:
             problem = clean(explain(error))
         if corrections == MAX_CORRECTIONS:
-            return TypedAnswer(state="failed", text=f"the answer is no {output.__name__}: {problem}")
+            return TypedAnswer(state="failed", text=f"the answer is not a valid {output.__name__}: {problem}")
         corrections += 1
         answer = await ask(
             inbox.ExternalInput(
@@ -60,6 +61,9 @@ async def ask_typed(
 
 
 def _with_own_context(message: inbox.ExternalInput) -> dict[str, Any]:
-    """Another sender may have changed the session's context since the input set it."""
+    """The overrides for a correction: the input's own, plus any context and workspace that its settings set.
+
+    Another sender may have changed those two settings of the session since.
+    """
     settings = message.settings or {}
     return {name: settings[name] for name in ("context", "workspace") if name in settings} | (message.overrides or {})

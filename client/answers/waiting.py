@@ -4,8 +4,8 @@
 follows the log anyway, and asks `local/done.py` when to stop.
 
 A follower is woken by every step of a task, while an Update costs nothing until the answer is there. But an Update
-needs a worker, few may be in flight, and it ends with its run. So the Update is only a short cut. If it brings anything
-but a final answer, the follower takes over, and alone decides what is rejected, unknown or an error.
+needs a worker, few may be in flight, and it ends with its run. So the Update is only a shortcut. If it returns anything
+but a final answer, the follower takes over. Only the follower reports a rejection, an unknown id or an error.
 """
 
 import asyncio
@@ -36,13 +36,13 @@ from dawam.store.log.outages import retry_through_outages
 from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import Update
 
-_PATIENCE = 0.5
-"""How long a worker has to accept the Update before the log is read too, where the answer may be already."""
-_PATIENCE_WHEN_NEW = 60
-"""For an id that was just made up. Reading the log would only add to the load that makes the worker slow."""
+_ACCEPT_SECONDS = 0.5
+"""How long a worker has to accept the Update. After that the log is read too, since it may already have the answer."""
+_ACCEPT_SECONDS_FOR_NEW_ID = 60
+"""The log cannot have an old answer for a new id, so reading it would only add to the load that slows the worker."""
 _ACCEPTED = WaitPolicy(lifecycle_stage=UpdateStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_ACCEPTED)
 _COMPLETED = WaitPolicy(lifecycle_stage=UpdateStage.UPDATE_WORKFLOW_EXECUTION_LIFECYCLE_STAGE_COMPLETED)
-_CUT_OFF = "AcceptedUpdateCompletedWorkflow"
+_RUN_ENDED = "AcceptedUpdateCompletedWorkflow"
 """The type of the failure that Temporal gives an Update whose run has ended."""
 _ID_MAY_BE_FREE = ("unknown", "rejected")
 
@@ -56,12 +56,13 @@ async def wait_for_answer(
     view: SessionView | None = None,
     is_new: bool = False,
 ) -> Answer:
-    """Wait until the input has come this far or the workflow has ended, and return what is then known of it.
+    """Wait until the input reaches the stage `until` or the workflow ends, and return its answer so far.
 
-    Without a `view`, the input is taken to have just been delivered. With one, the log is read first, and workers are
-    left alone if it has the answer. `is_new` says that the id was just made up, so that the log cannot have it.
+    Without a `view`, the input is assumed to have just been delivered. With one, the log is read first, and no Update
+    is sent if the log has the answer. `is_new` means that the id was just generated, so the log has no old answer.
     """
-    wait = _Wait(connection, session, input_id, until, view, _PATIENCE_WHEN_NEW if is_new else _PATIENCE)
+    accept_seconds = _ACCEPT_SECONDS_FOR_NEW_ID if is_new else _ACCEPT_SECONDS
+    wait = _Wait(connection, session, input_id, until, view, accept_seconds)
     # An Update gives only the final answer.
     is_worth_an_update = until == "settled"
     if view and is_worth_an_update:
@@ -74,7 +75,7 @@ async def wait_for_answer(
 
 
 async def answer_so_far(connection: Connection, session: str, input_id: str, *, interim: bool) -> Answer:
-    """What is known of an input now. One that was delivered and is still unread counts as pending."""
+    """Return the input's answer without waiting. An input that was delivered but is still unread is pending."""
     view = await connection.existing_view(session)
     answer = await connection.logs.answer(view, input_id)
     if answer.state in _ID_MAY_BE_FREE:
@@ -91,7 +92,7 @@ async def answer_so_far(connection: Connection, session: str, input_id: str, *, 
 async def wait_for_step(
     connection: Connection, session: str, view: SessionView, is_awaited: Callable[[State, Sequence[Item]], bool]
 ) -> None:
-    """Wait for something other than an answer: a step after the view, judged by its items and the state after them.
+    """Wait for a step after the view for which `is_awaited` is true, given the new state and the step's items.
 
     The wait also ends when the workflow does.
     """
@@ -103,7 +104,7 @@ async def wait_for_step(
 
 
 async def wait_for_close(connection: Connection, session: str, view: SessionView, stop_id: str) -> None:
-    """Wait for a stop to end the workflow, or for an input behind it to open the session again."""
+    """Wait until a stop has ended the workflow, or until a later input has opened the session again."""
     is_taken = has_closed = False
 
     def has_opened_again(_: State, items: Sequence[Item]) -> bool:
@@ -132,7 +133,7 @@ class _Wait:
         input_id: str,
         until: Stage,
         view: SessionView | None,
-        patience: float,
+        accept_seconds: float,
     ) -> None:
         self._temporal = connection.temporal
         self._logs = connection.logs
@@ -140,27 +141,28 @@ class _Wait:
         self._input_id = input_id
         self._until = until
         self._given_view = view
-        self._patience = patience
+        self._accept_seconds = accept_seconds
         self._follower: Follower | None = None
         self._run: str | None = None
         """The latest run to accept the Update."""
 
     async def by_update(self) -> Answer | None:
-        """None leaves the matter to the follower."""
+        """Wait for the answer on an Update, and send it again after a rollover. None means: follow the log instead."""
         while isinstance(accepted := await self._accepted_or_logged(), UpdateWorkflowExecutionResponse):
             earlier_run, self._run = self._run, accepted.update_ref.workflow_execution.run_id
             outcome = await self._outcome(accepted)
             if outcome.HasField("success"):
                 answer: Answer = await self._logs.history.decode(outcome.success.payloads, Answer)
-                # A rejected input leaves its id free, so this may be the outcome of an earlier wait for another.
+                # A rejected input leaves its id free, so this outcome may be for an earlier input with that id.
                 return None if answer.state in (*UNSETTLED, "rejected") else answer
-            if outcome.failure.application_failure_info.type != _CUT_OFF or self._run == earlier_run:
+            if outcome.failure.application_failure_info.type != _RUN_ENDED or self._run == earlier_run:
                 return None
         return accepted
 
     async def _accepted_or_logged(self) -> UpdateWorkflowExecutionResponse | Answer:
+        """Return the Update once a worker accepts it, or the answer if following the log finds that first."""
         update = asyncio.create_task(self._send())
-        log = asyncio.create_task(self.by_following(after=self._patience))
+        log = asyncio.create_task(self.by_following(after=self._accept_seconds))
         try:
             await asyncio.wait([update, log], return_when=asyncio.FIRST_COMPLETED)
             return log.result() if log.done() else update.result()
@@ -170,7 +172,10 @@ class _Wait:
             await asyncio.gather(update, log, return_exceptions=True)
 
     async def _send(self) -> UpdateWorkflowExecutionResponse:
-        """The SDK's own call would retry a refusal for seconds, and turn a cancellation into an error."""
+        """Send the Update by a raw request.
+
+        The SDK's own method would retry a refusal for seconds, and would turn a cancellation into an error.
+        """
         arguments = await self._temporal.data_converter.encode([clean_json(self._input_id)])
         request = UpdateWorkflowExecutionRequest(
             namespace=self._temporal.namespace,

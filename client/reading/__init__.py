@@ -1,1 +1,1 @@
-"""Reading sessions, which needs no worker: as they stand, as they go on, and by their labels."""
+"""Reading sessions without a worker: inspecting one, following one as it runs, and finding them by their labels."""

@@ -1,7 +1,7 @@
-"""Finding sessions in Temporal's visibility, where each run has a row. `workflows/visibility.py` fills them in.
+"""Finding sessions in Temporal's visibility store, which has a row for each run. See `workflows/visibility.py`.
 
-A run that has closed can never change its row, so a session that was resumed has old rows, with old labels. A closed
-run's row therefore counts only once Temporal has confirmed that no later one has replaced it.
+A closed run can never change its row, so a session that was resumed also has old rows, with old labels. A closed run's
+row is therefore used only after Temporal confirms that no later run has replaced it.
 """
 
 import asyncio
@@ -29,8 +29,8 @@ from dawam.workflows.payloads import WORKFLOW
 from dawam.workflows.visibility import HELD, LABELS, PARENT, STATE, SUMMARY, term
 
 MAX_PAGE = 200
-_MOST_LISTINGS = 10
-"""For one page. It comes out short if a session has that many stretches of old rows."""
+_MAX_LISTINGS = 10
+"""The most requests to Temporal for one page. The page comes out short if they return mostly old rows."""
 _READS_AT_ONCE = 8
 _OPEN, _ENDED = "ExecutionStatus = 'Running'", "ExecutionStatus != 'Running'"
 _LISTED = f"WorkflowType = '{WORKFLOW}' AND ExecutionStatus != 'ContinuedAsNew' AND {STATE.name} IS NOT NULL"
@@ -56,9 +56,9 @@ class Filter:
         building.checked(Settings, labels=dict(self.labels) if isinstance(self.labels, Mapping) else self.labels)
         # The text "false", as a query string gives it, would count as true.
         if self.held not in (None, True, False):
-            raise UsageError("held: it is True, False or None")
+            raise UsageError("held: it must be True, False or None")
         if self.state not in (None, *get_args(Phase)):
-            raise UsageError(f"state: it is one of {', '.join(get_args(Phase))}")
+            raise UsageError(f"state: it must be one of {', '.join(get_args(Phase))}")
 
     @property
     def query(self) -> str:
@@ -74,50 +74,56 @@ class Filter:
             parts.append(f"{PARENT.name} IS NULL")
         return " AND ".join(parts)
 
-    def admits(self, summary: Summary) -> bool:
-        """SQLite matches labels without regard to case, and attributes may be older than the summary."""
+    def matches(self, summary: Summary) -> bool:
+        """Check a result of the query again. SQLite ignores the case of labels, and attributes may be out of date."""
         has_labels = (self.labels or {}).items() <= summary.labels.items()
-        return has_labels and self.state in (None, summary.state) and bool(summary.held or not self.held)
+        has_state = self.state in (None, summary.state)
+        lacks_held_call = self.held and not summary.held
+        return has_labels and has_state and not lacks_held_call
 
 
 async def find_page(connection: Connection, wanted: Filter, size: int, page: str | None) -> Page:
     if not (isinstance(size, int) and 1 <= size <= MAX_PAGE):
         raise UsageError(f"size: a page has 1 to {MAX_PAGE} summaries")
-    token = _token_in(page) if page else None
-    # Workers set no attribute unless all are registered, which a query that names only some would not show.
+    token = _decode_token(page) if page else None
+    # Workers set no attribute unless all are registered. A query that uses only some would silently find nothing.
     if token is None and (problem := await search_attributes.problem(connection.temporal)):
         raise UsageError(problem)
     found: dict[str, Summary] = {}
-    standing = _Standing(connection)
-    for _ in range(_MOST_LISTINGS):
+    current_rows = _CurrentRows(connection)
+    for _ in range(_MAX_LISTINGS):
         rows, token = await _list(connection, wanted.query, size - len(found), token)
-        for row in await standing.among(rows):
-            if (summary := await _summary(row)) and wanted.admits(summary):
+        for row in await current_rows.among(rows):
+            if (summary := await _summary(row)) and wanted.matches(summary):
                 found.setdefault(row.id, summary)
         if token is None or len(found) == size:
             break
-    return Page(summaries=tuple(found.values()), next=_page_of(token) if token else None)
+    return Page(summaries=tuple(found.values()), next=_encode_token(token) if token else None)
 
 
-def _page_of(token: bytes) -> str:
-    """Temporal's SDK retries a damaged token for many seconds, so ours ends in a checksum."""
+def _encode_token(token: bytes) -> str:
+    """Add a checksum to Temporal's page token, since the SDK would retry a damaged token for many seconds."""
     return base64.urlsafe_b64encode(token + zlib.crc32(token).to_bytes(4)).decode()
 
 
-def _token_in(page: str) -> bytes:
+def _decode_token(page: str) -> bytes:
     with suppress(ValueError):
-        if (token := base64.urlsafe_b64decode(page)[:-4]) and _page_of(token) == page:
+        if (token := base64.urlsafe_b64decode(page)[:-4]) and _encode_token(token) == page:
             return token
     raise UsageError(_WRONG_TOKEN)
 
 
 async def labels(connection: Connection, session: str) -> dict[str, str]:
-    """From the latest run's memo, which needs no search attribute and does not lag. Failing that, from the log."""
+    """Read a session's labels from its latest run's memo, or from the log if there is no usable memo.
+
+    The memo needs no search attributes and does not lag.
+    """
     latest = await sending.latest_run(connection, session)
     if latest and latest.close_time:
-        # The run may be of a removed session, whose id a fork or an import has taken.
+        # The run may belong to a removed session, whose id a fork or an import has since taken.
         head = await connection.logs.segments.head(session)
-        latest = latest if head and head.run == latest.run_id else None
+        if head is None or head.run != latest.run_id:
+            latest = None
     if latest and (summary := await _summary(latest)):
         return summary.labels
     view = await connection.logs.view(session, with_pending=True)
@@ -147,15 +153,17 @@ async def _summary(run: WorkflowExecution) -> Summary | None:
         summary: Summary | None = await run.memo_value(SUMMARY, None, type_hint=Summary)
     except BlobError as error:
         raise BlobError(f"{run.id}: {error}") from None
-    return summary.model_copy(update={"state": "closed", "held": ()}) if summary and run.close_time else summary
+    if summary and run.close_time:
+        return summary.model_copy(update={"state": "closed", "held": ()})
+    return summary
 
 
-class _Standing:
-    """Picks out the rows that stand for their sessions."""
+class _CurrentRows:
+    """Selects each session's current row, and drops the rows of replaced runs and removed sessions."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._gate = asyncio.Semaphore(_READS_AT_ONCE)
+        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._runs: dict[str, str | None] = {}
 
     async def among(self, rows: list[WorkflowExecution]) -> list[WorkflowExecution]:
@@ -163,9 +171,9 @@ class _Standing:
         return [row for row in rows if not row.close_time or row.run_id == self._runs[row.id]]
 
     async def _look_up(self, session: str) -> None:
-        async with self._gate:
+        async with self._reads:
             latest: WorkflowExecution | None = await self._connection.logs.history.describe(session)
-            # No worker has taken up the latest run yet, so the one before still stands for the session.
+            # No worker has taken up the latest run yet, so the previous run's row is still the current one.
             if latest and not latest.typed_search_attributes.get(STATE):
                 async with aclosing(listed_runs(self._connection.temporal, session, _LISTED)) as rows:
                     latest = await anext(rows, None)

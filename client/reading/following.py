@@ -1,7 +1,7 @@
-"""Following a session's log as it grows. `follow` ends when the session closes, and `watch` goes on for ever.
+"""Following a session's log as it grows. `follow` ends when the session closes, and `watch` never ends.
 
-An open session is followed by long polls. Temporal has none for a workflow that is yet to start, so a session that is
-closed or absent is looked at less and less often. An input that this connection delivers ends that wait at once.
+An open session is followed by long polls. Temporal has no long poll for a workflow that has not started, so a closed or
+absent session is polled at growing intervals. An input that this connection delivers ends that wait at once.
 """
 
 import asyncio
@@ -41,17 +41,19 @@ async def watch(connection: Connection, session: str, after: int) -> AsyncGenera
     last: Item | None = None
     is_first = True
     while True:
-        # Taken before the log is read, so that whatever begins after that read differs from it.
-        mark = await _mark(connection, session)
+        # Read this before the log, so that any run which begins after the log was read is noticed as a change.
+        start = await _latest_start(connection, session)
         view = await logs.view(session)
+        # The last item that was yielded is read again, to check that this is still the same log.
         items = await logs.read(view, last.seq - 1 if last else after)
         if last and (not items or items.pop(0) != last):
             raise DawamError(f"the session {session!r} was removed, or its log was rewritten")
-        last = items[-1] if items else last
+        if items:
+            last = items[-1]
         if items or is_first:
             yield items
         is_first, items = False, []
-        meanwhile = Live()
+        while_closed = Live()
         if view.exists:
             follower, interval = Follower(logs, session, view), connection.config.stream_interval
             try:
@@ -63,27 +65,32 @@ async def watch(connection: Connection, session: str, after: int) -> AsyncGenera
                             last = update[-1]
                             yield [item for item in update if item.seq > after]
             except HaltedError:
-                meanwhile = Live() if follower.state.idle else HALTED
-            yield meanwhile
-        await _changed(connection, session, mark, delivered)
-        if meanwhile == HALTED:
+                while_closed = Live() if follower.state.idle else HALTED
+            yield while_closed
+        await _wait_for_new_start(connection, session, start, delivered)
+        if while_closed == HALTED:
             yield Live()
 
 
-async def _mark(connection: Connection, session: str) -> str | bool:
-    """The latest run, or else whether there is a log without one, as a fork or an import has."""
+async def _latest_start(connection: Connection, session: str) -> str | bool:
+    """A value that changes when the session starts or resumes.
+
+    It is the latest run's id. With no run, it is whether the session has a log, as a new fork or import does.
+    """
     if latest := await connection.logs.history.describe(session):
         return latest.run_id
     head = await connection.logs.segments.head(session)
     return bool(head and not head.is_empty)
 
 
-async def _changed(connection: Connection, session: str, mark: str | bool, delivered: asyncio.Event) -> None:
+async def _wait_for_new_start(
+    connection: Connection, session: str, start: str | bool, delivered: asyncio.Event
+) -> None:
     began = time.monotonic()
     while True:
         delivered.clear()
         with suppress_outage():
-            if await _mark(connection, session) != mark:
+            if await _latest_start(connection, session) != start:
                 return
         with suppress(TimeoutError):
             async with asyncio.timeout(min(PAUSE + (time.monotonic() - began) / 4, LONGEST_PAUSE)):

@@ -1,4 +1,4 @@
-"""Reading one session as it stands: its status and its images."""
+"""Reading one session's current status, and the images in its log."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ from dawam.store.live import awaited, fresh_lines
 
 
 async def status(connection: Connection, session: str, *, output: bool) -> Status:
-    """The log's own account, corrected by what Temporal says of the workflow."""
+    """The status according to the log, corrected by what Temporal says about the workflow."""
     history = connection.logs.history
     view, latest = await asyncio.gather(connection.existing_view(session), history.describe(session))
     if latest is None or latest.close_time:

@@ -25,9 +25,10 @@ class Service:
     """Who serves a schedule's firings, and what a worker would need to do so."""
 
     by: Literal["queue", "command", "nobody"]
+    """The queue's workers, a command such as `chat` that serves the session locally, or nobody."""
     workspace: str | None = None
     worker_settings: tuple[str, ...] = ()
-    """The names of those in the session's hosting record."""
+    """The names of the worker settings in the session's hosting record."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,8 @@ async def service_of(connection: Connection, schedule: Schedule) -> Service:
 
 
 async def listed(connection: Connection) -> tuple[list[Listed], list[DawamError]]:
-    """All schedules, and why any could not be read."""
-    found, errors = await schedules.every_one(connection)
+    """All schedules, and an error for each one that could not be read."""
+    found, errors = await schedules.list_all(connection)
     rows = []
     for one in found:
         try:
@@ -76,7 +77,7 @@ async def listed(connection: Connection) -> tuple[list[Listed], list[DawamError]
 
 
 async def _unserved_queue(connection: Connection, schedule: Schedule) -> str | None:
-    """The session may have come to live on another queue than its schedule, and then both need a worker."""
+    """The first queue that lacks a worker. If the session has moved, its queue and its schedule's both need one."""
     for queue in (schedule.task_queue, (await sending.locate(connection, schedule.session)).queue):
         if queue and not await is_served(connection, schedule.session, queue):
             return queue

@@ -1,7 +1,8 @@
-"""Telling a host to delete what it keeps of a removed session.
+"""Deletion requests, which ask a host to delete what it holds of a removed session.
 
-A notice waits in the store, so it reaches whichever worker next runs on that disk, on any queue. A listing is too dear
-to repeat every second, so workers read only the host's stamp, which changes when there is a notice.
+A request waits in the store, so it reaches whichever worker next runs on that host, on any queue. Listing the requests
+is too expensive to repeat every second. So workers poll one version key for their host, and list its requests when that
+changes. `activities/operations/cleanup.py` is the workers' side.
 """
 
 import asyncio
@@ -11,47 +12,53 @@ from contextlib import suppress
 
 from dawam.store.blobs.base import BlobStore, session_key
 
-_PATIENCE = 3
+_WAIT_SECONDS = 3
 _POLL_SECONDS = 0.1
 
 
-async def leave(store: BlobStore, host: str, session: str) -> None:
-    await store.put(_key(host, session), session.encode())
+async def add(store: BlobStore, host: str, session: str) -> None:
+    await store.put(_request_key(host, session), session.encode())
 
 
-async def take_down(store: BlobStore, host: str, session: str) -> None:
-    await store.delete(_key(host, session))
+async def delete(store: BlobStore, host: str, session: str) -> None:
+    await store.delete(_request_key(host, session))
 
 
 async def sessions_for(store: BlobStore, host: str) -> list[str]:
-    notices = [await store.get(key) for key in await store.keys(f"notices/{_name(host)}")]
-    return [notice.decode() for notice in notices if notice]
+    """The sessions that this host has been asked to delete."""
+    requests = [await store.get(key) for key in await store.keys(f"notices/{_host_key(host)}")]
+    return [request.decode() for request in requests if request]
 
 
-async def stamp(store: BlobStore, host: str) -> bytes | None:
-    return await store.get(f"stamps/{_name(host)}")
+async def version(store: BlobStore, host: str) -> bytes | None:
+    return await store.get(_version_key(host))
 
 
-async def ring(store: BlobStore, hosts: Sequence[str], session: str) -> list[str]:
-    """Give the hosts a moment to act on their notices, and return those that have not."""
+async def notify_and_wait(store: BlobStore, hosts: Sequence[str], session: str) -> list[str]:
+    """Change the hosts' version keys, wait briefly, and return the hosts that have not handled their request yet."""
 
-    async def behind(hosts: Sequence[str]) -> list[str]:
-        return [host for host in hosts if await store.get(_key(host, session))]
+    async def still_pending(hosts: Sequence[str]) -> list[str]:
+        return [host for host in hosts if await store.get(_request_key(host, session))]
 
-    for host in (left := await behind(hosts)):
-        await store.put(f"stamps/{_name(host)}", uuid.uuid4().hex.encode())
+    pending = await still_pending(hosts)
+    for host in pending:
+        await store.put(_version_key(host), uuid.uuid4().hex.encode())
     with suppress(TimeoutError):
-        async with asyncio.timeout(_PATIENCE):
-            while left:
+        async with asyncio.timeout(_WAIT_SECONDS):
+            while pending:
                 await asyncio.sleep(_POLL_SECONDS)
-                left = await behind(left)
-    return left
+                pending = await still_pending(pending)
+    return pending
 
 
-def _key(host: str, session: str) -> str:
-    return f"notices/{_name(host)}/{session_key(session)}"
+def _request_key(host: str, session: str) -> str:
+    return f"notices/{_host_key(host)}/{session_key(session)}"
 
 
-def _name(host: str) -> str:
-    """A host's id may come from an imported log, and so be any text."""
+def _version_key(host: str) -> str:
+    return f"stamps/{_host_key(host)}"
+
+
+def _host_key(host: str) -> str:
+    """Hash a host's id for use in a key. The id may come from an imported log, so it can be any text."""
     return session_key(host)

@@ -3,7 +3,7 @@
 An id proves nothing: anyone may name a session `a/call00001`, and the id of a removed child can be used again.
 
 Going up, the parent is the one that Temporal records for a child workflow. No sender can set it, and a rollover keeps
-it. A subagent that a signal has resumed has none, but its log names the parent that Temporal gave its first run.
+it. A subagent that a signal has resumed has no parent in Temporal, but its log names the parent of its first run.
 
 Going down, a child is a session that its parent's log names, and whose own log names the same parent and the same
 operation.
@@ -29,17 +29,21 @@ SUBAGENT_ID = re.compile(r"/call\d+$")
 @dataclass
 class Descendants:
     sessions: list[str] = field(default_factory=list)
-    """Each comes after its parent."""
+    """Each session is listed after its parent."""
     absent: list[str] = field(default_factory=list)
     """The ids of children that were removed, or that never started."""
 
 
 async def descendants(logs: Logs, session: str) -> Descendants:
-    """Those of abandoned branches count. Those of the session that this one was forked from do not."""
+    """Find the session's children, their children, and so on.
+
+    Children that were started on an abandoned branch are included. Children of the session that this one was forked
+    from are not.
+    """
     found, parents = Descendants(), [session]
     while parents:
         children = await _children(logs, parents.pop(0))
-        # Only damage can lead back to a session that was met before.
+        # A damaged log could lead back to a session that was already visited.
         new = [child for child in children.sessions if child != session and child not in found.sessions]
         found.sessions += new
         found.absent += children.absent
@@ -48,7 +52,7 @@ async def descendants(logs: Logs, session: str) -> Descendants:
 
 
 async def parent_of(logs: Logs, session: str) -> str | None:
-    """The workflow that started this session as its child. It may be one of the application's, and so no session."""
+    """The id of the workflow that started this session as its child. It may be an application's workflow."""
     latest = await logs.history.describe(session)
     if latest and latest.parent_id is not None:
         return latest.parent_id
@@ -60,7 +64,7 @@ async def parent_of(logs: Logs, session: str) -> str | None:
 
 
 async def ancestors(logs: Logs, session: str, *, through_forks: bool = False) -> AsyncGenerator[str, None]:
-    """The session's parent, then that one's parent, and so on.
+    """Yield the session's parent, then the parent's parent, and so on.
 
     With `through_forks`, a fork leads to the session that it was made from.
     """
@@ -83,33 +87,34 @@ async def _children(logs: Logs, parent: str) -> Descendants:
     except StoreUnavailableError:
         raise
     except BlobError:
-        return Descendants(await _claiming(logs, parent))
+        return Descendants(await _children_by_heads(logs, parent))
     found = Descendants()
     for call in LoggedCalls.of(items):
         # Every call that asked for a child counts, since a run may be terminated before it records the child's start.
         if not (call.waiting and call.waiting.wait.on == "agent"):
             continue
         child = child_id(parent, call.id)
-        own = await _view_unless_damaged(logs, child)
-        if own is None:
+        child_view = await _view_unless_damaged(logs, child)
+        if child_view is None:
             is_child = call.child is not None
-        elif not own.exists:
+        elif not child_view.exists:
             found.absent.append(child)
             continue
-        elif named := _logged_parent(own):
+        elif named := _logged_parent(child_view):
             is_child = (named.session, named.operation) == (parent, call.waiting.id)
         else:
             # While a child has no log, only Temporal knows its parent.
-            is_child = not own.state.seq and await parent_of(logs, child) == parent
+            is_child = not child_view.state.seq and await parent_of(logs, child) == parent
         if is_child:
             found.sessions.append(child)
-    if view.gap or any(isinstance(item, Note) and item.cause == "gap" for item in items):
-        found.sessions += [child for child in await _claiming(logs, parent) if child not in found.sessions]
+    log_has_gap = view.gap or any(isinstance(item, Note) and item.cause == "gap" for item in items)
+    if log_has_gap:
+        found.sessions += [child for child in await _children_by_heads(logs, parent) if child not in found.sessions]
     return found
 
 
-async def _claiming(logs: Logs, parent: str) -> list[str]:
-    """A log that is not whole may not name all its children, so every session is asked for its parent."""
+async def _children_by_heads(logs: Logs, parent: str) -> list[str]:
+    """Find children by reading every session's head. A damaged or incomplete log may not name all its children."""
     heads = [head async for head in logs.segments.heads() if isinstance(head, Head)]
     return sorted(head.session for head in heads if head.parent and head.parent.session == parent)
 

@@ -1,4 +1,13 @@
-"""Following a session's log as it grows, by long polls of its history. It needs no worker."""
+"""Following a session's log as it grows, by long polls of its history. This needs no worker.
+
+A follower starts from a `SessionView`, and polls the view's run for new events. Each Record marker gives one batch of
+items, which the follower applies to its own copy of the state. When the run continues as new, it moves on to the next
+run. When the run ends in any other way, a signal may already have started another, so the follower asks Temporal for
+the latest run. If that is a different one, it takes a new view and catches up on the items that it missed.
+
+An item is yielded only if its seq is the next one. So it is harmless to read events twice, and after an outage the
+follower simply reads the run again.
+"""
 
 import asyncio
 import time
@@ -23,7 +32,7 @@ from .reader import Logs, SessionView
 
 UNSETTLED = ("unknown", "pending")
 """The states of an answer that is still to come."""
-_LONGEST_REST = 1.0
+_MAX_POLL_DELAY = 1.0
 
 Stage = Literal["checked", "interim", "settled"]
 """How far an input must have come for a wait to end.
@@ -39,29 +48,30 @@ class HaltedError(DawamError):
 
 
 class Follower:
-    """`state` is always that of the last batch given out."""
+    """Follows one session from a view. `state` is the session's state after the last batch that was yielded."""
 
     def __init__(self, logs: Logs, session: str, view: SessionView) -> None:
         self.session = session
         self.state: State = view.state.draft()
         self.trouble: str | None = None
-        """Why workers fail this session's workflow tasks, while they do."""
+        """The error of the session's last workflow task, or None once a task has succeeded."""
         self.awaits_worker = False
         """Whether Temporal has a workflow task that no worker has completed."""
         self._logs = logs
         self._view = view
-        self._rest: Callable[[], float] = lambda: 0
+        self._poll_delay: Callable[[], float] = lambda: 0
 
     async def answer(self, input_id: str) -> Answer:
-        """What the log says of an input so far, however old it is."""
+        """The input's answer according to the log so far, however old the input is."""
         return await self._logs.answer(replace(self._view, state=self.state), input_id)
 
     async def wait(self, input_id: str, until: Stage) -> Answer:
-        """Follow until the input has come this far or the workflow ends, and return what the log then says of it."""
+        """Follow until the input reaches the stage `until` or the workflow ends, and return its answer so far."""
         if until == "settled":
-            # Each step wakes a long poll three times. Resting as a turn or call begins seldom delays the answer.
+            # Each step wakes a long poll three times. To save requests, pause when a turn or call has just begun, since
+            # the answer seldom comes that soon.
             began = time.monotonic()
-            self._rest = lambda: min((time.monotonic() - began) / 10, _LONGEST_REST)
+            self._poll_delay = lambda: min((time.monotonic() - began) / 10, _MAX_POLL_DELAY)
         answer = await self.answer(input_id)
         # A rejected input leaves its id free. If the id has been sent again, the log's rejection is of the older input.
         is_stale = (
@@ -91,7 +101,7 @@ class Follower:
         return answer.state not in UNSETTLED or has_reply_so_far
 
     async def _is_resent(self, input_id: str) -> bool:
-        """Whether a well-formed input has come under the id of a rejected one."""
+        """Whether a well-formed input has since been sent under the id of a rejected one."""
         now = await self._logs.view(self.session, with_pending=True)
         is_unread = any(
             not isinstance(incoming, inbox.Malformed) and incoming.id == input_id
@@ -100,7 +110,7 @@ class Follower:
         return is_unread or now.state.inputs.answer(input_id) != self.state.inputs.answer(input_id)
 
     async def batches(self, *, forever: bool = False) -> AsyncGenerator[list[Item], None]:
-        """New items, as they were recorded together, until the workflow ends or else through every resume."""
+        """Yield the new items of each step until the workflow ends. With `forever`, go on each time that it resumes."""
         while True:
             try:
                 async for batch in self._until_closed():
@@ -110,7 +120,7 @@ class Follower:
                     raise
             if not forever:
                 return
-            await self._resumed()
+            await self._wait_for_later_run()
 
     async def _until_closed(self) -> AsyncIterator[list[Item]]:
         while True:
@@ -118,7 +128,7 @@ class Follower:
                 with suppress_outage():
                     if missed := await self._catch_up():
                         yield missed
-                    async for batch in self._chain_of_runs():
+                    async for batch in self._follow_runs():
                         yield batch
                     if not await self._has_later_run():
                         return
@@ -129,42 +139,39 @@ class Follower:
                 raise HaltedError(f"Temporal no longer has the run of session {self.session!r}") from None
             await asyncio.sleep(PAUSE)
 
-    async def _chain_of_runs(self) -> AsyncIterator[list[Item]]:
+    async def _follow_runs(self) -> AsyncIterator[list[Item]]:
         """Follow the view's run, and then each run that it continues as."""
-        run, known = self._view.run, self._view.events
-        copies = {reset.run for reset in self._view.resets}
+        run, events_read = self._view.run, self._view.events
+        reset_runs = {reset.run for reset in self._view.resets}
         while run:
             successor = None
             async for page in self._logs.history.pages(self.session, run):
                 seq = self.state.seq
                 for event in page:
-                    is_new = event.event_id > known and run not in copies
-                    if is_new and (batch := await self._take(await self._logs.history.items(event))):
+                    is_new = event.event_id > events_read and run not in reset_runs
+                    if is_new and (batch := await self._apply_new(await self._logs.history.items(event))):
                         yield batch
-                    successor = await self._note(event)
+                    successor = await self._observe(event)
                 if self.state.seq > seq and self.state.busy:
-                    await asyncio.sleep(self._rest())
-            run, known = successor, 0
+                    await asyncio.sleep(self._poll_delay())
+            run, events_read = successor, 0
             self._view.run, self._view.events = run or self._view.run, 0
 
     async def _catch_up(self) -> list[Item]:
-        """Whole runs may have come and gone unseen."""
+        """If a later run has begun, take a new view and return the items missed. Whole runs may have been missed."""
         if not await self._has_later_run():
             return []
         view = await self._logs.view(self.session)
-        missed = await self._take(await self._logs.read(view, max(self.state.seq - 1, 0)))
+        missed = await self._apply_new(await self._logs.read(view, max(self.state.seq - 1, 0)))
         self._view = view
         return missed
 
-    async def _take(self, items: Sequence[Item]) -> list[Item]:
-        """Apply and return the items that are new.
+    async def _apply_new(self, items: Sequence[Item]) -> list[Item]:
+        """Apply the items that are new to the state, and return them.
 
-        After a gap, the log goes on from a seq that may have been given out before, so the state is then rebuilt.
+        After a gap, the log may continue from a seq that was already yielded. The state is then rebuilt from the log.
         """
-        given = (
-            one for one in items if one.seq == self.state.seq or (one.seq < self.state.seq and one.kind == "opened")
-        )
-        if any(item.at > self.state.at for item in given):
+        if any(self._reuses_seq(item) for item in items):
             items = await self._logs.read(await self._logs.view(self.session))
             self.state = State.of(takewhile(lambda item: item.at <= self.state.at, items))
         new = []
@@ -174,8 +181,13 @@ class Follower:
                 new.append(item)
         return new
 
-    async def _note(self, event: HistoryEvent) -> str | None:
-        """See what an event says of the workflow itself, and return the run that it continues as."""
+    def _reuses_seq(self, item: Item) -> bool:
+        """Whether the item is newer than the state, although its seq has already been yielded."""
+        has_old_seq = item.seq == self.state.seq or (item.seq < self.state.seq and item.kind == "opened")
+        return has_old_seq and item.at > self.state.at
+
+    async def _observe(self, event: HistoryEvent) -> str | None:
+        """Track what an event says about the workflow itself. If the run continues as new, return the next run's id."""
         match event.WhichOneof("attributes"):
             case "workflow_task_failed_event_attributes":
                 failure = event.workflow_task_failed_event_attributes.failure
@@ -197,8 +209,8 @@ class Follower:
 
     async def _has_later_run(self) -> bool:
         latest = await self._logs.history.describe(self.session)
-        return latest is not None and latest.run_id not in (self._view.run, self._view.disowned)
+        return latest is not None and latest.run_id not in (self._view.run, self._view.ignored_run)
 
-    async def _resumed(self) -> None:
+    async def _wait_for_later_run(self) -> None:
         while not await retry_through_outages(self._has_later_run):  # noqa: ASYNC110
             await asyncio.sleep(PAUSE)

@@ -1,4 +1,13 @@
-"""Reading log items and signals out of Temporal's history, with no worker."""
+"""A session's runs in Temporal: reading their histories, and signalling, listing and deleting them.
+
+A history holds two things that a reader needs. The log's items are in the markers of the Record local activity, one
+batch for each step. The inputs are in the signal events and accepted Updates, whether or not the workflow has read
+them. Each batch may carry a cursor, which says how many inputs the steps have taken, so the rest are still pending.
+`History.read` collects all this into a `Run` from the raw events, so it needs neither a replay nor a worker.
+
+Histories are not always whole. Temporal may have deleted a run, the store may have lost a large payload, or an operator
+may have reset the workflow. This module reports those facts, and `reader.py` decides what they mean for the log.
+"""
 
 import asyncio
 import json
@@ -21,21 +30,36 @@ from temporalio.client import WorkflowExecution as ListedRun
 from temporalio.exceptions import FailureError
 from temporalio.service import RPCError, RPCStatusCode
 
-from dawam.session.inputs.inbox import read_settings
+from dawam.session.inputs import inbox
 from dawam.session.log.items import Item
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.signals import ReplySignal
 from dawam.store.blobs.codec import MissingPayloadError
 from dawam.workflows.payloads import SIGNAL, WATCH, WORKFLOW, Activity, Batch, Update, signal_text
+from dawam.workflows.scheduling import task_timeout
 
 _RESET = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
 _REPLACED_BY = re.compile(rb"terminated by new runID: ([0-9a-f-]+)")
-"""Temporal's words in the details of a termination, which are the only link from a run to the one that replaced it."""
+"""This text in the details of a termination is Temporal's only link from a run to the one that replaced it."""
 _SIGNAL_EVENTS = (
     "signal_external_workflow_execution_initiated_event_attributes",
     "external_workflow_execution_signaled_event_attributes",
     "signal_external_workflow_execution_failed_event_attributes",
 )
+
+
+async def signal_with_start(
+    temporal: Client, session: str, queue: str, signal: inbox.Input | inbox.StoredInput
+) -> None:
+    """Send an input to a session, whether or not its workflow is open. `queue` is used only to start a new run."""
+    await temporal.start_workflow(
+        WORKFLOW,
+        id=session,
+        task_queue=queue,
+        task_timeout=task_timeout(queue),
+        start_signal=SIGNAL,
+        start_signal_args=[signal],
+    )
 
 
 async def listed_runs(temporal: Client, session: str, condition: str) -> AsyncGenerator[ListedRun, None]:
@@ -58,52 +82,59 @@ async def listed_runs(temporal: Client, session: str, condition: str) -> AsyncGe
 
 @dataclass(frozen=True)
 class Reset:
+    """The point to which an operator reset the workflow. `run` is the new run that the reset made."""
+
     run: str
     seq: int | None
-    """Of the last item before the workflow task that the reset went back to, if the run had recorded any."""
+    """The seq of the last item before the reset point, or None if the run had recorded none by then."""
     began: float
-    """When the run began of which this one is a copy."""
+    """The start time of the original run, which the reset copied."""
 
 
 @dataclass
 class UnconfirmedReply:
-    """A reply that a step has recorded, and of which history does not say that it arrived or failed."""
+    """A reply that a step has recorded, but whose delivery or failure is not in the history."""
 
     run: str
     number: int
     signal: ReplySignal
     sent_at: int | None = None
-    """In nanoseconds, if the run got as far as sending it."""
+    """When the run sent the reply, in nanoseconds, or None if it did not get that far."""
 
 
 @dataclass
 class Run:
+    """What was read from the history of one run."""
+
     id: str
     started: float = 0
     events: int = 0
     items: list[Item] = field(default_factory=list)
     signals: list[str] = field(default_factory=list)
-    """With the inputs of accepted Updates, in the order in which the workflow got them."""
+    """The inputs that came as signals or as accepted Updates, in the order in which the workflow got them."""
     cursor: int | None = None
-    """How many of the signals its steps have read, if it says: see `PendingInputs.cursor_after`."""
+    """How many of the signals the steps have read, if a step recorded that. See `PendingInputs.cursor_after`."""
     settings: SettingsPatch = field(default_factory=dict)
     completed: bool = False
-    """It closed with every signal in its log."""
+    """Whether the run completed or was cancelled. Either way, all its signals are in the log."""
     predecessor: str | None = None
     successor: str | None = None
     reset: Reset | None = None
-    """A reset made this run. Its signals are then only those that came afterwards, and its steps those from before.
+    """Set if a reset made this run. `items` then has only what came before the reset, and `signals` what came after.
 
-    It may record one more step before it notices the reset. That rests on an old state, and is never acted on.
+    The run may record one more step before it notices the reset. That step is based on an old state, and is ignored.
     """
     damage: MissingPayloadError | None = None
-    doubtful: int = 0
-    """How many of the signals came before a step that cannot be read, which may have taken them."""
+    signals_before_damage: int = 0
+    """How many of the signals came before a step that cannot be read. That step may have taken them."""
     replies: list[UnconfirmedReply] = field(default_factory=list)
 
 
-def _follow_replies(run: Run, event: HistoryEvent) -> None:
-    """A run signals each workflow in the order of its steps, so an event is about the first reply to that one."""
+def _track_replies(run: Run, event: HistoryEvent) -> None:
+    """Update the run's unconfirmed replies from an event about an outgoing signal.
+
+    A run signals each workflow in the order of its steps, so the event is about the oldest reply to its target.
+    """
     kind = event.WhichOneof("attributes")
     if not run.replies or kind not in _SIGNAL_EVENTS:
         return
@@ -119,7 +150,7 @@ class History:
     def __init__(self, temporal: Client) -> None:
         self._temporal = temporal
         self.looks = asyncio.Semaphore(4)
-        """Looks for live text take turns. Hundreds at once would fill the server's queue, ahead of sessions' work."""
+        """Limits concurrent polls for live text. Hundreds at once would queue up ahead of the sessions' own work."""
 
     async def describe(self, session: str) -> WorkflowExecutionDescription | None:
         """The session's latest run, if Temporal still has it."""
@@ -148,25 +179,28 @@ class History:
         return task if task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_STARTED else None
 
     async def watch(self, session: str) -> None:
-        """Ask for the live text of the request in flight. If no worker hears this, there is none to be had."""
+        """Ask the worker to publish the live text of the request in flight. This does nothing if no worker answers."""
         with suppress(RPCError, WorkflowQueryFailedError):
             await self._temporal.get_workflow_handle(session).query(WATCH)
 
     async def runs(self, session: str, since: float = 0) -> dict[str, float]:
-        """When each run began, leaving out those from well before `since`. Temporal's index may lag a moment behind."""
+        """The start time of each run that began at about `since` or later. Temporal's index may lag a moment behind."""
         earliest = datetime.fromtimestamp(max(int(since) - 1, 0), UTC).isoformat()
         listing = listed_runs(self._temporal, session, f"StartTime >= '{earliest}'")
         return {run.run_id: run.start_time.timestamp() async for run in listing}
 
     async def pages(self, session: str, run: str) -> AsyncIterator[Sequence[HistoryEvent]]:
-        """A run's events by long polls, as many at a time as there are, until it ends."""
+        """Yield a run's events in pages, by long polls, until the run ends."""
         events = self._temporal.get_workflow_handle(session, run_id=run).fetch_history_events(wait_new_event=True)
         while events.current_page is None or events.next_page_token:
             await events.fetch_next_page()
             yield events.current_page or ()
 
     async def read(self, session: str, run_id: str, *, signals: bool = False) -> Run | None:
-        """What a run has recorded so far, or None if Temporal has deleted it."""
+        """Read what a run has recorded so far, or return None if Temporal has deleted it.
+
+        The run's inputs and the settings that it was started with are decoded only with `signals`.
+        """
         run = Run(run_id)
         reapplied: dict[str, Request] = {}
         is_copy = False
@@ -174,7 +208,7 @@ class History:
             async for event in self._temporal.get_workflow_handle(session, run_id=run_id).fetch_history_events():
                 if not run.reset:
                     await self._read_step(run, event)
-                _follow_replies(run, event)
+                _track_replies(run, event)
                 run.events = event.event_id
                 match event.WhichOneof("attributes"):
                     case "workflow_execution_started_event_attributes":
@@ -190,7 +224,7 @@ class History:
                             now = event.event_time.ToMicroseconds() / 1e6
                             run, is_copy = Run(run_id, now, event.event_id, run.items, reset=reset), True
                     case "workflow_task_scheduled_event_attributes" if is_copy:
-                        # Signals that the reset has applied again come before this. Their own runs have them too.
+                        # The signals so far were reapplied by the reset. Drop them, since the original runs have them.
                         run.signals, is_copy = [], False
                     case "workflow_execution_signaled_event_attributes" if signals:
                         signal = event.workflow_execution_signaled_event_attributes
@@ -225,20 +259,22 @@ class History:
         try:
             batch = await self._batch(event)
         except MissingPayloadError as error:
-            run.damage, run.doubtful = error, len(run.signals)
+            run.damage, run.signals_before_damage = error, len(run.signals)
             return
         if batch:
             run.items += batch.items
-            run.cursor = run.cursor if batch.cursor is None else batch.cursor
+            if batch.cursor is not None:
+                run.cursor = batch.cursor
             for number, signal in enumerate(batch.outgoing or (), event.event_id << 32):
                 if isinstance(signal, ReplySignal):
                     run.replies.append(UnconfirmedReply(run.id, number, signal))
 
     async def _settings(self, payload: Payload) -> SettingsPatch:
         try:
-            return read_settings(await self.decode([payload], None))
+            return inbox.read_settings(await self.decode([payload], None))
         except MissingPayloadError as error:
-            return read_settings(str(error))  # They may have been restrictions, so they count as wrong.
+            # The lost settings may have been restrictions, so treat them as invalid and not as empty.
+            return inbox.read_settings(str(error))
 
     async def _text(self, payloads: Sequence[Payload]) -> str:
         assert self._temporal.data_converter.payload_codec
@@ -275,7 +311,7 @@ class History:
         return [run async for run in listing]
 
     async def delete(self, session: str) -> bool:
-        """Have Temporal delete every run of a session, and say whether it has done so yet."""
+        """Ask Temporal to delete every run of a session, and return whether they are already gone."""
         latest = await self.describe(session)
         for run in {*await self.runs(session), *([latest.run_id] if latest else [])}:
             request = DeleteWorkflowExecutionRequest(

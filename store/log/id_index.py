@@ -1,7 +1,8 @@
-"""An index of the input ids that a log has used, so that finding one does not mean reading the log.
+"""An index of the input ids that a log has used, so that an id can be found without reading the log.
 
-An index is a few immutable tables, each under half the size of the one before. New ids make a new table, which swallows
-those that are not much larger. An id's hash picks its page in a table, so a search reads one page of each.
+An index is a small log-structured merge tree: a few immutable tables, each under half the size of the one before. New
+ids make a new table, and the latest tables are merged into it unless they are much larger. An id's hash picks its page
+in a table, so a search reads one page of each table.
 """
 
 import zlib
@@ -21,15 +22,16 @@ _PAGE = TypeAdapter(dict[str, int])
 class Table(Record):
     count: int
     pages: tuple[str, ...]
-    """Blobs, each with the seq of some ids."""
+    """The keys of the blobs that map ids to their seqs."""
     before: int
-    """Only seqs below this count. A fork lowers it, and so shares its parent's pages."""
+    """Entries with this seq or a later one are ignored. A fork lowers it, and so can share its parent's pages."""
 
 
 Index = tuple[Table, ...]
 
 
 def cut(index: Index, before: float) -> Index:
+    """The same index without the entries from the seq `before` on."""
     return tuple(table.model_copy(update={"before": min(table.before, before)}) for table in index)
 
 
@@ -39,6 +41,7 @@ class Indexes:
         self._pages: LRUCache[str, dict[str, int]] = weighted_cache(200 * PAGE_IDS, lambda page: len(page) + 10)
 
     async def find(self, index: Index, ids: Collection[str]) -> dict[str, int]:
+        """The seq of each of these ids that the index holds."""
         found: dict[str, int] = {}
         for table in index:
             for one in ids:
@@ -48,6 +51,7 @@ class Indexes:
         return found
 
     async def add(self, index: Index, ids: Mapping[str, int], folder: str) -> Index:
+        """Return an index that also has these ids. Its new pages are written to `folder`."""
         if not ids:
             return index
         tables, merged = list(index), dict(ids)

@@ -1,6 +1,6 @@
-"""Riding out an outage of Temporal or of the blob store while reading.
+"""Retrying a read during an outage of Temporal or of the blob store.
 
-Readers that wait, such as a follower, outlast an outage. A one-off read or a delivery does not: it reports the error,
+A reader that waits, such as a follower, retries until the outage ends. A one-off read or a delivery reports the error,
 so that its caller can decide whether to try again.
 """
 
@@ -30,7 +30,7 @@ PAUSE = 0.25
 
 @contextmanager
 def suppress_outage() -> Iterator[None]:
-    """For a loop that has its own pause, or that yields. Other callers use `retry_through_outages`."""
+    """Ignore an outage, in a loop that has its own pause or that yields. Elsewhere, use `retry_through_outages`."""
     try:
         yield
     except RPCError as error:

@@ -1,18 +1,19 @@
-"""A session's whole log, put together from its sealed segments and the histories of runs not yet sealed.
+"""Reading a session's whole log, from its sealed segments and the histories of the runs that are not sealed yet.
 
-A run writes the head twice: when it registers, with the state that it starts from, and when it seals, with the one
-that it ends with. So the head is right up to some point, and all that came later is in Temporal:
+A run writes the head twice: when it registers, with the state that it starts from, and when it seals, with the state
+that it ends with. So the head is correct up to some point, and everything later is in Temporal:
 
-1. The run that the head names. Unless it sealed, its markers hold newer items. Even if it did, signals may have reached
-   it afterwards.
-2. Later runs, which ended or still wait before any worker has registered them. They have no items, but they have
-   signals, and the settings that those were sent with.
+1. In the run that the head names. Unless that run has sealed, its markers hold newer items. Even if it has, signals may
+   have reached it afterwards.
+2. In later runs, which no worker has registered, because they ended first or are still waiting. They have no items, but
+   they have signals, and the settings that they were started with.
 
-`Logs.view` reads these in order. Temporal's index of runs lags, so it also follows each run to its successor and asks
-for the latest. Items count only if they carry on from the head's seq, and a hole means that a history has expired.
+`Logs.view` starts from the head's state and applies these runs in order. Temporal's index of runs lags, so it also
+follows each run to its successor, and asks for the latest run. An item is applied only if it has the next seq. If a seq
+or a whole run is missing, a history has expired, and the view reports a gap.
 
-A head that was restored from a backup is only further behind, so the same reading rebuilds all that came after it.
-There a hole can also be a step that was too large for history, and whose payload the backup lacks.
+A head that was restored from a backup is merely further behind, so the same procedure rebuilds everything after it. In
+that case a gap can also be a step that was too large for the history, and whose payload is not in the backup.
 """
 
 from dataclasses import dataclass, field
@@ -37,54 +38,58 @@ from .segments import Head, Segments
 
 @dataclass
 class SessionView:
-    """A session as it stands: what is sealed, and what has happened since."""
+    """A session at one moment: its sealed log, plus everything that has happened since."""
 
     head: Head | None
     state: State = field(default_factory=State)
     segment: str | None = None
     items: list[Item] = field(default_factory=list)
-    """Not yet sealed."""
+    """The items that are not sealed yet."""
     pending: list[str] = field(default_factory=list)
-    """Signals that may not be in the log. The inbox drops those that are."""
+    """The inputs that may not be in the log yet. The session drops any that it has already seen."""
     gap: bool = False
-    """An unsealed run has expired, or cannot be read whole."""
-    stranded: list[Item] = field(default_factory=list)
-    """The items beyond the gap."""
-    doubtful: list[str] = field(default_factory=list)
-    """Pending inputs that a step in the gap may have taken."""
+    """Whether part of the log is lost, because an unsealed run has expired or cannot be read in full."""
+    items_after_gap: list[Item] = field(default_factory=list)
+    """These cannot be applied to the state, since the items before them are missing."""
+    maybe_taken: list[str] = field(default_factory=list)
+    """The pending inputs that a lost step may already have taken."""
     resets: list[Reset] = field(default_factory=list)
     replies: list[UnconfirmedReply] = field(default_factory=list)
     exists: bool = False
     run: str | None = None
-    """The latest run that was read, and in `events` how much of it."""
+    """The latest run that was read."""
     events: int = 0
-    disowned: str | None = None
-    """Temporal's latest run under this id, if it began no later than the head: it may be of a removed session."""
+    """How many of that run's events were read."""
+    ignored_run: str | None = None
+    """Temporal's latest run, if it began no later than `head.started`. It may belong to a removed session."""
     settings: SettingsPatch = field(default_factory=dict)
-    """What runs were started with that never registered. Their inputs must not run without it."""
+    """The start settings of runs that never registered. The inputs of those runs must not run without them."""
 
     def skip_missing_run(self) -> None:
-        """The next run's history is gone. It may have taken any of the pending inputs so far."""
+        """Record that the next run's history is gone. That run may have taken any of the inputs pending so far."""
         self.gap = True
-        self.doubtful += self.pending
+        self.maybe_taken += self.pending
 
     def add(self, run: Run) -> None:
-        """Take in the next run."""
+        """Apply the next run to the view."""
         head = self.head
         self.exists, self.run, self.events = True, run.id, run.events
-        is_heads = head is not None and run.id == head.run
-        is_sealed = head is not None and is_heads and head.sealed
+        is_named_by_head = head is not None and run.id == head.run
+        is_sealed = head is not None and is_named_by_head and head.sealed
         if run.reset and not is_sealed:
             self.resets.append(run.reset)
-        if run.damage and not is_sealed and not run.reset:
+        has_new_steps = not is_sealed and not run.reset
+        signals_read = max(run.cursor or 0, 0)
+        if run.damage and has_new_steps:
             self.gap = True
-            self.doubtful += [*self.pending, *run.signals[max(run.cursor or 0, 0) : run.doubtful]]
-        if run.cursor is not None and not is_sealed and not run.reset:
-            # An input that was rejected has left its id free, so the inbox would take it for a new one.
+            self.maybe_taken += [*self.pending, *run.signals[signals_read : run.signals_before_damage]]
+        if run.cursor is not None and has_new_steps:
+            # Drop the earlier inputs that this run has read. A rejected one leaves its id free, and so would look new.
+            # A negative cursor says how many of them are still unread.
             self.pending = self.pending[run.cursor :] if run.cursor < 0 else []
         if not run.completed:
-            self.pending += run.signals[max(run.cursor or 0, 0) :]
-        if not is_heads:
+            self.pending += run.signals[signals_read:]
+        if not is_named_by_head:
             self.settings |= run.settings
         self.replies += run.replies
         for item in run.items:
@@ -92,7 +97,7 @@ class SessionView:
                 self._append(item)
             elif item.seq > self.state.seq and not run.reset:
                 self.gap = True
-                self.stranded.append(item)
+                self.items_after_gap.append(item)
 
     def _append(self, item: Item) -> None:
         self.state.apply(item)
@@ -100,10 +105,12 @@ class SessionView:
         if item.kind == "opened":
             self.settings = {}
         elif isinstance(item, Note) and item.cause == "gap":
-            self.gap, self.stranded, self.doubtful = False, [], []
+            self.gap, self.items_after_gap, self.maybe_taken = False, [], []
 
 
 class Logs:
+    """Reads the log of any session, from the store and from Temporal."""
+
     def __init__(self, temporal: Client, store: BlobStore) -> None:
         self.segments = Segments(store)
         self.history = History(temporal)
@@ -111,7 +118,11 @@ class Logs:
     async def view(
         self, session: str, *, before: str | None = None, after: str | None = None, with_pending: bool = False
     ) -> SessionView:
-        """The session as it stands, or as it stood when the run `before` began. `after` is a run not to be missed."""
+        """Read the session as it is now, or as it was when the run `before` began.
+
+        `after` names a run that must be read even if Temporal's index does not list it yet. Without `with_pending`, the
+        runs' signals are not read, so the view's `pending` is incomplete.
+        """
         if with_pending and before is None:
             await self.history.wait_for_buffered_signals(session)
         head = await self.segments.head(session)
@@ -120,7 +131,7 @@ class Logs:
             run_start = head.run_start
             view.state, view.segment, view.pending = run_start.state.draft(), run_start.segment, list(run_start.pending)
         runs, missing = await self._unsealed_runs(session, view, before, after, with_pending)
-        # Each missing run counts at its place, since a gap note in the log accounts only for those before it.
+        # Handle each missing run in its place, since a gap note in the log covers only the runs before the note.
         if head and head.run in missing:
             view.skip_missing_run()
         for run in runs:
@@ -134,19 +145,23 @@ class Logs:
     async def _unsealed_runs(
         self, session: str, view: SessionView, before: str | None, after: str | None, signals: bool
     ) -> tuple[list[Run], set[str]]:
-        """The last run to register and those after it, oldest first. And the ids of those that Temporal has deleted."""
+        """Return the head's run and all later ones, oldest first, and the ids of any that Temporal has deleted."""
         head = view.head
-        if head and head.run and head.run == before:
+        head_run = head.run if head else None
+        if head_run and head_run == before:
             return [], set()
-        listed = await self.history.runs(session, since=head.started if head else 0)
+        since = head.started if head else 0
+        listed = await self.history.runs(session, since=since)
         if before is None and (latest := await self.history.describe(session)):
-            view.disowned = latest.run_id if head and latest.start_time.timestamp() <= head.started else None
+            if head and latest.start_time.timestamp() <= head.started:
+                view.ignored_run = latest.run_id
             listed[latest.run_id] = latest.start_time.timestamp()
-        since, until = head.started if head else 0, listed.get(before or "", float("inf"))
+        until = listed.get(before or "", float("inf"))
         unread = [run for run, started in listed.items() if since < started < until]
-        unread += [one for one in (after, head.run if head else None) if one]
+        unread += [one for one in (after, head_run) if one]
         runs: dict[str, Run] = {}
-        # The index may still list a run of a removed session. One that another run names must have been this one's.
+        # A run counts as missing only if the head or another run names it. The index alone is not enough, since it may
+        # still list the runs of a removed session.
         needed = {head.run} if head and head.run and not head.sealed else set()
         tried = {before}
         while unread:
@@ -155,20 +170,23 @@ class Logs:
             tried.add(run_id)
             if run := await self.history.read(session, run_id, signals=signals):
                 runs[run_id] = run
-                earlier = None if head and run_id == head.run else run.predecessor
-                linked = [one for one in (run.successor, earlier) if one and not (head and one == head.run)]
+                earlier = None if run_id == head_run else run.predecessor
+                linked = [one for one in (run.successor, earlier) if one and one != head_run]
                 needed.update(linked)
                 unread += linked
         missing = {run_id for run_id in needed if run_id not in runs and run_id != before}
         return sorted(runs.values(), key=lambda run: run.started), missing
 
     async def fresh_head(self, session: str, run_start: RunStart) -> Head:
-        """A head that disowns the runs that Temporal still has under this id."""
+        """Make a head that causes readers to ignore any runs that Temporal still has under this id."""
         latest = await self.history.describe(session)
         return Head(session=session, run_start=run_start, started=latest.start_time.timestamp() if latest else 0)
 
     async def sessions(self) -> tuple[dict[str, str | None], list[DawamError]]:
-        """All sessions, the latest to start or resume first, each with its parent. And why any head cannot be read."""
+        """Map every session to its parent, most recently started or resumed first.
+
+        The second value has an error for each head that cannot be read.
+        """
         runs, errors = await self.history.open_sessions(), []
         started = {run.id: run.start_time.timestamp() for run in runs}
         parents = {run.id: run.parent_id for run in runs}
@@ -178,35 +196,38 @@ class Logs:
             elif not head.is_empty:
                 started.setdefault(head.session, max(head.started, head.run_start.state.at))
                 parents[head.session] = head.parent.session if head.parent else None
-        # A child whose parent cannot be listed stands on its own, or nothing would show it.
+        # A child whose parent is not listed counts as a root. Otherwise a listing of roots would never lead to it.
         ids = sorted(started, key=started.__getitem__, reverse=True)
         return {session: parents[session] if parents[session] in started else None for session in ids}, errors
 
     async def read(self, view: SessionView, after: int = 0) -> list[Item]:
-        """Every item after a seq, those of abandoned branches too."""
+        """Read every item after the seq `after`, including those of abandoned branches."""
         sealed = view.head.run_start.state.seq if view.head else 0
         items = await self.segments.read(view.segment, after) if after < sealed else []
         return items + [item for item in view.items if item.seq > after]
 
     async def unread(self, view: SessionView) -> list[str]:
-        """The inputs that the session has yet to take, with large ones fetched. The view needs `with_pending`."""
+        """The inputs that the session has not read yet, with large ones fetched. The view needs `with_pending`."""
         store, entries = self.segments.store, {text: inbox.read(text) for text in view.pending}
         seen = await self.segments.find_inputs(
             view.segment, [incoming.id for incoming in entries.values() if incoming.id]
         )
-        texts = [
-            await get_if_present(store, incoming.payload) if isinstance(incoming, inbox.StoredInput) else text.encode()
-            for text, incoming in entries.items()
-            if not isinstance(incoming, inbox.Malformed) and is_new(view.state, incoming, seen)
-        ]
+        texts: list[bytes | None] = []
+        for text, incoming in entries.items():
+            if isinstance(incoming, inbox.Malformed) or not is_new(view.state, incoming, seen):
+                continue
+            if isinstance(incoming, inbox.StoredInput):
+                texts.append(await get_if_present(store, incoming.payload))
+            else:
+                texts.append(text.encode())
         return [text.decode() for text in texts if text is not None]
 
     async def has_seen(self, view: SessionView, input_id: str) -> bool:
-        """Whether an input of any age has used this id up."""
+        """Whether an input of any age has used this id."""
         return view.state.inputs.has_seen(input_id) or await self._forgotten_at(view, input_id) is not None
 
     async def answer(self, view: SessionView, input_id: str) -> Answer:
-        """What the log says of an input so far, however old it is."""
+        """The input's answer according to the log so far, however old the input is."""
         seq = await self._forgotten_at(view, input_id)
         if seq is None:
             return view.state.inputs.answer(input_id)
@@ -220,7 +241,7 @@ class Logs:
         return (await self.segments.find_inputs(view.segment, [input_id])).get(input_id)
 
     async def sealed_answer(self, segment: str | None, input_id: str, seq: int) -> Answer:
-        """The answer to an input that the state has forgotten, and that the log took in at `seq`."""
+        """The answer to an input that the state has forgotten. `seq` is where the input is in the log."""
         items = await self.segments.read(segment, seq - 1)
         answers = (item for item in items if isinstance(item, Answered) and input_id in item.inputs)
         if answered := next(answers, None):
@@ -228,7 +249,10 @@ class Logs:
         return State.of(items[:1]).inputs.answer(input_id)
 
     async def window(self, segment: str | None, unsealed: list[Item]) -> list[Item]:
-        """The current branch from where its last compaction keeps, reading no older segment than that needs."""
+        """The items that a request to the model is built from: the current branch, less what was compacted away.
+
+        Segments are read newest first, and only as far back as needed.
+        """
         branch, keep_from, window = Branch(), 0, []
 
         def take(items: list[Item]) -> None:

@@ -1,8 +1,14 @@
-"""Removing a session from the store and from Temporal, at a cost that other sessions do not add to.
+"""Removing one session from the store and from Temporal. The cost does not grow with the number of other sessions.
 
-A session writes blobs only to its own folder. A fork or an imported copy that needs blobs of another folder says so
-with a key under `users/`. So only a folder's owner and its users can need a blob in it. The first release kept all
-blobs in one folder and recorded no users, so for those blobs every session must be asked.
+The hard part is knowing which blobs may go, since a fork shares blobs with its parent. A session writes blobs only to
+its own folder. A fork or an import that needs blobs in another folder registers as a user of that folder, with a key
+under `users/`. So only a folder's owner and its users have to be checked. The first release kept all blobs in one
+folder and registered no users, so for those blobs every session is checked.
+
+A removal can be interrupted, and Temporal deletes runs in the background. So the head is replaced with an empty one,
+which hides the session and its runs, before any segment is deleted. The empty head is deleted last, once the runs are
+gone. If they are not gone yet, a key under `heads/removed/` marks the removal as finished, and a later removal deletes
+the head. An empty head without that key means that the removal was interrupted, and can be run again.
 """
 
 from collections import defaultdict
@@ -16,42 +22,46 @@ from dawam.store.blobs.base import blob_folder, owner_of, session_key
 from dawam.store.blobs.codec import payload_folder
 from dawam.workflows.payloads import RunStart
 
-from . import copies, deletion_requests
+from . import deletion_requests, settings_and_spend
 from .reader import Logs
 from .segments import REMOVED_HEADS, Head, child_key, images_of
 
-_HEADS_A_REMOVAL = 10
+_EMPTY_HEADS_PER_REMOVAL = 10
 
 
 async def register_user(logs: Logs, session: str, segment: str | None) -> None:
-    """Keep the removal of other sessions from taking blobs of this chain."""
+    """Register the session as a user of the folders that this chain has blobs in, so that removals keep those blobs."""
     for key in _user_keys(session, await logs.segments.blobs(segment)):
         await logs.segments.store.put(key, b"")
 
 
 async def remove(logs: Logs, session: str) -> list[str]:
-    """Delete a session's histories, and each blob that no other needs. Return the hosts that were left a notice."""
+    """Delete a session's histories, and each of its blobs that no other session needs.
+
+    Returns the hosts that were given a deletion request.
+    """
     store = logs.segments.store
     blobs, hosts = set(await store.keys(blob_folder(session))), set[str]()
-    is_whole = await _take_stock(logs, session, blobs, hosts)
+    is_undamaged = await _collect_blobs_and_hosts(logs, session, blobs, hosts)
     try:
         spared = await _needed_by_others(logs, session, blobs)
     except StoreUnavailableError:
         raise
     except DawamError as error:
-        if is_whole:
+        if is_undamaged:
             raise DawamError(f"nothing was removed, since another session may need its blobs: {error}") from None
         # This session is damaged too, so remove it and keep its blobs. A refusal would leave two damaged sessions
         # blocking each other.
         spared = blobs
     await _drop_empty_heads(logs)
     await store.delete(child_key(session))
-    await copies.forget(store, session)
+    await settings_and_spend.delete(store, session)
     await store.delete(_finished_key(session))  # An earlier session of this id may have left one.
     await logs.segments.write_head(await logs.fresh_head(session, RunStart(state=State())))
     for host in hosts:
-        await deletion_requests.leave(store, host, session)
-    # Two sessions that are removed at once must not each spare a blob for the other.
+        await deletion_requests.add(store, host, session)
+    # Check again now that this session is hidden. Otherwise two that are removed at once could each keep a blob for the
+    # other.
     with suppress(DawamError):
         spared = await _needed_by_others(logs, session, spared)
     for key in [*(blobs - spared), *await store.keys(payload_folder(session)), *_user_keys(session, blobs)]:
@@ -64,10 +74,12 @@ async def remove(logs: Logs, session: str) -> list[str]:
     return sorted(hosts)
 
 
-async def was_cut_off(logs: Logs, session: str) -> bool:
-    """Whether a removal has hidden the session, and has not finished. Another `remove` does that."""
+async def is_half_removed(logs: Logs, session: str) -> bool:
+    """Whether a removal has hidden the session but has not finished. Calling `remove` again finishes it."""
     head = await logs.segments.head(session)
-    if not (head and head.is_empty) or await logs.segments.store.get(_finished_key(session)) is not None:
+    if head is None or not head.is_empty:
+        return False
+    if await logs.segments.store.get(_finished_key(session)) is not None:
         return False
     return not (await logs.view(session)).exists
 
@@ -76,12 +88,12 @@ def _finished_key(session: str) -> str:
     return f"{REMOVED_HEADS}/{session_key(session)}"
 
 
-async def _take_stock(logs: Logs, session: str, blobs: set[str], hosts: set[str]) -> bool:
-    """Find as many of a session's blobs and hosts as damage allows, and say whether that is all."""
+async def _collect_blobs_and_hosts(logs: Logs, session: str, blobs: set[str], hosts: set[str]) -> bool:
+    """Add the session's blobs and hosts to the two sets. Returns False if damage may have hidden some of them."""
     view = None
     try:
         view = await logs.view(session)
-        if not (view.exists or await was_cut_off(logs, session)):
+        if not (view.exists or await is_half_removed(logs, session)):
             raise UnknownSessionError(session)
         blobs.update(images_of(view.items))
         async for key, segment, _ in logs.segments.chain(view.segment):
@@ -97,7 +109,7 @@ async def _take_stock(logs: Logs, session: str, blobs: set[str], hosts: set[str]
 
 
 def _hosts_of(items: Iterable[Item]) -> set[str]:
-    """Those that may hold claims of this session, and not only of one that it was forked from."""
+    """The hosts that may hold claims of this session, leaving out those of a session that it was forked from."""
     hosts, has_operations = set[str](), False
     for item in items:
         match item:
@@ -124,7 +136,10 @@ async def _needed_by_others(logs: Logs, session: str, blobs: set[str]) -> set[st
 
 
 async def _possible_users(logs: Logs, owner: str | None) -> AsyncIterator[str]:
-    """The owner comes first, since it most often needs all that a fork of it does."""
+    """Yield the key of each session that may need blobs in the owner's folder.
+
+    The owner comes first, since it usually needs every blob that its forks do, which ends the search.
+    """
     if owner:
         yield owner
     for key in await logs.segments.store.keys(f"users/{owner}" if owner else "heads"):
@@ -144,8 +159,8 @@ def _user_keys(session: str, blobs: Iterable[str]) -> list[str]:
 
 
 async def _drop_empty_heads(logs: Logs) -> None:
-    """Finish a few earlier removals, if Temporal has deleted their runs by now."""
-    for key in (await logs.segments.store.keys(REMOVED_HEADS))[:_HEADS_A_REMOVAL]:
+    """Delete the empty heads of a few earlier removals, if Temporal has deleted their runs by now."""
+    for key in (await logs.segments.store.keys(REMOVED_HEADS))[:_EMPTY_HEADS_PER_REMOVAL]:
         with suppress(DawamError):
             head = await logs.segments.head_at(key.rpartition("/")[2])
             if head and head.is_empty:

@@ -1,4 +1,4 @@
-"""Sealed logs: chains of immutable segments, and for each session one head that points to its newest."""
+"""The sealed part of a log: a chain of immutable segments, and the session's head, which names the newest one."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
@@ -20,35 +20,41 @@ from dawam.workflows.payloads import RunStart
 from .id_index import PAGE_IDS, Index, Indexes, cut
 
 REMOVED_HEADS = "heads/removed"
-"""Has a key for each empty head, so that those can be deleted without reading the others."""
+"""This folder has a key for each finished removal's empty head, so those can be found without reading every head."""
 CHILDREN = "children"
-"""Has a key for each subagent that may be at work: see `activities/orphans/records.py`."""
+"""This folder has a key for each subagent that may be running. See `activities/orphans/records.py`."""
 _INDEX_EVERY = 8
 
 
 class Segment(Versioned):
-    """A stretch of a log. It hides what `previous` holds from `first` on, which is how a fork shares its parent's."""
+    """Consecutive items of a log, starting at the seq `first`.
+
+    It hides any items from `first` on in the segments before it. That lets a fork share a segment of its parent's, even
+    if the fork is from the middle of that segment.
+    """
 
     previous: str | None = None
     first: int
     items: str
-    """A blob of JSON Lines."""
+    """The key of a blob that has the items as JSON Lines."""
     ids: tuple[str, ...]
-    """The input ids that its items use up."""
+    """The input ids that the items use."""
     id_seqs: tuple[int, ...]
     images: tuple[str, ...]
     index: Index | None = None
-    """Of its ids and those of all segments before it. Every few segments have one."""
+    """An index of the ids in this segment and all earlier ones. Only one segment in every few has it."""
 
     @property
     def blobs(self) -> list[str]:
         return [self.items, *self.images, *(page for table in self.index or () for page in table.pages)]
 
-    def ids_before(self, hidden: float) -> dict[str, int]:
-        return {used: seq for used, seq in zip(self.ids, self.id_seqs, strict=True) if seq < hidden}
+    def ids_before(self, hidden_from: float) -> dict[str, int]:
+        return {used: seq for used, seq in zip(self.ids, self.id_seqs, strict=True) if seq < hidden_from}
 
 
 class Head(Versioned):
+    """Where a session's sealed log ends, and which run continues it."""
+
     session: str
     run_start: RunStart = Field(alias="checkpoint")
     run: str | None = None
@@ -56,22 +62,20 @@ class Head(Versioned):
     started: float = 0
     """When that run began."""
     sealed: bool = True
-    """Whether all that run's items are in the checkpoint."""
+    """Whether that run has sealed, so that `run_start` covers all its items."""
 
     @property
     def is_empty(self) -> bool:
-        """The session was removed, and this only hides its runs until Temporal has deleted them."""
+        """Whether the session was removed. Such a head only hides the session's runs until Temporal deletes them."""
         return self.run is None and not self.run_start.state.seq and not self.run_start.pending
 
     @property
     def parent(self) -> Parent | None:
-        """The head of a child's first run has it only in the opening."""
+        """A subagent's parent. Before the subagent has logged anything, only its opening names the parent."""
         state, opening = self.run_start.state, self.run_start.opening
-        return (
-            opening.child_arguments.parent
-            if opening and opening.child_arguments and not state.seq
-            else state.tree.parent
-        )
+        if opening and opening.child_arguments and not state.seq:
+            return opening.child_arguments.parent
+        return state.tree.parent
 
 
 @cache
@@ -113,7 +117,11 @@ class Segments:
             raise BlobError(f"blob {key} is damaged: {explain(error)}. Restore it from a backup") from None
 
     async def write_head(self, head: Head, check: Callable[[Head | None], Awaitable[None]] | None = None) -> None:
-        """`check` gets the very head that is replaced, or None if there is no sound one, and may refuse by raising."""
+        """Write a session's head.
+
+        `check` is called with exactly the head that is being replaced, or with None if there is no valid one. It can
+        raise to prevent the write.
+        """
         key, data = _head_key(head.session), head.to_json()
         if check is None:
             await self.store.put(key, data)
@@ -134,7 +142,7 @@ class Segments:
         await self.store.delete(_head_key(session))
 
     async def append(self, previous: str | None, items: Sequence[Item], folder: str = "blobs") -> str | None:
-        """Seal items behind a segment, and return the newest segment."""
+        """Seal items as a segment that follows `previous`, and return the key of the newest segment."""
         if not items:
             return previous
         inputs = used_ids(items)
@@ -143,7 +151,7 @@ class Segments:
         except StoreUnavailableError:
             raise
         except BlobError:
-            index = None  # Damage to older blobs must not keep these items from the store.
+            index = None  # Damage to older blobs must not prevent sealing these items.
         segment = Segment(
             previous=previous,
             first=items[0].seq,
@@ -158,57 +166,57 @@ class Segments:
     async def _index_if_due(self, previous: str | None, first: int, new: dict[str, int], folder: str) -> Index | None:
         unindexed, segments = dict(new), 1
         index: Index = ()
-        async for _, segment, hidden in self.chain(previous):
+        async for _, segment, hidden_from in self.chain(previous):
             if segment.index is not None:
-                index = cut(segment.index, min(hidden, first))
+                index = cut(segment.index, min(hidden_from, first))
                 break
-            unindexed |= segment.ids_before(min(hidden, first))
+            unindexed |= segment.ids_before(min(hidden_from, first))
             segments += 1
         is_due = segments >= _INDEX_EVERY or len(unindexed) >= PAGE_IDS
         return await self._indexes.add(index, unindexed, folder) if is_due else None
 
     async def links(self, key: str | None) -> list[str | None]:
-        """A segment's key, with those of its items and of the segment before it, as far as the store tells them."""
+        """Return a segment's key and, if the store has the segment, the keys of its items and its predecessor."""
         if not (key and (data := await self.store.get(key))):
             return [key]
         segment = Segment.model_validate_json(data)
         return [key, segment.items, segment.previous]
 
     async def blobs(self, key: str | None) -> set[str]:
-        """All that a chain needs."""
+        """The keys of all the blobs that the chain needs."""
         return {blob async for own, segment, _ in self.chain(key) for blob in (own, *segment.blobs)}
 
     async def chain(self, key: str | None) -> AsyncIterator[tuple[str, Segment, float]]:
-        """Newest first: each segment's key, the segment, and the seq from which newer ones hide it."""
-        hidden = float("inf")
+        """Yield each segment, newest first, with its key and the seq from which newer segments hide its items."""
+        hidden_from = float("inf")
         while key:
             if (segment := self._segments.get(key)) is None:
                 segment = Segment.model_validate_json(await get_blob(self.store, key))
                 self._segments[key] = segment
-            yield key, segment, hidden
-            key, hidden = segment.previous, min(hidden, segment.first)
+            yield key, segment, hidden_from
+            key, hidden_from = segment.previous, min(hidden_from, segment.first)
 
-    async def items(self, segment: Segment, hidden: float) -> list[Item]:
+    async def items(self, segment: Segment, hidden_from: float) -> list[Item]:
         items = await asyncio.to_thread(parse_items, await get_blob(self.store, segment.items))
-        return [item for item in items if item.seq < hidden]
+        return [item for item in items if item.seq < hidden_from]
 
     async def read(self, key: str | None, after: int = 0) -> list[Item]:
-        stretches = []
-        async for _, segment, hidden in self.chain(key):
-            stretches.append(await self.items(segment, hidden))
+        newest_first = []
+        async for _, segment, hidden_from in self.chain(key):
+            newest_first.append(await self.items(segment, hidden_from))
             if segment.first <= after + 1:
                 break
-        return [item for items in reversed(stretches) for item in items if item.seq > after]
+        return [item for items in reversed(newest_first) for item in items if item.seq > after]
 
     async def find_inputs(self, key: str | None, ids: Collection[str]) -> dict[str, int]:
         """The seq of each of these input ids that the chain holds."""
         found: dict[str, int] = {}
         wanted = set(ids)
-        async for _, segment, hidden in self.chain(key):
+        async for _, segment, hidden_from in self.chain(key):
             if segment.index is not None:
-                return found | await self._indexes.find(cut(segment.index, hidden), wanted)
+                return found | await self._indexes.find(cut(segment.index, hidden_from), wanted)
             if not wanted.isdisjoint(segment.ids):
-                found |= {used: seq for used, seq in segment.ids_before(hidden).items() if used in wanted}
+                found |= {used: seq for used, seq in segment.ids_before(hidden_from).items() if used in wanted}
         return found
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from dawam import UsageError, tool
-from support.families import ONE, calls_that, delegating, family_worker
+from support.delegating import ONE, calls_that, delegating, tree_worker
 from support.provider import Call, Say
 from support.rig import until
 
@@ -20,7 +20,7 @@ async def desk(rig):
         is_asked = request.new[-1].text == "pay"
         return Say(calls=[Call("pay", {"order": 7, "amount": 500})]) if is_asked else delegating(request)
 
-    worker = await family_worker(rig, pay)
+    worker = await tree_worker(rig, pay)
     rig.provider.script = paying
     return worker
 
@@ -74,7 +74,7 @@ async def test_with_no_worker_an_approval_behind_an_unread_interrupt_is_refused(
         await until(lambda: calls_that(rig, "approval"))
     await rig.client.deliver(rig.session, {"type": "control", "id": "esc", "payload": {"action": "interrupt"}})
     assert (await inline("approve", rig.session, call)).code == 2
-    with pytest.raises(UsageError, match="is that of another input"):
+    with pytest.raises(UsageError, match="is already used by another input"):
         await rig.client.approve(rig.session, call, input_id="esc")
 
 

@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 
 from dawam import Image, Settings
-from support.families import family_worker
+from support.delegating import tree_worker
 from support.rig import until
 from support.trajectories import CASES, SECRET, images, nested_agents, translated
 
@@ -19,7 +19,7 @@ HARBOR_PATH = os.environ.get("HARBOR_PATH")
 
 async def tree_with_an_image(rig):
     PIL.Image.new("RGB", (4, 4), "red").save(png := io.BytesIO(), "PNG")
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.ask(rig.session, "agent agent 你好\x1b[2J", settings=Settings(context=SECRET))
         await rig.client.ask(rig.session, ["Look", Image(data=png.getvalue())])
 

@@ -93,10 +93,10 @@ async def test_head_of_an_unknown_version(rig, head):
 
 async def test_sealed_item_of_an_unknown_version(rig, head):
     stored_head = json.loads(head.read_bytes())
-    checkpoint = stored_head["checkpoint"]
-    checkpoint["state"]["seq"] += 1
-    item = Received(v=99, seq=checkpoint["state"]["seq"], id="new", text="From a later release")
-    checkpoint["segment"] = await rig.client._logs.segments.append(checkpoint["segment"], [item])
+    run_start = stored_head["checkpoint"]
+    run_start["state"]["seq"] += 1
+    item = Received(v=99, seq=run_start["state"]["seq"], id="new", text="From a later release")
+    run_start["segment"] = await rig.client._logs.segments.append(run_start["segment"], [item])
     head.write_text(json.dumps(stored_head))
     await assert_resume_fails(rig, f"a log item has {UNKNOWN}")
 

@@ -12,7 +12,7 @@ from temporalio.api.workflowservice.v1 import PollWorkflowTaskQueueRequest, Resp
 from dawam import Settings, UnknownSessionError, UsageError
 from dawam.session.log.items import Received, Responded
 from dawam.session.state import State
-from dawam.store.log import catalog
+from dawam.store.log import creation
 from support.durable import GATED, echo, handle, histories, run_id, stored, task_failures
 from support.provider import Call, Say
 from support.rig import until
@@ -191,7 +191,7 @@ async def test_unsound_export_is_refused_and_nothing_is_written(rig):
         with pytest.raises(UsageError, match=message):
             await rig.client.restore(broken, session=f"{rig.session}-copy")
     broken.write_bytes(file.read_bytes()[:-40])
-    with pytest.raises(UsageError, match="not a sound export"):
+    with pytest.raises(UsageError, match="not a valid export"):
         await rig.client.restore(broken, session=f"{rig.session}-copy")
     assert stored(rig) == before
 
@@ -207,7 +207,7 @@ async def test_session_of_55000_inputs_resumes_and_forks_with_a_small_continuati
     more += [next(item for item in items if item.kind == "turn"), Responded(model="chat:scripted", text="!", tokens=9)]
     more.append(answer.model_copy(update={"inputs": tuple(ids), "text": "!"}))
     items += [item.model_copy(update={"seq": seq}) for seq, item in enumerate(more, len(items) + 1)]
-    await catalog.create(rig.client._logs, rig.session, None, items, State.of(items))
+    await creation.create(rig.client._logs, rig.session, None, items, State.of(items))
 
     async with await rig.worker():
         assert (await rig.client.ask(rig.session, "?", input_id=ids[-300])).text == "!"

@@ -197,7 +197,7 @@ async def test_decision_under_the_id_of_another_input_is_refused_and_not_taken_f
         await rig.client.approve(rig.session, first, input_id="ok")
         approve, deny = rig.client.approve, rig.client.deny
         for decide, call_id, taken in ((approve, second, "ok"), (deny, first, "ok"), (approve, second, "ticket")):
-            with pytest.raises(UsageError, match=f"'{taken}' is that of another input"):
+            with pytest.raises(UsageError, match=f"'{taken}' is already used by another input"):
                 await decide(rig.session, call_id, input_id=taken)
         assert list(await held(rig)) == [second]
 

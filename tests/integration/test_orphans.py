@@ -12,8 +12,8 @@ from dawam.session.signals import STOP
 from dawam.store.blobs.codec import payload_folder
 from dawam.workflows.children import Tree
 from dawam.workflows.payloads import LOOK
+from support.delegating import ONE, calls_that, tree_worker
 from support.durable import GATED, control, echo, expire, handle, roll_over, said, signal, stored
-from support.families import ONE, calls_that, family_worker
 from support.provider import Call, Say, bash
 from support.rig import until
 
@@ -85,7 +85,7 @@ async def test_parent_that_has_rolled_over_hears_of_a_dead_child(rig, is_deleted
 
     rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
     child = f"{rig.session}/{ONE}"
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         sent = await rig.client.send(rig.session, "agent agent call refund")
         await until(lambda: calls_that(rig, "approval"))
         await roll_over(rig)
@@ -97,7 +97,7 @@ async def test_parent_that_has_rolled_over_hears_of_a_dead_child(rig, is_deleted
         await handle(rig, child).terminate()
         await cleanup.stop_child(rig.temporal, child, rig.queue)
         await handle(rig, child).terminate()
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         assert "gave no answer" in (await rig.client.wait(rig.session, sent)).text
         await closed(rig, child, f"{child}/{ONE}")
         await until(lambda: not any(key.startswith("children/") for key in stored(rig)))
@@ -106,11 +106,11 @@ async def test_parent_that_has_rolled_over_hears_of_a_dead_child(rig, is_deleted
 
 @pytest.mark.parametrize("end", [lambda rig: handle(rig).terminate(), expire], ids=["terminated", "deleted"])
 async def test_descendants_of_a_dead_parent_are_stopped_even_if_the_store_has_lost_their_keys(rig, end):
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.send(rig.session, "agent agent call refund")
         await until(lambda: calls_that(rig, "approval"))
     shutil.rmtree(rig.home / "store" / "children")
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await end(rig)
         await closed(rig, f"{rig.session}/{ONE}", f"{rig.session}/{ONE}/{ONE}")
 
@@ -124,7 +124,7 @@ async def test_parent_hears_of_a_child_that_was_terminated_between_its_close_and
     monkeypatch.setattr(Tree, "send", hang_at_an_outcome)
     monkeypatch.setattr(cleanup, "SWEEP_SECONDS", 3600)
     rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.send(rig.session, "agent call refund")
         await until(lambda: calls_that(rig, "approval"))
         await roll_over(rig)
@@ -138,12 +138,12 @@ async def test_parent_hears_of_a_child_that_was_terminated_between_its_close_and
 
 async def test_deleted_child_is_closed_even_if_the_store_has_lost_its_key(rig):
     child = f"{rig.session}/{ONE}"
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.send(rig.session, "agent call refund")
         await until(lambda: calls_that(rig, "approval"))
     shutil.rmtree(rig.home / "store" / "children")
     await expire(rig, session=child)
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await until(lambda: rig.items("closed", child))
     assert [item.cause for item in await rig.items("note", child)] == ["gap"]
 
@@ -178,7 +178,7 @@ async def test_reply_of_a_terminated_run_arrives_once(rig, monkeypatch, was_sent
 async def test_child_that_has_lost_the_beginning_of_its_log_is_stopped(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=60)
     child = f"{rig.session}/{ONE}"
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         task = {"task": "x" * 70_000}
         rig.provider.script = [Say(calls=[Call("Agent", task)]), Say(calls=[Call("refund")]), Say("Gave up")]
         sent = await rig.client.send(rig.session, "Go")

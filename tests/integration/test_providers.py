@@ -173,7 +173,7 @@ async def test_cost_budget_on_an_unpriced_model_is_refused(rig):
 
 
 @pytest.mark.slow
-async def test_hosts_own_prices_count_in_summaries_and_budgets_and_come_before_the_tables(rig):
+async def test_applications_own_prices_count_in_summaries_and_budgets_and_come_before_the_tables(rig):
     usage = {"input_tokens": 10_000, "output_tokens": 1000, "cache_read_tokens": 6000, "cache_write_tokens": 2000}
     rig.provider.script = lambda _: Say("Hi", usage=usage)
     rig.setenv(DAWAM_PRICES='{"chat:scripted": {"input": 2, "output": 10, "cache_read": 0.5}}')
@@ -223,13 +223,13 @@ async def test_extraction_costs_one_request_and_corrections_are_bounded(rig):
         assert [seen.tools for seen in rig.provider.requests] == [[]]
         assert (await rig.client.extract("No. 7", Invoice)).number == 7
         assert "number: Input should be a valid integer" in rig.provider.requests[-1].new[-1].text
-        with pytest.raises(DawamError, match="the answer is no Invoice"):
+        with pytest.raises(DawamError, match="the answer is not a valid Invoice"):
             await rig.client.extract("No. 7", Invoice)
     assert len(rig.provider.requests) == 6
 
 
 @pytest.mark.slow
-async def test_hosts_own_adapter_gets_retries_tools_and_its_replay(rig):
+async def test_applications_own_adapter_gets_retries_tools_and_its_replay(rig):
     requests, times = [], []
 
     class Adapter:

@@ -76,11 +76,11 @@ async def test_every_run_goes_whatever_the_id_holds_and_a_like_id_keeps_its_own(
     service, deleted = rig.temporal.workflow_service, set()
     delete, expected = service.delete_workflow_execution, {run.run_id for run in await runs(session)}
 
-    async def noting(request, **options):
+    async def record_deletion(request, **options):
         deleted.add(request.workflow_execution.run_id)
         return await delete(request, **options)
 
-    monkeypatch.setattr(service, "delete_workflow_execution", noting)
+    monkeypatch.setattr(service, "delete_workflow_execution", record_deletion)
     await rig.client.remove(session)
     assert deleted == expected
 
@@ -109,7 +109,7 @@ async def test_removal_reaches_another_host(rig):
 
 
 async def test_host_that_is_down_is_named_and_catches_up_on_any_queue(rig, monkeypatch):
-    monkeypatch.setattr(deletion_requests, "_PATIENCE", 0.1)
+    monkeypatch.setattr(deletion_requests, "_WAIT_SECONDS", 0.1)
     remote = Remote(rig)
     async with await remote.worker():
         await remote.use()
@@ -119,14 +119,14 @@ async def test_host_that_is_down_is_named_and_catches_up_on_any_queue(rig, monke
     assert PERSONAL not in bytes_under(remote.home)
 
 
-async def test_late_notice_spares_a_new_session_of_the_same_id(rig):
+async def test_late_deletion_request_spares_a_new_session_of_the_same_id(rig):
     rig.provider.script = echo
     async with await rig.worker():
         sent = await rig.client.send(rig.session, "$ echo x >> f; until [ -e go ]; do sleep 0.02; done; echo done")
         await until((rig.workspace / "f").exists)
         store, host = rig.client._connection.store, host_id(Config.load())
-        await deletion_requests.leave(store, host, rig.session)
-        assert await deletion_requests.ring(store, [host], rig.session) == []
+        await deletion_requests.add(store, host, rig.session)
+        assert await deletion_requests.notify_and_wait(store, [host], rig.session) == []
         (rig.workspace / "go").touch()
         assert "done" in (await rig.client.wait(rig.session, sent)).text
     assert (rig.workspace / "f").read_text() == "x\n"
@@ -134,7 +134,7 @@ async def test_late_notice_spares_a_new_session_of_the_same_id(rig):
 
 @pytest.mark.slow
 async def test_removal_reads_no_other_session_than_one_that_shares_its_blobs(rig):
-    class Watched(FolderStore):
+    class RecordingStore(FolderStore):
         async def get(self, key):
             read.append(key)
             return await super().get(key)
@@ -147,7 +147,7 @@ async def test_removal_reads_no_other_session_than_one_that_shares_its_blobs(rig
             await rig.client.stop(session)
     for child in (fork, sibling):
         await rig.client.fork(rig.session, 3, new=child)
-    client = await rig.connect(store=Watched(rig.home / "store"))
+    client = await rig.connect(store=RecordingStore(rig.home / "store"))
     await client.remove(fork)
     assert read and not any(session_key(sibling) in key for key in read)
     await client.remove(rig.session)

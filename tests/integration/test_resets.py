@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from dawam import Settings, tool
+from support.delegating import ONE, calls_that, tree_worker
 from support.durable import GATED, control, echo, ended, handle, replay, reset, roll_over, run_id, said, signal
-from support.families import ONE, calls_that, family_worker
 from support.rig import until
 
 pytestmark = pytest.mark.slow
@@ -84,7 +84,7 @@ async def test_reset_with_no_worker_ends_the_command_and_keeps_unread_inputs_and
 async def test_reset_in_a_tree_closes_the_child_and_starts_no_other(rig, is_child):
     child = f"{rig.session}/{ONE}"
     target = child if is_child else rig.session
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         sent = await rig.client.send(rig.session, "agent call refund")
         await until(lambda: calls_that(rig, "approval"))
         await reset(rig, (await handle(rig, target).describe()).run_id, 2, target)
@@ -116,7 +116,7 @@ async def test_child_that_is_reset_while_it_stops_ends_closed(rig):
     async def is_closed():
         return (await rig.client.status(child)).state == "closed"
 
-    async with await family_worker(rig, linger):
+    async with await tree_worker(rig, linger):
         await rig.client.send(rig.session, "agent call linger")
         await started.wait()
         await handle(rig, child).signal("input", control("halt", "stop"))

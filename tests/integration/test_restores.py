@@ -13,8 +13,8 @@ from dawam import Image, Settings
 from dawam.activities.log import journal
 from dawam.store.blobs.base import FolderStore
 from dawam.store.log.reader import Logs
+from support.delegating import ONE, calls_that, tree_worker
 from support.durable import echo, ended, expire, handle, held, replay, reset, roll_over, run_id
-from support.families import ONE, calls_that, family_worker
 from support.provider import Say
 from support.rig import until
 
@@ -226,12 +226,12 @@ async def test_lost_image_becomes_a_note_and_the_session_can_be_exported(rig):
 async def test_tree_goes_on_from_a_backup_made_before_it_began(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=30)
     restore = back_up(rig)
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         sent = await rig.client.send(rig.session, "agent call refund")
         await until(lambda: calls_that(rig, "approval"))
     assert await rig.client._connection.logs.segments.head(f"{rig.session}/{ONE}")
     restore()
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.approve(rig.session, f"{ONE}/{ONE}")
         assert "paid" in (await rig.client.wait(rig.session, sent)).text
 
@@ -307,7 +307,7 @@ async def test_child_that_is_reset_after_its_end_closes_again_though_the_store_i
 
     child, restore = f"{rig.session}/{ONE}", back_up(rig)
     monkeypatch.setattr(journal, "recap_after", lambda *_: restore())
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.ask(rig.session, "agent say done")
         await handle(rig, child).result()
         await reset(rig, (await handle(rig, child).describe()).run_id, 0, child)

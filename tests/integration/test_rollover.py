@@ -210,9 +210,9 @@ async def test_five_hundred_calls_of_one_turn_finish_across_rollovers(rig):
     assert rig.provider.requests[-1].user_texts[0] == "Go"
     runs = await histories(rig, first.result_run_id)
     assert len(runs) > 1
-    # Each run watches the open calls anew, which must not become most of the work.
-    watches = sum(event.HasField("activity_task_scheduled_event_attributes") for run in runs for event in run.events)
-    assert watches < 1500
+    # Each run attaches to the open calls again, which must not become most of the work.
+    activities = sum(event.HasField("activity_task_scheduled_event_attributes") for run in runs for event in run.events)
+    assert activities < 1500
 
 
 @pytest.mark.slow

@@ -235,7 +235,7 @@ async def test_wrong_schedule_is_refused_with_its_cause_and_leaves_nothing(rig):
         ({"cron": "0 8 L * *"}, "Temporal refuses"),
         ({"cron": "@reboot"}, "five fields"),
         ({"cron": "@sometimes"}, "@sometimes"),
-        ({"cron": "0 0 0 30 2 * *"}, "no time that is still to come"),
+        ({"cron": "0 0 0 30 2 * *"}, "no time in the future"),
         ({"cron": "CRON_TZ=UTC 0 9 * * *"}, "time zone apart"),
         ({"cron": YEARLY, "time_zone": "Mars/Olympus"}, "unknown time zone"),
         ({"cron": YEARLY, "time_zone": ""}, "Europe/Berlin"),

@@ -1,4 +1,4 @@
-"""Child sessions on a real server. `tests/session/test_children.py` has their rules."""
+"""Child sessions on a real server. `tests/session/test_children.py` tests their logic in the core."""
 
 import asyncio
 from datetime import timedelta

@@ -20,7 +20,7 @@ def _echo(rig):
 @pytest.fixture
 def reads(rig, monkeypatch):
     """The client's reads of history. Workers get all the time that a busy machine takes to accept an Update."""
-    monkeypatch.setattr("dawam.client.answers.waiting._PATIENCE", 60)
+    monkeypatch.setattr("dawam.client.answers.waiting._ACCEPT_SECONDS", 60)
     seen = []
 
     def spy(method):

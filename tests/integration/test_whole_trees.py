@@ -8,8 +8,8 @@ import pytest
 
 from dawam import Settings, UnknownSessionError, UsageError
 from dawam.store.blobs.base import FolderStore, blob_folder, session_key
+from support.delegating import ONE, TWO, calls_that, tree_worker
 from support.durable import stored
-from support.families import ONE, TWO, calls_that, family_worker
 from support.rig import until
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def blobs(rig):
 @pytest.fixture
 async def file(rig):
     """The export of a closed session that has a child and a grandchild."""
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.ask(rig.session, "agent agent Deep")
         await rig.client.stop(rig.session)
     await rig.client.export(rig.session, rig.folder / "tree.zip")
@@ -109,7 +109,7 @@ async def test_copies_of_an_open_tree_go_on_within_their_bounds_and_leave_the_or
         signals = [event.workflow_execution_signaled_event_attributes async for event in handle.fetch_history_events()]
         return [json.loads(one.input.payloads[0].data)["session"] for one in signals if one.signal_name]
 
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         bounds = Settings(approvals={"Bash": "deny"})
         sent = await rig.client.send(rig.session, "agent agent call refund", settings=bounds, reply_to=caller)
         (held,) = await until(lambda: calls_that(rig, "approval"))
@@ -119,7 +119,7 @@ async def test_copies_of_an_open_tree_go_on_within_their_bounds_and_leave_the_or
         await rig.client.restore(rig.folder / "open.zip", session=new)
     assert (await rig.client.status(twig)).parent is None
 
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         before = [await rig.items(None, session) for session in original[1:]]
         for session in (*reversed(copy), twig):
             assert (await rig.client.ask(session, "Go on")).state == "answered"
@@ -141,7 +141,7 @@ async def test_copies_of_an_open_tree_go_on_within_their_bounds_and_leave_the_or
 
 
 async def test_waiting_call_of_an_import_ends_and_the_originals_waits_on(rig):
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.ask(rig.session, "call track", interim=True)
         await rig.client.export(rig.session, rig.folder / "open.zip")
         copy = await rig.client.restore(rig.folder / "open.zip", session=f"{rig.session}-copy")
@@ -154,7 +154,7 @@ async def test_waiting_call_of_an_import_ends_and_the_originals_waits_on(rig):
 async def test_removal_takes_abandoned_branches_and_spares_a_forks_original_and_sessions_with_similar_ids(rig):
     root, child, grandchild = tree(rig.session)
     fork, reused, similar = f"{root}-fork", f"{root}/{TWO}", f"{root}/call00003"
-    async with await family_worker(rig):
+    async with await tree_worker(rig):
         await rig.client.ask(root, "agent agent Deep")
         await rig.client.ask(root, "agent Second")
         with pytest.raises(UsageError, match="child of the open session"):

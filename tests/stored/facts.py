@@ -149,12 +149,12 @@ def _run(events):
         yield "run: sets a memo"
     if _kind(last) == "workflow execution continued as new":
         continued = _attributes(last)
-        checkpoint = _value(continued.input.payloads[1:])
-        state = checkpoint.get("state", {})
+        run_start = _value(continued.input.payloads[1:])
+        state = run_start.get("state", {})
         if continued.task_queue.name != started.task_queue.name:
             yield "run: continues on another queue"
-        if checkpoint.get("mail"):
-            yield f"run: continues {'closed' if state.get('closed') else 'open'}, with mail"
+        if run_start.get("mail"):
+            yield f"run: continues {'closed' if state.get('closed') else 'open'}, with pending inputs"
         yield from (f"run: continues with {field}" for field in _CARRIED if state.get(field))
     elif _kind(last).startswith("workflow execution") and _kind(last) != "workflow execution signaled":
         yield f"run: {_kind(last).removeprefix('workflow execution ')}"

@@ -25,10 +25,10 @@ from recording import (
     basics,
     controls,
     hosts,
+    inputs,
     left_open,
     left_waiting,
     local,
-    mail,
     overrides,
     remedies,
     runs,
@@ -41,7 +41,7 @@ from recording import (
 from recording.stage import new_stage
 
 MODULES = (
-    *(controls, mail, runs, hosts, left_open, timers),
+    *(controls, inputs, runs, hosts, left_open, timers),
     *(background, left_waiting, local, overrides, remedies, schedules, subagents, updates, waits),
 )
 SCENES = {scene.__name__.replace("_", "-"): scene for module in MODULES for scene in module.SCENES}

@@ -42,7 +42,7 @@ PATHS = {
     "forgetful": "local: Screen, seen; nothing recorded for the signal input",
     "forks": """
         Rewind: completed; Rewind: BlobError; refused: fork; item: fork with open_calls
-        run: continues open, with mail; run: sets a memo
+        run: continues open, with pending inputs; run: sets a memo
     """,
     "handovers": "Operate: Handover; Operate: heartbeat timeout; Ask: retried",
     "heartbeat": "item: note, heartbeat; timer fired: heartbeat or time budget",
@@ -72,7 +72,7 @@ PATHS = {
         Operate: OperationManagerError; item: operation, lost
         timer fired: retry the operation manager; timer canceled: retry the operation manager
     """,
-    "moves": "control: move; run: continues on another queue; run: continues closed, with mail",
+    "moves": "control: move; run: continues on another queue; run: continues closed, with pending inputs",
     "openings": "item: answer, failed; Open: BlobError; run: failed",
     "other-host": "Operate: gave nothing; Locate: completed; reassigned: running",
     "overrides": """
@@ -95,7 +95,7 @@ PATHS = {
     "rollovers": "run: continues with calls; local: Register; control: approve",
     "schedules": "Fire: gave nothing; Fire: retried; overrides: approvals",
     "served-locally": "setting: sandbox; control: fork",
-    "stops": "control: stop; run: continues closed, with mail; Seal: completed; run: completed",
+    "stops": "control: stop; run: continues closed, with pending inputs; Seal: completed; run: completed",
     "subagent-endings": "child: terminated; control: cancel; control: stop; item: operation, failed",
     "subagent-rollovers": """
         run: continues with calls; run: continues with parent; run: continues on another queue; local: Probe

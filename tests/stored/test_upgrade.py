@@ -31,7 +31,7 @@ async def test_rejections_replay_when_a_library_words_its_errors_otherwise(scene
 
 
 @pytest.mark.slow
-async def test_old_run_takes_new_rules_at_a_redelivery_and_a_new_default_prompt_with_its_next_input(rig):
+async def test_old_run_takes_new_workflow_version_at_a_redelivery_and_new_default_prompt_with_its_next_input(rig):
     shutil.unpack_archive(SCENES / "left-open.zip", rig.home)
     (rig.home / "server").rename(rig.folder / "server")
     rig.provider.script = echo
@@ -39,14 +39,14 @@ async def test_old_run_takes_new_rules_at_a_redelivery_and_a_new_default_prompt_
     async with rig.own_server():
         handle = (await Temporal.connect(os.environ["TEMPORAL_ADDRESS"])).get_workflow_handle("open-idle")
 
-        async def has_new_rules():
+        async def has_new_workflow_version():
             return b'"rules":2' in b"".join(
                 event.SerializeToString() for event in (await handle.fetch_history()).events
             )
 
         async with await rig.worker(task_queue="stored", workspace="/tmp", defaults=Settings(system_prompt="Changed")):
             await rig.client.send("open-idle", "First", input_id=(await rig.items("input", "open-idle"))[0].id)
-            await until(has_new_rules)
+            await until(has_new_workflow_version)
             await rig.client.ask("open-idle", "With overrides", overrides=Settings(tools=[]))
         (seen,) = [seen for seen in rig.provider.requests if "With overrides" in seen.text]
         assert (seen.system, seen.tools) == ("Changed", [])

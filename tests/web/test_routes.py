@@ -39,7 +39,7 @@ async def test_an_input_is_durable_with_no_worker_and_takes_effect_once(rig, any
 async def test_bad_input_gets_a_4xx_with_its_cause_and_starts_nothing(rig, caller):
     http, inputs = caller(sessions=True, write=True, grants=GRANTS), at(rig.session, "inputs")
     text = {"id": "a", "type": "external-input", "payload": "Hi"}
-    terms = {"type": "terms", "operation": "o", "bounds": {}, "task_queue": "q", "grants": {}}
+    child_limits = {"type": "terms", "operation": "o", "bounds": {}, "task_queue": "q", "grants": {}}
     stored = {"id": "a", "type": "stored", "payload": f"payloads/{'0' * 32}/{'0' * 64}"}
     refusals = [
         (http.post(inputs, content=b"{"), 400, "one JSON object"),
@@ -51,7 +51,7 @@ async def test_bad_input_gets_a_4xx_with_its_cause_and_starts_nothing(rig, calle
         (http.post(inputs, json=text | {"settings": {"max_turns": 0}}), 400, "max_turns"),
         (http.post(inputs, json=text | {"images": []}), 400, "no such field"),
         (http.post(inputs, json=text | {"payload": [png() | {"data": "AAAA"}]}), 400, "dot.png"),
-        (http.post(inputs, json=terms), 400, "its type must be"),
+        (http.post(inputs, json=child_limits), 400, "its type must be"),
         (http.post(inputs, json=stored), 400, "its type must be"),
         (http.control(rig.session, "settings", settings={"modle": "a"}), 400, "modle"),
         (http.control(rig.session, "interrupt"), 404, "no such session"),

@@ -77,7 +77,7 @@ async def deliveries(stage):
 
 
 async def stops(stage):
-    """A stop with mail behind it in the same step: of an idle session, in a request, and in a command."""
+    """A stop with pending inputs behind it in the same step: of an idle session, in a request, and in a command."""
     await stage.signal(said("before"), control("stop-at-once", "stop"), said("behind-at-once"))
     async with await stage.worker():
         await stage.wait("behind-at-once")

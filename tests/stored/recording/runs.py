@@ -96,7 +96,7 @@ async def lost_head(stage):
 
 
 async def large_calls(stage):
-    """More orders than one workflow task may carry."""
+    """More operation requests than one workflow task may carry."""
     async with await stage.worker():
         stage.replies.append(Say(calls=[bash(f"true # {'word ' * 13_200}")] * 18))
         await stage.ask("Many large calls", settings=Settings(context_window=2_000_000))

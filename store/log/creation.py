@@ -1,4 +1,4 @@
-"""Making a new session of items, or of a part of another."""
+"""Writing the log of a new session directly to the store, for a fork or an import."""
 
 import time
 from collections.abc import Sequence
@@ -20,10 +20,10 @@ _SEGMENT_ITEMS = 2000
 
 async def require_unused(logs: Logs, session: str) -> None:
     if (await logs.view(session)).exists:
-        raise _taken(session)
+        raise _id_in_use(session)
 
 
-def _taken(session: str) -> UsageError:
+def _id_in_use(session: str) -> UsageError:
     return UsageError(f"the session {session!r} exists already. Choose another id")
 
 
@@ -37,9 +37,9 @@ async def create(
     *,
     is_new: bool = False,
 ) -> None:
-    """Make a session that no run has served yet. Its first input starts one.
+    """Store a session whose log is `items` after the segment `previous`. Its first input will start its first run.
 
-    With `is_new`, it refuses if another writer has taken the id meanwhile.
+    With `is_new`, this raises UsageError if another writer has taken the id in the meantime.
     """
     for start in range(0, len(items), _SEGMENT_ITEMS):
         previous = await logs.segments.append(previous, items[start : start + _SEGMENT_ITEMS], blob_folder(session))
@@ -47,7 +47,7 @@ async def create(
 
     async def require_no_head(replaced: Head | None) -> None:
         if replaced and not replaced.is_empty:
-            raise _taken(session)
+            raise _id_in_use(session)
 
     run_start = RunStart(state=state.trimmed(), segment=previous, pending=tuple(pending))
     await logs.segments.write_head(await logs.fresh_head(session, run_start), require_no_head if is_new else None)
@@ -56,9 +56,10 @@ async def create(
 async def fork(
     logs: Logs, parent: str, view: SessionView, at: int, child: str, settings: SettingsPatch, queue: str | None
 ) -> None:
-    """The child shares the parent's sealed segments, and gets a copy only of what is not sealed yet.
+    """Create the session `child` from the parent's items through `at`.
 
-    With no queue, the child goes on that of its first input.
+    The child shares the parent's sealed segments, and gets a copy only of the items that are not sealed yet. With no
+    `queue`, it goes on the queue of its first input.
     """
     if not 0 < at <= view.state.seq:
         raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {view.state.seq}")
@@ -68,7 +69,8 @@ async def fork(
     draft.state.task_queue = queue
     configuration = draft.state.configuration
     has_remote_host = configuration and configuration.settings.operations_queue
-    if (queue is None or queue != view.state.task_queue) and not has_remote_host:
+    may_change_queue = queue is None or queue != view.state.task_queue
+    if may_change_queue and not has_remote_host:
         # The parent's host may not serve this queue, and the fork would wait for it until `host_timeout`.
         draft.state.host = None
     shared = None
@@ -76,6 +78,5 @@ async def fork(
         if segment.first <= at:
             shared = key
             break
-    await create(
-        logs, child, shared, [item for item in view.items if item.seq <= at] + draft.items, draft.state, is_new=True
-    )
+    unsealed = [item for item in view.items if item.seq <= at]
+    await create(logs, child, shared, unsealed + draft.items, draft.state, is_new=True)

@@ -25,7 +25,7 @@ def track() -> Deferred:
     return Deferred(timeout=7200, waits_for="the carrier")
 
 
-async def family_worker(rig, *more):
+async def tree_worker(rig, *more):
     rig.provider.script = delegating
     return await rig.worker(tools=[refund, track, *more], expose=["*", "Agent", "AskUser"])
 

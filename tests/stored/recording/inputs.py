@@ -125,7 +125,7 @@ async def later_forms(stage):
 
 
 async def forgetful(stage):
-    """More mail than one step takes, and then more ids than a rollover carries."""
+    """More pending inputs than one step takes, and then more ids than a rollover carries."""
     stage.setenv(DAWAM_ROLLOVER_EVENTS=1000)
     await stage.signal(said("oldest"))
     async with await stage.worker():

@@ -1,7 +1,7 @@
-"""Copies of a session's latest settings and, under a budget, of what it has spent.
+"""A copy in the store of a session's latest settings and, if it has a budget, of what it has spent.
 
-Until a run is sealed, only its history has them. If that is deleted or expires, the session must not go on without a
-restriction that it had gained meanwhile, or spend its budget a second time.
+Until a run is sealed, these are otherwise only in its history. If that history is deleted or expires, the session must
+not carry on without a restriction that it gained during the run, or spend its budget a second time.
 """
 
 import asyncio
@@ -15,13 +15,13 @@ from dawam.session.settings.fields import SettingsPatch
 from dawam.session.step_loop import Step
 from dawam.store.blobs.base import BlobStore, session_key
 
-_PATIENCE = 2
+_SAVE_SECONDS = 2
 
 
-async def keep(store: BlobStore, session: str, step: Step) -> None:
-    """Whichever of the two the step changes. A store that is away holds no step up."""
+async def save(store: BlobStore, session: str, step: Step) -> None:
+    """Save whichever of the two this step changes. Failures are ignored, so that an outage does not block the step."""
     with suppress(DawamError, OSError, TimeoutError):
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_SAVE_SECONDS):
             if settings := last_settings(step.items):
                 await store.put(_key("settings", session), json.dumps(settings).encode())
             if step.spent:
@@ -33,7 +33,7 @@ async def read(store: BlobStore, session: str) -> tuple[SettingsPatch, Spent]:
     return json.loads(settings or "{}"), Spent.model_validate_json(spent or "{}")
 
 
-async def forget(store: BlobStore, session: str) -> None:
+async def delete(store: BlobStore, session: str) -> None:
     for what in ("settings", "spent"):
         await store.delete(_key(what, session))
 
