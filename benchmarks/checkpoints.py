@@ -14,8 +14,8 @@ from dawam.client import building
 from dawam.client.connection import connect
 from dawam.config import Config
 from dawam.local.checkpoints import undo
-from dawam.local.checkpoints.taking import Snapshots
-from dawam.local.checkpoints.timeline import Mark
+from dawam.local.checkpoints.checkpointer import Checkpointer
+from dawam.local.checkpoints.timeline import Event
 from dawam.local.hosting import Hosting
 
 FILES, EDITED, INPUTS = 10_000, 10, 20
@@ -30,17 +30,17 @@ async def checkpoints(lab, options):
     times = []
     for number in range(INPUTS + 1):
         # Nothing is kept in memory between inputs, as if each were a `dawam run` of its own.
-        snapshots = Snapshots(connection, SESSION, hosting)
+        checkpointer = Checkpointer(connection, SESSION, hosting)
         message = building.external(f"bench:{SESSION}-{number}:1:lookup")
-        before = await timed(snapshots.before(message))
+        before = await timed(checkpointer.before_input(message))
         edit(paths, number)
         await client.ask(SESSION, message.payload, input_id=message.id)
-        times.append((before, await timed(snapshots.after())))
+        times.append((before, await timed(checkpointer.after_answer())))
     undoing = await timed(undo.undo(connection, SESSION))
     assert not any(f"edit {INPUTS}\n" in path.read_text() for path in paths)
-    await snapshots.before(building.external("An input that is never sent"))
-    commands = [await timed(call(snapshots, f"bash-{number}", paths, None)) for number in range(INPUTS)]
-    edits = [await timed(call(snapshots, f"edit-{number}", paths, paths[0].resolve())) for number in range(INPUTS)]
+    await checkpointer.before_input(building.external("An input that is never sent"))
+    commands = [await timed(call(checkpointer, f"bash-{number}", paths, None)) for number in range(INPUTS)]
+    edits = [await timed(call(checkpointer, f"edit-{number}", paths, paths[0].resolve())) for number in range(INPUTS)]
 
     first, *later = (tuple(map(sum, zip(*pair, strict=True))) for pair in times)
     rows = {
@@ -58,10 +58,10 @@ async def checkpoints(lab, options):
     verdict("What they add to a whole `dawam run`", median(added[1:]), 0.3)
 
 
-async def call(snapshots, operation, paths, file):
-    await snapshots.mark(Mark(snapshot="", started=operation), None, file)
+async def call(checkpointer, operation, paths, file):
+    await checkpointer.record(Event(snapshot="", started=operation), None, file)
     edit(paths, operation)
-    await snapshots.mark(Mark(snapshot="", ended=operation), None, file)
+    await checkpointer.record(Event(snapshot="", ended=operation), None, file)
 
 
 def run(lab, flag, number, paths):

@@ -1,6 +1,6 @@
-"""What a person is shown of a held call, in the terminal, an editor or an AG-UI client. The page has its own copy.
+"""What a person is shown of a held call, in the terminal, an editor or an AG-UI client. The page has its own code.
 
-The host makes the diff of an Edit or Write a moment after the call is held, so a front end waits for it before it
+The worker makes the diff of an Edit or Write a moment after the call is held, so a front end waits for it before it
 asks. If no worker gives the diff in time, the card shows the call's arguments instead.
 """
 
@@ -20,8 +20,8 @@ UNSANDBOXED_MARK = "(unsandboxed)"
 DIFF_SECONDS = 10
 _NO_DIFF_YET = "[No diff: no worker has given one yet]"
 _NOT_PLAIN = re.compile(r"[^\n\t -~]")
-_UNSEEN_CATEGORIES = ("Cc", "Cf", "Co", "Cs", "Zl", "Zp", "Zs")
-_UNSEEN = re.compile(
+_INVISIBLE_CATEGORIES = ("Cc", "Cf", "Co", "Cs", "Zl", "Zp", "Zs")
+_INVISIBLE = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2065\u2800\u3164\ufe00-\ufe0f\uffa0\ufff0-\ufff8\U000e0000-\U000e0fff]"
 )
 """Letters, marks and symbols that are drawn as nothing, or as a blank."""
@@ -53,12 +53,12 @@ class DiffWait:
 
 
 def diff_says_all(call: CallStatus) -> bool:
-    """A diff in which no line changes, as of a new empty file, leaves the reader to wonder what the call does."""
+    """Whether the diff alone shows what the call does. A diff with no changed line, as of an empty file, does not."""
     return call.diff is not None and call.diff.state == "whole" and "\n@@" in call.diff.text
 
 
 def argument_rows(call: CallStatus, arguments: Mapping[str, object] | None, where: str) -> list[str]:
-    """Each argument in full, unless the diff says it all. Without `arguments`, it says `where` to find them."""
+    """Each argument in full, unless the diff is enough. Without `arguments`, a preview and `where` to find them."""
     if diff_says_all(call):
         return []
     if arguments is None:
@@ -70,7 +70,11 @@ def argument_rows(call: CallStatus, arguments: Mapping[str, object] | None, wher
 
 
 def _argument(row: str) -> str:
-    """Long blanks would push the rest out of sight. Further lines are indented, or one could pass for an argument."""
+    """Format an argument so that it cannot mislead.
+
+    Long runs of blanks are collapsed, since they would push the rest out of sight. Later lines are indented, so that
+    none can pass for another argument.
+    """
     row = re.sub(r"[ \t]{80,}", lambda blanks: f" [{len(blanks[0])} blanks] ", visible(row))
     row = re.sub(r"\n((?:[ \t]*\n){5,})", lambda lines: f"\n[{len(lines[1].splitlines())} blank lines]\n", row)
     return re.sub(r"\n(?=.)", "\n  ", row)
@@ -85,10 +89,10 @@ def diff_rows(call: CallStatus) -> list[str]:
 
 
 def visible(text: str) -> str:
-    """Spells out the characters that hide or reorder text, so that what is approved is what was read."""
+    """Escape the characters that hide or reorder text, so that the user sees exactly what they approve."""
 
-    def spelt(match: re.Match[str]) -> str:
-        is_hidden = unicodedata.category(match[0]) in _UNSEEN_CATEGORIES or _UNSEEN.match(match[0])
+    def escaped(match: re.Match[str]) -> str:
+        is_hidden = unicodedata.category(match[0]) in _INVISIBLE_CATEGORIES or _INVISIBLE.match(match[0])
         return json.dumps(match[0])[1:-1] if is_hidden else match[0]
 
-    return _NOT_PLAIN.sub(spelt, text)
+    return _NOT_PLAIN.sub(escaped, text)

@@ -1,10 +1,10 @@
-"""`AttachedSession`, through which `run`, `chat` and ACP work with a session. They only read their user and draw.
+"""`AttachedSession`, through which `run`, `chat` and ACP work with a session. They only do the user interface.
 
 It does four things for them:
 
 1. It sends inputs. The settings that the user chose travel with each prompt until one prompt has joined the
    conversation, so that no prompt can run without them.
-2. It follows the log. `state` is always that of the items that the front end was last given.
+2. It follows the log. `state` always matches the items that the front end was last given.
 3. It keeps the session served, unless that is left to the workers of a queue.
 4. It notices when the session's workflow has gone in the middle of its work. The log cannot say so, since it just ends.
 
@@ -59,15 +59,15 @@ class Viewer(Protocol):
         """Whether it waits for an input that the log may not have yet."""
 
     async def on_items(self, items: Sequence[Item]) -> None:
-        """The items of one step. Whenever following starts, this is first called with none."""
+        """Receives the items of one step. Whenever following starts, this is first called with an empty list."""
 
     async def on_live(self, live: Live) -> None: ...
 
     async def on_halt(self, is_halted: bool) -> None:
-        """The workflow has gone in the middle of its work, or else is back."""
+        """Called when the session's workflow has gone in the middle of its work, and again when it is back."""
 
     async def on_error(self, error: DawamError) -> None:
-        """Following or serving has failed. It is started again, unless this raises."""
+        """Called when following or serving has failed. That is then started again, unless this raises."""
 
 
 class AttachedSession:
@@ -97,7 +97,7 @@ class AttachedSession:
             return current_branch(await self._connection.logs.read(self.target.view))
 
     async def answer(self, input_id: str) -> Answer:
-        """What the log says of an input so far, however old it is."""
+        """The input's answer so far, however long ago it was sent."""
         with self._connection.explaining():
             return await self._follower.answer(input_id)
 
@@ -119,24 +119,24 @@ class AttachedSession:
         return message
 
     def control(self, control: inbox.Control) -> inbox.ControlInput:
-        """Only `continue` starts work, and so only it carries the settings."""
+        """Build a control. Only `continue` starts work, so only it carries the chosen settings."""
         return building.control(control, settings=self._settings if isinstance(control, inbox.Continue) else None)
 
     def change_of_settings(self, patch: SettingsPatch) -> inbox.ControlInput:
-        """A later prompt must not undo the change with the settings that it still carries."""
+        """Build a settings change. It also updates the settings that later prompts carry, or they would undo it."""
         if self._settings:
             self._settings = self._settings | patch
         return self.control(inbox.ChangeSettings(settings=self._settings or patch))
 
     def settings_for_unfinished_work(self) -> inbox.ControlInput | None:
-        """A person who attaches to a session that is at work means their settings for that work too."""
+        """If the session is busy, a control that applies the chosen settings to the work in progress too."""
         if self._settings and not self.state.idle:
             return self.change_of_settings({})
         return None
 
     async def send(self, message: inbox.Input) -> None:
-        if self.target.snapshots:
-            await self.target.snapshots.before(message)
+        if self.target.checkpointer:
+            await self.target.checkpointer.before_input(message)
         await sending.deliver(self._connection, self.session, message, self.target.queue)
 
     async def send_first(self, message: FirstInput) -> None:
@@ -144,7 +144,7 @@ class AttachedSession:
 
         Call this before any worker starts here, so that a tighter rule reaches calls that have not started.
         """
-        # What is chosen for a resume, or for this machine's own worker, is meant for the unfinished task too.
+        # Settings that are chosen for a resume, or for a local worker, also apply to the unfinished task.
         is_for_unfinished_task = self.target.hosting or isinstance(message, inbox.ControlInput)
         if self._settings and self.state.inputs.unanswered and is_for_unfinished_task:
             await self.send(self.change_of_settings({}))
@@ -164,9 +164,9 @@ class AttachedSession:
                 yield
 
     async def follow_until_done(self, input_id: str) -> AsyncGenerator[Sequence[Item] | Live, None]:
-        """What happens until the input is answered and the session has nothing left to do.
+        """Yield items and live text until the input is answered and the session has nothing left to do.
 
-        A session that this process serves is then closed. One that others serve is left open.
+        A session that this process serves is then closed. One that other workers serve is left open.
         """
         is_closing = False
         async with aclosing(self._updates(forever=False)) as updates:
@@ -184,7 +184,7 @@ class AttachedSession:
                 await self.send(self.control(inbox.StopWhenIdle()))
 
     async def cancel_work(self) -> AsyncGenerator[Sequence[Item], None]:
-        """Cancel the request and the calls, and give what happens until they have ended."""
+        """Cancel the model request and the calls, and yield the items that are logged until they have ended."""
         if not (await sending.locate(self._connection, self.session)).is_open:
             return
         message = self.control(inbox.Stop() if self._is_serving.is_set() else inbox.Interrupt())
@@ -201,7 +201,7 @@ class AttachedSession:
     # Attached only to start the work
 
     async def detach(self, message: FirstInput) -> Answer | None:
-        """Send an input, and stay until its settings are accepted, so that a missing key is not found the next morning.
+        """Send an input, and wait until its settings are accepted, so that a missing key is reported at once.
 
         Returns the input's answer so far, or None if the input waits on a queue that has no worker.
         """
@@ -238,7 +238,7 @@ class AttachedSession:
         )
 
     async def forget_if_unused(self) -> bool:
-        """Drop the hosting record of a session that never began, and say whether that was the case."""
+        """If the session never began, delete its hosting record and return True."""
         if (await sending.locate(self._connection, self.session)).exists:
             return False
         local_file(self._connection.config, self.session, "json").unlink(missing_ok=True)
@@ -257,9 +257,10 @@ class AttachedSession:
         was_halted = False
         while True:
             await asyncio.sleep(_HALT_CHECK_SECONDS)
-            state, is_halted = self.state, False
-            is_at_work = state.inputs.unanswered or state.turns.current or state.calls.open or state.calls.background
-            if is_at_work or viewer.expects_work:
+            state = self.state
+            is_halted = False
+            is_busy = state.inputs.unanswered or state.turns.current or state.calls.open or state.calls.background
+            if is_busy or viewer.expects_work:
                 try:
                     latest = await self._connection.logs.history.describe(self.session)
                 except RPCError:
@@ -300,6 +301,6 @@ async def _restarting(job: Callable[[], Awaitable[None]], viewer: Viewer) -> NoR
             await job()
         except DawamError as error:
             await viewer.on_error(error)
-            # What has failed by itself is likely to fail again. A worker that was killed is not.
+            # A failure is likely to repeat, so wait before retrying. A worker that was killed can restart at once.
             was_killed = isinstance(error, BackgroundWorkerError) and error.killed
             await asyncio.sleep(0 if was_killed else _RESTART_SECONDS)

@@ -1,7 +1,8 @@
-"""Serving a session in a process of its own, which outlives the one that started it.
+"""Serving a session in a background process, which outlives the front end that started it.
 
-The background worker keeps its session open while any front end is attached. After that it closes the session once
-that is idle, and ends. To be attached is to hold a shared lock, so a front end that is killed is no longer attached.
+The background worker keeps its session open while any front end is attached. After that it closes the session once the
+session is idle, and exits. An attached front end holds a shared file lock, so one that is killed stops counting at
+once.
 """
 
 import asyncio
@@ -21,10 +22,10 @@ from dawam.session.inputs import inbox
 from dawam.store.blobs.room import has_room, wait_for_room
 from dawam.store.locks import is_locked
 
-from .checkpoints.recording import Recorder
-from .checkpoints.taking import Snapshots
+from .checkpoints.checkpointer import Checkpointer
+from .checkpoints.interceptor import SnapshotInterceptor
 from .hosting import Hosting, local_file
-from .serving import WATCH_INTERVAL, serving_locally
+from .serving import POLL_SECONDS, serving_locally
 from .target import Target
 from .workers import SessionWorker
 
@@ -44,10 +45,13 @@ class BackgroundWorkerError(DawamError):
 async def serving_with_checkpoints(
     connection: Connection, hosting: Hosting, queue: str
 ) -> AsyncIterator[asyncio.Event]:
-    """Do the session's work in this process whenever nothing else does. The event is set from then on."""
-    snapshots = Snapshots(connection, hosting.session, hosting)
-    make_worker = partial(SessionWorker, connection, hosting, queue, Recorder(snapshots))
-    async with snapshots.watching(), serving_locally(connection, hosting.session, queue, make_worker) as serving:
+    """Serve the session in this process whenever nothing else does. The event is set once this process serves it."""
+    checkpointer = Checkpointer(connection, hosting.session, hosting)
+    make_worker = partial(SessionWorker, connection, hosting, queue, SnapshotInterceptor(checkpointer))
+    async with (
+        checkpointer.closing_checkpoints(),
+        serving_locally(connection, hosting.session, queue, make_worker) as serving,
+    ):
         yield serving
 
 
@@ -64,19 +68,20 @@ async def keep_served(target: Target) -> NoReturn:
                 await wait_for_room(home)
                 worker = _start(target)
                 while (code := worker.poll()) is None:  # noqa: ASYNC110
-                    await asyncio.sleep(WATCH_INTERVAL)
+                    await asyncio.sleep(POLL_SECONDS)
                 if code and has_room(home):
                     raise BackgroundWorkerError(log.read_text(errors="replace")[-500:].strip(), killed=code < 0)
-        await asyncio.sleep(WATCH_INTERVAL)
+        await asyncio.sleep(POLL_SECONDS)
 
 
 async def serve_until_idle(connection: Connection, hosting: Hosting, queue: str, ending: asyncio.Event) -> None:
-    """The background worker's own work. It returns early if another worker serves the session, or `ending` is set."""
-    session, has_asked_to_close = hosting.session, False
+    """The background worker's main loop. Returns early if another worker serves the session, or `ending` is set."""
+    session = hosting.session
+    has_asked_to_close = False
     async with serving_with_checkpoints(connection, hosting, queue) as serving:
         if not serving.is_set():
             # Another process may have held the lock only for a moment, to see whether it was free.
-            await asyncio.sleep(WATCH_INTERVAL * 2)
+            await asyncio.sleep(POLL_SECONDS * 2)
         while serving.is_set() and not ending.is_set():
             try:
                 if is_locked(local_file(connection.config, session, "attached")):
@@ -88,11 +93,11 @@ async def serve_until_idle(connection: Connection, hosting: Hosting, queue: str,
                     has_asked_to_close = True
             except ServerError as error:
                 logger.warning("waiting for the server: %s", error)
-            await asyncio.sleep(WATCH_INTERVAL)
+            await asyncio.sleep(POLL_SECONDS)
 
 
 def _start(target: Target) -> subprocess.Popen[bytes]:
-    """The hidden command sets up the process's logs and signals, and calls `serve_until_idle`."""
+    """Run the hidden command `background-worker`, which sets up logs and signals and calls `serve_until_idle`."""
     with local_file(target.connection.config, target.session, "log").open("wb") as log:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "dawam", "background-worker", "--", target.session, target.queue],

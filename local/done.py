@@ -35,7 +35,7 @@ def has_run_out_of_work(state: State, input_id: str) -> bool:
 
 
 def has_finished_speaking(state: State, input_id: str) -> bool:
-    """Whether the session has taken the input, and the model will say no more until one of its calls ends."""
+    """Whether the session has received the input, and the model will say no more until one of its calls ends."""
     is_taken = state.inputs.answer(input_id).state != "unknown"
     has_more_to_say = state.turns.current or state.wants_turn or queue.next_to_join(state)
     return is_taken and not has_more_to_say

@@ -18,8 +18,14 @@ from dawam.store.blobs.disk import write_atomically
 from dawam.store.log.descendants import ancestors
 
 LocalFile = Literal["json", "log", "lock", "attached", "from"]
-"""The hosting record, the local worker's log, the lock of whoever serves, the lock of front ends, and the folder from
-which the session was last left to other workers."""
+"""The suffixes of a session's files in `DAWAM_HOME`.
+
+- `json`: the hosting record.
+- `log`: the local worker's log.
+- `lock`: locked by the process that serves the session.
+- `attached`: locked, in shared mode, by each attached front end.
+- `from`: the folder from which the session was last handed to other workers.
+"""
 
 
 class Hosting(Versioned):
@@ -30,13 +36,13 @@ class Hosting(Versioned):
     settings: dict[str, Any]
     """Fields of Config."""
     attended: Literal[True] | None = None
-    """A person has chatted with it, so its default tools include `AskUser`, and `Agent` if there are agent files."""
+    """A person has chatted with the session, so it gets `AskUser` by default, and `Agent` if there are agent files."""
     checkpoints: bool | None = None
-    """Whether a snapshot is taken before each input. None is no, until a person chats with it."""
+    """Whether to take checkpoints. None means no, until a person chats with the session."""
     mcp_servers: dict[str, Any] | None = None
-    """Those that an editor gave, as entries of an MCP file. They may hold secrets, and a record is private."""
+    """The MCP servers that an editor gave. They may hold secrets, but only the user can read this record."""
     replaced_rules: RuleLists | None = None
-    """What the latest command's flags put in place of the rules that the session has kept of a queue's workers."""
+    """Rule lists from the latest command's flags. They replace those that the session kept from a queue's workers."""
 
     @classmethod
     def load(cls, config: Config, session: str) -> Self | None:
@@ -45,9 +51,9 @@ class Hosting(Versioned):
 
     @classmethod
     async def recall(cls, connection: Connection, session: str) -> Self | None:
-        """The session's own record, or else that of its nearest ancestor, made over to it.
+        """The session's own record, or else a copy of its nearest ancestor's.
 
-        A fork that a client made, or a child, has no record at first. It must not lose its ancestor's sandbox for that.
+        A subagent, or a fork that a client made, has no record at first. It must still get its ancestor's sandbox.
         """
         if own := cls.load(connection.config, session):
             return own
@@ -55,7 +61,7 @@ class Hosting(Versioned):
             async with aclosing(ancestors(connection.logs, session, through_forks=True)) as above:
                 async for ancestor in above:
                     if inherited := cls.load(connection.config, ancestor):
-                        # The ancestor may have gone on to another workspace since.
+                        # The ancestor may have moved to another workspace since.
                         workspace = local_workspace((await connection.view(session)).state) or inherited.workspace
                         return inherited.model_copy(update={"session": session, "workspace": workspace})
         return None
@@ -77,13 +83,16 @@ def local_file(config: Config, session: str, suffix: LocalFile) -> Path:
     return config.folder("sessions") / f"{session_key(session)}.{suffix}"
 
 
-def leave_trace(config: Config, session: str, folder: Path) -> None:
-    """Note a session that other workers serve. A hosting record would claim that it may be served in this folder."""
+def record_origin(config: Config, session: str, folder: Path) -> None:
+    """Record the folder from which a session was handed to other workers, for `used_in`.
+
+    A hosting record would not do, since that would also say that the session may be served in this folder.
+    """
     write_atomically(local_file(config, session, "from"), session.encode() + b"\n" + bytes(folder))
 
 
 def used_in(config: Config, folder: Path) -> Iterator[str]:
-    """The sessions that were served in a folder, or left to other workers from it. The latest comes first."""
+    """The sessions that were served in a folder, or handed to other workers from it. The latest comes first."""
     paths = [path for path in config.folder("sessions").iterdir() if path.suffix in (".json", ".from")]
     for path in sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True):
         if path.suffix == ".from":
@@ -95,12 +104,13 @@ def used_in(config: Config, folder: Path) -> Iterator[str]:
 
 
 def forget(config: Config, session: str) -> None:
+    """Delete the session's hosting record, log and locks."""
     for suffix in get_args(LocalFile):
         local_file(config, session, suffix).unlink(missing_ok=True)
 
 
 def local_workspace(state: State) -> str | None:
-    """The workspace that the session has settled on, unless its operations go to a queue of their own."""
+    """The session's configured workspace. None if it has none yet, or its operations go to a separate queue."""
     configuration = state.configuration
     if configuration is None or configuration.settings.operations_queue:
         return None

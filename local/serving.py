@@ -1,8 +1,7 @@
-"""Serving a session whenever nothing else does.
+"""Serving a session from this process whenever nothing else does. The package's docstring says who comes first.
 
-A session is served by the workers of its queue if there are any. Otherwise it is served by whichever process of this
-machine holds its lock file, or that of a parent. The kernel frees a lock when its holder dies, so a process that stands
-by takes over within one `WATCH_INTERVAL`.
+A process serves the session while it holds the session's lock file. The kernel frees a lock when its holder dies, so a
+process that stands by takes over within one `POLL_SECONDS`.
 """
 
 import asyncio
@@ -21,7 +20,7 @@ from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 from .hosting import local_file
 from .workers import ControlOnlyWorker
 
-WATCH_INTERVAL = 0.5
+POLL_SECONDS = 0.5
 
 
 def is_own_queue(session: str, queue: str) -> bool:
@@ -30,18 +29,18 @@ def is_own_queue(session: str, queue: str) -> bool:
 
 
 async def is_served(connection: Connection, session: str, queue: str) -> bool:
-    return _is_locked(connection, session) or await _is_served_with_others(connection, session, queue)
+    return _is_locked(connection, session) or await _is_served_by_queue_or_ancestor(connection, session, queue)
 
 
 @asynccontextmanager
 async def serving_locally(
     connection: Connection, session: str, queue: str, make_worker: Callable[[], Worker]
 ) -> AsyncIterator[asyncio.Event]:
-    """Serve the session from the moment that nothing else does. The event is set from then on."""
+    """Serve the session from the moment that nothing else does. The event is set once this process serves it."""
     serving, tried = asyncio.Event(), asyncio.Event()
 
     async def serve_if_free() -> None:
-        if await _is_served_with_others(connection, session, queue):
+        if await _is_served_by_queue_or_ancestor(connection, session, queue):
             return
         with locked_if_free(local_file(connection.config, session, "lock")) as held:
             if held:
@@ -55,7 +54,7 @@ async def serving_locally(
             with suppress(ServerError):
                 await with_room(home_of(connection.config), serve_if_free)
             tried.set()
-            await asyncio.sleep(WATCH_INTERVAL)
+            await asyncio.sleep(POLL_SECONDS)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -81,8 +80,8 @@ def _is_locked(connection: Connection, session: str) -> bool:
     return is_locked(local_file(connection.config, session, "lock"))
 
 
-async def _is_served_with_others(connection: Connection, session: str, queue: str) -> bool:
-    """Whether a worker serves it as part of its queue, or of an ancestor's tree."""
+async def _is_served_by_queue_or_ancestor(connection: Connection, session: str, queue: str) -> bool:
+    """Whether the session is served by its queue's workers, or by the local worker of an ancestor."""
     if await is_polled(connection, queue):
         return True
     return any(_is_locked(connection, ancestor) for ancestor in await connection.ancestors(session))

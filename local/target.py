@@ -23,8 +23,8 @@ from dawam.session.state import State
 from dawam.session.subagents.protocol import check_session_id
 from dawam.store.log.reader import SessionView
 
-from .checkpoints.taking import Snapshots
-from .hosting import Hosting, leave_trace, local_file, used_in
+from .checkpoints.checkpointer import Checkpointer
+from .hosting import Hosting, local_file, record_origin, used_in
 from .models import check_model, default_model
 from .serving import is_own_queue, is_served, serving_controls
 from .workers import SessionWorker
@@ -36,7 +36,7 @@ logger = logging.getLogger("dawam")
 
 @dataclass(frozen=True)
 class Choices:
-    """What the person chose. Whatever is left out stays as the session had it."""
+    """What the user chose for this command. Whatever is left out stays as the session had it."""
 
     session: str | None = None
     """None starts a session with a new id."""
@@ -46,30 +46,35 @@ class Choices:
     settings: SettingsPatch = field(default_factory=dict)
     """The session's settings, other than its workspace and approvals."""
     rules: Mapping[Policy, Sequence[str]] = field(default_factory=dict)
-    """The calls to allow, to ask about and to deny. Each list replaces the session's own, and leaves the others."""
+    """The calls to allow, to ask about and to deny. A list that is given replaces the session's list of that kind."""
     worker_settings: dict[str, Any] = field(default_factory=dict)
     """Fields of Config, as JSON, for a worker on this machine. The hosting record keeps them."""
     attended: bool = False
-    """Whether a person stays to answer questions. The hosting record keeps this too, as it does any choice of tools."""
+    """Whether a person stays to answer questions. This affects the default tools, so the hosting record keeps it."""
     checkpoints: bool | None = None
-    """Whether to take a snapshot before each input. None leaves it as it was, or else takes them if `attended`."""
+    """Whether to take checkpoints. None keeps the earlier choice. If there was none, they are taken if `attended`."""
     mcp_servers: dict[str, Any] | None = None
-    """An editor's, for the hosting record."""
+    """The MCP servers that an editor gave. The hosting record keeps them."""
 
     @property
     def replaced_rules(self) -> RuleLists | None:
-        """Each flag also replaces that list of the session's earlier hosts. Its `ask` and `deny` are the session's."""
+        """The lists that replace those which the session has kept from earlier workers.
+
+        A chosen `ask` or `deny` list is empty here, because its rules are sent as the session's own `approvals`.
+        """
         lists = {policy: rules if policy == "allow" else () for policy, rules in self.rules.items()}
         return RuleLists.model_validate(lists) if lists else None
 
     def rule_settings(self, earlier: Mapping[str, Policy]) -> SettingsPatch:
-        """`earlier` is the session's `approvals`."""
+        """The chosen rules as session settings. `earlier` is the session's current `approvals`."""
         approvals, policies = dict(earlier), sorted(one for one in self.rules if one != "allow")
         for policy in policies:  # "deny" comes last, and so wins for a tool that is in both lists.
             approvals = {name: rule for name, rule in approvals.items() if rule != policy}
             approvals |= dict.fromkeys(self.rules[policy], policy)
         allow = {"allow": list(self.rules["allow"])} if "allow" in self.rules else {}
-        return {"approvals": approvals, **allow} if policies else allow
+        if not policies:
+            return allow
+        return {"approvals": approvals, **allow}
 
 
 class ServedElsewhereError(UsageError):
@@ -87,14 +92,14 @@ class Target:
     connection: Connection
     session: str
     view: SessionView
-    """The session as it stood when it was found."""
+    """The session as it was when `find_target` read it."""
     queue: str
     hosting: Hosting | None
     """None if this machine is never to serve the session."""
     settings: SettingsPatch
     """What to send with the first input."""
     choices: Choices
-    snapshots: Snapshots | None = None
+    checkpointer: Checkpointer | None = None
     """None if no checkpoints are wanted."""
 
     @property
@@ -103,7 +108,7 @@ class Target:
 
     @property
     def model(self) -> str | None:
-        """The one that the next input is for."""
+        """The model that will get the next input."""
         return self.view.state.settings.after_inputs(self.settings).model or self.connection.config.model
 
     async def is_served(self) -> bool:
@@ -112,12 +117,13 @@ class Target:
     async def prepare(self, *, needs_key: bool = False, can_ask: bool = True) -> bool:
         """Refuse what cannot work, before anything is sent. Then move the session, if another queue was chosen.
 
-        `can_ask` says that a person is there to approve commands, in case no sandbox can be had.
+        `can_ask` says that a person is there to approve commands, in case no sandbox is available.
 
-        Returns whether this machine is to serve the session in place of a shared queue's absent workers. The person
-        should hear of that, since those workers' tools will not apply.
+        Returns whether this machine will serve the session in place of a shared queue's absent workers. The user should
+        be told of that, since those workers' tools will not apply.
         """
-        connection, serves_here = self.connection, False
+        connection = self.connection
+        serves_here = False
         if self.hosting and not await self.is_served():
             serves_here = True
             check_model(self.model or default_model()[0], needs_key=needs_key)
@@ -126,22 +132,22 @@ class Target:
         elif unmet := await self._unmet_worker_settings():
             raise ServedElsewhereError(unmet)
         elif self.hosting and (record := Hosting.load(connection.config, self.session)):
-            # The background worker that takes over from the present one will read the record.
+            # Update the record for the background worker that takes over from the current one.
             chosen = self.hosting.model_dump(include={"attended", "checkpoints", "mcp_servers"})
             record.model_copy(update=chosen).save(connection.config)
         self._note_use()
         await self._move()
         if not serves_here:
             return False
-        # A child is on the queue of the session that started it, which has no workers of its own either.
+        # A subagent is on its ancestor's own queue, which is not a shared queue either.
         sessions = [self.session, *await connection.ancestors(self.session)]
         return not any(is_own_queue(one, self.queue) for one in sessions)
 
     def _note_use(self) -> None:
-        """Leave a trace for `latest_session`, which goes by the times of these files."""
+        """Mark the session as just used. `latest_session` goes by the modification times of these files."""
         config = self.connection.config
         if not self.hosting or _is_remote(self.settings, self.view.state):
-            leave_trace(config, self.session, (self.choices.workspace or Path()).expanduser().resolve())
+            record_origin(config, self.session, (self.choices.workspace or Path()).expanduser().resolve())
         for path in (local_file(config, self.session, "json"), local_file(config, self.session, "from")):
             if path.exists():
                 path.touch()
@@ -158,15 +164,16 @@ class Target:
             worker.require_sandbox(restrictions.on_calls(settings, kept.worker_rules))
 
     async def _unmet_worker_settings(self) -> list[str]:
+        """The names of the chosen worker settings that the worker which serves the session would not apply."""
         earlier = await Hosting.recall(self.connection, self.session) if self.hosting else None
-        had = earlier.settings if earlier else {}
+        recorded = earlier.settings if earlier else {}
         chosen = dict(self.choices.worker_settings)
         # Without a glob, `expose` also travels as the session's `tools`, which any worker honours.
         if self.settings.get("tools") is not None or chosen.get("expose") == "*":
             chosen.pop("expose", None)
-        # To the workers of a queue, --no-sandbox only lifts the sandbox that the session has kept.
+        # For a queue's workers, --no-sandbox only lifts the sandbox that the session has kept, so it can always be met.
         unset = {"sandbox": None if self.hosting else False}
-        return [name for name, value in chosen.items() if value != had.get(name, unset.get(name, False))]
+        return [name for name, value in chosen.items() if value != recorded.get(name, unset.get(name, False))]
 
     async def _move(self) -> None:
         if self.choices.task_queue:
@@ -175,18 +182,18 @@ class Target:
         if found.queue in (None, self.queue):
             return
         move = building.control(inbox.Move(task_queue=self.queue))
-        # A session that was terminated has left its children on the old queue, and cannot tell them to follow.
-        left = [] if found.is_open else await self._open_children(self.session)
-        if not (found.is_open or left):
+        # A terminated session has left its children on the old queue, and cannot tell them to move.
+        children = [] if found.is_open else await self._open_children(self.session)
+        if not (found.is_open or children):
             await sending.deliver(self.connection, self.session, move, self.queue)
             return
         async with serving_controls(self.connection, self.session):
-            for session in (self.session, *left):
+            for session in (self.session, *children):
                 await sending.deliver(self.connection, session, move, self.queue)
             await self._until_moved(self.session)
 
     async def _until_moved(self, session: str) -> None:
-        """Each descendant needs the old queue's worker to take its own move."""
+        """Wait until the session and its descendants have moved. Each needs the old queue's worker for that."""
         while (found := await sending.locate(self.connection, session)).is_open and found.queue != self.queue:  # noqa: ASYNC110
             await asyncio.sleep(_MOVE_POLL_SECONDS)
         for child in await self._open_children(session):
@@ -201,7 +208,7 @@ class Target:
 async def find_target(
     connection: Connection, choices: Choices, notify: Callable[[str], None] = logger.warning
 ) -> Target:
-    """Make the plan. This changes nothing. `notify` will be given what a person should hear of checkpoints."""
+    """Decide how the session will be served. This changes nothing. `notify` later gets warnings about checkpoints."""
     session = f"s-{secrets.token_hex(4)}" if choices.session is None else choices.session
     check_session_id(session)
     earlier = await Hosting.recall(connection, session)
@@ -212,27 +219,29 @@ async def find_target(
     queue = (
         choices.task_queue or found.queue or await _scheduled_queue(connection, choices) or sending.own_queue(session)
     )
-    # A session that a queue's worker serves stays with that queue's workers. Taking over while one restarts would drop
-    # its sandbox and its policy unasked.
+    # A session that a queue's workers serve now is never served here, not even while they restart. Taking over would
+    # silently drop their sandbox and their rules.
     may_serve = not choices.task_queue and (is_own_queue(session, queue) or not await is_polled(connection, queue))
-    wishes = (choices.checkpoints, earlier.checkpoints if earlier else None, choices.attended or None)
-    checkpoints = next((wish for wish in wishes if wish is not None), None)
+    checkpoints = _wants_checkpoints(choices, earlier)
     hosting = None
     if may_serve:
+        # The modules of newly chosen tools are looked for in the current folder.
+        tools_folder = earlier.folder if earlier and not choices.worker_settings.get("tools") else str(Path.cwd())
+        is_attended = choices.attended or (earlier and earlier.attended)
         hosting = Hosting(
             session=session,
             workspace=_local_workspace(settings, view.state, earlier),
-            folder=earlier.folder if earlier and not choices.worker_settings.get("tools") else str(Path.cwd()),
+            folder=tools_folder,
             settings=worker_settings,
-            attended=True if choices.attended or (earlier and earlier.attended) else None,
+            attended=True if is_attended else None,
             checkpoints=checkpoints,
             mcp_servers=_mcp_servers(choices, earlier),
             replaced_rules=choices.replaced_rules,
         )
         check_name(hosting.workspace, "the workspace")
         check_name(hosting.folder, "the current folder")
-    snapshots = Snapshots(connection, session, hosting, notify) if checkpoints else None
-    return Target(connection, session, view, queue, hosting, settings, choices, snapshots)
+    checkpointer = Checkpointer(connection, session, hosting, notify) if checkpoints else None
+    return Target(connection, session, view, queue, hosting, settings, choices, checkpointer)
 
 
 async def latest_session(connection: Connection, workspace: Path) -> str:
@@ -250,6 +259,14 @@ async def _scheduled_queue(connection: Connection, choices: Choices) -> str | No
     return await schedules.queue_of(connection, choices.session) if choices.session else None
 
 
+def _wants_checkpoints(choices: Choices, earlier: Hosting | None) -> bool | None:
+    if choices.checkpoints is not None:
+        return choices.checkpoints
+    if earlier and earlier.checkpoints is not None:
+        return earlier.checkpoints
+    return True if choices.attended else None
+
+
 def _mcp_servers(choices: Choices, earlier: Hosting | None) -> dict[str, Any] | None:
     """An editor's list replaces the earlier one, even if it is empty."""
     if choices.mcp_servers is not None:
@@ -258,7 +275,10 @@ def _mcp_servers(choices: Choices, earlier: Hosting | None) -> dict[str, Any] | 
 
 
 def _worker_settings(choices: Choices, earlier: Hosting | None, config: Config) -> dict[str, Any]:
-    """The record keeps the rules of this process's variables and settings file too, until it or a flag gives others."""
+    """The settings for the hosting record: the earlier ones, then this process's permission rules, then the choices.
+
+    Rules from this process's variables and settings file are recorded too, and hold until those or a flag give others.
+    """
     kept = {name: value for name, value in (earlier.settings if earlier else {}).items() if name not in choices.rules}
     rules = config.model_dump(mode="json", include={"ask", "deny", "allow"}, exclude_unset=True)
     return kept | rules | choices.worker_settings
@@ -270,7 +290,7 @@ def _settings_to_send(choices: Choices, state: State, defaults: SettingsPatch) -
     if not state.configuration:
         settings = {name: value for name, value in defaults.items() if name not in present.model_fields_set} | settings
     settings |= choices.rule_settings(present.approvals or {})
-    # A session keeps the sandbox that it has had, so a flag that loosens its worker's must lift the session's too.
+    # A session keeps the sandbox that it has had, so a flag that loosens the worker's must loosen the session's too.
     kept = state.settings.restrictions({})
     if kept.get("sandbox") and choices.worker_settings.get("sandbox") is False:
         settings["sandbox"] = False

@@ -1,7 +1,7 @@
 """Approving, denying or completing a call, whether or not a worker serves its session.
 
-With no worker, the control would wait unread, and its sender would never hear of a refusal. So it is first tried in a
-dry run, and is not sent if the session is certain to refuse it.
+With no worker, the control would wait unread, and its sender would never learn that it was refused. So the control is
+first tried in a dry run, and is not sent if the session is certain to refuse it.
 """
 
 import asyncio
@@ -21,8 +21,8 @@ from dawam.session.state import State
 from dawam.session.status import Status
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 
-_PATIENCE = 5
-"""Seconds to wait for the verdict of a session that is served."""
+_VERDICT_SECONDS = 5
+"""How long to wait for a served session to accept or refuse the control."""
 
 CallAnswer = inbox.Approve | inbox.Deny | inbox.Complete
 
@@ -40,9 +40,9 @@ def require_a_person(what: str) -> None:
 async def answer_call(
     connection: Connection, session: str, control: CallAnswer, input_id: str | None, notify: Callable[[str], None]
 ) -> str | None:
-    """Returns None once the session has accepted the control, or else the queue on which it waits for a worker.
+    """Send the control. Returns None once the session has accepted it, or else the queue on which it waits.
 
-    A refusal raises UsageError.
+    Raises UsageError if the session refuses it, or is certain to.
     """
     message, client = building.control(control, input_id), Client(connection)
     await sending.require_session(connection, session)
@@ -53,17 +53,17 @@ async def answer_call(
     if use == "free":
         _check(await predict(connection, view, message), view.state, control, notify)
     elif (await client.answer(session, message.id)).state != "pending":
-        # The verdict needs no worker, and a second delivery would start a run of a session that has closed.
+        # The control was already decided. Delivering it again would start a new run if the session has closed.
         _require_accepted(await client.wait(session, message.id))
         return None
 
     queue = await sending.deliver(connection, session, message, DEFAULT_TASK_QUEUE)
     if await is_served(connection, session, queue):
         with suppress(TimeoutError):
-            _require_accepted(await asyncio.wait_for(client.wait(session, message.id), _PATIENCE))
+            _require_accepted(await asyncio.wait_for(client.wait(session, message.id), _VERDICT_SECONDS))
             return None
     if not isinstance(control, inbox.Complete):
-        # Another person's decision may have slipped in since the dry run.
+        # Another person's decision may have arrived since the dry run.
         again = await predict(connection, await connection.view(session, with_pending=True), message)
         if again.answer.state == "rejected":
             raise UsageError(again.answer.text)

@@ -11,8 +11,8 @@ from dawam.client.answers.waiting import unless_rejected, wait_for_answer
 from dawam.client.client import Client
 from dawam.client.connection import Connection
 from dawam.client.presence import is_polled
-from dawam.local.checkpoints.taking import Snapshots
-from dawam.local.checkpoints.timeline import SnapshotStore
+from dawam.local.checkpoints.checkpointer import Checkpointer
+from dawam.local.checkpoints.store import SnapshotStore
 from dawam.local.hosting import Hosting, forget
 from dawam.local.serving import serving_controls
 from dawam.session.errors import UnknownSessionError, UsageError
@@ -33,17 +33,17 @@ async def send(
 ) -> str:
     """Deliver an input, after a checkpoint if the session has them, and return the session's queue."""
     if not (await sending.locate(connection, session)).exists:
-        # With no worker to start it, an unknown id is more likely a slip than a new session.
+        # With no worker to start the session, an unknown id is more likely a typo than a new session.
         if not task_queue and not await is_polled(connection, DEFAULT_TASK_QUEUE):
             raise UnknownSessionError(session)
         notify(f"Starting the session {session}.")
-    elif snapshots := await Snapshots.as_recorded(connection, session, notify):
-        await snapshots.before(message)
+    elif checkpointer := await Checkpointer.for_sender(connection, session, notify):
+        await checkpointer.before_input(message)
     return await sending.deliver(connection, session, message, task_queue or DEFAULT_TASK_QUEUE)
 
 
 async def stop_after_work(connection: Connection, session: str) -> str | None:
-    """Ask a session that is at work to close once it is idle, and return its queue. Any other is left alone."""
+    """Ask a busy session to close once it is idle, and return its queue. An idle or closed one is left alone."""
     found = await sending.require_session(connection, session)
     if not found.is_open or (await Client(connection).status(session)).state == "idle":
         return None
@@ -51,7 +51,7 @@ async def stop_after_work(connection: Connection, session: str) -> str | None:
 
 
 async def stop(connection: Connection, session: str, *, when_idle: bool = False) -> None:
-    """As `Client.stop`, but it works with no worker too."""
+    """Like `Client.stop`, but it also works when the session has no worker."""
     await sending.require_session(connection, session)
     async with serving_controls(connection, session):
         await Client(connection).stop(session, when_idle=when_idle)
@@ -67,9 +67,9 @@ async def fork(
     worker_settings: Mapping[str, Any] = {},
     keep_settings: bool = False,
 ) -> None:
-    """As `Client.fork`. The fork is hosted as the session was, but for `worker_settings` and any new workspace.
+    """Like `Client.fork`. The fork gets the session's hosting record, with `worker_settings` and any new workspace.
 
-    With `keep_settings`, it goes on with the present settings in place of those of its point.
+    With `keep_settings`, the fork keeps the current settings instead of going back to those at the fork point.
     """
     check_session_id(session)
     hosting, workspace = await Hosting.recall(connection, session), settings.get("workspace")
@@ -93,7 +93,10 @@ async def fork(
 
 
 async def check_removal(connection: Connection, sessions: Sequence[str], *, force: bool) -> dict[str, int]:
-    """Refuse unless all can be removed. Returns those that are below no other, each with its number of descendants."""
+    """Raise UsageError unless all these sessions can be removed.
+
+    Returns the number of descendants of each session, leaving out any session that is a descendant of another one.
+    """
     trees = {session: await removing.members(connection, session) for session in sessions}
     below = {member for members in trees.values() for member in members[1:]}
     trees = {session: members for session, members in trees.items() if session not in below}
@@ -105,14 +108,14 @@ async def check_removal(connection: Connection, sessions: Sequence[str], *, forc
 
 
 async def remove(connection: Connection, session: str) -> list[str]:
-    """As `Client.remove`, but first stop the session and its open descendants, and delete their local files too."""
+    """Like `Client.remove`, but first stop the session and its descendants, and delete their local files too."""
     await removing.require_closed_parent(connection, session)
     stopped: set[str] = set()
     # A session may start more children until it has stopped, so the tree is read again.
     while members := [one for one in await removing.members(connection, session) if one not in stopped]:
         for member in members:
             if await removing.is_open(connection, member):
-                # A firing would open the session again.
+                # Otherwise the schedule would open the session again.
                 await schedules.discard(connection, member)
                 await stop(connection, member)
             stopped.add(member)

@@ -1,4 +1,4 @@
-"""Reading what `Client` does not give: every session even if some are damaged, and a whole tree's logs."""
+"""Reads that `Client` does not offer: all sessions even if some are damaged, and the logs of a session tree."""
 
 import asyncio
 
@@ -14,9 +14,9 @@ from dawam.store.log.descendants import descendants
 async def sessions_with_parents(
     connection: Connection, labels: dict[str, str]
 ) -> tuple[dict[str, str | None], list[DawamError]]:
-    """The sessions with these labels, newest first, and why any could not be read.
+    """The sessions with these labels, newest first, and an error for each session that could not be read.
 
-    Each comes with its parent, if that is listed too.
+    Each session maps to its parent, or to None if the parent is not in the list.
     """
     with connection.explaining():
         if not labels:
@@ -32,7 +32,7 @@ async def status_and_time(connection: Connection, session: str) -> tuple[Status,
 
 
 async def logs_of_tree(connection: Connection, session: str) -> dict[str, list[Item]]:
-    """Every item of the session and of each descendant, those of abandoned branches too."""
+    """Every item of the session and of each descendant, including the items of abandoned branches."""
     client = Client(connection)
     logs = {session: await client.log(session, abandoned=True)}
     with connection.explaining():

@@ -1,7 +1,7 @@
-"""A bare repository of Dawam's own, which holds nothing but content.
+"""The bare git repository in which a session's snapshots and their content are stored, as blobs.
 
-It has no index, refs or configuration, so a process that is killed leaves no lock of git's behind. Git runs with an
-environment made here, and is never pointed at a workspace's `.git`, whose configuration could name programs to run.
+It has no index, refs or configuration, so a killed process leaves no git lock file behind. Git runs with an environment
+that is built here. It is never pointed at a workspace's `.git`, whose configuration could name programs to run.
 """
 
 import errno
@@ -20,11 +20,11 @@ from dawam.session.errors import DawamError
 from dawam.session.text import one_line
 from dawam.store.blobs.disk import write_atomically
 
-from .files import Entry, blob_of, mode_of
+from .snapshot import Entry, blob_of, mode_of
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _SPARE_BYTES = 200 * 10**6
-"""What is left free for the server and the logs, which share the disk. On a small disk it is a tenth."""
+"""The space to leave free for the server and the logs, which share the disk. At most a tenth of the disk."""
 _SETTINGS = ("core.fsmonitor=false", "core.quotePath=false", "core.protectNTFS=false", "core.compression=1")
 
 
@@ -32,8 +32,8 @@ class SnapshotError(DawamError):
     """A snapshot could not be taken or read."""
 
 
-class UnfitError(SnapshotError):
-    """This workspace or machine can have no snapshots, so another try would be of no use."""
+class SnapshotsUnsupportedError(SnapshotError):
+    """Snapshots cannot work for this workspace or on this machine, so a retry would not help."""
 
 
 def blob_id(data: bytes) -> str:
@@ -51,14 +51,14 @@ def split(output: bytes) -> list[str]:
 
 
 class Git:
-    """Its user holds the session's lock."""
+    """Runs git in one session's bare repository. The caller must hold the `SnapshotStore`'s lock."""
 
     def __init__(self, folder: Path, workspace: Path) -> None:
         self.folder = folder
         self._packs = folder / "objects" / "pack"
         path = path_outside(workspace)
         if not (program := shutil.which("git", path=path)):
-            raise UnfitError("git is not on PATH. Install it")
+            raise SnapshotsUnsupportedError("git is not on PATH. Install it")
         self._command = [program, *(word for setting in _SETTINGS for word in ("-c", setting))]
         self._environment = {
             "PATH": path,
@@ -84,26 +84,28 @@ class Git:
                 capture_output=True,
                 cwd=cwd or self.folder,
                 env=self._environment | variables,
-                timeout=_PATIENCE_SECONDS,
+                timeout=_TIMEOUT_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            raise SnapshotError(f"git {arguments[0]} took more than {_PATIENCE_SECONDS} s") from None
-        # A command that only looks something up says "none" with the code 1 and no words.
-        if done.returncode not in (0, 1) or (done.returncode and done.stderr and arguments[0] != "check-ignore"):
+            raise SnapshotError(f"git {arguments[0]} took more than {_TIMEOUT_SECONDS} s") from None
+        # A lookup that finds nothing exits with 1 and prints no error. `check-ignore` may print warnings even then.
+        found_nothing = done.returncode == 1 and (not done.stderr or arguments[0] == "check-ignore")
+        if done.returncode and not found_nothing:
             raise self._failed(done.stderr)
         return done.stdout
 
     @contextmanager
     def writing(self) -> Iterator[Callable[[bytes], str]]:
-        """A function that stores content and gives its id. All of it is on disk, as one pack, once the block ends."""
+        """Yield a function that stores content and returns its id. The content is on disk once the block ends."""
         disk = shutil.disk_usage(self.folder)
         room = disk.free - min(_SPARE_BYTES, disk.total // 10)
         arguments = ("-c", "fastimport.unpackLimit=0", "fast-import", "--quiet", "--done", "--depth=0")
-        with self.whole_or_not_at_all(), self._talking(*arguments) as pipes:
+        with self.all_or_nothing(), self._piped(*arguments) as pipes:
 
             def write(data: bytes) -> str:
                 nonlocal room
-                if (room := room - len(data)) < 0:
+                room -= len(data)
+                if room < 0:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 pipes[0].writelines([b"blob\ndata %d\n" % len(data), data])
                 return blob_id(data)
@@ -112,8 +114,8 @@ class Git:
             pipes[0].write(b"done\n")
 
     @contextmanager
-    def whole_or_not_at_all(self) -> Iterator[None]:
-        """If the block fails, delete the packs that it wrote. Git keeps even one that it could not finish."""
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block fails, delete the packs that it wrote. Git itself would keep even an unfinished pack."""
         earlier = set(self._packs.glob("*"))
         try:
             yield
@@ -127,7 +129,8 @@ class Git:
 
     @contextmanager
     def reading(self) -> Iterator[Callable[[str], bytes]]:
-        with self._talking("cat-file", "--batch") as (requests, replies):
+        """Yield a function that returns the content with a given id."""
+        with self._piped("cat-file", "--batch") as (requests, replies):
 
             def read(blob: str) -> bytes:
                 requests.write(f"{blob}\n".encode())
@@ -141,7 +144,7 @@ class Git:
             yield read
 
     def diff(self, old: Mapping[str, Entry | None], new: Mapping[str, Entry | None]) -> bytes:
-        """A patch, which like any of git's holds no folders, and of a mode only whether it is executable."""
+        """A git patch. Like any, it shows no folders, and of a file's mode only the executable bit."""
         trees = []
         for files in (old, new):
             with tempfile.TemporaryDirectory() as scratch:
@@ -154,9 +157,9 @@ class Git:
         return self.run("diff-tree", "-p", "-M", "--no-ext-diff", "--no-textconv", *trees)
 
     def keep_only(self, blobs: Iterable[str]) -> None:
-        """Put these in one pack, and then delete all else."""
+        """Put these blobs in one pack, and then delete all other content."""
         listed = "".join(f"{blob}\n" for blob in blobs).encode()
-        with self.whole_or_not_at_all():
+        with self.all_or_nothing():
             pack = self.run("pack-objects", "-q", "--window=0", str(self._packs / "pack"), feed=listed).decode().strip()
         for path in self._packs.iterdir():
             if path.stem != f"pack-{pack}":
@@ -172,11 +175,12 @@ class Git:
             for abandoned in self.folder.glob(pattern):
                 abandoned.unlink(missing_ok=True)
 
-    def _failed(self, words: bytes) -> SnapshotError:
-        return SnapshotError(f"git failed in {self.folder}: {one_line(words.decode(errors='replace'), 300)}")
+    def _failed(self, stderr: bytes) -> SnapshotError:
+        return SnapshotError(f"git failed in {self.folder}: {one_line(stderr.decode(errors='replace'), 300)}")
 
     @contextmanager
-    def _talking(self, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    def _piped(self, *arguments: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+        """Run git while the block runs, and yield its stdin and stdout."""
         with tempfile.TemporaryFile() as errors:
             process = subprocess.Popen(
                 [*self._command, *arguments],
@@ -187,7 +191,7 @@ class Git:
                 env=self._environment,
             )
             assert process.stdin and process.stdout
-            # If git has ended early, its own words below say why.
+            # If git has ended early, its error output, which is read below, says why.
             with suppress(BrokenPipeError), process:
                 yield process.stdin, process.stdout
             if process.wait():

@@ -1,4 +1,4 @@
-"""Working out which paths to put back, and writing them. No other path is ever touched."""
+"""Plans which paths to restore, and writes them. No path outside the plan is ever touched."""
 
 import errno
 import os
@@ -13,90 +13,109 @@ from typing import NamedTuple
 
 from dawam.activities.tools.files.saving import replace_file
 
-from .files import Entry, Snapshot, blob_of, folder_of, folders_above, identity_of, is_folder, mode_of, new_entry, same
 from .git import blob_id
-from .scan import Scope, look
+from .scan import Scope, scan_paths
+from .snapshot import (
+    Entry,
+    Snapshot,
+    blob_of,
+    folder_of,
+    folders_above,
+    identity_of,
+    is_folder,
+    mode_of,
+    new_entry,
+    same,
+)
 
 _PLAIN_FOLDER = new_entry(stat.S_IFDIR | 0o755)
 
 
-class Step(NamedTuple):
+class Change(NamedTuple):
     """One change to a path. None stands for no file."""
 
     old: Entry | None
     new: Entry | None
     is_certain: bool = True
-    """Otherwise it is known only to have happened while a command ran."""
+    """If not, all that is known is that the change happened while a command ran."""
     is_mixed: bool = False
-    """A part of it is certain, and a part is not."""
+    """The change was merged from certain and uncertain ones."""
 
 
-Steps = Mapping[str, Sequence[Step]]
-"""The changes to reverse, for each path and with the oldest first."""
+Histories = Mapping[str, Sequence[Change]]
+"""The changes to reverse in each path, oldest first."""
 
 
 @dataclass
 class Plan:
     present: dict[str, Entry]
+    """The workspace's entries when the plan was made."""
     wanted: dict[str, Entry | None] = field(default_factory=dict)
     """What each path is to become. None deletes it."""
     conflicts: list[str] = field(default_factory=list)
-    """Those of the wanted paths that something else has changed between their steps, or since."""
+    """The wanted paths that someone else has changed, between two of the changes to reverse or after the last."""
     kept: list[str] = field(default_factory=list)
-    """Paths that cannot be put back, since they are now left out."""
-    overtaken: set[str] = field(default_factory=set)
-    """Those of the wanted paths that `restore` did not touch, since they had changed after this plan was made."""
+    """Paths that cannot be restored, because snapshots now exclude them."""
+    skipped: set[str] = field(default_factory=set)
+    """The wanted paths that `restore` did not touch, because they changed after this plan was made."""
 
 
 class _ChangedError(OSError):
-    """A path is no longer as the plan saw it."""
+    """A path has changed since the plan was made."""
 
 
-def steps_of(pairs: Sequence[tuple[Snapshot, Snapshot]]) -> Steps:
-    """All that differs within each pair of snapshots."""
-    steps: dict[str, list[Step]] = {}
+def histories_between(pairs: Sequence[tuple[Snapshot, Snapshot]]) -> Histories:
+    """The differences within each pair of snapshots, by path."""
+    histories: dict[str, list[Change]] = {}
     for before, after in pairs:
         for path in before.differing(after):
-            if not (before.leaves_out(path) or after.leaves_out(path)):
-                steps.setdefault(path, []).append(Step(before.entries.get(path), after.entries.get(path)))
-    return steps
+            if not (before.excludes(path) or after.excludes(path)):
+                histories.setdefault(path, []).append(Change(before.entries.get(path), after.entries.get(path)))
+    return histories
 
 
-def plan(steps: Steps, now: Snapshot, first: Snapshot, ignored: Snapshot | None = None) -> Plan:
-    """`ignored` has some of the paths that `now` leaves out. `first` has the folders that may have to be made again."""
-    made = Plan(now.entries | ignored.entries if ignored else now.entries)
-    for path, history in sorted(steps.items()):
-        present, original = made.present.get(path), history[0].old
-        next_seen = [*(step.old for step in history[1:]), present]
-        is_unbroken = all(same(step.new, seen) for step, seen in zip(history, next_seen, strict=True))
-        # Nobody can tell who else has changed an ignored file, so that is no reason to refuse the whole undo.
-        if now.leaves_out(path) and not (ignored and not ignored.leaves_out(path) and is_unbroken):
-            made.kept.append(path)
+def make_plan(histories: Histories, now: Snapshot, first: Snapshot, ignored: Snapshot | None = None) -> Plan:
+    """Plan to reverse these changes in a workspace that looks like `now`.
+
+    `first` gives the entries of folders that must be created again. `ignored` is a partial snapshot of some paths that
+    `now` excludes.
+    """
+    plan = Plan(now.entries | ignored.entries if ignored else now.entries)
+    for path, history in sorted(histories.items()):
+        present, original = plan.present.get(path), history[0].old
+        next_seen = [*(change.old for change in history[1:]), present]
+        is_unbroken = all(same(change.new, seen) for change, seen in zip(history, next_seen, strict=True))
+        # An ignored file that has changed again is kept, and is no conflict, since nobody can tell who changed it.
+        is_intact_ignored_file = ignored is not None and not ignored.excludes(path) and is_unbroken
+        if now.excludes(path) and not is_intact_ignored_file:
+            plan.kept.append(path)
         elif not same(present, original):
-            made.wanted[path] = original
+            plan.wanted[path] = original
             if not is_unbroken:
-                made.conflicts.append(path)
-    # Someone may have deleted the folder round a file that is to come back.
-    for path in [path for path, entry in made.wanted.items() if entry]:
+                plan.conflicts.append(path)
+    # Someone may have deleted the folder that held a file that is to be restored.
+    for path in [path for path, entry in plan.wanted.items() if entry]:
         for folder in folders_above(path):
-            if folder not in made.present and folder not in made.wanted:
+            if folder not in plan.present and folder not in plan.wanted:
                 entry = first.entries.get(folder)
-                made.wanted[folder] = entry if is_folder(entry) else _PLAIN_FOLDER
-    return made
+                plan.wanted[folder] = entry if is_folder(entry) else _PLAIN_FOLDER
+    return plan
 
 
-def restore(workspace: Path, made: Plan, read: Callable[[str], bytes]) -> dict[str, str]:
-    """Returns why each path that could not be put back was not."""
-    wanted = made.wanted
+def restore(workspace: Path, plan: Plan, read: Callable[[str], bytes]) -> dict[str, str]:
+    """Carry out a plan, and return the reason for each path that could not be restored."""
+    wanted = plan.wanted
     failures: dict[str, str] = {}
     removed: set[str] = set()
 
     def check(path: str) -> None:
-        """A path may be as it is wanted already, since writing a file writes its other hard links too."""
-        now = look(Scope(workspace), [path], blob_id)
-        expected = [made.present.get(path), wanted[path], *([None] if path in removed else [])]
-        if now.leaves_out(path) or not any(same(now.entries.get(path), one) for one in expected):
-            made.overtaken |= {path} - removed
+        """Raise if the path has changed since the plan. It may already be as wanted, through another hard link."""
+        now = scan_paths(Scope(workspace), [path], blob_id)
+        expected = [plan.present.get(path), wanted[path]]
+        if path in removed:
+            expected.append(None)
+        if now.excludes(path) or not any(same(now.entries.get(path), one) for one in expected):
+            plan.skipped |= {path} - removed
             raise _ChangedError("something else changed it at the same moment")
 
     def clear(folder: int, name: str, path: str, present: Entry) -> None:
@@ -115,7 +134,7 @@ def restore(workspace: Path, made: Plan, read: Callable[[str], bytes]) -> dict[s
             failures.setdefault(path, error.strerror or str(error))
 
     for path in sorted(wanted, reverse=True):
-        if present := made.present.get(path):
+        if present := plan.present.get(path):
             attempt(path, clear, path, present)
     for path in sorted(wanted):
         if (entry := wanted[path]) and path not in failures:
@@ -143,7 +162,8 @@ def _writable_folder_of(workspace: Path, path: str) -> Iterator[tuple[int, str]]
 
 def _remove(folder: int, name: str, present: Entry) -> None:
     try:
-        (os.rmdir if is_folder(present) else os.unlink)(name, dir_fd=folder)
+        remove = os.rmdir if is_folder(present) else os.unlink
+        remove(name, dir_fd=folder)
     except OSError as error:
         # A folder stays for as long as it holds a file that is ignored, or is someone else's.
         if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
@@ -160,7 +180,7 @@ def _make(folder: int, name: str, entry: Entry, data: bytes, last_check: Callabl
         _make_link(folder, name, data, last_check)
     else:
         replace_file(folder, name, data, mode=stat.S_IMODE(mode_of(entry)), last_check=last_check)
-    _give_back(folder, name, entry)
+    _restore_owner(folder, name, entry)
 
 
 def _make_link(folder: int, name: str, target: bytes, last_check: Callable[[], None]) -> None:
@@ -175,17 +195,17 @@ def _make_link(folder: int, name: str, target: bytes, last_check: Callable[[], N
 
 
 def _is_new_hard_link(folder: int, name: str, entry: Entry) -> bool:
-    """The name may have become a hard link to some other file, even outside the workspace. That must not be written."""
+    """Whether the name has become a hard link to another file. That file, maybe outside the workspace, must stay."""
     with suppress(FileNotFoundError):
         status, saved = os.stat(name, dir_fd=folder, follow_symlinks=False), identity_of(entry)
         return stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and not (saved and saved.inode == status.st_ino)
     return False
 
 
-def _give_back(folder: int, name: str, entry: Entry) -> None:
-    """What we have made anew, now or in a command, belongs to us. It gets its owner back, as far as we may do that."""
+def _restore_owner(folder: int, name: str, entry: Entry) -> None:
+    """Restore the saved owner, if permitted. A file that this restore or a command created belongs to this user."""
     status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-    # Where the snapshot names no owner, that of the folder is the best guess.
+    # If the snapshot names no owner, the folder's owner is the best guess.
     uid, gid, _ = identity_of(entry) or (os.fstat(folder).st_uid, os.fstat(folder).st_gid, 0)
     if status.st_uid != os.geteuid() or (status.st_uid, status.st_gid) == (uid, gid):
         return

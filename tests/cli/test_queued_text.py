@@ -4,8 +4,8 @@ import pytest
 
 from dawam.frontends.acp.updates import Updates
 from dawam.frontends.cli.chat.messages import WaitingMessages
-from dawam.local.checkpoints import points
-from dawam.local.checkpoints.timeline import Stretch
+from dawam.local.checkpoints import fork_points
+from dawam.local.checkpoints.timeline import Checkpoint
 from support.simulation import working
 
 
@@ -39,6 +39,6 @@ def test_editor_is_shown_it_once_between_the_two_answers(log):
 def test_its_task_begins_after_the_first_answer_and_has_the_checkpoint_that_was_taken_for_it(log):
     before, after = log
     branch, answered = before + after, next(item for item in after if item.kind == "answer")
-    assert points.prompts(branch)[-1] == (answered.seq, "Later")
-    taken = Stretch(input_id="later", seq=before[-1].seq - 1, workspace="/work", before="")
-    assert points.stretches_after(answered.seq, branch, [taken]) == [taken]
+    assert fork_points.prompts(branch)[-1] == (answered.seq, "Later")
+    taken = Checkpoint(input_id="later", seq=before[-1].seq - 1, workspace="/work", before="")
+    assert fork_points.checkpoints_after(answered.seq, branch, [taken]) == [taken]

@@ -7,8 +7,8 @@ import pytest
 from dawam.client.connection import connect
 from dawam.config import Config
 from dawam.local.actions import control
-from dawam.local.checkpoints import logged
-from dawam.local.checkpoints.timeline import SnapshotStore
+from dawam.local.checkpoints import call_history
+from dawam.local.checkpoints.store import SnapshotStore
 from dawam.session.settings.fields import Settings
 from support import durable
 from support.obedient import WAIT, obedient
@@ -281,14 +281,14 @@ async def test_save_during_an_undo_stays_and_comes_back_after_a_forced_second_tr
     desk.sh("echo one > file")
     desk.plan("work", edit("file", "one", "agent"), bash("echo agent > made"))
     await desk.run("work")
-    claimed = logged.claimed_by_others
+    claimed = call_history.claimed_by_others
 
     async def save_meanwhile(*arguments):
         desk.sh("echo mine > file")
         return await claimed(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(logged, "claimed_by_others", save_meanwhile)
+        patch.setattr(call_history, "claimed_by_others", save_meanwhile)
         assert "file: something else changed it" in await desk.dawam("undo", code=1)
     assert (desk.files(), await desk.prompts()) == ({"file": "mine"}, ["work"])
     await desk.dawam("undo", "--force")
@@ -302,7 +302,7 @@ async def test_what_changes_after_the_answer_beside_a_background_command_stays_i
     desk.plan("work", write("by-tool"), server, bash("until test -s built; do sleep 0.05; done"))
     terminal(120).dawam("chat", "--session", desk.rig.session, "work")
     snapshots = SnapshotStore(Config.load(), desk.rig.session)
-    await until(lambda: snapshots.timeline.stretches and not snapshots.timeline.open)
+    await until(lambda: snapshots.timeline.checkpoints and not snapshots.timeline.open)
     desk.sh("echo more >> mine; echo more >> log; echo more > notes")
     patch = await desk.dawam("diff")
     assert ("b/built" in patch, "more" in patch) == (True, False)

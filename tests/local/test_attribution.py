@@ -1,11 +1,11 @@
-"""Whose a change is, and where a task begins, as rules over snapshots and logs."""
+"""Who made each change and where a task begins, tested on snapshots and logs without I/O."""
 
 from pathlib import Path
 
-from dawam.local.checkpoints import attribution, logged, points
-from dawam.local.checkpoints.files import Snapshot, new_entry
-from dawam.local.checkpoints.logged import Call
-from dawam.local.checkpoints.timeline import Mark, Stretch
+from dawam.local.checkpoints import attribution, call_history, fork_points
+from dawam.local.checkpoints.call_history import Call
+from dawam.local.checkpoints.snapshot import Snapshot, new_entry
+from dawam.local.checkpoints.timeline import Checkpoint, Event
 from dawam.session.calls.files_read import FileUse
 from dawam.session.calls.operations import Operation
 from dawam.session.inputs import inbox
@@ -17,15 +17,15 @@ def load(text):
     return Snapshot({word[0]: new_entry(0o100644, word[1]) for word in text.split()})
 
 
-def stretch(seq, before, *marks, after=None):
-    return Stretch(input_id=str(seq), seq=seq, workspace="/w", before=before, after=after, marks=marks or None)
+def checkpoint(seq, before, *events, after=None):
+    return Checkpoint(input_id=str(seq), seq=seq, workspace="/w", before=before, after=after, events=events or None)
 
 
-def judged(stretches, calls, now, *, earlier=(), ours=(), theirs=(), late=True):
-    """For each of the task's paths, whether it is certain."""
-    periods = attribution.periods(earlier, stretches, calls, load, load(now))
-    steps = attribution.own_steps(periods, Path("/w"), ours, theirs, late=late)
-    return {path: all(step.is_certain for step in history) for path, history in steps.items()}
+def attributed(checkpoints, calls, now, *, earlier=(), ours=(), theirs=(), late=True):
+    """The paths that are attributed to the task, each with whether that is certain."""
+    periods = attribution.periods(earlier, checkpoints, calls, load, load(now))
+    histories = attribution.task_histories(periods, Path("/w"), ours, theirs, late=late)
+    return {path: all(change.is_certain for change in history) for path, history in histories.items()}
 
 
 def use(path, before, digest):
@@ -41,42 +41,47 @@ def answered(*inputs):
 
 
 def test_background_command_counts_after_the_answer_but_only_for_the_task_that_started_it():
-    first = stretch(1, "a1", Mark(snapshot="a1", started="server"), after="a1")
-    second = stretch(9, "a2", Mark(snapshot="a2 b1", ended="server"), after="a2 b1")
-    assert judged([first, second], {"server": Call(3, 4)}, "a2 b1 c1") == {"a": False, "b": False}
-    assert judged([second], {}, "a2 b1 c1", earlier=[first]) == {}
+    first = checkpoint(1, "a1", Event(snapshot="a1", started="server"), after="a1")
+    second = checkpoint(9, "a2", Event(snapshot="a2 b1", ended="server"), after="a2 b1")
+    assert attributed([first, second], {"server": Call(3, 4)}, "a2 b1 c1") == {"a": False, "b": False}
+    assert attributed([second], {}, "a2 b1 c1", earlier=[first]) == {}
 
 
 def test_change_after_the_answer_is_late_unless_a_newer_command_ran():
-    marks = Mark(snapshot="", started="server"), Mark(snapshot="a1", answered=True)
-    first = stretch(1, "", *marks, after="a1")
-    second = stretch(9, "a1 b1", Mark(snapshot="a1 b1 c1", started="bash"), Mark(snapshot="a1 b1 c1 d1", ended="bash"))
+    events = Event(snapshot="", started="server"), Event(snapshot="a1", answered=True)
+    first = checkpoint(1, "", *events, after="a1")
+    second = checkpoint(
+        9, "a1 b1", Event(snapshot="a1 b1 c1", started="bash"), Event(snapshot="a1 b1 c1 d1", ended="bash")
+    )
     calls = {"server": Call(3, 4), "bash": Call(11, 12)}
-    assert judged([first, second], calls, "a1 b1 c1 d1 e1", late=False) == {"a": False, "d": False}
+    assert attributed([first, second], calls, "a1 b1 c1 d1 e1", late=False) == {"a": False, "d": False}
 
 
 def test_command_that_was_still_ending_when_the_task_began_counts_only_until_its_end():
-    first, second = stretch(1, "", Mark(snapshot="", started="slow")), stretch(9, "", Mark(snapshot="a1", ended="slow"))
-    assert judged([second], {"slow": Call(3, 11)}, "a1 b1", earlier=[first]) == {"a": False}
+    first, second = (
+        checkpoint(1, "", Event(snapshot="", started="slow")),
+        checkpoint(9, "", Event(snapshot="a1", ended="slow")),
+    )
+    assert attributed([second], {"slow": Call(3, 11)}, "a1 b1", earlier=[first]) == {"a": False}
 
 
 def test_calls_of_the_last_release_count_until_the_answer_and_a_file_tool_only_for_its_own_file():
-    old = [stretch(1, "a1 b1", after="a2 b2")]
-    assert judged(old, {"bash": Call(3, 4)}, "a2 b2 c1") == {"a": False, "b": False}
-    assert judged(old, {"write": Call(3, 4, file="a")}, "a2 b2 c1") == {"a": False}
+    old = [checkpoint(1, "a1 b1", after="a2 b2")]
+    assert attributed(old, {"bash": Call(3, 4)}, "a2 b2 c1") == {"a": False, "b": False}
+    assert attributed(old, {"write": Call(3, 4, file="a")}, "a2 b2 c1") == {"a": False}
 
 
 def test_logs_decide_during_a_command_even_if_it_changed_another_sessions_work_again():
-    work = [stretch(1, "a1 b1 c1", Mark(snapshot="a1 b1 c1", started="bash"))]
+    work = [checkpoint(1, "a1 b1 c1", Event(snapshot="a1 b1 c1", started="bash"))]
     ours, theirs = [use("a", "1", "2"), use("a", "2", "3")], [use("b", "1", "2"), use("c", "1", "2")]
-    assert judged(work, {"bash": Call(3)}, "a3 b2 c3 d1", ours=ours, theirs=theirs) == {"a": True, "d": False}
+    assert attributed(work, {"bash": Call(3)}, "a3 b2 c3 d1", ours=ours, theirs=theirs) == {"a": True, "d": False}
 
 
 def test_calls_that_may_write_are_those_that_ran_and_are_not_known_to_only_read():
     def call(type, **fields):
         return log.Translated(call_id=type, tool="", operations=(Operation(id=type, type=type),), **fields)
 
-    work = logged.work_in(numbered(call("dawam/read"), call("bash", held=True), call("mcp")), 0)
+    work = call_history.work_in(numbered(call("dawam/read"), call("bash", held=True), call("mcp")), 0)
     assert (list(work.calls), work.left_sandbox) == (["mcp"], True)
 
 
@@ -89,5 +94,5 @@ def test_message_during_a_continue_steers_and_needs_no_checkpoint_of_its_own():
         log.Received(id="from-a-client", text="Steer"),
         answered("go", "from-a-client"),
     )
-    assert points.prompts(branch) == [(1, "Task")]
-    assert points.stretches_after(1, branch, [stretch(1, "")]) == [stretch(1, "")]
+    assert fork_points.prompts(branch) == [(1, "Task")]
+    assert fork_points.checkpoints_after(1, branch, [checkpoint(1, "")]) == [checkpoint(1, "")]

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from dawam.local.checkpoints import heads, scan, timeline
-from dawam.local.checkpoints.files import Snapshot
-from dawam.local.checkpoints.git import SnapshotError, UnfitError
+from dawam.local.checkpoints import git_state, scan
+from dawam.local.checkpoints.git import SnapshotError, SnapshotsUnsupportedError
 from dawam.local.checkpoints.restore import restore
 from dawam.local.checkpoints.scan import Scope
-from dawam.local.checkpoints.timeline import Mark, Stretch, Undone
+from dawam.local.checkpoints.snapshot import Snapshot
+from dawam.local.checkpoints.timeline import Checkpoint, Event, UndoRecord
 from support.disk import NoMountError, small_disk
 from support.snapshots import Bench
 
@@ -39,9 +39,9 @@ def bench(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         monkeypatch.setenv(variable, str(tmp_path / name))
     (tmp_path / "workspace").mkdir()
-    made = Bench(tmp_path.resolve() / "workspace")
-    made.sh("git init -q; echo one > a; printf '.env\\nbuild/\\n' > .gitignore; git add .; git commit -qm first")
-    return made
+    bench = Bench(tmp_path.resolve() / "workspace")
+    bench.sh("git init -q; echo one > a; printf '.env\\nbuild/\\n' > .gitignore; git add .; git commit -qm first")
+    return bench
 
 
 def test_nested_repositories_and_submodules_are_saved_by_file_and_never_renamed(bench):
@@ -127,27 +127,27 @@ def test_edits_of_another_session_stay_and_one_to_the_same_file_is_a_conflict(be
     assert (bench.read("a"), bench.read("b")) == ("one\n", "theirs\n")
     mine = bench.work("echo mine > a")
     other.work("echo theirs >> a")
-    assert bench.plan(mine).conflicts == ["a"]
+    assert bench.make_plan(mine).conflicts == ["a"]
 
 
 def test_restore_can_be_reversed_with_the_later_edits_that_it_overwrote(bench):
     change = bench.work("echo two > a; echo new > b")
     bench.sh("echo mine >> b")
-    whole, made = tree(bench.workspace), bench.undo(change)
+    whole, plan = tree(bench.workspace), bench.undo(change)
     assert not (bench.workspace / "b").exists()
-    bench.undo((Snapshot(made.present), bench.take()))
+    bench.undo((Snapshot(plan.present), bench.take()))
     assert tree(bench.workspace) == whole
 
 
 def test_home_and_a_large_workspace_are_refused_before_anything_is_stored(bench, monkeypatch):
-    with pytest.raises(UnfitError, match="your whole home"):
+    with pytest.raises(SnapshotsUnsupportedError, match="your whole home"):
         Bench(Path.home().resolve()).take()
     bench.sh("mkdir build; truncate -s 1G build/ignored big")
-    with pytest.raises(UnfitError, match="too large, with over 500 MB"):
+    with pytest.raises(SnapshotsUnsupportedError, match="too large, with over 500 MB"):
         bench.take()
     bench.sh("rm big; touch {1..9}")
     monkeypatch.setattr(scan, "MAX_FILES", 10)
-    with pytest.raises(UnfitError, match="too large, with over 10 files"):
+    with pytest.raises(SnapshotsUnsupportedError, match="too large, with over 10 files"):
         bench.take()
     assert not list(bench.git.folder.glob("objects/pack/*.pack"))
 
@@ -160,29 +160,29 @@ async def test_no_lock_outlives_a_process_that_was_killed(bench):
         process.kill()
     for folder in (bench.git.folder, bench.workspace / ".git"):
         (folder / "index.lock").touch()
-    async with bench.keeper.locked():
+    async with bench.store.locked():
         bench.undo(bench.work("echo two > a"))
     assert bench.read("a") == "one\n"
     assert (bench.workspace / ".git/index.lock").exists()
 
 
 def test_abandoned_packs_and_the_content_of_old_snapshots_are_deleted(bench, monkeypatch):
-    monkeypatch.setattr(timeline, "SESSION_BYTES", 500_000)
-    keeper, packs = bench.keeper, bench.git.folder / "objects/pack"
+    monkeypatch.setattr("dawam.local.checkpoints.store.SESSION_BYTES", 500_000)
+    store, packs = bench.store, bench.git.folder / "objects/pack"
     (packs / "tmp_pack_abc").write_bytes(b"x" * 10**6)
     bench.sh("touch {1..20}")
-    git, contents = keeper.git(bench.workspace), [random.randbytes(100_000) for _ in range(9)]
+    git, contents = store.git(bench.workspace), [random.randbytes(100_000) for _ in range(9)]
     assert list(packs.iterdir()) == []
     for number, content in enumerate(contents):
-        before = keeper.take(git, Scope(bench.workspace))
+        before = store.take(git, Scope(bench.workspace))
         (bench.workspace / "a").write_bytes(content)
-        after = keeper.take(git, Scope(bench.workspace))
-        stretch = Stretch(input_id=str(number), seq=number, workspace="", before=before, after=after)
-        keeper.update(stretches=(*keeper.timeline.stretches, stretch))
-        keeper.trim(git)
+        after = store.take(git, Scope(bench.workspace))
+        checkpoint = Checkpoint(input_id=str(number), seq=number, workspace="", before=before, after=after)
+        store.update(checkpoints=(*store.timeline.checkpoints, checkpoint))
+        store.trim(git)
         assert sum(path.stat().st_size for path in packs.iterdir()) <= 500_000
     again = Bench(bench.workspace)
-    again.undo((again.keeper.load(git, before), again.keeper.load(git, after)))
+    again.undo((again.store.load(git, before), again.store.load(git, after)))
     assert (bench.workspace / "a").read_bytes() == contents[-2]
 
 
@@ -190,7 +190,7 @@ def test_snapshots_of_a_session_that_was_not_used_for_a_month_are_deleted(bench)
     old, recent = Bench(bench.workspace, "old"), Bench(bench.workspace, "recent")
     old.take(), recent.take()
     os.utime(old.git.folder, (0, time.time() - 31 * 86400))
-    bench.keeper.trim_others()
+    bench.store.trim_others()
     assert (old.git.folder.exists(), recent.git.folder.exists()) == (False, True)
 
 
@@ -213,10 +213,10 @@ def test_nothing_is_read_or_written_through_a_link(bench, tmp_path):
     bench.undo(change)
     assert (bench.read("src/f"), bench.read("a"), tree(tmp_path / "outside")) == ("ours\n", "one\n", outside)
 
-    made = bench.plan(bench.work("echo changed > src/f"))
+    plan = bench.make_plan(bench.work("echo changed > src/f"))
     bench.sh("rm -r src; ln -s ../outside src")
     with bench.git.reading() as read:
-        assert list(restore(bench.workspace, made, read)) == ["src/f"]
+        assert list(restore(bench.workspace, plan, read)) == ["src/f"]
     assert tree(tmp_path / "outside") == outside
 
 
@@ -241,7 +241,7 @@ def test_rewrite_that_keeps_the_size_and_time_is_seen(bench):
     assert bench.read("a") == "one\n"
 
 
-def test_late_snapshot_leaves_out_what_was_written_after_the_answer(bench):
+def test_overdue_snapshot_leaves_out_what_was_written_after_the_answer(bench):
     before = bench.take()
     bench.sh("echo work > b; sleep 0.02")
     answered = time.time()
@@ -286,10 +286,10 @@ def test_owners_come_back_with_files_links_and_folders(bench):
 )
 def test_save_that_is_made_after_the_plan_stays_and_is_a_failure(bench, work, save):
     bench.sh("ln -s a link")
-    made, path = bench.plan(bench.work(work)), save.split()[-1]
+    plan, path = bench.make_plan(bench.work(work)), save.split()[-1]
     bench.sh(save)
     with bench.git.reading() as read:
-        assert (list(restore(bench.workspace, made, read)), bench.read(path)) == ([path], "mine\n")
+        assert (list(restore(bench.workspace, plan, read)), bench.read(path)) == ([path], "mine\n")
 
 
 def test_hard_link_is_not_split(bench):
@@ -320,33 +320,35 @@ def test_move_in_git_is_named_and_forbids_an_undo_that_would_mix_two_commits(ben
         git init -q inner; git worktree add -q tree; echo stashed > a; git stash -q""")
     before, after = bench.work(script)
     # A worktree shares the stash, so that is named for it too.
-    move, *_ = heads.moves(bench.workspace, before.heads, after.heads, bench.plan((before, after)).wanted, 0)
+    move, *_ = git_state.moves(
+        bench.workspace, before.git_states, after.git_states, bench.make_plan((before, after)).wanted, 0
+    )
     assert (named in move.text, move.forbids_undo) == (True, is_refused), move
 
 
 def test_move_since_a_snapshot_of_the_last_release_is_found_in_the_reflog(bench):
     began = time.time() - 1
     bench.sh("git switch -qc topic; echo two > a; git commit -qam two")
-    assert heads.moves(bench.workspace, None, bench.take().heads, ["a"], began) == []
+    assert git_state.moves(bench.workspace, None, bench.take().git_states, ["a"], began) == []
     bench.sh("git switch -q -")
-    (move,) = heads.moves(bench.workspace, None, bench.take().heads, ["a"], began)
+    (move,) = git_state.moves(bench.workspace, None, bench.take().git_states, ["a"], began)
     assert ("from topic" in move.text, move.forbids_undo) == (True, True)
 
 
-def test_what_an_undo_replaced_and_the_snapshots_of_calls_last_as_long_as_their_stretch(bench, monkeypatch):
-    monkeypatch.setattr(timeline, "KEPT", 1)
-    keeper, git, blobs = bench.keeper, bench.git, []
+def test_what_an_undo_replaced_and_the_snapshots_of_calls_last_as_long_as_their_checkpoint(bench, monkeypatch):
+    monkeypatch.setattr("dawam.local.checkpoints.store.KEPT_CHECKPOINTS", 1)
+    store, git, blobs = bench.store, bench.git, []
     for number in range(3):
         bench.sh(f"echo {number} > .env")
-        blobs.append(keeper.take_only(git, Scope(bench.workspace), [".env"]))
-    whole = keeper.take(git, Scope(bench.workspace))
-    old, new = (Stretch(input_id="", seq=seq, workspace="", before=whole, after=whole) for seq in (1, 5))
-    undone = [Undone(seq=seq, workspace="", changes=((blob, blob),)) for seq, blob in ((4, blobs[0]), (9, blobs[1]))]
-    keeper.update(stretches=(old, new), undone=tuple(undone))
-    keeper.update_last(Mark(snapshot=blobs[2]))
-    keeper.trim(git)
-    again = Bench(bench.workspace).keeper
-    assert again.timeline.undone == (undone[1],)
+        blobs.append(store.take_partial(git, Scope(bench.workspace), [".env"]))
+    whole = store.take(git, Scope(bench.workspace))
+    old, new = (Checkpoint(input_id="", seq=seq, workspace="", before=whole, after=whole) for seq in (1, 5))
+    undos = [UndoRecord(seq=seq, workspace="", changes=((blob, blob),)) for seq, blob in ((4, blobs[0]), (9, blobs[1]))]
+    store.update(checkpoints=(old, new), undos=tuple(undos))
+    store.update_last(Event(snapshot=blobs[2]))
+    store.trim(git)
+    again = Bench(bench.workspace).store
+    assert again.timeline.undos == (undos[1],)
     for number in (1, 2):
         assert f"+{number}\n".encode() in git.diff({}, again.load(git, blobs[number]).entries)
     with pytest.raises(SnapshotError):

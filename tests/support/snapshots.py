@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 
 from dawam.config import Config
-from dawam.local.checkpoints.restore import plan, restore, steps_of
+from dawam.local.checkpoints.restore import histories_between, make_plan, restore
 from dawam.local.checkpoints.scan import Scope
-from dawam.local.checkpoints.timeline import SnapshotStore
+from dawam.local.checkpoints.store import SnapshotStore
 
 
 class Bench:
@@ -15,8 +15,8 @@ class Bench:
 
     def __init__(self, workspace, session="s"):
         self.workspace, config = workspace, Config.load()
-        self.keeper = SnapshotStore(config, session)
-        self.git = self.keeper.git(workspace)
+        self.store = SnapshotStore(config, session)
+        self.git = self.store.git(workspace)
 
     def sh(self, script):
         identity = {f"GIT_{who}_{what}": "a" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
@@ -26,21 +26,21 @@ class Bench:
         return done.stdout.decode()
 
     def take(self, *earlier, **options):
-        return self.keeper.load(self.git, self.keeper.take(self.git, Scope(self.workspace, (), *earlier, **options)))
+        return self.store.load(self.git, self.store.take(self.git, Scope(self.workspace, (), *earlier, **options)))
 
     def work(self, script):
         before = self.take()
         self.sh(script)
         return before, self.take(before)
 
-    def plan(self, change):
-        return plan(steps_of([change]), self.take(change[0]), change[0])
+    def make_plan(self, change):
+        return make_plan(histories_between([change]), self.take(change[0]), change[0])
 
     def undo(self, change):
-        made = self.plan(change)
+        plan = self.make_plan(change)
         with self.git.reading() as read:
-            assert restore(self.workspace, made, read) == {}
-        return made
+            assert restore(self.workspace, plan, read) == {}
+        return plan
 
     def read(self, path):
         return (self.workspace / path).read_text()

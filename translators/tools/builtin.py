@@ -33,7 +33,7 @@ Check whether yours belongs in them:
   `LIKE_BASH` in `session/settings/restrictions.py`, `PlannedCall` in `translators/policy/call.py`, and
   `_INHERITS_RULES_OF` in `translators/policy/decision.py`. A search of those last two for `VIEW_IMAGE` shows all that a
   tool that reads one path needs.
-- If it changes nothing, see `_WRITE_NOTHING` in `local/checkpoints/logged.py` (undo), `READ_ONLY` in
+- If it changes nothing, see `_WRITE_NOTHING` in `local/checkpoints/call_history.py` (undo), `READ_ONLY` in
   `activities/workspace/agents/tool_lists.py` (read-only agents), and `_ONLY_READ` in `frontends/acp/refusals.py`.
   Otherwise it is assumed to write.
 - If it works in the workspace, `_WORKSPACE_TOOLS` in `session/context/prompt.py` makes the prompt say where that is.

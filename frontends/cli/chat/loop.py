@@ -19,7 +19,7 @@ from dawam.frontends.cli.starting import prepare, target_of
 from dawam.frontends.cli.text import Line, command, note
 from dawam.local.attached import HALT_NOTICE, AttachedSession, first_to_end
 from dawam.local.background import BackgroundWorkerError
-from dawam.local.serving import WATCH_INTERVAL
+from dawam.local.serving import POLL_SECONDS
 from dawam.local.target import Choices
 from dawam.session.context.messages import Effort
 from dawam.session.errors import DawamError, UsageError
@@ -149,7 +149,7 @@ class _Chat:
                 try:
                     await action()
                 except ServerError:
-                    await asyncio.sleep(WATCH_INTERVAL)
+                    await asyncio.sleep(POLL_SECONDS)
                     continue
                 except DawamError as error:
                     self._screen.print(Line(f"! {error}", "red"))

@@ -11,7 +11,7 @@ from dawam.frontends.cli.text import Line, command
 from dawam.local.actions import control
 from dawam.local.attached import AttachedSession
 from dawam.local.checkpoints import undo
-from dawam.local.checkpoints.points import prompts
+from dawam.local.checkpoints.fork_points import prompts
 from dawam.local.target import Target
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.inputs import inbox

@@ -1,10 +1,10 @@
-"""Where the git repositories of a workspace stand, and whether files may go back after that has changed.
+"""Reads the state of the user's git repositories, and decides whether a change of that state forbids an undo.
 
-An undo writes files, and never a `.git`. After a plain commit that is right: the commit stays, and the files differ
-from it by the work that was taken back. After a switch, reset, merge or rebase it would lay the files of one commit
-over another. After `git stash pop` it would delete changes that the stash no longer has.
+An undo writes files, and never writes in a `.git`. After a plain commit that is safe: the commit stays, and the files
+differ from it by the work that was undone. After a switch, reset, merge or rebase, an undo would lay the files of one
+commit over another. After `git stash pop`, it would delete changes that the stash no longer has.
 
-A repository's files are read as data, since git itself would obey its configuration.
+A repository's files are parsed here, because running git in it would obey its configuration.
 """
 
 import os
@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from .files import Head, folders_above
-from .ignoring import git_folders
+from .gitignore import git_folders
+from .snapshot import GitState, folders_above
 
 _UNFINISHED = {
     "rebase-merge": "rebase",
@@ -31,42 +31,50 @@ _LONGEST_LINE = 4096
 
 
 class Move(NamedTuple):
+    """A change of a repository's state, with a description for the user."""
+
     text: str
     forbids_undo: bool
 
 
-class _Logged(NamedTuple):
+class _ReflogEntry(NamedTuple):
     old: str
     new: str
     at: int
     why: str
 
 
-def read(workspace: Path, left: Iterable[str]) -> dict[str, Head]:
-    """`left` has the paths that a snapshot leaves out, among which is each `.git`."""
-    folders = {"", *(path.rpartition("/")[0] for path in left if path.endswith("/.git"))}
-    return {folder: _head(root) for folder in folders if (root := _root(workspace, folder))}
+def read(workspace: Path, excluded: Iterable[str]) -> dict[str, GitState]:
+    """The state of each repository, by its folder. A snapshot's `excluded` paths show where each `.git` is."""
+    folders = {"", *(path.rpartition("/")[0] for path in excluded if path.endswith("/.git"))}
+    return {folder: _read_state(root) for folder in folders if (root := _root(workspace, folder))}
 
 
 def moves(
-    workspace: Path, before: Mapping[str, Head] | None, now: Mapping[str, Head], paths: Collection[str], since: float
+    workspace: Path,
+    before: Mapping[str, GitState] | None,
+    now: Mapping[str, GitState],
+    paths: Collection[str],
+    since: float,
 ) -> list[Move]:
-    """What has moved. It forbids an undo only in a repository that holds one of the paths to be written."""
+    """How each repository has moved. A move can forbid an undo only in a repository that holds one of the `paths`."""
     touched = {next((folder for folder in folders_above(path) if folder in now), "") for path in paths}
     found = []
-    for folder, head in sorted(now.items()):
+    for folder, state in sorted(now.items()):
         if not (root := _root(workspace, folder)):
             continue
         if before is None:
-            moved = _logged_since(root, since)
+            moved = _moves_in_reflog(root, since)
+        elif folder in before:
+            moved = _moves(root, before[folder], state)
         else:
-            moved = _moves(root, before[folder], head) if folder in before else iter(())
+            continue
         where = f"in {folder}, " if folder else ""
         found += [Move(where + move.text, move.forbids_undo and folder in touched) for move in moved]
     return found
 
 
-def _moves(root: Path, old: Head, new: Head) -> Iterator[Move]:
+def _moves(root: Path, old: GitState, new: GitState) -> Iterator[Move]:
     own, shared = git_folders(root)
     if old.ref != new.ref:
         yield Move(f"HEAD moved from {_name(old)} to {_name(new)}", True)
@@ -88,15 +96,15 @@ def _moves(root: Path, old: Head, new: Head) -> Iterator[Move]:
             yield Move(f"the stash has the new entry {new.stash[:7]}", False)
 
 
-def _logged_since(root: Path, since: float) -> Iterator[Move]:
-    """For a snapshot that has no heads, which is one of a release through c5df38a."""
+def _moves_in_reflog(root: Path, since: float) -> Iterator[Move]:
+    """The moves that the reflog shows. This is for snapshots of releases through c5df38a, which hold no git state."""
     for one in _reflog(git_folders(root)[0] / "logs" / "HEAD"):
         if one.at >= int(since) and one.old != one.new and not one.why.startswith(_COMMITS):
             yield Move(f"HEAD moved ({one.why})", True)
 
 
-def _name(head: Head) -> str:
-    return f"the branch {head.ref.removeprefix('refs/heads/')}" if head.ref else f"the commit {head.commit[:7]}"
+def _name(state: GitState) -> str:
+    return f"the branch {state.ref.removeprefix('refs/heads/')}" if state.ref else f"the commit {state.commit[:7]}"
 
 
 def _root(workspace: Path, folder: str) -> Path | None:
@@ -104,7 +112,7 @@ def _root(workspace: Path, folder: str) -> Path | None:
     return next((one for one in places if os.path.lexists(one / ".git")), None)
 
 
-def _head(root: Path) -> Head:
+def _read_state(root: Path) -> GitState:
     own, shared = git_folders(root)
     text = next(_lines(own / "HEAD"), "")
     ref = text.removeprefix("ref: ") if text.startswith("ref: ") else ""
@@ -115,7 +123,7 @@ def _head(root: Path) -> Head:
         ref, commit = "", tables[-1].removesuffix(".ref").rpartition("-")[2]
     stashes = _reflog(shared / "logs/refs/stash")
     unfinished = next((name for file, name in _UNFINISHED.items() if os.path.lexists(own / file)), "")
-    return Head(ref, commit, stashes[-1].new if stashes else "", unfinished)
+    return GitState(ref, commit, stashes[-1].new if stashes else "", unfinished)
 
 
 def _resolved(shared: Path, ref: str) -> str:
@@ -123,9 +131,9 @@ def _resolved(shared: Path, ref: str) -> str:
     return next(_lines(shared / ref), "") or next(packed, "")
 
 
-def _reflog(path: Path) -> list[_Logged]:
+def _reflog(path: Path) -> list[_ReflogEntry]:
     matches = filter(None, map(_REFLOG_ENTRY.match, _lines(path)))
-    return [_Logged(match[1], match[2], int(match[3]), match[4]) for match in matches]
+    return [_ReflogEntry(match[1], match[2], int(match[3]), match[4]) for match in matches]
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Reads from logs which calls may have changed files: a task's own calls, its subagents', and other sessions'.
 
 Undo must take back only a task's own changes. A file tool's result records exactly what it changed. A command records
-nothing, so all that a log can say is when it ran. `attribution.py` combines both with the workspace's checkpoints.
+nothing, so all that a log can say is when it ran. `attribution.py` combines both with the workspace's snapshots.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ class Call:
     last: float = math.inf
     file: str | None = None
     """For a file tool, the file's base name. Any other call counts as a command, which may have written anything."""
-    is_logged: bool = False
+    is_recorded: bool = False
     """Whether this is a file tool whose result says what it changed, or that it failed."""
 
 
@@ -67,7 +67,7 @@ def path_of(operation: Operation) -> str | None:
 
 
 def work_in(items: Sequence[Item], point: int) -> Work:
-    """What one log's calls did, of those that had no result yet at the item `point`."""
+    """What the calls in one log did, counting only those that had no result yet at the item `point`."""
     work = Work()
     configurations = {one.seq: one.configuration for one in items if isinstance(one, Configured) and one.configuration}
     calls = [call for call in LoggedCalls.of(items) if _may_have_run_after(call, point)]
@@ -80,8 +80,8 @@ def work_in(items: Sequence[Item], point: int) -> Work:
             if not may_write(operation):
                 continue
             if path := path_of(operation):
-                is_logged = bool(call.result and (call.result.file or call.result.cause == "failed"))
-                work.calls.setdefault(operation.id, Call(start.seq, last, posixpath.basename(path), is_logged))
+                is_recorded = bool(call.result and (call.result.file or call.result.cause == "failed"))
+                work.calls.setdefault(operation.id, Call(start.seq, last, posixpath.basename(path), is_recorded))
             else:
                 work.calls.setdefault(operation.id, Call(start.seq, last))
                 work.left_sandbox |= not _ran_in_sandbox(start, configurations)

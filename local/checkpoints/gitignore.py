@@ -1,7 +1,7 @@
-"""Which paths of a workspace its repositories ignore.
+"""Finds the paths of a workspace that its git repositories ignore.
 
-Git judges the patterns, but as Dawam's own repository: of the workspace's, only the lists of patterns and of tracked
-files are read, as data. The patterns of an outer repository hold inside a nested one too.
+Git matches the patterns, but it runs in Dawam's own repository. From the workspace's repositories, only the patterns
+and the lists of tracked files are read, as data. An outer repository's patterns apply inside a nested one too.
 """
 
 import os
@@ -13,8 +13,8 @@ from pathlib import Path
 from .git import Git, SnapshotError, joined, split
 
 
-class Ignoring:
-    """It reads nothing until it is asked about a path, since after most inputs there is no new one."""
+class IgnoreMatcher:
+    """Reads nothing until it is asked about a path, since most snapshots have no new path."""
 
     def __init__(self, git: Git, workspace: Path) -> None:
         self._git = git
@@ -23,27 +23,31 @@ class Ignoring:
         self._unread: list[Path] = []
         self._patterns: list[str] = []
         self._tracked: set[str] = set()
-        """With their folders, and from the top. A file that a repository tracks is not ignored, whatever it matches."""
+        """The tracked files and their folders, relative to `_top`. A tracked file is never ignored."""
 
     def add_repository(self, root: Path) -> None:
         self._unread.append(root)
 
     def among(self, paths: Collection[str]) -> set[str]:
-        """Those of these paths, which start from the workspace, that are ignored."""
+        """The ignored ones among these paths, which are relative to the workspace."""
         if not paths:
             return set()
-        top = self._top = self._top or self._find_top()
+        if self._top is None:
+            self._top = self._find_top()
+        top = self._top
         while self._unread:
             self._read(self._unread.pop(0), top)
         return self._ask(paths, top)
 
     def _find_top(self) -> Path:
+        """The root of the repository that the workspace belongs to, or else the workspace. Loads the first patterns."""
         workspace, own = self._workspace, _lines(_users_patterns(self._git))
         outer = next((one for one in (workspace, *workspace.parents) if os.path.lexists(one / ".git")), workspace)
         if outer != workspace:
             self._patterns = list(own)
             self._read(outer, outer)
-            # A home that is a repository may ignore all but a few files, which says nothing of a project inside it.
+            # A home folder that is a repository may ignore nearly everything. If the outer repository ignores the
+            # workspace itself, its patterns do not apply.
             if _prefix(workspace, outer)[:-1] in self._tracked or not self._ask(["."], outer):
                 return outer
         self._patterns, self._tracked = own, set()
@@ -52,7 +56,7 @@ class Ignoring:
     def _read(self, root: Path, top: Path) -> None:
         (folder, shared), prefix = git_folders(root), _prefix(root, top)
         self._patterns += [_under(prefix, line) for line in _lines(shared / "info" / "exclude")]
-        # An index that only its own repository can read, such as a split one, leaves the patterns to decide alone.
+        # If the index cannot be read from outside its repository, as with a split index, only the patterns decide.
         with suppress(SnapshotError, OSError):
             if (folder / "index").is_file():
                 listed = split(self._git.run("ls-files", "-z", GIT_INDEX_FILE=str(folder / "index")))
@@ -63,7 +67,7 @@ class Ignoring:
 
     def _ask(self, paths: Collection[str], top: Path) -> set[str]:
         prefix = _prefix(self._workspace, top)
-        # The dot keeps git from reading a name that begins with a colon as an instruction.
+        # The leading dot keeps git from reading a name that begins with a colon as pathspec magic.
         asked = [f"./{path}" for path in paths if prefix + path not in self._tracked]
         if not asked:
             return set()
@@ -74,9 +78,11 @@ class Ignoring:
 
 
 def git_folders(root: Path) -> tuple[Path, Path]:
-    """The folder of a working tree's own files, such as HEAD, and the one that it shares with other worktrees."""
+    """A working tree's own git folder, which holds HEAD, and the one that it shares with other worktrees."""
     folder = _pointed_to(root / ".git")
-    return folder, _pointed_to(folder / "commondir") if os.path.lexists(folder / "commondir") else folder
+    if os.path.lexists(folder / "commondir"):
+        return folder, _pointed_to(folder / "commondir")
+    return folder, folder
 
 
 def _prefix(folder: Path, top: Path) -> str:
@@ -84,7 +90,7 @@ def _prefix(folder: Path, top: Path) -> str:
 
 
 def _under(prefix: str, line: str) -> str:
-    """A nested repository's pattern, as the top would write it."""
+    """Rewrite a nested repository's pattern so that it is relative to the top."""
     if not prefix:
         return line
     sign, pattern = ("!", line[1:]) if line.startswith("!") else ("", line)
@@ -94,7 +100,7 @@ def _under(prefix: str, line: str) -> str:
 
 
 def _pointed_to(path: Path) -> Path:
-    """In a submodule or a worktree, a file stands in the place of the repository's folder, and names it."""
+    """The folder that a pointer file names, such as a worktree's `.git`. Otherwise the path itself."""
     return next((path.parent / line.removeprefix("gitdir: ") for line in _lines(path)), path)
 
 

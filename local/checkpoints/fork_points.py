@@ -1,4 +1,7 @@
-"""Where in a log the files can go back to, and which stretches of work lie after such a point. No I/O."""
+"""Finds the fork points in a log to which files can be restored, and the checkpoints after such a point. No I/O.
+
+A fork point is the seq of the last item that a fork keeps. An undo uses the one just before a task begins.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, takewhile
@@ -22,18 +25,19 @@ from dawam.session.log.items import (
 )
 from dawam.session.text import one_line
 
-from .timeline import Stretch, Undone
+from .timeline import Checkpoint, UndoRecord
 
 
 def prompts(branch: Sequence[Item]) -> list[tuple[int, str]]:
-    """The first prompt of each task on a branch, with the item before it."""
+    """The fork point before each task on a branch, with the task's first prompt."""
     return [(point, item.text) for point, item in _tasks(branch)]
 
 
 def _tasks(branch: Sequence[Item]) -> Iterator[tuple[int, Received | Dequeued]]:
-    """An input that joins while another awaits its answer steers that task, and begins none.
+    """The fork point before each task, with the item at which its first input joined the conversation.
 
-    One that was queued begins a task when it joins, so its point lies after the work that went on while it waited.
+    An input that joins while another awaits its answer steers that task, and does not begin a new one. A queued input
+    begins a task when it joins, so its fork point lies after the work that went on while it waited.
     """
     unanswered, last_work = set[str](), 0
     before: dict[str | None, int] = {}
@@ -44,7 +48,8 @@ def _tasks(branch: Sequence[Item]) -> Iterator[tuple[int, Received | Dequeued]]:
                 pass
             case Received() | Dequeued():
                 if not unanswered:
-                    yield arrived if arrived >= last_work else earlier.seq, item
+                    waited_for_work = arrived < last_work
+                    yield (earlier.seq if waited_for_work else arrived), item
                 unanswered.add(item.id)
             case Controlled(control=Continue(), refusal=None) | Crashed():
                 unanswered.add(item.id)
@@ -62,46 +67,46 @@ def last_point(branch: Sequence[Item]) -> int:
     return found[-1][0]
 
 
-def stretches_after(point: int, branch: Sequence[Item], kept: Sequence[Stretch]) -> list[Stretch]:
-    """All the work that a fork at this point leaves behind, or UsageError if snapshots do not cover it."""
+def checkpoints_after(point: int, branch: Sequence[Item], kept: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """The checkpoints of all the work that a fork at this point abandons. Raises UsageError if some work has none."""
     if all(item.seq != point for item in branch):
         raise UsageError(f"files can go back only along the current branch, and it has no item {point}")
     later = [item for item in branch if item.seq > point]
     ids = set(map(_input_of, later))
-    stretches = [one for one in kept if one.input_id in ids]
-    covered = {one.input_id for one in stretches}
+    checkpoints = [one for one in kept if one.input_id in ids]
+    covered = {one.input_id for one in checkpoints}
     for _, item in _tasks(branch):
         if item.seq > point and item.id not in covered:
             raise UsageError(
                 f"there is no checkpoint from before the input {one_line(item.text, 60)!r}. To take back only the "
                 f"conversation, fork at {point}"
             )
-    if not stretches:
+    if not checkpoints:
         raise UsageError(f"no checkpoint was taken after item {point}. They are taken just before each input")
     start = next(item.seq for item in later if _input_of(item) in covered)
     if any(isinstance(item, Resulted) and item.seq < start for item in later):
         raise UsageError(f"item {point} is in the middle of an input's work. The next checkpoint is at {start - 1}")
-    if len({one.workspace for one in stretches}) > 1:
+    if len({one.workspace for one in checkpoints}) > 1:
         raise UsageError(f"the session has worked in several workspaces since item {point}. Undo one at a time")
-    return stretches
+    return checkpoints
 
 
-def left_behind(items: Sequence[Item], after: int, undone: Sequence[Undone]) -> list[Item]:
-    """The items after a seq that a fork or a reset has abandoned, and whose work no undo has taken back."""
+def abandoned_work(items: Sequence[Item], after: int, undos: Sequence[UndoRecord]) -> list[Item]:
+    """The items after a seq that a fork or a reset has abandoned, and whose changes no undo has reversed."""
     gone = {item.seq for item in current_branch(items)}
-    for undo in undone:
-        # An undo that was cut off has no fork before the next input.
+    for undo in undos:
+        # If an input comes before any fork, the undo was cut off.
         following = next((one for one in items if one.seq > undo.seq and isinstance(one, Forked | Received)), None)
         if isinstance(following, Forked):
             gone.update(range(following.point.seq + 1, following.seq))
     return [item for item in items if item.seq > after and item.seq not in gone]
 
 
-def ended_at(stretch: Stretch, items: Sequence[Item]) -> float | None:
-    """When its input was answered, and any calls that outlasted it had ended. None until it is answered."""
+def ended_at(checkpoint: Checkpoint, items: Sequence[Item]) -> float | None:
+    """When the checkpoint's input was answered, and any calls that outlasted it had ended. None if it is unanswered."""
     for index, item in enumerate(items):
-        is_rejection = isinstance(item, Rejected) and item.id == stretch.input_id
-        if is_rejection or (isinstance(item, Answered) and stretch.input_id in item.inputs):
+        is_rejection = isinstance(item, Rejected) and item.id == checkpoint.input_id
+        if is_rejection or (isinstance(item, Answered) and checkpoint.input_id in item.inputs):
             later = takewhile(lambda one: not isinstance(one, Received), items[index + 1 :])
             return max([item.at, *(one.at for one in later if isinstance(one, Resulted))])
     return None
