@@ -600,7 +600,8 @@ class Client:
         message = building.control(control, input_id, settings=building.patch(settings))
         if input_id:
             # The session would drop a control that has another input's id, and we would report that input's answer.
-            view = await self._connection.existing_view(session, with_pending=True)
+            # Unread inputs are not looked at. That can take seconds, and the control must become durable at once.
+            view = await self._connection.existing_view(session)
             if await use_of_id(self._connection, view, message, exact=False) == "taken":
                 raise UsageError(
                     f"input_id: {input_id!r} is already used by another input of this session. Choose another id"

@@ -10,7 +10,6 @@ from dawam.session.inputs import inbox
 from dawam.session.inputs.dry_run import dry_run
 from dawam.session.inputs.state import Answer
 from dawam.session.log.items import Controlled
-from dawam.session.status import calls_of
 from dawam.session.subagents.messages import relayed_id, to_children
 from dawam.store.log.reader import SessionView
 
@@ -28,9 +27,9 @@ class Prediction:
 
 
 async def use_of_id(connection: Connection, view: SessionView, message: inbox.ControlInput, *, exact: bool) -> IdUse:
-    """Find out whether the control's id has been used, and by what. The view needs `with_pending`.
+    """Find out what already has the control's id. Unread inputs count only if the view was read `with_pending`.
 
-    Unless `exact`, an earlier control with the same action and call counts as the same control.
+    Unless `exact`, a control with the same action and call counts as the same control.
     """
     logs = connection.logs
     with connection.explaining():
@@ -70,8 +69,7 @@ async def predict(
         # The child's message uses its own id for the call, so say which child it is from.
         text = f"in {call_id.partition('/')[0]}, {below.answer.text}"
         return replace(below, answer=below.answer.model_copy(update={"text": text}))
-    is_question = any(call.call_id == call_id and call.waits_for == "question" for call in calls_of(view.state))
-    return Prediction(outcome.answer, outcome.follows_undecided_approval, is_question)
+    return Prediction(outcome.answer, outcome.follows_undecided_approval, outcome.answers_question)
 
 
 async def _unread(connection: Connection, view: SessionView) -> list[inbox.Input]:

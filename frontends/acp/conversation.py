@@ -153,7 +153,15 @@ class Conversation:
     def _start_following(self) -> None:
         """Editors open sessions that they never use, so nothing runs for one until it has work."""
         if not self._following:
-            self._following = asyncio.create_task(self._attached.stay(self))
+            self._following = asyncio.create_task(self._follow())
+
+    async def _follow(self) -> None:
+        """After an unexpected error, fail the open prompts rather than leave them waiting. The next one starts anew."""
+        try:
+            await self._attached.stay(self)
+        except Exception as error:
+            self._following = None
+            await self._fail(DawamError(f"the session can no longer be followed: {error!r}"))
 
     async def _control(self, control: inbox.Control) -> None:
         await self._send(self._attached.control(control))

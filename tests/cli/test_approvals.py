@@ -2,7 +2,7 @@
 
 import pytest
 
-from dawam import UsageError, tool
+from dawam import tool
 from support.delegating import ONE, calls_that, delegating, tree_worker
 from support.provider import Call, Say
 from support.rig import until
@@ -74,8 +74,6 @@ async def test_with_no_worker_an_approval_behind_an_unread_interrupt_is_refused(
         await until(lambda: calls_that(rig, "approval"))
     await rig.client.deliver(rig.session, {"type": "control", "id": "esc", "payload": {"action": "interrupt"}})
     assert (await inline("approve", rig.session, call)).code == 2
-    with pytest.raises(UsageError, match="is already used by another input"):
-        await rig.client.approve(rig.session, call, input_id="esc")
 
 
 @pytest.mark.parametrize("arguments", ["", "amount=120", "[120]", "null", '{"amount": NaN}'])
