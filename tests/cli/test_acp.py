@@ -24,8 +24,6 @@ from support.provider import Call, Fail, Say, bash
 from support.rig import until
 from support.sandbox import needs_sandbox
 
-pytestmark = pytest.mark.slow
-
 
 class Editor:
     """Records what it is told, and answers each request for permission with the next of `choices`."""
@@ -94,6 +92,7 @@ async def test_edit_is_shown_as_a_diff_and_each_permission_is_heeded(rig):
     assert editor.of("usage_update")[-1].used > 0
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_a_request_shows_what_a_write_removes_and_that_a_command_leaves_the_sandbox(rig):
     names = ["a.txt", "new.txt", "a.bin"]
@@ -115,6 +114,7 @@ async def test_a_request_shows_what_a_write_removes_and_that_a_command_leaves_th
     assert "command: echo out" in command.content[1].content.text
 
 
+@pytest.mark.slow
 async def test_work_goes_on_while_the_editor_is_closed_and_a_held_call_is_asked_again(rig):
     steps = [
         Say("Waiting.", calls=[bash(WAIT)]),
@@ -138,6 +138,7 @@ async def test_work_goes_on_while_the_editor_is_closed_and_a_held_call_is_asked_
     assert (rig.workspace / "made").exists()
 
 
+@pytest.mark.slow
 async def test_text_streams_cancel_ends_the_prompt_and_errors_name_their_cause(rig):
     async with opened(editor := Editor()) as agent:
         with pytest.raises(acp.RequestError, match="no-such"):
@@ -171,6 +172,7 @@ async def test_text_streams_cancel_ends_the_prompt_and_errors_name_their_cause(r
             await asking
 
 
+@pytest.mark.slow
 async def test_a_write_is_shown_as_a_new_file_only_if_it_made_one(rig):
     old = {"a.txt": "old\n", "empty.txt": "", "long.txt": "line\n" * 100_000}
     for name, text in old.items():
@@ -187,6 +189,7 @@ async def test_a_write_is_shown_as_a_new_file_only_if_it_made_one(rig):
     assert diffs == [("a.txt", "old\n")] * 2 + [("empty.txt", "")] * 2 + [("new.txt", None)] * 2
 
 
+@pytest.mark.slow
 async def test_a_refused_prompt_is_dropped_unless_the_model_would_forget_what_it_did(rig):
     refusal, read = Say("No", finish="refusal"), Say(calls=[Call("Read", {"path": "absent"})])
     turns = [
@@ -204,6 +207,7 @@ async def test_a_refused_prompt_is_dropped_unless_the_model_would_forget_what_it
     assert [one.configuration for one in await rig.items("settings") if one.configuration][-1].settings.max_turns == 7
 
 
+@pytest.mark.slow
 async def test_whoever_answers_a_request_too_late_is_told_what_was_decided_and_by_whom(rig):
     class Late(Editor):
         async def request_permission(self, **request):
@@ -217,6 +221,7 @@ async def test_whoever_answers_a_request_too_late_is_told_what_was_decided_and_b
         await until(lambda: "it was already approved by ann" in editor.said())
 
 
+@pytest.mark.slow
 async def test_replies_stay_apart_and_an_image_answers_a_question(rig):
     def script(seen):
         if seen.turn == 1:
@@ -234,6 +239,7 @@ async def test_replies_stay_apart_and_an_image_answers_a_question(rig):
     assert sum(message.images for message in rig.provider.requests[-1].messages) == 1
 
 
+@pytest.mark.slow
 async def test_image_question_and_the_editors_mcp_server_reach_the_model(rig):
     def script(seen):
         tool = next(name for name in seen.tools if name.endswith("process"))
@@ -251,12 +257,14 @@ async def test_image_question_and_the_editors_mcp_server_reach_the_model(rig):
     assert ("${kept}" in editor.said(), "sesame" in editor.said()) == (True, False)
 
 
+@pytest.mark.slow
 async def test_without_the_extra_it_says_what_to_install(rig):
     program = "import sys; sys.modules['acp'] = None; from dawam.frontends.cli.main import main; main(['acp'])"
     process = await rig.start(sys.executable, "-c", program).ended()
     assert (process.code, process.out, "pip install '.[acp]'" in process.err) == (2, "", True)
 
 
+@pytest.mark.slow
 async def test_stdout_holds_only_the_protocol(rig):
     module = "import dawam\nprint('Loading', flush=True)\n@dawam.tool\ndef hello() -> None: 'Greet.'"
     (rig.workspace / "noisy.py").write_text(module)
@@ -284,6 +292,7 @@ def test_live_text_is_held_back_by_its_gap_and_not_by_what_it_begins_with():
     assert said((0, "one"), (9, "late"), (11, "ter")) == ["one"]
 
 
+@pytest.mark.slow
 async def test_prompt_ends_with_an_error_if_the_workflow_is_deleted_and_the_next_goes_on(rig):
     async with opened(editor := Editor()) as agent:
         await new(rig, agent)

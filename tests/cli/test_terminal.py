@@ -34,7 +34,6 @@ async def test_ask_during_a_long_command_close_the_terminal_and_come_back(rig, t
     assert f"dawam chat --session {rig.session}" in await second.shows("[exit 0]")
 
 
-@pytest.mark.slow
 async def test_two_terminals_share_approvals_interrupts_and_commands(rig, terminal):
     one, two = terminal(80), terminal(160)
     one.dawam("chat", "--session", rig.session, "--ask", "Bash")
@@ -93,6 +92,7 @@ async def test_a_reply_that_is_interrupted_stays_marked_as_cut_off(rig, terminal
         assert re.search(r"Half a reply *\n· The reply was cut off here", await screen.shows("cut off"))
 
 
+@pytest.mark.slow
 async def test_run_asks_in_place_and_shows_live_progress_without_colour(rig, terminal):
     screen = terminal(80, NO_COLOR=1)
     screen.dawam("run", f"bash {WAIT}", "--ask", "Bash")

@@ -325,7 +325,7 @@ def test_long_id_is_shortened_and_stays_its_own():
     assert [len(one.encode()) <= 200 and one.endswith(f"/{ONE}") for one in ids] == [True, True]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(one, marks=pytest.mark.slow) for one in range(12, 40))])
 def test_random_tree_keeps_its_bounds_and_always_comes_to_an_end(seed):
     chance, tree = random.Random(seed), Tree(max_agents=6, max_depth=3, approvals={"Bash": "ask"})
     calls = [agent(), agent(), "ls", call("AskUser", question="?"), call("Sleep", seconds=2)]

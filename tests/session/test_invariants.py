@@ -224,9 +224,12 @@ def check_log(session):
         assert call_id in approved or not statuses[call_id].held, "a held call ran without approval"
 
 
-@seeded(150)
-@given(interleavings, st.sampled_from([good_model, broken_model]))
-def test_whatever_happens_the_invariants_hold_and_the_session_goes_on(actions, model):
+@pytest.mark.parametrize("examples", [40, pytest.param(150, marks=pytest.mark.slow)])
+def test_whatever_happens_the_invariants_hold_and_the_session_goes_on(examples):
+    seeded(examples)(given(interleavings, st.sampled_from([good_model, broken_model]))(check_invariants))()
+
+
+def check_invariants(actions, model):
     world = World()
     for action, seed in actions:
         world.act(action, seed)

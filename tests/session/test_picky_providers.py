@@ -143,6 +143,7 @@ def converse(seed):
     return fates + Counter(item.remedy for item in world.session.items("recovery") if item.action == "keep")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(60 + 3 * SEEDS)
 def test_every_input_is_answered_or_fails_by_name_in_a_bounded_number_of_requests():
     total = Counter()

@@ -48,7 +48,7 @@ def spend_all(tree, chance, *, nested=False, size=lambda state: 1):
     return most
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("budget", "requests"), [({"max_cost": 3}, 3 / COST), ({"max_cost": 0.5}, 0.5 / COST), ({"max_tokens": 1e5}, 11.1)]
 )

@@ -9,7 +9,8 @@ import dawam
 
 from .browser import CHROMIUM
 
-IN_BROWSER = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
+NEEDS_BROWSER = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+IN_BROWSER = [pytest.mark.slow, NEEDS_BROWSER]
 expect.set_options(timeout=30_000)
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
 

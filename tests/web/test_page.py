@@ -14,12 +14,12 @@ from playwright.async_api import expect
 import dawam
 from dawam.local.approval_card import UNSANDBOXED
 from support.obedient import WAIT
-from support.page import IN_BROWSER, PHONE, button, say, send
+from support.page import NEEDS_BROWSER, PHONE, button, say, send
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
 from support.sandbox import needs_sandbox
 
-pytestmark = IN_BROWSER
+pytestmark = NEEDS_BROWSER
 TOKEN = "made-up-for-this-test"
 
 
@@ -46,6 +46,7 @@ async def test_a_session_is_started_by_keyboard_streams_markdown_and_outlasts_a_
     await expect(page.locator(".input, .reply")).to_have_text(said)
 
 
+@pytest.mark.slow
 async def test_a_clock_may_tick_between_the_end_of_a_turn_and_the_next_frame(rig, visit):
     page = await visit()
     await expect(page.get_by_text("No session has this name")).to_be_visible()
@@ -66,6 +67,7 @@ async def test_a_clock_may_tick_between_the_end_of_a_turn_and_the_next_frame(rig
     await expect(thinking).to_have_count(0)
 
 
+@pytest.mark.slow
 async def test_calls_show_their_output_diff_subagent_and_overlap(rig, visit):
     (rig.workspace / "a.txt").write_text("one\ntwo\n")
     obey, edit = rig.provider.script, Call("Edit", {"path": "a.txt", "old": "two", "new": "three"})
@@ -92,6 +94,7 @@ async def test_calls_show_their_output_diff_subagent_and_overlap(rig, visit):
     await expect(page.locator(".head:focus")).to_contain_text("echo begun")
 
 
+@pytest.mark.slow
 async def test_the_inbox_approves_changes_denies_and_answers_on_a_phone(rig, visit):
     order, long = 2**60 + 1, "x" * 21_000 + " the end"
     question = f"call AskUser {json.dumps({'question': 'Which **colour**?'})}"
@@ -134,6 +137,7 @@ async def test_the_inbox_approves_changes_denies_and_answers_on_a_phone(rig, vis
     await expect(page.get_by_text("Approved by u-1 with a change to amount")).to_be_visible()
 
 
+@pytest.mark.slow
 async def test_a_customer_is_offered_only_what_they_may_do(rig, visit):
     await send(rig, 'call refund {"order": 1, "amount": 5}')
     staff, customer = await visit(), await visit(grants=())
@@ -145,6 +149,7 @@ async def test_a_customer_is_offered_only_what_they_may_do(rig, visit):
     await expect(customer.get_by_text("Sign in to Dawam")).to_be_visible()
 
 
+@pytest.mark.slow
 async def test_a_call_that_is_always_allowed_is_not_held_again(rig, visit):
     settings = dawam.Settings(labels={"test": rig.session}, approvals={"Bash": "ask"})
     await rig.client.send(rig.session, "bash git --version", settings=settings)
@@ -155,6 +160,7 @@ async def test_a_call_that_is_always_allowed_is_not_held_again(rig, visit):
     await expect(page.locator(".call.is-done")).to_have_count(2)
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_cards_show_a_diff_and_that_a_command_leaves_the_sandbox(rig, visit):
     (rig.workspace / "a.txt").write_text("kept\ngone\n")
@@ -174,6 +180,7 @@ async def test_cards_show_a_diff_and_that_a_command_leaves_the_sandbox(rig, visi
     await expect(clerk.locator(".call.is-done")).to_have_count(2)
 
 
+@pytest.mark.slow
 async def test_a_subagents_call_is_approved_in_its_roots_conversation(rig, visit):
     await send(rig, f"call Agent {json.dumps({'task': 'call refund ' + json.dumps({'order': 1, 'amount': 5})})}")
     page = await visit()
@@ -183,6 +190,7 @@ async def test_a_subagents_call_is_approved_in_its_roots_conversation(rig, visit
     await expect(page.get_by_label("Subagent").locator(".call.is-done")).to_contain_text("paid 5.0 on 1")
 
 
+@pytest.mark.slow
 async def test_text_runs_no_script_and_loads_no_image(rig, visit):
     with socket.create_server(("127.0.0.1", 0)) as other:
         url = f"http://127.0.0.1:{other.getsockname()[1]}/a.png"
@@ -209,6 +217,7 @@ async def test_text_runs_no_script_and_loads_no_image(rig, visit):
             other.accept()
 
 
+@pytest.mark.slow
 async def test_an_image_is_attached_and_a_message_with_a_broken_one_is_kept(rig, visit):
     Image.new("RGB", (30, 20)).save(png := io.BytesIO(), "PNG")
     page = await visit()
@@ -231,6 +240,7 @@ async def test_an_image_is_attached_and_a_message_with_a_broken_one_is_kept(rig,
     await expect(other.get_by_label("Message")).to_have_value("say Mine")
 
 
+@pytest.mark.slow
 async def test_a_failure_is_shown_and_continued_and_a_session_forks_both_ways(rig, visit):
     obey, failures = (
         rig.provider.script,
@@ -259,6 +269,7 @@ async def test_a_failure_is_shown_and_continued_and_a_session_forks_both_ways(ri
     await expect(page.locator(".input")).to_have_text(["say One"])
 
 
+@pytest.mark.slow
 async def test_a_long_session_draws_its_end_and_keeps_the_readers_place(rig, visit):
     obey = rig.provider.script
     rig.provider.script = lambda seen: (
@@ -279,6 +290,7 @@ async def test_a_long_session_draws_its_end_and_keeps_the_readers_place(rig, vis
     await expect(page.get_by_text("More", exact=True)).to_be_in_viewport()
 
 
+@pytest.mark.slow
 async def test_it_asks_for_serves_token_and_goes_on_after_the_server_is_killed(rig, tab):
     async def serve(port):
         process = rig.spawn("serve", "--port", port, "--task-queue", rig.queue, env={"DAWAM_SERVE_TOKEN": TOKEN})
@@ -312,6 +324,7 @@ async def test_it_asks_for_serves_token_and_goes_on_after_the_server_is_killed(r
     await expect(page.get_by_role("alert")).to_have_count(0)
 
 
+@pytest.mark.slow
 async def test_the_demo_plays_with_no_key_and_loads_nothing_from_elsewhere(rig, tab):
     demo, page, asked = rig.spawn("demo", "--web", env={"DAWAM_MODEL": None, "DAWAM_DENY": "Bash"}), await tab(), []
     link = (await until(lambda: re.search(r"http\S+", demo.out), 60))[0]
