@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, assert_never
 
-from dawam.session.calls.operations import BASH, FUNCTION, Assignment, Operation, Outcome
+from dawam.session.calls.operations import FUNCTION, Assignment, Operation, Outcome
 from dawam.session.context.messages import (
     AssistantMessage,
     Image,
@@ -25,25 +25,7 @@ from dawam.session.context.messages import (
 )
 from dawam.session.subagents.protocol import root_id
 from dawam.session.text import clean, clean_json
-from dawam.translators.tools.bash import (
-    BASH_INPUT,
-    BASH_OUTPUT,
-    BashInputTranslator,
-    BashOutputTranslator,
-    BashTranslator,
-)
-from dawam.translators.tools.files import (
-    EDIT,
-    READ,
-    SKILL_USE,
-    VIEW_IMAGE,
-    WRITE,
-    EditTranslator,
-    ReadTranslator,
-    SkillUseTranslator,
-    ViewImageTranslator,
-    WriteTranslator,
-)
+from dawam.translators.tools.builtin import TOOL_OF_TYPE
 from dawam.translators.tools.mcp import MCP
 
 from .credentials import Credentials, mask_passwords
@@ -54,16 +36,6 @@ if TYPE_CHECKING:
 
 _PROVIDERS = {"gemini": "gcp.gemini"}
 """The providers whose name in the conventions differs from their prefix in Dawam."""
-_TOOLS = {
-    BASH: BashTranslator.name,
-    BASH_OUTPUT: BashOutputTranslator.name,
-    BASH_INPUT: BashInputTranslator.name,
-    READ: ReadTranslator.name,
-    EDIT: EditTranslator.name,
-    WRITE: WriteTranslator.name,
-    SKILL_USE: SkillUseTranslator.name,
-    VIEW_IMAGE: ViewImageTranslator.name,
-}
 _FINISH_REASONS = {"end": "stop", "length": "length", "refusal": "content_filter"}
 
 
@@ -182,7 +154,7 @@ def _call_of(operation: Operation) -> tuple[str, Any]:
 
             return alias(server, tool), arguments
         case arguments:
-            return _TOOLS.get(operation.type, operation.type.removeprefix(FUNCTION)), arguments
+            return TOOL_OF_TYPE.get(operation.type, operation.type.removeprefix(FUNCTION)), arguments
 
 
 def _message(message: Message) -> dict[str, Any]:

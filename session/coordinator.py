@@ -13,14 +13,16 @@ A turn starts when all of these hold:
 1. An input in the conversation awaits its answer, and the model has something new to see. That is a new input, a call's
    result, a note from the coordinator, or work that a failure or a stop broke off. A call that is held for approval or
    that waits is not something new, unless an input has asked for an interim reply.
-2. No request is in flight, no settings are being resolved, and the session is not being stopped or forked.
+2. No request is in flight, no settings are being resolved, and the session is not being stopped or forked. Nor are
+   its subagents being stopped for a spent budget.
 3. The calls of the last response have all ended, or GRACE seconds have passed since it. If more than MANY_CALLS calls
    were open at once and no new input is waiting, their results are also gathered until they stop coming for a while.
 4. Under a budget, there is room for the request beside the others of the tree: see `budget/spending.py`.
 5. No limit is reached, and the model is not stuck repeating a call that fails. Otherwise the inputs get the answer
    `limit` or `failed` in place of a turn.
 
-If the context is nearly full, a compaction goes first. `turns/lifecycle.py` says what follows a request that fails.
+If the context is nearly full, a compaction goes first. That is a turn too, and the `compact` control can start one with
+no input waiting. `turns/lifecycle.py` says what follows a request that fails.
 
 Between turns:
 

@@ -20,7 +20,8 @@ the list below:
                 return len(whole_text(file).splitlines())
 
 An executor runs in the worker's process, outside the sandbox and on the event loop. So it must open files through
-`files/access.py`, which applies the sandbox's limits, and do anything slow in a thread.
+`files/access.py`, which applies the sandbox's limits, and do anything slow in a thread. To open a folder, call
+`locate`, and then check what was opened as `open_file` does, since a command may swap the path for a link.
 
 To fail, return `Outcome(state="failed", error=...)` or raise ToolError. Any other exception fails the call too, but is
 logged as a bug. The operation manager takes care of running at most once, of cancelling, and of redacting and limiting

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
 from dawam.session.state import State
-
-_ONLY_READ = ("Read", "ViewImage", "SkillUse")
+from dawam.translators.tools.builtin import READING_TOOLS
 
 
 def point_before(items: Sequence[log.Item], input_id: str) -> int | None:
@@ -37,7 +36,7 @@ def _input_of(item: log.Item) -> str | None:
 def _must_stay(item: log.Item, input_id: str) -> bool:
     match item:
         case log.Translated(error=None):
-            return item.tool not in _ONLY_READ
+            return item.tool not in READING_TOOLS
         case log.Exited() | log.Crashed() | log.Forked():
             return True
     return _input_of(item) not in (None, input_id)

@@ -22,9 +22,11 @@ from dawam.session.settings.configuration import Configuration
 from dawam.store.log.reader import Logs
 from dawam.store.log.segments import Head
 from dawam.translators.tools.bash import BASH_INPUT, BASH_OUTPUT
-from dawam.translators.tools.files import EDIT, READ, SKILL_USE, VIEW_IMAGE, WRITE
+from dawam.translators.tools.builtin import READING_TOOLS, TOOL_OF_TYPE
+from dawam.translators.tools.files import EDIT, WRITE
 
-_WRITE_NOTHING = (READ, VIEW_IMAGE, SKILL_USE, BASH_OUTPUT, WAIT, AGENT, CANCEL)
+_READING_TYPES = [kind for kind, tool in TOOL_OF_TYPE.items() if tool in READING_TOOLS]
+_WRITE_NOTHING = (*_READING_TYPES, BASH_OUTPUT, WAIT, AGENT, CANCEL)
 _READS_AT_ONCE = 8
 
 

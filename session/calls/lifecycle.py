@@ -389,6 +389,10 @@ class Calls:
             self._finish(call_id, Result(text=text, is_error=True), [_NOT_STARTED])
 
     def _finish(self, call_id: str, result: Result, outcomes: Sequence[Outcome]) -> None:
+        """Record a call's result. A command that ends in the background is recorded by `background.end` instead.
+
+        `file` says which lines the text shows, and `Write` trusts that. So code that cuts the text must change it too.
+        """
         call = self._state.calls.open[call_id]
         text = clean(result.text) if result.text.strip() else "(no output)"
         self._draft.add(

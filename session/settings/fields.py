@@ -4,8 +4,8 @@ A setting is declared once: as a field of `Settings` if it belongs to a session,
 process. Its flag and help, its variable and TOML key, its JSON Schema and its row in the manual all come from that
 field. After changing one, run `python .ci/schemas.py` to update the last two.
 
-Code reads a setting from `state.configuration.settings`. A setting that limits what the model may do must also be
-listed in `restrictions.py`, so that overrides and subagents cannot loosen it.
+Code reads a setting from `state.configuration.settings`. A setting that guards a right or a budget, and that overrides
+and subagents must therefore not loosen, is also listed in `restrictions.py`. `max_cost` is one, and `effort` is not.
 """
 
 import re

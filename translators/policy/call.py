@@ -13,16 +13,15 @@ from dawam.session.calls.operations import BASH as BASH_OPERATION
 from dawam.session.calls.operations import Work
 from dawam.session.settings.restrictions import BASH, LIKE_BASH, ON_PATHS
 from dawam.translators.tools.bash import BASH_INPUT
-from dawam.translators.tools.files import EDIT, READ, WRITE
-from dawam.translators.tools.files import VIEW_IMAGE as VIEW_IMAGE_OPERATION
+from dawam.translators.tools.builtin import TOOL_OF_TYPE
 
 from .command_patterns import Command
 from .path_patterns import File, absolute
 from .patterns import Subject
 from .shell import read_line
 
-VIEW_IMAGE = "ViewImage"
-TOOLS_WITH_A_PATH = (*ON_PATHS, VIEW_IMAGE)
+VIEW_IMAGE_TOOL = "ViewImage"
+TOOLS_WITH_A_PATH = (*ON_PATHS, VIEW_IMAGE_TOOL)
 _LONGEST_PATH = 4096
 
 
@@ -37,7 +36,7 @@ class PlannedCall:
     @property
     def text(self) -> str | None:
         """The command line, the typed text or the path of a built-in tool's call."""
-        if not self.is_built_in or self.tool not in (BASH, VIEW_IMAGE, *LIKE_BASH) or len(self.work) != 1:
+        if not self.is_built_in or self.tool not in (BASH, *TOOLS_WITH_A_PATH, *LIKE_BASH) or len(self.work) != 1:
             return None
         value = self.work[0].input
         if isinstance(value, dict):
@@ -82,7 +81,7 @@ class PlannedCall:
         for part in self.work:
             if part.type in (BASH_OPERATION, BASH_INPUT):
                 return True
-            if part.type in (READ, EDIT, WRITE, VIEW_IMAGE_OPERATION) and isinstance(part.input, dict):
+            if TOOL_OF_TYPE.get(part.type) in TOOLS_WITH_A_PATH and isinstance(part.input, dict):
                 path = str(part.input.get("path"))
                 relative = posixpath.relpath(posixpath.join(self.workspace, path), self.workspace)
                 is_dotfile_or_outside = "/." in f"/{relative}"  # A path outside begins with `..`.

@@ -44,12 +44,12 @@ from dawam.session.settings.restrictions import (
 )
 from dawam.session.settings.rule_checks import impossible_rules
 
-from .call import TOOLS_WITH_A_PATH, VIEW_IMAGE, PlannedCall
+from .call import TOOLS_WITH_A_PATH, VIEW_IMAGE_TOOL, PlannedCall
 from .patterns import Subject
 
 _MOST_SUGGESTED = 5
 _LONGEST_SUGGESTED = 200
-_INHERITS_RULES_OF = {"Write": "Edit", VIEW_IMAGE: "Read"}
+_INHERITS_RULES_OF = {"Write": "Edit", VIEW_IMAGE_TOOL: "Read"}
 """An `ask` or `deny` on all calls of the second tool also holds for the first."""
 _INHERITS_PATTERNS_OF = _INHERITS_RULES_OF | {"Edit": "Write", "BashInput": BASH}
 """An `ask` or `deny` with a pattern for the second tool also holds for the first."""

@@ -21,33 +21,41 @@ Its executor runs in an activity, and does the I/O. To add one:
                # Set retry_safe only if running it twice does no harm.
                return [Work(type=COUNT_LINES, input=call.model_dump(), retry_safe=True)]
 
-2. Write and list the executor, as `activities/tools/builtin.py` shows.
-3. Add its type and name to `_TOOLS` in `activities/spans.py`, so that its spans have the tool's name.
-4. Describe it in `docs/builtin-tools.md`. Test it with `bench.call("CountLines", path="a")`, as in
-   `tests/operations/test_file_tools.py`.
+2. Add its type to `TOOL_OF_TYPE` below. If it changes nothing, add it to `READING_TOOLS` too.
+3. Write and list the executor, as `activities/tools/builtin.py` shows.
+4. If it takes a path, or does anything else that a command could, the permission rules must know that. Otherwise a
+   model could use it to get round `--deny Bash` or `--deny 'Read(.env)'`:
+   - Add it to `_FILE_TOOLS` below, and to `LIKE_BASH` in `session/settings/restrictions.py`.
+   - For a path, also add it to `TOOLS_WITH_A_PATH` in `translators/policy/call.py`, and name the tool whose rules it
+     inherits in `_INHERITS_RULES_OF` in `translators/policy/decision.py`. The rules take a path to be a file, so
+     `Read(keys/*)` does not match the folder `keys` itself.
+5. Describe it in `docs/builtin-tools.md`, and in `docs/rules.md` if step 4 applied. Test it with
+   `bench.call("CountLines", path="a")`, as in `tests/operations/test_file_tools.py`.
 
-The tool now works, and permission rules on its name apply to it. A few places treat some built-in tools specially.
-Check whether yours belongs in them:
-
-- If it takes a path or runs commands, the rules must know that, or it would be a way round them. See `ON_PATHS` and
-  `LIKE_BASH` in `session/settings/restrictions.py`, `PlannedCall` in `translators/policy/call.py`, and
-  `_INHERITS_RULES_OF` in `translators/policy/decision.py`. A search of those last two for `VIEW_IMAGE` shows all that a
-  tool that reads one path needs.
-- If it changes nothing, see `_WRITE_NOTHING` in `local/checkpoints/call_history.py` (undo), `READ_ONLY` in
-  `activities/workspace/agents/tool_lists.py` (read-only agents), and `_ONLY_READ` in `frontends/acp/refusals.py`.
-  Otherwise it is assumed to write.
-- If it works in the workspace, `_WORKSPACE_TOOLS` in `session/context/prompt.py` makes the prompt say where that is.
-- Front ends show any tool's arguments and result. For a special display, see `frontends/cli/render/`,
-  `frontends/acp/updates.py` and `frontends/web/page/call.js`.
+Two things are optional. `_WORKSPACE_TOOLS` in `session/context/prompt.py` makes the prompt say where the workspace is.
+And front ends show any tool's arguments and result, but may give yours a special display: see `frontends/cli/render/`,
+`frontends/acp/updates.py` and `frontends/web/page/call.js`.
 """
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from dawam.session.calls.operations import BASH
 from dawam.translators.base import Translator
 
-from .bash import BashInputTranslator, BashOutputTranslator, BashTranslator
-from .files import EditTranslator, ReadTranslator, SkillUseTranslator, ViewImageTranslator, WriteTranslator
+from .bash import BASH_INPUT, BASH_OUTPUT, BashInputTranslator, BashOutputTranslator, BashTranslator
+from .files import (
+    EDIT,
+    READ,
+    SKILL_USE,
+    VIEW_IMAGE,
+    WRITE,
+    EditTranslator,
+    ReadTranslator,
+    SkillUseTranslator,
+    ViewImageTranslator,
+    WriteTranslator,
+)
 from .in_workflow import AgentTranslator, AskUserTranslator, CancelTranslator, SleepTranslator
 
 _WITH_BASH: tuple[Translator, ...] = (BashOutputTranslator(), BashInputTranslator())
@@ -67,6 +75,21 @@ DEFAULT_TOOLS: tuple[Translator, ...] = (
 
 OPT_IN_TOOLS: tuple[Translator, ...] = (AgentTranslator(), AskUserTranslator(), SleepTranslator())
 """These can hold up an unattended session for days, or multiply its cost. So they must be asked for by name."""
+
+TOOL_OF_TYPE = {
+    BASH: BashTranslator.name,
+    BASH_OUTPUT: BashOutputTranslator.name,
+    BASH_INPUT: BashInputTranslator.name,
+    READ: ReadTranslator.name,
+    EDIT: EditTranslator.name,
+    WRITE: WriteTranslator.name,
+    SKILL_USE: SkillUseTranslator.name,
+    VIEW_IMAGE: ViewImageTranslator.name,
+}
+"""The tool behind each type of operation that a host runs."""
+
+READING_TOOLS = (ReadTranslator.name, ViewImageTranslator.name, SkillUseTranslator.name)
+"""The tools that only read files. Read-only agents get them, and undo and editors know that they change nothing."""
 
 
 class Toolbox:

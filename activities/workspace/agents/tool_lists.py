@@ -8,8 +8,9 @@ from dawam.activities.mcp.definitions import alias
 from dawam.activities.tools.files.access import UnusableFileError
 from dawam.activities.workspace.file_formats import BLOCK_MARK, COMMENT
 from dawam.session.settings.restrictions import is_glob
+from dawam.translators.tools.builtin import READING_TOOLS
 
-READ_ONLY = ("Read", "ViewImage", "SkillUse", "AskUser", "Sleep", "Cancel", "Agent")
+READ_ONLY = (*READING_TOOLS, "AskUser", "Sleep", "Cancel", "Agent")
 """The tools that are known to change nothing. `Agent` is one, since a child has no tool that its parent lacks."""
 _BASH = ("Bash", "BashOutput", "BashInput")
 _BUILT_IN_TOOLS = {name.lower(): (name,) for name in (*READ_ONLY, *_BASH, "Edit", "Write")} | {
