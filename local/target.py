@@ -160,6 +160,9 @@ class Target:
         # The tools of MCP servers are known only later, when the worker checks the rules again.
         if not (is_remote or self.connection.config.mcp_config or hosting.mcp_servers):
             worker.check_rules([rule for rules in self.choices.rules.values() for rule in rules])
+            # On the session's own queue, the user chose its tools, and may drop one as a deploy would.
+            if not is_own_queue(self.session, self.queue):
+                worker.require_tools(self.view.state)
         if not (is_remote or can_ask):
             worker.require_sandbox(restrictions.on_calls(settings, kept.worker_rules))
 

@@ -12,6 +12,8 @@ from dawam.session.errors import NoSandboxError, UsageError
 from dawam.session.settings.configuration import RuleLists
 from dawam.session.settings.restrictions import CallRules
 from dawam.session.settings.rule_checks import misspelt_rules
+from dawam.session.state import State
+from dawam.session.status import calls_of
 from dawam.worker import Worker
 from dawam.workers.kind import WorkerKind
 
@@ -40,6 +42,15 @@ class SessionWorker(Worker):
         """Refuse a permission rule that names none of this worker's tools."""
         if problem := misspelt_rules(rules, self._setup.known_tools):
             raise UsageError(problem)
+
+    def require_tools(self, state: State) -> None:
+        """Refuse a session with a held or running call of a tool that this worker lacks. It would fail that call."""
+        for call in calls_of(state):
+            if call.waits_for in (None, "approval") and call.tool not in self._setup.known_tools:
+                raise UsageError(
+                    f"{call.call_id} needs the tool {call.tool[:80]!r}, which this command does not have. Start the "
+                    "worker that has it, or give --tools MODULE:ATTRIBUTE. To cancel the call, use dawam stop"
+                )
 
     def require_sandbox(self, rules: CallRules) -> None:
         """Refuse a session whose commands would wait for approval only because there is no sandbox.

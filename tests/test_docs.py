@@ -87,10 +87,19 @@ async def test_backend_guide_takes_a_ticket_through_a_webhook_and_an_approval(ri
 
 
 @pytest.mark.slow
+async def test_backend_guides_worker_serves_a_client_in_another_process(rig):
+    program, worker, _ = blocks("docs/guides/backend.md", "python")
+    async with rig.own_server():
+        rig.start(sys.executable, "-c", program.replace("asyncio.run(main())", f"{worker}\nasyncio.run(work())"))
+        answer = await (await dawam.Client.connect()).ask("user-ann", "Where is order 7?", interim=True)
+    assert (answer.state, answer.text) == ("waiting", "One moment, please.")
+
+
+@pytest.mark.slow
 async def test_backend_guide_keeps_tenants_apart(rig):
     rig.provider.script = [Say("Hello")]
     names, app = {}, Starlette()
-    exec(blocks("docs/guides/backend.md", "python")[1], names)
+    exec(blocks("docs/guides/backend.md", "python")[2], names)
     names["mount_agent"](app, rig.client, lambda request: request.cookies.get("tenant"))
     async with (
         listening(app) as url,

@@ -15,14 +15,15 @@ An attempt that brings no reply ends in one of three ways:
 Lost and broken attempts are together called "cut off". The provider may bill them, so budgets count them.
 """
 
+import logging
 import random
 import time
 from datetime import timedelta
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from dawam.session.text import clean
+from dawam.session.text import clean, one_line
 from dawam.workflows.payloads import Progress
 
 MOST_LOST = 5
@@ -31,6 +32,8 @@ PROVIDER_ERROR = "ProviderError"
 """The type of the error that asks Temporal to retry a failed attempt."""
 _LIVE_TEXT = 12_000
 """The most characters of the reply that a heartbeat carries."""
+
+retries = logging.getLogger("dawam.retries")
 
 
 class Attempt:
@@ -109,7 +112,14 @@ class Attempt:
         self._text, self._offset = "", 0
         self._pieces.clear()
         activity.heartbeat(self.progress().model_copy(update={"error": message, "retry_at": now + delay}))
-        raise ApplicationError(message, type=PROVIDER_ERROR, next_retry_delay=timedelta(seconds=delay)) from None
+        retries.warning("session %r: %s. Retrying in %.1fs", activity.info().workflow_id, one_line(message, 400), delay)
+        # Temporal would log any other category with a traceback, which looks like a crash.
+        raise ApplicationError(
+            message,
+            type=PROVIDER_ERROR,
+            next_retry_delay=timedelta(seconds=delay),
+            category=ApplicationErrorCategory.BENIGN,
+        ) from None
 
 
 def _backoff(failures: int, elapsed: float) -> float:

@@ -80,3 +80,16 @@ async def test_with_no_worker_an_approval_behind_an_unread_interrupt_is_refused(
 async def test_arguments_that_are_no_json_object_are_refused(rig, inline, arguments):
     ended = await inline("approve", rig.session, ONE, "--arguments", arguments)
     assert (ended.code, ended.err.startswith("dawam: --arguments ")) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prompt", "call"), [("pay", ONE), ("agent pay", PATH)], ids=["own", "descendant's"])
+async def test_run_that_lacks_the_tool_leaves_an_approved_call_to_the_worker_that_has_it(rig, inline, prompt, call):
+    async with await desk(rig):
+        sent = await rig.client.send(rig.session, prompt)
+        await until(lambda: calls_that(rig, "approval"))
+    assert (await inline("approve", rig.session, call)).code == 0
+    refused = await rig.dawam("run", "--session", rig.session)
+    assert (refused.code, f"{call} needs the tool 'pay'" in refused.err) == (2, True), refused.err
+    async with await desk(rig):
+        assert "paid 500 for 7" in (await rig.client.wait(rig.session, sent)).text

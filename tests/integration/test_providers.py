@@ -92,12 +92,13 @@ async def test_broken_replies_are_retried_and_none_of_their_calls_runs(rig, mode
 
 
 @pytest.mark.slow
-async def test_retries_are_bounded_and_the_session_goes_on(rig):
+async def test_retries_are_bounded_and_the_session_goes_on(rig, caplog):
     rig.provider.script = lambda _: Fail(500, "it broke")
     async with await rig.worker():
         answer = await rig.client.ask(rig.session, "Hi", settings=Settings(retry_for=1))
         assert answer.state == "failed" and "it broke" in answer.text and "--retry-for" in answer.text
         assert 2 <= len(rig.provider.requests) <= 3
+        assert "it broke (HTTP 500). Retrying in" in caplog.text and "Traceback" not in caplog.text
         rig.provider.script = [Say("Back")]
         assert (await rig.client.resume(rig.session)).text == "Back"
 
