@@ -17,8 +17,8 @@ marks.
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, Self
+from functools import cache, lru_cache
+from typing import Any
 
 import pydantic_core
 from cachetools import LRUCache
@@ -35,11 +35,11 @@ from temporalio.converter import (
     DefaultFailureConverter,
     DefaultFailureConverterWithEncodedAttributes,
     EncodingPayloadConverter,
+    FailureConverter,
     JSONProtoPayloadConverter,
     PayloadCodec,
     PayloadConverter,
     SerializationContext,
-    WithSerializationContext,
 )
 from temporalio.exceptions import ApplicationError
 
@@ -57,7 +57,7 @@ _JSON, _STORED, _ENCRYPTED = b"json/plain", b"json/dawam-stored", b"binary/dawam
 
 def data_converter(store: BlobStore, keyring: Keyring | None) -> DataConverter:
     failures = _EncryptingFailures if keyring else DefaultFailureConverter
-    return DataConverter(_PayloadConverter, _Codec(keyring, LargePayloads(store)), failures)
+    return _DataConverter(_PayloadConverter, _Codec(keyring, LargePayloads(store)), failures)
 
 
 def payload_folder(session: str) -> str:
@@ -172,14 +172,27 @@ class _PayloadConverter(CompositePayloadConverter):
         )
 
 
+class _DataConverter(DataConverter):
+    """Keeps one converter for each session.
+
+    The SDK asks for a converter about 40 times a turn, and would build each anew. That adds a fifth to the Python calls
+    of a turn with an instant model.
+    """
+
+    def with_context(self, context: SerializationContext) -> Any:
+        return _for_session(self.payload_codec, self.failure_converter_class, getattr(context, "workflow_id", None))
+
+
+@lru_cache(maxsize=1000)
+def _for_session(codec: "_Codec", failures: type[FailureConverter], session: str | None) -> _DataConverter:
+    return _DataConverter(_PayloadConverter, replace(codec, session=session or ""), failures)
+
+
 @dataclass(frozen=True)
-class _Codec(PayloadCodec, WithSerializationContext):
+class _Codec(PayloadCodec):
     keyring: Keyring | None
     large: LargePayloads
     session: str = ""
-
-    def with_context(self, context: SerializationContext) -> Self:
-        return replace(self, session=getattr(context, "workflow_id", None) or "")
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         return [await self._encode(payload) for payload in payloads]
