@@ -16,7 +16,7 @@ sys.path.append(str(ROOT / "tests"))
 from support.provider import Call, Fail, Provider, Say, bash
 
 SERVICE = "mkfifo in out; while :; do line=$(tr a-z A-Z <in); echo $line >out; done"
-ERRAND = "Write the sum"
+SUBAGENT_TASK = "Write the sum"
 
 
 def solving():
@@ -26,10 +26,10 @@ def solving():
     def script(seen):
         if refusals:
             return refusals.pop()
-        if seen.user_texts[0] == ERRAND:
+        if seen.user_texts[0] == SUBAGENT_TASK:
             return Say("Written") if seen.turn else Say(calls=[bash("seq 100 | awk '{s+=$1} END {print s}' >sum.txt")])
         if not seen.turn:
-            calls = [Call("Agent", {"task": ERRAND}), bash("sleep 8; echo late"), bash(SERVICE, background=True)]
+            calls = [Call("Agent", {"task": SUBAGENT_TASK}), bash("sleep 8; echo late"), bash(SERVICE, background=True)]
             return Say(calls=calls, pieces=["On ", "it."], delay=1)
         return Say("Done, or waiting.")
 
