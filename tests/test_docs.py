@@ -59,6 +59,7 @@ def save_programs(rig, page, *names):
         (rig.workspace / name).write_text(program)
 
 
+@pytest.mark.slow
 async def test_first_agent_answers_and_remembers_with_no_key_and_then_with_a_providers_model(rig):
     page = "docs/guides/first-agent.md"
     save_programs(rig, page, "agent.py", "test_agent.py")

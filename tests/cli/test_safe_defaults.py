@@ -65,6 +65,7 @@ async def test_run_neither_deletes_nor_reads_home_and_refuses_to_leave_with_no_t
     assert "Unsandboxed(" in outside.err
 
 
+@pytest.mark.slow
 @needs_sandbox
 async def test_approved_command_runs_outside_and_the_next_inside_again(rig):
     (Path.home() / "notes").write_text("my-notes")

@@ -40,6 +40,7 @@ async def test_complete_gives_one_result_and_a_retry_under_its_id_is_no_repeat(r
     assert [(result.is_error, "lost" in result.text) for result in await results(rig)] == [(True, True)]
 
 
+@pytest.mark.slow
 async def test_result_after_the_deadline_is_refused_though_no_worker_has_noticed_it(rig, inline):
     @tool
     def hurry() -> Deferred:

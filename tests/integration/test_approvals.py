@@ -87,6 +87,7 @@ async def test_worker_refuses_a_rule_that_cannot_hold_even_if_it_does_not_know_e
             await rig.worker(role="sessions", **given)
 
 
+@pytest.mark.slow
 async def test_session_refuses_a_rule_that_cannot_hold_and_warns_of_a_glob_that_matches_nothing(rig):
     rig.provider.script = calling(bash("touch ran"))
     wrong = {"Bash()": "deny"}

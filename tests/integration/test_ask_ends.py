@@ -110,6 +110,7 @@ async def test_session_that_has_gone_gives_an_error(rig, theirs, is_removed):
         assert (await failure_of(ordered)).type == "Unanswered"
 
 
+@pytest.mark.slow
 async def test_answer_whose_signal_is_lost_is_fetched(rig, theirs, monkeypatch):
     monkeypatch.setattr(workflow.workflow, "set_signal_handler", lambda *_: None)
     rig.provider.script = echo

@@ -46,6 +46,7 @@ async def assert_resume_fails(rig, message, input_id="Two"):
     assert stored(rig) == before
 
 
+@pytest.mark.slow
 async def test_missing_or_damaged_blob_is_named_and_inputs_wait_until_it_is_restored(rig, head):
     key = segment_and_items(rig, head)[1]
     file = rig.home / "store" / key
@@ -77,6 +78,7 @@ async def test_damaged_sessions_protect_the_blobs_of_others_and_can_themselves_b
     assert (await rig.client.ask(sound, "Two")).state == "answered"
 
 
+@pytest.mark.slow
 async def test_head_of_an_unknown_version(rig, head):
     sound = head.read_bytes()
     head.write_text(json.dumps(json.loads(sound) | {"v": 99, "new_field": True}))

@@ -54,6 +54,7 @@ async def rig(rig):
     return rig
 
 
+@pytest.mark.slow
 async def test_inputs_start_a_session_take_effect_once_and_follow_it_to_its_own_queue(rig):
     other, there = f"{rig.session}-b", f"{rig.queue}-b"
     async with await rig.worker(), calling(rig) as deliver:
@@ -68,6 +69,7 @@ async def test_inputs_start_a_session_take_effect_once_and_follow_it_to_its_own_
     assert [item.id for item in await rig.items("input")] == ["a"]
 
 
+@pytest.mark.slow
 async def test_what_cannot_be_delivered_fails_at_once_with_a_cause_that_the_caller_can_read(rig):
     def to(session=rig.session, message=None, **more):
         return [{"session": session, "input": message or said("a"), **more}]

@@ -180,6 +180,7 @@ async def test_root_is_found_while_a_descendant_has_a_held_call_or_a_question_an
         await finds(rig, [], labels=ours, held=True)
 
 
+@pytest.mark.slow
 async def test_turns_add_no_upsert_and_no_probe(rig, monkeypatch):
     async def counted(temporal, problem=search_attributes.problem):
         probes.append(1)

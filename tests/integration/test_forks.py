@@ -112,6 +112,7 @@ async def test_fork_shares_its_parents_segments_and_outlives_its_removal(rig):
     assert rig.provider.requests[-1].user_texts == ["A new life"]
 
 
+@pytest.mark.slow
 async def test_export_holds_images_seen_ids_and_unread_inputs_for_another_home(rig):
     copy, file = f"{rig.session}-copy", rig.folder / "export.zip"
     async with await rig.worker():
@@ -158,6 +159,7 @@ async def test_input_that_temporal_still_buffers_is_exported_and_known(rig):
     assert [json.loads(text)["payload"] for text in unread] == ["One", "Two"]
 
 
+@pytest.mark.slow
 async def test_export_restored_over_a_removed_session_has_nothing_of_its_later_life(rig):
     file = rig.folder / "export.zip"
     async with await rig.worker():

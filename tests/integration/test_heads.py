@@ -36,6 +36,7 @@ def store(rig):
     return Stalling(rig.home / "store")
 
 
+@pytest.mark.slow
 async def test_late_seal_of_a_terminated_run_does_not_undo_its_successors_head(rig, store):
     async with Worker(await rig.connect(store=store), workspace=rig.workspace):
         await rig.client.ask(rig.session, "One")

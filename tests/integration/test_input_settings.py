@@ -56,6 +56,7 @@ async def test_queued_messages_each_run_as_their_own_user(rig, field):
         assert (await rig.client.ask(rig.session, "And now?")).text == ("customer" if field == "settings" else "None")
 
 
+@pytest.mark.slow
 async def test_extraction_leaves_a_session_as_it_was(rig):
     class Contact(pydantic.BaseModel):
         name: str
@@ -167,6 +168,7 @@ async def test_run_gives_an_imported_session_its_sandbox_until_it_is_told_not_to
         assert ((rig.workspace / "inside").exists(), (rig.folder / "outside").exists()) == (True, escapes)
 
 
+@pytest.mark.slow
 async def test_extraction_with_wrong_settings_closes_its_session_and_can_be_corrected(rig):
     class Count(pydantic.BaseModel):
         n: int

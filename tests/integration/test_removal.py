@@ -108,6 +108,7 @@ async def test_removal_reaches_another_host(rig):
         assert PERSONAL not in bytes_under(remote.home) + bytes_under(rig.home)
 
 
+@pytest.mark.slow
 async def test_host_that_is_down_is_named_and_catches_up_on_any_queue(rig, monkeypatch):
     monkeypatch.setattr(deletion_requests, "_WAIT_SECONDS", 0.1)
     remote = Remote(rig)

@@ -12,6 +12,7 @@ def _script(rig):
     rig.provider.script = echo
 
 
+@pytest.mark.slow
 async def test_resume_after_a_cancel_which_ends_the_calls(rig):
     async with await rig.worker():
         await signal(rig, "malformed")

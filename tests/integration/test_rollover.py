@@ -161,6 +161,7 @@ async def test_command_and_python_tool_run_once_across_three_rollovers(rig):
     assert sorted(item.text for item in await rig.items("result")) == ["done\n[exit code 0]", "slow is done"]
 
 
+@pytest.mark.slow
 async def test_request_in_flight_is_not_repeated_by_a_rollover(rig):
     rig.provider.script = [Say(pieces="slowly", delay=0.1)]
     async with await rig.worker():

@@ -57,6 +57,7 @@ async def waiting_relay(rig):
     return None
 
 
+@pytest.mark.slow
 async def test_firing_starts_the_session_with_its_settings_and_a_relay_replays(rig):
     (folder := rig.workspace / "inner").mkdir()
     settings = Settings(model="chat:other", workspace=str(folder), approvals={"Bash": "deny"})
@@ -271,6 +272,7 @@ async def test_schedules_of_others_are_neither_listed_nor_removed(rig):
     assert [(await one.describe()).schedule.action.workflow for one in handles] == ["Billing"] * 2
 
 
+@pytest.mark.slow
 async def test_prompt_is_encrypted_wherever_temporal_keeps_it(rig):
     keyless = rig.client
     rig.setenv(DAWAM_ENCRYPTION_KEYS=f"k1:{base64.b64encode(os.urandom(32)).decode()}")

@@ -10,6 +10,7 @@ from support.hosts import bytes_under, calling, history_bytes, run_calls
 from support.provider import Call, Say, bash
 
 
+@pytest.mark.slow
 async def test_own_context_builder_shapes_requests_and_its_fault_fails_one_input(rig, caplog):
     def builder(items):
         context = build_context(items)
@@ -72,6 +73,7 @@ class MemoryStore:
         return [key for key in self.blobs if key.startswith(f"{folder}/")]
 
 
+@pytest.mark.slow
 async def test_own_blob_store_holds_the_whole_session(rig):
     store = MemoryStore()
     rig.client = await rig.connect(store=store)

@@ -23,6 +23,7 @@ def leak():
 """
 
 
+@pytest.mark.slow
 async def test_made_up_key_is_in_no_history_blob_log_or_command(rig):
     key = rig.provider.key
     (rig.workspace / "leaky.py").write_text(LEAKY)

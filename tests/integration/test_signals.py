@@ -127,6 +127,7 @@ async def test_stop_returns_though_a_later_input_opens_the_session_again(rig):
         assert (await rig.client.wait(rig.session, later)).text == "re: Two"
 
 
+@pytest.mark.slow
 async def test_stop_when_idle_waits_for_the_answer_which_is_the_result(rig):
     async with await rig.worker():
         await signal(rig, said("a", f"$ {GATED}"))
@@ -141,6 +142,7 @@ async def test_stop_when_idle_waits_for_the_answer_which_is_the_result(rig):
     assert "done" in result["answer"]
 
 
+@pytest.mark.slow
 async def test_cancel_ends_one_call_and_interrupt_the_rest(rig):
     async with await rig.worker():
         sent = await rig.client.send(rig.session, f"$ {GATED}\n$ {GATED}")

@@ -73,6 +73,7 @@ async def test_long_stream_reaches_a_follower_whole_and_adds_no_history(rig):
     assert max((update.text for update in updates), key=len) == "".join(pieces)
 
 
+@pytest.mark.slow
 async def test_stop_and_interrupts_close_the_request_and_the_next_turn_works(rig):
     client, session = rig.client, rig.session
     endings = [client.stop, client.stop, client.interrupt, lambda _: client.send(session, "No", delivery="interrupt")]

@@ -87,6 +87,7 @@ async def theirs(rig):
     return await Client.connect(os.environ["TEMPORAL_ADDRESS"])
 
 
+@pytest.mark.slow
 async def test_client_borrows_a_connection_and_with_a_config_reads_no_settings(rig, theirs):
     config, before = dawam.Config.load(), theirs.config(active_config=True)
     rig.setenv(TEMPORAL_TLS_CLIENT_CERT_PATH=rig.folder / "missing", DAWAM_MAX_TURNS="many")
@@ -149,6 +150,7 @@ async def test_long_answers_and_rejections_arrive_whole_however_they_are_protect
     assert any(b"secret" in one.SerializeToString() for one in signals) == (protection == "none")
 
 
+@pytest.mark.slow
 async def test_plugin_adds_one_activity_and_reports_wrong_options_at_once(rig, theirs):
     made = worker(rig, theirs)
     async with made:

@@ -154,6 +154,7 @@ async def test_wrong_worker_arguments_name_their_cause(rig):
             await rig.worker(**arguments)
 
 
+@pytest.mark.slow
 async def test_running_function_is_neither_lost_nor_repeated_by_rollovers(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=30)
     starts, release = [], asyncio.Event()

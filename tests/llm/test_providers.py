@@ -97,6 +97,7 @@ def test_unknown_price_is_never_zero(model):
     assert cost(model, Usage(input_tokens=10, output_tokens=10)) is None
 
 
+@pytest.mark.slow
 def test_local_model_has_no_window_and_does_not_load_the_price_tables():
     code = """
 import sys

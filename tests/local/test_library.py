@@ -55,6 +55,7 @@ async def test_fork_of_a_fork_that_a_client_made_is_hosted_as_its_ancestor(rig, 
     assert (target.connection.config.sandbox, target.hosting.workspace) == (True, str(rig.workspace))
 
 
+@pytest.mark.slow
 async def test_hosting_record_of_the_first_release_opens(rig, connection):
     settings = {"tools": ["mine:colour"], "expose": "colour,Bash", "sandbox": True, "sandbox_network": False}
     stored = {"v": 1, "session": rig.session, "workspace": "/work", "folder": "/code", "settings": settings}

@@ -106,6 +106,7 @@ async def test_session_that_is_only_named_like_a_child_is_handed_back_with_its_c
             assert [await chain.result() for chain in chains] == [by_task[-1], by_activity[-1]]
 
 
+@pytest.mark.slow
 async def test_child_counts_as_served_and_hosted_with_its_parent_but_a_namesake_does_not(rig, connection):
     child, namesake, unpolled = f"child-{rig.session}", f"{rig.session}/b", f"{rig.queue}-unpolled"
     Hosting(session=rig.session, workspace="/w", folder="/f", settings={"sandbox": True}).save(connection.config)

@@ -166,6 +166,7 @@ async def test_no_lock_outlives_a_process_that_was_killed(bench):
     assert (bench.workspace / ".git/index.lock").exists()
 
 
+@pytest.mark.slow
 def test_abandoned_packs_and_the_content_of_old_snapshots_are_deleted(bench, monkeypatch):
     monkeypatch.setattr("dawam.local.checkpoints.store.SESSION_BYTES", 500_000)
     store, packs = bench.store, bench.git.folder / "objects/pack"

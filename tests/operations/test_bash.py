@@ -126,6 +126,7 @@ async def test_emoji_across_the_cut_leaves_valid_text(bench):
     assert "\ufffd" in text and len(text.encode()) < 31_000
 
 
+@pytest.mark.slow
 async def test_flood_of_output_takes_bounded_memory_and_disk(bench):
     command = f"echo first; head -c 200000000 /dev/zero; echo $PPID > pid; {WAIT_FOR_GO}; echo last"
     call = asyncio.create_task(bench.bash(command))
@@ -159,6 +160,7 @@ async def test_cancel_ends_the_whole_process_group(bench, prelude, last_words):
     await bench.until(lambda: not bench.processes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ends_unwatched", [False, True])
 async def test_command_survives_a_killed_worker_and_runs_once(bench, ends_unwatched):
     assignment = bench.command(f"echo before; echo x >> f; {WAIT_FOR_GO}; echo after; exit 7")
@@ -213,6 +215,7 @@ async def test_timeout_holds_with_no_worker_alive(bench):
     assert text_of(await bench.manager().watch(assignment)) == "[Timed out after 1 s.]"
 
 
+@pytest.mark.slow
 async def test_next_worker_can_cancel_the_command_of_a_dead_one(bench):
     assignment = bench.command("echo x > f; sleep 600")
     host = bench.host(assignment)

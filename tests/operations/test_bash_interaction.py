@@ -144,6 +144,7 @@ async def test_warning_among_progress_frames_reaches_the_result(bench, tty):
     assert result.text == f"{last}\nwarning\n{last}\n[exit code 0]"
 
 
+@pytest.mark.slow
 async def test_until_and_looks_and_live_lines_read_what_a_terminal_shows(bench):
     first = r"printf '\033]0;Ready on 80\a'; sleep 0.9; printf 'Ready on \033[1m80\033[0m\na 0%%\nb 0%%'"
     frames = r"printf '\nwarning\n'; printf 'a rather long frame %d\r' {1..3000}"

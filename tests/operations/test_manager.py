@@ -131,6 +131,7 @@ async def test_cancel_ends_running_work(bench):
     assert await waiter == outcome
 
 
+@pytest.mark.slow
 async def test_cancel_reaches_work_in_another_process(bench):
     assignment = bench.assign("tool")
     host = bench.host(assignment)

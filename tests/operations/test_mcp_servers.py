@@ -178,6 +178,7 @@ async def test_server_that_died_while_idle_is_started_once_for_calls_made_togeth
     assert any(RESET in outcome.output for outcome in outcomes)
 
 
+@pytest.mark.slow
 async def test_next_worker_reports_the_reset_once_to_each_session_that_used_the_server(connect):
     first = await connect(test=raw(WHO="first"))
     assert (await first.call("echo", session="old")).output == "first echo 1"

@@ -296,6 +296,7 @@ async def test_command_its_tmp_and_its_server_survive_a_killed_worker(bench):
     assert (await bench.manager().watch(assignment)).output == {"text": "done\n", "exit_code": 7}
 
 
+@pytest.mark.slow
 async def test_removal_ends_what_was_left_running_and_deletes_the_folder(bench):
     bench.isolate()
     result = await bench.bash("mkdir -p ~/go/pkg; touch ~/go/pkg/f; chmod 500 ~/go/pkg; sleep 600 & echo hi")
@@ -397,6 +398,7 @@ async def test_personal_skills_load_and_run_but_a_workspace_cannot_link_into_hom
     assert text == "" and "outside the sandbox" in warning
 
 
+@pytest.mark.slow
 async def test_first_commands_of_a_session_can_start_at_once(bench):
     bench.isolate()
     for session in range(5):

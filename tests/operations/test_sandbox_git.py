@@ -50,6 +50,7 @@ def assert_users_git_runs_nothing(bench, folder):
     assert not bench.mark.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["top", "subfolder", "worktree", "submodule", "subfolder of a worktree"])
 async def test_commit_has_the_users_name(bench, place):
     top = bench.workspace

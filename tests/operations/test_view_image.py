@@ -120,6 +120,7 @@ def enormous(path):
     os.truncate(path, 300_000_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [

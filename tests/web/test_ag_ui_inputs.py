@@ -93,6 +93,7 @@ async def test_the_python_client_can_replace_them_too(rig, run, mail):
         assert "sent to bob and nobody" in (await rig.client.wait(rig.session, message["id"])).text
 
 
+@pytest.mark.slow
 async def test_only_an_explicit_yes_approves(rig, run, mail):
     odd = [None, "", "yes", "true", 1, 0, [], [True], {}, {"editedArgs": {}}, {"approved": True, "edited": {}}]
     odd += [{"approved": value} for value in ("true", 1, None)] + [{"approved": True, "editedArgs": "to=bob"}]

@@ -126,6 +126,7 @@ async def test_the_description_has_every_route_and_none_is_open_to_a_stranger(ri
         jsonschema.validate((await anyone.get(url)).json(), schema | {"components": described["components"]})
 
 
+@pytest.mark.slow
 async def test_an_image_is_sent_and_read_back_by_its_item(rig, anyone):
     async with await rig.worker():
         await anyone.ask(rig.session, [{"type": "text", "text": "Like this"}, png()])

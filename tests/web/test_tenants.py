@@ -52,6 +52,7 @@ async def statuses(http, session):
     return {response.status_code for response in responses}
 
 
+@pytest.mark.slow
 async def test_in_the_manuals_app_a_customer_cannot_approve_their_own_refund(rig):
     names, manual = {}, (Path(__file__).parents[2] / "docs/http.md").read_text()
     exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
@@ -164,6 +165,7 @@ async def test_a_fork_that_keeps_the_settings_changes_none_without_its_grant(rig
     assert (after.workspace, after.labels) == (before.workspace, before.labels)
 
 
+@pytest.mark.slow
 async def test_a_stream_ends_with_no_item_once_the_session_is_anothers(rig, user):
     ann, bob = user("ann"), user("bob")
     async with await rig.worker(), bob.following(rig.session) as early, ann.following(rig.session) as own:
@@ -245,6 +247,7 @@ async def test_no_route_shows_the_context_or_the_system_prompt(rig, user):
         assert (await http.get("/sessions", params={"label": "risk=high"})).is_success == details
 
 
+@pytest.mark.slow
 async def test_the_providers_words_on_a_subagents_request_need_details(rig, user):
     rig.provider.script = [Say(calls=[Call("Agent", {"task": "Go"})]), Fail(401, "Flagged: SECRET"), Say("Sorry")]
     run = {"threadId": rig.session, "runId": "r", "messages": [{"id": "a", "role": "user", "content": "Hi"}]}
