@@ -21,7 +21,7 @@ import time
 from datetime import timedelta
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+from temporalio.exceptions import ApplicationError
 
 from dawam.session.text import clean, one_line
 from dawam.workflows.payloads import Progress
@@ -32,8 +32,6 @@ PROVIDER_ERROR = "ProviderError"
 """The type of the error that asks Temporal to retry a failed attempt."""
 _LIVE_TEXT = 12_000
 """The most characters of the reply that a heartbeat carries."""
-
-retries = logging.getLogger("dawam.retries")
 
 
 class Attempt:
@@ -112,14 +110,20 @@ class Attempt:
         self._text, self._offset = "", 0
         self._pieces.clear()
         activity.heartbeat(self.progress().model_copy(update={"error": message, "retry_at": now + delay}))
-        retries.warning("session %r: %s. Retrying in %.1fs", activity.info().workflow_id, one_line(message, 400), delay)
-        # Temporal would log any other category with a traceback, which looks like a crash.
-        raise ApplicationError(
-            message,
-            type=PROVIDER_ERROR,
-            next_retry_delay=timedelta(seconds=delay),
-            category=ApplicationErrorCategory.BENIGN,
-        ) from None
+        raise ApplicationError(message, type=PROVIDER_ERROR, next_retry_delay=timedelta(seconds=delay)) from None
+
+
+def _shorten_retry(record: logging.LogRecord) -> bool:
+    """Temporal logs every failed activity with a traceback, which looks like a crash. A retry needs only one line."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, ApplicationError) and error.type == PROVIDER_ERROR and error.next_retry_delay:
+        record.msg = "%s. Retrying in %.1fs"
+        record.args = one_line(error.message, 400), error.next_retry_delay.total_seconds()
+        record.exc_info, record.error = None, str(error)
+    return True
+
+
+activity.logger.base_logger.addFilter(_shorten_retry)
 
 
 def _backoff(failures: int, elapsed: float) -> float:

@@ -43,7 +43,6 @@ class _WorkerLog(logging.FileHandler):
         super().__init__(path, encoding="utf-8", errors="backslashreplace", delay=True)
         self.setLevel(logging.WARNING)
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        self.addFilter(lambda record: record.name != "dawam.retries")  # The progress display shows those.
         self._say = say
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -60,8 +60,9 @@ def dry_run(state: State, unread: Iterable[inbox.Input], message: inbox.ControlI
     calls.end_overdue_waits()
     call_id = message.payload.call_id if isinstance(message.payload, inbox.CallControl) else None
     is_question = any(call.call_id == call_id and call.waits_for == "question" for call in calls_of(draft.state))
+    follows_undecided = call_id in undecided_calls
     take(message)
-    return DryRun(draft.state.inputs.answer(message.id), draft.state, call_id in undecided_calls, is_question)
+    return DryRun(draft.state.inputs.answer(message.id), draft.state, follows_undecided, is_question)
 
 
 def _needs_tool(approval: inbox.Approve) -> bool:

@@ -68,7 +68,7 @@ async def test_always_from_the_command_line_is_for_the_sessions_rules_and_not_th
         own, hosts = await until(lambda: held(2))
         assert "--always would allow Bash(echo ...)" in (await inline("status", rig.session)).out
         refused = await inline("approve", rig.session, hosts.call_id, "--always")
-        assert (refused.code, "without --always" in refused.err) == (2, True)
+        assert (refused.code, "approve it once" in refused.err) == (2, True)
         assert (await inline("approve", rig.session, own.call_id, "--always")).code == 0
         await rig.client.deny(rig.session, hosts.call_id)
         await rig.client.wait(rig.session, sent)

@@ -136,7 +136,7 @@ asyncio.run(main())
 """
     tested = await rig.start(sys.executable, "-c", program).ended()
     assert (tested.code, (rig.workspace / "tested").exists()) == (0, True), tested.err
-    assert "no sandbox can be had" in tested.err
+    assert "no sandbox is available" in tested.err
 
 
 @needs_sandbox

@@ -85,7 +85,7 @@ async def test_import_is_all_or_nothing_if_an_id_is_taken_before_or_meanwhile(ri
 async def test_export_whose_descendants_do_not_fit_is_refused(rig, file):
     faults = {
         "no item named 'descendants/3.jsonl'": lambda child, grandchild: [child, grandchild, child],
-        "is no child": lambda child, grandchild: [child | {"session": "other"}, grandchild],
+        "is not the child": lambda child, grandchild: [child | {"session": "other"}, grandchild],
         "descendants/2.jsonl does not hold": lambda child, grandchild: [child, grandchild | {"seq": 1}],
     }
     before, broken = stored(rig), rig.folder / "broken.zip"

@@ -59,6 +59,11 @@ def test_control_that_is_unread_already_is_not_refused_for_itself_or_for_later_o
     assert dry_run(waiting_for_a_person().state, [own, later], own, 0).answer.state == "answered"
 
 
+def test_approval_with_changed_arguments_does_not_follow_itself():
+    approval = inbox.Approve(call_id=HELD, arguments={"command": "ls"})
+    assert not predicted(waiting_for_a_person(), approval).follows_undecided_approval
+
+
 def test_question_that_an_unread_approval_releases_is_known_as_one():
     session = working(AskUserTranslator(), policy={"AskUser": "ask"})
     (question,) = session.model_calls(call("AskUser", question="Which?"))

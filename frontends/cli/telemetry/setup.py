@@ -84,7 +84,10 @@ def _configure_logs(credentials: Credentials) -> None:
     handler.addFilter(_is_worth_logging)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=[*common, structlog.stdlib.ExtraAdder(["temporal_activity", "temporal_workflow"])],
+            foreign_pre_chain=[
+                *common,
+                structlog.stdlib.ExtraAdder(["error", "temporal_activity", "temporal_workflow"]),
+            ],
             processors=[
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
                 _shorten_expected,
