@@ -194,6 +194,7 @@ async def test_first_shell_examples_run(rig):
         assert '"state":"answered"' in await shell(query)
 
 
+@pytest.mark.slow
 def test_every_dawam_command_in_the_manual_parses():
     commands = typer.main.get_command(app).commands
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]

@@ -189,6 +189,7 @@ async def test_folders_that_race_for_a_port_each_get_their_own_server(folder):
         assert set(ports_of(server)) <= {port for _, port in listening_in(folder / name)}
 
 
+@pytest.mark.slow
 async def test_next_command_finishes_the_job_of_a_killed_starter(folder):
     with subprocess.Popen([sys.executable, "-c", START, folder], start_new_session=True) as starter:
         wait_until((folder / "temporal.db").exists)
@@ -276,6 +277,7 @@ async def test_without_namespaces_the_server_runs_open_and_says_so_once(rig, fol
     assert embedded.running(folder / "server").pid == int(first.out)
 
 
+@pytest.mark.slow
 def test_damaged_database_is_left_alone_and_the_error_quotes_the_log(folder):
     folder.mkdir()
     (folder / "temporal.db").write_bytes(b"precious" * 1000)

@@ -93,6 +93,7 @@ async def test_with_no_sandbox_and_nobody_to_ask_it_stops_and_names_both_ways_on
     assert [text for text in ("No permissions", "--ask Bash", "--no-sandbox") if text not in stopped.err] == []
 
 
+@pytest.mark.slow
 async def test_worker_in_home_starts_only_if_commands_are_asked_about_or_let_run(rig):
     rig.setenv(DAWAM_SANDBOX=None)
     with pytest.raises(dawam.UsageError, match="cannot be the workspace"):

@@ -38,6 +38,7 @@ async def test_trajectory_holds_the_whole_tree_and_its_images_are_saved_on_reque
         assert (saved.size, whole.err) == ((4, 4), "")
 
 
+@pytest.mark.slow
 async def test_a_request_that_was_cut_off_costs_the_same_wherever_it_is_shown(rig, inline):
     rig.setenv(DAWAM_PRICES=json.dumps({"chat:scripted": {"input": 900, "output": 900}}))
     async with await rig.worker():

@@ -32,6 +32,7 @@ async def test_only_approved_calls_run_once_each_across_a_restart_and_rollovers(
     assert "not on a Friday" in rig.provider.requests[-1].text
 
 
+@pytest.mark.slow
 async def test_held_call_runs_with_the_workspace_and_context_that_it_was_made_in(rig):
     @tool(needs_approval=True)
     def where(call: ToolContext):
@@ -66,6 +67,7 @@ async def test_session_can_tighten_the_policy_but_not_loosen_it(rig):
     assert len(ran) == 1
 
 
+@pytest.mark.slow
 async def test_misspelt_rule_is_refused_and_does_not_leave_the_tool_open(rig):
     with pytest.raises(UsageError, match="no tool 'bash'"):
         async with await rig.worker(policy={"bash": "ask"}):
@@ -116,6 +118,7 @@ def test_rule_that_a_session_already_has_gives_a_warning_and_can_be_tightened():
     assert "Write 'Bash'" in on_arguments and "write 'mcp__git__*'" in on_server
 
 
+@pytest.mark.slow
 async def test_rule_on_paths_lets_a_file_be_written_but_not_through_a_link(rig):
     for folder in "src", "kept":
         (rig.workspace / folder).mkdir()

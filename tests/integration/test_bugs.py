@@ -76,6 +76,7 @@ async def test_model_gets_only_the_type_unless_it_is_a_tool_error(rig, caplog):
     )
 
 
+@pytest.mark.slow
 async def test_bug_in_needs_approval_or_in_the_type_of_the_context_is_only_logged(rig, caplog):
     @tool(needs_approval=lambda: leak())
     def pay(call: ToolContext[Annotated[int, AfterValidator(lambda number: number or leak())]]): ...

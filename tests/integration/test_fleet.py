@@ -236,6 +236,7 @@ async def test_change_to_a_mistyped_operations_queue_is_mended_by_the_next(rig, 
     assert [item.configuration for item in await rig.items("settings") if item.configuration][-1].max_turns == 7
 
 
+@pytest.mark.slow
 async def test_file_tools_and_rules_on_paths_go_by_the_remote_workspace(rig):
     queue, remote = f"{rig.queue}-operations", rig.folder / "remote"
     (remote / "secret").mkdir(parents=True)

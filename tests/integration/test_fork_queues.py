@@ -71,6 +71,7 @@ async def test_copy_runs_on_the_named_queue_whoever_resumes_it(rig, refunds, way
     assert refunds == [f"{rig.queue}-eval"]
 
 
+@pytest.mark.slow
 async def test_fork_stays_on_its_parents_queue_if_none_is_named(rig, refunds):
     await rig.client.ask(await copy(rig, "client", None), "Refund")
     assert refunds == [rig.queue]

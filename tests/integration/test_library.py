@@ -145,6 +145,7 @@ async def test_typed_answer_has_tools_earns_corrections_and_is_the_same_on_a_ret
     assert "multiple of ten" in rig.provider.requests[3].new[-1].text
 
 
+@pytest.mark.slow
 async def test_pattern_that_only_pydantic_reads_earns_a_correction(rig):
     class Customer(BaseModel):
         name: str = Field(pattern=r"^\p{L}+$")
@@ -154,6 +155,7 @@ async def test_pattern_that_only_pydantic_reads_earns_a_correction(rig):
         assert (await rig.client.ask(rig.session, "Who?", output=Customer)).output.name == "Zoë"
 
 
+@pytest.mark.slow
 async def test_typed_answer_that_never_passes_its_validators_fails_with_their_words(rig):
     rig.provider.script = lambda _: Say('{"amount": 7}')
     async with await rig.worker():
@@ -174,6 +176,7 @@ class Desk:
         self.paid.append((amount, call.context.id, call.call_id, call.input_id))
 
 
+@pytest.mark.slow
 async def test_bound_method_gets_its_typed_context_and_the_approvers_arguments_once(rig):
     desk, tenant = Desk(), Tenant(id=uuid.uuid4())
     rig.provider.script = calling(Call("refund", {"amount": 500}))
@@ -189,6 +192,7 @@ async def test_bound_method_gets_its_typed_context_and_the_approvers_arguments_o
     assert "call" not in json.dumps(rig.provider.requests[0].body["tools"][0]["function"]["parameters"])
 
 
+@pytest.mark.slow
 async def test_decision_under_the_id_of_another_input_is_refused_and_not_taken_for_a_retry(rig):
     rig.provider.script = calling(Call("pay"), Call("pay"))
     async with await rig.worker(tools=[tool(returning("Paid"), name="pay", needs_approval=True)]):
@@ -214,6 +218,7 @@ def test_context_with_a_secret_is_refused_unless_its_model_reveals_that():
     assert Settings(context=Revealed(key="k")).context == {"key": "k"}
 
 
+@pytest.mark.slow
 async def test_errors_that_asyncio_treats_apart_are_bugs_like_any_other(rig, caplog):
     def no_match():
         return next(iter([]))

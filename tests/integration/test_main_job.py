@@ -58,6 +58,7 @@ async def test_slow_call_gets_a_placeholder_and_no_request_is_made_to_wait(rig):
     assert "call00001" in third.new[-1].text
 
 
+@pytest.mark.slow
 async def test_three_deliveries_by_the_temporal_cli_make_one_message(rig):
     async def temporal(*arguments):
         process = await rig.start(temporal_binary(), "workflow", *arguments, "--workflow-id", rig.session).ended()

@@ -103,6 +103,7 @@ async def test_retries_are_bounded_and_the_session_goes_on(rig, caplog):
         assert (await rig.client.resume(rig.session)).text == "Back"
 
 
+@pytest.mark.slow
 async def test_hopeless_errors_fail_after_one_request_and_the_session_goes_on(rig):
     failures = [
         Fail(401, "Incorrect API key"),

@@ -83,6 +83,7 @@ async def test_overflow_in_any_words_ends_in_a_compaction(rig, refusal):
     assert [item.summary for item in await rig.items("compaction")] == ["The summary"]
 
 
+@pytest.mark.slow
 async def test_summary_that_fails_for_the_key_loses_nothing_and_compact_says_so(rig):
     rig.provider.script = lambda seen: Fail(401, "Incorrect API key") if is_summary(seen) else Say("word " * 200)
     async with await rig.worker():
@@ -155,6 +156,7 @@ async def test_model_that_the_price_tables_lack_gets_one_warning(rig):
     assert "context_window" in warning and "cost" in warning
 
 
+@pytest.mark.slow
 async def test_estimate_counts_toward_max_cost_when_no_usage_is_reported(rig):
     rig.provider.script = lambda seen: Say(calls=[bash(f"seq {seen.turn} 999")], usage=(0, 0))
     async with await rig.worker():

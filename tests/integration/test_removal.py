@@ -100,6 +100,7 @@ async def test_claims_are_swept_while_a_session_lives_and_go_with_it(rig, monkey
     assert blobs(rig) == []
 
 
+@pytest.mark.slow
 async def test_removal_reaches_another_host(rig):
     remote = Remote(rig)
     async with await remote.worker():
@@ -120,6 +121,7 @@ async def test_host_that_is_down_is_named_and_catches_up_on_any_queue(rig, monke
     assert PERSONAL not in bytes_under(remote.home)
 
 
+@pytest.mark.slow
 async def test_late_deletion_request_spares_a_new_session_of_the_same_id(rig):
     rig.provider.script = echo
     async with await rig.worker():

@@ -27,6 +27,7 @@ async def test_resume_after_a_cancel_which_ends_the_calls(rig):
     assert len(await rig.items("rejected")) == 1
 
 
+@pytest.mark.slow
 async def test_cancel_before_any_worker_loses_no_input(rig):
     await rig.client.send(rig.session, "One")
     await handle(rig).cancel()
@@ -116,6 +117,7 @@ async def test_session_resumed_on_a_senders_queue_goes_back_to_its_own(rig):
     assert (second.tools, second.model) == (first.tools, "chosen")
 
 
+@pytest.mark.slow
 async def test_client_sends_to_a_closed_sessions_queue_and_not_its_own(rig):
     own = f"{rig.queue}-own"
     async with await rig.worker(task_queue=own):

@@ -99,6 +99,7 @@ async def test_run_that_is_full_of_signals_refuses_clearly_and_then_goes_on(rig,
         assert [item.id for item in await rig.items("input")] == [*ids, "more"]
 
 
+@pytest.mark.slow
 async def test_input_that_arrives_while_a_closing_run_is_sealed_is_answered(rig, monkeypatch):
     sealing, go, put = asyncio.Event(), asyncio.Event(), FolderStore.put
 

@@ -17,6 +17,7 @@ def _script(rig):
     rig.provider.script = echo
 
 
+@pytest.mark.slow
 async def test_malformed_signals_are_recorded_as_rejected_and_harm_nothing(rig):
     not_json = RawValue(Payload(metadata={"encoding": b"json/plain"}, data=b'{"id": \xff'))
     malformed = [
@@ -45,6 +46,7 @@ async def test_malformed_signals_are_recorded_as_rejected_and_harm_nothing(rig):
     assert task_failures(await histories(rig, first.result_run_id)) == []
 
 
+@pytest.mark.slow
 async def test_rejected_id_is_free_for_a_corrected_input(rig):
     async with await rig.worker():
         await signal(rig, {"id": "evt", "type": "external-input", "payload": 7})
@@ -71,6 +73,7 @@ async def test_wrong_settings_argument_fails_the_input_by_name_and_can_be_mended
     assert [(seen.model, seen.user_texts) for seen in rig.provider.requests] == [("mended", ["a", "b"])]
 
 
+@pytest.mark.slow
 async def test_crash_report_is_shown_to_the_model_once(rig):
     with pytest.raises(UnknownSessionError):
         await rig.client.report_crash(rig.session, "too early")
@@ -112,6 +115,7 @@ async def test_stop_with_one_of_two_calls_finished_leaves_each_one_result(rig):
     assert (rig.workspace / "f").read_text() == "x\n"
 
 
+@pytest.mark.slow
 async def test_stop_returns_though_a_later_input_opens_the_session_again(rig):
     await rig.client.send(rig.session, "One")
     stopping = asyncio.create_task(rig.client.stop(rig.session))
@@ -162,6 +166,7 @@ async def _is_idle(rig):
     return (await rig.client.status(rig.session)).state == "idle"
 
 
+@pytest.mark.slow
 async def test_settings_apply_from_the_next_turn_and_refused_ones_hold_back_their_input(rig):
     async with await rig.worker():
         await rig.client.ask(rig.session, "One")
@@ -201,6 +206,7 @@ async def test_continue_takes_up_a_failed_turn(rig):
     assert rig.provider.requests[-1].user_texts == ["Hello"]
 
 
+@pytest.mark.slow
 async def test_compact_puts_a_summary_in_requests_and_keeps_the_log_whole(rig):
     async with await rig.worker():
         for word in ("alpha", "beta", "gamma"):

@@ -61,6 +61,7 @@ async def test_typed_functions_become_tools_and_only_those_are_exposed(rig):
     assert "t-42" not in sent
 
 
+@pytest.mark.slow
 async def test_functions_as_people_write_them(rig):
     def logged(function):
         return wraps(function)(lambda **arguments: function(**arguments))
@@ -109,6 +110,7 @@ async def test_functions_as_people_write_them(rig):
     assert bound.translator.definition.description == "Greet someone."
 
 
+@pytest.mark.slow
 async def test_exception_is_logged_with_its_traceback_and_a_result_is_taken_as_one(rig, caplog):
     @tool
     def connect():

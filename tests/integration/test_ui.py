@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from markdown_it import MarkdownIt
 from temporalio.api.sdk.v1 import WorkflowMetadata
 
@@ -11,6 +12,7 @@ from support.rig import until
 COMMAND = "sleep 600 # **a** ``<b>c</b>` [d](e) ![f](g)"
 
 
+@pytest.mark.slow
 async def test_history_has_summaries_and_a_models_markup_stays_text(rig):
     rig.provider.script = [Say(calls=[bash(COMMAND)])]
     handle = rig.temporal.get_workflow_handle(rig.session)

@@ -69,6 +69,7 @@ async def test_ask_starts_joins_and_resumes_a_session_and_shares_its_ids_with_si
     assert [item.text for item in await rig.items("input")] == ["a", "b", "d"]
 
 
+@pytest.mark.slow
 async def test_malformed_update_is_refused_with_the_cause_and_leaves_its_id_free(rig):
     def raw(data, encoding=b"json/plain"):
         return RawValue(Payload(metadata={"encoding": encoding}, data=data))

@@ -38,6 +38,7 @@ ORDER = {"price": 19.99, "count": "7", "code": " ABC ", "name": "Zoë", "tags": 
 WRONG = json.dumps(ORDER | {"price": 19.995})
 
 
+@pytest.mark.slow
 async def test_answer_that_the_class_accepts_is_accepted_and_no_other(rig):
     rig.provider.script = [Say(WRONG), Say(json.dumps(ORDER))]
     async with await rig.worker():

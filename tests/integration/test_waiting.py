@@ -72,6 +72,7 @@ async def test_ask_reads_no_history_across_a_rollover(rig, reads):
     assert reads == []
 
 
+@pytest.mark.slow
 async def test_answer_that_is_in_the_log_needs_no_worker(rig):
     async with await rig.worker():
         await rig.client.send(rig.session, "a", input_id="a")

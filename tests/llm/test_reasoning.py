@@ -37,6 +37,7 @@ async def test_leading_thought_is_neither_answer_nor_live_text_and_goes_back(ser
     assert server.requests[1].messages[1].text == thought + answer
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<thought>", "</thought>", "<", " ", "a"])), st.integers(1, 12))
 def test_live_text_is_the_answer_however_the_stream_is_divided(parts, size):

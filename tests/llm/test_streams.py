@@ -234,11 +234,13 @@ async def test_reply_does_not_wait_for_a_server_that_holds_a_finished_stream_ope
         assert (await ask("chat:m")).text == "ok"
 
 
+@pytest.mark.slow
 async def test_slow_stream_is_not_a_stall(server, ask):
     server.script = [Say(pieces="x" * 55, delay=0.02)]
     assert len((await ask("chat:m", stall_timeout=0.25)).text) == 55
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply",
     [Say(stall=True), Say("Hel", stall=True), Raw("", then_repeat=': wait\n\nevent: ping\ndata: {"type":"ping"}\n\n')],

@@ -225,6 +225,7 @@ async def test_next_worker_can_cancel_the_command_of_a_dead_one(bench):
     await bench.until(lambda: not bench.processes())
 
 
+@pytest.mark.slow
 async def test_more_commands_than_pool_threads_run_at_once(bench):
     manager = bench.manager()
     commands = [bench.command(f"echo >> f; until [ -e go ]; do sleep 0.5; done; echo {n}") for n in range(40)]

@@ -45,6 +45,7 @@ def gate(name):
     return f"until [ -e {name} ]; do sleep 0.02; done"
 
 
+@pytest.mark.slow
 async def test_each_piece_of_output_is_reported_once_from_the_first_result_to_the_exit(bench):
     command = f"echo one; sleep 0.1; echo Ready; {gate('a')}; echo two; {gate('b')}; echo three; exit 3"
     server = Running(bench, command, background=True, until="Ready")

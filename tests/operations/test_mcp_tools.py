@@ -157,6 +157,7 @@ def test_remote_reference_is_never_fetched():
             listener.accept()
 
 
+@pytest.mark.slow
 def test_first_translation_of_a_process_does_no_io_but_imports():
     code = """
 from dawam.session.context.messages import ToolDefinition

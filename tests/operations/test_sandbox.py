@@ -306,6 +306,7 @@ async def test_removal_ends_what_was_left_running_and_deletes_the_folder(bench):
     await bench.until(lambda: not bench.processes())
 
 
+@pytest.mark.slow
 async def test_folder_is_deleted_once_it_has_long_been_unused(bench):
     bench.isolate()
     for session, command in {"old": "", "busy": "; sleep 600 &", "new": ""}.items():

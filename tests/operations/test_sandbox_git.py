@@ -225,6 +225,7 @@ async def test_new_repository_and_worktree_that_are_harmless_are_left_as_they_ar
     assert not (await bench.bash(f"cd topic && {COMMIT}")).is_error
 
 
+@pytest.mark.slow
 async def test_what_the_session_has_made_can_be_set_up_moved_and_removed_but_still_gets_no_hook(bench):
     await bench.bash(f"git worktree add -q topic && git clone -q . copy && git init -q new && cd new && {COMMIT}")
     for command in (
@@ -287,6 +288,7 @@ async def test_file_tools_cannot_build_a_repository(bench):
     assert [result.is_error for result in results] == [False, False, True]
 
 
+@pytest.mark.slow
 async def test_hook_is_disabled_with_no_worker_alive(bench):
     wait = "until [ -e go ]; do sleep 0.02; done"
     host = bench.host(bench.command(f"git init -q new; echo > up; {wait}; {hook(bench, 'new/.git/hooks/pre-commit')}"))

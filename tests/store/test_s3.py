@@ -262,6 +262,7 @@ async def test_credentials_that_s3_calls_expired_are_read_again(profile):
         await S3Store("s3://dawam").put("a/b", b"x")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "kind"),
     [("Throttling", StoreUnavailableError), ("IDPCommunicationError", StoreUnavailableError), ("Denied", BlobError)],

@@ -236,6 +236,7 @@ async def test_a_terminated_session_ends_its_run_and_tells_its_streams_until_a_n
     assert stream.of("live")[-1] == {"kind": "live"}
 
 
+@pytest.mark.slow
 async def test_a_bad_run_gets_a_4xx_and_delivers_nothing(rig, caller):
     http = caller(labels={"test": rig.session}, write=True)
     for fields, status, cause in [

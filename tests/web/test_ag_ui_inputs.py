@@ -86,6 +86,7 @@ async def test_edited_arguments_replace_all_of_the_calls_own(rig, run, mail, edi
     assert f"sent to {sent}" in events[-1]["result"]
 
 
+@pytest.mark.slow
 async def test_the_python_client_can_replace_them_too(rig, run, mail):
     async with await rig.worker(tools=[mail]):
         await run(message := user(MAIL))

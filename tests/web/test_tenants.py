@@ -114,6 +114,7 @@ async def test_functions_choose_by_the_real_root_and_not_by_the_look_of_an_id(ri
     assert (await writer.get("/sessions")).status_code == 403
 
 
+@pytest.mark.slow
 async def test_of_those_who_start_one_id_at_once_only_one_gets_in(rig, user):
     users = [user(f"u{number}") for number in range(6)]
     async with await rig.worker():
