@@ -69,9 +69,10 @@ def _check_log(record):
             yield f"the {name} is recorded {forks[name]} times"
 
 
-def _in_order_of_arrival(items):
+def _in_order_of_arrival(items, inherited):
     """The ids of the messages. A queued one is logged as `arrived`, and again as `input` when it joins."""
-    ids, queued = [], set()
+    # A fork may inherit queued messages, which join in its own part of the log but were never sent to it.
+    ids, queued = [], {item.input.id for item in inherited if item.kind == "arrived"}
     for item in items:
         if item.kind == "arrived" and item.input.type == "external-input":
             ids.append(item.input.id)
@@ -85,7 +86,7 @@ def _in_order_of_arrival(items):
 
 def _check_inputs(record, told):
     items = record.own_items
-    received = _in_order_of_arrival(items)
+    received = _in_order_of_arrival(items, record.log[: len(record.log) - len(items)])
     if received != (sent := [one for one in record.sent if one in received or one not in record.lost_ids]):
         differences = (Counter(sent) - Counter(received), Counter(received) - Counter(sent))
         yield "inputs differ from those sent: lost {}, extra {}, or out of order".format(*map(list, differences))

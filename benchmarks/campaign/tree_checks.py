@@ -25,6 +25,8 @@ def check_children(session, records, planned):
             yield f"it was started {record.starts} times"
         if not has_closed(record):
             yield "it is an orphan: its log was never closed"
+    # Workers stop every descendant of a terminated session, and may reach the deepest first.
+    terminated = any(one.terminated for name, one in records.items() if f"{session}/".startswith(f"{name}/"))
     cancelled = {item.call_id for item in record.own_items if item.kind == "cancelling"}
     for call_id, (tool, arguments) in record.calls.items():
         if tool != "Agent" or call_id in record.lost_calls or not (result := record.results.get(call_id)):
@@ -33,7 +35,7 @@ def check_children(session, records, planned):
             problems = _check_child(child, json.loads(arguments)["task"], result, planned)
             yield from (f"the child of {call_id} {problem}" for problem in problems)
             was_stopped = any(answer.state == "stopped" for answer in child.answers(TASK))
-            if was_stopped and not (call_id in cancelled or record.terminated or child.terminated):
+            if was_stopped and not (call_id in cancelled or terminated or child.terminated):
                 yield f"the child of {call_id} was stopped for no reason"
         elif not re.search("max_depth|max_agents|raise max_(tokens|cost)|Cancelled while it waited", result.text):
             yield f"{call_id} started no child, and has the result {result.text[:80]!r}"
