@@ -175,6 +175,11 @@ class Config(_SessionDefaults):
     encryption_keys: SecretStr | None = Field(
         None, description="The keys with which stored data is [encrypted](security.md#encryption)"
     )
+    live: SecretStr | None = Field(
+        None,
+        description="The [live channel](live.md) of a fleet: Valkey or Redis, as `redis://…` or `rediss://…`. By "
+        "default it is local to the home",
+    )
     ui_url: str | None = Field(
         None, description="The address of the Temporal UI, for links. By default the embedded server's"
     )

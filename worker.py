@@ -7,7 +7,6 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Self
 
-from dawam.activities.bell import Bell
 from dawam.activities.llm.base import Adapter
 from dawam.activities.operations.base import ErrorHook, OperationManager
 from dawam.activities.orphans.cleanup import Orphans
@@ -20,7 +19,8 @@ from dawam.session.context.builder import ContextBuilder, build_context
 from dawam.session.settings.fields import Policy, Settings
 from dawam.tools import Agent, Tool
 from dawam.workers import polling
-from dawam.workers.activities import host_activities, open_host, session_activities
+from dawam.workers.activities import session_activities
+from dawam.workers.host import host_activities, open_host
 from dawam.workers.kind import WorkerKind
 from dawam.workers.setup import Options, Setup
 from dawam.workers.setup import Role as Role
@@ -113,19 +113,17 @@ class Worker:
         raise_file_limit()
         async with AsyncExitStack() as stack:
             identity, lock = stack.enter_context(announced(config, whole_queue=not setup.kind.is_local))
-            bell = Bell(connection.store)
-            stack.push_async_callback(bell.aclose)
             takeover = asyncio.create_task(take_over_from_dead_workers(connection))
             stack.callback(takeover.cancel)
 
             orphans = Orphans(connection.temporal, connection.logs, config.folder(RUNNING), keyring_of(config))
-            host = None if setup.role == "sessions" else await open_host(setup, stack, bell, orphans)
+            host = None if setup.role == "sessions" else await open_host(setup, stack, orphans)
             await stack.enter_async_context(orphans.working())
 
             interceptors = [
                 *setup.kind.interceptors,
                 ActivityTracker(connection, lock),
-                SessionInterceptor(setup.registry, config.worker_timeout, bell.ring),
+                SessionInterceptor(setup.registry, config.worker_timeout),
             ]
             make_worker = partial(polling.temporal_worker, setup, identity, interceptors)
             activities = host_activities(host)
@@ -136,10 +134,9 @@ class Worker:
             if setup.role == "operations":
                 workers.append(make_worker(setup.queue, activities))
             else:
-                activities = [*activities, *session_activities(setup, stack, bell, orphans, host)]
+                activities = [*activities, *session_activities(setup, stack, orphans, host)]
                 workers.append(make_worker(setup.queue, activities, workflows=[Session, Relay]))
             await stack.enter_async_context(polling.running(workers))
-            stack.callback(bell.ring_all, config.shutdown_timeout)
             self._stack = stack.pop_all()
         return self
 

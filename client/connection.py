@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 from weakref import WeakValueDictionary
@@ -15,6 +16,7 @@ from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.service import GrpcCompression, RPCError
 
 from dawam import embedded
+from dawam.activities.bell import Bell
 from dawam.config import Config
 from dawam.embedded.watchdog import start_watchdog, start_with_room
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
@@ -44,6 +46,10 @@ class Connection:
     ui: str | None
     _send_locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary, compare=False)
     _delivered: WeakValueDictionary[str, asyncio.Event] = field(default_factory=WeakValueDictionary, compare=False)
+
+    @cached_property
+    def live(self) -> Bell:
+        return Bell(self.store)
 
     @property
     def address(self) -> str:

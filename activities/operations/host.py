@@ -11,7 +11,6 @@ from pathlib import Path
 
 from temporalio import activity
 
-from dawam.activities.bell import Bell
 from dawam.activities.credentials import Credentials
 from dawam.activities.heartbeat import handover, heartbeating, slow_interval
 from dawam.activities.mcp.servers import McpServers, ToolListing
@@ -32,7 +31,7 @@ from dawam.workflows.payloads import Activity, InspectWorkspace, OperationReques
 
 from .base import OperationManager
 from .claim import NEVER_STARTED
-from .live_output import sending_live_output
+from .live_output import LiveOutput
 from .manager import LocalManager
 from .start_time import StartTime
 
@@ -72,7 +71,7 @@ class Host:
         servers: McpServers | None,
         credentials: Credentials,
         store: BlobStore,
-        bell: Bell,
+        live_output: LiveOutput,
         *,
         is_shared: bool,
     ) -> None:
@@ -82,7 +81,7 @@ class Host:
         the repository.
         """
         self._is_shared = is_shared
-        self._bell = bell
+        self._live_output = live_output
         self.id = id
         self._root = root
         self._manager = manager
@@ -184,7 +183,7 @@ class Host:
     def _heartbeating(self, assignment: Assignment) -> AbstractContextManager[object]:
         if assignment.operation.type != BASH:
             return heartbeating(slow_interval)
-        return sending_live_output(assignment, self._local.output_buffer(assignment), self._credentials, self._bell)
+        return self._live_output.sending(assignment, self._local.output_buffer(assignment))
 
     async def _assignment(self, request: OperationRequest) -> Assignment:
         """The request's assignment, with its session and the stricter of the requested sandbox and this host's own."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from dawam.activities.bell import Bell
 from dawam.activities.credentials import Credentials
@@ -38,3 +38,12 @@ def sending_live_output(
             yield
         finally:
             task.cancel()
+
+
+class LiveOutput:
+    def __init__(self, bell: Bell, credentials: Credentials) -> None:
+        self._bell = bell
+        self._credentials = credentials
+
+    def sending(self, assignment: Assignment, output_buffer: OutputBuffer) -> AbstractContextManager[None]:
+        return sending_live_output(assignment, output_buffer, self._credentials, self._bell)
