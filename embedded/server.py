@@ -11,7 +11,7 @@ No process supervises the server, so its state is kept in that folder:
     wanted          Exists from a start until a stop, and so distinguishes a dead server from a stopped one.
     ports, pid      The ports for gRPC and the UI, and the server's process.
     ready.json      A `Server`, written once the server is ready.
-    registered      Exists once the server has Dawam's search attributes. An earlier release did not register them.
+    dynamic-config  If someone has made it, its lines of KEY=VALUE take the place of Dawam's own dynamic settings.
     unused          Marks a database that has never been used, which a failed start may therefore delete.
 """
 
@@ -40,17 +40,18 @@ _RETENTION = "876000h"
 _FLAGS = (
     "--sqlite-pragma=journal_mode=WAL",
     "--sqlite-pragma=fullfsync=ON",  # On macOS, a plain fsync stops at the drive's cache.
-    "--dynamic-config-value=history.transferProcessorMaxPollRPS=1000",
-    "--dynamic-config-value=system.enableActivityEagerExecution=true",
-    # Without these two, signals that overlap stall a session. docs/deployment.md says why.
-    "--dynamic-config-value=history.maximumBufferedEventsBatch=10000",
-    '--dynamic-config-value=history.cacheNonUserContextLockTimeout="20s"',
-    '--dynamic-config-value=history.workflowIdReuseMinimalInterval="0s"',
     "--dynamic-config-value=frontend.enableServerVersionCheck=false",
+)
+_DYNAMIC_CONFIG = (
+    "history.transferProcessorMaxPollRPS=1000",
+    "system.enableActivityEagerExecution=true",
+    # Without these two, signals that overlap stall a session. docs/deployment.md says why.
+    "history.maximumBufferedEventsBatch=10000",
+    'history.cacheNonUserContextLockTimeout="20s"',
+    'history.workflowIdReuseMinimalInterval="0s"',
 )
 _NO_USER_SETTINGS = ("--env-file", os.devnull)
 """Two arguments, since `temporal` ignores this flag when it is written with `=`."""
-_REGISTERED = "registered"
 _WANTED = "wanted"
 _PRIVATE = "private.lock"
 _OPEN = "open.lock"
@@ -123,8 +124,7 @@ def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Serv
     The OSError of a full disk is raised unchanged, so that the caller can wait for room.
     """
     try:
-        is_set_up = (folder / _REGISTERED).exists() and is_wanted(folder)
-        if is_set_up and (server := running(folder)) and not _is_outdated(folder):
+        if is_wanted(folder) and (server := running(folder)) and not _is_outdated(folder):
             return server
         binary = temporal_binary()
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -136,7 +136,6 @@ def start(folder: Path, *, ports: tuple[int, int] | None = (7233, 8233)) -> Serv
                 _terminate(folder)
             server = running(folder) or _start(binary, folder.absolute(), ports or ())
             (folder / _WANTED).touch(0o600)
-            _register_attributes(binary, folder, server.address)
             return server
     except OSError as error:
         if is_full(error):
@@ -159,8 +158,7 @@ def restart(folder: Path, *, stuck: Server | None) -> None:
             _terminate(folder)
         if not (_is_alive(folder) or _wait_until_free(_read_numbers(folder / "ports"))):
             raise DawamError(f"another program holds its ports, which are listed in {folder / 'ports'}")
-        binary = temporal_binary()
-        _register_attributes(binary, folder, _start(binary, folder.absolute(), ()).address)
+        _start(temporal_binary(), folder.absolute(), ())
     outages.warning("Restarted the embedded Temporal server in %s, which had %s.", folder, "hung" if stuck else "ended")
 
 
@@ -212,15 +210,19 @@ def _start(binary: Path, folder: Path, preferred: tuple[int, ...]) -> Server:
 
 
 def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
+    from dawam.workflows.visibility import TYPES
+
     from . import gate
 
     (folder / "ready.json").unlink(missing_ok=True)
     (folder / "pid").unlink(missing_ok=True)
-    (folder / _REGISTERED).unlink(missing_ok=True)
     _write(folder / "ports", f"{port} {ui_port}")
     # The database's name is relative because SQLite reads it as a URI, which a folder's `?` or `#` would cut short.
     command = [str(binary), "server", "start-dev", *_NO_USER_SETTINGS, "--db-filename=temporal.db"]
     command += [f"--ip={_HOST}", f"--port={port}", f"--ui-port={ui_port}", *_FLAGS]
+    command += [f"--dynamic-config-value={setting}" for setting in _dynamic_config(folder)]
+    # A worker would register them too, but a client may look for sessions before any worker has run.
+    command += [f"--search-attribute={name}={kind}" for name, kind in TYPES.items()]
     # One shell records the server's pid even if this process is killed meanwhile, and another orphans it.
     command = ["/bin/sh", "-c", 'echo $$ >pid && exec "$@"', "sh", *command]
     obstacle = gate.find_obstacle([binary, folder / "ports"])
@@ -238,6 +240,13 @@ def _spawn(binary: Path, folder: Path, port: int, ui_port: int) -> None:
             start_new_session=True,
             umask=0o077,
         )
+
+
+def _dynamic_config(folder: Path) -> tuple[str, ...]:
+    try:
+        return tuple((folder / "dynamic-config").read_text().split())
+    except FileNotFoundError:
+        return _DYNAMIC_CONFIG
 
 
 def _wait_until_ready(binary: Path, folder: Path) -> Server | None:
@@ -261,18 +270,6 @@ def _wait_until_ready(binary: Path, folder: Path) -> Server | None:
 
 def _raise_retention(binary: Path, address: str) -> bool:
     arguments = ["operator", "namespace", "update", "--namespace=default", f"--retention={_RETENTION}"]
-    return _succeeds(binary, address, arguments)
-
-
-def _register_attributes(binary: Path, folder: Path, address: str) -> None:
-    """Sessions can run without the search attributes, so after a failure the next command simply tries again."""
-    from dawam.activities.search_attributes import registration
-
-    if not (folder / _REGISTERED).exists() and _succeeds(binary, address, registration("default")):
-        (folder / _REGISTERED).touch(0o600)
-
-
-def _succeeds(binary: Path, address: str, arguments: list[str]) -> bool:
     command = [str(binary), *arguments, f"--address={address}", *_NO_USER_SETTINGS, "--command-timeout=10s"]
     return subprocess.run(command, env=_environment(), stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 

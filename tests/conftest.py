@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dawam import embedded
+from support.default_server import use_default_limits
 from support.llama import llama_server
 from support.provider import Provider
 from support.rig import Rig
@@ -13,10 +14,16 @@ from support.rig import Rig
 pytest.register_assert_rewrite("support.simulation", "support.simulation_rules")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--default-server", action="store_true", help="give the shared server production's default limits")
+
+
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def server(tmp_path_factory, pytestconfig):
     """A real Temporal server, which the tests of one process share."""
     folder = tmp_path_factory.mktemp("temporal")
+    if pytestconfig.getoption("--default-server"):
+        use_default_limits(folder)
     yield embedded.start(folder, ports=None)
     embedded.stop(folder)
 
