@@ -24,6 +24,7 @@ from .heartbeat import heartbeating
 from .llm import prices
 from .llm.providers import Providers
 from .operations.host import Host, host_marker_key
+from .operations.last_seen import LastSeen
 from .output_schema.checker import Checker
 
 NO_MODEL = (
@@ -67,7 +68,7 @@ class Configurator:
         if schema is not None and (problem := await self._checker.schema_problem(schema)):
             raise UsageError(problem)
 
-        if request.workspace_info:
+        if request.workspace_info and not request.workspace_info.is_of_other_host:
             await self._require_shared_store(request.workspace_info.host)
         workspace_info = request.workspace_info or await self._inspect(request, choice.settings)
         if not isinstance(workspace_info, WorkspaceInfo):
@@ -130,11 +131,29 @@ class Configurator:
             inspection = inspection.model_copy(update={"agents": True})
         if settings.system_prompt == DEFAULT_PROMPT and settings.workspace not in (request.host_description or ()):
             inspection = inspection.model_copy(update={"host_description": True})
+        if host and host != (self._host and self._host.id):
+            inspection = await self._with_absence(inspection, host, request, settings)
         if settings.operations_queue:
             return inspection
         if self._host is None:
             raise UsageError("this worker runs no operations. Name a queue for them with --operations-queue")
-        return await self._host.inspect_directly(inspection) if host in (None, self._host.id) else inspection
+        if host in (None, self._host.id):
+            return await self._host.inspect_directly(inspection)
+        found = await self._host.inspect_for_absent_host(inspection) if inspection.host_is_away else None
+        return found if isinstance(found, WorkspaceInfo | Failure) else inspection
+
+    async def _with_absence(
+        self, inspection: InspectWorkspace, host: str, request: Configuring, settings: Settings
+    ) -> InspectWorkspace:
+        """Say whether the session's host is away, and whether the session can do without it."""
+        if not self._tools.uses_workspace:
+            if_away = "move"
+        elif request.current and settings.workspace == request.workspace:
+            if_away = "keep"  # The workspace's permission rules are known, so another host cannot loosen them.
+        else:
+            if_away = None
+        status = await LastSeen(self._logs.segments.store, "").status(host)
+        return inspection.model_copy(update={"host_is_away": status.is_away or None, "if_away": if_away})
 
 
 def _price_of(model: str, own: Mapping[str, Price]) -> Price | None:

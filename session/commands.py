@@ -154,6 +154,17 @@ class Rewound(Record):
     """What the model is to be told of the items after the point."""
 
 
+class HostStatus(Record):
+    """What a worker knows of the host that it was asked about."""
+
+    answered_by: str
+    """The worker's own host."""
+    unseen: float = 0
+    """The seconds since the other host was last seen."""
+    is_away: bool = False
+    """The other host has stopped or fallen silent. It may still come back."""
+
+
 @dataclass(frozen=True)
 class HostAway:
     """The host of an operation stayed away, and `successor` answered in its place."""

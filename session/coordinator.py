@@ -77,7 +77,7 @@ from .log import items as log
 from .log.draft import Draft
 from .log.forks import record_fork, with_sandbox
 from .log.gaps import Loss, record_gap
-from .record import Record
+from .record import Versioned
 from .settings import restrictions
 from .settings.fields import SettingsPatch
 from .signals import OutgoingSignal, ReplySignal
@@ -106,7 +106,7 @@ _REPEATING = (
 )
 
 
-class Opening(Record):
+class Opening(Versioned):
     """How a session was started or resumed."""
 
     settings: SettingsPatch

@@ -255,7 +255,8 @@ class State(Versioned):
     def _configure(self, item: log.Configured) -> None:
         old, new, old_overrides = self.configuration, item.configuration, self.overrides
         self.settings = self.settings.configured(new)
-        self.host = item.host
+        if item.host != self.host:
+            self.host, self.calls.other_host = item.host, None
         self.has_old_deploy = False
         self.closed_before = None
         self.tree.changed_at = item.seq
@@ -383,8 +384,10 @@ class State(Versioned):
         self._grow(item.text)
         self.context.date = item.date or self.context.date
         self.calls.made = item.calls_made or self.calls.made
-        # These three only inform the model. Every other note asks it for a response.
-        if item.cause not in ("gap", "date", "reset"):
+        # Another workspace may have other instructions and rules, so the settings are resolved again.
+        self.has_old_deploy |= item.cause == "workspace"
+        # These only inform the model. Every other note asks it for a response.
+        if item.cause not in ("gap", "date", "reset", "workspace"):
             self.turns.has_unseen_results = True
             self.turns.checking = None
             self.turns.is_cut_off |= item.cause == "cut-off"
@@ -458,28 +461,34 @@ class State(Versioned):
 
     def _plan_call(self, item: log.Translated) -> None:
         earlier = next(iter(self.calls.open[item.call_id].operations), None)
-        host = None if item.held else self.host
-        self.calls.plan(item, tuple(self._open_operation(one, earlier, host) for one in item.operations or ()))
+        operations = (self._open_operation(one, earlier, is_held=bool(item.held)) for one in item.operations or ())
+        self.calls.plan(item, tuple(operations))
 
-    def _open_operation(self, operation: Operation, earlier: OpenOperation | None, host: str | None) -> OpenOperation:
+    def _open_operation(self, operation: Operation, earlier: OpenOperation | None, *, is_held: bool) -> OpenOperation:
         """`earlier` is an operation that the same call has had before, whose workspace and context stay."""
         assert self.configuration
-        settings = self.configuration.settings
+        settings, host = self.configuration.settings, self.host
+        if operation.claim == "store":
+            host = self.calls.other_host or host
         return OpenOperation(
             operation=operation,
             workspace=earlier.workspace if earlier else self.configuration.workspace,
             context=earlier.context if earlier else settings.context,
             queue=settings.operations_queue,
-            host=host,
+            host=None if is_held else host,
             since=self.seq,
         )
 
     def _change_operation(self, item: log.OperationChanged) -> None:
-        self.host = item.host or self.host
         call = self.calls.open[item.call_id]
         before = call.operation(item.id)
+        if before.operation.claim == "store":
+            self.calls.other_host = item.host or self.calls.other_host
+        elif item.host or (item.state == "completed" and before.operation.claim):
+            # The workspace has a host again, and the other operations go back to it: they may use its files too.
+            self.host, self.calls.other_host = item.host or self.host, None
         if item.state == "pending" or item.state == "running":
-            after = self._open_operation(before.operation, before, self.host)
+            after = self._open_operation(before.operation, before, is_held=False)
             self.calls.replace_operation(item.call_id, after, moves=before.moves + bool(item.host))
             self.turns.quiet_since = item.at
         else:

@@ -40,7 +40,7 @@ from .state import State
 from .subagents.protocol import Bulletin
 from .summary import summary_key
 
-WORKFLOW_VERSION = 2
+WORKFLOW_VERSION = 3
 
 
 def check_workflow_version(workflow_version: int | None) -> int | None:

@@ -8,11 +8,11 @@ affect only the one call.
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
-from dawam.session.calls.operations import Outcome, Result, Work
+from dawam.session.calls.operations import FUNCTION, Outcome, Result, Work
 from dawam.session.calls.tools import CallInfo, Plan
 from dawam.session.context.messages import ToolCall, ToolDefinition
 from dawam.session.errors import UsageError
@@ -27,11 +27,13 @@ from .policy.call import PlannedCall
 from .policy.decision import Judge, Source
 from .purity import ForbiddenIoError, no_io
 from .tools.bash import BashTranslator
-from .tools.in_workflow import ClientTranslator
+from .tools.function import FunctionTranslator
+from .tools.in_workflow import AgentTranslator, AskUserTranslator, CancelTranslator, ClientTranslator, SleepTranslator
 from .tools.mcp import MCP, McpTranslator
 
 Predicate = Callable[[dict[str, Any], CallInfo], bool]
 """Whether a call with these arguments needs approval."""
+_WITHOUT_WORKSPACE = (FunctionTranslator, AgentTranslator, AskUserTranslator, CancelTranslator, SleepTranslator)
 
 
 class Registry:
@@ -58,6 +60,8 @@ class Registry:
         application's code raises, with the place and the exception.
         """
         self._on_bug = on_bug
+        self.has_store_claims = False
+        """Whether the store can keep claims. The worker finds that out as it starts."""
         self.given_rules = given_rules or RuleLists()
         self._rules = Source(policy, allow)
         self._own = own
@@ -77,9 +81,14 @@ class Registry:
             name: ToolDefinition.model_validate_json(one.definition.to_json())
             for name, one in self._translators.items()
         }
+        self.uses_workspace = not all(isinstance(one, _WITHOUT_WORKSPACE) for one in self._translators.values())
         self.definitions = list(self._definitions.values())
         offered = [one.to_json().decode() for one in (*self.definitions, *agents)]
         self.deploy = digest(json.dumps([default_prompt, *offered, self.given_rules.model_dump(), sandbox]))
+
+    def claim(self, work: Work) -> Literal["host", "store"]:
+        needs_no_disk = work.type == MCP or work.type.startswith(FUNCTION)
+        return "store" if needs_no_disk and self.has_store_claims else "host"
 
     def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
         with no_io():

@@ -12,7 +12,7 @@ from temporalio.exceptions import ActivityError, FailureError, WorkflowAlreadySt
 
 from dawam.session.commands import Failure, MonitorChild, Spawn, Started
 from dawam.session.signals import STOP, OutgoingSignal, ReplySignal, TreeSignal
-from dawam.session.step_loop import StepLoop
+from dawam.session.step_loop import WORKFLOW_VERSION, StepLoop
 from dawam.session.subagents.inheritance import inheritance
 from dawam.session.subagents.protocol import Bulletin
 
@@ -54,7 +54,7 @@ class Tree:
             try:
                 handle = await workflow.start_child_workflow(
                     WORKFLOW,
-                    args=[settings, None, child_arguments],
+                    args=[settings, None, child_arguments, WORKFLOW_VERSION],
                     id=child,
                     task_timeout=task_timeout(info.task_queue),
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import workflow
@@ -14,22 +15,32 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
 from temporalio.workflow import ActivityCancellationType as Cancellation
 
-from dawam.session.calls.dispatch import Action, Dispatch, Locate, Try
+from dawam.session.calls.dispatch import FIRST_WAIT, SHORT_WAIT, Action, Dispatch, Locate, Try
 from dawam.session.calls.operations import Assignment, Outcome
-from dawam.session.commands import Failure, HostAway, Operate, Preview
+from dawam.session.commands import Failure, HostAway, HostStatus, Operate, Preview
 from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.subagents.protocol import Diff
 
 from .display import label
-from .payloads import HANDOVER, INLINE_BYTES, WORKER_DIED, Activity, InspectWorkspace, OperationRequest, host_queue
-from .scheduling import cause_of, run_activity
+from .payloads import (
+    HANDOVER,
+    INLINE_BYTES,
+    WORKER_DIED,
+    Activity,
+    InspectWorkspace,
+    LocateHost,
+    OperationRequest,
+    host_queue,
+)
+from .scheduling import cause_of, is_unreadable, run_activity
 
 _BYTES_PER_TASK = 2**20
+_ONCE = RetryPolicy(maximum_attempts=1)
 
 
 class Hosts:
     def __init__(self, timeout: float) -> None:
-        self._timeout = timedelta(seconds=timeout)
+        self._timeout = timeout
         self._remote: set[str] = set()
         """The hosts that this worker has turned out not to be on. Tries for those go straight to their own queues."""
         self._gate = asyncio.Lock()
@@ -40,15 +51,24 @@ class Hosts:
     async def inspect(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         """Inspect the workspace. Ask the session's own host first, so that a session stays with its files."""
         queue = inspection.queue or workflow.info().task_queue
-        found: WorkspaceInfo | Failure | None = None
-        if inspection.host:
+        ask = partial(self._await, queue, Activity.INSPECT, result_type=WorkspaceInfo | Failure | HostStatus)
+        found: WorkspaceInfo | Failure | HostStatus | None = None
+        if inspection.host and not inspection.host_is_away:
             with suppress(ActivityError):
-                found = await self._await(queue, Activity.INSPECT, inspection, WorkspaceInfo | Failure, inspection.host)
-        return found or await self._await(queue, Activity.INSPECT, inspection, WorkspaceInfo | Failure)
+                found = await ask(inspection, host=inspection.host, timeout=SHORT_WAIT, retry_policy=_ONCE)
+        found = found or await ask(inspection)
+        while isinstance(found, HostStatus):  # The other host cannot answer for it, so wait for the session's host.
+            try:
+                wait = max(self._timeout - found.unseen, FIRST_WAIT)
+                found = await ask(inspection, host=inspection.host, timeout=wait)
+            except ActivityError:
+                found = await ask(inspection.model_copy(update={"host": None}))
+        assert found
+        return found
 
     async def preview(self, request: OperationRequest, queue: str | None) -> Diff:
         shared = queue or workflow.info().task_queue
-        diff: Diff = await self._await(shared, Activity.PREVIEW, request, Diff, request.host)
+        diff: Diff = await self._await(shared, Activity.PREVIEW, request, Diff, request.host, self._timeout)
         return diff
 
     async def operate(
@@ -60,11 +80,12 @@ class Hosts:
         shared = operation.queue or workflow.info().task_queue
         dispatch = Dispatch(
             operation.host,
-            self._timeout.total_seconds(),
+            self._timeout,
             cancel=command.cancel,
             fresh=fresh,
             remote=operation.queue is not None or operation.host in self._remote,
             moves=operation.moves,
+            can_move=operation.operation.claim == "store",
         )
         summary = label(f"cancel {command.summary}" if command.cancel else command.summary)
         action: Action = dispatch.first()
@@ -76,7 +97,7 @@ class Hosts:
                     await self._pace(_size(command))
                     action = await self._try(dispatch, action, request(action), shared, summary)
                 case Locate():
-                    action = dispatch.located(await self._await(shared, Activity.LOCATE, None, str))
+                    action = await self._locate(dispatch, action, operation.host, shared)
                 case _:
                     return action
 
@@ -84,14 +105,14 @@ class Hosts:
         self, dispatch: Dispatch, action: Try, request: OperationRequest, shared: str, summary: str
     ) -> Action:
         try:
-            outcome: Outcome | None = await run_activity(
+            outcome: Outcome | HostStatus | None = await run_activity(
                 Activity.OPERATE,
                 request,
-                Outcome | None,
+                Outcome | HostStatus | None,
                 summary,
                 task_queue=host_queue(shared, request.host) if action.direct else None,
                 schedule_to_start_timeout=timedelta(seconds=action.timeout),
-                retry_policy=RetryPolicy(maximum_attempts=1),
+                retry_policy=_ONCE,
                 # A try that was left in an absent host's queue would start its operation after the cancel.
                 cancellation_type=Cancellation.TRY_CANCEL if action.direct else Cancellation.ABANDON,
             )
@@ -101,16 +122,43 @@ class Hosts:
                     return dispatch.not_taken()
                 case ApplicationError(type=kind) if kind == HANDOVER:
                     return dispatch.handed_over()
+                # Earlier releases counted this as an error of the manager.
+                case ApplicationError() if is_unreadable(error) and workflow.patched("wait for a newer worker"):
+                    return dispatch.worker_too_old()
                 case ApplicationError(type=kind) if kind != WORKER_DIED:
                     return dispatch.manager_failed(cause_of(error))
                 case _:
                     return dispatch.worker_died()
-        if outcome:
+        if isinstance(outcome, Outcome):
             return dispatch.ended(outcome)
         self._remote.add(request.host)
-        return dispatch.reached_another_host()
+        return dispatch.reached_another_host(outcome)
 
-    async def _await(self, queue: str, name: str, argument: object, result_type: Any, host: str | None = None) -> Any:
+    async def _locate(self, dispatch: Dispatch, action: Locate, host: str, shared: str) -> Action:
+        asked = host if action.direct else None
+        try:
+            status: HostStatus | str = await self._await(
+                shared, Activity.LOCATE, LocateHost(host=host), HostStatus | str, asked, action.timeout
+            )
+        except ActivityError as error:
+            if isinstance(error.cause, TimeoutError):
+                return dispatch.not_taken()
+            raise
+        if isinstance(status, str):  # Earlier releases asked only after the whole wait, and got only a host's id.
+            status = HostStatus(answered_by=status, unseen=self._timeout)
+        return dispatch.located(status)
+
+    async def _await(
+        self,
+        queue: str,
+        name: str,
+        argument: object,
+        result_type: Any,
+        host: str | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Run an activity on the queue, or on one of its hosts. `timeout` is the time for a worker to take it."""
         self.awaited.append(queue)
         try:
             return await run_activity(
@@ -119,7 +167,8 @@ class Hosts:
                 result_type,
                 "make a diff" if name == Activity.PREVIEW else "find the workspace",
                 task_queue=host_queue(queue, host) if host else queue,
-                schedule_to_start_timeout=self._timeout if host else None,
+                schedule_to_start_timeout=timedelta(seconds=timeout) if timeout else None,
+                **options,
             )
         finally:
             self.awaited.remove(queue)

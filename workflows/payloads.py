@@ -1,4 +1,7 @@
-"""What the workflow and its activities pass to each other. Open histories hold these: see docs/versions.md."""
+"""What the workflow and its activities pass to each other. Open histories hold these: see docs/versions.md.
+
+An activity's argument is `Versioned` if a worker that is too old must not act on it. Such a worker fails to decode it.
+"""
 
 import json
 from collections.abc import Sequence
@@ -141,7 +144,7 @@ class Resumption(Registration):
     """The id of the blob store, for the memo."""
 
 
-class Position(Record):
+class Position(Versioned):
     """A point in the running session's log. An activity gets this in place of a transcript."""
 
     segment: str | None = None
@@ -191,7 +194,7 @@ class Progress(Record):
     """How many of the failures came after the response had begun."""
 
 
-class InspectWorkspace(Record):
+class InspectWorkspace(Versioned):
     """Asks the worker that holds a workspace what is there."""
 
     queue: str | None = None
@@ -205,6 +208,16 @@ class InspectWorkspace(Record):
     """Whether to find the date, the system and the repository's state too."""
     sandbox: Isolation | None = None
     """The loosest sandbox that the session may have, if it needs one."""
+    host_is_away: Literal[True] | None = None
+    """`host` is known to be away, so it is not asked first."""
+    if_away: Literal["move", "keep"] | None = None
+    """If this is set, another host may answer at once. The session then moves to that one, or keeps `host`."""
+
+
+class LocateHost(Versioned):
+    """Asks when a host was last seen, after it has failed to take a task."""
+
+    host: str
 
 
 class OperationRequest(Record):
@@ -258,7 +271,7 @@ class Firing(Record):
     scheduled: ScheduledInput
 
 
-class FindChild(Record):
+class FindChild(Versioned):
     """Asks for the child that an operation has started, or is about to."""
 
     session: str

@@ -122,7 +122,11 @@ class Runner:
         calls, operation = self._step_loop.state.calls, command.open_operation.operation
         permissions = self._step_loop.permissions(command)
         assert command.open_operation.host
-        request = self._base_request(command, command.open_operation.host, permissions)
+        if command.cancel:
+            # A cancel needs no permissions. Without them, a host of an earlier release can read it too.
+            request = OperationRequest(assignment=assignment_of(command), host=command.open_operation.host)
+        else:
+            request = self._base_request(command, command.open_operation.host, permissions)
 
         details: dict[str, object] = {}
         # A plain command has no use for the ids of its call and input, so history need not hold them.

@@ -60,3 +60,9 @@ async def run_local(name: str, argument: object, result_type: Any, summary: str)
 
 def cause_of(error: ActivityError) -> str:
     return error.cause.message if isinstance(error.cause, ApplicationError) else str(error.cause or error)
+
+
+def is_unreadable(error: ActivityError) -> bool:
+    """Whether the worker refused the activity's argument as it decoded it, as one does that is too old."""
+    refusal = error.cause.cause if isinstance(error.cause, ApplicationError) else None
+    return isinstance(refusal, ApplicationError) and refusal.type in ("ValidationError", "VersionError")

@@ -37,7 +37,7 @@ with workflow.unsafe.imports_passed_through():
     from dawam.session.log.items import Forked
     from dawam.session.state import State
     from dawam.session.status import Ending, Status
-    from dawam.session.step_loop import Step, StepLoop
+    from dawam.session.step_loop import WORKFLOW_VERSION, Step, StepLoop, check_workflow_version
     from dawam.session.subagents.protocol import ChildArguments
     from dawam.translators.registry import Registry
 
@@ -124,7 +124,11 @@ class Session:
         return status.model_copy(update={"state": "running"}) if unread and self._state.idle else status
 
     @workflow.run
-    async def run(self, settings: Any = None, run_start: Any = None, child_arguments: Any = None) -> Ending:
+    async def run(
+        self, settings: Any = None, run_start: Any = None, child_arguments: Any = None, workflow_version: Any = None
+    ) -> Ending:
+        # A worker that is too old for these arguments must fail only its task, so that a newer one takes the run.
+        check_workflow_version(workflow_version)
         life = asyncio.create_task(self._live(settings, run_start, child_arguments))
         try:
             await _unless_reset(life, child_arguments)
@@ -302,7 +306,7 @@ class Session:
         if goes_on:
             queue = self._state.task_queue or self._queue
             workflow.continue_as_new(
-                args=[None, self._run_start()],
+                args=[None, self._run_start(), None, WORKFLOW_VERSION],
                 task_queue=queue,
                 task_timeout=task_timeout(queue),
                 memo={key: RawValue(value) for key, value in workflow.info().raw_memo.items()},
@@ -321,7 +325,7 @@ async def _unless_reset(life: asyncio.Task[None], child_arguments: Any) -> None:
         if not was_reset():
             raise
     if was_reset():
-        workflow.continue_as_new(args=[None, None, child_arguments])
+        workflow.continue_as_new(args=[None, None, child_arguments, WORKFLOW_VERSION])
 
 
 def _own_child_arguments(given: Any) -> ChildArguments | None:

@@ -5,16 +5,16 @@ effects, so it is never sent twice. Instead, an open connection is pinged before
 If the connection is lost or the time runs out after a call was sent, the outcome is `lost`.
 
 A server may keep state, such as an open browser page, that ends with its connection. The model has to be told when that
-happens. So a marker file in the session's folder of claims holds the id of the connection that the session last used.
+happens. So a key among the session's claims in the store holds the id of the connection that the session last used.
 It outlives the worker. A call that finds another id there gets a note that the server was restarted.
 """
 
 import asyncio
-import hashlib
 import importlib
 import importlib.util
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,11 +25,10 @@ from dawam.activities.credentials import Credentials, mask_passwords
 from dawam.activities.operations.base import ToolContext
 from dawam.session.calls.operations import Operation, Outcome
 from dawam.session.context.messages import ToolDefinition
-from dawam.session.errors import UsageError
+from dawam.session.errors import StoreUnavailableError, UsageError
 from dawam.session.record import explain
 from dawam.session.text import clean
-from dawam.store.blobs.base import BlobStore, session_key
-from dawam.store.blobs.disk import write_atomically
+from dawam.store.blobs.base import BlobStore, claim_folder, session_key
 from dawam.translators.tools.mcp import MCP, McpCall
 
 from .config import read_config, read_given
@@ -62,7 +61,6 @@ class McpServers:
         path: Path | None,
         store: BlobStore,
         credentials: Credentials,
-        folder: Path,
         workspace: Path,
         timeout: float,
         given: Mapping[str, Any] = {},
@@ -76,7 +74,6 @@ class McpServers:
         self._warnings = file_warnings + editor_warnings
         self._store = store
         self._credentials = credentials
-        self._folder = folder
         self._timeout = timeout
         self._current: dict[str, Connection] = {}
         self._unclosed: set[Connection] = set()
@@ -150,16 +147,20 @@ class McpServers:
     async def _call(self, connection: "Connection", call: McpCall, session: str) -> Outcome:
         """Send a call, and add notes to its outcome about stray output and a restarted server."""
         await connection.opened()
-        marker = self._folder / session_key(session) / f"mcp-{hashlib.sha256(call.server.encode()).hexdigest()[:16]}"
-        if connection.stateful and not marker.exists():
-            await asyncio.to_thread(write_atomically, marker, connection.id.encode())
+        marker = f"{claim_folder(session)}/mcp{session_key(call.server)}"
+        last_used = None
+        if connection.stateful:
+            with suppress(StoreUnavailableError):
+                if (last_used := await self._store.get(marker)) is None:
+                    await self._store.put(marker, connection.id.encode())
         stray = deque[str](maxlen=1)
         outcome = await self._send(connection, call, session, stray.append)
         if stray:
             outcome = _with_note(outcome, f"MCP server {call.server!r} also printed {stray[0]!r}, which is not MCP.")
-        if outcome.state == "lost" or not connection.stateful or marker.read_text() == connection.id:
+        if outcome.state == "lost" or last_used in (None, connection.id.encode()):
             return outcome
-        await asyncio.to_thread(write_atomically, marker, connection.id.encode())
+        with suppress(StoreUnavailableError):
+            await self._store.put(marker, connection.id.encode())
         restarted = f"MCP server {call.server!r} was restarted before this call"
         return _with_note(outcome, f"{restarted}. Its state from earlier calls was reset.")
 

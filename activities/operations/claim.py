@@ -1,4 +1,4 @@
-"""An operation's claim: the record on disk that makes it start at most once.
+"""An operation's claim on disk: the record that makes it start at most once.
 
 Temporal may run the activity for one operation many times, and in several processes at once. All of them share the
 host's disk, so that is where they agree. A process locks the claim file, writes to it, waits until the write is
@@ -15,6 +15,9 @@ again only if it is `retry_safe`.
 
 The lock is flock(2), for two reasons. The kernel frees it when its last holder dies. And it can be passed to another
 process, which is how a command's supervisor keeps it after the worker has gone.
+
+An operation that needs no workspace has its real claim and its outcome in the store (store_claims.py). It uses this
+claim too: for the lock, for cancels, and in case a restore removes the other. `ID.saved` then stands for its outcome.
 
 Each session has a folder of claims. Beside `ID.claim` there may be `ID.outcome`, `ID.cancel`, which asks whichever
 process runs the operation to stop, and the files of a command (see `activities/tools/bash/`).
@@ -38,6 +41,7 @@ LOST = (
     "It may have taken effect in whole, in part or not at all, and it was not run again."
 )
 NEVER_STARTED = "Cancelled before it started."
+NOT_STOPPED = "Cancelled, but it did not stop and may still take effect."
 COMMAND_FILES = ("report", "latest", "seen", "early", "tty", "keys", "sandboxed")
 """The suffixes of the files that a command may have beside its claim. Cleanup deletes them with it."""
 
@@ -79,13 +83,14 @@ class Claim:
         """Whether an earlier claim of this operation was deleted. If so, the operation must never start."""
         return tombstones.exists(self.folder, self.operation_id)
 
-    async def mark_started(self) -> None:
-        """Returns once the mark would survive a power cut. If this raises, the claim is unchanged."""
+    async def mark_started(self, *, durably: bool = True) -> None:
+        """With `durably`, return once the mark would survive a power cut. If this raises, the claim is unchanged."""
         if self.started:
             return
         try:
             os.write(self.descriptor, b"started\n")
-            await asyncio.to_thread(sync, self.path("claim"), self.folder, self.folder.parent)
+            if durably:
+                await asyncio.to_thread(sync, self.path("claim"), self.folder, self.folder.parent)
         except BaseException:
             self.unmark_started()
             raise

@@ -2,7 +2,7 @@
 
 Each worker with a workspace does three things in the background:
 
-1. It sweeps a busy session: it deletes the claims of the operations whose outcomes are in the log.
+1. It sweeps a busy session: it deletes the claims and stored outcomes of the operations that have ended in the log.
 2. It clears a removed session, when the store has a deletion request for this host.
 3. It deletes the sandbox folders that have not been used for a long time.
 
@@ -21,12 +21,13 @@ from pathlib import Path
 from dawam.activities.background import in_background
 from dawam.activities.orphans.records import RUNNING, forget_operations
 from dawam.activities.sandbox import session_folder
-from dawam.store.blobs.base import session_key
+from dawam.store.blobs.base import outcome_folder, session_key
 from dawam.store.log import deletion_requests
 from dawam.store.log.reader import Logs
 
 from . import tombstones
 from .claim import COMMAND_FILES, Claim, output_folder
+from .store_claims import outcome_key
 
 SWEEP_AT = 100
 """How many of a session's operations may have ended before their claims are deleted."""
@@ -57,7 +58,9 @@ class ClaimListing:
             self._files.setdefault(path.stem, []).append(path)
         self._outputs = list(output_folder(folder).glob("*"))
         self._ids = [path.stem for paths in self._files.values() for path in paths if path.suffix == ".claim"]
-        self.outcome_count = sum(path.suffix == ".outcome" for paths in self._files.values() for path in paths)
+        self.outcome_count = sum(
+            path.suffix in (".outcome", ".saved") for paths in self._files.values() for path in paths
+        )
 
     def sweep(self, open_ids: Collection[str]) -> None:
         """Delete the claims of operations that have ended, and all but the newest of their long outputs."""
@@ -109,7 +112,7 @@ class ClaimListing:
                 return False
             if cancel:
                 claim.output.unlink(missing_ok=True)
-            for kind in (*COMMAND_FILES, "outcome", "cancel", "claim"):
+            for kind in (*COMMAND_FILES, "outcome", "saved", "cancel", "claim"):
                 claim.path(kind).unlink(missing_ok=True)
         return True
 
@@ -186,9 +189,13 @@ class ClaimCleanup:
         if session in self._until_sweep:
             self._until_sweep[session] = SWEEP_AT - listing.outcome_count
         if listing.outcome_count >= SWEEP_AT:
+            saved = await self._store.keys(outcome_folder(session))
             view = await self._logs.view(session)
             if view.exists and not view.gap:
-                await asyncio.to_thread(listing.sweep, view.state.calls.operation_ids)
+                open_ids = view.state.calls.operation_ids
+                await asyncio.to_thread(listing.sweep, open_ids)
+                for key in set(saved) - {outcome_key(session, one) for one in open_ids}:
+                    await self._store.delete(key)
 
     async def _list_claims(self, session: str) -> ClaimListing:
         return await asyncio.to_thread(ClaimListing, self._folder / session_key(session))

@@ -1,7 +1,7 @@
 """The activities that need the workspace's disk: inspecting it, previewing a change, and running an operation.
 
-Several hosts may poll one task queue, but an operation's files and claim are on just one. So each request names its
-host, and any other that receives it returns None.
+Several hosts may poll one task queue, but a session's files are on just one. So each request names its host. Any other
+that receives it says when that host was last seen, and the workflow decides what to do: see session/calls/dispatch.py.
 """
 
 import asyncio
@@ -21,16 +21,17 @@ from dawam.activities.workspace.inspection import inspect_workspace
 from dawam.activities.workspace.own_folders import make_own_folder, worker_folder_of
 from dawam.activities.workspace.path_names import check_name
 from dawam.session.calls.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
-from dawam.session.commands import Failure
+from dawam.session.commands import Failure, HostStatus
 from dawam.session.errors import UsageError
 from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.subagents.protocol import Diff
 from dawam.session.text import clean
 from dawam.store.blobs.base import BlobStore
-from dawam.workflows.payloads import Activity, InspectWorkspace, OperationRequest
+from dawam.workflows.payloads import Activity, InspectWorkspace, LocateHost, OperationRequest
 
 from .base import OperationManager
 from .claim import NEVER_STARTED
+from .last_seen import LastSeen
 from .live_output import LiveOutput
 from .manager import LocalManager
 from .start_time import StartTime
@@ -72,7 +73,9 @@ class Host:
         credentials: Credentials,
         store: BlobStore,
         live_output: LiveOutput,
+        last_seen: LastSeen,
         *,
+        host_timeout: float,
         is_shared: bool,
     ) -> None:
         """`manager` runs the operations. It is `local`, or the application's own, which may delegate to `local`.
@@ -83,6 +86,8 @@ class Host:
         self._is_shared = is_shared
         self._live_output = live_output
         self.id = id
+        self.last_seen = last_seen
+        self._host_timeout = host_timeout
         self._root = root
         self._manager = manager
         self._local = local
@@ -93,14 +98,31 @@ class Host:
         self._start_time = StartTime()
 
     @activity.defn(name=Activity.LOCATE)
-    async def locate(self, _: None) -> str:
-        return self.id
+    async def locate(self, request: LocateHost | None) -> HostStatus | str:
+        """An earlier release's request is None, and is answered with this host's id alone."""
+        if activity.is_worker_shutdown():
+            raise handover()
+        return await self.last_seen.status(request.host, was_missed=True) if request else self.id
 
     @activity.defn(name=Activity.INSPECT)
-    async def inspect(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
+    async def inspect(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure | HostStatus:
         with heartbeating():
             await self._store.put(host_marker_key(self.id), self.id.encode())
+            if inspection.host in (None, self.id):
+                return await self.inspect_directly(inspection)
+            return await self.inspect_for_absent_host(inspection)
+
+    async def inspect_for_absent_host(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure | HostStatus:
+        """Inspect this host's folder of the same path. Return the other host's status if it must be waited for."""
+        status = await self.last_seen.status(inspection.host or "", was_missed=True)
+        if status.is_away and status.unseen >= self._host_timeout:
             return await self.inspect_directly(inspection)
+        found = await self.inspect_directly(inspection) if inspection.if_away else None
+        if not isinstance(found, WorkspaceInfo):
+            return status
+        if inspection.if_away == "keep":
+            return found.model_copy(update={"host": inspection.host, "is_of_other_host": True})
+        return found
 
     async def inspect_directly(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         """Inspect the workspace without scheduling an activity, for code that already runs on this host."""
@@ -152,26 +174,28 @@ class Host:
             return diff.model_copy(update={"text": self._credentials.redact(diff.text)})
 
     @activity.defn(name=Activity.OPERATE)
-    async def operate(self, request: OperationRequest) -> Outcome | None:
-        """Await an operation, starting it if it never has started, or cancel it. None if it belongs to another host."""
-        if request.host != self.id:
-            return None
+    async def operate(self, request: OperationRequest) -> Outcome | HostStatus:
+        """Await an operation, starting it if it never has started, or cancel it."""
         if activity.is_worker_shutdown():
             raise handover()
+        if request.host != self.id:
+            return await self.last_seen.status(request.host)
         assignment = await self._assignment(request)
         # A cancel arrives as a separate request, so this activity needs no fast heartbeats to learn of one.
         with self._heartbeating(assignment):
             if request.cancel:
                 return await self._manager.cancel(assignment)
             try:
-                self._workspace(assignment.workspace, must_exist=False)
+                # A session's own folder is made here if its workspace has just moved to this host.
+                is_own_folder = worker_folder_of(Path(assignment.workspace)) == self._root
+                self._workspace(assignment.workspace, must_exist=is_own_folder, may_lack_own_folder=True)
             except UsageError as error:
                 return Outcome(state="failed", error=str(error))
-            refusal = self._refusal(request, assignment)
-            if self._local.has_started(assignment):
+            refusal, info = self._refusal(request, assignment), activity.info()
+            has_waited = self._start_time.found_waiting(info.scheduled_time, info.started_time)
+            if (refusal or has_waited) and await self._local.has_started(assignment):
                 return await self._await_outcome(without_restart(assignment) if refusal else assignment)
-            info = activity.info()
-            if self._start_time.found_waiting(info.scheduled_time, info.started_time):
+            if has_waited:
                 # The rules may have been tightened while no worker ran, so make the workflow send a fresh request.
                 raise handover()
             if refusal:

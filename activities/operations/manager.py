@@ -5,7 +5,7 @@ process. So the activity does not run the operation. It only attaches to a backg
 one for each operation. That task does the following:
 
 1. It waits until it holds the claim's lock, or another process has stored an outcome. See claim.py.
-2. If the operation has started before, it recovers the outcome, or reports it as lost.
+2. If the operation has started before, here or on another host, it recovers the outcome, or reports it as lost.
 3. Otherwise it marks the claim as started, and runs the executor.
 4. It stores the outcome, and then releases the lock.
 
@@ -18,7 +18,7 @@ import inspect
 import logging
 import re
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,19 +30,21 @@ from dawam.activities.tools.bash.output_buffer import OutputBuffer
 from dawam.activities.tools.function.executor import FunctionExecutor
 from dawam.activities.tools.function.return_values import UnusableResultError
 from dawam.session.calls.operations import Assignment, Operation, Outcome
-from dawam.session.errors import DawamError, VersionError
+from dawam.session.errors import BlobError, DawamError, VersionError
 from dawam.session.text import clean_json, one_line
 from dawam.store.blobs.base import session_key
 from dawam.store.blobs.room import is_full, wait_for_room, with_room
 
 from .base import ErrorHook, Executor, ToolContext, ToolError
-from .claim import LOST, NEVER_STARTED, Claim, ClaimedContext, DetachedExecutor, SubjectContext
+from .claim import LOST, NEVER_STARTED, NOT_STOPPED, Claim, ClaimedContext, DetachedExecutor, SubjectContext
 from .sanitizing import fit_for_history, log_bug
+from .store_claims import StoreClaims
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0
 """How long a cancelled executor has to stop."""
 _ROOM_SECONDS = 2.0
+_SAVE_SECONDS = 5
 _NO_LONGER_KEPT = "Outcome unknown: this call has ended, and its host no longer keeps the result. It was not run again."
 _FILE_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
@@ -67,10 +69,12 @@ class LocalManager:
         credentials: Credentials,
         on_outcome: Callable[[str], None] = lambda _: None,
         on_error: ErrorHook | None = None,
+        store_claims: StoreClaims | None = None,
     ) -> None:
         """`on_outcome` is called with the session of each operation that ends."""
         self._on_outcome = on_outcome
         self._on_error = on_error
+        self._store_claims = store_claims
         self._folder = folder.absolute()
         self._executors = {executor.type: executor for executor in executors}
         self._detached = {name: one for name, one in self._executors.items() if isinstance(one, DetachedExecutor)}
@@ -82,11 +86,14 @@ class LocalManager:
     def outlives_worker(self, operation: Operation) -> bool:
         return operation.type in self._detached
 
-    def has_started(self, assignment: Assignment) -> bool:
+    async def has_started(self, assignment: Assignment) -> bool:
         if not _FILE_NAME.fullmatch(assignment.operation.id):
             return False
         with closing(self._claim(assignment)) as claim:
-            return claim.started or claim.has_tombstone
+            if claim.started or claim.has_tombstone:
+                return True
+        store_claims = self._store_claims_of(assignment)
+        return store_claims is not None and await store_claims.is_taken(assignment)
 
     def output_buffer(self, assignment: Assignment) -> OutputBuffer:
         return OutputBuffer(self._folder / session_key(assignment.session), assignment.operation.id)
@@ -142,6 +149,13 @@ class LocalManager:
     def _claim(self, assignment: Assignment) -> Claim:
         return Claim(self._folder / session_key(assignment.session), assignment.operation.id)
 
+    def _store_claims_of(self, assignment: Assignment) -> StoreClaims | None:
+        """None if the operation's claim is on this host."""
+        if assignment.operation.claim != "store":
+            return None
+        assert self._store_claims
+        return self._store_claims
+
     def _task_for(self, assignment: Assignment) -> _OperationTask:
         key = assignment.session, assignment.operation.id
         if key not in self._tasks:
@@ -171,15 +185,20 @@ class LocalManager:
             if locked:
                 break
             await asyncio.sleep(_POLL_SECONDS)
+        store_claims = self._store_claims_of(assignment)
         try:
-            outcome = await self._recover_or_start(assignment, claim, cancel_requested)
+            earlier = await store_claims.take(assignment, claim.cancel_marker.exists) if store_claims else None
+            if earlier and not _may_restart(assignment.operation, earlier, claim):
+                return earlier
+            async with store_claims.renewing(assignment) if store_claims else nullcontext():
+                outcome = await self._recover_or_start(assignment, claim, cancel_requested)
         except Exception as error:
             outcome = _failure(error)
-        storing = asyncio.get_running_loop().run_in_executor(None, self._store, outcome, claim)
+        keeping = asyncio.ensure_future(self._keep(outcome, assignment, claim))
         try:
-            outcome, is_full_disk = await asyncio.shield(storing)
+            outcome, is_full_disk = await asyncio.shield(keeping)
         except asyncio.CancelledError:
-            return (await storing)[0]  # Shutting down must not drop an outcome that is already here.
+            return (await keeping)[0]  # Shutting down must not drop an outcome that is already here.
         if is_full_disk:
             # The Temporal server may be on the same full disk, and then only this process knows the outcome.
             with suppress(asyncio.CancelledError, OSError):
@@ -197,14 +216,13 @@ class LocalManager:
                 outcome = await asyncio.to_thread(detached.recover, claim)
             else:
                 outcome = Outcome(state="lost", error=LOST)
-            may_restart = outcome.state == "lost" and operation.retry_safe and not claim.cancel_marker.exists()
-            if not may_restart:
+            if not _may_restart(operation, outcome, claim):
                 return outcome
         if claim.has_tombstone:
             return Outcome(state="lost", error=_NO_LONGER_KEPT)
         executor = self._executor(operation)
         await wait_for_room(self._folder)
-        await with_room(self._folder, claim.mark_started)
+        await with_room(self._folder, partial(claim.mark_started, durably=operation.claim != "store"))
         if claim.cancel_marker.exists():
             return Outcome(state="cancelled", error=NEVER_STARTED)
         common = operation.id, assignment.session, Path(assignment.workspace), assignment.context
@@ -258,12 +276,26 @@ class LocalManager:
             raise VersionError(f"operation {operation.type!r}", operation.version, executor.versions)
         return executor
 
-    def _store(self, outcome: Outcome, claim: Claim) -> tuple[Outcome, bool]:
-        """Returns the outcome as history gets it, and whether a full disk kept it from being stored."""
+    async def _keep(self, outcome: Outcome, assignment: Assignment, claim: Claim) -> tuple[Outcome, bool]:
+        """Return the outcome as history gets it, and whether a full disk kept it from being stored."""
+        if store_claims := self._store_claims_of(assignment):
+            outcome = await asyncio.to_thread(self._fit, outcome)
+            # If the store is unavailable, this disk keeps the outcome. TimeoutError is an OSError.
+            with suppress(BlobError, OSError):
+                async with asyncio.timeout(_SAVE_SECONDS):
+                    await store_claims.save(assignment, outcome)
+                claim.path("saved").touch(0o600)
+                return outcome, False
+        return await asyncio.to_thread(self._store, outcome, claim)
+
+    def _fit(self, outcome: Outcome) -> Outcome:
         try:
-            outcome = fit_for_history(outcome, self._credentials)
+            return fit_for_history(outcome, self._credentials)
         except Exception as error:
-            outcome = Outcome(state="failed", error=f"It ran, but gave no valid outcome ({type(error).__name__}).")
+            return Outcome(state="failed", error=f"It ran, but gave no valid outcome ({type(error).__name__}).")
+
+    def _store(self, outcome: Outcome, claim: Claim) -> tuple[Outcome, bool]:
+        outcome = self._fit(outcome)
         try:
             claim.store(outcome)
         except OSError as error:
@@ -272,6 +304,10 @@ class LocalManager:
             # Return the outcome anyway. That serves the model better than reporting it as lost.
             logger.warning("cannot store the outcome of operation %s: %s", claim.operation_id, error)
         return outcome, False
+
+
+def _may_restart(operation: Operation, earlier: Outcome, claim: Claim) -> bool:
+    return earlier.state == "lost" and operation.retry_safe and not claim.cancel_marker.exists()
 
 
 async def _run_in_process(
@@ -287,7 +323,7 @@ async def _run_in_process(
         if interrupted := task.cancel():
             await asyncio.wait([task], timeout=_GRACE_SECONDS)
     if not task.done():
-        return Outcome(state="cancelled", error="Cancelled, but it did not stop and may still take effect.")
+        return Outcome(state="cancelled", error=NOT_STOPPED)
     if not task.cancelled():
         return task.result()
     if interrupted:

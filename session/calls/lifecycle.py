@@ -24,7 +24,7 @@ from dawam.session.text import clean, parse_arguments
 
 from . import background
 from .dispatch import MAX_TRIES
-from .operations import AGENT, CANCEL, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work, cause_of
+from .operations import AGENT, CANCEL, OWN_TYPES, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work, cause_of
 from .state import OpenCall, OpenOperation
 from .tools import CallInfo, Plan, Tools
 
@@ -35,6 +35,10 @@ _NOT_RUN = {
 _LOST = (
     "Outcome unknown: the host that was running this stayed away. It may or may not have taken effect, and it was not "
     "run again. Later calls go to another host."
+)
+_OTHER_WORKSPACE = (
+    "The workspace is now on another machine. Files that were changed on the earlier one may be missing or older here, "
+    "and its commands are out of reach. Check what is there before you rely on it."
 )
 _NOT_STARTED = Outcome(state="cancelled", cause="not-run")
 _CANCELLED_WAIT = Outcome(state="cancelled", error="Cancelled while it waited. No result will come.")
@@ -244,22 +248,26 @@ class Calls:
                 self._finish(call_id, result, outcomes)
 
     def reassign(self, call_id: str, operation_id: str, away: HostAway) -> None:
-        """An operation's host stayed away.
-
-        Send the operation to the next host if that is safe, or else report it lost.
-        """
+        """An operation's host stayed away. Send the operation to the next host if that is safe, or report it lost."""
+        earlier_host = self._state.host
         if call_id in self._state.calls.background:
             background.end(self._draft, call_id, background.HOST_AWAY)
         for open_operation in self._unfinished(call_id):
             if open_operation.id != operation_id:
                 continue
-            may_start_again = open_operation.operation.retry_safe and open_operation.moves + 1 < MAX_TRIES
-            if self._state.calls.open[call_id].cancelling or (away.may_have_started and not may_start_again):
-                self.end(call_id, operation_id, Outcome(state="lost", error=_LOST), away.successor)
-            else:
+            if _may_move(self._state.calls.open[call_id], open_operation, away):
                 self._draft.add(
                     log.OperationChanged(call_id=call_id, id=operation_id, state="running", host=away.successor)
                 )
+            else:
+                self.end(call_id, operation_id, Outcome(state="lost", error=_LOST), away.successor)
+        self.tell_of_new_host(earlier_host)
+
+    def tell_of_new_host(self, earlier_host: str | None) -> None:
+        """Tell the model if its workspace has just become another."""
+        state = self._state
+        if earlier_host not in (None, state.host) and state.calls.made and self._tools.uses_workspace:
+            self._draft.add(log.Note(cause="workspace", text=_OTHER_WORKSPACE))
 
     def describe_running(self) -> str:
         """The text of a reminder."""
@@ -297,7 +305,7 @@ class Calls:
 
     def _plan(self, call_id: str, work: Sequence[Work], *, held: bool, **fields: object) -> None:
         """Record a call's work as new operations. `fields` are further fields of the `call` item."""
-        operations = tuple(Operation(**dict(part) | {"id": self._new_id()}) for part in work)
+        operations = tuple(self._new_operation(part) for part in work)
         call = self._state.calls.open[call_id]
         if held:
             # A call that an approver has changed runs at once, so nobody would see its diff.
@@ -307,6 +315,10 @@ class Calls:
         self._draft.add(
             log.Translated(call_id=call_id, tool=call.tool, operations=operations).model_copy(update=fields)
         )
+
+    def _new_operation(self, work: Work) -> Operation:
+        claim = None if work.type in OWN_TYPES else self._tools.claim(work)
+        return Operation(**dict(work) | {"id": self._new_id(), "claim": claim})
 
     def _leaves_sandbox(self, call: OpenCall, work: Sequence[Work]) -> bool:
         assert self._state.configuration
@@ -406,6 +418,14 @@ class Calls:
                 file=next((one.file for one in outcomes if one.file), None),
             )
         )
+
+
+def _may_move(call: OpenCall, open_operation: OpenOperation, away: HostAway) -> bool:
+    if open_operation.operation.claim == "store":
+        # The claim tells the next host whether the operation has started. A cancel may have found no next host.
+        return away.successor != open_operation.host
+    may_start_again = open_operation.operation.retry_safe and open_operation.moves + 1 < MAX_TRIES
+    return not call.cancelling and (may_start_again or not away.may_have_started)
 
 
 def _overdue(wait: Wait) -> Outcome:

@@ -19,6 +19,7 @@ ResultCause = Literal["not-run", "cancelled", "lost", "limit", "failed"]
 CANCEL = "cancel"
 WAIT = "dawam/wait"
 AGENT = "dawam/agent"
+OWN_TYPES = (CANCEL, WAIT, AGENT)
 """The types of operation that the coordinator carries out itself."""
 BASH = "bash"
 FUNCTION = "function/"
@@ -61,6 +62,11 @@ class Operation(Work):
     """A piece of work for a tool call, with the id by which it is started at most once."""
 
     id: str
+    claim: Literal["host", "store"] | None = None
+    """Where the record that it has started is kept. With `store`, any host may run it.
+
+    Earlier releases leave this out, and their claims are on the host. They also refuse an operation that has it.
+    """
 
 
 class Wait(Record):

@@ -174,6 +174,8 @@ class CallsState(StatePart):
     decisions: dict[str, Decision] = {}
     """For the latest calls that were approved or denied."""
     files: FilesRead = FilesRead()
+    other_host: str | None = None
+    """The host that runs the operations which need no workspace, since the workspace's host was found to be away."""
 
     @property
     def are_ending(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from pydantic import JsonValue
 
@@ -41,6 +41,13 @@ class Tools(Protocol):
 
     @property
     def definitions(self) -> Sequence[ToolDefinition]: ...
+
+    @property
+    def uses_workspace(self) -> bool:
+        """Whether any of the tools does its work in the workspace, as opposed to a function or an MCP server."""
+
+    def claim(self, work: Work) -> Literal["host", "store"]:
+        """Where the claim of this work is to be kept."""
 
     def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
         """The stricter of the worker's and the session's policy for a call with this work."""

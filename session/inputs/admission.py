@@ -129,9 +129,11 @@ class Admission:
 
     def _adopt(self, resolution: Resolution) -> None:
         changed = None if resolution.configuration == self._state.configuration else resolution.configuration
+        earlier_host = self._state.host
         self._draft.add(
             log.Configured(configuration=changed, host=resolution.host, warnings=resolution.warnings or None)
         )
+        self._calls.tell_of_new_host(earlier_host)
 
     def _join(self, one: Input) -> None:
         match one:

@@ -135,11 +135,16 @@ class Rejected(_Item):
     cause: RefusalCause | None = None
 
 
+NoteCause = Literal[
+    "heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date", "reset", "workspace"
+]
+
+
 class Note(_Item):
     """A message from the harness to the model."""
 
     kind: Literal["note"] = "note"
-    cause: Literal["heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date", "reset"]
+    cause: NoteCause
     text: str
     date: str | None = None
     calls_made: int | None = None
@@ -326,7 +331,10 @@ class OperationChanged(_Item):
     id: str
     state: OperationState
     host: str | None = None
-    """The host of this and later operations, if it has changed."""
+    """The host of this and later operations, if it has changed.
+
+    If this operation's claim is in the store, the workspace stays where it is, and only such operations follow.
+    """
     outcome: Outcome | None = None
     """It is kept only if the call's result does not follow at once."""
 

@@ -93,6 +93,8 @@ class WorkspaceInfo(Record):
     """What MCP servers say of how to use their tools, by the server's name."""
     agents: tuple[AgentDefinition, ...] | None = None
     """The agents that files in the workspace define, if the inspection asked for them."""
+    is_of_other_host: Literal[True] | None = None
+    """The session's host is away and may come back, so another host has inspected its own folder of the same path."""
 
 
 class Configuration(Record):

@@ -18,7 +18,7 @@ from dawam.session.context.messages import ToolDefinition
 from dawam.session.context.prompt import system_prompt
 from dawam.session.context.sizes import DEFAULT_CONTEXT_WINDOW
 from dawam.session.errors import UsageError
-from dawam.session.record import Record, explain
+from dawam.session.record import Versioned, explain
 from dawam.session.state import State
 from dawam.session.subagents import inheritance
 from dawam.session.subagents.protocol import AGENT_TOOL
@@ -29,7 +29,7 @@ from .fields import Settings, SettingsPatch
 from .rule_checks import idle_rules, misspelt_rules
 
 
-class Configuring(Record):
+class Configuring(Versioned):
     """The argument of the Configure activity."""
 
     current: Settings | None = None
@@ -49,6 +49,9 @@ class Configuring(Record):
     """The description of the host that the prompt already has, by the workspace that it is for."""
     date: str | None = None
     worker_rules: RuleLists | None = None
+    workspace: str | None = None
+    workspace_rules: RuleLists | None = None
+    """The workspace that was last inspected, and the permission rules that it had."""
 
     @property
     def inherits(self) -> bool:
@@ -75,6 +78,8 @@ class Configuring(Record):
             "default_prompt": configuration.default_prompt,
             "keep": is_unasked or None,
             "date": configuration.date,
+            "workspace": configuration.workspace,
+            "workspace_rules": configuration.workspace_rules,
             "host_description": {configuration.workspace: description} if description else None,
         }
         return request.model_copy(update=so_far)
@@ -180,13 +185,14 @@ class Resolver:
             overrides=request.overrides,
             base=base if request.overrides else None,
             default_prompt=choice.default_prompt,
-            deploy=self.deploy,
+            # Without a digest, the next input resolves the settings again, by when the host may be back.
+            deploy=None if workspace_info.is_of_other_host else self.deploy,
             agents=agents or None,
             host_description=host_description,
             date=date,
             price=price,
             worker_rules=self.given_rules.replacing(request.worker_rules),
-            workspace_rules=workspace_info.rules,
+            workspace_rules=request.workspace_rules if workspace_info.is_of_other_host else workspace_info.rules,
             no_sandbox=workspace_info.no_sandbox,
         )
         warnings = [*workspace_info.warnings, *choice.warnings, *tool_warnings]

@@ -2,15 +2,16 @@
 
 import asyncio
 import hashlib
+import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from dawam.session.errors import BlobError
+from dawam.session.errors import BlobError, StoreUnavailableError
 
-from .disk import read_if_present, write_atomically, write_if_unchanged
+from .disk import read_if_present, write_atomically, write_if_absent, write_if_unchanged
 from .room import with_room
 
 Change = Callable[[bytes | None], Awaitable[bytes]]
@@ -39,6 +40,13 @@ class _Conditional(Protocol):
     async def put_conditionally(self, key: str, change: Change) -> None: ...
 
 
+@runtime_checkable
+class _Exclusive(Protocol):
+    """A store in which only one of several writers can create a key. Only such a store can keep claims."""
+
+    async def put_if_absent(self, key: str, data: bytes) -> bool: ...
+
+
 class FolderStore:
     """A blob store with one file for each key. While the disk is full, a put waits."""
 
@@ -57,6 +65,9 @@ class FolderStore:
             write = partial(asyncio.to_thread, write_if_unchanged, self._root / key, await change(old), old)
             if await with_room(self._root, write):
                 return
+
+    async def put_if_absent(self, key: str, data: bytes) -> bool:
+        return await with_room(self._root, partial(asyncio.to_thread, write_if_absent, self._root / key, data))
 
     async def delete(self, key: str) -> None:
         def delete() -> None:
@@ -84,6 +95,27 @@ async def update_blob(store: BlobStore, key: str, change: Change) -> None:
         await store.put(key, await change(await store.get(key)))
 
 
+async def put_if_absent(store: BlobStore, key: str, data: bytes) -> bool:
+    """Create a key, and return False if it exists. Raises BlobError if the store cannot do that in one step."""
+    if not isinstance(store, _Exclusive):
+        raise BlobError("this worker's store has no conditional put. Give all workers the same store")
+    return await store.put_if_absent(key, data)
+
+
+async def can_keep_claims(store: BlobStore) -> bool:
+    """Whether the store refuses to create a key twice. Some servers like S3 accept the condition and ignore it."""
+    folder = f"probes/{uuid.uuid4().hex}"
+    try:
+        created = [await put_if_absent(store, f"{folder}/claim", data) for data in (b"first", b"second")]
+        for key in await store.keys(folder):
+            await store.delete(key)
+    except StoreUnavailableError:
+        raise
+    except (BlobError, OSError):
+        return False
+    return created == [True, False]
+
+
 def session_key(session: str) -> str:
     """A hash of a session's id, for use in keys and file names. The id itself may be any text."""
     return hashlib.sha256(session.encode()).hexdigest()[:32]
@@ -92,6 +124,16 @@ def session_key(session: str) -> str:
 def blob_folder(session: str) -> str:
     """The folder of a session's log and images. `store/log/removal.py` says why each session has its own."""
     return f"blobs/{session_key(session)}"
+
+
+def claim_folder(session: str) -> str:
+    """The folder of a session's claims: see `activities/operations/store_claims.py`."""
+    return f"claims/{session_key(session)}"
+
+
+def outcome_folder(session: str) -> str:
+    """The folder of the outcomes that go with those claims."""
+    return f"outcomes/{session_key(session)}"
 
 
 def owner_of(key: str) -> str | None:

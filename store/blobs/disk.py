@@ -40,6 +40,17 @@ def write_if_unchanged(path: Path, data: bytes, expected: bytes | None) -> bool:
     return True
 
 
+def write_if_absent(path: Path, data: bytes) -> bool:
+    """Create a file in one step, unless it exists. Making a link is exclusive on NFS too."""
+    with _staged(path, data) as staged:
+        try:
+            path.hardlink_to(staged)
+        except FileExistsError:
+            return False
+    sync(path.parent)
+    return True
+
+
 def read_if_present(path: Path) -> bytes | None:
     try:
         return path.read_bytes()

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from dawam.session.errors import BlobError, UsageError, VersionError
 
-from .base import BlobStore, Change, update_blob
+from .base import BlobStore, Change, put_if_absent, update_blob
 
 _VARIABLE = "DAWAM_ENCRYPTION_KEYS"
 _MAGIC = b"\xc1dawam"
@@ -101,6 +101,9 @@ class EncryptedStore:
             return encrypted(await change(decrypted(old, self._keyring, f"blob {key}")), self._keyring)
 
         await update_blob(self._inner, key, change_encrypted)
+
+    async def put_if_absent(self, key: str, data: bytes) -> bool:
+        return await put_if_absent(self._inner, key, encrypted(data, self._keyring))
 
     async def delete(self, key: str) -> None:
         await self._inner.delete(key)

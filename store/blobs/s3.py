@@ -26,6 +26,8 @@ _SILENCE = timedelta(seconds=20)
 _RETRY_FOR = timedelta(seconds=10)
 # obstore has one exception class for an outage and for a bad request, so only its message distinguishes them.
 _STATUS_OR_NETWORK = re.compile(r"status code: (\d{3})|HTTP error: ")
+_NO_CONDITIONS = "<Code>NotImplemented</Code>"
+"""Some servers that are otherwise like S3 have no conditional put."""
 _CODE = re.compile(r"<Code>(\w+)</Code>|\(code: (\w+)\)")
 
 
@@ -77,6 +79,32 @@ class S3Store:
                 return
         raise StoreUnavailableError(f"cannot write {key} to {self._url}: other writers keep changing it")
 
+    async def put_if_absent(self, key: str, data: bytes) -> bool:
+        """Of several writers with different data, at most one gets True.
+
+        AWS checks the condition and writes in one step. Some other servers, such as SeaweedFS 4.09, do not, so writers
+        that overlap all succeed. There each writer first overwrites a second key, and wins only if that still has its
+        data afterwards. This is Lamport's fast mutual exclusion: a race may have no winner, but never two.
+        """
+
+        def create(bucket: "Bucket") -> bool:
+            try:
+                bucket.put(key, data, mode="create")
+            except self._conflicts:
+                return False
+            except self._errors as error:
+                if _NO_CONDITIONS in str(error):
+                    raise BlobError(f"{self._url} has no conditional put") from None
+                raise
+            return True
+
+        latest_writer = f"{key}last" if self._aws.endpoint else None
+        if latest_writer:
+            await self.put(latest_writer, data)
+        # A put whose reply was lost is tried again, and then conflicts with itself.
+        is_created = await self._request(f"write {key} to", create) or await self.get(key) == data
+        return is_created and (latest_writer is None or await self.get(latest_writer) == data)
+
     async def delete(self, key: str) -> None:
         await self._request(f"delete {key} from", lambda bucket: bucket.delete(key))
 
@@ -108,8 +136,7 @@ class S3Store:
             except self._conflicts:
                 return False
             except self._errors as error:
-                # Some servers that are otherwise like S3 have no conditional put.
-                if "<Code>NotImplemented</Code>" not in str(error):
+                if _NO_CONDITIONS not in str(error):
                     raise
                 self._has_conditions = False
         bucket.put(key, data)

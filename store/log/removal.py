@@ -18,7 +18,7 @@ from contextlib import suppress
 from dawam.session.errors import BlobError, DawamError, StoreUnavailableError, UnknownSessionError
 from dawam.session.log.items import Configured, Forked, Item, OperationChanged, Translated
 from dawam.session.state import State
-from dawam.store.blobs.base import blob_folder, owner_of, session_key
+from dawam.store.blobs.base import blob_folder, claim_folder, outcome_folder, owner_of, session_key
 from dawam.store.blobs.codec import payload_folder
 from dawam.workflows.payloads import RunStart
 
@@ -64,7 +64,9 @@ async def remove(logs: Logs, session: str) -> list[str]:
     # other.
     with suppress(DawamError):
         spared = await _needed_by_others(logs, session, spared)
-    for key in [*(blobs - spared), *await store.keys(payload_folder(session)), *_user_keys(session, blobs)]:
+    folders = payload_folder(session), outcome_folder(session), claim_folder(session)
+    unshared = [key for folder in folders for key in await store.keys(folder)]
+    for key in [*(blobs - spared), *unshared, *_user_keys(session, blobs)]:
         await store.delete(key)
     # Temporal deletes in the background. While any run remains, the empty head hides it.
     if await logs.history.delete(session):

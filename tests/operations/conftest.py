@@ -12,6 +12,7 @@ import pytest
 
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.manager import LocalManager
+from dawam.activities.operations.store_claims import StoreClaims
 from dawam.activities.sandbox.factory import Sandboxes
 from dawam.activities.sandbox.session_folder import living_supervisors
 from dawam.activities.tools.builtin import builtin_executors
@@ -49,10 +50,12 @@ class Bench:
         """From now on, commands and file tools run in the default sandbox."""
         self.settings, self.root = settings, root
 
-    def manager(self, *executors):
+    def manager(self, *executors, host=None, lease=30):
+        """One of another `host` shares only the store."""
         credentials = Credentials()
         builtin = builtin_executors(self.store, credentials, self.sandboxes())
-        self._managers.append(LocalManager(self.state / "operations", [*builtin, *executors], credentials))
+        folder, claims = self.state / (host or "operations"), StoreClaims(self.store, host or "first", lease)
+        self._managers.append(LocalManager(folder, [*builtin, *executors], credentials, store_claims=claims))
         return self._managers[-1]
 
     def assign(self, type, session="s", **fields):

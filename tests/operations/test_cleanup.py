@@ -28,7 +28,7 @@ async def test_late_request_does_not_start_an_operation_whose_claim_is_gone(benc
     else:
         assert ClaimListing(folder).clear(None if deletion == "removal" else ())
     assert names(folder) <= {"spent"} and folder.exists() == (deletion != "removal")
-    assert bench.manager().has_started(command)
+    assert await bench.manager().has_started(command)
     assert (await bench.manager().watch(command)).state == "lost"
     assert (bench.workspace / "f").read_text() == "x\n"
 

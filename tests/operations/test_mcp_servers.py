@@ -50,9 +50,7 @@ class Host:
         (folder / "mcp.json").write_text(json.dumps({"mcpServers": entries}))
         self.folder = folder
         self.store = FolderStore(folder / "store")
-        self.servers = McpServers(
-            folder / "mcp.json", self.store, Credentials(passed), folder / "state", folder, timeout
-        )
+        self.servers = McpServers(folder / "mcp.json", self.store, Credentials(passed), folder, timeout)
 
     async def call(self, tool, server="test", session="s", **arguments):
         (definition,) = [each for each in self.definitions if each.route == (server, tool)]

@@ -10,7 +10,7 @@ import pytest
 
 from dawam.session.errors import BlobError, StoreUnavailableError, UsageError
 from dawam.store.blobs import s3
-from dawam.store.blobs.base import FolderStore, update_blob
+from dawam.store.blobs.base import FolderStore, can_keep_claims, update_blob
 from dawam.store.blobs.encryption import EncryptedStore, Keyring
 from dawam.store.blobs.s3 import S3Store
 from support.s3 import ACCESS_KEY, SECRET_KEY, answering, seaweed
@@ -308,3 +308,13 @@ def test_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(UsageError, match=r"\.\[s3\]"):
         S3Store("s3://dawam")
+
+
+@pytest.mark.slow
+async def test_at_most_one_of_many_writers_creates_a_key(server):
+    store = S3Store(server["DAWAM_STORE"])
+    assert await can_keep_claims(store)
+    for _ in range(20):
+        key = f"claims/{uuid.uuid4().hex}"
+        created = await asyncio.gather(*(store.put_if_absent(key, bytes([writer])) for writer in range(6)))
+        assert sum(created) <= 1 and not await store.put_if_absent(key, b"late")
