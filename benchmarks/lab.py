@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,10 +28,14 @@ sys.path.append(str(HERE.parent / "tests"))
 class Lab(ExitStack):
     """Entering a lab sets this process's environment, so that the user's own settings and state play no part."""
 
-    def __init__(self, home_disk=None):
-        """`home_disk` mounts a disk on a folder. The home is then on that, with a server that Dawam looks after."""
+    def __init__(self, home_disk=None, *, default_server=False):
+        """`home_disk` mounts a disk on a folder. The home is then on that, with a server that Dawam looks after.
+
+        With `default_server`, the server is not tuned, and has the limits that a production server has by default.
+        """
         super().__init__()
-        self.home_disk, self.disk = home_disk, None
+        self.home_disk, self.disk, self.default_server = home_disk, None, default_server
+        self.model_flags = []
 
     def __enter__(self):
         super().__enter__()
@@ -45,6 +51,10 @@ class Lab(ExitStack):
         for name in [name for name in os.environ if name.startswith(("DAWAM_", "TEMPORAL_", "OTEL_"))]:
             del os.environ[name]
         os.environ.update(DAWAM_HOME=str(self.home), DAWAM_MODEL="chat:scripted", no_proxy="127.0.0.1")
+        if self.default_server:
+            from support.default_server import use_default_limits
+
+            use_default_limits(self.server_folder)
         self.start_server()
         return self
 
@@ -60,13 +70,25 @@ class Lab(ExitStack):
         self.callback(kill, process)
         return process
 
-    def dawam(self, *arguments):
-        return self.spawn(sys.executable, "-P", "-m", "dawam", *arguments)
+    def dawam(self, *arguments, **options):
+        return self.spawn(sys.executable, "-P", "-m", "dawam", *arguments, **options)
+
+    @cached_property
+    def valkey_url(self):
+        """Starts Valkey, which keeps nothing on disk."""
+        port = free_port()
+        command = program("valkey-server", "redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""
+        self.valkey = self.spawn(*command, cwd=self.folder)
+        while True:
+            assert self.valkey.poll() is None, self.log.read_text()[-3000:]
+            with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                return f"redis://127.0.0.1:{port}"
+            time.sleep(0.02)
 
     @cached_property
     def model_url(self):
         """Starts the scripted model."""
-        self.model = self.spawn(sys.executable, HERE / "model_server.py", stdout=subprocess.PIPE)
+        self.model = self.spawn(sys.executable, HERE / "model_server.py", *self.model_flags, stdout=subprocess.PIPE)
         port = int(self.model.stdout.readline())
         os.environ["DAWAM_CHAT_BASE_URL"] = url = f"http://127.0.0.1:{port}/v1"
         return url
@@ -77,9 +99,21 @@ class Lab(ExitStack):
     def requests(self, session):
         return self._ask_model(f"requests/{session}")
 
+    def words(self, session):
+        return self._ask_model(f"words/{session}")
+
     def _ask_model(self, path):
         with urlopen(f"{self.model_url}/{path}") as response:
             return json.load(response)
+
+
+def program(*names):
+    return next(filter(None, map(shutil.which, names)), None) or sys.exit(f"Put {' or '.join(names)} on PATH")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as bound:
+        return bound.getsockname()[1]
 
 
 def kill(process):
@@ -125,4 +159,5 @@ def table(*rows):
 
 def verdict(measure, value, limit, *, at_least=False):
     met, bound = (value >= limit, "at least") if at_least else (value <= limit, "at most")
-    print(f"{'met   ' if met else 'MISSED'} {measure}: {value:.2f} (target: {bound} {limit})", flush=True)
+    shown = value if isinstance(value, int) else f"{value:.2f}"
+    print(f"{'met   ' if met else 'MISSED'} {measure}: {shown} (target: {bound} {limit:g})", flush=True)

@@ -8,6 +8,7 @@ all its local activities. Polls, descriptions and reads of history are free.
 import re
 import subprocess
 import sys
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,19 +27,22 @@ class Reading:
     actions: Counter
     server_cpu: float
     process_cpu: float
+    other_cpu: Counter
 
     def __sub__(self, earlier):
         return Reading(*(vars(self)[name] - value for name, value in vars(earlier).items()))
 
 
 class Meter:
-    def __init__(self, lab, process):
-        self.lab, self.process, self.own_cpu = lab, process, 0
+    def __init__(self, lab, process, **others):
+        """`others` are further processes whose CPU is read, by name."""
+        self.lab, self.process, self.others, self.own_cpu = lab, process, others, 0
 
     def read(self):
         """The totals so far. The CPU that the server spends on reporting them is left out."""
         before = self._server_cpu()
-        reading = Reading(Counter(), Counter(), before - self.own_cpu, cpu_seconds(self.process))
+        others = Counter({name: cpu_seconds(process) for name, process in self.others.items()})
+        reading = Reading(Counter(), Counter(), before - self.own_cpu, cpu_seconds(self.process), others)
         text = self._metrics()
         self.own_cpu += self._server_cpu() - before
         for metric, pairs, value in SAMPLE.findall(text):
@@ -60,7 +64,10 @@ class Meter:
     def _metrics(self):
         """A private server's metrics are served only inside its network namespace."""
         folder, pid = self.lab.folder / "server", self.lab.server.pid
-        url = re.search(r"http://\S+/metrics", (folder / "server.log").read_text())[0]
+        # The server prints the address a moment after it has begun to answer.
+        while not (printed := re.search(r"http://\S+/metrics", (folder / "server.log").read_text())):
+            time.sleep(0.1)
+        url = printed[0]
         command = [sys.executable, "-I", "-S", "-c", FETCH, url.replace("localhost", "127.0.0.1")]
         if embedded.is_private(folder):
             user = [] if Path(f"/proc/{pid}/ns/user").samefile("/proc/self/ns/user") else ["--user"]

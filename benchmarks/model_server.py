@@ -6,12 +6,17 @@ of words, one event a word. The tool `Hold` stands for a Bash command that makes
 runs until that is gone.
 
 It searches the request's bytes and never parses them. `GET /arrivals/SESSION` gives `[step, monotonic seconds]` for
-each request that moved the work on, and `GET /requests/SESSION` describes every request of a script with `:SECONDS`.
+each request that moved the work on. For a script with `:SECONDS`, `GET /requests/SESSION` describes every request, and
+`GET /words/SESSION` gives, for each streamed reply, the time at which each of its words was sent.
+
+With the argument N, it refuses every Nth request of such a script, and asks for a retry after a second.
 """
 
 import asyncio
+import itertools
 import json
 import re
+import sys
 import time
 from collections import defaultdict
 
@@ -21,7 +26,10 @@ RECORD = re.compile(rb"[a-z ]{4000}")
 STREAMING = re.compile(rb'"stream": ?true')
 WORDS_A_SECOND = 25
 WORDS = ["Next ", "I ", "shall ", "look ", "up ", "another ", "record, ", "and ", "compare ", "them. "]
-arrivals, requests = defaultdict(list), defaultdict(list)
+REFUSE_EVERY = int(sys.argv[1]) if sys.argv[1:] else None
+REFUSAL = b"HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\ncontent-length: 0\r\n\r\n"
+arrivals, requests, words = defaultdict(list), defaultdict(list), defaultdict(list)
+request_numbers = itertools.count(1)
 
 
 def decide(script, body, now):
@@ -59,7 +67,7 @@ def event(reply, choice):
     return f"data: {json.dumps(reply | {'object': 'chat.completion.chunk', 'choices': [choice]})}\n\n"
 
 
-async def talk(reader, writer, events, count):
+async def talk(reader, writer, events, count, times):
     """Write `count` events at the pace of speech. A timer's callback costs much less than a task that sleeps."""
     loop = asyncio.get_running_loop()
     start, ended = loop.time(), loop.create_future()
@@ -70,6 +78,7 @@ async def talk(reader, writer, events, count):
         elif number == count:
             ended.set_result(None)
         else:
+            times.append(time.monotonic())
             writer.write(events[number % len(events)])
             loop.call_at(start + (number + 1) / WORDS_A_SECOND, say, number + 1)
 
@@ -100,7 +109,8 @@ async def respond(reader, writer, script, body, now):
         return
     writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
     events = [chunked(event(reply, {"index": 0, "finish_reason": None, "delta": {"content": word}})) for word in WORDS]
-    await talk(reader, writer, events, count)
+    words[script[1].decode()].append(times := [])
+    await talk(reader, writer, events, count, times)
     writer.write(chunked(ending) + chunked(""))
 
 
@@ -108,12 +118,16 @@ async def complete(reader, writer, head):
     now = time.monotonic()
     body = await reader.readexactly(int(re.search(rb"(?i)content-length: *(\d+)", head)[1]))
     script = None if b"Summarize it now" in body[-500:] else SCRIPT.match(body, body.rfind(b"bench:"))
-    request = {"began": now, "ended": None, "whole": False}
+    request = {"began": now, "ended": None, "whole": False, "refused": False}
     if script and script[4]:
         request["hash"] = hash(body)
+        request["refused"] = bool(REFUSE_EVERY) and next(request_numbers) % REFUSE_EVERY == 0
         requests[script[1].decode()].append(request)
     try:
-        await respond(reader, writer, script, body, now)
+        if request["refused"]:
+            writer.write(REFUSAL)
+        else:
+            await respond(reader, writer, script, body, now)
         request["whole"] = True
     finally:
         request["ended"] = time.monotonic()
@@ -125,7 +139,7 @@ async def serve(reader, writer):
             head = await reader.readuntil(b"\r\n\r\n")
             if head.startswith(b"GET"):
                 *_, kind, session = head.split()[1].decode().split("/")
-                records = {"arrivals": arrivals, "requests": requests}[kind]
+                records = {"arrivals": arrivals, "requests": requests, "words": words}[kind]
                 writer.write(whole("application/json", json.dumps(records[session])))
             else:
                 await complete(reader, writer, head)
