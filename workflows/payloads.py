@@ -116,6 +116,8 @@ class RunStart(Versioned):
     """Signals that are not in the log yet."""
     opening: Opening | None = None
     """How the session was started or resumed, if that is not in the log yet."""
+    unsent: tuple[str, ...] | None = None
+    """Open operations that no run has sent to a host. It holds only for the run that follows this one directly."""
 
 
 class Limits(Record):

@@ -12,6 +12,7 @@ from dawam.session.calls.dispatch import Try
 from dawam.session.calls.files_read import FilesRead
 from dawam.session.calls.operations import BASH, without_restart
 from dawam.session.calls.permissions import Permissions
+from dawam.session.calls.state import OpenOperation
 from dawam.session.commands import (
     Ask,
     Check,
@@ -41,12 +42,24 @@ from .scheduling import cause_of, run_activity
 
 
 class Runner:
-    def __init__(self, step_loop: StepLoop, hosts: Hosts, tree: Tree) -> None:
+    def __init__(self, step_loop: StepLoop, hosts: Hosts, tree: Tree, unsent: Iterable[str]) -> None:
+        """`unsent` has the ids of the operations that earlier runs have recorded, but have not sent to a host."""
         self._tree = tree
         self._step_loop = step_loop
         self._hosts = hosts
         self._first_seq = step_loop.state.seq + 1
+        self._earlier_unsent = set(unsent)
+        self._sent: set[str] = set()
         self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def unsent(self) -> tuple[str, ...]:
+        """The open operations that are known not to have started. If their host is gone, they can go to another."""
+        operations = (one for call in self._step_loop.state.calls.open.values() for one in call.operations)
+        return tuple(one.id for one in operations if one.host and self._is_fresh(one) and one.id not in self._sent)
+
+    def _is_fresh(self, operation: OpenOperation) -> bool:
+        return operation.since >= self._first_seq or operation.id in self._earlier_unsent
 
     def cancel(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -55,6 +68,8 @@ class Runner:
 
     def start(self, commands: dict[str, Command], position: Position) -> None:
         for key, command in commands.items():
+            if isinstance(command, Operate):
+                self._sent.add(command.open_operation.id)
             self._tasks[key] = asyncio.create_task(self._run(key, command, position))
 
     async def _run(self, key: str, command: Command, position: Position) -> None:
@@ -86,7 +101,7 @@ class Runner:
             case Check():
                 result = await run_activity(Activity.CHECK, command, Verdict, "check the answer")
             case Operate():
-                fresh = command.open_operation.since >= self._first_seq and not command.in_background
+                fresh = self._is_fresh(command.open_operation) and not command.in_background
                 result = await self._hosts.operate(command, partial(self._request, command), fresh=fresh)
             case Preview():
                 assert state.host

@@ -84,6 +84,7 @@ class Session:
         self._segment: str | None = None
         self._digest = self._queue = ""
         self._steps = 0
+        self._unsent: tuple[str, ...] = ()
         self._hosts: Hosts | None = None
         self._forked = self._head_is_old = False
         self._next_attributes: TypedSearchAttributes | None = None
@@ -185,7 +186,7 @@ class Session:
         self.step_loop.session = workflow.info().workflow_id
         self.step_loop.state = run_start.state.draft()
         self.step_loop.opening = run_start.opening
-        self._segment = run_start.segment
+        self._segment, self._unsent = run_start.segment, run_start.unsent or ()
         self._digest = workflow.info().run_id
         self._pending_inputs.put_first(run_start.pending)
         self._loaded = True
@@ -205,7 +206,7 @@ class Session:
     async def _work(self, limits: Limits) -> None:
         step_loop, tree = self.step_loop, self._tree
         self._hosts = Hosts(limits.host_timeout)
-        runner = Runner(step_loop, self._hosts, tree)
+        runner = Runner(step_loop, self._hosts, tree, self._unsent)
         has_worked = False
         while True:
             step = await self._step()
@@ -224,6 +225,7 @@ class Session:
                 break
             await workflow.wait_condition(lambda: step_loop.has_work or self._timer_fired())
         runner.cancel(step_loop.under_way)
+        self._unsent = runner.unsent
         if self._state.closed:
             await tree.outlast_children()
         workflow.set_current_details(display.details(self.status()))
@@ -297,6 +299,7 @@ class Session:
             segment=self._segment,
             pending=pending,
             opening=self.step_loop.opening,
+            unsent=self._unsent or None,
         )
 
     def _hand_over(self) -> None:

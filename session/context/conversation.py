@@ -167,7 +167,7 @@ class _Reader:
                 self._later.append(Entry(item.seq, UserMessage(item.text, log.images_of(item)), is_input=True))
             case "crash":
                 self._later.append(Entry(item.seq, UserMessage(f"[The host reports a crash]\n{item.reason}")))
-            case "note" if item.cause == "date":
+            case "note" if item.cause in ("date", "workspace"):
                 self._later.insert(0, Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))
             case "note":
                 self._later.append(Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))

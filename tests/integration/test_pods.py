@@ -133,3 +133,12 @@ async def test_store_with_no_conditional_put_keeps_claims_on_the_host(rig, monke
         async with await pod(rig, "first"):
             assert (await asking)[0].text == "paid by first"
     assert {one.claim for call in await rig.items("call") for one in call.operations} == {"host"}
+
+
+async def test_command_that_a_rollover_had_kept_from_its_host_goes_to_the_next_host(rig, monkeypatch):
+    rig.setenv(DAWAM_HOST_TIMEOUT=1)
+    monkeypatch.setattr("dawam.workflows.session._should_roll_over", lambda _, loop, __: not loop.under_way)
+    async with await pod(rig, "first", tools=[]):
+        await run_calls(rig, bash("true"))
+    async with await pod(rig, "second", tools=[]):
+        assert (await run_calls(rig, bash("echo ran")))[0].text == "ran\n[exit code 0]"
