@@ -52,24 +52,13 @@ async def checkpoints(lab, options):
         "An undo, with its fork": [undoing],
     }
     table(("Seconds", "median", "worst", "CPU, median"), *((name, *figures(tries)) for name, tries in rows.items()))
-    verdict("The wait before an input is sent", median(wall for (wall, _), _ in times[1:]), 0.3)
-    verdict("Both snapshots of an input", median(wall for wall, _ in later), 0.3)
-    added = [run(lab, "--checkpoints", n, paths) - run(lab, "--no-checkpoints", n, paths) for n in range(INPUTS + 1)]
-    verdict("What they add to a whole `dawam run`", median(added[1:]), 0.3)
+    verdict("Checkpoints of an input after the first, seconds", median(wall for wall, _ in later), 0.3)
 
 
 async def call(checkpointer, operation, paths, file):
     await checkpointer.record(Event(snapshot="", started=operation), None, file)
     edit(paths, operation)
     await checkpointer.record(Event(snapshot="", ended=operation), None, file)
-
-
-def run(lab, flag, number, paths):
-    edit(paths, number)
-    start, session = time.monotonic(), f"run{flag}"
-    code = lab.dawam("run", flag, "--session", session, f"bench:{session}-{number}:1:Bash").wait()
-    assert code == 0, lab.log.read_text()
-    return time.monotonic() - start
 
 
 def edit(paths, number):

@@ -11,7 +11,7 @@ from scale import start_worker
 import dawam
 
 DELAYS = (1.0, 2.3, 3.6)
-"""Seconds into a stream or a command. They differ, so that the tries do not all fall just before a heartbeat."""
+"""Seconds into a stream or a command. They differ, so that the tries do not all fall at one point of a poll."""
 PATIENCE = 90
 
 
@@ -19,10 +19,10 @@ async def feel(lab, options):
     start_worker(lab)
     client, targets = await dawam.Client.connect(), {}
     for name, limit, measure in (
-        ("A watcher in another process attaches, to its first text", 1, first_text),
-        ("An interrupt, to the close of the provider's connection", 1, interrupt),
-        ("`kill -9` of `dawam run` in a request, to the next request", 10, kill_in_request),
-        ("`kill -9` of `dawam run` in a command, to the next request", 10, kill_in_command),
+        ("From a watcher's attaching, in another process, to its first text", 1, first_text),
+        ("From an interrupt to the close of the provider's connection", 1, interrupt),
+        ("From `kill -9` of `dawam run` in a request, to the next request", 10, kill_in_request),
+        ("From `kill -9` of `dawam run` in a command, to the next request", 10, kill_in_command),
     ):
         tries = [await measure(lab, client, f"{measure.__name__}-{n}", delay) for n, delay in enumerate(DELAYS)]
         targets[name] = limit, tries
@@ -31,7 +31,7 @@ async def feel(lab, options):
         *((name, f"{median(tries):.2f}", f"{max(tries):.2f}") for name, (_, tries) in targets.items()),
     )
     for name, (limit, tries) in targets.items():
-        verdict(name, max(tries), limit)
+        verdict(f"{name}, worst seconds", max(tries), limit)
 
 
 async def request(lab, session, number, moment="began"):

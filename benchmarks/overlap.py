@@ -100,4 +100,4 @@ async def overlap(lab, options):
         rows.append(await timed("Blocking loop", provider, plain_loop(provider, system, tools)))
         rows.append(await timed(f"Polling loop, every {POLL} s", provider, plain_loop(provider, system, tools + more)))
     table((f"Critical path: {CRITICAL_PATH:g} s", "seconds", "requests", "input tokens"), *rows)
-    verdict("time / critical path", rows[0][1] / CRITICAL_PATH, 1.15)
+    verdict("Overlap, against the critical path", rows[0][1] / CRITICAL_PATH, 1.15)

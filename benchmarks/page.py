@@ -42,7 +42,7 @@ async def page(lab, options):
     assert lab.model_url, "the model that streams must be up before the worker"
     client = await dawam.Client.connect()
     async with dawam.Worker(client, tools=[look_up], adapters={"instant": ScriptedModel(otherwise=decide)}):
-        for session, items in (("short", 50), ("long", ITEMS)):
+        for session, items in (("short", 50), ("long", options.size(ITEMS))):
             await client.ask(session, "Go on", settings=dawam.Settings(model="instant:model"))
             while (await client.status(session)).seq < items:
                 await client.ask(session, "Go on")

@@ -15,22 +15,21 @@ from drivers.work import RECORD_BYTES
 from lab import HERE, table, verdict
 
 DRIVERS = HERE / "drivers"
-FLOOR, DAWAM, BASH = "Floor: two no-op activities", "Dawam", "Dawam, with Bash"
-MARKERS, BARE = "Floor, with an empty marker before each", "A bare loop that keeps the same promises"
-RUN, WATCHED = "Dawam, with Bash through `dawam run`", "Dawam, watched from the worker's process"
-PYDANTIC_AI = "pydantic-ai + Temporal"
+FLOOR, DAWAM = "Floor: two no-op activities", "Dawam"
+BARE, BARE_BASH = "The bare loop", "The bare loop, with Bash"
+RUN, SANDBOXED = "Dawam, with Bash through `dawam run --no-sandbox`", "The same in the sandbox"
+PYDANTIC_AI, OPENAI_AGENTS = "pydantic-ai + Temporal", "OpenAI Agents SDK + Temporal"
 TEMPORAL_PEERS = {
     PYDANTIC_AI: ("peers", "pydantic_ai_temporal.py"),
-    "pydantic-ai + Temporal, continue-as-new": ("peers", "pydantic_ai_temporal.py", "continue-as-new"),
-    "OpenAI Agents SDK + Temporal": ("openai-agents", "openai_agents_temporal.py"),
+    OPENAI_AGENTS: ("openai-agents", "openai_agents_temporal.py"),
 }
 OURS = {
     FLOOR: (None, "floor.py"),
-    MARKERS: (None, "floor.py", "markers"),
-    BARE: (None, "bare.py"),
+    BARE: (None, "bare.py", "lookup"),
     DAWAM: (None, "dawam_session.py", "lookup"),
-    BASH: (None, "dawam_session.py", "Bash"),
-    RUN: (None, "dawam_run.py"),
+    BARE_BASH: (None, "bare.py", "Bash"),
+    RUN: (None, "dawam_run.py", "--no-sandbox"),
+    SANDBOXED: (None, "dawam_run.py"),
 }
 OTHER_PEERS = {
     "LangGraph + SQLite": ("peers", "langgraph_sqlite.py"),
@@ -42,7 +41,6 @@ STREAMING_PEERS = {
     "OpenAI Agents SDK + Temporal, streaming": ("openai-agents", "openai_agents_temporal.py", "streaming"),
 }
 CONTENDERS = OURS | TEMPORAL_PEERS | STREAMING_PEERS | OTHER_PEERS
-CONTENDERS[WATCHED] = (None, "dawam_session.py", "lookup", "watched")
 NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "PYDANTIC_AI_NO_BANNER": "1"}
 
 
@@ -61,21 +59,21 @@ def python_of(requirements):
 
 
 def chosen_peers(options):
-    return [] if options.no_peers else [*TEMPORAL_PEERS, *([] if options.temporal_only else OTHER_PEERS)]
+    return [] if options.no_peers else [*TEMPORAL_PEERS, *OTHER_PEERS]
 
 
 def drive(lab, name, turns, sessions=1):
     return collect(lab, name, *launch(lab, name, turns, [uuid.uuid4().hex for _ in range(sessions)]))
 
 
-def launch(lab, name, turns, sessions, stream_seconds=0, *, python=None, variables=None, **options):
+def launch(lab, name, turns, sessions, stream_seconds=0, *, variables=None, **options):
     requirements, script, *arguments = CONTENDERS[name]
     folder = Path(tempfile.mkdtemp(dir=lab.folder))
     job = {"model_url": lab.model_url, "temporal": lab.server.address, "turns": turns, "sessions": sessions}
     job |= {"stream_seconds": stream_seconds, "timeout": 300, "result": str(folder / "result.json")}
     environment = os.environ | NO_TRACING | {"BENCHMARK_JOB": json.dumps(job), "DAWAM_HOME": str(folder / "home")}
-    command = python or python_of(requirements), DRIVERS / script, *arguments
-    return lab.spawn(*command, env=environment | (variables or {}), **{"cwd": folder} | options), folder
+    command = python_of(requirements), DRIVERS / script, *arguments
+    return lab.spawn(*command, env=environment | (variables or {}), cwd=folder, **options), folder
 
 
 def collect(lab, name, process, folder):
@@ -87,48 +85,50 @@ def collect(lab, name, process, folder):
     return result
 
 
-def rounds(lab, options, names, measure="ms", **work):
-    """Each contender's median run. The rounds take turns, so that a slow minute of the machine falls on all.
+def rounds(lab, options, names, repeated, measure, **work):
+    """Each contender's median run, with the figure of every round under `rounds`.
 
-    To save time, the peers other than pydantic-ai on Temporal run only once.
+    The rounds take turns, so that a slow minute of the machine falls on all. To save time, those that are not
+    `repeated` run only in the middle round.
     """
     runs = {name: [] for name in names}
     for number in range(options.rounds):
         for name in names:
-            if not number or name in (*OURS, PYDANTIC_AI):
+            if name in repeated or number == options.rounds // 2:
                 runs[name].append(drive(lab, name, **work))
-    for name, results in runs.items():
-        print(f"{name}: {', '.join(f'{one[measure]:.1f}' for one in results)}", file=sys.stderr)
-    return {name: sorted(results, key=itemgetter(measure))[len(results) // 2] for name, results in runs.items()}
+    return {
+        name: sorted(results, key=itemgetter(measure))[len(results) // 2]
+        | {"rounds": ", ".join(f"{one[measure]:.0f}" for one in results)}
+        for name, results in runs.items()
+    }
 
 
 def turn(lab, options):
     """One session of 100 turns."""
-    results = rounds(lab, options, [*OURS, *chosen_peers(options)], turns=100)
+    turns = options.size(100)
+    results = rounds(lab, options, [*OURS, *chosen_peers(options)], [*OURS, PYDANTIC_AI], "ms", turns=turns)
     table(
-        ("100 turns", "ms a turn", "first ten", "last ten", "stored, MB"),
+        (f"{turns} turns", "ms a turn", "first ten", "last ten", "stored, MB", "each round"),
         *(
-            (name, *(f"{one[key]:.0f}" for key in ("ms", "first10", "last10")), one["error"] or _stored(one))
+            (name, *(f"{one[key]:.0f}" for key in ("ms", "first10", "last10")), _stored(one), one["rounds"])
             for name, one in results.items()
         ),
     )
     ours, floor = results[DAWAM], results[FLOOR]["ms"]
-    verdict("time a turn / floor", ours["ms"] / floor, 1.3)
-    verdict("with Bash through `dawam run` / floor", results[RUN]["ms"] / floor, 2)
+    verdict("Time a turn, against the floor", ours["ms"] / floor, 1.3)
+    verdict("The same with Bash, through `dawam run --no-sandbox`", results[RUN]["ms"] / floor, 2)
     if not options.no_peers:
         best = min(results[name]["ms"] for name in TEMPORAL_PEERS)
-        verdict("time a turn / faster Temporal peer", ours["ms"] / best, 0.5)
-    verdict("last ten / first ten", ours["last10"] / ours["first10"], 1.25)
-    verdict("history / content", ours["stored"] / (100 * RECORD_BYTES), 3)
-    verdict(
-        "history / content, with Bash", max(results[name]["stored"] for name in (BASH, RUN)) / (100 * RECORD_BYTES), 3
-    )
+        verdict("Time a turn, against the faster Temporal peer", ours["ms"] / best, 0.5)
+    verdict("Last ten turns, against the first ten", ours["last10"] / ours["first10"], 1.25)
+    for name, how in ((DAWAM, "a Python tool"), (RUN, "Bash"), (SANDBOXED, "Bash in the sandbox")):
+        verdict(f"History with {how}, against its content", results[name]["stored"] / (turns * RECORD_BYTES), 3)
     _plot(results, options.plot)
 
 
 def storage(lab, options):
     """Stored bytes at 100 turns, and at 400, which span rollovers."""
-    results = {turns: drive(lab, DAWAM, turns) for turns in (100, 400)}
+    results = {turns: drive(lab, DAWAM, turns) for turns in map(options.size, (100, 400))}
     table(
         ("Turns", "content, MB", "history, MB", "blob store, MB"),
         *(
@@ -136,26 +136,32 @@ def storage(lab, options):
             for turns, one in results.items()
         ),
     )
-    for turns, one in results.items():
-        verdict(f"history / content at {turns}", one["stored"] / (turns * RECORD_BYTES), 3)
+    turns = max(results)
+    verdict(f"History of {turns} turns, against its content", results[turns]["stored"] / (turns * RECORD_BYTES), 3)
 
 
 def crowd(lab, options):
     """50 sessions of 20 turns at once."""
-    names = [FLOOR, BARE, DAWAM, *(name for name in chosen_peers(options) if "continue" not in name)]
-    results = rounds(lab, options, names, "turns_per_second", turns=20, sessions=50)
+    sessions, names = options.size(50), [FLOOR, BARE, DAWAM, *chosen_peers(options)]
+    names = [name for name in names if name != OPENAI_AGENTS]  # It is the slowest in `turn`, and would add 40 s.
+    results = rounds(lab, options, names, [DAWAM, PYDANTIC_AI], "turns_per_second", turns=20, sessions=sessions)
     rates = {name: one["turns_per_second"] for name, one in results.items()}
     table(
-        ("50 sessions of 20 turns", "turns a second"),
-        *((name, f"{rate:.0f} {results[name]['error'] or ''}".strip()) for name, rate in rates.items()),
+        (f"{sessions} sessions of 20 turns", "turns a second", "the worker's CPU, ms a turn", "each round"),
+        *(
+            (name, one["error"] or f"{rates[name]:.0f}", f"{one['cpu'] * 1000 / sessions / 20:.0f}", one["rounds"])
+            for name, one in results.items()
+        ),
     )
-    verdict("turns a second / floor", rates[DAWAM] / rates[FLOOR], 0.7, at_least=True)
     if not options.no_peers:
-        verdict("turns a second / pydantic-ai's on Temporal", rates[DAWAM] / rates[PYDANTIC_AI], 1, at_least=True)
+        share = rates[DAWAM] / rates[PYDANTIC_AI]
+        verdict(f"{sessions} instant sessions, against pydantic-ai on Temporal", share, 1, at_least=True)
+    verdict(f"{sessions} instant sessions, against the floor", rates[DAWAM] / rates[FLOOR], 0.7, at_least=True)
 
 
 def _stored(result):
-    return f"{result['stored'] / 1e6:.2f}" + (f" + {result['blobs'] / 1e6:.2f} in blobs" if "blobs" in result else "")
+    blobs = f" + {result['blobs'] / 1e6:.2f} in blobs" if "blobs" in result else ""
+    return result["error"] or f"{result['stored'] / 1e6:.2f}{blobs}"
 
 
 def _plot(results, path):

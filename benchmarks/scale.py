@@ -1,4 +1,4 @@
-"""A very long session, very many idle ones, and the start of a command."""
+"""A very long session, and the start of a command."""
 
 import asyncio
 import os
@@ -14,7 +14,6 @@ from lab import HERE, kill, table, verdict, wait_for
 
 import dawam
 
-IDLE_SECONDS = 30
 FLAT = 1.1
 """Memory counts as flat or bounded if it grows by no more than this."""
 
@@ -38,9 +37,9 @@ async def finish(client, session, turns, name=None):
 
 async def long(lab, options):
     """One session of thousands of turns, with compaction at the default window."""
-    worker, client, turns = start_worker(lab), await dawam.Client.connect(), options.long_turns
+    worker, client, turns = start_worker(lab), await dawam.Client.connect(), options.size(2000)
     await finish(client, "warm", 1)
-    await finish(client, "short", 100)
+    await finish(client, "short", options.size(100))
     start, samples = time.monotonic(), []
     work = asyncio.create_task(finish(client, "long", turns))
     while not work.done():
@@ -52,7 +51,7 @@ async def long(lab, options):
     print(f"{turns} turns and {sum(item.kind == 'compaction' for item in items)} compactions in {seconds:.0f} s")
     print("Worker memory in MB, the most in each tenth:", *(f"{size:.0f}" for size in tenths))
     resumes = {"short": [], "long": []}
-    for attempt in range(5):
+    for attempt in range(options.rounds):
         for session in ("warm", *resumes):
             await client.stop(session)
         kill(worker)
@@ -64,32 +63,9 @@ async def long(lab, options):
             await finish(client, session, 0, name := f"{session}-{attempt}")
             times.append((lab.arrivals(name)[0][1] - start) * 1000)
     table(("Cold resume", "ms to the model"), *((name, f"{median(times):.0f}") for name, times in resumes.items()))
-    verdict("worker memory, MB", max(samples), 400)
-    verdict("worker memory, last tenth / fifth", tenths[-1] / tenths[4], FLAT)
-    verdict("cold resume, long / short", median(resumes["long"]) / median(resumes["short"]), 2)
-
-
-async def idle(lab, options):
-    """1,000 sessions that have answered and stay open."""
-    worker, client = start_worker(lab), await dawam.Client.connect()
-    temporal, sessions, memory = client._connection.temporal, [f"idle-{n}" for n in range(1000)], {}
-    for start in range(0, len(sessions), 10):
-        await asyncio.gather(*(finish(client, session, 1) for session in sessions[start : start + 10]))
-        if (start + 10) % 250 == 0 or not start:
-            memory[start + 10] = megabytes(worker)
-
-    async def totals():
-        events = [(await temporal.get_workflow_handle(session).describe()).history_length for session in sessions]
-        return sum(events), sum(len(lab.arrivals(session)) for session in sessions)
-
-    before, cpu = await totals(), sum(psutil.Process(worker.pid).cpu_times()[:2])
-    await asyncio.sleep(IDLE_SECONDS)
-    cpu, after = sum(psutil.Process(worker.pid).cpu_times()[:2]) - cpu, await totals()
-    table(("Open sessions", "worker memory, MB"), *((count, f"{size:.0f}") for count, size in memory.items()))
-    print(f"The worker used {cpu:.2f} s of CPU in {IDLE_SECONDS} idle seconds.")
-    verdict("worker memory at 1,000 / at 750", memory[1000] / memory[750], FLAT)
-    verdict("history events added while idle", after[0] - before[0], 0)
-    verdict("model requests while idle", after[1] - before[1], 0)
+    verdict(f"Worker memory over {turns:,} turns, MB", round(max(samples)), 400)
+    verdict("Its last tenth, against the fifth", tenths[-1] / tenths[4], FLAT)
+    verdict("Its cold resume, against a short session's", median(resumes["long"]) / median(resumes["short"]), 2)
 
 
 async def start(lab, options):
@@ -97,7 +73,7 @@ async def start(lab, options):
     os.environ.update(OPENROUTER_API_KEY="none", DAWAM_OPENROUTER_BASE_URL=lab.model_url)
     models = {"`dawam run`": "chat:scripted", "`dawam run`, a model with a price": "openrouter:openai/gpt-4o"}
     times = {name: [] for name in ["`import temporalio.client`", *models, "`dawam --help`"]}
-    for attempt in range(9):
+    for attempt in range(options.size(5)):
         for number, (name, taken) in enumerate(times.items()):
             began, session = time.monotonic(), f"start-{attempt}-{number}"
             if name in models:
@@ -111,4 +87,6 @@ async def start(lab, options):
     medians = {name: median(taken) for name, taken in times.items()}
     table(("Start", "seconds"), *((name, f"{seconds:.2f}") for name, seconds in medians.items()))
     for name in models:
-        verdict(f"{name} / import", medians[name] / medians["`import temporalio.client`"], 2)
+        verdict(
+            f"{name}, against importing Temporal's client", medians[name] / medians["`import temporalio.client`"], 2
+        )

@@ -2,25 +2,29 @@
 
 It streams from the model, records each step as a marker before it acts on it, and syncs a claim before a tool runs and
 the outcome after. It validates nothing, and keeps its transcripts in memory.
+
+With `Bash`, the tool is a command. It runs as a plain child process, with no supervisor that could outlive the worker.
 """
 
 import asyncio
 import json
 import os
+import sys
 import uuid
 from datetime import timedelta
 from pathlib import Path
 
 import httpx
 import pydantic_core
+import work
 from stopwatch import MODEL_URL, QUEUE, TEMPORAL, measure, prompt
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.service import GrpcCompression
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
-from work import lookup
 
 LIMIT = {"start_to_close_timeout": timedelta(minutes=1)}
+TOOL = sys.argv[1]
 transcripts, clients = {}, {}
 
 
@@ -47,11 +51,16 @@ async def think() -> dict:
     return json.loads(response.text.partition("\n")[0].removeprefix("data: "))["choices"][0]["delta"]
 
 
+async def bash(command):
+    process = await asyncio.create_subprocess_exec("bash", "-c", command, stdout=asyncio.subprocess.PIPE)
+    return (await process.communicate())[0].decode()
+
+
 @activity.defn
 async def act(call: dict) -> dict:
     name = uuid.uuid4().hex
     await asyncio.to_thread(write_durably, Path(f"{name}.claim"), "started")
-    text = await lookup(**json.loads(call["function"]["arguments"]))
+    text = await (bash if TOOL == "Bash" else work.lookup)(**json.loads(call["function"]["arguments"]))
     await asyncio.to_thread(write_durably, Path(f"{name}.outcome"), text)
     return {"role": "tool", "tool_call_id": call["id"], "content": text}
 
@@ -71,10 +80,11 @@ class Bare:
 
 
 async def main():
+    Path("record").write_text(work.record(0))
     client = await Client.connect(TEMPORAL, grpc_compression=GrpcCompression.NONE)
 
     def run(session, turns):
-        return client.execute_workflow(Bare.run, prompt(session, turns), id=session, task_queue=QUEUE)
+        return client.execute_workflow(Bare.run, prompt(session, turns, TOOL), id=session, task_queue=QUEUE)
 
     runner = UnsandboxedWorkflowRunner()  # as in Dawam's worker
     async with Worker(

@@ -11,7 +11,7 @@ from temporalio.client import Client
 
 async def run(session, turns):
     command = [sys.executable, "-P", "-m", "dawam", "run", "--session", session, prompt(session, turns, "Bash")]
-    command += ["--context-window", str(10**8), "--max-turns", str(10**6)]
+    command += ["--context-window", str(10**8), "--max-turns", str(10**6), *sys.argv[1:]]
     process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     return (await process.communicate())[0].decode().strip()
 

@@ -22,21 +22,11 @@ async def main():
         await client.stop(session)
         return answer.text
 
-    async def watch(session):
-        return sum([update.kind == "live" and bool(update.text) async for update in client.follow(session, live=True)])
-
-    async def run_watched(session, turns):
-        sent = await client.send(session, prompt(session, turns, TOOL))
-        watcher = asyncio.create_task(watch(session))
-        answer = await client.wait(session, sent)
-        await client.stop(session)
-        return answer.text if await watcher else "the watcher saw no text"
-
     def blobs():
         return {"blobs": sum(path.stat().st_size for path in (config.home / "store").rglob("*") if path.is_file())}
 
     async with dawam.Worker(client, tools=[] if TOOL == "Bash" else [dawam.tool(work.lookup)]):
-        await measure(run_watched if "watched" in sys.argv else run, client=client._connection.temporal, more=blobs)
+        await measure(run, client=client._connection.temporal, more=blobs)
 
 
 asyncio.run(main())

@@ -1,10 +1,6 @@
-"""The engine's floor: two activities a turn that do nothing.
-
-With `markers`, a local activity that does nothing goes before each. That is the least that can record a log in history.
-"""
+"""The engine's floor: two activities a turn that do nothing."""
 
 import asyncio
-import sys
 import time
 from collections import defaultdict
 from datetime import timedelta
@@ -33,8 +29,6 @@ class Floor:
     @workflow.run
     async def run(self, turns: int) -> str:
         for index in range(2 * turns + 1):
-            if "markers" in sys.argv:
-                await workflow.execute_local_activity(act, index, start_to_close_timeout=timedelta(minutes=1))
             which = act if index % 2 else think
             await workflow.execute_activity(which, index // 2, start_to_close_timeout=timedelta(minutes=1))
         return "done"

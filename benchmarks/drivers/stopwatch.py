@@ -68,13 +68,15 @@ async def measure(run, *, client=None, database=None, arrivals=arrivals_at_model
     sessions = JOB["sessions"]
     await pause()
     size_before, start = database_bytes(database) if database else 0, time.monotonic()
+    cpu = time.process_time()
     errors = await asyncio.gather(*(attempt(session, JOB["turns"]) for session in sessions))
-    seconds = time.monotonic() - start
+    seconds, cpu = time.monotonic() - start, time.process_time() - cpu
     await pause()
     logs = [arrivals(session) for session in sessions]
     gaps = [(later[1] - earlier[1]) * 1000 for earlier, later in pairwise(logs[0])]
     result = {
         "gaps": gaps,
+        "cpu": cpu,
         "ms": fmean(gaps),
         "first10": median(gaps[:10]),
         "last10": median(gaps[-10:]),
