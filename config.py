@@ -181,10 +181,13 @@ class Config(_SessionDefaults):
         "default it is local to the home",
     )
     ui_url: str | None = Field(
-        None, description="The address of the Temporal UI, for links. By default the embedded server's"
+        None, description="The Temporal UI's address, for links and the codec server. By default the embedded server's"
     )
     serve_token: SecretStr | None = Field(
         None, description="The token that [`dawam serve`](http.md) requires. By default a random one"
+    )
+    codec_token: SecretStr | None = Field(
+        None, description="The token of the [codec server](security.md#the-codec-server). By default a random one"
     )
 
     tools: Annotated[Names, Flag("MODULE:ATTRIBUTE", SERVING_COMMANDS, repeated=True)] = Field(
@@ -243,8 +246,11 @@ class Config(_SessionDefaults):
         description="How long a worker may be silent before it [counts as dead](deployment.md#a-workers-death)",
     )
     stall_timeout: Duration = Field(300, gt=0, description="How long a provider's stream may be silent")
-    stream_interval: Duration = Field(0.15, gt=0, le=2, description="The time between updates of streamed text")
+    stream_interval: Duration = Field(0.06, gt=0, le=2, description="The time between updates of [live text](live.md)")
     shutdown_timeout: Duration = Field(20, description="How long a stopping worker lets its activities finish")
+    health_address: Annotated[str | None, Flag("HOST:PORT", "worker")] = Field(
+        None, description="The address on which `dawam worker` answers [health probes](http.md#health-and-readiness)"
+    )
     metrics_address: str | None = Field(
         None, description="The address on which `dawam worker` serves [metrics](deployment.md#monitoring)"
     )

@@ -26,7 +26,7 @@ class HostCheck:
         self._names = [name.lower().removesuffix(".") for name in ("localhost", own, short, f"{short}.local", *names)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or self._is_ours(Headers(scope=scope).get("host", "")):
+        if self._is_ours(Headers(scope=scope).get("host", "")):
             await self._app(scope, receive, send)
         else:
             advice = "This server does not go by that Host. To add the name, start it with --allow-host NAME"

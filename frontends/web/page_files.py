@@ -1,4 +1,4 @@
-"""Serves the page's files from `page/`. They hold no session's data, so they are the only routes that need no token."""
+"""Serves the page's files from `page/`. They hold no session's data, so they need no token."""
 
 import base64
 import hashlib

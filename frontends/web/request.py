@@ -1,6 +1,7 @@
 """An authorized request, as its handler gets it: the caller, the parameters, the body, and the status of an error."""
 
 import logging
+import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -41,23 +42,6 @@ class ApiRequest:
         given = self.http.query_params
         return checked(kind, {name: given.getlist(name) if name == "label" else given[name] for name in given})
 
-    async def body_chunks(self, limit: int) -> AsyncIterator[bytes]:
-        """A body that is too long is refused by its `Content-Length`, or else as soon as it passes the limit."""
-        headers = self.http.headers
-        too_long = RefusalError(413, f"a request's body may have {limit} bytes at most")
-        length = headers.get("content-length", "")
-        if length.isdecimal() and int(length) > limit:
-            raise too_long
-        media_type = headers.get("content-type", "application/json").partition(";")[0].strip().lower()
-        if media_type != "application/json":
-            raise RefusalError(415, "the body must be JSON, with Content-Type: application/json")
-        size = 0
-        async for chunk in self.http.stream():
-            size += len(chunk)
-            if size > limit:
-                raise too_long
-            yield chunk
-
     async def text(self) -> str:
         return _decoded(await self._bytes())
 
@@ -66,7 +50,7 @@ class ApiRequest:
 
     async def _bytes(self) -> bytes:
         body = bytearray()
-        async for chunk in self.body_chunks(self.max_bytes):
+        async for chunk in body_chunks(self.http, self.max_bytes):
             body += chunk
         return bytes(body)
 
@@ -83,6 +67,29 @@ class ApiRequest:
         if self.caller.access.details:
             return RefusalError(503, str(error))
         return RefusalError(503, "the sessions cannot be reached now")
+
+
+def has_bearer(http: Request, token: str) -> bool:
+    scheme, _, given = http.headers.get("authorization", "").partition(" ")
+    return secrets.compare_digest(given.strip().encode(), token.encode()) and scheme.lower() == "bearer"
+
+
+async def body_chunks(http: Request, limit: int) -> AsyncIterator[bytes]:
+    """A body that is too long is refused by its `Content-Length`, or else as soon as it passes the limit."""
+    headers = http.headers
+    too_long = RefusalError(413, f"a request's body may have {limit} bytes at most")
+    length = headers.get("content-length", "")
+    if length.isdecimal() and int(length) > limit:
+        raise too_long
+    media_type = headers.get("content-type", "application/json").partition(";")[0].strip().lower()
+    if media_type != "application/json":
+        raise RefusalError(415, "the body must be JSON, with Content-Type: application/json")
+    size = 0
+    async for chunk in http.stream():
+        size += len(chunk)
+        if size > limit:
+            raise too_long
+        yield chunk
 
 
 def json_object(body: bytes) -> Any:

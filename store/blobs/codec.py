@@ -15,13 +15,16 @@ marks.
 """
 
 import json
+import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import pydantic_core
 from cachetools import LRUCache
+from google.protobuf.message import DecodeError
 from pydantic import TypeAdapter
 from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
@@ -53,6 +56,7 @@ from .encryption import Keyring
 
 PUBLIC_INLINE_BYTES = 1_500_000
 _JSON, _STORED, _ENCRYPTED = b"json/plain", b"json/dawam-stored", b"binary/dawam-encrypted"
+_PAYLOAD_KEY = re.compile(r"payloads/[0-9a-f]{32}/[0-9a-f]{64}")
 
 
 def data_converter(store: BlobStore, keyring: Keyring | None) -> DataConverter:
@@ -198,7 +202,8 @@ class _Codec(PayloadCodec):
         return [await self._encode(payload) for payload in payloads]
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        return [await self._decode(payload) for payload in payloads]
+        fetch = partial(self.large.get, self.session)
+        return [await decode_payload(payload, self.keyring, fetch) for payload in payloads]
 
     async def _encode(self, payload: Payload) -> Payload:
         if "foreign" in payload.metadata:
@@ -211,15 +216,43 @@ class _Codec(PayloadCodec):
             key = await self.large.put(self.session, payload.SerializeToString(deterministic=True))
             reference = {"blob": key, "bytes": len(payload.data)}
             payload = Payload(metadata={"encoding": _STORED}, data=json.dumps(reference).encode())
-        if self.keyring:
-            payload = Payload(metadata={"encoding": _ENCRYPTED}, data=self.keyring.encrypt(payload.SerializeToString()))
-        return payload
+        return encrypt_payload(payload, self.keyring)
 
-    async def _decode(self, payload: Payload) -> Payload:
-        if payload.metadata.get("encoding") == _ENCRYPTED:
-            if not self.keyring:
-                raise BlobError("this session's history is encrypted. Set DAWAM_ENCRYPTION_KEYS")
-            payload = Payload.FromString(self.keyring.decrypt(payload.data))
-        if payload.metadata.get("encoding") == _STORED:
-            payload = Payload.FromString(await self.large.get(self.session, json.loads(payload.data)["blob"]))
+
+def is_encoded(payload: Payload) -> bool:
+    return payload.metadata.get("encoding") in (_STORED, _ENCRYPTED)
+
+
+def encrypt_payload(payload: Payload, keyring: Keyring | None) -> Payload:
+    if not keyring:
         return payload
+    return Payload(metadata={"encoding": _ENCRYPTED}, data=keyring.encrypt(payload.SerializeToString()))
+
+
+async def decode_payload(
+    payload: Payload, keyring: Keyring | None, fetch: Callable[[str], Awaitable[bytes]]
+) -> Payload:
+    """Decrypt a payload, and `fetch` the blob that it refers to, if any."""
+    if payload.metadata.get("encoding") == _ENCRYPTED:
+        if not keyring:
+            raise BlobError("this session's history is encrypted. Set DAWAM_ENCRYPTION_KEYS")
+        payload = _parse(keyring.decrypt(payload.data))
+    if payload.metadata.get("encoding") == _STORED:
+        payload = _parse(await fetch(_blob_key(payload)))
+    return payload
+
+
+def _blob_key(reference: Payload) -> str:
+    """Anyone who can signal a session or call the codec server can make a reference up, so its key is checked."""
+    with suppress(ValueError, TypeError, KeyError):
+        key: str = pydantic_core.from_json(reference.data)["blob"]
+        if _PAYLOAD_KEY.fullmatch(key):
+            return key
+    raise BlobError("this payload is marked as a reference to the store, but names no stored payload")
+
+
+def _parse(data: bytes) -> Payload:
+    try:
+        return Payload.FromString(data)
+    except DecodeError:
+        raise BlobError("this payload's content is not a Temporal payload, so Dawam did not encode it") from None

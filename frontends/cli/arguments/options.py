@@ -58,7 +58,8 @@ class TakesWorkerSettings(TakesSettings):
     def _options(self) -> list[Any]:
         from .flags import options
 
-        return options("worker")
+        # `serve` answers probes on its own port.
+        return [option for option in options("worker") if option.name != "health_address"]
 
 
 class TakesSessionSettings(TakesSettings):

@@ -42,6 +42,9 @@ def serve(
         str | None, Option(metavar="Q", help="Run no worker, and put new sessions on this queue.")
     ] = None,
     workspace: Annotated[Path | None, Option(metavar="DIR", help="Sessions work in or under this folder.")] = None,
+    codec: Annotated[
+        bool, Option("--codec", help="Let Temporal's UI and CLI read payloads, with the token in DAWAM_CODEC_TOKEN.")
+    ] = False,
 ) -> None:
     """Serve the page and HTTP API, with a worker for the queue dawam.
 
@@ -50,7 +53,7 @@ def serve(
     from dawam.frontends.cli.arguments.flags import Flags
     from dawam.frontends.cli.service.web import serve
 
-    finish(serve(host, port, allow_host or [], task_queue, workspace, Flags(context.obj)))
+    finish(serve(host, port, allow_host or [], task_queue, workspace, Flags(context.obj), codec=codec))
 
 
 @app.command(hidden=True)

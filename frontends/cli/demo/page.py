@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dawam.config import Config
 from dawam.frontends.cli.quiet import silence_logs
-from dawam.frontends.cli.service.workers import until_signal
+from dawam.frontends.cli.service.workers import stop_request
 from dawam.frontends.cli.text import out
 from dawam.frontends.web import require_extra
 from dawam.session.settings.fields import Settings
@@ -21,8 +21,12 @@ async def demo_web() -> None:
 
     out("Dawam demo. The model is SCRIPTED, at made-up prices. The server, the worker and the commands are real.")
     silence_logs()
-    listener, ending = Listener(Config.model_construct(), "127.0.0.1", 0), until_signal()
-    with listener.socket, tempfile.TemporaryDirectory(prefix="dawam-demo-") as folder:
+    listener = Listener(Config.model_construct(), "127.0.0.1", 0)
+    with (
+        stop_request(is_command=True) as ending,
+        listener.socket,
+        tempfile.TemporaryDirectory(prefix="dawam-demo-") as folder,
+    ):
         for name, text in shop.FILES.items():
             Path(folder, name).write_text(text)
         async with serving(shop.Model(), workspace=folder, **shop.WORKER) as client:

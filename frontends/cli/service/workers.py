@@ -1,7 +1,5 @@
 """Workers as processes: `dawam worker`, and the background worker of one session."""
 
-import asyncio
-import signal
 from pathlib import Path
 
 import structlog
@@ -17,7 +15,10 @@ from dawam.local.background import serve_until_idle
 from dawam.local.hosting import Hosting
 from dawam.session.errors import UnknownSessionError
 from dawam.worker import Role, Worker
+from dawam.workers.signals import stop_request as stop_request
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
+
+from .health import Health, serving_probes
 
 logger = structlog.get_logger("dawam")
 
@@ -28,19 +29,22 @@ async def serve_queue(task_queue: str | None, workspace: Path, role: Role, flags
     config, defaults = flags.config(), flags.worker_defaults()
     default_queue = f"{DEFAULT_TASK_QUEUE}-operations" if role == "operations" else DEFAULT_TASK_QUEUE
     queue = task_queue or default_queue
+    health = Health()
     with telemetry(config, metrics=True) as interceptors:
-        await wait_for_room_in_home(config)
-        connection = await connect(config, interceptors=interceptors)
-        worker = Worker(Client(connection, queue), workspace=workspace, role=role, defaults=defaults)
-        ending = until_signal()
-        async with worker:
+        async with serving_probes(config.health_address, health) as url:
+            await wait_for_room_in_home(config)
+            connection = await connect(config, interceptors=interceptors)
+            worker = Worker(Client(connection, queue), workspace=workspace, role=role, defaults=defaults)
             where = {"server": connection.address, "ui": connection.ui, "workspace": str(workspace.resolve())}
             withheld = [] if role == "sessions" else Credentials(config.pass_env, config.encryption_keys).withheld()
-            logger.info("serving", queue=queue, role=role, **where, withheld_from_commands=withheld)
-            if role != "operations" and not config.model:
-                logger.warning("no default model: sessions must name theirs. Set DAWAM_MODEL or pass --model")
-            await ending.wait()
-            logger.info("handing over")
+            with stop_request(is_command=True) as ending:
+                async with worker:
+                    health.started(connection, worker, ending)
+                    logger.info("serving", queue=queue, role=role, **where, health=url, withheld_from_commands=withheld)
+                    if role != "operations" and not config.model:
+                        logger.warning("no default model: sessions must name theirs. Set DAWAM_MODEL or pass --model")
+                    await ending.wait()
+                    logger.info("handing over")
         logger.info("stopped")
 
 
@@ -50,19 +54,6 @@ async def serve_session(session: str, queue: str) -> None:
         raise UnknownSessionError(session)
     config = Config.load(**hosting.settings)
     with telemetry(config, metrics=False) as interceptors:
-        await serve_until_idle(await connect(config, interceptors=interceptors), hosting, queue, until_signal())
-
-
-def until_signal() -> asyncio.Event:
-    """An event that the first SIGTERM or Ctrl-C sets. A second signal ends the process at once."""
-    ending, loop = asyncio.Event(), asyncio.get_running_loop()
-
-    def end() -> None:
-        ending.set()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, end)
-    return ending
+        connection = await connect(config, interceptors=interceptors)
+        with stop_request(is_command=True) as ending:
+            await serve_until_idle(connection, hosting, queue, ending)

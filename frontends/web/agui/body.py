@@ -16,7 +16,7 @@ from typing import Any
 from ag_ui import core as ag
 
 from dawam.frontends.web.access import RefusalError
-from dawam.frontends.web.request import ApiRequest, checked, json_object
+from dawam.frontends.web.request import ApiRequest, body_chunks, checked, json_object
 
 from .parts import left_out
 
@@ -34,7 +34,7 @@ async def read_run(request: ApiRequest) -> ag.RunAgentInput:
     too_long = RefusalError(413, f"apart from attachments, a request's body may have {limit} bytes at most")
     stripped, whole = list[bytes](), deque[bytes]()
     size = 0
-    async for block in _blocks(request.body_chunks(limit * _READ_AT_MOST)):
+    async for block in _blocks(body_chunks(request.http, limit * _READ_AT_MOST)):
         whole.append(block)
         size += len(block)
         while size > limit and whole:
