@@ -30,6 +30,7 @@ from .session.signals import Reply
 from .store.blobs.base import BlobStore
 from .worker import Worker
 from .workers.delivery import Deliverer, as_activity_errors
+from .workers.signals import stop_request
 from .workflows import plugin_queues
 from .workflows.payloads import DEFAULT_TASK_QUEUE, Activity
 
@@ -71,14 +72,23 @@ class Plugin(SimplePlugin):
         return {**config, "activities": [*config["activities"], asking.deliver]}
 
     async def run_worker(self, worker: temporal.Worker, next: Callable[[temporal.Worker], Awaitable[None]]) -> None:
-        """Run both workers until either ends. The application's stops first, since its work may need sessions."""
+        """Run both workers. If SIGTERM would kill the process, it does so only once both have stopped."""
+        with stop_request(then_exit=True) as requested:
+            await self._run_both(worker, next, requested)
+
+    async def _run_both(
+        self, worker: temporal.Worker, next: Callable[[temporal.Worker], Awaitable[None]], requested: asyncio.Event
+    ) -> None:
+        """If either worker ends, both do. The application's stops first, since its work may need sessions."""
         queue = worker.client.namespace, worker.task_queue
         plugin_queues.RUNNING.append(queue)
         ours = asyncio.create_task(self._serve(worker))
         theirs = asyncio.ensure_future(next(worker))
+        signalled = asyncio.create_task(requested.wait())
         try:
-            await asyncio.wait([ours, theirs], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([ours, theirs, signalled], return_when=asyncio.FIRST_COMPLETED)
         finally:
+            signalled.cancel()
             stopping = asyncio.create_task(worker.shutdown())
             try:
                 await theirs
@@ -91,7 +101,8 @@ class Plugin(SimplePlugin):
             raise DawamError(f"Dawam's workers on the queue {self._queue!r} failed: {outcome}") from outcome
 
     async def _serve(self, beside: temporal.Worker) -> None:
-        await Worker(self._make_client(beside.client), **self._options).run()
+        async with Worker(self._make_client(beside.client), **self._options):
+            await asyncio.Event().wait()
 
 
 class _AskActivity:

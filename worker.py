@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Self
 
+from dawam.activities import search_attributes
 from dawam.activities.llm.base import Adapter
 from dawam.activities.operations.base import ErrorHook, OperationManager
 from dawam.activities.orphans.cleanup import Orphans
@@ -20,11 +21,13 @@ from dawam.session.settings.fields import Policy, Settings
 from dawam.tools import Agent, Tool
 from dawam.workers import polling
 from dawam.workers.activities import session_activities
-from dawam.workers.host import host_activities, open_host
+from dawam.workers.host import choose_claims, host_activities, open_host, show_presence
 from dawam.workers.kind import WorkerKind
 from dawam.workers.setup import Options, Setup
 from dawam.workers.setup import Role as Role
+from dawam.workers.signals import stop_request
 from dawam.workers.takeover import ActivityTracker, take_over_from_dead_workers
+from dawam.workers.versioning import QueueVersioning
 from dawam.workflows.interceptor import SessionInterceptor
 from dawam.workflows.payloads import host_queue
 from dawam.workflows.relay import Relay
@@ -97,14 +100,22 @@ class Worker:
         )
         self._setup = Setup(client, self._kind, options)
         self._stack = AsyncExitStack()
+        self._is_ready = False
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the worker polls for work: it has started, and has not begun to stop."""
+        return self._is_ready
 
     async def run(self) -> None:
-        """Serve until cancelled.
+        """Serve until SIGTERM, and then return, or until cancelled.
 
-        Commands are then left running for the next worker, and other work gets `shutdown_timeout` to finish.
+        Commands are then left running for the next worker, and other work gets `shutdown_timeout` to finish. A second
+        SIGTERM kills the process. If the program has its own handler for SIGTERM, that stays, and should cancel this.
         """
-        async with self:
-            await asyncio.Event().wait()
+        with stop_request() as requested:
+            async with self:
+                await requested.wait()
 
     async def __aenter__(self) -> Self:
         setup = self._setup
@@ -127,20 +138,29 @@ class Worker:
             ]
             make_worker = partial(polling.temporal_worker, setup, identity, interceptors)
             activities = host_activities(host)
-            workers = []
+            workflows: list[type] = []
+            shared_activities = activities
+            if setup.role != "operations":
+                await search_attributes.register(connection.temporal)
+                workflows = [Session, Relay]
+                shared_activities = [*activities, *session_activities(setup, stack, orphans, host)]
+            await choose_claims(setup, stack)
+
+            start = await stack.enter_async_context(polling.running())
             if host:
                 # A host also has a queue of its own, by which a session reaches the disk that holds its workspace.
-                workers.append(make_worker(host_queue(setup.queue, host.id), activities))
-            if setup.role == "operations":
-                workers.append(make_worker(setup.queue, activities))
-            else:
-                activities = [*activities, *session_activities(setup, stack, orphans, host)]
-                workers.append(make_worker(setup.queue, activities, workflows=[Session, Relay]))
-            await stack.enter_async_context(polling.running(workers))
+                start(make_worker(host_queue(setup.queue, host.id), activities))
+            versioning = QueueVersioning(
+                setup, lambda deployment: start(make_worker(setup.queue, shared_activities, workflows, deployment))
+            )
+            await stack.enter_async_context(versioning.polling())
+            await show_presence(setup, stack, host)
             self._stack = stack.pop_all()
+        self._is_ready = True
         return self
 
     async def __aexit__(self, *error: Any) -> None:
+        self._is_ready = False
         await self._stack.__aexit__(*error)
 
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any
 
-from temporalio.worker import Interceptor, UnsandboxedWorkflowRunner
+from temporalio.worker import Interceptor, UnsandboxedWorkflowRunner, WorkerDeploymentConfig
 from temporalio.worker import Worker as TemporalWorker
 
 from dawam.session.errors import UsageError
@@ -27,13 +27,15 @@ def temporal_worker(
     queue: str,
     activities: Sequence[Callable[..., Any]],
     workflows: Sequence[type] = (),
+    deployment: WorkerDeploymentConfig | None = None,
 ) -> TemporalWorker:
     return TemporalWorker(
         setup.connection.temporal,
         task_queue=queue,
         identity=identity,
         # By default Temporal would compute the id by hashing every loaded module.
-        build_id="dawam",
+        build_id=None if deployment else "dawam",
+        deployment_config=deployment,
         workflows=workflows,
         activities=activities,
         # Temporal's sandbox would import Dawam anew for each session. Tests run and replay the workflow in it.
@@ -44,29 +46,36 @@ def temporal_worker(
         max_concurrent_workflow_tasks=_TASK_SLOTS,
         # A workflow task that waits longer than this goes to any worker, which must then replay the whole history.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1 if setup.kind.is_local else 5),
-        max_heartbeat_throttle_interval=timedelta(seconds=setup.config.stream_interval),
+        # Dawam spaces its own heartbeats, and the few that ask about a cancel must not be held back.
+        max_heartbeat_throttle_interval=timedelta(seconds=0.05),
         graceful_shutdown_timeout=timedelta(seconds=setup.config.shutdown_timeout),
     )
 
 
 @asynccontextmanager
-async def running(workers: Sequence[TemporalWorker]) -> AsyncIterator[None]:
-    """Run the workers during the block, then shut all down at once. If one fails, the block ends with its error."""
+async def running() -> AsyncIterator[Callable[[TemporalWorker], None]]:
+    """Yield a function that starts a worker. After the block, all are shut down at once.
+
+    If one fails, the block ends with its error.
+    """
     owner = asyncio.current_task()
     assert owner
-    tasks = [asyncio.create_task(worker.run()) for worker in workers]
+    tasks: dict[asyncio.Task[None], TemporalWorker] = {}
 
     def interrupt(_: object) -> None:
         owner.cancel()
 
-    for task in tasks:
+    def start(worker: TemporalWorker) -> None:
+        task = asyncio.create_task(worker.run())
         task.add_done_callback(interrupt)
+        tasks[task] = worker
+
     try:
-        yield
+        yield start
     finally:
         for task in tasks:
             task.remove_done_callback(interrupt)
-        stopping = [asyncio.create_task(worker.shutdown()) for worker in workers]
+        stopping = [asyncio.create_task(worker.shutdown()) for worker in tasks.values()]
         results = await asyncio.gather(*tasks, return_exceptions=True)
         for task in stopping:
             task.cancel()
