@@ -3,7 +3,7 @@ ARG BASE=python:3.13.13-slim-trixie
 FROM ${BASE} AS build
 COPY . /source
 # An environment of its own, so that the `python` and `pip` of a model's commands are not the worker's.
-RUN python -m venv /opt/dawam && /opt/dawam/bin/pip install --no-cache-dir "/source[mcp,otel,s3,serve]"
+RUN python -m venv /opt/dawam && /opt/dawam/bin/pip install --no-cache-dir "/source[mcp,otel,redis,s3,serve]"
 
 FROM ${BASE}
 # Add here whatever else the model's commands and your MCP servers need.

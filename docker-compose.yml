@@ -1,5 +1,5 @@
-# Temporal on PostgreSQL, its UI, the web page, and two workers: `sessions` has the provider keys, `operations` the
-# workspace. Settings come from your shell, or from a .env file beside this one. See docs/deployment.md.
+# Temporal on PostgreSQL, its UI, Valkey, the web page, and two workers: `sessions` has the provider keys, `operations`
+# the workspace. Settings come from your shell, or from a .env file beside this one. See docs/deployment.md.
 name: dawam
 
 x-unprivileged: &unprivileged
@@ -28,15 +28,19 @@ x-worker: &worker
   stop_grace_period: 30s
   depends_on:
     namespace: { condition: service_completed_successfully }
+    # Sessions go on without it, so it need not be healthy.
+    valkey: { condition: service_started }
   healthcheck:
     <<: *probe
-    test: [CMD, curl, --fail, --silent, --noproxy, "*", --output, /dev/null, "http://127.0.0.1:9464/metrics"]
+    test: [CMD, curl, --fail, --silent, --noproxy, "*", --output, /dev/null, "http://127.0.0.1:8401/readyz"]
 
 # A variable with no value is passed on only if you have set it.
 x-worker-environment: &worker-environment
   TEMPORAL_ADDRESS: temporal:7233
   DAWAM_HOME: /state
   DAWAM_STORE: /store
+  DAWAM_LIVE: redis://valkey:6379
+  DAWAM_HEALTH_ADDRESS: 127.0.0.1:8401
   DAWAM_METRICS_ADDRESS: 0.0.0.0:9464
   DAWAM_ENCRYPTION_KEYS:
   DAWAM_TOOLS:
@@ -113,7 +117,7 @@ services:
       <<: *probe
       test: [CMD, nc, -z, 127.0.0.1, "7233"]
 
-  # Creates the namespace, which keeps closed runs for a century, registers the search attributes, and exits.
+  # Creates the namespace, which keeps closed runs for a century, and exits.
   namespace:
     <<: *admin-tools
     depends_on:
@@ -124,11 +128,8 @@ services:
     command:
       - |
         for attempt in $$(seq 30); do
-          temporal operator namespace describe --namespace "$$TEMPORAL_NAMESPACE" ||
-            temporal operator namespace create --namespace "$$TEMPORAL_NAMESPACE" --retention 876000h || true
-          temporal operator search-attribute create --namespace "$$TEMPORAL_NAMESPACE" \
-            --name DawamLabels --type KeywordList --name DawamState --type Keyword \
-            --name DawamHeld --type Bool --name DawamParent --type Keyword && exit
+          temporal operator namespace describe --namespace "$$TEMPORAL_NAMESPACE" && exit
+          temporal operator namespace create --namespace "$$TEMPORAL_NAMESPACE" --retention 876000h || true
           sleep 2
         done
         exit 1
@@ -146,6 +147,17 @@ services:
     healthcheck:
       <<: *probe
       test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8080/healthz"]
+
+  # The live channel. What it holds is disposable, so it saves nothing.
+  valkey:
+    <<: *unprivileged
+    image: valkey/valkey:9.1.0-alpine
+    user: valkey
+    restart: unless-stopped
+    command: [valkey-server, --save, "", --maxmemory, 256mb, --maxmemory-policy, volatile-ttl]
+    healthcheck:
+      <<: *probe
+      test: [CMD, valkey-cli, ping]
 
   sessions:
     <<: *worker
@@ -199,8 +211,8 @@ services:
       DAWAM_MCP_TIMEOUT:
       DAWAM_PASS_ENV:
       # This container is the boundary, since Docker's default profiles forbid the namespaces that the sandbox needs.
-      # Commands cannot reach your files or provider keys, but can reach Temporal and the store. To confine them
-      # further, use the override in docs/deployment.md.
+      # Commands cannot reach your files or provider keys, but can reach Temporal, Valkey and the store. To confine
+      # them further, use the override in docs/deployment.md.
       DAWAM_SANDBOX: ${DAWAM_SANDBOX:-false}
       DAWAM_SANDBOX_NETWORK:
       DAWAM_SANDBOX_READ:
@@ -219,15 +231,17 @@ services:
     environment:
       TEMPORAL_ADDRESS: temporal:7233
       DAWAM_STORE: /store
+      DAWAM_LIVE: redis://valkey:6379
       DAWAM_UI_URL: ${DAWAM_UI_URL:-http://127.0.0.1:8233}
       DAWAM_ENCRYPTION_KEYS:
       DAWAM_STREAM_INTERVAL:
       DAWAM_SERVE_TOKEN:
+      DAWAM_CODEC_TOKEN:
     volumes: ["store:/store"]
     ports: ["127.0.0.1:8400:8400"]
     healthcheck:
       <<: *probe
-      test: [CMD, curl, --fail, --silent, --noproxy, "*", --output, /dev/null, "http://127.0.0.1:8400/"]
+      test: [CMD, curl, --fail, --silent, --noproxy, "*", --output, /dev/null, "http://127.0.0.1:8400/readyz"]
 
 configs:
   temporal:

@@ -20,7 +20,7 @@ What operations use:
 Shared by all of them:
 
     orphans/              Ending the work that a terminated or deleted workflow has left behind.
-    heartbeat.py          Heartbeats. bell.py makes them frequent while a session is watched or interrupted.
+    heartbeat.py          Heartbeats.
     credentials.py        Keeping secrets out of commands, history and logs.
     spans.py              OpenTelemetry spans.
     programs.py           Finding and fetching the programs that Dawam runs.

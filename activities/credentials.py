@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from typing import Any
+from urllib.parse import unquote
 
 from pydantic import SecretStr
 
@@ -16,6 +17,7 @@ INPUT_PREFIX = "DAWAM_INPUT_"
 """The prefix of the variables that supply an MCP file's `${input:...}` values, which are usually keys."""
 _WORKER_NAME = re.compile(
     rf"TEMPORAL_(TLS|GRPC_META|CODEC)_|OTEL_.*HEADERS$|(OPENAI|ANTHROPIC|DAWAM_\w+)_BASE_URL$|{INPUT_PREFIX}"
+    r"|(?i:DAWAM_LIVE)$"
 )
 _PASSWORD = re.compile(
     # A URL's password runs to the last @, since people leave an @ in it unescaped. Digits before a slash are a port,
@@ -27,6 +29,7 @@ _PASSWORD = re.compile(
     r"""(?:'[^'\n]{1,1024}'|[^\s&;"']+)""",
     re.IGNORECASE,
 )
+_ADDRESS_WITH_PASSWORD = re.compile(r"\s*\w+://[^:]*:(.*)@")
 _SHORTEST = 8
 """A shorter value, such as the `none` given to a local server, would match ordinary text."""
 
@@ -42,6 +45,9 @@ class Credentials:
             is_path = value.startswith("/") and os.path.lexists(value)
             if _SECRET_NAME.search(name) and name not in passed and not is_path:
                 self.add(value, name)
+        if address := _ADDRESS_WITH_PASSWORD.match(os.environ.get("DAWAM_LIVE", "")):
+            self.add(address[1])
+            self.add(unquote(address[1]))
         for entry in encryption_keys.get_secret_value().split(",") if encryption_keys else ():
             self.add(entry.partition(":")[2])
 

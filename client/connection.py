@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 from weakref import WeakValueDictionary
@@ -16,7 +15,6 @@ from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.service import GrpcCompression, RPCError
 
 from dawam import embedded
-from dawam.activities.bell import Bell
 from dawam.config import Config
 from dawam.embedded.watchdog import start_watchdog, start_with_room
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
@@ -26,11 +24,15 @@ from dawam.store.blobs.base import BlobStore, FolderStore
 from dawam.store.blobs.codec import data_converter
 from dawam.store.blobs.encryption import EncryptedStore, Keyring
 from dawam.store.blobs.room import wait_for_room
+from dawam.store.live.channel import Backend, Channel
+from dawam.store.live.folder import FolderBackend
+from dawam.store.live.valkey import ValkeyBackend
 from dawam.store.log.descendants import ancestors
 from dawam.store.log.reader import Logs, SessionView
 
 _CONNECT_SECONDS = 10
 _LOOPBACK = ("127.", "localhost:", "[::1]:")
+_channels: WeakValueDictionary[tuple[object, ...], Channel] = WeakValueDictionary()
 
 
 class ServerError(DawamError):
@@ -47,9 +49,14 @@ class Connection:
     _send_locks: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary, compare=False)
     _delivered: WeakValueDictionary[str, asyncio.Event] = field(default_factory=WeakValueDictionary, compare=False)
 
-    @cached_property
-    def live(self) -> Bell:
-        return Bell(self.store)
+    @property
+    def live(self) -> Channel:
+        """The live channel. Connections of one event loop share it if their settings allow."""
+        config = self.config
+        key = asyncio.get_running_loop(), config.live or home_of(config), config.encryption_keys, config.stream_interval
+        if (channel := _channels.get(key)) is None:
+            channel = _channels[key] = Channel(live_backend(config), keyring_of(config), config.stream_interval)
+        return channel
 
     @property
     def address(self) -> str:
@@ -132,6 +139,12 @@ async def wait_for_room_in_home(config: Config) -> None:
 
 def keyring_of(config: Config) -> Keyring | None:
     return Keyring.parse(config.encryption_keys.get_secret_value()) if config.encryption_keys else None
+
+
+def live_backend(config: Config) -> Backend:
+    if config.live:
+        return ValkeyBackend(config.live.get_secret_value())
+    return FolderBackend(home_of(config) / "live")
 
 
 def open_store(config: Config, store: BlobStore | None = None) -> tuple[BlobStore, Keyring | None]:

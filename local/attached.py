@@ -24,6 +24,7 @@ from temporalio.client import WorkflowExecutionStatus
 from temporalio.service import RPCError
 
 from dawam.client import building, sending
+from dawam.client.reading.live import with_live
 from dawam.session.errors import DawamError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import Parts
@@ -33,7 +34,7 @@ from dawam.session.log.forks import current_branch
 from dawam.session.log.items import Item, Received, Rejected
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
-from dawam.store.live import Live, with_live
+from dawam.store.live import Live
 from dawam.store.locks import locked
 from dawam.store.log.follower import Follower
 
@@ -260,7 +261,8 @@ class AttachedSession:
             state = self.state
             is_halted = False
             is_busy = state.inputs.unanswered or state.turns.current or state.calls.open or state.calls.background
-            if is_busy or viewer.expects_work:
+            # While the follower polls an open run, it would hear of that run's end by itself.
+            if (is_busy or viewer.expects_work) and not self._follower.is_polling:
                 try:
                     latest = await self._connection.logs.history.describe(self.session)
                 except RPCError:
@@ -271,9 +273,8 @@ class AttachedSession:
                 await viewer.on_halt(is_halted)
 
     async def _updates(self, *, forever: bool) -> AsyncGenerator[list[Item] | Live, None]:
-        history, interval = self._connection.logs.history, self._connection.config.stream_interval
         with self._connection.explaining():
-            async with aclosing(with_live(self._follower, history, interval, forever=forever)) as updates:
+            async with aclosing(with_live(self._connection, self._follower, forever=forever)) as updates:
                 async for update in updates:
                     if not isinstance(update, Live) and self._has_taken_settings(update):
                         self._settings = {}

@@ -2,7 +2,7 @@
 
 blobs/      Blob stores, encryption, and the codec for Temporal's payloads.
 log/        A session's log: its sealed segments, its part in Temporal's histories, and reading both as one.
-live.py     The live text of a request or command that is still running.
+live/       The live channel, for the text of a request or command that is still running.
 cache.py    An LRU cache for values of different sizes.
 locks.py    File locks.
 """

@@ -14,7 +14,6 @@ import yaml
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 
-from dawam.activities import search_attributes
 from dawam.activities.llm.providers import PROVIDERS
 from dawam.config import Config, parse_duration
 from dawam.embedded import server
@@ -94,8 +93,8 @@ def test_worker_is_set_up_as_dawam_needs(worker):
     assert others <= {"TEMPORAL_ADDRESS"}
     assert parse_duration(worker["stop_grace_period"]) > Config.model_fields["shutdown_timeout"].default
     assert worker["init"]
-    port = worker["environment"]["DAWAM_METRICS_ADDRESS"].rpartition(":")[2]
-    assert worker["healthcheck"]["test"][-1].endswith(f":{port}/metrics")
+    port = worker["environment"]["DAWAM_HEALTH_ADDRESS"].rpartition(":")[2]
+    assert worker["healthcheck"]["test"][-1].endswith(f":{port}/readyz")
     assert mounts(worker).keys() <= set(re.search(r"install -d -o dawam (.*)", DOCKERFILE)[1].split())
 
 
@@ -109,9 +108,10 @@ def test_every_setting_reaches_a_worker_and_the_sandbox_that_of_the_operations()
 def test_the_page_reads_what_the_workers_write_and_alone_has_its_token():
     assert flags(WEB)["--task-queue"] == flags(SESSIONS)["--task-queue"]
     assert mounts(WEB) == {WEB["environment"]["DAWAM_STORE"]: mounts(SESSIONS)["/store"]}
+    assert {each["environment"]["DAWAM_LIVE"] for each in (SESSIONS, OPERATIONS, WEB)} == {"redis://valkey:6379"}
     assert "DAWAM_ENCRYPTION_KEYS" in WEB["environment"]
     assert not WEB["environment"].keys() & PROVIDER_VARIABLES
-    assert [name for name, each in SERVICES.items() if "DAWAM_SERVE_TOKEN" in each["environment"]] == ["web"]
+    assert [name for name, each in SERVICES.items() if "DAWAM_SERVE_TOKEN" in each.get("environment", ())] == ["web"]
     assert WEB["ports"][0].endswith(f":{flags(WEB)['--port']}")
 
 
@@ -140,7 +140,7 @@ def test_build_context_has_the_whole_package_and_nothing_private():
 
 
 @pytest.mark.slow
-async def test_namespace_job_sets_a_long_retention_and_the_search_attributes_and_can_run_again(tmp_path):
+async def test_namespace_job_sets_a_long_retention_and_can_run_again(tmp_path):
     job = SERVICES["namespace"]
     command = [*job["entrypoint"], job["command"][0].replace("$$", "$")]
     path = f"{temporal_binary().parent}{os.pathsep}{os.defpath}"
@@ -150,7 +150,6 @@ async def test_namespace_job_sets_a_long_retention_and_the_search_attributes_and
         for _ in range(2):
             subprocess.run(command, env=environment, check=True, timeout=30)  # noqa: ASYNC221
         client = await Client.connect(address)
-        assert await search_attributes.problem(await Client.connect(address, namespace="new")) is None
         found = await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace="new"))
     finally:
         server.stop(tmp_path)
@@ -183,7 +182,7 @@ def test_password_reaches_the_database_and_its_drivers_as_it_was_written(compose
     holders = {
         (name, variable)
         for name, service in services.items()
-        for variable, value in service["environment"].items()
+        for variable, value in service.get("environment", {}).items()
         if value == password
     }
     assert holders == {("postgres", "POSTGRES_PASSWORD"), ("schema", "PGPASSWORD"), ("temporal", "PGPASSWORD")}

@@ -22,6 +22,7 @@ from dawam.activities.output_schema.checker import Checker
 from dawam.activities.search_attributes import Probe
 from dawam.session.settings.resolving import Resolver
 from dawam.session.step_loop import WORKFLOW_VERSION
+from dawam.store.live import keys
 from dawam.translators.tools.files import SkillUseTranslator
 from dawam.translators.tools.in_workflow import AgentTranslator
 from dawam.workflows.payloads import Limits
@@ -35,7 +36,8 @@ Activities = list[Callable[..., Any]]
 
 def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, host: Host | None) -> Activities:
     config, connection = setup.config, setup.connection
-    bell = connection.live
+    channel = connection.live
+    stack.callback(channel.remove, channel.add(keys.idling()))
     providers = Providers(
         setup.options.adapters, prices=setup.prices, stall_timeout=config.stall_timeout, is_local=setup.kind.is_local
     )
@@ -48,12 +50,10 @@ def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, ho
     restores = Restores(connection.temporal, connection.logs)
     restores.payloads.listeners.append(restores.payload_is_missing)
     stack.callback(restores.payloads.listeners.remove, restores.payload_is_missing)
-    journal = Journal(connection.logs, limits, bell, probe, restores)
+    journal = Journal(connection.logs, limits, channel, probe, restores)
 
     context_builder = setup.options.context_builder
-    model = Model(
-        journal, connection.store, providers, context_builder, setup.credentials, bell, config.stream_interval
-    )
+    model = Model(journal, connection.store, providers, context_builder, setup.credentials, channel)
 
     callable_agents = setup.options.agents if setup.agents is not None else ()
     checker = Checker([agent.output for agent in callable_agents if agent.output])

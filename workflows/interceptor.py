@@ -1,6 +1,5 @@
 """How a worker sets up each session's workflow."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -17,19 +16,17 @@ from temporalio.worker import (
 
 from dawam.session.calls.tools import Tools
 
-from .payloads import WATCH, WATCH_SECONDS, WORKFLOW
+from .payloads import WORKFLOW
 from .resets import OwnRunOnly, run_header
 
 
 class SessionInterceptor(Interceptor):
     """Gives each session its worker's tools and heartbeat timeout, which Temporal has no other way to pass.
 
-    None of this needs to be recorded: replay compares no timeouts or headers, and a query leaves no trace in history.
+    None of this needs to be recorded: replay compares no timeouts or headers.
     """
 
-    def __init__(
-        self, tools: Tools, worker_timeout: float = 30, ring: Callable[[str, float], None] = lambda *_: None
-    ) -> None:
+    def __init__(self, tools: Tools, worker_timeout: float = 30) -> None:
         class Outbound(WorkflowOutboundInterceptor):
             def start_activity(self, input: StartActivityInput) -> workflow.ActivityHandle[Any]:
                 input.heartbeat_timeout = timedelta(seconds=worker_timeout)
@@ -43,7 +40,6 @@ class SessionInterceptor(Interceptor):
             async def execute_workflow(self, input: ExecuteWorkflowInput) -> Any:
                 if workflow.info().workflow_type == WORKFLOW:
                     workflow.instance().step_loop.tools = tools
-                    workflow.set_query_handler(WATCH, lambda: ring(workflow.info().workflow_id, WATCH_SECONDS))
                 return await super().execute_workflow(input)
 
         self._inbound = Inbound

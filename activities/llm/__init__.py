@@ -2,7 +2,8 @@
 
 activity.py         The Ask activity, which builds one request from the log and returns the reply as an item.
 attempt.py          Retries, and how attempts are counted.
-partial_replies.py  The text of a reply that is interrupted.
+live_request.py     Sending an attempt's text on the live channel, and hearing of a cancel.
+partial_replies.py  Ending a request that is interrupted, and keeping its text.
 images.py           The images of a request.
 prices.py           What a request costs, and how large a prompt may be.
 

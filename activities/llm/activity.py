@@ -9,9 +9,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from dawam.activities.bell import Bell
 from dawam.activities.credentials import Credentials
-from dawam.activities.heartbeat import heartbeating, slow_interval
 from dawam.activities.log.journal import Journal
 from dawam.activities.operations.sanitizing import log_bug
 from dawam.activities.spans import Spans
@@ -29,19 +27,17 @@ from dawam.session.text import clean, clean_json, shorten
 from dawam.session.turns.asking import Compacting, failure_of, with_omission, with_remedies
 from dawam.session.turns.remedies import request_for
 from dawam.store.blobs.base import BlobStore, session_key
+from dawam.store.live.channel import Channel
 from dawam.workflows.payloads import Activity, AskRequest
 
 from . import prices
-from .attempt import MOST_LOST, PROVIDER_ERROR, Attempt
+from .attempt import MOST_LOST, PROVIDER_ERROR, Attempt, earlier_counts
 from .base import ProviderError
 from .events import is_watched
 from .images import load_images
+from .live_request import LiveRequest
 from .providers import Providers
 
-_WATCHED_HEARTBEATS_A_SECOND = 60
-"""All of a worker's watched requests share this rate, or they would take a whole core of the Temporal server."""
-_LONGEST_WATCHED_INTERVAL = 0.6
-"""In seconds. Sharing that rate never makes the interval longer than this."""
 _LONGEST_TOOL_NAME = 256
 _LONGEST_ERROR = 4000
 
@@ -64,8 +60,7 @@ class Model:
         providers: Providers,
         build_context: ContextBuilder,
         credentials: Credentials,
-        bell: Bell,
-        stream_interval: float,
+        channel: Channel,
     ) -> None:
         self._journal = journal
         self._store = store
@@ -73,13 +68,11 @@ class Model:
         self._build_context = build_context
         self._credentials = credentials
         self._spans = Spans(credentials)
-        self._stream_interval = stream_interval
-        self._bell = bell
-        self._watched: set[Attempt] = set()
+        self._channel = channel
 
     @activity.defn(name=Activity.ASK)
     async def ask(self, request: AskRequest) -> Responded | Compacted | Failure:
-        attempt = Attempt(skip_retries=bool(request.skip_retries))
+        attempt = Attempt(await earlier_counts(), skip_retries=bool(request.skip_retries))
         if attempt.lost >= MOST_LOST:
             message = f"the worker died or stalled during each of {attempt.lost} attempts, so no further one is sent"
             return Failure(message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off)
@@ -88,28 +81,24 @@ class Model:
             return Failure(
                 message=message, attempts=attempt.count - 1, cut_off=attempt.cut_off, down=True, may_retry=True
             )
-        session = activity.info().workflow_id or ""
-        is_watched.set(partial(self._bell.is_ringing, session))
+        live = LiveRequest(self._channel, attempt)
+        is_watched.set(live.needs_each_word)
         try:
-            with (
-                heartbeating(partial(self._interval, session, attempt), attempt.progress) as beat,
-                self._bell.heard_by(session, beat),
-            ):
-                if attempt.count > 1:
-                    beat()  # Save the count now. Otherwise this attempt would go uncounted if it were lost too.
-                result = await self._ask(request, attempt)
-        finally:
-            self._watched.discard(attempt)
-        return _with_attempts(result, attempt)
+            with live.running():
+                return _with_attempts(await self._ask(request, live), attempt)
+        except BaseException:
+            self._journal.partial_replies.discard(live)
+            raise
 
-    async def _ask(self, request: AskRequest, attempt: Attempt) -> Responded | Compacted | Failure:
+    async def _ask(self, request: AskRequest, live: LiveRequest) -> Responded | Compacted | Failure:
+        attempt = live.attempt
         try:
             items = await self._journal.window(request)
             # Items that were recorded after this turn began belong to the next turn.
             while not isinstance(turn := items[-1], Turn):
                 items.pop()
-            attempt.turn = turn.number
-            self._journal.partial_replies.add(attempt)
+            live.begin(turn.number)
+            self._journal.partial_replies.add(live)
             configuration = configuration_of(items)
             asking = _Asking(asked_model(items, configuration), configuration, attempt)
             if request.compacting:
@@ -122,14 +111,6 @@ class Model:
             raise
         except Exception as error:
             return Failure(message=self._describe(error))
-
-    def _interval(self, session: str, attempt: Attempt) -> float:
-        if not self._bell.is_ringing(session):
-            self._watched.discard(attempt)
-            return slow_interval()
-        self._watched.add(attempt)
-        shared = min(len(self._watched) / _WATCHED_HEARTBEATS_A_SECOND, _LONGEST_WATCHED_INTERVAL)
-        return min(max(self._stream_interval, shared), slow_interval())
 
     async def _respond(self, items: Sequence[Item], asking: _Asking) -> Responded | Failure:
         with self._hiding_bugs("the context builder"):

@@ -1,8 +1,7 @@
 """One attempt at a request to the model, and the decision to retry it.
 
 Each attempt is one execution of the Ask activity, so Temporal does the waiting between attempts, and any worker can
-make the next one. An attempt learns of the earlier ones only from the last heartbeat's details, a `Progress`. The same
-details carry the reply's latest text to anyone who is watching the session.
+make the next one. An attempt learns of the earlier ones only from the last heartbeat's details, which are `Counts`.
 
 An attempt that brings no reply ends in one of three ways:
 
@@ -10,7 +9,8 @@ An attempt that brings no reply ends in one of three ways:
   A failure is also "broken" if the response had begun.
 - It is lost: its worker dies or stalls. Nothing reports that, so lost attempts are those that were sent and did not
   fail. The turn is given up after `MOST_LOST` of them.
-- It is not sent, because Temporal or the store is unavailable. That is retried without limit, and is not counted.
+- It is not sent, because Temporal or the store is unavailable, or because a worker of an earlier release cannot read
+  the activity. That is retried without limit, and is not counted.
 
 Lost and broken attempts are together called "cut off". The provider may bill them, so budgets count them.
 """
@@ -18,42 +18,87 @@ Lost and broken attempts are together called "cut off". The provider may bill th
 import logging
 import random
 import time
+from contextlib import suppress
 from datetime import timedelta
 
+from pydantic import ConfigDict
 from temporalio import activity
+from temporalio.api.failure.v1 import Failure
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 
+from dawam.session.record import Record
 from dawam.session.text import clean, one_line
-from dawam.workflows.payloads import Progress
 
 MOST_LOST = 5
 """How many attempts at one turn may be lost with their worker."""
 PROVIDER_ERROR = "ProviderError"
 """The type of the error that asks Temporal to retry a failed attempt."""
-_LIVE_TEXT = 12_000
-"""The most characters of the reply that a heartbeat carries."""
+_DESCRIBE_TIMEOUT = timedelta(seconds=3)
+
+
+class Counts(Record):
+    """The heartbeat details of a request. Workers of release c5df38a read them too, and reject any new field."""
+
+    # That release also wrote the reply's text here.
+    model_config = ConfigDict(extra="ignore")
+
+    turn: int = 0
+    attempt: int = 0
+    """Temporal's number. Nothing here reads it, but that release requires it."""
+    error: str | None = None
+    """Why the attempt failed, if another will follow."""
+    sent: int = 1
+    """How many attempts may have reached the provider."""
+    failures: int = 0
+    failing_since: float | None = None
+    broken: int | None = None
+    """How many of the failures came after the response had begun."""
+
+
+async def earlier_counts() -> Counts:
+    """What is known of the attempts before the current activity's."""
+    info = activity.info()
+    if info.heartbeat_details:
+        return Counts.model_validate(info.heartbeat_details[0])
+    if info.attempt == 1:
+        return Counts(sent=0)
+    # A first attempt that is lost has seldom sent a heartbeat, so a retry with no details counts one attempt, unless
+    # Temporal shows that the last one never began.
+    with suppress(RPCError):
+        workflow = activity.client().get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+        for pending in (await workflow.describe(rpc_timeout=_DESCRIBE_TIMEOUT)).raw_description.pending_activities:
+            if pending.activity_id == info.activity_id and _never_began(pending.last_failure):
+                return Counts(sent=0)
+    return Counts(sent=1)
+
+
+def _never_began(failure: Failure) -> bool:
+    """Whether the SDK failed an attempt because its worker lacks the activity, or could not decode the argument.
+
+    For the second it raises an error of no type, from the decoder's. Ask itself raises no such error.
+    """
+    if not failure.HasField("application_failure_info"):
+        return False
+    kind = failure.application_failure_info.type
+    return kind == "NotFoundError" or (not kind and failure.HasField("cause"))
 
 
 class Attempt:
-    def __init__(self, *, skip_retries: bool) -> None:
+    def __init__(self, earlier: Counts, *, skip_retries: bool) -> None:
         self.skip_retries = skip_retries
-        info = activity.info()
-        if info.heartbeat_details:
-            earlier = Progress.model_validate(info.heartbeat_details[0])
-        else:
-            # A first attempt that is lost has seldom sent a heartbeat, so a retry with no details counts one attempt.
-            earlier = Progress(turn=0, attempt=0, sent=1 if info.attempt > 1 else 0)
         self.turn = earlier.turn
+        self.number = activity.info().attempt
         self.count = earlier.sent + 1
         """How many attempts were sent, including this one. Temporal's number also counts handovers between workers."""
         self.error = earlier.error
-        """Why the previous attempt failed."""
-        self._number = info.attempt
+        """Why the latest attempt that has ended failed."""
+        self.retry_at: float | None = None
+        """When the next attempt is due, once this one has failed."""
+        self.pieces: list[str] = []
         self._failures = earlier.failures
         self._failing_since = earlier.failing_since
         self._broken = earlier.broken or 0
-        self._pieces: list[str] = []
-        self._text, self._offset = "", 0
 
     @property
     def lost(self) -> int:
@@ -67,28 +112,23 @@ class Attempt:
     @property
     def text(self) -> str:
         """All that the model has written in this attempt."""
-        return clean("".join(self._pieces))
+        return "".join(self.pieces)
 
     def mark_broken(self) -> None:
         self._broken += 1
 
     def mark_not_sent(self) -> None:
         self.count -= 1
-        activity.heartbeat(self.progress())
+        activity.heartbeat(self.counts())
 
     def add_text(self, piece: str) -> None:
-        self._pieces.append(piece)
-        self._text += piece
-        if len(self._text) > _LIVE_TEXT:
-            self._offset += len(self._text) - _LIVE_TEXT // 2
-            self._text = self._text[-_LIVE_TEXT // 2 :]
+        self.pieces.append(clean(piece))
 
-    def progress(self) -> Progress:
-        return Progress(
+    def counts(self) -> Counts:
+        return Counts(
             turn=self.turn,
-            attempt=self._number,
-            text=clean(self._text),
-            offset=self._offset,
+            attempt=self.number,
+            error=self.error if self.retry_at else None,
             sent=self.count,
             failures=self._failures,
             failing_since=self._failing_since,
@@ -107,9 +147,8 @@ class Attempt:
         if elapsed + delay > retry_for:
             return
         self._failures += 1
-        self._text, self._offset = "", 0
-        self._pieces.clear()
-        activity.heartbeat(self.progress().model_copy(update={"error": message, "retry_at": now + delay}))
+        self.error, self.retry_at = message, now + delay
+        activity.heartbeat(self.counts())
         raise ApplicationError(message, type=PROVIDER_ERROR, next_retry_delay=timedelta(seconds=delay)) from None
 
 

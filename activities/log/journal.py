@@ -20,7 +20,6 @@ import math
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from dawam.activities.bell import CANCEL_SECONDS, Bell
 from dawam.activities.heartbeat import heartbeating
 from dawam.activities.llm.partial_replies import PartialReplies
 from dawam.activities.search_attributes import Probe
@@ -32,6 +31,7 @@ from dawam.session.log.gaps import recap_after
 from dawam.session.log.items import Aborted, Closed, Item
 from dawam.session.state import State
 from dawam.store.blobs.base import blob_folder
+from dawam.store.live.channel import Channel
 from dawam.store.log import settings_and_spend
 from dawam.store.log.reader import Logs
 from dawam.store.log.segments import child_key
@@ -55,15 +55,14 @@ from .windows import WindowCache
 
 
 class Journal:
-    def __init__(self, logs: Logs, limits: Limits, bell: Bell, probe: Probe, restores: Restores) -> None:
+    def __init__(self, logs: Logs, limits: Limits, channel: Channel, probe: Probe, restores: Restores) -> None:
         self._logs = logs
         self._segments = logs.segments
         self._limits = limits
-        self._bell = bell
         self._probe = probe
         self._restores = restores
         self._windows = WindowCache()
-        self.partial_replies = PartialReplies(logs.history)
+        self.partial_replies = PartialReplies(channel)
 
     @activity.defn(name=Activity.OPEN)
     async def open(self, opening: Opening) -> Resumption:
@@ -72,7 +71,7 @@ class Journal:
         with heartbeating(), permanent_errors():
             async with self._restores.opening(session):
                 view = await self._logs.view(session, before=this_run(), after=opening.after, with_pending=True)
-                self._end_abandoned_request(view.state)
+                self._end_abandoned_request(view.head.run if view.head else None, view.state)
                 # Read what the next turn will need, so that damage is reported before anything has been written.
                 await self._logs.window(view.segment, view.items)
                 forks = await controls_for_resets(self._logs, view)
@@ -104,13 +103,12 @@ class Journal:
     async def record(self, batch: Batch) -> Batch:
         """Return a step's batch of items, so that Temporal stores it in a marker.
 
-        If the step interrupts a turn, the text that the model has written so far is added to it.
+        If the step interrupts a turn, its request is cancelled, and the text so far is added to the step.
         """
         session = this_session()
         head_is_old = bool(batch.taken) and await self._restores.check_store(batch.segment)
         if any(isinstance(item, Aborted) and item.cause == "interrupt" for item in batch.items):
-            self._bell.ring(session, CANCEL_SECONDS)
-            batch = batch.model_copy(update={"items": await self.partial_replies.add_text_to(batch.items)})
+            batch = batch.model_copy(update={"items": await self.partial_replies.interrupt(batch.items)})
         self.partial_replies.forget_if_ended(batch.items)
         await settings_and_spend.save(self._segments.store, session, batch)
         self._windows.extend(session, batch)
@@ -124,7 +122,7 @@ class Journal:
         """Copy this run's items to the store before it ends, and return the newest segment."""
         session, state = this_session(), run_start.state
         with heartbeating(), permanent_errors():
-            self._end_abandoned_request(state)
+            self._end_abandoned_request(this_run(), state)
             items = await self._recorded(run_start.segment, state.seq)
             segment = await self._segments.append(run_start.segment, items, blob_folder(session))
             ending = run_start.model_copy(update={"segment": segment})
@@ -159,10 +157,10 @@ class Journal:
             self._windows.put(session, position.digest, items)
         return [item for item in items if item.seq <= position.seq]
 
-    def _end_abandoned_request(self, state: State) -> None:
-        """A request learns that its run has ended only from a heartbeat, so ring the bell to make it send one."""
-        if state.turns.current:
-            self._bell.ring(this_session(), CANCEL_SECONDS)
+    def _end_abandoned_request(self, run: str | None, state: State) -> None:
+        """A request would otherwise learn that its run has ended only from its next slow heartbeat."""
+        if run and state.turns.current:
+            self.partial_replies.cancel(run, state.turns.current.number)
 
     async def _recorded(self, segment: str | None, through: float = math.inf) -> list[Item]:
         """The items in this run's history, up to the seq `through`. `segment` is the one that the run began from."""

@@ -1,49 +1,53 @@
-"""Live output: the latest lines of a running command, sent in its activity's heartbeats and kept out of history."""
+"""Live output: the latest lines of a running command, which go to the live channel while someone is watching."""
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 
-from dawam.activities.bell import Bell
+from temporalio import activity
+
 from dawam.activities.credentials import Credentials
 from dawam.activities.heartbeat import heartbeating, slow_interval
 from dawam.activities.tools.bash.output_buffer import OutputBuffer
 from dawam.session.calls.operations import Assignment
-from dawam.workflows.payloads import LatestLines
+from dawam.store.live import keys
+from dawam.store.live.channel import SHORTEST_LIFE, Channel, Reader, Writer
 
-_INTERVAL = 0.4
-
-
-@contextmanager
-def sending_live_output(
-    assignment: Assignment, output_buffer: OutputBuffer, credentials: Credentials, bell: Bell
-) -> Iterator[None]:
-    """Heartbeat slowly, and at once whenever there is new output while someone is watching the session."""
-
-    def lines() -> LatestLines:
-        return LatestLines(operation=assignment.operation.id, text=credentials.redact(output_buffer.latest_lines()))
-
-    async def send_new_output() -> None:
-        shown = 0
-        while True:
-            await asyncio.sleep(_INTERVAL)
-            if output_buffer.size != shown:
-                await bell.rings(assignment.session)
-                shown = output_buffer.size
-                beat()
-
-    with heartbeating(slow_interval, lines) as beat:
-        task = asyncio.create_task(send_new_output())
-        try:
-            yield
-        finally:
-            task.cancel()
+_INTERVAL = 3 * keys.MARK_SECONDS
 
 
 class LiveOutput:
-    def __init__(self, bell: Bell, credentials: Credentials) -> None:
-        self._bell = bell
+    def __init__(self, channel: Channel, credentials: Credentials) -> None:
+        self._channel = channel
         self._credentials = credentials
 
-    def sending(self, assignment: Assignment, output_buffer: OutputBuffer) -> AbstractContextManager[None]:
-        return sending_live_output(assignment, output_buffer, self._credentials, self._bell)
+    @contextmanager
+    def sending(self, assignment: Assignment, output_buffer: OutputBuffer) -> Iterator[None]:
+        """Heartbeat during the block, and send the command's lines whenever they change."""
+        channel, run = self._channel, activity.info().workflow_run_id or ""
+        writer: Writer | None = None
+        sent_size: int | None = None
+
+        def on_watched(mark: bytes) -> None:
+            nonlocal writer, sent_size
+            if mark:
+                with suppress(OSError):
+                    if (size := output_buffer.size) != sent_size:
+                        frame = keys.Frame(text=self._credentials.redact(output_buffer.latest_lines()))
+                        channel.remove(writer)
+                        key, line = keys.output(run, assignment.operation.id), frame.to_line(channel.keyring)
+                        writer, sent_size = channel.add(Writer(key, SHORTEST_LIFE, bytearray(line))), size
+            elif writer:
+                # The next watcher must not take old lines for the latest.
+                channel.delete(writer)
+                writer = sent_size = None
+
+        # A command that ends before this first read never touches the channel.
+        due = asyncio.get_running_loop().time() + _INTERVAL
+        reader = channel.add(Reader(keys.watched(run), on_watched, _INTERVAL, due=due))
+        try:
+            with heartbeating(slow_interval):
+                yield
+        finally:
+            channel.remove(reader)
+            on_watched(b"")

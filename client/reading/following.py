@@ -13,9 +13,11 @@ from dawam.client.connection import Connection
 from dawam.session.errors import DawamError
 from dawam.session.log.items import Item
 from dawam.store.live import HALTED as HALTED
-from dawam.store.live import Live, with_live
+from dawam.store.live import Live
 from dawam.store.log.follower import Follower, HaltedError
 from dawam.store.log.outages import PAUSE, suppress_outage
+
+from .live import with_live
 
 LONGEST_PAUSE = 10.0
 
@@ -25,7 +27,7 @@ async def follow(connection: Connection, session: str, after: int, *, live: bool
     follower = Follower(logs, session, view)
     for item in await logs.read(view, after):
         yield item
-    updates = with_live(follower, logs.history, connection.config.stream_interval) if live else follower.batches()
+    updates = with_live(connection, follower) if live else follower.batches()
     async with aclosing(updates):
         async for update in updates:
             if isinstance(update, Live):
@@ -55,9 +57,9 @@ async def watch(connection: Connection, session: str, after: int) -> AsyncGenera
         is_first, items = False, []
         while_closed = Live()
         if view.exists:
-            follower, interval = Follower(logs, session, view), connection.config.stream_interval
+            follower = Follower(logs, session, view)
             try:
-                async with aclosing(with_live(follower, logs.history, interval, rests=True)) as updates:
+                async with aclosing(with_live(connection, follower, rests=True)) as updates:
                     async for update in updates:
                         if isinstance(update, Live):
                             yield update

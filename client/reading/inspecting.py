@@ -8,7 +8,9 @@ from dawam.session.errors import UsageError
 from dawam.session.log.items import images_of
 from dawam.session.status import Status
 from dawam.store.blobs.base import get_blob
-from dawam.store.live import awaited, fresh_lines
+
+from .live import latest_lines
+from .waits import waiting
 
 
 async def status(connection: Connection, session: str, *, output: bool) -> Status:
@@ -17,9 +19,10 @@ async def status(connection: Connection, session: str, *, output: bool) -> Statu
     view, latest = await asyncio.gather(connection.existing_view(session), history.describe(session))
     if latest is None or latest.close_time:
         return Status.of(view.state).model_copy(update={"state": "closed"})
-    waiting_for = await awaited(latest.raw_description, history, None)
+    waiting_for = (await waiting(latest.raw_description, history, None)).waiting_for
     found = Status.of(view.state, waiting_for)
-    if output and (lines := await fresh_lines(history, session, view.state)):
+    if output and (commands := view.state.calls.running_commands):
+        lines = await latest_lines(connection.live, latest.run_id, commands)
         calls = tuple(call.model_copy(update={"output": lines.get(call.call_id)}) for call in found.running_calls)
         found = found.model_copy(update={"running_calls": calls})
     if waiting_for and view.state.idle:

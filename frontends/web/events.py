@@ -82,11 +82,22 @@ def live_events(sent: Live, now: Live, *, details: bool) -> list[dict[str, Any]]
     has_restarted = bool(sent.text) and not continues and sent.turn == now.turn
     if text or has_restarted:
         events.append({"kind": "delta", "turn": now.turn, "attempt": now.attempt, "first": not continues, "text": text})
-    fields = redaction.live(now, details=details)
-    if fields != redaction.live(sent, details=details):
-        events.append({"kind": "live", **fields})
+    # Most updates change only the text, and redacting is the dearest part of them.
+    if _besides_text(now) != _besides_text(sent):
+        fields = _live_fields(now, details=details)
+        if fields != _live_fields(sent, details=details):
+            events.append({"kind": "live", **fields})
     return events
 
 
+def _besides_text(live: Live) -> tuple[object, ...]:
+    return live.error, live.retry_at, live.waiting_for, live.output, live.notice
+
+
+def _live_fields(live: Live, *, details: bool) -> dict[str, Any]:
+    """The notice is about the deployment, so only a caller who may see details gets it."""
+    return redaction.live(live, details=details) | ({"notice": live.notice} if details and live.notice else {})
+
+
 def _event(data: dict[str, Any]) -> bytes:
-    return ServerSentEvent(json.dumps(data), sep="\n").encode()
+    return f"data: {json.dumps(data)}\n\n".encode()

@@ -97,7 +97,9 @@ class SharedFollower:
                     update.clear()
                 is_of_current_turn = self._turn is not None and self._turn.number == self.live.turn
                 if not is_of_current_turn:
-                    self.live = Live(waiting_for=self.live.waiting_for, output=self.live.output)
+                    self.live = Live(
+                        waiting_for=self.live.waiting_for, output=self.live.output, notice=self.live.notice
+                    )
                 self._wake()
 
     def _add(self, items: list[log.Item]) -> None:

@@ -57,9 +57,20 @@ class Follower:
         """The error of the session's last workflow task, or None once a task has succeeded."""
         self.awaits_worker = False
         """Whether Temporal has a workflow task that no worker has completed."""
+        self.is_polling = False
+        """Whether it is following a run that has not ended."""
+        self.on_page: Callable[[], None] | None = None
+        """Is called after each page of events, which may change `run` or `awaits_worker` and yet hold no item."""
+        self.task_delay: Callable[[], float] | None = None
+        """The seconds to let a workflow task run before polling again. Its start and end then cost one poll."""
         self._logs = logs
         self._view = view
         self._poll_delay: Callable[[], float] = lambda: 0
+
+    @property
+    def run(self) -> str | None:
+        """The id of the run that is being followed."""
+        return self._view.run
 
     async def answer(self, input_id: str) -> Answer:
         """The input's answer according to the log so far, however old the input is."""
@@ -128,6 +139,7 @@ class Follower:
                 with suppress_outage():
                     if missed := await self._catch_up():
                         yield missed
+                    self.is_polling = True
                     async for batch in self._follow_runs():
                         yield batch
                     if not await self._has_later_run():
@@ -137,6 +149,8 @@ class Follower:
                 if error.status != RPCStatusCode.NOT_FOUND:
                     raise
                 raise HaltedError(f"Temporal no longer has the run of session {self.session!r}") from None
+            finally:
+                self.is_polling = False
             await asyncio.sleep(PAUSE)
 
     async def _follow_runs(self) -> AsyncIterator[list[Item]]:
@@ -152,7 +166,11 @@ class Follower:
                     if is_new and (batch := await self._apply_new(await self._logs.history.items(event))):
                         yield batch
                     successor = await self._observe(event)
-                if self.state.seq > seq and self.state.busy:
+                if self.on_page:
+                    self.on_page()
+                if self.task_delay and self.awaits_worker and self.state.busy:
+                    await asyncio.sleep(self.task_delay())
+                elif self.state.seq > seq and self.state.busy:
                     await asyncio.sleep(self._poll_delay())
             run, events_read = successor, 0
             self._view.run, self._view.events = run or self._view.run, 0

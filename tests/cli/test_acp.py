@@ -16,8 +16,7 @@ from acp import schema
 
 from dawam.frontends.acp.updates import Updates
 from dawam.local.approval_card import UNSANDBOXED
-from dawam.store.live import Live, _extend
-from dawam.workflows.payloads import Progress
+from dawam.store.live import Live
 from support.durable import expire
 from support.obedient import WAIT, obedient
 from support.provider import Call, Fail, Say, bash
@@ -281,15 +280,13 @@ async def test_stdout_holds_only_the_protocol(rig):
 
 
 def test_live_text_is_held_back_by_its_gap_and_not_by_what_it_begins_with():
-    def said(*heartbeats):
-        updates, live, texts = Updates("/"), Live(), []
-        for offset, text in heartbeats:
-            live = _extend(live, Progress(turn=1, attempt=1, offset=offset, text=text), Live())
-            texts += [update.content.text for update in updates.of_live(live)]
-        return texts
+    def said(*lives):
+        updates = Updates("/")
+        lives = [Live(turn=1, attempt=1, text=text, has_gap=has_gap) for text, has_gap in lives]
+        return [update.content.text for live in lives for update in updates.of_live(live)]
 
-    assert said((0, "· one"), (2, "one, two")) == ["· one", ", two"]
-    assert said((0, "one"), (9, "late"), (11, "ter")) == ["one"]
+    assert said(("· one", None), ("· one, two", None)) == ["· one", ", two"]
+    assert said(("one", None), ("one······late", True)) == ["one"]
 
 
 @pytest.mark.slow

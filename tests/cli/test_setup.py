@@ -29,7 +29,7 @@ async def test_doctor_names_each_broken_part_and_its_cure(rig, inline, dead_addr
     healthy = await inline("doctor")
     assert healthy.code == 0
     assert re.findall(r"^ok +(\w+)", healthy.out, re.MULTILINE) == [
-        *("settings", "server", "worker", "store", "model", "sandbox", "variables")
+        *("settings", "server", "worker", "store", "live", "model", "sandbox", "variables")
     ]
     assert re.search(r"FAIL +worker .*dawam worker", (await inline("doctor", "--task-queue", rig.queue)).out)
 

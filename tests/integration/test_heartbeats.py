@@ -1,16 +1,17 @@
-"""Work that nobody watches is quiet, and watchers, interrupts and takeovers still need not wait for a heartbeat."""
+"""Heartbeats are rare, and watchers, interrupts and takeovers still need not wait for a heartbeat."""
 
 import asyncio
+import json
 import time
 from contextlib import aclosing
 
 import pytest
+from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 import dawam
-from dawam.activities.bell import Bell
-from dawam.activities.llm.attempt import MOST_LOST
-from dawam.store.blobs.base import FolderStore
+from dawam.activities.llm.attempt import MOST_LOST, Counts
+from dawam.session.record import Record
 from support.hosts import calling, gated, start_worker
 from support.provider import Call, Say, bash
 from support.rig import until
@@ -34,26 +35,15 @@ async def first_text(rig):
 
 
 @pytest.mark.slow
-async def test_unwatched_request_and_command_send_no_heartbeat_until_someone_watches(rig):
+async def test_request_and_command_send_no_heartbeat_whether_or_not_they_are_watched(rig):
     calls = [bash("sleep 2.2; touch slept; sleep 60"), bash("true")]
     rig.provider.script = [Say(calls=calls), Say("So far", stall=True)]
     async with await rig.worker():
         await rig.client.send(rig.session, "Go")
         await until((rig.workspace / "slept").exists)
-        assert [one.HasField("last_heartbeat_time") for one in await pending(rig)] == [False, False]
         assert await first_text(rig) == "So far"
+        assert [one.HasField("last_heartbeat_time") for one in await pending(rig)] == [False, False]
         await rig.client.stop(rig.session)
-
-
-async def test_bell_is_heard_by_another_worker_through_the_store_and_leaves_nothing_there(tmp_path):
-    store, heard, others = FolderStore(tmp_path), asyncio.Event(), asyncio.Event()
-    here, there = Bell(store), Bell(store)
-    with there.heard_by("s", heard.set), there.heard_by("other", others.set):
-        here.ring("s", 60)
-        await until(heard.is_set)
-    assert there.is_ringing("s") and not others.is_set()
-    await asyncio.gather(here.aclose(), there.aclose())
-    assert await store.keys("bells") == []
 
 
 @pytest.mark.slow
@@ -106,6 +96,34 @@ async def test_request_whose_attempts_keep_being_lost_is_given_up(rig):
         answer = await rig.client.wait(rig.session, sent)
     assert answer.state == "failed" and "died or stalled" in answer.text
     assert len(rig.provider.requests) == (await rig.items("aborted"))[0].attempts == MOST_LOST
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Ask", "Another"])
+async def test_worker_that_cannot_read_a_request_uses_up_no_attempt(rig, name, monkeypatch):
+    @activity.defn(name=name)
+    async def too_old(request: Record) -> None:
+        """Its argument has no fields, and rejects any."""
+
+    async def is_tried(times):
+        return [one for one in await pending(rig) if one.activity_type.name == "Ask" and one.attempt > times]
+
+    rig.provider.script = [Say("Hello")]
+    with monkeypatch.context() as patch:
+        patch.setattr("dawam.activities.llm.activity.Model.ask", staticmethod(too_old))
+        async with await rig.worker():
+            sent = await rig.client.send(rig.session, "Go")
+            await until(lambda: is_tried(2))
+    async with await rig.worker():
+        assert (await rig.client.wait(rig.session, sent)).text == "Hello"
+    (response,) = await rig.items("response")
+    assert (response.attempts, response.cut_off) == (None, None)
+
+
+def test_details_of_the_last_release_are_read_and_it_can_read_todays():
+    written = {"turn": 3, "attempt": 2, "text": "Hel", "offset": 6000, "retry_at": 1.5, "sent": 2, "failures": 1}
+    counts = Counts.model_validate(written)
+    assert json.loads(counts.to_json()) == {"turn": 3, "attempt": 2, "sent": 2, "failures": 1}
 
 
 @pytest.mark.slow

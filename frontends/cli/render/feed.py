@@ -199,4 +199,6 @@ def live_notice(live: Live) -> Line | None:
         return Line(f"! Waiting for {live.waiting_for}", "yellow")
     if live.error and live.retry_at:
         return Line(f"! {live.error}. Retrying in {duration(max(live.retry_at - time.time(), 0))}", "yellow")
+    if live.notice:
+        return Line(f"! {live.notice}", "yellow")
     return None

@@ -108,6 +108,7 @@ class Progress:
     def update(self, live: Live) -> None:
         notice = live_notice(live)
         is_new = (live.waiting_for, live.retry_at) != (self._live.waiting_for, self._live.retry_at)
+        is_new |= live.notice != self._live.notice
         if notice and is_new:
             self._print(notice)
         self._live = live

@@ -1,18 +1,21 @@
 """`dawam doctor`: check each part that a session needs, and say how to fix any that fails."""
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 
 from dawam.activities.configure import NO_MODEL
 from dawam.activities.credentials import Credentials
 from dawam.activities.llm import prices
 from dawam.activities.llm.providers import Providers
 from dawam.activities.sandbox.factory import Sandboxes
-from dawam.client.connection import home_of, open_store
-from dawam.client.presence import is_polled
+from dawam.client.connection import home_of, live_backend, open_store
+from dawam.client.presence import is_polled, lock_of
 from dawam.config import Config, config_file
 from dawam.embedded import server
 from dawam.frontends.cli.quiet import connect_quietly
@@ -20,6 +23,7 @@ from dawam.frontends.cli.text import ExitCode, command, out
 from dawam.session.context.sizes import DEFAULT_CONTEXT_WINDOW
 from dawam.session.errors import DawamError
 from dawam.store.blobs.room import has_room
+from dawam.store.live.channel import SHORTEST_LIFE, ChannelError, Read, Write
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 
 _SHORT_RETENTION_DAYS = 7
@@ -43,9 +47,11 @@ async def doctor(task_queue: str | None) -> int:
 
     if not await _check("settings", settings):
         return ExitCode.FAILED
+    has_server = await _check("server", _server)
     results = [
-        await _check("server", _server) and await _check("worker", worker),  # Only the server knows of workers.
+        has_server and await _check("worker", worker),  # Only the server knows of workers.
         await _check("store", _store),
+        await _check("live", lambda: _live(task_queue or DEFAULT_TASK_QUEUE, has_server=has_server)),
         await _check("model", _model),
         await _check("sandbox", _sandbox),
         await _check("variables", _variables),
@@ -102,6 +108,40 @@ async def _store() -> str:
     if returned != data:
         raise DawamError(f"{where} did not give back what was written. Check DAWAM_STORE")
     return f"{where} can be written and read{', encrypted' if keyring else ''}"
+
+
+async def _live(queue: str, *, has_server: bool) -> str:
+    backend = live_backend(Config.load())
+    key, data = f"doctor.{secrets.token_hex(8)}", secrets.token_bytes(16)
+    advice = f"Check {'DAWAM_HOME' if backend.is_local else 'DAWAM_LIVE'}"
+    try:
+        _, found = await asyncio.to_thread(backend.exchange, [Write(key, 0, data, SHORTEST_LIFE)], [Read(key, 0)])
+        await asyncio.to_thread(backend.exchange, [Write(key, 0, b"", 0)], [])
+    except ChannelError as error:
+        raise DawamError(f"{error}. {advice}") from None
+    if list(found) != [data]:
+        raise DawamError(f"{backend.name} did not give back what was written. {advice}")
+    if not backend.is_local:
+        return f"{backend.name} answers. Every worker and watcher needs this same DAWAM_LIVE"
+    if has_server and (worker := await _worker_elsewhere(queue)):
+        return (
+            f"{backend.name} serves this home alone, and the worker {worker} has another machine or home\n"
+            "Its live text cannot be watched here. Set DAWAM_LIVE to the same Valkey or Redis there and here"
+        )
+    return f"{backend.name} serves this home alone. A fleet sets DAWAM_LIVE"
+
+
+async def _worker_elsewhere(queue: str) -> str | None:
+    """The identity of a worker of another home that has lately polled the queue."""
+    connection = await connect_quietly()
+    request = DescribeTaskQueueRequest(
+        namespace=connection.temporal.namespace,
+        task_queue=TaskQueue(name=queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+    )
+    with connection.explaining():
+        response = await connection.temporal.workflow_service.describe_task_queue(request, retry=True)
+    return next((one.identity for one in response.pollers if not lock_of(connection.config, one.identity)), None)
 
 
 async def _model() -> str:

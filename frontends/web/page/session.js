@@ -77,6 +77,7 @@ export function Session({ session }) {
               ${offersContinue && html`<button class="earlier" onClick=${() => send("continue")}>Continue</button>`}
             `}
             ${waitingFor && html`<${Notice}>Waiting for ${waitingFor}<//>`}
+            ${log.live.notice && html`<${Notice}>${log.live.notice}<//>`}
           </div>
         </div>
         <div class="dock">
