@@ -1,16 +1,18 @@
-"""The search attributes by which sessions are found: checking that they are registered, and the Probe activity."""
+"""The search attributes by which sessions are found: registering them, checking them, and the Probe activity."""
 
 import asyncio
 import logging
 import shlex
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
+from typing import Protocol
 
 from cachetools import LRUCache
 from temporalio import activity
 from temporalio.api.enums.v1 import IndexedValueType
-from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest, ListSearchAttributesRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -18,6 +20,13 @@ from dawam.workflows.payloads import Activity
 from dawam.workflows.visibility import TYPES
 
 _TIMEOUT = timedelta(seconds=5)
+_CACHE_SECONDS = 15
+"""How long a worker waits for the server's caches to learn of the attributes that it has registered."""
+_KINDS = {
+    "Keyword": IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD,
+    "KeywordList": IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD_LIST,
+    "Bool": IndexedValueType.INDEXED_VALUE_TYPE_BOOL,
+}
 
 
 def registration(namespace: str, names: Iterable[str] = TYPES) -> list[str]:
@@ -26,21 +35,42 @@ def registration(namespace: str, names: Iterable[str] = TYPES) -> list[str]:
     return ["operator", "search-attribute", "create", "--namespace", namespace, *flags]
 
 
-async def problem(temporal: Client) -> str | None:
-    """What the user must do before sessions can be found, or None. Raises RPCError if the server cannot be asked."""
-    try:
-        request = ListSearchAttributesRequest(namespace=temporal.namespace)
-        listed = await temporal.operator_service.list_search_attributes(request, timeout=_TIMEOUT)
-    except RPCError:
-        # Temporal Cloud does not offer the operator API, so try the attributes in queries.
-        if await _can_query(temporal, TYPES):
-            return None
-        missing = [name for name in TYPES if not await _can_query(temporal, [name])]
-        mistyped = []
-    else:
-        kinds = {name: IndexedValueType.Name(kind).replace("_", "") for name, kind in listed.custom_attributes.items()}
-        missing = [name for name, kind in TYPES.items() if kinds.get(name) != f"INDEXEDVALUETYPE{kind.upper()}"]
-        mistyped = [name for name in missing if name in kinds]
+async def register(temporal: Client) -> None:
+    """Register the attributes that the namespace lacks, if the server lets this client do so."""
+    with suppress(RPCError, TimeoutError):
+        present = await _registered(temporal)
+        if absent := {name: _KINDS[kind] for name, kind in TYPES.items() if name not in present}:
+            request = AddSearchAttributesRequest(namespace=temporal.namespace, search_attributes=absent)
+            try:
+                await temporal.operator_service.add_search_attributes(request, timeout=_TIMEOUT)
+            except RPCError:
+                # Another worker may have been quicker.
+                if not absent.keys() <= (await _registered(temporal)).keys():
+                    raise
+            async with asyncio.timeout(_CACHE_SECONDS):
+                while not await _can_query(temporal, TYPES):  # noqa: ASYNC110
+                    await asyncio.sleep(0.5)
+
+
+async def _registered(temporal: Client) -> dict[str, int]:
+    request = ListSearchAttributesRequest(namespace=temporal.namespace)
+    return dict((await temporal.operator_service.list_search_attributes(request, timeout=_TIMEOUT)).custom_attributes)
+
+
+async def problem(temporal: Client, *, may_query: bool = False) -> str | None:
+    """What the user must do before sessions can be found, or None if nothing is known to be wrong.
+
+    Temporal Cloud does not offer the operator API, and elsewhere it shows a new attribute before workflows can set it.
+    Only a visibility query settles both, and this makes one only with `may_query`. It may then raise RPCError.
+    """
+    missing: list[str] = []
+    mistyped: list[str] = []
+    with suppress(RPCError):
+        present = await _registered(temporal)
+        missing = [name for name, kind in TYPES.items() if present.get(name) != _KINDS[kind]]
+        mistyped = [name for name in missing if name in present]
+    if may_query and not missing and not await _can_query(temporal, TYPES):
+        missing = list(TYPES)
     if not missing:
         return None
     first = f"First remove {', '.join(mistyped)}, whose type is wrong. " if mistyped else ""
@@ -71,20 +101,28 @@ _REMEMBERED = 2000
 logger = logging.getLogger("dawam")
 
 
+class _AskServer(Protocol):
+    async def __call__(self, *, may_query: bool) -> str | None: ...
+
+
 class Probe:
     """The Probe activity, which tells a workflow whether it may set search attributes.
 
     `workflows/visibility.py` says why a workflow must ask. A yes from the server is cached, so a turn costs no request.
     If an attribute is removed later, the next workflow task that sets it fails, and its local activities run again. So
     when the same activity asks a second time, the server is checked again. The third time, the answer is always no.
+
+    No turn waits for a visibility query, unless its task has just failed. So where the operator API is closed, the
+    first answer is yes, and a failed task corrects it. After a no, the server is checked again in the background.
     """
 
-    def __init__(self, ask_server: Callable[[], Awaitable[str | None]]) -> None:
+    def __init__(self, ask_server: _AskServer) -> None:
         """`ask_server` returns what is wrong with the namespace, or None."""
         self._ask_server = ask_server
         self._is_registered: bool | None = None
         self._checked = float("-inf")
         self._lock = asyncio.Lock()
+        self._rechecking: asyncio.Task[None] | None = None
         self._times_asked: LRUCache[str, int] = LRUCache(_REMEMBERED)
         self._disabled_until: LRUCache[str, float] = LRUCache(_REMEMBERED)
 
@@ -100,16 +138,20 @@ class Probe:
             self._disabled_until[run] = now + _DISABLED_SECONDS
         if times > 2 or now < (self._disabled_until.get(run) or 0):
             return False
-        async with self._lock:
-            is_stale = times > 1 if self._is_registered else now > self._checked + RECHECK_SECONDS
-            was_checked_meanwhile = self._checked >= now
-            if is_stale and not was_checked_meanwhile:
-                await self._check()
+        if self._is_registered is False:
+            if now > self._checked + RECHECK_SECONDS and (self._rechecking is None or self._rechecking.done()):
+                self._rechecking = asyncio.create_task(self._check(may_query=True))
+            return False
+        if times > 1 or self._is_registered is None:
+            async with self._lock:
+                was_checked_meanwhile = self._checked >= now
+                if not was_checked_meanwhile:
+                    await self._check(may_query=times > 1)
         return bool(self._is_registered)
 
-    async def _check(self) -> None:
+    async def _check(self, *, may_query: bool) -> None:
         try:
-            trouble = await self._ask_server()
+            trouble = await self._ask_server(may_query=may_query)
         except RPCError as error:
             unknown = f"sessions cannot be found, since Temporal did not list its search attributes: {error.message}"
             trouble = None if self._is_registered else unknown

@@ -19,6 +19,7 @@ from dawam.session.errors import DawamError, UsageError
 from dawam.session.record import Record
 from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.subagents.protocol import check_session_id
+from dawam.store.log.visibility import fetch_page
 from dawam.workflows.payloads import INLINE_BYTES, RELAY, ScheduledInput, schedule_id
 from dawam.workflows.scheduling import task_timeout
 
@@ -95,7 +96,7 @@ async def add(
         with suppress(TimeoutError):
             async with asyncio.timeout(_INDEX_SECONDS):
                 while session not in await _listed(connection):  # noqa: ASYNC110
-                    await asyncio.sleep(0.1)
+                    await asyncio.sleep(0.5)
     return added
 
 
@@ -193,8 +194,11 @@ def _spec(cron: str | None, every: timedelta | None, time_zone: str | None) -> t
 
 async def _listed(connection: Connection) -> set[str]:
     prefix = schedule_id("")
-    listing = await connection.temporal.list_schedules()
-    return {one.id.removeprefix(prefix) async for one in listing if one.id.startswith(prefix) and one.id != prefix}
+    listing, ids = await connection.temporal.list_schedules(), []
+    while listing.current_page is None or listing.next_page_token:
+        await fetch_page(listing)
+        ids += [one.id for one in listing.current_page or ()]
+    return {one.removeprefix(prefix) for one in ids if one.startswith(prefix) and one != prefix}
 
 
 async def _describe(

@@ -16,7 +16,7 @@ from dawam.session.settings.fields import SettingsPatch
 from dawam.session.subagents.protocol import check_session_id
 from dawam.store.blobs.base import put_blob, session_key
 from dawam.store.blobs.codec import payload_folder
-from dawam.store.log.history import signal_with_start
+from dawam.store.log.history import memo_after, signal_with_start
 from dawam.workflows.payloads import OWN_QUEUE, WORKFLOW
 from dawam.workflows.scheduling import task_timeout
 
@@ -50,7 +50,10 @@ async def latest_run(connection: Connection, session: str) -> WorkflowExecutionD
 
 async def locate(connection: Connection, session: str) -> Location:
     """Find out whether a session exists, whether it is open, and which queue it is on."""
-    latest = await latest_run(connection, session)
+    return await _locate(connection, session, await latest_run(connection, session))
+
+
+async def _locate(connection: Connection, session: str, latest: WorkflowExecutionDescription | None) -> Location:
     if latest and not latest.close_time:
         return Location(exists=True, is_open=True, queue=latest.task_queue)
     head = await connection.logs.segments.head(session)
@@ -77,7 +80,8 @@ async def deliver(connection: Connection, session: str, message: inbox.Input, de
         raise too_large()
     with connection.explaining():
         async with connection.send_lock(session):
-            found = await locate(connection, session)
+            latest = await latest_run(connection, session)
+            found = await _locate(connection, session, latest)
             queue = found.queue or default_queue
             if isinstance(message.payload, inbox.Move) and not found.is_open:
                 queue = message.payload.task_queue
@@ -85,7 +89,7 @@ async def deliver(connection: Connection, session: str, message: inbox.Input, de
             if len(data) > _SIGNAL_BYTES or inbox.has_raw_images(message):
                 key = await put_blob(connection.store, data, payload_folder(session))
                 signal = inbox.StoredInput(id=message.id, payload=key, reply_to=message.reply_to)
-            await signal_with_start(connection.temporal, session, queue, signal)
+            await signal_with_start(connection.temporal, session, queue, signal, latest)
     connection.deliveries(session).set()
     return queue
 
@@ -106,7 +110,7 @@ async def create(
                 task_queue=queue,
                 task_timeout=task_timeout(queue),
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
-                memo={_CREATED_FOR: input_id} if input_id else None,
+                memo=memo_after(None) | ({_CREATED_FOR: input_id} if input_id else {}),
             )
             return True
     latest = await latest_run(connection, session) if input_id else None

@@ -34,6 +34,7 @@ from temporalio.service import RPCError
 from dawam.session.errors import BlobError, DawamError, StoreUnavailableError
 from dawam.store.blobs.base import update_blob
 from dawam.store.blobs.codec import large_payloads
+from dawam.store.log.history import memo_after
 from dawam.store.log.reader import Logs
 from dawam.workflows.payloads import STORE_MEMO, WORKFLOW
 from dawam.workflows.scheduling import task_timeout
@@ -156,6 +157,7 @@ class Restores:
             id=session,
             task_queue=latest.task_queue,
             task_timeout=task_timeout(latest.task_queue),
+            memo=memo_after(latest),
             id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
         )
 

@@ -11,15 +11,15 @@ died, a new run is started to close its log, and its parent gets a signal to loo
 
 Sweeps are cheap. An operation that an activity is awaiting is skipped, since that activity learns of its run's end from
 its heartbeats. Any other record is checked once, and the verdict is cached with the ids of the runs that it depends on.
-After that, a sweep only asks Temporal's index which of those runs are still running, and reads a log again when one
-has ended or the verdict has expired.
+After that, a sweep only asks Temporal which of those runs are still running, and reads a log again when one has ended
+or the verdict has expired.
 """
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,11 +32,13 @@ from dawam.session.calls.operations import Assignment
 from dawam.session.signals import STOP
 from dawam.session.state import State
 from dawam.store.blobs.encryption import Keyring
-from dawam.store.log.history import signal_with_start
+from dawam.store.log.history import History, signal_with_start
 from dawam.store.log.reader import Logs, SessionView
 from dawam.store.log.segments import child_key
+from dawam.store.log.visibility import listed
 from dawam.workflows.payloads import LOOK
 
+from .inputs import HiddenInputs
 from .records import RecordingManager, Records, Work
 
 SWEEP_SECONDS = 15.0
@@ -45,16 +47,22 @@ GRACE_SECONDS = 15.0
 _VERDICT_SECONDS = 3600
 _CANCEL_SECONDS = 10
 _LAST_SWEEP_SECONDS = 5
+_FIRST_SWEEP_SECONDS = 3
+_MOST_DESCRIBED = 200
+"""Up to this many runs are described one by one. For more, that would cost Temporal more than asking its index."""
 _RUNS_A_QUERY = 200
 
 logger = logging.getLogger(__name__)
+
+_Run = tuple[str, str]
+"""A session, and the id of one of its runs."""
 
 
 @dataclass(frozen=True)
 class _Verdict:
     """A record needs no action while these runs are running, up to the time `expires`."""
 
-    runs: set[str]
+    runs: set[_Run]
     expires: float
 
 
@@ -78,7 +86,7 @@ def is_running(latest: WorkflowExecutionDescription | None) -> bool:
 
 async def stop_child(temporal: Client, child: str, queue: str) -> None:
     """If the child's workflow has died, this starts a run that ends its commands and descendants and closes its log."""
-    await signal_with_start(temporal, child, queue, STOP)
+    await signal_with_start(temporal, child, queue, STOP, await History(temporal).describe(child))
 
 
 class Orphans:
@@ -112,8 +120,20 @@ class Orphans:
                 await asyncio.sleep(SWEEP_SECONDS)
                 await _best_effort(self._sweep(is_last=False))
 
+        inputs, has_swept_inputs = HiddenInputs(self._temporal, self._logs), asyncio.Event()
+
+        async def keep_sweeping_inputs() -> None:
+            while True:
+                await _best_effort(inputs.sweep())
+                has_swept_inputs.set()
+                await asyncio.sleep(SWEEP_SECONDS)
+
         try:
-            async with in_background(keep_sweeping()):
+            async with in_background(keep_sweeping()), in_background(keep_sweeping_inputs()):
+                # After a time with no worker, this one listing spares each session that waits a listing of its own.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_FIRST_SWEEP_SECONDS):
+                        await has_swept_inputs.wait()
                 yield
         finally:
             # The worker of `run` or `stop` exits as soon as its session has ended, and no other worker may ever start.
@@ -132,15 +152,16 @@ class Orphans:
             grace = 0 if is_last and name in self._records.own else GRACE_SECONDS
             await _best_effort(self._check_record(name, grace, sweep))
         if manager:
-            cancelling = asyncio.gather(*(_best_effort(manager.cancel(assignment)) for assignment in sweep.to_cancel))
-            await asyncio.wait_for(cancelling, _CANCEL_SECONDS)
+            # Not `wait_for`, which can swallow a cancellation in Python 3.11. The worker would then never stop.
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                await asyncio.gather(*(_best_effort(manager.cancel(assignment)) for assignment in sweep.to_cancel))
 
     async def _drop_stale_verdicts(self, names: list[str], *, is_last: bool) -> None:
         verdicts = {
             name: verdict for name in names if (verdict := self._verdicts.get(name)) and verdict.expires > time.time()
         }
         runs = {run for verdict in verdicts.values() for run in verdict.runs}
-        # Temporal's index lags, so the last sweep does not trust it.
+        # Temporal's index lags, so the last sweep does not risk an answer from it.
         running = set() if is_last else await self._still_running(runs)
         self._verdicts = {name: verdict for name, verdict in verdicts.items() if verdict.runs <= running}
 
@@ -148,7 +169,7 @@ class Orphans:
         work = await self._records.read(name)
         if work is None:
             return
-        runs: set[str] = set()
+        runs: set[_Run] = set()
         if work.namespace != self._records.namespace and not await self._latest(work.session, sweep):
             is_settled = True  # The work belongs to another server or namespace.
         elif work.child:
@@ -161,14 +182,14 @@ class Orphans:
         if is_settled:
             self._verdicts[name] = _Verdict(runs, time.time() + _VERDICT_SECONDS)
 
-    async def _is_wanted(self, session: str, operation: str, grace: float, sweep: _Sweep, runs: set[str]) -> bool:
+    async def _is_wanted(self, session: str, operation: str, grace: float, sweep: _Sweep, runs: set[_Run]) -> bool:
         """Apply the three conditions above. The runs that the answer depends on are added to `runs`."""
         latest = await self._latest(session, sweep)
         if latest is None:
             return False
         if not is_running(latest) and latest.close_time and time.time() - latest.close_time.timestamp() >= grace:
             return False
-        runs.add(latest.run_id)
+        runs.add((session, latest.run_id))
         if session not in sweep.states:
             sweep.states[session] = (await self._logs.view(session)).state
         state = sweep.states[session]
@@ -177,12 +198,12 @@ class Orphans:
         parent = state.tree.parent if state.tree.answers_to_parent else None
         return parent is None or await self._is_wanted(parent.session, parent.operation, grace, sweep, runs)
 
-    async def _check_child(self, work: Work, child: str, grace: float, sweep: _Sweep, runs: set[str]) -> bool:
+    async def _check_child(self, work: Work, child: str, grace: float, sweep: _Sweep, runs: set[_Run]) -> bool:
         """Stop or report the child if necessary. Return whether it needs nothing more while `runs` are running."""
         latest = await self._latest(child, sweep)
         is_wanted = await self._is_wanted(work.session, work.operation, grace, sweep, runs)
         if latest:
-            runs.add(latest.run_id)
+            runs.add((child, latest.run_id))
         is_temporal_child = latest is not None and latest.parent_id == work.session
         if is_wanted and is_running(latest) and is_temporal_child:
             return True
@@ -216,7 +237,7 @@ class Orphans:
             await self._records.remove_child(child)
         elif latest and is_running(latest):
             # Nothing more can be done until this run of the child has ended.
-            runs.intersection_update([latest.run_id])
+            runs.intersection_update([(child, latest.run_id)])
             return True
         return False
 
@@ -229,11 +250,14 @@ class Orphans:
             await self._temporal.get_workflow_handle(work.session).signal(LOOK, child)
             self._reported[child] = (work.operation, run)
 
-    async def _still_running(self, runs: set[str]) -> set[str]:
-        ids, found = [f"'{run}'" for run in runs], set()
+    async def _still_running(self, runs: set[_Run]) -> set[_Run]:
+        if len(runs) <= _MOST_DESCRIBED:
+            latest = [await self._logs.history.describe(session) for session in {session for session, _ in runs}]
+            return {(run.id, run.run_id) for run in latest if run and not run.close_time}
+        ids, found = [f"'{run}'" for _, run in runs], set()
         for start in range(0, len(ids), _RUNS_A_QUERY):
             query = f"ExecutionStatus = 'Running' AND RunId IN ({', '.join(ids[start : start + _RUNS_A_QUERY])})"
-            found |= {run.run_id async for run in self._temporal.list_workflows(query)}
+            found |= {(run.id, run.run_id) async for run in listed(self._temporal, query)}
         return found
 
     async def _latest(self, session: str, sweep: _Sweep) -> WorkflowExecutionDescription | None:

@@ -8,7 +8,7 @@ import asyncio
 import base64
 import zlib
 from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import get_args
 
@@ -24,16 +24,19 @@ from dawam.session.record import Record
 from dawam.session.settings.fields import Settings
 from dawam.session.status import Phase
 from dawam.session.summary import Summary
-from dawam.store.log.history import listed_runs
+from dawam.store.log.visibility import fetch_page
 from dawam.workflows.payloads import WORKFLOW
 from dawam.workflows.visibility import HELD, LABELS, PARENT, STATE, SUMMARY, term
 
 MAX_PAGE = 200
-_MAX_LISTINGS = 10
-"""The most requests to Temporal for one page. The page comes out short if they return mostly old rows."""
 _READS_AT_ONCE = 8
 _OPEN, _ENDED = "ExecutionStatus = 'Running'", "ExecutionStatus != 'Running'"
-_LISTED = f"WorkflowType = '{WORKFLOW}' AND ExecutionStatus != 'ContinuedAsNew' AND {STATE.name} IS NOT NULL"
+_HAS_OTHERS = " AND ".join(f"{key.name} IS NOT NULL" for key in (LABELS, HELD, PARENT))
+_LISTED = (
+    f"WorkflowType = '{WORKFLOW}' AND ExecutionStatus != 'ContinuedAsNew' "
+    f"AND ({STATE.name} IS NOT NULL OR ({_HAS_OTHERS}))"
+)
+"""Workers set no attribute unless all are registered. The query names all, so that it fails if one is not."""
 _WRONG_TOKEN = "page: this is not a token that find_page gave"
 
 
@@ -86,18 +89,14 @@ async def find_page(connection: Connection, wanted: Filter, size: int, page: str
     if not (isinstance(size, int) and 1 <= size <= MAX_PAGE):
         raise UsageError(f"size: a page has 1 to {MAX_PAGE} summaries")
     token = _decode_token(page) if page else None
-    # Workers set no attribute unless all are registered. A query that uses only some would silently find nothing.
+    # An attribute of the wrong type fails no query, which would then silently find nothing.
     if token is None and (problem := await search_attributes.problem(connection.temporal)):
         raise UsageError(problem)
+    rows, token = await _list(connection, wanted.query, size, token)
     found: dict[str, Summary] = {}
-    current_rows = _CurrentRows(connection)
-    for _ in range(_MAX_LISTINGS):
-        rows, token = await _list(connection, wanted.query, size - len(found), token)
-        for row in await current_rows.among(rows):
-            if (summary := await _summary(row)) and wanted.matches(summary):
-                found.setdefault(row.id, summary)
-        if token is None or len(found) == size:
-            break
+    for row in await _current_rows(connection, rows):
+        if (summary := await _summary(row)) and wanted.matches(summary):
+            found.setdefault(row.id, summary)
     return Page(summaries=tuple(found.values()), next=_encode_token(token) if token else None)
 
 
@@ -136,15 +135,19 @@ async def labels(connection: Connection, session: str) -> dict[str, str]:
 
 
 async def _list(
-    connection: Connection, query: str, size: int, token: bytes | None = None
+    connection: Connection, query: str, size: int, token: bytes | None
 ) -> tuple[list[WorkflowExecution], bytes | None]:
     listing = connection.temporal.list_workflows(query, page_size=size, next_page_token=token)
     try:
-        await listing.fetch_next_page()
+        await fetch_page(listing)
     except RPCError as error:
-        if token is None or error.status not in (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.UNKNOWN):
+        if error.status not in (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.UNKNOWN):
             raise
-        raise UsageError(await search_attributes.problem(connection.temporal) or _WRONG_TOKEN) from None
+        if problem := await search_attributes.problem(connection.temporal, may_query=True):
+            raise UsageError(problem) from None
+        if token is None:
+            raise
+        raise UsageError(_WRONG_TOKEN) from None
     return list(listing.current_page or ()), listing.next_page_token
 
 
@@ -158,31 +161,27 @@ async def _summary(run: WorkflowExecution) -> Summary | None:
     return summary
 
 
-class _CurrentRows:
-    """Selects each session's current row, and drops the rows of replaced runs and removed sessions."""
+async def _current_rows(connection: Connection, rows: list[WorkflowExecution]) -> list[WorkflowExecution]:
+    """Drop the rows of replaced runs and of removed sessions."""
+    reads = asyncio.Semaphore(_READS_AT_ONCE)
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._reads = asyncio.Semaphore(_READS_AT_ONCE)
-        self._runs: dict[str, str | None] = {}
+    async def look_up(session: str) -> str | None:
+        async with reads:
+            return await _current_run(connection, session)
 
-    async def among(self, rows: list[WorkflowExecution]) -> list[WorkflowExecution]:
-        await asyncio.gather(*map(self._look_up, {row.id for row in rows if row.close_time} - self._runs.keys()))
-        return [row for row in rows if not row.close_time or row.run_id == self._runs[row.id]]
+    current = set(await asyncio.gather(*map(look_up, {row.id for row in rows if row.close_time})))
+    return [row for row in rows if not row.close_time or row.run_id in current]
 
-    async def _look_up(self, session: str) -> None:
-        async with self._reads:
-            latest: WorkflowExecution | None = await self._connection.logs.history.describe(session)
-            # No worker has taken up the latest run yet, so the previous run's row is still the current one.
-            if latest and not latest.typed_search_attributes.get(STATE):
-                async with aclosing(listed_runs(self._connection.temporal, session, _LISTED)) as rows:
-                    latest = await anext(rows, None)
-            self._runs[session] = latest.run_id if latest and not await self._is_removed(session) else None
 
-    async def _is_removed(self, session: str) -> bool:
-        """Temporal deletes a removed session's runs in the background, so their rows stay for a while."""
-        try:
-            head = await self._connection.logs.segments.head(session)
-        except (BlobError, VersionError):
-            return False  # One session that cannot be read must not fail the listing of all.
-        return head is None or head.is_empty
+async def _current_run(connection: Connection, session: str) -> str | None:
+    if not (latest := await connection.logs.history.describe(session)):
+        return None
+    try:
+        head = await connection.logs.segments.head(session)
+    except (BlobError, VersionError):
+        return latest.run_id  # One session that cannot be read must not fail the listing of all.
+    # Temporal deletes a removed session's runs in the background, so their rows stay for a while.
+    if head is None or head.is_empty:
+        return None
+    # Until a worker has taken up the latest run, the row of the last one that registered is still the current one.
+    return latest.run_id if latest.typed_search_attributes.get(STATE) else head.run

@@ -17,6 +17,9 @@ the ids that it uses, and every few segments also carry an index of all the ids 
     segments.py            Segments and heads.
     id_index.py            The index of input ids.
     history.py             A session's runs in Temporal, and what their histories hold.
+    unsealed_runs.py       Finding the runs after the head by their links.
+    hidden_runs.py         What the store knows about runs that nothing links to.
+    visibility.py          Listing runs within Temporal's rate limit.
     follower.py            Following a log as it grows.
     outages.py             Retrying a read while Temporal or the store is down.
     descendants.py         Finding a session's parent and children.

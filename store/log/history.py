@@ -12,35 +12,40 @@ may have reset the workflow. This module reports those facts, and `reader.py` de
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic import ValidationError
 from temporalio.api.common.v1 import Payload, WorkflowExecution
 from temporalio.api.enums.v1 import PendingWorkflowTaskState, WorkflowTaskFailedCause
 from temporalio.api.failure.v1 import Failure
-from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.history.v1 import HistoryEvent, WorkflowExecutionStartedEventAttributes
 from temporalio.api.update.v1 import Request
 from temporalio.api.workflow.v1 import PendingWorkflowTaskInfo
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowQueryFailedError
+from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.client import WorkflowExecution as ListedRun
 from temporalio.exceptions import FailureError
 from temporalio.service import RPCError, RPCStatusCode
 
 from dawam.session.inputs import inbox
 from dawam.session.log.items import Item
+from dawam.session.record import Record
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.signals import ReplySignal
 from dawam.store.blobs.codec import MissingPayloadError
-from dawam.workflows.payloads import SIGNAL, WATCH, WORKFLOW, Activity, Batch, Update, signal_text
+from dawam.workflows.payloads import SIGNAL, WORKFLOW, Activity, Batch, Update, signal_text
 from dawam.workflows.scheduling import task_timeout
+
+from .visibility import listed, listed_runs
 
 _RESET = WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW
 _REPLACED_BY = re.compile(rb"terminated by new runID: ([0-9a-f-]+)")
 """This text in the details of a termination is Temporal's only link from a run to the one that replaced it."""
+_PREVIOUS = "dawam_previous_run"
 _SIGNAL_EVENTS = (
     "signal_external_workflow_execution_initiated_event_attributes",
     "external_workflow_execution_signaled_event_attributes",
@@ -48,36 +53,39 @@ _SIGNAL_EVENTS = (
 )
 
 
+class PreviousRun(Record):
+    """The session's latest run, as the sender who started a new one saw it. `id` is None if there was none."""
+
+    id: str | None = None
+    started: float = 0
+
+
+def memo_after(latest: WorkflowExecutionDescription | None) -> dict[str, object]:
+    """The memo that links a new run to the one before it. Temporal does that only for a run that continues as new."""
+    previous = PreviousRun(id=latest.run_id, started=latest.start_time.timestamp()) if latest else PreviousRun()
+    return {_PREVIOUS: previous}
+
+
 async def signal_with_start(
-    temporal: Client, session: str, queue: str, signal: inbox.Input | inbox.StoredInput
+    temporal: Client,
+    session: str,
+    queue: str,
+    signal: inbox.Input | inbox.StoredInput,
+    latest: WorkflowExecutionDescription | None,
 ) -> None:
-    """Send an input to a session, whether or not its workflow is open. `queue` is used only to start a new run."""
+    """Send an input to a session, whether or not its workflow is open.
+
+    `queue` and `latest`, which is the session's latest run, are used only to start a new run.
+    """
     await temporal.start_workflow(
         WORKFLOW,
         id=session,
         task_queue=queue,
         task_timeout=task_timeout(queue),
+        memo=memo_after(latest),
         start_signal=SIGNAL,
         start_signal_args=[signal],
     )
-
-
-async def listed_runs(temporal: Client, session: str, condition: str) -> AsyncGenerator[ListedRun, None]:
-    """The runs of one session that meet a condition of a visibility query.
-
-    Each of Temporal's databases reads quotes and backslashes in its own way, and SQLite finds nothing for `"` or `\\`
-    however they are escaped. So the query has only the part of the id before them, and the rest is compared here.
-    """
-    plain = re.split(r"""['"\\]""", session)[0]
-    if plain == session:
-        condition += f" AND WorkflowId = '{session}'"
-    else:
-        condition += f" AND WorkflowType = '{WORKFLOW}'"
-        if plain:
-            condition += f" AND WorkflowId STARTS_WITH '{plain}'"
-    async for run in temporal.list_workflows(condition):
-        if run.id == session:
-            yield run
 
 
 @dataclass(frozen=True)
@@ -117,7 +125,12 @@ class Run:
     settings: SettingsPatch = field(default_factory=dict)
     completed: bool = False
     """Whether the run completed or was cancelled. Either way, all its signals are in the log."""
+    is_halted: bool = False
+    """Whether the run was terminated, failed or timed out."""
     predecessor: str | None = None
+    """The run that continued as this one."""
+    previous: PreviousRun | None = None
+    """For a run with no predecessor: what came before it. This is unknown if a plain Temporal client started it."""
     successor: str | None = None
     reset: Reset | None = None
     """Set if a reset made this run. `items` then has only what came before the reset, and `signals` what came after.
@@ -150,7 +163,7 @@ class History:
     def __init__(self, temporal: Client) -> None:
         self._temporal = temporal
         self.looks = asyncio.Semaphore(4)
-        """Limits concurrent polls for live text. Hundreds at once would queue up ahead of the sessions' own work."""
+        """Limits how many watchers ask at once what their sessions wait for, or they would queue up ahead of work."""
 
     async def describe(self, session: str) -> WorkflowExecutionDescription | None:
         """The session's latest run, if Temporal still has it."""
@@ -178,16 +191,11 @@ class History:
         task = latest.raw_description.pending_workflow_task
         return task if task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_STARTED else None
 
-    async def watch(self, session: str) -> None:
-        """Ask the worker to publish the live text of the request in flight. This does nothing if no worker answers."""
-        with suppress(RPCError, WorkflowQueryFailedError):
-            await self._temporal.get_workflow_handle(session).query(WATCH)
-
     async def runs(self, session: str, since: float = 0) -> dict[str, float]:
         """The start time of each run that began at about `since` or later. Temporal's index may lag a moment behind."""
         earliest = datetime.fromtimestamp(max(int(since) - 1, 0), UTC).isoformat()
-        listing = listed_runs(self._temporal, session, f"StartTime >= '{earliest}'")
-        return {run.run_id: run.start_time.timestamp() async for run in listing}
+        runs = await listed_runs(self._temporal, session, f"StartTime >= '{earliest}'")
+        return {run.run_id: run.start_time.timestamp() for run in runs}
 
     async def pages(self, session: str, run: str) -> AsyncIterator[Sequence[HistoryEvent]]:
         """Yield a run's events in pages, by long polls, until the run ends."""
@@ -215,6 +223,7 @@ class History:
                         run.started = event.event_time.ToMicroseconds() / 1e6
                         start = event.workflow_execution_started_event_attributes
                         run.predecessor = start.continued_execution_run_id or None
+                        run.previous = None if run.predecessor else await self._previous(start)
                         if signals and start.input.payloads:
                             run.settings = await self._settings(start.input.payloads[0])
                     case "workflow_task_failed_event_attributes":
@@ -245,7 +254,10 @@ class History:
                         run.completed = True
                     case "workflow_execution_continued_as_new_event_attributes":
                         run.successor = event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
+                    case "workflow_execution_failed_event_attributes" | "workflow_execution_timed_out_event_attributes":
+                        run.is_halted = True
                     case "workflow_execution_terminated_event_attributes":
+                        run.is_halted = True
                         details = event.workflow_execution_terminated_event_attributes.details
                         if replaced := _REPLACED_BY.search(details.SerializeToString()):
                             run.successor = replaced[1].decode()
@@ -254,6 +266,15 @@ class History:
                 raise
             return None
         return run
+
+    async def _previous(self, start: WorkflowExecutionStartedEventAttributes) -> PreviousRun | None:
+        is_subagent = start.HasField("parent_workflow_execution") and len(start.input.payloads) >= 3
+        if is_subagent:
+            return PreviousRun()  # Its parent starts it only if Temporal has no run of that id.
+        if _PREVIOUS in start.memo.fields:
+            with suppress(ValidationError):
+                return PreviousRun.model_validate(await self.decode([start.memo.fields[_PREVIOUS]], None))
+        return None
 
     async def _read_step(self, run: Run, event: HistoryEvent) -> None:
         try:
@@ -307,8 +328,7 @@ class History:
         return error.message if isinstance(error, FailureError) else str(error)
 
     async def open_sessions(self) -> list[ListedRun]:
-        listing = self._temporal.list_workflows(f"WorkflowType = '{WORKFLOW}' AND ExecutionStatus = 'Running'")
-        return [run async for run in listing]
+        return [run async for run in listed(self._temporal, "ExecutionStatus = 'Running'")]
 
     async def delete(self, session: str) -> bool:
         """Ask Temporal to delete every run of a session, and return whether they are already gone."""

@@ -8,9 +8,9 @@ that it ends with. So the head is correct up to some point, and everything later
 2. In later runs, which no worker has registered, because they ended first or are still waiting. They have no items, but
    they have signals, and the settings that they were started with.
 
-`Logs.view` starts from the head's state and applies these runs in order. Temporal's index of runs lags, so it also
-follows each run to its successor, and asks for the latest run. An item is applied only if it has the next seq. If a seq
-or a whole run is missing, a history has expired, and the view reports a gap.
+`Logs.view` starts from the head's state and applies these runs in order. `unsealed_runs.py` finds them. An item is
+applied only if it has the next seq. If a seq or a whole run is missing, a history has expired, and the view reports a
+gap.
 
 A head that was restored from a backup is merely further behind, so the same procedure rebuilds everything after it. In
 that case a gap can also be a step that was too large for the history, and whose payload is not in the backup.
@@ -32,8 +32,10 @@ from dawam.store.blobs.base import BlobStore
 from dawam.store.blobs.codec import get_if_present
 from dawam.workflows.payloads import RunStart
 
+from .hidden_runs import HiddenRuns
 from .history import History, Reset, Run, UnconfirmedReply
 from .segments import Head, Segments
+from .unsealed_runs import UnsealedRuns
 
 
 @dataclass
@@ -114,23 +116,29 @@ class Logs:
     def __init__(self, temporal: Client, store: BlobStore) -> None:
         self.segments = Segments(store)
         self.history = History(temporal)
+        self.hidden = HiddenRuns(store, temporal.namespace)
 
     async def view(
         self, session: str, *, before: str | None = None, after: str | None = None, with_pending: bool = False
     ) -> SessionView:
         """Read the session as it is now, or as it was when the run `before` began.
 
-        `after` names a run that must be read even if Temporal's index does not list it yet. Without `with_pending`, the
-        runs' signals are not read, so the view's `pending` is incomplete.
+        Only the run that is opening passes `before`. `after` names a run that must be read even if Temporal's index
+        does not list it yet. Without `with_pending`, the runs' signals are not read, so the view's `pending` is
+        incomplete.
         """
         if with_pending and before is None:
             await self.history.wait_for_buffered_signals(session)
-        head = await self.segments.head(session)
-        view = SessionView(head, exists=head is not None and not head.is_empty)
+        while True:
+            head = await self.segments.head(session)
+            unsealed = UnsealedRuns(self.history, self.segments, self.hidden, session, head, signals=with_pending)
+            if await unsealed.find(before, after):
+                break
+        view = SessionView(head, exists=head is not None and not head.is_empty, ignored_run=unsealed.ignored)
         if head:
             run_start = head.run_start
             view.state, view.segment, view.pending = run_start.state.draft(), run_start.segment, list(run_start.pending)
-        runs, missing = await self._unsealed_runs(session, view, before, after, with_pending)
+        runs, missing = unsealed.runs, unsealed.missing
         # Handle each missing run in its place, since a gap note in the log covers only the runs before the note.
         if head and head.run in missing:
             view.skip_missing_run()
@@ -141,41 +149,6 @@ class Logs:
             if run.successor in missing:
                 view.skip_missing_run()
         return view
-
-    async def _unsealed_runs(
-        self, session: str, view: SessionView, before: str | None, after: str | None, signals: bool
-    ) -> tuple[list[Run], set[str]]:
-        """Return the head's run and all later ones, oldest first, and the ids of any that Temporal has deleted."""
-        head = view.head
-        head_run = head.run if head else None
-        if head_run and head_run == before:
-            return [], set()
-        since = head.started if head else 0
-        listed = await self.history.runs(session, since=since)
-        if before is None and (latest := await self.history.describe(session)):
-            if head and latest.start_time.timestamp() <= head.started:
-                view.ignored_run = latest.run_id
-            listed[latest.run_id] = latest.start_time.timestamp()
-        until = listed.get(before or "", float("inf"))
-        unread = [run for run, started in listed.items() if since < started < until]
-        unread += [one for one in (after, head_run) if one]
-        runs: dict[str, Run] = {}
-        # A run counts as missing only if the head or another run names it. The index alone is not enough, since it may
-        # still list the runs of a removed session.
-        needed = {head.run} if head and head.run and not head.sealed else set()
-        tried = {before}
-        while unread:
-            if (run_id := unread.pop()) in tried:
-                continue
-            tried.add(run_id)
-            if run := await self.history.read(session, run_id, signals=signals):
-                runs[run_id] = run
-                earlier = None if run_id == head_run else run.predecessor
-                linked = [one for one in (run.successor, earlier) if one and one != head_run]
-                needed.update(linked)
-                unread += linked
-        missing = {run_id for run_id in needed if run_id not in runs and run_id != before}
-        return sorted(runs.values(), key=lambda run: run.started), missing
 
     async def fresh_head(self, session: str, run_start: RunStart) -> Head:
         """Make a head that causes readers to ignore any runs that Temporal still has under this id."""

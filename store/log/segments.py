@@ -17,6 +17,7 @@ from dawam.store.blobs.base import BlobStore, get_blob, put_blob, session_key, u
 from dawam.store.cache import weighted_cache
 from dawam.workflows.payloads import RunStart
 
+from .hidden_runs import mark_key
 from .id_index import PAGE_IDS, Index, Indexes, cut
 
 REMOVED_HEADS = "heads/removed"
@@ -139,6 +140,7 @@ class Segments:
         await update_blob(self.store, key, checked)
 
     async def delete_head(self, session: str) -> None:
+        await self.store.delete(mark_key(session))
         await self.store.delete(_head_key(session))
 
     async def append(self, previous: str | None, items: Sequence[Item], folder: str = "blobs") -> str | None:

@@ -6,6 +6,7 @@ import json
 import shlex
 import uuid
 from base64 import b64encode
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -16,7 +17,6 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from dawam import Settings, UnknownSessionError, UsageError
 from dawam.activities import search_attributes
-from dawam.embedded import server
 from dawam.embedded.temporal_cli import temporal_binary
 from support.durable import control, echo, ended, handle, histories, replay, roll_over, run_id, task_failures
 from support.provider import Call, Say, bash
@@ -182,9 +182,9 @@ async def test_root_is_found_while_a_descendant_has_a_held_call_or_a_question_an
 
 @pytest.mark.slow
 async def test_turns_add_no_upsert_and_no_probe(rig, monkeypatch):
-    async def counted(temporal, problem=search_attributes.problem):
+    async def counted(temporal, problem=search_attributes.problem, **options):
         probes.append(1)
-        return await problem(temporal)
+        return await problem(temporal, **options)
 
     probes = []
     monkeypatch.setattr(search_attributes, "problem", counted)
@@ -228,12 +228,25 @@ def refuse(monkeypatch, service, method):
 
 
 @pytest.mark.slow
+async def test_workers_register_the_attributes_and_the_first_session_is_found(rig):
+    await bare_namespace(rig)
+    await asyncio.gather(*(search_attributes.register(rig.temporal) for _ in range(2)))
+    assert await search_attributes.problem(rig.temporal, may_query=True) is None
+    await bare_namespace(rig)
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One", settings=Settings(labels={"tenant": "acme"}))
+        await finds(rig, [rig.session], labels={"tenant": "acme"}, state="idle")
+    assert task_failures([await handle(rig).fetch_history()]) == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("operator_api", ["open", "closed"])
 async def test_sessions_run_before_the_attributes_are_registered_and_after_one_is_removed(
     rig, monkeypatch, operator_api
 ):
     namespace, ours = await bare_namespace(rig), {"tenant": "acme"}
     monkeypatch.setattr(search_attributes, "RECHECK_SECONDS", 0)
+    refuse(monkeypatch, type(rig.temporal.operator_service), "add_search_attributes")
     if operator_api == "closed":
         refuse(monkeypatch, type(rig.temporal.operator_service), "list_search_attributes")
 
@@ -242,9 +255,18 @@ async def test_sessions_run_before_the_attributes_are_registered_and_after_one_i
             await rig.client.find_page(labels=ours)
         await run_temporal(rig, *shlex.split(str(raised.value).splitlines()[-1])[1:])
 
+    async def is_found():
+        await rig.client.ask(rig.session, "Two")
+        with suppress(UsageError):  # A production server's caches take some seconds to learn of an attribute.
+            return (await rig.client.find_page(labels=ours, state="idle")).summaries
+
+    async def is_missed():
+        return not await search_attributes._can_query(rig.temporal, ["DawamHeld"])
+
     async def remove():
         request = RemoveSearchAttributesRequest(namespace=namespace, search_attributes=["DawamHeld"])
         await rig.temporal.operator_service.remove_search_attributes(request)
+        await until(is_missed)
 
     async def has_rolled_over():
         return await run_id(rig) != first
@@ -256,16 +278,20 @@ async def test_sessions_run_before_the_attributes_are_registered_and_after_one_i
     async with asyncio.timeout(60), await rig.worker(), await rig.worker(task_queue=f"{rig.queue}-b"):
         await rig.client.ask(rig.session, "One", settings=Settings(labels=ours))
         first = await run_id(rig)
-        assert (await rig.client.labels(rig.session), task_failures(await histories(rig, first))) == (ours, [])
+        # Without the operator API, a worker learns from one failed task that the attributes are missing.
+        failures = int(operator_api == "closed")
+        assert (await rig.client.labels(rig.session), len(task_failures(await histories(rig, first)))) == (
+            ours,
+            failures,
+        )
         for goes_on in (lambda: rig.client.ask(rig.session, "Three"), move):
             await do_as_find_says()
-            await rig.client.ask(rig.session, "Two")
-            await finds(rig, [rig.session], labels=ours, state="idle")
+            await until(is_found)
             await remove()
             await goes_on()
         await until(has_rolled_over)
         assert (await rig.client.ask(rig.session, "Four")).text == "re: Four"
-    assert len(task_failures(await histories(rig, first))) == 2
+    assert len(task_failures(await histories(rig, first))) == failures + 2
     await replay(rig, first)
 
 
@@ -288,20 +314,6 @@ async def test_session_runs_when_every_probe_is_refused(rig, monkeypatch):
         await rig.client.ask(rig.session, "Hi", settings=Settings(labels={"a": "b"}))
     assert await rig.client.labels(rig.session) == {"a": "b"}
     assert "DawamState" not in (await handle(rig).describe()).raw_info.search_attributes.indexed_fields
-
-
-@pytest.mark.slow
-async def test_embedded_server_that_is_up_without_the_attributes_gets_them(rig, monkeypatch):
-    rig.setenv(TEMPORAL_ADDRESS=None)
-    try:
-        with monkeypatch.context() as released:
-            released.setattr(server, "_register_attributes", lambda *_: None)
-            await asyncio.to_thread(server.start, rig.home / "server", ports=None)
-            with pytest.raises(UsageError, match="lacks search attributes"):
-                await (await rig.connect()).find_page()
-        assert (await (await rig.connect()).find_page()).summaries == ()
-    finally:
-        server.stop(rig.home / "server")
 
 
 @pytest.mark.slow
