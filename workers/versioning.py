@@ -115,7 +115,7 @@ class QueueVersioning:
         self._poll_as(None)
         self._warn(
             "workers of an older release poll the queue %s, and can fail the sessions that this one has served. Stop "
-            "them now. Temporal did not let this worker keep them away with a worker deployment: %s",
+            "them now. Temporal did not give this worker a deployment to keep them away (a namespace allows 100): %s",
             cause,
         )
 

@@ -1,7 +1,9 @@
-"""What the first release left unrecorded is made up for."""
+"""Upgrading: what the first release left unrecorded is made up for, and the last one can serve beside this one."""
 
+import asyncio
 import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -10,9 +12,12 @@ from temporalio.client import Client as Temporal
 from temporalio.worker import UnsandboxedWorkflowRunner
 
 from dawam import Settings
+from dawam.client.presence import is_polled
 from dawam.session.record import explain
+from dawam.session.step_loop import WORKFLOW_VERSION
 from support.durable import echo, task_failures
 from support.rig import until
+from support.upgrade import KINDS, RELEASE, Fleet, tasks_taken, unpack_release
 
 SCENES = Path(__file__).parent / "v1-paths"
 
@@ -40,7 +45,7 @@ async def test_old_run_takes_new_workflow_version_at_a_redelivery_and_new_defaul
         handle = (await Temporal.connect(os.environ["TEMPORAL_ADDRESS"])).get_workflow_handle("open-idle")
 
         async def has_new_workflow_version():
-            return b'"rules":2' in b"".join(
+            return b'"rules":%d' % WORKFLOW_VERSION in b"".join(
                 event.SerializeToString() for event in (await handle.fetch_history()).events
             )
 
@@ -53,3 +58,30 @@ async def test_old_run_takes_new_workflow_version_at_a_redelivery_and_new_defaul
         whole = await handle.fetch_history()
         assert task_failures([whole]) == []
         await replayer(rig.home).replay_workflow(whole)
+
+
+@pytest.mark.slow
+async def test_rolling_upgrade_loses_and_doubles_nothing_and_gives_the_old_worker_no_new_work(rig):
+    fleet = Fleet(rig, unpack_release(rig.folder / "release") or pytest.skip(f"this checkout lacks {RELEASE}"))
+
+    def ask_all():
+        return asyncio.gather(*map(fleet.ask, KINDS))
+
+    old = await fleet.start(rig.home, old=True)
+    await ask_all()
+    during_the_change = ask_all()
+    new = await fleet.start(rig.home, old=False)
+    changed = time.time()
+    await during_the_change
+
+    await fleet.stop(new)
+    assert not await is_polled(rig.client._connection, rig.queue)
+    with_only_the_old_worker = ask_all()
+    await fleet.start(rig.home, old=False)
+    await with_only_the_old_worker
+    await fleet.stop(old)
+
+    histories = await fleet.histories()
+    assert (fleet.faults, fleet.wrong_effects(), task_failures(histories)) == ([], {}, [])
+    assert tasks_taken(histories, old, since=0) > 0
+    assert tasks_taken(histories, old, since=changed) == 0
