@@ -227,7 +227,7 @@ services:
   # The page and the HTTP API. Without DAWAM_SERVE_TOKEN, `docker compose logs web` has a link with a random one.
   web:
     <<: *worker
-    command: serve --host 0.0.0.0 --port 8400 --task-queue dawam
+    command: serve --host 0.0.0.0 --port 8400 --task-queue dawam ${DAWAM_CODEC_TOKEN:+--codec}
     environment:
       TEMPORAL_ADDRESS: temporal:7233
       DAWAM_STORE: /store

@@ -33,8 +33,13 @@ def mounts(service):
     return dict(reversed(volume.rsplit(":", 1)) for volume in service["volumes"])
 
 
+def command(service):
+    """As it is when no variable is set."""
+    return re.sub(r"\$\{\w+:\+.*?}", "", service["command"])
+
+
 def flags(worker):
-    _, *words = worker["command"].split()
+    _, *words = command(worker).split()
     return dict(zip(words[::2], words[1::2], strict=True))
 
 
@@ -120,7 +125,7 @@ async def test_the_pages_command_passes_its_health_check(rig):
     if not shutil.which("curl"):
         pytest.skip("needs curl")
     # A test listens on loopback alone, and on a free port.
-    process = rig.spawn(*WEB["command"].replace("0.0.0.0", "127.0.0.1").replace("8400", "0").split())
+    process = rig.spawn(*command(WEB).replace("0.0.0.0", "127.0.0.1").replace("8400", "0").split())
     port = (await until(lambda: re.search(r":(\d+)/#token=", process.out)))[1]
     check = [word.replace("8400", port) for word in WEB["healthcheck"]["test"][1:]]
     assert (await rig.start(*check).ended()).code == 0
@@ -142,13 +147,13 @@ def test_build_context_has_the_whole_package_and_nothing_private():
 @pytest.mark.slow
 async def test_namespace_job_sets_a_long_retention_and_can_run_again(tmp_path):
     job = SERVICES["namespace"]
-    command = [*job["entrypoint"], job["command"][0].replace("$$", "$")]
+    script = [*job["entrypoint"], job["command"][0].replace("$$", "$")]
     path = f"{temporal_binary().parent}{os.pathsep}{os.defpath}"
     try:
         address = server.start(tmp_path, ports=None).address
         environment = {"PATH": path, "HOME": str(tmp_path), "TEMPORAL_ADDRESS": address, "TEMPORAL_NAMESPACE": "new"}
         for _ in range(2):
-            subprocess.run(command, env=environment, check=True, timeout=30)  # noqa: ASYNC221
+            subprocess.run(script, env=environment, check=True, timeout=30)  # noqa: ASYNC221
         client = await Client.connect(address)
         found = await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace="new"))
     finally:
@@ -194,6 +199,11 @@ def test_override_of_the_manual_turns_the_sandbox_on_and_keeps_the_rest(compose)
     operations = compose("", override)["operations"]
     assert (operations["environment"]["DAWAM_SANDBOX"], operations["cap_drop"]) == ("true", ["ALL"])
     assert {"no-new-privileges:true", "seccomp=unconfined"} <= set(operations["security_opt"])
+
+
+def test_codec_server_is_on_only_with_its_token(compose):
+    assert "--codec" not in compose("")["web"]["command"]
+    assert compose("DAWAM_CODEC_TOKEN=made-up-token\n")["web"]["command"][-1] == "--codec"
 
 
 def test_compose_gives_a_key_to_the_session_worker_alone(compose, tmp_path):

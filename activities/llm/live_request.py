@@ -14,7 +14,7 @@ from temporalio import activity
 
 from dawam.activities.heartbeat import heartbeating, slow_interval
 from dawam.store.live import keys
-from dawam.store.live.channel import REFRESH_SECONDS, SHORTEST_LIFE, Channel, Reader, Write, Writer, next_multiple
+from dawam.store.live.channel import REFRESH_SECONDS, SHORTEST_LIFE, Channel, Reader, Write, Writer, until_multiple
 from dawam.store.live.keys import Frame
 
 from .attempt import Attempt
@@ -82,7 +82,7 @@ class LiveRequest:
 
     def _join(self) -> None:
         run, turn, number = self._run, self.attempt.turn, self.attempt.number
-        due = next_multiple(REFRESH_SECONDS, self._loop.time())
+        due = self._loop.time() + until_multiple(REFRESH_SECONDS, time.time())
         self._frames = Writer(keys.text(run, turn, number), keys.FRAME_LIFE, fill=self._add_frame, due=due)
         self._entries = [
             self._frames,

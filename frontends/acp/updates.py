@@ -135,6 +135,8 @@ class Updates:
         last, self._live = self._live, live
         if live.error and live.retry_at != last.retry_at:
             yield notice(f"{live.error}. Trying again.")
+        if live.notice and live.notice != last.notice:
+            yield notice(f"{live.notice}.")
         # If part of the text was missed, wait for the response, which has all of it.
         if live.text and not live.has_gap:
             yield from self._say(live.text)

@@ -9,12 +9,16 @@ A writer keeps all its bytes, and learns from each write how many the backend ha
 again. So a key that is only appended to always holds a prefix of the same bytes, and a reader's offset stays valid
 through any outage.
 
+Waking up costs more than the work of a tick, so ticks are few. Text is written at multiples of the interval by the
+wall clock, and read a moment after each. A slow write or a clock that is off delays it by at most one more interval.
+
 The channel uses timers and no task, and stops ticking when it has nothing to serve. So there is nothing to close.
 """
 
 import asyncio
 import logging
 import math
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -30,7 +34,10 @@ REFRESH_SECONDS = 0.96
 SHORTEST_LIFE = 5
 """The fewest seconds for which a key can be kept."""
 
-_READS_PER_INTERVAL = 3
+_READ_LAG = 0.022
+"""How long after a write of text it is read."""
+_SLACK = 0.03
+"""How long an entry with a period of its own may wait, to share a tick with one that streams."""
 _UPDATES_A_SECOND = 800
 """A process's streams of text share this rate, so that watching hundreds of them leaves it time for its work."""
 _LONGEST_SHARED_INTERVAL = 0.24
@@ -177,7 +184,7 @@ class Channel:
             finally:
                 self._is_exchanging = False
                 if self._last_writes or self._entries:
-                    self._tick_by(0 if self._last_writes else min(entry.due for entry in self._entries))
+                    self._tick_by(0 if self._last_writes else min(map(_latest_tick, self._entries)))
 
         def exchange_in_thread() -> None:
             results = self._exchange(writes, reads)
@@ -194,15 +201,16 @@ class Channel:
     def _take_due(self, now: float) -> tuple[list[Reader], list[Writer]]:
         """The readers that are due, and the writers that are due and have something to send or to renew."""
         readers, writers, streams = [], [], 0
+        wall = time.time() + _EARLY_SECONDS
         for entry in self._entries:
             streams += entry.period is None
             if entry.due > now:
                 continue
             if isinstance(entry, Reader):
-                entry.due = next_multiple(entry.period or self.interval / _READS_PER_INTERVAL, now)
+                entry.due = now + until_multiple(entry.period or self.interval, wall - (0 if entry.period else _READ_LAG))
                 readers.append(entry)
                 continue
-            entry.due = next_multiple(entry.period or self.interval, now)
+            entry.due = now + until_multiple(entry.period or self.interval, wall)
             if entry.fill:
                 entry.fill()
             is_stale = now - entry.written_at > REFRESH_SECONDS * 0.9
@@ -242,6 +250,10 @@ class Channel:
                 reader.on_read(data)
 
 
-def next_multiple(period: float, now: float) -> float:
-    """Entries of the same period fall due together, however far apart they were added."""
-    return (now // period + 1) * period
+def until_multiple(period: float, wall: float) -> float:
+    """Entries of the same period fall due together, however far apart they were added, and in whichever process."""
+    return period - wall % period
+
+
+def _latest_tick(entry: Reader | Writer) -> float:
+    return entry.due + _SLACK if entry.period else entry.due
