@@ -1,8 +1,8 @@
 """Workers that are thrown away, as the pods of a cluster are.
 
-Each worker is a `dawam worker` with function tools, and with a home and a workspace that are deleted when it ends. They
-share only a Temporal server with production's default limits, S3-compatible storage, Valkey and the encryption keys.
-This process is their client, and has a home of its own too.
+Each worker is a `dawam worker` with function tools, and with a new home that is deleted when it ends. They share the
+folder of their code, as pods share an image, and the encryption keys. Their services are a Temporal server with
+production's default limits, S3-compatible storage and Valkey. This process is their client, with a home of its own.
 """
 
 import asyncio
@@ -17,7 +17,6 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-from pathlib import Path
 
 import httpx
 import psutil
@@ -41,14 +40,11 @@ PATIENCE = 120
 
 class Pod:
     def __init__(self, lab):
-        self.lab, self.folder = lab, Path(tempfile.mkdtemp(dir=lab.folder, prefix="pod-"))
+        self.lab, self.home = lab, tempfile.mkdtemp(dir=lab.folder, prefix="pod-")
         self.address = f"127.0.0.1:{free_port()}"
-        (workspace := self.folder / "app").mkdir()
-        for name in ("payments.py", "work.py"):
-            shutil.copy(DRIVERS / name, workspace)
         flags = "--tools", "payments:pay", "--tools", "payments:pay_now", "--health-address", self.address
-        environment = os.environ | {"DAWAM_HOME": str(self.folder / "home")}
-        self.process = lab.dawam("worker", *flags, cwd=workspace, env=environment)
+        environment = os.environ | {"DAWAM_HOME": self.home}
+        self.process = lab.dawam("worker", *flags, env=environment)
 
     async def ready(self):
         async with asyncio.timeout(PATIENCE), httpx.AsyncClient(trust_env=False, verify=False) as http:
@@ -69,11 +65,13 @@ class Pod:
 
     async def kill(self):
         kill(self.process)
-        await asyncio.to_thread(shutil.rmtree, self.folder)
+        await asyncio.to_thread(shutil.rmtree, self.home)
 
 
 async def start_services(lab):
     program("weed")
+    for name in ("payments.py", "work.py"):
+        shutil.copy(DRIVERS / name, lab.workspace)
     os.environ.update(lab.enter_context(seaweed(lab.folder / "s3")))
     key, effects = base64.b64encode(os.urandom(32)).decode(), lab.folder / "effects"
     effects.touch()
@@ -260,7 +258,7 @@ async def pods(lab, options):
     async def answer_time(name, calls):
         start = time.monotonic()
         answer = await asyncio.wait_for(client.ask("pods", f"bench:{name}:{calls}:pay_now"), PATIENCE)
-        assert answer.text == "done", answer
+        assert answer.text == "done", (await client.log("pods"))[-8:]
         return time.monotonic() - start
 
     async def replace(pod):

@@ -20,7 +20,7 @@ from support.simulation import working
 
 STREAM_SECONDS = 10
 SESSIONS = 8
-CALLS = 2
+CALLS = 3
 WAITING_SECONDS = 126
 """Six times the interval of a command's heartbeats."""
 SURGE_TIMEOUT = 150

@@ -49,7 +49,7 @@ class Measure:
 MEASURES = {
     one.function.__name__: one
     for one in (
-        Measure(load.load, "A watched turn", 3.7),
+        Measure(load.load, "A watched turn", 4.7),
         Measure(fleet.fleet, "Replacing the workers", 2.2, default_server=True),
         Measure(streams.streams, "200 readers over HTTP", 2.2),
         Measure(peers.crowd, "Many instant sessions", 3.9),
