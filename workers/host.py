@@ -17,6 +17,7 @@ from dawam.activities.tools.builtin import builtin_executors
 from dawam.client.presence import host_id
 from dawam.session.errors import StoreUnavailableError
 from dawam.store.blobs.base import can_keep_claims
+from dawam.store.live import keys
 from dawam.tools import executors_of
 
 from .activities import Activities
@@ -28,7 +29,8 @@ _PROBE_SECONDS = 5
 async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Host:
     """Make the host, with an executor for each type of operation."""
     config, store, credentials = setup.config, setup.connection.store, setup.credentials
-    folder = config.folder("operations")
+    folder, channel = config.folder("operations"), setup.connection.live
+    stack.callback(channel.remove, channel.add(keys.idling()))
     executors = builtin_executors(store, credentials, setup.sandboxes)
     executors += executors_of(setup.own_tools, store)
     servers = None
@@ -59,7 +61,7 @@ async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Ho
         servers,
         credentials,
         store,
-        LiveOutput(setup.connection.live, credentials),
+        LiveOutput(channel, credentials),
         LastSeen(store, host_id(config)),
         host_timeout=config.host_timeout,
         is_shared=not setup.kind.is_local,

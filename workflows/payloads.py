@@ -69,10 +69,6 @@ HANDOVER = "Handover"
 WORKER_DIED = "WorkerDied"
 """The type of the error with which a worker fails the work of a dead one."""
 
-WATCH = "watch"
-WATCH_SECONDS = 15
-"""The query by which a watcher asks for live text, and for how long it then comes."""
-
 
 def host_queue(task_queue: str, host: str) -> str:
     """The queue that only the workers of one host poll."""
@@ -168,32 +164,6 @@ class AskRequest(Position):
     """Do not retry an error that the content may cause: the previous request already used all of `retry_for`."""
     budgeted: Literal[True] | None = None
     """The turn is under a budget, which has room for only a few attempts that are cut off."""
-
-
-class LatestLines(Record):
-    """The heartbeat details of a running command."""
-
-    operation: str
-    text: str
-
-
-class Progress(Record):
-    """The heartbeat details of a request in flight."""
-
-    turn: int
-    attempt: int
-    text: str = ""
-    """The latest text of this attempt, from character `offset` on."""
-    offset: int = 0
-    error: str | None = None
-    """Why the attempt failed, if another will follow."""
-    retry_at: float | None = None
-    sent: int = 1
-    """How many attempts may have reached the provider."""
-    failures: int = 0
-    failing_since: float | None = None
-    broken: int | None = None
-    """How many of the failures came after the response had begun."""
 
 
 class InspectWorkspace(Versioned):
