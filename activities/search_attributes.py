@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Protocol
+from typing import Literal, Protocol
 
 from cachetools import LRUCache
 from temporalio import activity
@@ -27,6 +27,9 @@ _KINDS = {
     "KeywordList": IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD_LIST,
     "Bool": IndexedValueType.INDEXED_VALUE_TYPE_BOOL,
 }
+
+Querying = Literal["never", "without operator API", "always"]
+"""When a check may use a visibility query."""
 
 
 def registration(namespace: str, names: Iterable[str] = TYPES) -> list[str]:
@@ -57,16 +60,20 @@ async def _registered(temporal: Client) -> dict[str, int]:
     return dict((await temporal.operator_service.list_search_attributes(request, timeout=_TIMEOUT)).custom_attributes)
 
 
-async def problem(temporal: Client, *, may_query: bool = False) -> str | None:
+async def problem(temporal: Client, *, querying: Querying = "never") -> str | None:
     """What the user must do before sessions can be found, or None if nothing is known to be wrong.
 
     Temporal Cloud does not offer the operator API, and elsewhere it shows a new attribute before workflows can set it.
-    Only a visibility query settles both, and this makes one only with `may_query`. It may then raise RPCError.
+    Only a visibility query settles both, and that may raise RPCError.
     """
     missing: list[str] = []
     mistyped: list[str] = []
-    with suppress(RPCError):
+    may_query = querying == "always"
+    try:
         present = await _registered(temporal)
+    except RPCError:
+        may_query = querying != "never"
+    else:
         missing = [name for name, kind in TYPES.items() if present.get(name) != _KINDS[kind]]
         mistyped = [name for name in missing if name in present]
     if may_query and not missing and not await _can_query(temporal, TYPES):
@@ -102,7 +109,7 @@ logger = logging.getLogger("dawam")
 
 
 class _AskServer(Protocol):
-    async def __call__(self, *, may_query: bool) -> str | None: ...
+    async def __call__(self, *, querying: Querying) -> str | None: ...
 
 
 class Probe:
@@ -112,7 +119,7 @@ class Probe:
     If an attribute is removed later, the next workflow task that sets it fails, and its local activities run again. So
     when the same activity asks a second time, the server is checked again. The third time, the answer is always no.
 
-    No turn waits for a visibility query, unless its task has just failed. So where the operator API is closed, the
+    Where the operator API is closed, a check takes a visibility query, which no turn should wait for. So there the
     first answer is yes, and a failed task corrects it. After a no, the server is checked again in the background.
     """
 
@@ -140,18 +147,18 @@ class Probe:
             return False
         if self._is_registered is False:
             if now > self._checked + RECHECK_SECONDS and (self._rechecking is None or self._rechecking.done()):
-                self._rechecking = asyncio.create_task(self._check(may_query=True))
+                self._rechecking = asyncio.create_task(self._check("always"))
             return False
         if times > 1 or self._is_registered is None:
             async with self._lock:
                 was_checked_meanwhile = self._checked >= now
                 if not was_checked_meanwhile:
-                    await self._check(may_query=times > 1)
+                    await self._check("without operator API" if times > 1 else "never")
         return bool(self._is_registered)
 
-    async def _check(self, *, may_query: bool) -> None:
+    async def _check(self, querying: Querying) -> None:
         try:
-            trouble = await self._ask_server(may_query=may_query)
+            trouble = await self._ask_server(querying=querying)
         except RPCError as error:
             unknown = f"sessions cannot be found, since Temporal did not list its search attributes: {error.message}"
             trouble = None if self._is_registered else unknown

@@ -33,7 +33,7 @@ async def main(options):
     logging.getLogger().addHandler(logging.NullHandler())
     kinds = options.kinds.split(",") if options.kinds else list(WEIGHTS)
     kinds = [kind for kind in kinds if kind not in options.without.split(",")]
-    with Lab(disk_if_possible if "full-disk" in kinds else None) as lab:
+    with Lab(disk_if_possible if "full-disk" in kinds else None, default_server=options.default_server) as lab:
         model = Model(options.seed, options.slow, options.agents, lab.workspace)
         provider = lab.enter_context(Provider(model))
         lab.callback(end_commands, model)
@@ -121,5 +121,6 @@ parser.add_argument("--rollover", type=int, default=120, help="history events in
 parser.add_argument("--worker-timeout", type=float, default=4, help="seconds to notice a dead worker")
 parser.add_argument("--kinds", help=f"some of {','.join(WEIGHTS)}")
 parser.add_argument("--without", default="", metavar="KINDS", help="leave these out")
+parser.add_argument("--default-server", action="store_true", help="give the server production's default limits")
 parser.add_argument("--keep", metavar="DIR", help="after a problem, copy the server, store and logs here")
 sys.exit(asyncio.run(main(parser.parse_args())))

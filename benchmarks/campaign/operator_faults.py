@@ -16,7 +16,9 @@ from temporalio.service import RPCError
 
 from dawam.session.inputs import inbox
 from dawam.session.log.items import used_ids
+from dawam.store.blobs.base import FolderStore
 from dawam.store.blobs.room import with_room
+from dawam.store.log.segments import Segments
 from support.disk import NoMountError, small_disk
 
 from .records import Deletion
@@ -163,13 +165,19 @@ class OperatorFaults:
     async def _after_deletion(self, session, deletion, *, is_abandoned=False):
         await self._until_gone(deletion.run)
         deletion.compare_with(await self.campaign.log(session))
-        if deletion.was_sealed:
+        if deletion.was_sealed or not await self._backup_leads_to_runs(session):
             await self.back_up()
-        elif deletion.items and session in self.campaign.roots:
+        if not deletion.was_sealed and deletion.items and session in self.campaign.roots:
             self.campaign.follow_again(session, deletion.items[0].seq - 1)
         self.deleting.remove(session)
         if is_abandoned:
             await self._await_orphans(session, deletion.items)
+
+    async def _backup_leads_to_runs(self, session):
+        """Once a session's latest run is deleted, only a head shows that it has had runs. See docs/sessions.md."""
+        async with self.copying:
+            head = self.backup and await Segments(FolderStore(self.backup)).head(session)
+        return head and head.run and (not head.sealed or await patiently(self.logs.history.read, session, head.run))
 
     async def _await_orphans(self, root, lost=()):
         record = self.campaign.roots[root]
@@ -215,7 +223,7 @@ class OperatorFaults:
         """Put the backup in the store's place while the workers run.
 
         The backup is from the last restore, or from when the store last got the only copy of something: a fork's
-        beginning, or a sealed run whose history was deleted.
+        beginning, a sealed run whose history was deleted, or the last trace of a session whose latest run was deleted.
         """
         if self.deleting:
             return False

@@ -143,7 +143,7 @@ async def _list(
     except RPCError as error:
         if error.status not in (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.UNKNOWN):
             raise
-        if problem := await search_attributes.problem(connection.temporal, may_query=True):
+        if problem := await search_attributes.problem(connection.temporal, querying="always"):
             raise UsageError(problem) from None
         if token is None:
             raise

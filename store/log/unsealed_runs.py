@@ -7,7 +7,7 @@ Temporal's index is asked only if there is a sign that someone has interfered, s
 
 1. A run was terminated, failed, was reset or was deleted, and is not simply the head's run with none after it.
 2. The links do not reach the head, and the head is behind, as it is after a restore of the store.
-3. The links do not reach the head, and the store has a warning of hidden runs. See `hidden_runs.py`.
+3. The links end at a run that a plain client started, and the store warns of hidden runs. See `hidden_runs.py`.
 """
 
 import math
@@ -69,7 +69,7 @@ class UnsealedRuns:
         first = self._first_of(newest)
         if self._shows_interference(newest, first):
             await self._list()
-        elif first and first.id != self._head_run and first.previous is None:
+        elif first and first.id != self._head_run and not (first.previous and first.previous.id):
             return await self._check_unlinked(first)
         return True
 
@@ -114,13 +114,15 @@ class UnsealedRuns:
         return bool(had_no_latest) and self._head_run in self._read
 
     async def _check_unlinked(self, first: Run) -> bool:
-        """Deal with a run that a plain Temporal client started. Return False if the head has moved on."""
+        """Deal with a run that names none before it. Return False if the head has moved on."""
         head = self._head
         has_later_steps = any(run.items or run.completed for run in self.runs if run.id != self._head_run)
         if has_later_steps or (head and not head.sealed):
             if await self._segments.head(self._session) != head:
                 return False
             await self._list()
+        elif _began_alone(first):
+            return True
         elif await self._hidden.is_marked(self._session, self._since):
             await self._list()
         elif self._before:
@@ -141,4 +143,5 @@ class UnsealedRuns:
 
 
 def _began_alone(run: Run) -> bool:
+    """Whether the run's sender saw that Temporal had no latest run."""
     return run.previous is not None and run.previous.id is None

@@ -43,7 +43,8 @@ async def assert_resume_fails(rig, message, input_id="Two"):
     assert re.search(message, failure.value.cause.message)
     with pytest.raises(DawamError, match=message):
         await rig.client.log(rig.session)
-    assert stored(rig) == before
+    # A run that a plain client starts leaves a record for the sweep, whether or not it can open.
+    assert {key: data for key, data in stored(rig).items() if key in before or "unchecked/" not in key} == before
 
 
 @pytest.mark.slow

@@ -231,7 +231,7 @@ def refuse(monkeypatch, service, method):
 async def test_workers_register_the_attributes_and_the_first_session_is_found(rig):
     await bare_namespace(rig)
     await asyncio.gather(*(search_attributes.register(rig.temporal) for _ in range(2)))
-    assert await search_attributes.problem(rig.temporal, may_query=True) is None
+    assert await search_attributes.problem(rig.temporal, querying="always") is None
     await bare_namespace(rig)
     async with await rig.worker():
         await rig.client.ask(rig.session, "One", settings=Settings(labels={"tenant": "acme"}))

@@ -147,6 +147,23 @@ async def test_earlier_gap_note_does_not_hide_a_later_deleted_run(rig):
     assert [item.cause for item in await rig.items("note")] == ["gap", "gap"]
 
 
+async def test_log_with_a_gap_is_rebuilt_from_a_backup_that_has_no_head(rig):
+    async def is_indexed():
+        return await rig.client._logs.history.runs(rig.session)
+
+    restore = back_up(rig)
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        await until(is_indexed)
+        await roll_over(rig)
+        await rig.client.ask(rig.session, "Lost")
+        await expire(rig)
+        await rig.client.ask(rig.session, "Two")
+    before = await rig.items()
+    restore()
+    assert await rig.items() == before
+
+
 async def test_session_goes_on_though_a_restore_brings_back_the_longer_log_that_had_its_id(rig):
     rig.setenv(DAWAM_ROLLOVER_EVENTS=2000)
     async with await rig.worker():
