@@ -1,7 +1,7 @@
 """The sweep for inputs in runs that nothing links to. `store/log/hidden_runs.py` has the theory.
 
-The workers of a store share this sweep, and a round makes at most one listing, however many sessions have opened. It
-makes none unless a plain Temporal client has started a run since the last round, or that round was long ago.
+The workers of a store share this sweep, and one listing covers all the sessions that have opened. A round makes none
+unless a plain Temporal client has started a run since the last round, or that round was long ago.
 """
 
 import json

@@ -157,6 +157,8 @@ class OperatorFaults:
         earlier = [item for item in await self.logs.read(view) if not items or item.seq < items[0].seq]
         signals = [inbox.read(text) for text in history.signals]
         handed_on = [inbox.read(text) for text in (view.head.run_start.pending if view.head else ())]
+        # A signal that came while the run before was sealing is handed on too, though the head does not have it yet.
+        handed_on += [inbox.read(text) for text in (view.pending if history.predecessor else ())]
         ids = {*used_ids(items), *(one.id for one in signals + handed_on), *(f"reset-{one.run}" for one in view.resets)}
         malformed = sum(isinstance(one, inbox.Malformed) for one in signals)
         wanted_replies = {one.id for one in signals if one.reply_to}

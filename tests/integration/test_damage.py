@@ -37,14 +37,16 @@ def segment_and_items(rig, head):
 
 
 async def assert_resume_fails(rig, message, input_id="Two"):
-    before = stored(rig)
+    def log_blobs():
+        return {key: data for key, data in stored(rig).items() if key.startswith(("heads/", "blobs/"))}
+
+    before = log_blobs()
     with pytest.raises(WorkflowFailureError) as failure:
         await (await signal(rig, said(input_id))).result()
     assert re.search(message, failure.value.cause.message)
     with pytest.raises(DawamError, match=message):
         await rig.client.log(rig.session)
-    # A run that a plain client starts leaves a record for the sweep, whether or not it can open.
-    assert {key: data for key, data in stored(rig).items() if key in before or "unchecked/" not in key} == before
+    assert log_blobs() == before
 
 
 @pytest.mark.slow

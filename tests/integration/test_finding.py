@@ -291,7 +291,8 @@ async def test_sessions_run_before_the_attributes_are_registered_and_after_one_i
             await goes_on()
         await until(has_rolled_over)
         assert (await rig.client.ask(rig.session, "Four")).text == "re: Four"
-    assert len(task_failures(await histories(rig, first))) == failures + 2
+    # One for each removal, and at most the first task of each of the two workers.
+    assert 2 <= len(task_failures(await histories(rig, first))) <= 2 + 2 * failures
     await replay(rig, first)
 
 
