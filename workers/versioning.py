@@ -16,12 +16,13 @@ A namespace allows only 100 deployments, and they add to every history. So a que
 A worker that has begun to poll in one way goes on doing so, since stopping would cancel the activities that it runs.
 
 A host's own queue has no version, so an old host can finish its operations. There, and for the moment before an old
-worker is seen, the guard is that it fails to decode new work. docs/upgrading.md has the operator's side.
+worker is seen, the guard is that it fails to decode new work. failed_runs.py mends the one case that gets past that.
 """
 
 import asyncio
 import logging
 import re
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
@@ -36,14 +37,19 @@ from temporalio.common import VersioningBehavior, WorkerDeploymentVersion
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import WorkerDeploymentConfig
 
+from dawam.activities.background import in_background
 from dawam.client.presence import describe_queue, version_of
+from dawam.session.errors import DawamError
 from dawam.session.step_loop import WORKFLOW_VERSION
 from dawam.session.text import digest
 
+from .failed_runs import resume_failed_runs
 from .setup import Setup
 
-_LOOK_SECONDS = 10.0
+_LOOK_SECONDS = 5.0
 _PROMOTE_SECONDS = 20.0
+_RESUME_SECONDS = 30.0
+"""For how long after taking the queue we look for failed runs, since Temporal lists them late."""
 _REFUSALS = (RPCStatusCode.UNIMPLEMENTED, RPCStatusCode.PERMISSION_DENIED)
 
 logger = logging.getLogger("dawam")
@@ -65,19 +71,21 @@ class QueueVersioning:
         self._name = deployment_name(setup.queue)
         self._polled_as: set[int | None] = set()
         self._warned: set[str] = set()
+        self._resume_until = 0.0
 
     @asynccontextmanager
     async def polling(self) -> AsyncIterator[None]:
         """Begin to poll as the queue requires, and keep to that during the block."""
         await self._look()
-        looking = asyncio.create_task(self._keep_looking())
-        try:
+        async with in_background(self._keep_looking()):
             yield
-        finally:
-            looking.cancel()
 
     async def _keep_looking(self) -> None:
+        resumed: set[str] = set()
         while True:
+            if time.monotonic() < self._resume_until:
+                with suppress(RPCError, DawamError):
+                    await resume_failed_runs(self._setup.connection, self._setup.queue, resumed)
             await asyncio.sleep(_LOOK_SECONDS)
             await self._look()
 
@@ -106,6 +114,7 @@ class QueueVersioning:
                     try:
                         if await self._promote():
                             logger.info("older workers get no more work from the queue %s", self._setup.queue)
+                            self._resume_until = time.monotonic() + _RESUME_SECONDS
                             return
                     except RPCError as error:
                         cause = error.message
@@ -121,9 +130,9 @@ class QueueVersioning:
 
     async def _promote(self) -> bool:
         """Take the next step to make our version current. Returns whether it, or a higher one, is in effect."""
-        where = {"namespace": self._namespace, "deployment_name": self._name}
+        request = DescribeWorkerDeploymentRequest(namespace=self._namespace, deployment_name=self._name)
         try:
-            deployment = await self._service.describe_worker_deployment(DescribeWorkerDeploymentRequest(**where))
+            deployment = await self._service.describe_worker_deployment(request)
         except RPCError as error:
             # The first poll creates the deployment. A server that has no deployments would fail the worker for it.
             if error.status == RPCStatusCode.NOT_FOUND:
@@ -144,7 +153,11 @@ class QueueVersioning:
         # The token makes this fail if another worker has set a version meanwhile, which may be a higher one.
         await self._service.set_worker_deployment_current_version(
             SetWorkerDeploymentCurrentVersionRequest(
-                **where, build_id=ours.build_id, conflict_token=deployment.conflict_token, identity="dawam"
+                namespace=self._namespace,
+                deployment_name=self._name,
+                build_id=ours.build_id,
+                conflict_token=deployment.conflict_token,
+                identity="dawam",
             )
         )
         return False

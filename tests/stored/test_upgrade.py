@@ -15,7 +15,7 @@ from dawam import Settings
 from dawam.client.presence import is_polled
 from dawam.session.record import explain
 from dawam.session.step_loop import WORKFLOW_VERSION
-from support.durable import echo, task_failures
+from support.durable import control, echo, ended, said, task_failures
 from support.rig import until
 from support.upgrade import KINDS, RELEASE, Fleet, tasks_taken, unpack_release
 
@@ -85,3 +85,21 @@ async def test_rolling_upgrade_loses_and_doubles_nothing_and_gives_the_old_worke
     assert (fleet.faults, fleet.wrong_effects(), task_failures(histories)) == ([], {}, [])
     assert tasks_taken(histories, old, since=0) > 0
     assert tasks_taken(histories, old, since=changed) == 0
+
+
+@pytest.mark.slow
+async def test_input_whose_run_an_old_worker_failed_is_answered_once_the_queue_is_taken(rig):
+    fleet = Fleet(rig, unpack_release(rig.folder / "release") or pytest.skip(f"this checkout lacks {RELEASE}"))
+    rig.client = await rig.connect()
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "First")
+        await (await fleet.send(rig.session, control("stop", "stop"))).result()
+    await fleet.start("old-home", old=True)
+    await fleet.send(rig.session, said("again"))
+    assert await ended(rig) == "FAILED"
+
+    async def answer():
+        return (await rig.client.answer(rig.session, "again")).text
+
+    async with await rig.worker():
+        assert "again" in await until(answer)

@@ -16,7 +16,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, WorkflowQueryFailedError
 from temporalio.service import RPCError
 
 from .durable import control, said
@@ -96,6 +96,8 @@ class Fleet:
                     await (await self.send(session, control(f"stop-{token}", "stop"))).result()
         except TimeoutError:
             self.faults.append(f"{session} is stuck on {token}")
+        except WorkflowFailureError as error:
+            self.faults.append(f"{session} failed as it stopped: {error.cause}")
         else:
             if answer["state"] != "answered" or f"did {token}" not in answer["text"]:
                 self.faults.append(f"{session} got {answer} for {token}")
@@ -103,7 +105,8 @@ class Fleet:
     async def _answer(self, session, token, *, approves):
         handle = self.rig.temporal.get_workflow_handle(session)
         while True:
-            with suppress(RPCError):
+            # An old worker that has not been noticed yet fails a query of a run that it cannot read.
+            with suppress(RPCError, WorkflowQueryFailedError):
                 if (answer := await handle.query("answer", token))["state"] not in ("pending", "unknown"):
                     return answer
                 for call in (await handle.query("status"))["pending_approvals"] if approves else ():
