@@ -21,6 +21,7 @@ from .attempt import Attempt
 
 _JOIN_SECONDS = 0.03
 """A request that ends sooner never touches the channel."""
+_LAST_READ_SECONDS = 0.03
 _SHORTEST_HEARTBEAT = 0.05
 _STOPPING_HEARTBEAT = 2
 """A stopping worker waits for its requests, so it must soon learn of any that was cancelled without a hint."""
@@ -100,6 +101,8 @@ class LiveRequest:
         for entry in self._entries:
             self._channel.remove(entry)
         run, turn, number = self._run, self.attempt.turn, self.attempt.number
+        if self._frames and self._frames.period is None:
+            self._add_frame()
         frames, self._frames, self._entries = self._frames, None, []
         if retry_at := self.attempt.retry_at:
             frames = frames or Writer(keys.text(run, turn, number), keys.FRAME_LIFE)
@@ -110,6 +113,11 @@ class LiveRequest:
             # The mark must outlast the frames of an earlier attempt that died, or a watcher would take them as current.
             life = frames.life + keys.FRAME_LIFE
             self._channel.write_once(Write(keys.attempts(run, turn), 0, keys.MARK * number, life))
+        elif frames and frames.period is None:
+            # Watchers get the last words sooner from here than from the item, which takes a workflow task to record.
+            frames.life = SHORTEST_LIFE
+            self._channel.write_once(frames.next_write())
+            self._loop.call_later(self._channel.interval + _LAST_READ_SECONDS, self._channel.delete, frames)
         elif frames:
             self._channel.delete(frames)
 

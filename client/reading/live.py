@@ -31,6 +31,8 @@ from .waits import PATIENCE, waiting
 
 _SHORTEST_LOOK_INTERVAL = 2
 _LONGEST_LOOK_INTERVAL = 10
+_LOOK_SPACING = 0.4
+"""How long a look holds one of its connection's four permits, which makes ten looks a second at most."""
 _UNHEARD_SECONDS = 2
 """A request that has run this long has sent a frame, unless its worker uses another channel."""
 _OUTPUT_WAIT_SECONDS = 2
@@ -180,14 +182,22 @@ class _Watcher:
     async def keep_looking(self) -> None:
         while True:
             await asyncio.sleep(1)
-            is_resting = self._rests and self._does_nothing() and not self._waiting.waiting_for
-            is_working = self._hears_the_turn() and not self._follower.awaits_worker
-            if is_resting or is_working or time.monotonic() < self._look_at:
+            if not self._should_look():
+                continue
+            # Under load many sessions are slow at once, and their watchers must not add to that load.
+            await self._history.looks.acquire()
+            asyncio.get_running_loop().call_later(_LOOK_SPACING, self._history.looks.release)
+            if not self._should_look():
                 continue
             quiet = time.monotonic() - self._moved_at
             self._look_at = time.monotonic() + min(max(quiet / 3, _SHORTEST_LOOK_INTERVAL), _LONGEST_LOOK_INTERVAL)
             self._waiting = await self._look()
             self._wake()
+
+    def _should_look(self) -> bool:
+        is_resting = self._rests and self._does_nothing() and not self._waiting.waiting_for
+        is_working = self._hears_the_turn() and not self._follower.awaits_worker
+        return not (is_resting or is_working) and time.monotonic() >= self._look_at
 
     def _follow(self) -> None:
         run, state = self._follower.run, self._follower.state
@@ -215,7 +225,7 @@ class _Watcher:
 
     async def _look(self) -> Live:
         try:
-            async with self._history.looks, asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(PATIENCE):
                 latest = await self._history.describe(self._follower.session)
         except (RPCError, TimeoutError) as error:
             if isinstance(error, RPCError) and error.status not in OUTAGE:
