@@ -207,7 +207,9 @@ class Channel:
             if entry.due > now:
                 continue
             if isinstance(entry, Reader):
-                entry.due = now + until_multiple(entry.period or self.interval, wall - (0 if entry.period else _READ_LAG))
+                entry.due = now + until_multiple(
+                    entry.period or self.interval, wall - (0 if entry.period else _READ_LAG)
+                )
                 readers.append(entry)
                 continue
             entry.due = now + until_multiple(entry.period or self.interval, wall)
