@@ -68,7 +68,7 @@ class Configurator:
         if schema is not None and (problem := await self._checker.schema_problem(schema)):
             raise UsageError(problem)
 
-        if request.workspace_info and not request.workspace_info.is_of_other_host:
+        if request.workspace_info and not request.workspace_info.absence:
             await self._require_shared_store(request.workspace_info.host)
         workspace_info = request.workspace_info or await self._inspect(request, choice.settings)
         if not isinstance(workspace_info, WorkspaceInfo):
@@ -148,7 +148,7 @@ class Configurator:
         """Say whether the session's host is away, and whether the session can do without it."""
         if not self._tools.uses_workspace:
             if_away = "move"
-        elif request.current and settings.workspace == request.workspace:
+        elif request.inherits or (request.current and settings.workspace == request.workspace):
             if_away = "keep"  # The workspace's permission rules are known, so another host cannot loosen them.
         else:
             if_away = None

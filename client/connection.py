@@ -172,7 +172,7 @@ async def connect(
         await wait_for_room_in_home(config)
     store, keyring = open_store(config, store)
     # The embedded server is checked even if the address names it and it is running. An earlier release may have started
-    # it, or it may lack the search attributes.
+    # it.
     if not named_address or embedded.is_at(config.folder() / "server", named_address):
         server = await start_with_room(config.folder("server"))
         if not named_address:

@@ -534,6 +534,7 @@ class State(Versioned):
         )
         self.host = item.host or self.host
         self.tree.parent = item.parent or self.tree.parent
+        self.tree.workspace_rules = item.workspace_rules or self.tree.workspace_rules
         self.tree.changed_at = item.seq
         if item.began:
             self.calls.files = FilesRead(since=item.began)

@@ -13,6 +13,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from dawam.client import sending
 from dawam.client.connection import Connection
 from dawam.store.log.history import memo_after
+from dawam.store.log.visibility import listed
 from dawam.workflows.payloads import WORKFLOW
 from dawam.workflows.scheduling import task_timeout
 
@@ -25,8 +26,8 @@ async def resume_failed_runs(connection: Connection, queue: str, resumed: set[st
     A session that failed for another reason only fails once more.
     """
     since = (datetime.now(UTC) - _RECENT).isoformat()
-    query = f"WorkflowType = '{WORKFLOW}' AND ExecutionStatus = 'Failed' AND CloseTime > '{since}'"
-    async for run in connection.temporal.list_workflows(query):
+    query = f"ExecutionStatus = 'Failed' AND CloseTime > '{since}'"
+    async for run in listed(connection.temporal, query):
         # The parent of a failed subagent has been told that it gives no answer.
         if run.task_queue != queue or run.parent_id or run.id in resumed:
             continue

@@ -64,6 +64,7 @@ async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Ho
         LiveOutput(channel, credentials),
         LastSeen(store, host_id(config)),
         host_timeout=config.host_timeout,
+        has_own_manager=manager is not local,
         is_shared=not setup.kind.is_local,
     )
 
@@ -77,8 +78,8 @@ def host_activities(host: Host | None) -> Activities:
 async def choose_claims(setup: Setup, stack: AsyncExitStack) -> None:
     """Find out whether new operations can have their claims in the store. Until that is known, they stay on a host.
 
-    They also stay there for a local worker, whose disk lasts, and for an application's own manager, which may rely on
-    each operation coming back to the same machine.
+    They also stay there for a local worker, whose disk lasts, and for an application's own manager: see
+    `Configuration.host_keeps_claims`.
     """
 
     async def probe() -> None:

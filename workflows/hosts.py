@@ -5,7 +5,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutError, TimeoutType
 from temporalio.workflow import ActivityCancellationType as Cancellation
 
-from dawam.session.calls.dispatch import FIRST_WAIT, SHORT_WAIT, Action, Dispatch, Locate, Try
+from dawam.session.calls.dispatch import SHORT_WAIT, Action, Dispatch, Locate, Try
 from dawam.session.calls.operations import Assignment, Outcome
 from dawam.session.commands import Failure, HostAway, HostStatus, Operate, Preview
 from dawam.session.settings.configuration import WorkspaceInfo
@@ -54,12 +53,14 @@ class Hosts:
         ask = partial(self._await, queue, Activity.INSPECT, result_type=WorkspaceInfo | Failure | HostStatus)
         found: WorkspaceInfo | Failure | HostStatus | None = None
         if inspection.host and not inspection.host_is_away:
-            with suppress(ActivityError):
+            try:
                 found = await ask(inspection, host=inspection.host, timeout=SHORT_WAIT, retry_policy=_ONCE)
+            except ActivityError as error:
+                inspection = inspection.model_copy(update={"host_is_away": not is_unreadable(error) or None})
         found = found or await ask(inspection)
         while isinstance(found, HostStatus):  # The other host cannot answer for it, so wait for the session's host.
             try:
-                wait = max(self._timeout - found.unseen, FIRST_WAIT)
+                wait = max(self._timeout - found.unseen, min(SHORT_WAIT, self._timeout))
                 found = await ask(inspection, host=inspection.host, timeout=wait)
             except ActivityError:
                 found = await ask(inspection.model_copy(update={"host": None}))
@@ -135,10 +136,10 @@ class Hosts:
         return dispatch.reached_another_host(outcome)
 
     async def _locate(self, dispatch: Dispatch, action: Locate, host: str, shared: str) -> Action:
-        asked = host if action.direct else None
+        request, asked = LocateHost(host=host, was_missed=action.was_missed), host if action.direct else None
         try:
             status: HostStatus | str = await self._await(
-                shared, Activity.LOCATE, LocateHost(host=host), HostStatus | str, asked, action.timeout
+                shared, Activity.LOCATE, request, HostStatus | str, asked, action.timeout
             )
         except ActivityError as error:
             if isinstance(error.cause, TimeoutError):

@@ -187,9 +187,11 @@ class InspectWorkspace(Versioned):
 
 
 class LocateHost(Versioned):
-    """Asks when a host was last seen, after it has failed to take a task."""
+    """Asks when a host was last seen."""
 
     host: str
+    was_missed: bool
+    """The host has just failed to take a task."""
 
 
 class OperationRequest(Record):
@@ -208,6 +210,8 @@ class OperationRequest(Record):
     """A person or a rule has allowed this operation to run outside the sandbox."""
     judged_path: str | None = None
     """Rules judged this path as it is spelt, so the operation must not start if a link leads elsewhere."""
+    store: str | None = None
+    """For an operation that has left the workspace's host: the id of the store that has its claim."""
 
 
 class AddressedInput(Record):

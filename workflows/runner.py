@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import assert_never
 
+from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
 from dawam.session.budget.spending import has_budget
@@ -37,7 +38,7 @@ from dawam.session.turns.asking import Compacting
 
 from .children import Tree
 from .hosts import Hosts, assignment_of
-from .payloads import Activity, AskRequest, ForkPosition, InspectWorkspace, OperationRequest, Position
+from .payloads import STORE_MEMO, Activity, AskRequest, ForkPosition, InspectWorkspace, OperationRequest, Position
 from .scheduling import cause_of, run_activity
 
 
@@ -154,8 +155,10 @@ class Runner:
             details["in_background"] = True
         assignment = request.assignment.model_copy(update=details)
 
+        has_moved = command.open_operation.moves or command.open_operation.host != self._step_loop.state.host
         return request.model_copy(
             update={
+                "store": workflow.memo_value(STORE_MEMO, None) if has_moved and operation.claim == "store" else None,
                 "assignment": assignment if attempt.may_restart else without_restart(assignment),
                 "cancel": command.cancel or None,
                 "withhold": None if permissions.may_start else True,

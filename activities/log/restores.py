@@ -32,7 +32,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from dawam.session.errors import BlobError, DawamError, StoreUnavailableError
-from dawam.store.blobs.base import update_blob
+from dawam.store.blobs.base import STORE_ID_KEY, update_blob
 from dawam.store.blobs.codec import large_payloads
 from dawam.store.log.history import memo_after
 from dawam.store.log.reader import Logs
@@ -41,7 +41,6 @@ from dawam.workflows.scheduling import task_timeout
 
 from .common import this_run, this_session
 
-_ID_KEY = "stamps/store"
 _OTHER_STORE = (
     "this worker's store is not the one that holds the session. Check its DAWAM_STORE and DAWAM_HOME. If that store is "
     "lost for good, terminate the workflow, and the next input goes on after a gap"
@@ -69,10 +68,10 @@ class Restores:
 
         store = self._logs.segments.store
         while self._store_id is None:
-            if found := await store.get(_ID_KEY):
+            if found := await store.get(STORE_ID_KEY):
                 self._store_id = found.decode()
             else:
-                await update_blob(store, _ID_KEY, kept_or_new)
+                await update_blob(store, STORE_ID_KEY, kept_or_new)
         return self._store_id
 
     async def require_segment(self, segment: str | None) -> None:

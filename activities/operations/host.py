@@ -22,11 +22,11 @@ from dawam.activities.workspace.own_folders import make_own_folder, worker_folde
 from dawam.activities.workspace.path_names import check_name
 from dawam.session.calls.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
 from dawam.session.commands import Failure, HostStatus
-from dawam.session.errors import UsageError
+from dawam.session.errors import DawamError, UsageError
 from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.subagents.protocol import Diff
 from dawam.session.text import clean
-from dawam.store.blobs.base import BlobStore
+from dawam.store.blobs.base import STORE_ID_KEY, BlobStore
 from dawam.workflows.payloads import Activity, InspectWorkspace, LocateHost, OperationRequest
 
 from .base import OperationManager
@@ -76,6 +76,7 @@ class Host:
         last_seen: LastSeen,
         *,
         host_timeout: float,
+        has_own_manager: bool,
         is_shared: bool,
     ) -> None:
         """`manager` runs the operations. It is `local`, or the application's own, which may delegate to `local`.
@@ -95,6 +96,8 @@ class Host:
         self._servers = servers
         self._credentials = credentials
         self._store = store
+        self._store_id = ""
+        self._has_own_manager = has_own_manager
         self._start_time = StartTime()
 
     @activity.defn(name=Activity.LOCATE)
@@ -102,7 +105,7 @@ class Host:
         """An earlier release's request is None, and is answered with this host's id alone."""
         if activity.is_worker_shutdown():
             raise handover()
-        return await self.last_seen.status(request.host, was_missed=True) if request else self.id
+        return await self.last_seen.status(request.host, was_missed=request.was_missed) if request else self.id
 
     @activity.defn(name=Activity.INSPECT)
     async def inspect(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure | HostStatus:
@@ -114,15 +117,14 @@ class Host:
 
     async def inspect_for_absent_host(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure | HostStatus:
         """Inspect this host's folder of the same path. Return the other host's status if it must be waited for."""
-        status = await self.last_seen.status(inspection.host or "", was_missed=True)
-        if status.is_away and status.unseen >= self._host_timeout:
-            return await self.inspect_directly(inspection)
+        status = await self.last_seen.status(inspection.host or "", was_missed=bool(inspection.host_is_away))
         found = await self.inspect_directly(inspection) if inspection.if_away else None
         if not isinstance(found, WorkspaceInfo):
             return status
-        if inspection.if_away == "keep":
-            return found.model_copy(update={"host": inspection.host, "is_of_other_host": True})
-        return found
+        if inspection.if_away == "move":
+            return found
+        absence = "brief" if status.unseen < self._host_timeout else "long"
+        return found.model_copy(update={"host": inspection.host, "absence": absence})
 
     async def inspect_directly(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         """Inspect the workspace without scheduling an activity, for code that already runs on this host."""
@@ -155,6 +157,7 @@ class Host:
                 "tools": mcp.tools,
                 "server_instructions": dict(mcp.instructions) or None,
                 "warnings": tuple(redact(warnings)),
+                "keeps_claims": self._has_own_manager or None,
             }
         )
 
@@ -180,6 +183,8 @@ class Host:
             raise handover()
         if request.host != self.id:
             return await self.last_seen.status(request.host)
+        if request.store:
+            await self._require_store(request.store)
         assignment = await self._assignment(request)
         # A cancel arrives as a separate request, so this activity needs no fast heartbeats to learn of one.
         with self._heartbeating(assignment):
@@ -190,6 +195,8 @@ class Host:
                 is_own_folder = worker_folder_of(Path(assignment.workspace)) == self._root
                 self._workspace(assignment.workspace, must_exist=is_own_folder, may_lack_own_folder=True)
             except UsageError as error:
+                if await self._local.has_started(assignment):
+                    return await self._await_outcome(without_restart(assignment))
                 return Outcome(state="failed", error=str(error))
             refusal, info = self._refusal(request, assignment), activity.info()
             has_waited = self._start_time.found_waiting(info.scheduled_time, info.started_time)
@@ -203,6 +210,13 @@ class Host:
                 outcome = await self._manager.cancel(assignment)
                 return refusal if outcome.error == NEVER_STARTED else outcome
             return await self._await_outcome(assignment)
+
+    async def _require_store(self, store_id: str) -> None:
+        """In another store, this host would find no claim, and would start the operation a second time."""
+        if self._store_id != store_id:
+            self._store_id = (await self._store.get(STORE_ID_KEY) or b"").decode()
+        if self._store_id != store_id:
+            raise DawamError("a worker with another blob store took this over. Give all workers the same DAWAM_STORE")
 
     def _heartbeating(self, assignment: Assignment) -> AbstractContextManager[object]:
         if assignment.operation.type != BASH:

@@ -186,10 +186,11 @@ class LocalManager:
                 break
             await asyncio.sleep(_POLL_SECONDS)
         store_claims = self._store_claims_of(assignment)
+        # An error in taking the claim is raised, and is no outcome: another host may have run the operation.
+        earlier = await store_claims.take(assignment, claim.cancel_marker.exists) if store_claims else None
+        if earlier and not _may_restart(assignment.operation, earlier, claim):
+            return earlier
         try:
-            earlier = await store_claims.take(assignment, claim.cancel_marker.exists) if store_claims else None
-            if earlier and not _may_restart(assignment.operation, earlier, claim):
-                return earlier
             async with store_claims.renewing(assignment) if store_claims else nullcontext():
                 outcome = await self._recover_or_start(assignment, claim, cancel_requested)
         except Exception as error:

@@ -65,6 +65,8 @@ class Locate:
     direct: bool = False
     """Whether to ask on the host's own queue, and not on the shared one."""
     timeout: float | None = None
+    was_missed: bool = True
+    """False if the host is there, and is only too old."""
 
 
 Action = Try | Locate | Outcome | HostAway
@@ -159,7 +161,8 @@ class Dispatch:
         self._successor, self._waited = None, 0
         self._has_failed = self._is_too_old = True
         # Temporal retries a Locate without adding to the history, however long the upgrade takes.
-        return self._locate() if self._can_move else self._locate(direct=True, timeout=SHORT_WAIT)
+        self._last = Locate(was_missed=False) if self._can_move else Locate(direct=True, timeout=SHORT_WAIT)
+        return self._last
 
     def _was_taken(self) -> None:
         self._may_have_started = True
@@ -171,6 +174,6 @@ class Dispatch:
         self._last = Try(direct, timeout, may_restart=self._deaths < MAX_TRIES, delay=delay)
         return self._last
 
-    def _locate(self, *, direct: bool = False, timeout: float | None = None) -> Locate:
-        self._last = Locate(direct, timeout)
+    def _locate(self, *, timeout: float | None = None) -> Locate:
+        self._last = Locate(timeout=timeout)
         return self._last

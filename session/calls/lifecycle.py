@@ -317,7 +317,10 @@ class Calls:
         )
 
     def _new_operation(self, work: Work) -> Operation:
-        claim = None if work.type in OWN_TYPES else self._tools.claim(work)
+        assert self._state.configuration
+        claim = None
+        if work.type not in OWN_TYPES:
+            claim = "host" if self._state.configuration.host_keeps_claims else self._tools.claim(work)
         return Operation(**dict(work) | {"id": self._new_id(), "claim": claim})
 
     def _leaves_sandbox(self, call: OpenCall, work: Sequence[Work]) -> bool:

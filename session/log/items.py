@@ -402,8 +402,9 @@ class Bound(_Item):
     parent: Parent | None = None
     host: str | None = None
     worker_rules: RuleLists | None = None
+    workspace_rules: RuleLists | None = None
     began: float | None = None
-    """These last four come with a child's first such item. A fork's also has `worker_rules`."""
+    """These last five come with a child's first such item. A fork's also has `worker_rules`."""
 
 
 class ReplyOwed(_Item):

@@ -53,6 +53,12 @@ class RuleLists(Record):
         policy.update(dict.fromkeys(self.deny or (), "deny"))
         return policy
 
+    def with_restrictions_of(self, other: "RuleLists | None") -> "RuleLists":
+        """These rules, with the other's `ask` and `deny` added."""
+        other = other or RuleLists()
+        ask, deny = [*(self.ask or ()), *(other.ask or ())], [*(self.deny or ()), *(other.deny or ())]
+        return RuleLists(ask=tuple(dict.fromkeys(ask)) or None, deny=tuple(dict.fromkeys(deny)) or None)
+
     def replacing(self, earlier: "RuleLists | None") -> "RuleLists | None":
         """The earlier rules, with each list that is given here in place of the earlier one."""
         lists = earlier.model_dump() if earlier else {}
@@ -93,8 +99,10 @@ class WorkspaceInfo(Record):
     """What MCP servers say of how to use their tools, by the server's name."""
     agents: tuple[AgentDefinition, ...] | None = None
     """The agents that files in the workspace define, if the inspection asked for them."""
-    is_of_other_host: Literal[True] | None = None
-    """The session's host is away and may come back, so another host has inspected its own folder of the same path."""
+    absence: Literal["brief", "long"] | None = None
+    """`host` is away, so another host has inspected its own folder of the same path. `long` is past `host_timeout`."""
+    keeps_claims: Literal[True] | None = None
+    """As in `Configuration.host_keeps_claims`."""
 
 
 class Configuration(Record):
@@ -128,6 +136,8 @@ class Configuration(Record):
     workspace_rules: RuleLists | None = None
     no_sandbox: str | None = None
     """Why the session's sandbox is not available. A person is then asked about each call that would need it."""
+    host_keeps_claims: Literal[True] | None = None
+    """The host has an application's own manager, which may rely on each operation coming back to the same machine."""
 
     @property
     def session_settings(self) -> Settings:

@@ -51,7 +51,7 @@ class Configuring(Versioned):
     worker_rules: RuleLists | None = None
     workspace: str | None = None
     workspace_rules: RuleLists | None = None
-    """The workspace that was last inspected, and the permission rules that it had."""
+    """The workspace that was last inspected, and the permission rules that it had. A new child has its parent's."""
 
     @property
     def inherits(self) -> bool:
@@ -70,7 +70,8 @@ class Configuring(Versioned):
         configuration = state.configuration
         if configuration is None:
             agent = state.tree.parent.agent if state.tree.parent else None
-            return request.model_copy(update={"default_prompt": True, "agent": agent})
+            first = {"default_prompt": True, "agent": agent, "workspace_rules": state.tree.workspace_rules}
+            return request.model_copy(update=first)
         is_unasked = not command.patch and state.settings.requested is None
         description = configuration.host_description
         so_far = {
@@ -186,14 +187,15 @@ class Resolver:
             base=base if request.overrides else None,
             default_prompt=choice.default_prompt,
             # Without a digest, the next input resolves the settings again, by when the host may be back.
-            deploy=None if workspace_info.is_of_other_host else self.deploy,
+            deploy=None if workspace_info.absence == "brief" else self.deploy,
             agents=agents or None,
             host_description=host_description,
             date=date,
             price=price,
             worker_rules=self.given_rules.replacing(request.worker_rules),
-            workspace_rules=request.workspace_rules if workspace_info.is_of_other_host else workspace_info.rules,
+            workspace_rules=_workspace_rules(request, workspace_info),
             no_sandbox=workspace_info.no_sandbox,
+            host_keeps_claims=workspace_info.keeps_claims,
         )
         warnings = [*workspace_info.warnings, *choice.warnings, *tool_warnings]
         if workspace_info.no_sandbox:
@@ -268,6 +270,13 @@ def _sandbox_at(workspace_info: WorkspaceInfo, settings: Settings) -> SettingsPa
         of_worker = {"sandbox": workspace_info.sandbox_level, "sandbox_network": workspace_info.sandbox == "online"}
     stricter = restrictions.both(restrictions.of(settings), of_worker)
     return stricter if stricter.get("sandbox") else {}
+
+
+def _workspace_rules(request: Configuring, workspace_info: WorkspaceInfo) -> RuleLists | None:
+    """While the host is away, its rules stay, since the other host's copy of the workspace may lack them."""
+    if workspace_info.absence and request.workspace_rules:
+        return request.workspace_rules.with_restrictions_of(workspace_info.rules)
+    return workspace_info.rules
 
 
 def _host_description(request: Configuring, workspace_info: WorkspaceInfo) -> tuple[str | None, str | None]:

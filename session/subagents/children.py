@@ -114,6 +114,7 @@ class Children:
                 parent=child_arguments.parent,
                 host=child_arguments.host,
                 worker_rules=child_arguments.worker_rules,
+                workspace_rules=child_arguments.workspace_rules,
                 began=child_arguments.began,
             )
         )

@@ -42,6 +42,7 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
         bounds=bounds,
         host=operation.host,
         worker_rules=state.settings.worker_rules,
+        workspace_rules=state.configuration.workspace_rules if state.configuration else None,
         began=state.calls.files.since or _LONG_AGO,
         task=task,
     )

@@ -104,6 +104,7 @@ class ChildArguments(Record):
     """The settings that the child inherits and cannot loosen or change."""
     host: str | None = None
     worker_rules: RuleLists | None = None
+    workspace_rules: RuleLists | None = None
     began: float | None = None
     """When the root began. A file that has changed since then must be read before it is replaced."""
     task: str

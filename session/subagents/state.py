@@ -7,6 +7,7 @@ from collections.abc import Container
 
 from dawam.session.inputs.state import Answer
 from dawam.session.record import StatePart
+from dawam.session.settings.configuration import RuleLists
 
 from .protocol import Parent
 
@@ -14,6 +15,8 @@ from .protocol import Parent
 class TreeState(StatePart):
     # As a child
     parent: Parent | None = None
+    workspace_rules: RuleLists | None = None
+    """Those of the parent's workspace, for when its host is away and cannot be asked."""
     task_answer: Answer | None = None
     """The answer to the parent's task."""
     has_returned: bool = False

@@ -15,6 +15,8 @@ from .disk import read_if_present, write_atomically, write_if_absent, write_if_u
 from .room import with_room
 
 Change = Callable[[bytes | None], Awaitable[bytes]]
+STORE_ID_KEY = "stamps/store"
+"""Holds a random id, by which a worker can tell that it was given another store than a session's."""
 
 
 class BlobStore(Protocol):

@@ -142,3 +142,36 @@ async def test_command_that_a_rollover_had_kept_from_its_host_goes_to_the_next_h
         await run_calls(rig, bash("true"))
     async with await pod(rig, "second", tools=[]):
         assert (await run_calls(rig, bash("echo ran")))[0].text == "ran\n[exit code 0]"
+
+
+async def test_subagent_needs_no_host_to_talk_and_has_its_parents_rules(rig):
+    (settings := rig.workspace / ".claude" / "settings.json").parent.mkdir()
+    settings.write_text(json.dumps({"permissions": {"deny": ["Bash(rm *)"]}}))
+    async with await pod(rig, "first", tools=[], expose=["*", "Agent"]):
+        await run_calls(rig, bash("true"))
+    settings.unlink()
+    async with await pod(rig, "second", tools=[], expose=["*", "Agent"]):
+        assert "Done" in (await run_calls(rig, Call("Agent", {"task": "Say hi"})))[0].text
+    (configured,) = await rig.items("settings", (await rig.items("child"))[0].session)
+    assert configured.configuration.workspace_rules.deny == ("Bash(rm *)",)
+
+
+async def test_operations_worker_with_a_manager_of_its_own_keeps_the_claims(rig):
+    queue = f"{rig.queue}-operations"
+    async with (
+        await pod(rig, "sessions", role="sessions", defaults=Settings(operations_queue=queue)),
+        await pod(rig, "first", role="operations", task_queue=queue, operation_manager=lambda local: local),
+    ):
+        await run_calls(rig, PAY)
+    assert (await rig.items("call"))[0].operations[0].claim == "host"
+
+
+async def test_pod_with_another_store_runs_no_call_that_it_takes_over(rig, monkeypatch):
+    monkeypatch.setattr("dawam.session.calls.dispatch.MAX_ERRORS", 1)
+    queue = f"{rig.queue}-operations"
+    async with await pod(rig, "sessions", role="sessions", defaults=Settings(operations_queue=queue)):
+        async with await pod(rig, "first", role="operations", task_queue=queue):
+            await run_calls(rig, PAY)
+        rig.setenv(DAWAM_STORE=None)
+        async with await pod(rig, "second", role="operations", task_queue=queue):
+            assert "DAWAM_STORE" in (await run_calls(rig, PAY))[0].text

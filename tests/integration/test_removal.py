@@ -32,13 +32,14 @@ def _quick(monkeypatch):
 
 
 def blobs(rig):
-    return [key for key in stored(rig) if not key.startswith("heads/") and key != "stamps/store"]
+    return [key for key in stored(rig) if not key.startswith(("heads/", "seen/")) and key != "stamps/store"]
 
 
 class Remote:
     """An operations host with a home of its own."""
 
-    def __init__(self, rig):
+    def __init__(self, rig, monkeypatch):
+        monkeypatch.delattr(FolderStore, "put_if_absent")  # So that the host's disk keeps the outcome.
         self.rig, self.home = rig, rig.folder / "remote"
         self.config = Config.load(home=self.home, store=str(rig.home / "store"))
         self.settings = Settings(operations_queue=f"{rig.queue}-operations")
@@ -93,6 +94,7 @@ async def test_claims_are_swept_while_a_session_lives_and_go_with_it(rig, monkey
         results = await run_calls(rig, *[Call("customer")] * 12)
         assert {result.text for result in results} == {PERSONAL.decode()}
         await until(lambda: len(list(folder.glob("*.claim"))) < 5)
+        await until(lambda: sum(key.startswith("outcomes/") for key in stored(rig)) < 5)
         await run_calls(rig, Call("customer"))
         await rig.client.stop(rig.session)
     assert await rig.client.remove(rig.session) == []
@@ -101,8 +103,8 @@ async def test_claims_are_swept_while_a_session_lives_and_go_with_it(rig, monkey
 
 
 @pytest.mark.slow
-async def test_removal_reaches_another_host(rig):
-    remote = Remote(rig)
+async def test_removal_reaches_another_host(rig, monkeypatch):
+    remote = Remote(rig, monkeypatch)
     async with await remote.worker():
         await remote.use()
         assert await rig.client.remove(rig.session) == []
@@ -112,7 +114,7 @@ async def test_removal_reaches_another_host(rig):
 @pytest.mark.slow
 async def test_host_that_is_down_is_named_and_catches_up_on_any_queue(rig, monkeypatch):
     monkeypatch.setattr(deletion_requests, "_WAIT_SECONDS", 0.1)
-    remote = Remote(rig)
+    remote = Remote(rig, monkeypatch)
     async with await remote.worker():
         await remote.use()
     assert await rig.client.remove(rig.session) == [host_id(remote.config)]

@@ -109,6 +109,18 @@ async def test_work_waits_for_a_store_that_is_down_before_it_starts(bench, monke
     assert (await bench.manager(payment).watch(bench.assign("pay", claim="store")), payment.starts) == (DONE, 1)
 
 
+async def test_store_that_fails_another_host_does_not_turn_a_payment_into_a_failure(bench, monkeypatch):
+    async def denied(*_):
+        raise PermissionError
+
+    payment, assignment = Payment(), bench.assign("pay", claim="store")
+    await bench.manager(payment).watch(assignment)
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(bench.store, "put_if_absent", denied)
+        await bench.manager(payment, host="other").watch(assignment)
+    assert (await bench.manager(payment, host="other").watch(assignment), payment.starts) == (DONE, 1)
+
+
 async def test_outcome_that_the_store_refuses_is_kept_on_the_host(bench, monkeypatch):
     monkeypatch.setattr(bench.store, "put", refusing)
     payment, assignment = Payment(), bench.assign("pay", claim="store")

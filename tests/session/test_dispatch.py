@@ -97,7 +97,10 @@ def test_host_that_is_too_old_uses_up_no_try_and_is_waited_for_whatever_its_reco
 
 def test_operation_with_a_claim_in_the_store_leaves_a_host_that_is_too_old():
     dispatch = dispatching(can_move=True)
-    assert (dispatch.worker_too_old(), dispatch.located(PRESENT)) == (Locate(), HostAway("other", False))
+    assert (dispatch.worker_too_old(), dispatch.located(PRESENT)) == (
+        Locate(was_missed=False),
+        HostAway("other", False),
+    )
 
 
 def test_cancel_of_an_operation_with_a_claim_in_the_store_goes_to_another_host_if_one_answers():
