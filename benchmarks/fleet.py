@@ -28,9 +28,9 @@ import dawam
 from support.s3 import seaweed
 
 WORKERS, SESSIONS = 3, 100
-STREAM_SECONDS = 8
+STREAM_SECONDS = 5
 REFUSE_EVERY = 20
-BEFORE_SECONDS, BETWEEN_SECONDS = 35, 5
+BEFORE_SECONDS, BETWEEN_SECONDS = 40, 5
 GRACE_SECONDS = 30
 """How long Kubernetes waits after SIGTERM before it kills a pod."""
 STALL_SECONDS = 5
@@ -156,8 +156,9 @@ class Session:
 async def fleet(lab, options):
     """100 watched sessions work while their three workers are replaced one by one. Exits with 1 on a fault.
 
-    For each input the model streams for 8 s, calls a tool that takes 4 s, and streams for 8 s more. As in a rolling
-    deploy, a worker gets its SIGTERM once its successor is ready.
+    For each input the model streams for 5 s, calls a tool that takes 10 s, and streams for 5 s more. The next input
+    comes 25 s later on average, a pace that two cores can carry. As in a rolling deploy, a worker gets its SIGTERM once
+    its successor is ready.
     """
     lab.model_flags = [REFUSE_EVERY]
     client, ending = await start_services(lab), asyncio.Event()
@@ -242,7 +243,7 @@ def _report(lab, sessions, effects, replacing):
         ("Effects", *counts(at for effect in effects.values() for at in effect["ended"])),
         ("Requests to the provider", *counts(one["began"] for one in requests)),
         ("Of those, refused", *counts(one["began"] for one in requests if one["refused"])),
-        ("Of those, cut off", *counts(one["began"] for one in requests if not one["whole"])),
+        ("Requests cut off", *counts(one["ended"] or time.monotonic() for one in requests if not one["whole"])),
         ("Longest stall, s", *longest(stalls)),
         ("Slowest answer, s", *longest([(one.sent, one.ended) for one in inputs])),
     )

@@ -50,7 +50,7 @@ MEASURES = {
     one.function.__name__: one
     for one in (
         Measure(load.load, "A watched turn", 4.7),
-        Measure(fleet.fleet, "Replacing the workers", 2.2, default_server=True),
+        Measure(fleet.fleet, "Replacing the workers", 2.4, default_server=True),
         Measure(streams.streams, "200 readers over HTTP", 2.2),
         Measure(peers.crowd, "Many instant sessions", 3.9),
         Measure(peers.turn, "An instant turn", 2.7),
@@ -77,7 +77,7 @@ def parse():
     parser.add_argument("--rounds", type=int, default=3, help="where a measure has rounds, their median counts")
     parser.add_argument("--no-peers", action="store_true", help="only Dawam and the floor")
     parser.add_argument("--scale", type=float, default=1, help="a factor for the sizes, such as 0.1 to try a measure")
-    parser.add_argument("--fleet-pause", type=float, default=10, help="mean seconds from an answer to the next input")
+    parser.add_argument("--fleet-pause", type=float, default=25, help="mean seconds from an answer to the next input")
     parser.add_argument("--report", type=Path, default="benchmark.md")
     parser.add_argument("--plot", default="benchmark.png")
     parser.add_argument("--only", help=argparse.SUPPRESS)

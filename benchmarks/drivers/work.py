@@ -3,7 +3,7 @@
 import random
 
 RECORD_BYTES = 4096
-PAYMENT_SECONDS = 4
+PAYMENT_SECONDS = 10
 PAUSE = "Paused for a reading"
 """A driver prints this line, and goes on when it has read one."""
 _TEXT = "".join(random.Random(0).choices("etaoinshrdlucmfwyp    ", k=2**18))
