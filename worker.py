@@ -123,7 +123,7 @@ class Worker:
         setup.check_at_start()
         raise_file_limit()
         async with AsyncExitStack() as stack:
-            identity, lock = stack.enter_context(announced(config, whole_queue=not setup.kind.is_local))
+            identity, lock = stack.enter_context(announced(config, setup.queue, whole_queue=not setup.kind.is_local))
             takeover = asyncio.create_task(take_over_from_dead_workers(connection))
             stack.callback(takeover.cancel)
 
@@ -131,9 +131,10 @@ class Worker:
             host = None if setup.role == "sessions" else await open_host(setup, stack, orphans)
             await stack.enter_async_context(orphans.working())
 
+            tracker = ActivityTracker(connection, lock)
             interceptors = [
                 *setup.kind.interceptors,
-                ActivityTracker(connection, lock),
+                tracker,
                 SessionInterceptor(setup.registry, config.worker_timeout),
             ]
             make_worker = partial(polling.temporal_worker, setup, identity, interceptors)
@@ -151,7 +152,9 @@ class Worker:
                 # A host also has a queue of its own, by which a session reaches the disk that holds its workspace.
                 start(make_worker(host_queue(setup.queue, host.id), activities))
             versioning = QueueVersioning(
-                setup, lambda deployment: start(make_worker(setup.queue, shared_activities, workflows, deployment))
+                setup,
+                lambda deployment: start(make_worker(setup.queue, shared_activities, workflows, deployment)),
+                tracker.has_worked,
             )
             await stack.enter_async_context(versioning.polling())
             await show_presence(setup, stack, host)

@@ -153,7 +153,9 @@ class Configurator:
         else:
             if_away = None
         status = await LastSeen(self._logs.segments.store, "").status(host)
-        return inspection.model_copy(update={"host_is_away": status.is_away or None, "if_away": if_away})
+        return inspection.model_copy(
+            update={"host_is_away": status.is_away or None, "if_away": if_away, "root": request.root}
+        )
 
 
 def _price_of(model: str, own: Mapping[str, Price]) -> Price | None:

@@ -26,13 +26,16 @@ from dawam.config import Config
 from dawam.session.step_loop import WORKFLOW_VERSION
 from dawam.store.blobs.disk import write_atomically
 from dawam.store.locks import is_locked, locked
+from dawam.workflows.payloads import OWN_QUEUE
 
 from .connection import Connection
 
 _LONG_POLL_SECONDS = 70
 _HOST_DIGITS = 6
 """Ten history events of every turn repeat the identity, so it includes only the start of the host's id."""
-_IDENTITY = re.compile(r"( v(?P<version>\d+))? ?\((?P<host>\w+)/(?P<lock>\w+)(?P<local>, one session)?\)$")
+_IDENTITY = re.compile(
+    r"(?P<pid_only>^\d+)?( v(?P<version>\d+))? ?\((?P<host>\w+)/(?P<lock>\w+)(?P<local>, one session)?\)$"
+)
 """Earlier releases look for the part in parentheses, so that must stay as it is."""
 _UNMARKED_VERSION = 2
 
@@ -47,11 +50,14 @@ def host_id(config: Config) -> str:
 
 
 @contextmanager
-def announced(config: Config, *, whole_queue: bool) -> Iterator[tuple[str, Path]]:
+def announced(config: Config, queue: str, *, whole_queue: bool) -> Iterator[tuple[str, Path]]:
     """Hold a new worker's lock during the block. Yields the identity under which to poll, and the lock file."""
     lock = config.folder("workers") / uuid.uuid4().hex[:8]
     scope = "" if whole_queue else ", one session"
     process = f"{os.getpid()}@{socket.gethostname()} v{WORKFLOW_VERSION}"
+    if not whole_queue and queue.startswith(OWN_QUEUE):
+        # This queue has no other session that an earlier release could think served, so the shortest form will do.
+        process, scope = f"{os.getpid()} v{WORKFLOW_VERSION}", ""
     try:
         with locked(lock, shared=True):
             yield f"{process}({host_id(config)[:_HOST_DIGITS]}/{lock.name}{scope})", lock
@@ -92,7 +98,7 @@ async def describe_queue(connection: Connection, queue: str, kind: TaskQueueType
     )
     response = await connection.temporal.workflow_service.describe_task_queue(request, retry=True)
     workers = [
-        Poller(int(named["version"] or _UNMARKED_VERSION), is_local=bool(named["local"]))
+        Poller(int(named["version"] or _UNMARKED_VERSION), is_local=bool(named["local"] or named["pid_only"]))
         for poller in response.pollers
         if (named := _IDENTITY.search(poller.identity)) and _is_alive(connection.config, poller)
     ]

@@ -47,11 +47,14 @@ class ActivityTracker(Interceptor):
         self._server_key = _server_key(connection)
         self._lock = lock
         self._tracked: set[str] = set()
+        self.has_worked = asyncio.Event()
+        """Is set whenever an activity begins."""
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
         return _TrackedActivity(next, self._track)
 
     def _track(self, session: str) -> None:
+        self.has_worked.set()
         if session in self._tracked:
             return
         if len(self._tracked) == _MAX_TRACKED_SESSIONS:

@@ -47,6 +47,8 @@ from .failed_runs import resume_failed_runs
 from .setup import Setup
 
 _LOOK_SECONDS = 5.0
+_IDLE_LOOK_SECONDS = 55.0
+"""How much longer a worker waits that has begun no work since it last looked."""
 _PROMOTE_SECONDS = 20.0
 _RESUME_SECONDS = 30.0
 """For how long after taking the queue we look for failed runs, since Temporal lists them late."""
@@ -62,8 +64,11 @@ def deployment_name(queue: str) -> str:
 
 
 class QueueVersioning:
-    def __init__(self, setup: Setup, start: Callable[[WorkerDeploymentConfig | None], None]) -> None:
-        """`start` starts a Temporal worker on the shared queue."""
+    def __init__(
+        self, setup: Setup, start: Callable[[WorkerDeploymentConfig | None], None], has_worked: asyncio.Event
+    ) -> None:
+        """`start` starts a Temporal worker on the shared queue. `has_worked` is set whenever an activity begins."""
+        self._has_worked = has_worked
         self._setup = setup
         self._start = start
         self._service = setup.connection.temporal.workflow_service
@@ -87,6 +92,11 @@ class QueueVersioning:
                 with suppress(RPCError, DawamError):
                     await resume_failed_runs(self._setup.connection, self._setup.queue, resumed)
             await asyncio.sleep(_LOOK_SECONDS)
+            if time.monotonic() >= self._resume_until:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_IDLE_LOOK_SECONDS):
+                        await self._has_worked.wait()
+            self._has_worked.clear()
             await self._look()
 
     async def _look(self) -> None:

@@ -8,6 +8,8 @@ from dawam.session.log.items import Item
 from dawam.session.status import Status
 
 _LABEL_BYTES = 200
+_ROUTINE = (["response", "call"], ["operation", "result", "turn"])
+"""The two steps of an ordinary turn. The activity that follows each has a summary that says more."""
 _STATES: dict[str | None, str] = {
     "approval": "awaits approval",
     "result": "awaits a result",
@@ -28,10 +30,12 @@ def _literal(text: str) -> str:
     return f"{fence} {label(text)} {fence}"
 
 
-def batch_label(items: Sequence[Item]) -> str:
+def batch_label(items: Sequence[Item]) -> str | None:
     if not items:
         return "nothing to log"
     kinds = [kind for kind, _ in groupby(item.kind for item in items)]
+    if kinds in _ROUTINE:
+        return None
     return f"log {items[0].seq}: {', '.join(kinds[:6])}{', …' if kinds[6:] else ''}"
 
 

@@ -184,6 +184,8 @@ class InspectWorkspace(Versioned):
     """`host` is known to be away, so it is not asked first."""
     if_away: Literal["move", "keep"] | None = None
     """If this is set, another host may answer at once. The session then moves to that one, or keeps `host`."""
+    root: str | None = None
+    """The folder of `host`'s worker."""
 
 
 class LocateHost(Versioned):
@@ -211,7 +213,8 @@ class OperationRequest(Record):
     judged_path: str | None = None
     """Rules judged this path as it is spelt, so the operation must not start if a link leads elsewhere."""
     store: str | None = None
-    """For an operation that has left the workspace's host: the id of the store that has its claim."""
+    root: str | None = None
+    """If the operation has left the workspace's host: the id of the store with its claim, and that host's folder."""
 
 
 class AddressedInput(Record):

@@ -135,7 +135,7 @@ class Runner:
 
     def _request(self, command: Operate, attempt: Try) -> OperationRequest:
         """Build the request for one try. Each try gets a new one, so that it has the restrictions of that moment."""
-        calls, operation = self._step_loop.state.calls, command.open_operation.operation
+        state, operation = self._step_loop.state, command.open_operation.operation
         permissions = self._step_loop.permissions(command)
         assert command.open_operation.host
         if command.cancel:
@@ -147,18 +147,20 @@ class Runner:
         details: dict[str, object] = {}
         # A plain command has no use for the ids of its call and input, so history need not hold them.
         is_plain_command = (operation.type, operation.version) == (BASH, 1)
-        if not is_plain_command and (call := calls.open.get(command.call_id)):
+        if not is_plain_command and (call := state.calls.open.get(command.call_id)):
             details |= {"call_id": command.call_id, "input_id": call.input_id}
         if operation.about:
-            details["subject"] = calls.running_commands.get(operation.about)
+            details["subject"] = state.calls.running_commands.get(operation.about)
         if command.in_background:
             details["in_background"] = True
         assignment = request.assignment.model_copy(update=details)
 
-        has_moved = command.open_operation.moves or command.open_operation.host != self._step_loop.state.host
+        has_moved = command.open_operation.moves or command.open_operation.host != state.host
+        if has_moved and operation.claim == "store" and state.configuration:
+            origin = {"store": workflow.memo_value(STORE_MEMO, None), "root": state.configuration.root}
+            request = request.model_copy(update=origin)
         return request.model_copy(
             update={
-                "store": workflow.memo_value(STORE_MEMO, None) if has_moved and operation.claim == "store" else None,
                 "assignment": assignment if attempt.may_restart else without_restart(assignment),
                 "cancel": command.cancel or None,
                 "withhold": None if permissions.may_start else True,

@@ -45,7 +45,7 @@ async def run_activity(name: str, argument: object, result_type: Any, summary: s
         raise
 
 
-async def run_local(name: str, argument: object, result_type: Any, summary: str) -> Any:
+async def run_local(name: str, argument: object, result_type: Any, summary: str | None) -> Any:
     """Run a local activity: its result is recorded as a marker, in the workflow task that asked for it."""
     await halt_if_reset()
     return await workflow.execute_local_activity(

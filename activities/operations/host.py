@@ -118,6 +118,9 @@ class Host:
     async def inspect_for_absent_host(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure | HostStatus:
         """Inspect this host's folder of the same path. Return the other host's status if it must be waited for."""
         status = await self.last_seen.status(inspection.host or "", was_missed=bool(inspection.host_is_away))
+        if inspection.if_away == "move" and inspection.workspace:
+            workspace = self._same_place_here(inspection.workspace, inspection.root)
+            inspection = inspection.model_copy(update={"workspace": workspace})
         found = await self.inspect_directly(inspection) if inspection.if_away else None
         if not isinstance(found, WorkspaceInfo):
             return status
@@ -157,6 +160,7 @@ class Host:
                 "tools": mcp.tools,
                 "server_instructions": dict(mcp.instructions) or None,
                 "warnings": tuple(redact(warnings)),
+                "root": str(self._root),
                 "keeps_claims": self._has_own_manager or None,
             }
         )
@@ -232,7 +236,17 @@ class Host:
             problem = await asyncio.to_thread(self._sandboxes.problem, Path(assignment.workspace))
             if assignment.operation.unsandboxed or problem:
                 confinement = Confinement(isolation="none")
-        return assignment.model_copy(update={"session": activity.info().workflow_id, "confinement": confinement})
+        workspace = self._same_place_here(assignment.workspace, request.root)
+        return assignment.model_copy(
+            update={"session": activity.info().workflow_id, "workspace": workspace, "confinement": confinement}
+        )
+
+    def _same_place_here(self, workspace: str, other_root: str | None) -> str:
+        """Where a workspace of another worker is under this one's folder, as when each release has its own folder."""
+        path = Path(workspace)
+        if other_root is None or path.is_relative_to(self._root) or not path.is_relative_to(other_root):
+            return workspace
+        return str(self._root / path.relative_to(other_root))
 
     def _refusal(self, request: OperationRequest, assignment: Assignment) -> Outcome | None:
         """The outcome to report if the operation may not start here."""

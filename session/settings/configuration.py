@@ -101,6 +101,8 @@ class WorkspaceInfo(Record):
     """The agents that files in the workspace define, if the inspection asked for them."""
     absence: Literal["brief", "long"] | None = None
     """`host` is away, so another host has inspected its own folder of the same path. `long` is past `host_timeout`."""
+    root: str | None = None
+    """The worker's own folder, which is the workspace or holds it."""
     keeps_claims: Literal[True] | None = None
     """As in `Configuration.host_keeps_claims`."""
 
@@ -136,6 +138,8 @@ class Configuration(Record):
     workspace_rules: RuleLists | None = None
     no_sandbox: str | None = None
     """Why the session's sandbox is not available. A person is then asked about each call that would need it."""
+    root: str | None = None
+    """The folder of the host's worker. On a host with another folder, functions get the same place below that one."""
     host_keeps_claims: Literal[True] | None = None
     """The host has an application's own manager, which may rely on each operation coming back to the same machine."""
 

@@ -49,9 +49,10 @@ class Configuring(Versioned):
     """The description of the host that the prompt already has, by the workspace that it is for."""
     date: str | None = None
     worker_rules: RuleLists | None = None
+    root: str | None = None
     workspace: str | None = None
     workspace_rules: RuleLists | None = None
-    """The workspace that was last inspected, and the permission rules that it had. A new child has its parent's."""
+    """These three are as in the last configuration. A new child has its parent's rules."""
 
     @property
     def inherits(self) -> bool:
@@ -79,6 +80,7 @@ class Configuring(Versioned):
             "default_prompt": configuration.default_prompt,
             "keep": is_unasked or None,
             "date": configuration.date,
+            "root": configuration.root,
             "workspace": configuration.workspace,
             "workspace_rules": configuration.workspace_rules,
             "host_description": {configuration.workspace: description} if description else None,
@@ -195,6 +197,7 @@ class Resolver:
             worker_rules=self.given_rules.replacing(request.worker_rules),
             workspace_rules=_workspace_rules(request, workspace_info),
             no_sandbox=workspace_info.no_sandbox,
+            root=workspace_info.root,
             host_keeps_claims=workspace_info.keeps_claims,
         )
         warnings = [*workspace_info.warnings, *choice.warnings, *tool_warnings]

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from dawam import Settings, tool
+from dawam import Settings, ToolContext, tool
 from dawam.store.blobs.base import FolderStore
 from support.hosts import calling, results, run_calls, start_worker
 from support.provider import Call, Say, bash
@@ -175,3 +175,18 @@ async def test_pod_with_another_store_runs_no_call_that_it_takes_over(rig, monke
         rig.setenv(DAWAM_STORE=None)
         async with await pod(rig, "second", role="operations", task_queue=queue):
             assert "DAWAM_STORE" in (await run_calls(rig, PAY))[0].text
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+async def test_function_gets_the_same_place_under_a_pod_with_another_folder(rig, is_closed):
+    @tool
+    def where(context: ToolContext):
+        return str(context.workspace)
+
+    for name in ("first", "second"):
+        (tenant := rig.folder / "releases" / name / "acme").mkdir(parents=True)
+        async with await pod(rig, name, tools=[where], workspace=tenant.parent):
+            settings = Settings(workspace="acme") if name == "first" else None
+            assert (await run_calls(rig, Call("where"), settings=settings))[0].text == str(tenant)
+            if is_closed:
+                await rig.client.stop(rig.session)

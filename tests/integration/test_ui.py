@@ -22,7 +22,8 @@ async def test_history_has_summaries_and_a_models_markup_stays_text(rig):
         metadata = await handle.query("__temporal_workflow_metadata", result_type=WorkflowMetadata)
     payloads = [event.user_metadata.summary.data async for event in handle.fetch_history_events()]
     summaries = {json.loads(data) for data in payloads if data}
-    assert {"turn 1", f"Bash: {COMMAND}", "log 5: response, call"} <= summaries
+    assert {"turn 1", f"Bash: {COMMAND}"} <= summaries
+    assert any(summary.startswith("log 1: opened") for summary in summaries)
     *_, call = [token for token in MarkdownIt().parse(metadata.current_details) if token.type == "inline"]
     assert [(part.type, part.content) for part in call.children] == [
         ("text", "call00001 running: "),

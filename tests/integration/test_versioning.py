@@ -44,6 +44,7 @@ async def older_worker(rig, queue=None):
 @pytest.mark.slow
 async def test_queue_is_taken_only_once_an_older_worker_comes_and_only_by_a_shared_worker(rig, monkeypatch):
     monkeypatch.setattr("dawam.workers.versioning._LOOK_SECONDS", 0.1)
+    monkeypatch.setattr("dawam.workers.versioning._IDLE_LOOK_SECONDS", 0.1)
     rig.provider.script = echo
 
     async def current():
