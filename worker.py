@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Self
 
+from temporalio.worker import WorkerDeploymentConfig
+
 from dawam.activities import search_attributes
 from dawam.activities.llm.base import Adapter
 from dawam.activities.operations.base import ErrorHook, OperationManager
@@ -21,6 +23,7 @@ from dawam.session.settings.fields import Policy, Settings
 from dawam.tools import Agent, Tool
 from dawam.workers import polling
 from dawam.workers.activities import session_activities
+from dawam.workers.draining import Drain
 from dawam.workers.host import choose_claims, host_activities, open_host, show_presence
 from dawam.workers.kind import WorkerKind
 from dawam.workers.setup import Options, Setup
@@ -131,7 +134,9 @@ class Worker:
             host = None if setup.role == "sessions" else await open_host(setup, stack, orphans)
             await stack.enter_async_context(orphans.working())
 
-            tracker = ActivityTracker(connection, lock)
+            drain = Drain(connection.temporal, polling.CACHED_SESSIONS)
+            stack.callback(drain.end)
+            tracker = ActivityTracker(connection, lock, drain.note_step)
             interceptors = [
                 *setup.kind.interceptors,
                 tracker,
@@ -151,12 +156,14 @@ class Worker:
             if host:
                 # A host also has a queue of its own, by which a session reaches the disk that holds its workspace.
                 start(make_worker(host_queue(setup.queue, host.id), activities))
-            versioning = QueueVersioning(
-                setup,
-                lambda deployment: start(make_worker(setup.queue, shared_activities, workflows, deployment)),
-                tracker.has_worked,
-            )
+
+            def poll_shared_queue(deployment: WorkerDeploymentConfig | None) -> None:
+                start(make_worker(setup.queue, shared_activities, workflows, deployment, drain))
+
+            versioning = QueueVersioning(setup, poll_shared_queue, tracker.has_worked)
             await stack.enter_async_context(versioning.polling())
+            if not setup.kind.is_local:
+                stack.push_async_callback(drain.begin)
             await show_presence(setup, stack, host)
             self._stack = stack.pop_all()
         self._is_ready = True

@@ -195,6 +195,7 @@ async def fleet(lab, options):
     stall = _report(lab, sessions, effects, replacing)
     print(f"The replacements took {seconds:.0f} s, in which the machine's cores were {busy:.0f}% busy.")
     print(f"From SIGTERM to exit took {', '.join(f'{taken:.1f}' for _, taken in exits)} s.")
+    await _print_longest_stall(client, sessions, effects)
     table(("Faults", "count"), *((name, len(found)) for name, found in faults.items()))
     label = f"{WORKERS} workers replaced under {len(sessions)} watched sessions"
     verdict(f"{label}: faults", sum(map(len, faults.values())), 0)
@@ -202,6 +203,20 @@ async def fleet(lab, options):
     if any(faults.values()) or stall > STALL_SECONDS:
         examples = "".join(f"{name}: {found[:5]}\n" for name, found in faults.items() if found)
         sys.exit(f"{examples}The longest stall was {stall:.1f} s. The log ends:\n{lab.log.read_text()[-3000:]}")
+
+
+async def _print_longest_stall(client, sessions, effects):
+    """Say what Temporal recorded during it, if it was long."""
+    spans = [(end - start, start, one.id) for one in sessions for start, end in one.stalls(effects)]
+    seconds, start, session = max(spans)
+    if seconds > STALL_SECONDS * 0.6:
+        began = time.time() - time.monotonic() + start
+        print(f"The events of {session} in the longest stall:", file=sys.stderr)
+        async for event in client._connection.temporal.get_workflow_handle(session).fetch_history_events():
+            if -1 < (at := event.event_time.ToMilliseconds() / 1000 - began) < seconds:
+                details = getattr(event, kind := event.WhichOneof("attributes"))
+                queue = details.task_queue.name if hasattr(details, "task_queue") else ""
+                print(f"{at:5.1f} s {kind.removesuffix('_event_attributes')} {queue}", file=sys.stderr)
 
 
 def _faults(sessions, logs, effects):

@@ -6,16 +6,24 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any
 
-from temporalio.worker import Interceptor, UnsandboxedWorkflowRunner, WorkerDeploymentConfig
+from temporalio.worker import (
+    FixedSizeSlotSupplier,
+    Interceptor,
+    UnsandboxedWorkflowRunner,
+    WorkerDeploymentConfig,
+    WorkerTuner,
+)
 from temporalio.worker import Worker as TemporalWorker
 
 from dawam.session.errors import UsageError
 
+from .draining import Drain, Slots
 from .setup import Setup
 
 # An activity holds its slot for as long as its command runs, and a turn must never have to wait for a slot.
 _ACTIVITY_SLOTS = 100_000
-_CACHED_SESSIONS = 600
+_LOCAL_ACTIVITY_SLOTS = 100
+CACHED_SESSIONS = 600
 # A workflow task's timeout starts when a worker takes it, so under load further tasks had better wait on the server.
 _TASK_SLOTS = 16
 
@@ -28,6 +36,7 @@ def temporal_worker(
     activities: Sequence[Callable[..., Any]],
     workflows: Sequence[type] = (),
     deployment: WorkerDeploymentConfig | None = None,
+    drain: Drain | None = None,
 ) -> TemporalWorker:
     return TemporalWorker(
         setup.connection.temporal,
@@ -41,14 +50,22 @@ def temporal_worker(
         # Temporal's sandbox would import Dawam anew for each session. Tests run and replay the workflow in it.
         workflow_runner=UnsandboxedWorkflowRunner(),
         interceptors=interceptors,
-        max_cached_workflows=_CACHED_SESSIONS,
-        max_concurrent_activities=_ACTIVITY_SLOTS,
-        max_concurrent_workflow_tasks=_TASK_SLOTS,
+        max_cached_workflows=CACHED_SESSIONS,
+        tuner=_tuner(None if setup.kind.is_local else drain),
         # A workflow task that waits longer than this goes to any worker, which must then replay the whole history.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1 if setup.kind.is_local else 5),
         # Dawam spaces its own heartbeats, and the few that ask about a cancel must not be held back.
         max_heartbeat_throttle_interval=timedelta(seconds=0.05),
         graceful_shutdown_timeout=timedelta(seconds=setup.config.shutdown_timeout),
+    )
+
+
+def _tuner(drain: Drain | None) -> WorkerTuner:
+    return WorkerTuner.create_composite(
+        workflow_supplier=Slots(drain, _TASK_SLOTS) if drain else FixedSizeSlotSupplier(_TASK_SLOTS),
+        activity_supplier=Slots(drain) if drain else FixedSizeSlotSupplier(_ACTIVITY_SLOTS),
+        local_activity_supplier=FixedSizeSlotSupplier(_LOCAL_ACTIVITY_SLOTS),
+        nexus_supplier=FixedSizeSlotSupplier(1),
     )
 
 

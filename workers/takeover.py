@@ -20,9 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from temporalio import activity
-from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import PendingActivityState
-from temporalio.api.workflowservice.v1 import ResetStickyTaskQueueRequest
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
@@ -32,6 +30,8 @@ from dawam.client.presence import lock_of
 from dawam.session.text import digest
 from dawam.store.locks import is_locked
 from dawam.workflows.payloads import WORKER_DIED
+
+from .draining import leave_sticky_queue
 
 _MAX_TRACKED_SESSIONS = 5000
 _SCAN_SECONDS = 1.0
@@ -43,7 +43,8 @@ class ActivityTracker(Interceptor):
     Local activities count too. They run first in a workflow task, so the session is on file before any other starts.
     """
 
-    def __init__(self, connection: Connection, lock: Path) -> None:
+    def __init__(self, connection: Connection, lock: Path, on_step: Callable[[str], None]) -> None:
+        self._on_step = on_step
         self._server_key = _server_key(connection)
         self._lock = lock
         self._tracked: set[str] = set()
@@ -55,6 +56,8 @@ class ActivityTracker(Interceptor):
 
     def _track(self, session: str) -> None:
         self.has_worked.set()
+        if activity.info().is_local:
+            self._on_step(session)
         if session in self._tracked:
             return
         if len(self._tracked) == _MAX_TRACKED_SESSIONS:
@@ -103,10 +106,7 @@ async def _take_over(connection: Connection, session: str, lock: Path) -> None:
     if latest is None or latest.close_time:
         return
     # Otherwise the next workflow task would first wait for the dead worker, which had the workflow in its cache.
-    reset = ResetStickyTaskQueueRequest(
-        namespace=connection.temporal.namespace, execution=WorkflowExecution(workflow_id=session)
-    )
-    await connection.temporal.workflow_service.reset_sticky_task_queue(reset)
+    await leave_sticky_queue(connection.temporal, session)
     for pending in latest.raw_description.pending_activities:
         is_started = pending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
         if is_started and lock_of(connection.config, pending.last_worker_identity) == lock:

@@ -190,3 +190,30 @@ async def test_function_gets_the_same_place_under_a_pod_with_another_folder(rig,
             assert (await run_calls(rig, Call("where"), settings=settings))[0].text == str(tenant)
             if is_closed:
                 await rig.client.stop(rig.session)
+
+
+async def test_worker_that_is_finishing_a_call_has_left_its_sticky_queue(rig, caplog):
+    caplog.set_level("INFO", "temporalio.worker")
+    began, release = asyncio.Event(), asyncio.Event()
+
+    @tool
+    async def pay():
+        began.set()
+        await release.wait()
+
+    rig.provider.script = calling(PAY)
+    idle = [f"{rig.session}-{number}" for number in range(5)]
+    first = asyncio.create_task((await pod(rig, "first", tools=[pay])).run())
+    await asyncio.gather(*(rig.client.ask(session, "hi") for session in idle))
+    sent = await rig.client.send(rig.session, "Go")
+    await began.wait()
+    async with await pod(rig, "second", tools=[pay]):
+        first.cancel()
+        await until(lambda: "Beginning worker shutdown" in caplog.text)
+        await asyncio.gather(*(rig.client.ask(session, "hi") for session in idle))
+        release.set()
+        await rig.client.wait(rig.session, sent)
+    await asyncio.wait([first])
+    for session in idle:
+        events = rig.temporal.get_workflow_handle(session).fetch_history_events()
+        assert not [event async for event in events if event.HasField("workflow_task_timed_out_event_attributes")]
