@@ -12,6 +12,7 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from dawam.client import sending
 from dawam.client.connection import Connection
+from dawam.session.errors import BlobError, VersionError
 from dawam.store.log.history import memo_after
 from dawam.store.log.visibility import listed
 from dawam.workflows.payloads import WORKFLOW
@@ -31,11 +32,18 @@ async def resume_failed_runs(connection: Connection, queue: str, resumed: set[st
         # The parent of a failed subagent has been told that it gives no answer.
         if run.task_queue != queue or run.parent_id or run.id in resumed:
             continue
-        latest = await sending.latest_run(connection, run.id)
-        has_failed = latest is not None and latest.status == WorkflowExecutionStatus.FAILED
-        if has_failed and (await sending.locate(connection, run.id)).exists:
-            with suppress(WorkflowAlreadyStartedError):
-                await connection.temporal.start_workflow(
-                    WORKFLOW, id=run.id, task_queue=queue, task_timeout=task_timeout(queue), memo=memo_after(latest)
-                )
-            resumed.add(run.id)
+        with suppress(BlobError, VersionError):  # A damaged session must not hold up the others.
+            if await _resume(connection, run.id, queue):
+                resumed.add(run.id)
+
+
+async def _resume(connection: Connection, session: str, queue: str) -> bool:
+    latest = await sending.latest_run(connection, session)
+    has_failed = latest is not None and latest.status == WorkflowExecutionStatus.FAILED
+    if not (has_failed and (await sending.locate(connection, session)).exists):
+        return False
+    with suppress(WorkflowAlreadyStartedError):
+        await connection.temporal.start_workflow(
+            WORKFLOW, id=session, task_queue=queue, task_timeout=task_timeout(queue), memo=memo_after(latest)
+        )
+    return True

@@ -104,7 +104,8 @@ class QueueVersioning:
         try:
             # Workers of every role poll for activities.
             queue = await describe_queue(setup.connection, setup.queue, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY)
-        except RPCError:
+        except (RPCError, OSError):
+            self._has_worked.set()  # Look again soon, since the way in which it polls may bring it no work.
             if not self._polled_as:
                 self._poll_as(None)
             return

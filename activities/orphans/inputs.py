@@ -51,11 +51,10 @@ class HiddenInputs:
             return
         listed_until = last.listed if last else 0
         await self._hidden.set_last_sweep(LastSweep(at=now, listed=listed_until))
-        if not starts:
-            return
-        async for run in listed(self._temporal, f"{_HALTED} AND {_closed_after(listed_until)}"):
-            await self._hidden.mark(run.id, run.start_time.timestamp())
-        await self._hidden.set_last_sweep(LastSweep(at=time.time(), listed=now))
+        if any(start.opened + LAG_SECONDS > listed_until for start in starts.values()):
+            async for run in listed(self._temporal, f"{_HALTED} AND {_closed_after(listed_until)}"):
+                await self._hidden.mark(run.id, run.start_time.timestamp())
+            await self._hidden.set_last_sweep(LastSweep(at=time.time(), listed=now))
         for key, start in starts.items():
             with suppress(BlobError, VersionError):  # A damaged session keeps its record, and holds up no other.
                 if await self._hidden.is_marked(start.session, start.since):

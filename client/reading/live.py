@@ -31,8 +31,8 @@ from .waits import PATIENCE, waiting
 
 _SHORTEST_LOOK_INTERVAL = 2
 _LONGEST_LOOK_INTERVAL = 10
-_LOOK_SPACING = 0.4
-"""How long a look holds one of its connection's four permits, which makes ten looks a second at most."""
+_LOOK_SPACING = 0.1
+"""The least time between two looks of one connection's watchers."""
 _UNHEARD_SECONDS = 2
 """A request that has run this long has sent a frame, unless its worker uses another channel."""
 _OUTPUT_WAIT_SECONDS = 2
@@ -185,8 +185,9 @@ class _Watcher:
             if not self._should_look():
                 continue
             # Under load many sessions are slow at once, and their watchers must not add to that load.
-            await self._history.looks.acquire()
-            asyncio.get_running_loop().call_later(_LOOK_SPACING, self._history.looks.release)
+            turn_at = max(self._history.next_look_at, time.monotonic())
+            self._history.next_look_at = turn_at + _LOOK_SPACING
+            await asyncio.sleep(turn_at - time.monotonic())
             if not self._should_look():
                 continue
             quiet = time.monotonic() - self._moved_at
@@ -211,7 +212,7 @@ class _Watcher:
         turn = state.turns.current.number if state.turns.current else None
         if self._text and (self._text.run, self._text.turn) != (run, turn):
             self._text.close()
-            self._text = None
+            self._text = self._notice = None
         if turn is not None and not self._text:
             self._text = TurnText(self._channel, run, turn, self._wake)
         self._outputs.follow(run, state.calls.running_commands)

@@ -200,10 +200,10 @@ class Channel:
 
     def _take_due(self, now: float) -> tuple[list[Reader], list[Writer]]:
         """The readers that are due, and the writers that are due and have something to send or to renew."""
-        readers, writers, streams = [], [], 0
+        readers, writers = [], []
+        streams = {entry.key for entry in self._entries if entry.period is None}
         wall = time.time() + _EARLY_SECONDS
         for entry in self._entries:
-            streams += entry.period is None
             if entry.due > now:
                 continue
             if isinstance(entry, Reader):
@@ -214,13 +214,14 @@ class Channel:
                 continue
             entry.due = now + until_multiple(entry.period or self.interval, wall)
             if entry.fill:
-                entry.fill()
+                with suppress(OSError):  # One writer's trouble must not stop the timer that serves all.
+                    entry.fill()
             is_stale = now - entry.written_at > REFRESH_SECONDS * 0.9
             if entry.stored < len(entry.data) or (entry.data and is_stale):
                 entry.written_at = now
                 writers.append(entry)
         usual = self._usual_interval
-        shared = min(streams / _UPDATES_A_SECOND, _LONGEST_SHARED_INTERVAL)
+        shared = min(len(streams) / _UPDATES_A_SECOND, _LONGEST_SHARED_INTERVAL)
         self.interval = usual * max(math.ceil(shared / usual), 1)
         return readers, writers
 

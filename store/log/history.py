@@ -162,8 +162,8 @@ def _track_replies(run: Run, event: HistoryEvent) -> None:
 class History:
     def __init__(self, temporal: Client) -> None:
         self._temporal = temporal
-        self.looks = asyncio.Semaphore(4)
-        """Limits how many watchers ask at once what their sessions wait for, or they would queue up ahead of work."""
+        self.next_look_at = 0.0
+        """When a watcher may next ask what its session waits for, by the monotonic clock."""
 
     async def describe(self, session: str) -> WorkflowExecutionDescription | None:
         """The session's latest run, if Temporal still has it."""

@@ -40,6 +40,7 @@ class Progress:
         self._json = json
         self._feed = Feed(attached.state, lambda _: command("log", attached.session))
         self._cards = Cards(attached, self._present_cards)
+        self._last_notice: str | None = None
         self._live = Live()
         self._display: Display | None = None
         self.can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and is_run_by_a_person()
@@ -108,7 +109,8 @@ class Progress:
     def update(self, live: Live) -> None:
         notice = live_notice(live)
         is_new = (live.waiting_for, live.retry_at) != (self._live.waiting_for, self._live.retry_at)
-        is_new |= live.notice != self._live.notice
+        is_new |= live.notice not in (None, self._last_notice)
+        self._last_notice = live.notice or self._last_notice
         if notice and is_new:
             self._print(notice)
         self._live = live
