@@ -134,7 +134,7 @@ class Worker:
             host = None if setup.role == "sessions" else await open_host(setup, stack, orphans)
             await stack.enter_async_context(orphans.working())
 
-            drain = Drain(connection.temporal, polling.CACHED_SESSIONS)
+            drain = Drain(connection.temporal)
             stack.callback(drain.end)
             tracker = ActivityTracker(connection, lock, drain.note_step)
             interceptors = [

@@ -32,6 +32,8 @@ from temporalio.worker import (
 _BUSY_SESSIONS = 5
 """A worker that has lately served fewer sessions than this cancels its polls at once."""
 _LATELY_SECONDS = 60
+_REMEMBERED_SESSIONS = 600
+"""As many as a worker caches."""
 _DRY_SECONDS = 1.0
 _LEAVE_SECONDS = 2.0
 _TASK_SECONDS = 0.3
@@ -46,10 +48,10 @@ async def leave_sticky_queue(temporal: Client, session: str) -> None:
 
 
 class Drain:
-    def __init__(self, temporal: Client, most_cached: int) -> None:
+    def __init__(self, temporal: Client) -> None:
         self.has_begun = False
         self._temporal = temporal
-        self._steps = LRUCache[str, float](most_cached)
+        self._steps = LRUCache[str, float](_REMEMBERED_SESSIONS)
         """When each session last took a step here."""
         self._left_at = -math.inf
         """The sessions whose last step came before this are off the sticky queue."""

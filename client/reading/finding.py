@@ -145,9 +145,9 @@ async def _list(
             raise
         if problem := await search_attributes.problem(connection.temporal, querying="always"):
             raise UsageError(problem) from None
-        if token is None:
-            raise
-        raise UsageError(_WRONG_TOKEN) from None
+        if token is not None:
+            raise UsageError(_WRONG_TOKEN) from None
+        await fetch_page(listing)  # The server may have learnt of a new attribute between the two queries.
     return list(listing.current_page or ()), listing.next_page_token
 
 

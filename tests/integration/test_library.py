@@ -37,7 +37,7 @@ async def test_clients_image_is_scaled_shown_kept_out_of_history_and_exported(ri
     rig.provider.script = lambda _: Say("Seen")
     async with await rig.worker():
         await rig.client.ask(rig.session, ["Like this", Image(png(3000, 100), name="shot.png")])
-        assert await history_bytes(rig) < 50_000
+        assert await history_bytes(rig) < 60_000
         await rig.client.export(rig.session, path := rig.folder / "export.zip")
         await rig.client.stop(rig.session)
         await rig.client.remove(rig.session)

@@ -32,7 +32,7 @@ def _quick(monkeypatch):
 
 
 def blobs(rig):
-    return [key for key in stored(rig) if not key.startswith(("heads/", "seen/")) and key != "stamps/store"]
+    return [key for key in stored(rig) if not key.startswith("heads/") and key != "stamps/store"]
 
 
 class Remote:
@@ -94,7 +94,7 @@ async def test_claims_are_swept_while_a_session_lives_and_go_with_it(rig, monkey
         results = await run_calls(rig, *[Call("customer")] * 12)
         assert {result.text for result in results} == {PERSONAL.decode()}
         await until(lambda: len(list(folder.glob("*.claim"))) < 5)
-        await until(lambda: sum(key.startswith("outcomes/") for key in stored(rig)) < 5)
+        await until(lambda: len(list((rig.home / "store" / "outcomes").glob("*/*"))) < 5)
         await run_calls(rig, Call("customer"))
         await rig.client.stop(rig.session)
     assert await rig.client.remove(rig.session) == []

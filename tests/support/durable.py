@@ -139,9 +139,10 @@ async def held(rig, count=1):
 
 
 def stored(rig):
-    """Every file of the blob store, by key."""
+    """Every file of the blob store by key, but the hosts' records, which workers keep rewriting."""
     root = rig.home / "store"
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+    files = [path for path in root.rglob("*") if path.parent != root / "seen" and path.is_file()]
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in files}
 
 
 async def reset(rig, run, task, session=None, *, reapply=True):
