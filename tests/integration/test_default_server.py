@@ -131,7 +131,7 @@ async def test_worker_that_starts_after_a_restore_finds_the_runs_that_nothing_li
             if not backup.exists():
                 long_ago = time.time() - 2 * hidden_runs.STALE_SECONDS
                 await rig.client._logs.hidden.set_last_sweep(hidden_runs.LastSweep(at=long_ago))
-                shutil.copytree(store, backup)
+                shutil.copytree(store, backup, ignore=shutil.ignore_patterns(".*"))
     await indexed(rig, "Completed", 2)
     shutil.rmtree(store)
     backup.rename(store)

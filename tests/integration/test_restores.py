@@ -32,7 +32,7 @@ def back_up(rig):
     """Returns the function that restores the store."""
     store, backup = rig.home / "store", rig.folder / "backup"
     store.mkdir(parents=True, exist_ok=True)
-    shutil.copytree(store, backup)
+    shutil.copytree(store, backup, ignore=shutil.ignore_patterns(".*"))
 
     def restore():
         store.rename(rig.folder / f"lost-{uuid.uuid4()}")
