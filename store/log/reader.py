@@ -16,6 +16,7 @@ A head that was restored from a backup is merely further behind, so the same pro
 that case a gap can also be a step that was too large for the history, and whose payload is not in the backup.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from temporalio.client import Client
@@ -90,7 +91,11 @@ class SessionView:
             # A negative cursor says how many of them are still unread.
             self.pending = self.pending[run.cursor :] if run.cursor < 0 else []
         if not run.completed:
-            self.pending += run.signals[signals_read:]
+            unread = run.signals[signals_read:]
+            if is_sealed:
+                # The head has those that came before the seal. A second copy would earn its sender a second reply.
+                unread = _without(unread, self.pending)
+            self.pending += unread
         if not is_named_by_head:
             self.settings |= run.settings
         self.replies += run.replies
@@ -108,6 +113,17 @@ class SessionView:
             self.settings = {}
         elif isinstance(item, Note) and item.cause == "gap":
             self.gap, self.items_after_gap, self.maybe_taken = False, [], []
+
+
+def _without(signals: list[str], known: list[str]) -> list[str]:
+    """The signals, less one copy of each that is known."""
+    left, rest = Counter(known), []
+    for signal in signals:
+        if left[signal]:
+            left[signal] -= 1
+        else:
+            rest.append(signal)
+    return rest
 
 
 class Logs:

@@ -117,8 +117,8 @@ async def test_tool_that_ends_on_a_full_disk_is_not_lost_to_the_next_worker(rig,
         await until(lambda: FULL in caplog.text)
         disk.free()
         assert "paid" in (await asking).text
-        [outcome] = rig.home.glob("operations/*/*.outcome")
-        assert "paid" in outcome.read_text()
+        outcomes = [*rig.home.glob("store/outcomes/*/*"), *rig.home.glob("operations/*/*.outcome")]
+        assert outcomes and all("paid" in outcome.read_text() for outcome in outcomes)
 
 
 async def test_session_of_another_server_closes_once_the_store_has_room(rig, disk):

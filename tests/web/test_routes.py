@@ -112,6 +112,7 @@ async def test_the_description_has_every_route_and_none_is_open_to_a_stranger(ri
     described, stranger = (await anyone.get("/openapi.json")).json(), caller()
     manual = (Path(__file__).parents[2] / "docs/http.md").read_text()
     listed = set(re.findall(r"^\| `(GET|POST) (\S+)`", manual.replace("{id}", "{session}"), re.MULTILINE))
+    listed -= {("GET", "/healthz"), ("GET", "/readyz")}  # They belong to the process, and not to the app.
     assert {(method.upper(), path) for path, methods in described["paths"].items() for method in methods} == listed
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', json.dumps(described))) <= {
         *described["components"]["schemas"]
