@@ -22,8 +22,10 @@ async def controls_for_resets(logs: Logs, view: SessionView) -> list[str]:
         seq = reset.seq or sum(item.at < reset.began for item in await logs.read(view))
         # The present settings stay, since those at the reset point may lack a restriction.
         fork = inbox.ForkAt(at=min(max(seq, 1), view.state.seq), keep_settings=True, recap=True)
+        # An earlier reset's fork stops the child's task, and so closes it.
+        closes_before = bool(controls) and view.state.tree.answers_to_parent
         controls.append((f"reset-{reset.run}", fork))
-        if await _is_finished_child(logs, view):
+        if closes_before or await _is_finished_child(logs, view):
             # The fork reopens the child, and nothing else would close it again.
             controls.append((f"stop-after-reset-{reset.run}", inbox.StopWhenIdle()))
     return [inbox.ControlInput(id=name, payload=control).to_json().decode() for name, control in controls]
