@@ -99,7 +99,8 @@ class OperatorFaults:
         its parent's request, which seals the run first, unless the workers stay paused.
         """
         record, is_root = self.campaign.record_of(session), session in self.campaign.roots
-        if session in self.deleting:
+        # With no head, as after a restore, the latest run is the only trace of the others. See docs/sessions.md.
+        if session in self.deleting or not await self.logs.segments.head(session):
             return False
         await record.sending.acquire()
         await patiently(self.logs.history.wait_for_buffered_signals, session)

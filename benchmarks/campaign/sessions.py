@@ -171,7 +171,8 @@ class Campaign:
             await asyncio.wait_for(_through_restores(self.client.stop, session, when_idle=True), SETTLE_SECONDS)
         log = await self.log(session)
         await wait_for(lambda: len(record.followed) >= len(log), 30)
-        self.followers[session].cancel()
+        if not self.followers[session].cancel():
+            self.problems.append(f"{session}: its follower failed with {self.followers[session].exception()!r}")
 
     async def runs(self, condition="WorkflowId != ''"):
         query = f"WorkflowType = '{WORKFLOW}' AND {condition}"

@@ -188,10 +188,13 @@ class Follower:
         """Apply the items that are new to the state, and return them.
 
         After a gap, the log may continue from a seq that was already yielded. The state is then rebuilt from the log.
+        If the items begin beyond the next seq, those between are read from the log too.
         """
         if any(self._reuses_seq(item) for item in items):
             items = await self._logs.read(await self._logs.view(self.session))
             self.state = State.of(takewhile(lambda item: item.at <= self.state.at, items))
+        elif items and items[0].seq > self.state.seq + 1:
+            items = await self._logs.read(await self._logs.view(self.session), self.state.seq)
         new = []
         for item in items:
             if item.seq == self.state.seq + 1:

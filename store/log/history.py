@@ -142,6 +142,10 @@ class Run:
     """How many of the signals came before a step that cannot be read. That step may have taken them."""
     replies: list[UnconfirmedReply] = field(default_factory=list)
 
+    @property
+    def is_open(self) -> bool:
+        return not (self.completed or self.is_halted or self.successor)
+
 
 def _track_replies(run: Run, event: HistoryEvent) -> None:
     """Update the run's unconfirmed replies from an event about an outgoing signal.

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 from temporalio.service import RPCError, RPCStatusCode
@@ -10,6 +11,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from dawam import Settings, embedded
 from dawam.activities.orphans import cleanup, inputs
 from dawam.store.log import hidden_runs, visibility
+from dawam.store.log.follower import Follower
+from dawam.store.log.reader import Logs
 from support.default_server import use_default_limits
 from support.delegating import ONE, calls_that, tree_worker
 from support.durable import control, echo, ended, handle, roll_over, said, signal
@@ -156,6 +159,38 @@ async def test_recovery_and_listing_wait_out_the_rate_limit(rig, listings, monke
     async with await rig.worker():
         await rig.client.ask(rig.session, "Three")
     assert rig.provider.requests[-1].user_texts == ["One", "Two", "Three"]
+
+
+async def test_read_that_waits_for_a_listing_sees_no_gap_if_the_session_moves_on(rig, listings, monkeypatch):
+    logs = Logs(rig.temporal, rig.client._logs.segments.store)
+    list_runs = logs.history.runs
+
+    async def list_late(*arguments, **options):
+        async with await rig.worker():
+            await rig.client.wait(rig.session, "Two")
+            await handle(rig).terminate()
+            await rig.client.ask(rig.session, "Three")
+        await indexed(rig, "Terminated", 2)
+        await indexed(rig, "Running")
+        return await list_runs(*arguments, **options)
+
+    await rig.client.send(rig.session, "One")
+    await handle(rig).terminate()
+    await rig.client.send(rig.session, "Two", input_id="Two")
+    monkeypatch.setattr(logs.history, "runs", list_late)
+    view = await logs.view(rig.session)
+    assert (view.gap, view.items_after_gap) == (False, [])
+
+
+async def test_follower_that_has_missed_items_fetches_them(rig, listings):
+    logs = rig.client._logs
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        before = (await logs.view(rig.session)).state
+        await rig.client.ask(rig.session, "Two")
+        follower = Follower(logs, rig.session, replace(await logs.view(rig.session), state=before))
+        await rig.client.stop(rig.session)
+    assert [item async for batch in follower.batches() for item in batch] == (await rig.items())[before.seq :]
 
 
 async def test_more_listings_at_once_than_the_server_allows_all_succeed(rig):
