@@ -87,7 +87,10 @@ def _in_order_of_arrival(items, inherited):
 def _check_inputs(record, told):
     items = record.own_items
     received = _in_order_of_arrival(items, record.log[: len(record.log) - len(items)])
-    if received != (sent := [one for one in record.sent if one in received or one not in record.lost_ids]):
+    # An input that a deleted run may have taken over from a terminated one is answered, and is not run again.
+    given_up = (item for item in items if item.kind == "answer" and "log was lost" in item.text and record.losses)
+    excused = record.lost_ids.union(*(item.inputs for item in given_up))
+    if received != (sent := [one for one in record.sent if one in received or one not in excused]):
         differences = (Counter(sent) - Counter(received), Counter(received) - Counter(sent))
         yield "inputs differ from those sent: lost {}, extra {}, or out of order".format(*map(list, differences))
     controls = Counter(item.id for item in items if item.kind == "control")
@@ -103,7 +106,8 @@ def _check_inputs(record, told):
     for one, answer in answers:
         if answer.state == "answered" and one in received and f"Task {one}." not in told:
             yield f"the input {one} was answered, though no request held it"
-        if answer.state == "failed" and not re.search(PLANNED, answer.text):
+        is_over_budget = record.budget and one in record.controls and "raise max_" in answer.text
+        if answer.state == "failed" and not (is_over_budget or re.search(PLANNED, answer.text)):
             yield f"the input {one} failed of no planned cause: {answer.text}"
 
 
