@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from dawam.session.log.items import used_ids
+
 
 @dataclass
 class Deletion:
@@ -109,8 +111,9 @@ class SessionRecord:
 
     @property
     def lost_ids(self):
-        """The ids of the inputs and controls that only the lost histories held."""
-        return {input_id for one in self.losses for input_id in one.ids}
+        """The ids of the inputs and controls that only deleted histories held. A signal can come just after a seal."""
+        sealed = used_ids([item for one in self.deletions if one.was_sealed for item in one.items])
+        return {input_id for one in self.deletions for input_id in one.ids} - sealed.keys()
 
     @cached_property
     def lost_calls(self):
