@@ -18,6 +18,7 @@ No process supervises the server, so its state is kept in that folder:
 import errno
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -56,6 +57,8 @@ _WANTED = "wanted"
 _PRIVATE = "private.lock"
 _OPEN = "open.lock"
 _TCP_LISTEN = "0A"
+_SPARE_PORTS = range(20_000, 32_768)
+"""Below the ports that a system hands out by itself, one of which any program might get while the server restarts."""
 _ATTEMPTS = 3
 _START_SECONDS = 60
 _STOP_SECONDS = 10
@@ -311,10 +314,11 @@ def _wait_until_free(ports: tuple[int, ...]) -> bool:
 
 
 def _free_ports(*preferences: tuple[int, ...]) -> list[int]:
-    """A port for gRPC and one for the UI. Each is the first free one of the preferred pairs, or else any free port."""
+    """A port for gRPC and one for the UI. Each is the first free one of the preferred pairs, or else a spare one."""
     ports = []
+    spare = [random.SystemRandom().sample(_SPARE_PORTS, 2) for _ in range(20)]
     with ExitStack() as held:
-        for choices in zip(*(pair for pair in preferences if len(pair) == 2), (0, 0), strict=True):
+        for choices in zip(*(pair for pair in preferences if len(pair) == 2), *spare, (0, 0), strict=True):
             for port in choices:
                 is_taken = port and _is_taken_on_any_address(port)
                 try:

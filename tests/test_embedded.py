@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -67,8 +68,7 @@ def kill(pid):
 
 
 def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        return one.getsockname()[1], other.getsockname()[1]
+    return tuple(_free_ports())
 
 
 def ports_of(server):
@@ -323,3 +323,11 @@ def test_port_is_taken_whichever_address_its_holder_listens_on(address):
         taken = holder.getsockname()[1]
         port, ui_port = _free_ports((taken, free))
     assert port != taken and ui_port == free
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the range from /proc")
+def test_spare_ports_are_none_that_the_system_hands_out_while_the_server_restarts():
+    first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    if first < 32_768:
+        pytest.skip("this system hands out low ports too")
+    assert not [port for _ in range(50) for port in _free_ports() if first <= port <= last]

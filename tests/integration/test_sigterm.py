@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from dawam.embedded import server
 from support.hosts import calling, results
 from support.provider import Call
 from support.rig import until
@@ -59,6 +60,20 @@ async def test_payment_in_flight_finishes_and_is_recorded(rig, form, code):
     async with await rig.worker():
         await rig.client.wait(rig.session, sent)
     assert [result.text for result in await results(rig)] == ["paid"]
+
+
+@pytest.mark.slow
+async def test_program_ends_though_temporal_is_down(rig):
+    rig.setenv(DAWAM_SHUTDOWN_TIMEOUT=1)
+    async with rig.own_server() as folder:
+        rig.provider.script = calling(Call("pay"))
+        program = rig.start(sys.executable, "-P", "-c", PROGRAM, "two_workers", rig.queue)
+        await rig.client.send(rig.session, "Go")
+        await until(lambda: "paying" in program.out or program.code is not None, 60)
+        await asyncio.to_thread(server.stop, folder)
+        program.signal(signal.SIGTERM)
+        await until(lambda: program.code is not None, 90)
+    assert program.code == 0, program.err
 
 
 @pytest.mark.slow

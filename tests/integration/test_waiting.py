@@ -1,6 +1,7 @@
 """The client waits on an Update, and follows the log where that brings no answer."""
 
 import asyncio
+import os
 
 import pytest
 from temporalio.client import WorkflowUpdateStage
@@ -126,6 +127,7 @@ async def test_ask_rides_out_an_outage(rig):
         await asyncio.to_thread(server.stop, folder)
         # The outage is longer than the SDK's own retries.
         assert not (await asyncio.wait([asking], timeout=12))[0]
-        await asyncio.to_thread(server.start, folder, ports=None)
+        restarted = await asyncio.to_thread(server.start, folder, ports=None)
+        assert restarted.address == os.environ["TEMPORAL_ADDRESS"]
         (rig.workspace / "go").touch()
         assert "done" in (await asking).text

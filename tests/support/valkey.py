@@ -1,13 +1,14 @@
 """A real Valkey server on loopback, which a test can stop, hang and start again."""
 
 import shutil
-import socket
 import subprocess
 import time
 from contextlib import suppress
 
 import pytest
 import redis
+
+from dawam.embedded.server import _free_ports
 
 PASSWORD = "made-up/password"
 
@@ -16,8 +17,7 @@ class Valkey:
     def __init__(self, folder):
         if not (program := shutil.which("valkey-server")):
             pytest.skip("needs `valkey-server` on PATH")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port, _ = _free_ports()
         self.url = f"redis://:{PASSWORD.replace('/', '%2F')}@127.0.0.1:{port}"
         self.client = redis.Redis.from_url(self.url)
         self._command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", folder]
