@@ -242,7 +242,7 @@ async def test_workers_register_the_attributes_and_the_first_session_is_found(ri
 @pytest.mark.slow
 @pytest.mark.parametrize("operator_api", ["open", "closed"])
 async def test_sessions_run_before_the_attributes_are_registered_and_after_one_is_removed(
-    rig, monkeypatch, operator_api
+    rig, monkeypatch, pytestconfig, operator_api
 ):
     namespace, ours = await bare_namespace(rig), {"tenant": "acme"}
     monkeypatch.setattr(search_attributes, "RECHECK_SECONDS", 0)
@@ -292,7 +292,9 @@ async def test_sessions_run_before_the_attributes_are_registered_and_after_one_i
         await until(has_rolled_over)
         assert (await rig.client.ask(rig.session, "Four")).text == "re: Four"
     # One for each removal, and at most the first task of each of the two workers.
-    assert 2 <= len(task_failures(await histories(rig, first))) <= 2 + 2 * failures
+    # A production server's caches may let a task pass that sets a removed attribute.
+    fewest = 0 if pytestconfig.getoption("--default-server") else 2
+    assert fewest <= len(task_failures(await histories(rig, first))) <= 2 + 2 * failures
     await replay(rig, first)
 
 
