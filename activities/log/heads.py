@@ -10,13 +10,16 @@ gets in between. It is refused in three cases:
 1. This run is no longer the session's latest.
 2. The stored head shows that this run has already ended.
 3. The new head would name a blob that a restore of the store has just removed.
+
+A restore can also come between the check and the write. So the segment is looked for again afterwards, and if it has
+gone, the head that was replaced is put back.
 """
 
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.exceptions import ApplicationError
 
 from dawam.store.log.reader import Logs
-from dawam.store.log.segments import Head
+from dawam.store.log.segments import Head, head_key
 from dawam.workflows.payloads import RunStart
 
 from .common import this_run, this_session
@@ -33,7 +36,12 @@ async def write_head(logs: Logs, run_start: RunStart, *, sealed: bool, has_appen
         sealed=sealed,
     )
 
+    # A retry that finds its own head replaces nothing, and is not checked.
+    replaced: Head | None = head
+
     async def check(stored: Head | None) -> None:
+        nonlocal replaced
+        replaced = stored
         if stored and stored.run != head.run:
             # A successor may have written that head since Temporal was asked.
             await _require_latest_run(logs, sealed=sealed)
@@ -42,6 +50,25 @@ async def write_head(logs: Logs, run_start: RunStart, *, sealed: bool, has_appen
         await _require_blobs(logs, head, stored, has_appended=has_appended)
 
     await logs.segments.write_head(head, check)
+    try:
+        # A segment is written after its other blobs, so a backup that has it has those too.
+        await _require_blobs(logs, head, replaced, has_appended=False)
+    except ApplicationError:
+        await _undo(logs, head, replaced)
+        raise
+
+
+async def _undo(logs: Logs, written: Head, replaced: Head | None) -> None:
+    async def check(stored: Head | None) -> None:
+        """The restore may have come after the write, and then there is nothing to undo."""
+        if stored is None or stored.to_json() != written.to_json():
+            raise ApplicationError("the store was restored while the head was being written")
+
+    if replaced:
+        await logs.segments.write_head(replaced, check)
+    else:
+        await check(await logs.segments.head(written.session))
+        await logs.segments.store.delete(head_key(written.session))
 
 
 async def _require_latest_run(logs: Logs, *, sealed: bool) -> WorkflowExecutionDescription:

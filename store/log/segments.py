@@ -95,7 +95,7 @@ class Segments:
         self._indexes = Indexes(store)
 
     async def head(self, session: str) -> Head | None:
-        return await self._read_head(_head_key(session))
+        return await self._read_head(head_key(session))
 
     async def head_at(self, key: str) -> Head | None:
         """The head of the session that has this `session_key`."""
@@ -123,7 +123,7 @@ class Segments:
         `check` is called with exactly the head that is being replaced, or with None if there is no valid one. It can
         raise to prevent the write.
         """
-        key, data = _head_key(head.session), head.to_json()
+        key, data = head_key(head.session), head.to_json()
         if check is None:
             await self.store.put(key, data)
             return
@@ -141,7 +141,7 @@ class Segments:
 
     async def delete_head(self, session: str) -> None:
         await self.store.delete(mark_key(session))
-        await self.store.delete(_head_key(session))
+        await self.store.delete(head_key(session))
 
     async def append(self, previous: str | None, items: Sequence[Item], folder: str = "blobs") -> str | None:
         """Seal items as a segment that follows `previous`, and return the key of the newest segment."""
@@ -226,7 +226,7 @@ def child_key(child: str) -> str:
     return f"{CHILDREN}/{session_key(child)}"
 
 
-def _head_key(session: str) -> str:
+def head_key(session: str) -> str:
     return f"heads/{session_key(session)}"
 
 

@@ -11,8 +11,10 @@ from PIL import Image as Picture
 
 from dawam import Image, Settings
 from dawam.activities.log import journal
+from dawam.store.blobs import base
 from dawam.store.blobs.base import FolderStore
 from dawam.store.log.reader import Logs
+from dawam.store.log.segments import head_key
 from support.delegating import ONE, calls_that, tree_worker
 from support.durable import echo, ended, expire, handle, held, replay, reset, roll_over, run_id
 from support.provider import Say
@@ -271,6 +273,29 @@ async def test_restore_in_the_middle_of_a_seal_leaves_no_head_that_names_a_lost_
         await ended(rig)
     rig.client = await rig.connect()
     assert [item.text for item in await rig.items("input")] == ["One"]
+
+
+@pytest.mark.parametrize(("is_opening", "has_head"), [(True, True), (False, True), (True, False)])
+async def test_restore_between_the_check_of_a_head_and_its_write_fails_no_input(rig, monkeypatch, is_opening, has_head):
+    write = base.write_if_unchanged
+
+    def restore_and_write(path, *arguments):
+        if path.parent.name == "heads":
+            monkeypatch.setattr(base, "write_if_unchanged", write)
+            restore()
+        return write(path, *arguments)
+
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "One")
+        if not has_head:
+            (rig.home / "store" / head_key(rig.session)).unlink()
+        restore = back_up(rig)
+        monkeypatch.setattr(base, "write_if_unchanged", restore_and_write)
+        await (handle(rig).terminate() if is_opening else rig.client.stop(rig.session))
+        assert (await rig.client.ask(rig.session, "Two")).text == "re: Two"
+    assert base.write_if_unchanged is write
+    rig.client = await rig.connect()
+    assert [item.text for item in await rig.items("input")] == ["One", "Two"]
 
 
 async def test_deleted_run_takes_no_restriction_with_it_and_a_call_that_it_ran_is_not_said_to_be_unrun(rig):
