@@ -29,11 +29,11 @@ from temporalio.worker import (
     SlotReserveContext,
 )
 
+CACHED_SESSIONS = 600
+"""How many workflows a worker caches, and so how many can be on its sticky queue."""
 _BUSY_SESSIONS = 5
 """A worker that has lately served fewer sessions than this cancels its polls at once."""
 _LATELY_SECONDS = 60
-_REMEMBERED_SESSIONS = 600
-"""As many as a worker caches."""
 _DRY_SECONDS = 1.0
 _LEAVE_SECONDS = 2.0
 _TASK_SECONDS = 0.3
@@ -51,7 +51,7 @@ class Drain:
     def __init__(self, temporal: Client) -> None:
         self.has_begun = False
         self._temporal = temporal
-        self._steps = LRUCache[str, float](_REMEMBERED_SESSIONS)
+        self._steps = LRUCache[str, float](CACHED_SESSIONS)
         """When each session last took a step here."""
         self._left_at = -math.inf
         """The sessions whose last step came before this are off the sticky queue."""

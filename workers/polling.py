@@ -17,13 +17,12 @@ from temporalio.worker import Worker as TemporalWorker
 
 from dawam.session.errors import UsageError
 
-from .draining import Drain, Slots
+from .draining import CACHED_SESSIONS, Drain, Slots
 from .setup import Setup
 
 # An activity holds its slot for as long as its command runs, and a turn must never have to wait for a slot.
 _ACTIVITY_SLOTS = 100_000
 _LOCAL_ACTIVITY_SLOTS = 100
-_CACHED_SESSIONS = 600
 # A workflow task's timeout starts when a worker takes it, so under load further tasks had better wait on the server.
 _TASK_SLOTS = 16
 
@@ -50,7 +49,7 @@ def temporal_worker(
         # Temporal's sandbox would import Dawam anew for each session. Tests run and replay the workflow in it.
         workflow_runner=UnsandboxedWorkflowRunner(),
         interceptors=interceptors,
-        max_cached_workflows=_CACHED_SESSIONS,
+        max_cached_workflows=CACHED_SESSIONS,
         tuner=_tuner(None if setup.kind.is_local else drain),
         # A workflow task that waits longer than this goes to any worker, which must then replay the whole history.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1 if setup.kind.is_local else 5),

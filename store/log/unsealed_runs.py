@@ -139,8 +139,9 @@ class UnsealedRuns:
     async def _list(self) -> None:
         listed = await self._history.runs(self._session, since=self._since)
         # A run that was open when it was read may have more items by now. Reading a later run would show them as a gap.
-        last = [self._before, *(run.id for run in self._read.values() if run.is_open)]
-        until = min(self._read[run].started if run in self._read else listed.get(run or "", math.inf) for run in last)
+        last = [self._before or "", *(run.id for run in self._read.values() if run.is_open)]
+        starts = listed | {run.id: run.started for run in self._read.values()}
+        until = min(starts.get(run, math.inf) for run in last)
         await self._follow(run for run, started in listed.items() if self._since < started < until)
 
 
