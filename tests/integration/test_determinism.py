@@ -13,7 +13,7 @@ from support.rig import until
 
 @pytest.mark.slow
 async def test_calls_that_end_in_reverse_order_with_the_workflow_cache_off(rig, monkeypatch):
-    monkeypatch.setattr("dawam.workers.polling._CACHED_SESSIONS", 0)
+    monkeypatch.setattr("dawam.workers.polling.CACHED_SESSIONS", 0)
     gates, started = {name: asyncio.Event() for name in "abc"}, []
 
     @tool

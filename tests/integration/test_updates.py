@@ -102,7 +102,7 @@ async def test_malformed_update_is_refused_with_the_cause_and_leaves_its_id_free
 
 @pytest.mark.slow
 async def test_ask_that_a_rollover_cuts_off_is_sent_again_and_replays(rig, monkeypatch):
-    monkeypatch.setattr("dawam.workers.polling._CACHED_SESSIONS", 0)
+    monkeypatch.setattr("dawam.workers.polling.CACHED_SESSIONS", 0)
     rig.setenv(DAWAM_ROLLOVER_EVENTS=30)
     message = said("a", f"$ {GATED}")
     async with await rig.worker():
