@@ -10,6 +10,7 @@ and subagents must therefore not loosen, is also listed in `restrictions.py`. `m
 
 import re
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -18,8 +19,10 @@ from pydantic import (
     BeforeValidator,
     Field,
     JsonValue,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
+    WithJsonSchema,
     field_validator,
 )
 
@@ -69,6 +72,7 @@ DEFAULT_MAX_DEPTH = 2
 MOST_ALLOWED = 500
 MAX_LABELS = 16
 CLIENT_TOOLS_BYTES = 100_000
+_FAIRNESS_KEY_BYTES = 64
 OWN_FOLDERS = "dawam-sessions"
 """A workspace under this subfolder of the worker's folder belongs to one session, and the worker creates it."""
 
@@ -86,6 +90,29 @@ Labels = Annotated[
     ],
     Field(max_length=MAX_LABELS),
 ]
+
+
+def _fit_for_temporal(key: str) -> str:
+    if not (key.isprintable() and 0 < len(key.encode()) <= _FAIRNESS_KEY_BYTES):
+        raise ValueError(f"it must be printable text of 1 to {_FAIRNESS_KEY_BYTES} bytes")
+    return key
+
+
+def _no_boolean(value: object) -> object:
+    # Pydantic would read `true` as one second.
+    if isinstance(value, bool):
+        raise ValueError("it is a timedelta, or a number of seconds")
+    return value
+
+
+Lifetime = Annotated[
+    timedelta,
+    Field(gt=timedelta(0), le=timedelta(seconds=1e9)),
+    BeforeValidator(_no_boolean),
+    PlainSerializer(timedelta.total_seconds, float, when_used="json"),
+    WithJsonSchema({"type": "number", "exclusiveMinimum": 0, "maximum": 1e9}),
+]
+"""A timedelta, whose JSON is a number of seconds like that of every other duration."""
 
 
 class ClientTool(Record):
@@ -208,6 +235,14 @@ class Settings(Record):
     )
     operations_queue: Annotated[str | None, Flag("Q", SERVING_COMMANDS)] = Field(
         None, min_length=1, max_length=200, description="The task queue whose workers run the session's tools"
+    )
+    fairness_key: Annotated[Annotated[str, AfterValidator(_fit_for_temporal)] | None, Flag("KEY")] = Field(
+        None,
+        description="Whose [share of the provider](tenants.md#share-the-provider-out) the session's requests use, "
+        "such as a tenant's id. It is not encrypted",
+    )
+    expire_after: Annotated[Lifetime | None, Seconds(), Flag("DURATION", SERVING_COMMANDS)] = Field(
+        None, description="The session is [erased](erasure.md) this many seconds after its last input"
     )
     sandbox: SandboxLevel | None = Field(
         None,
