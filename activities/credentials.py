@@ -1,8 +1,9 @@
 """Recognizing a worker's credentials, and keeping them out of commands, history and logs."""
 
+import copy
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -30,6 +31,7 @@ _PASSWORD = re.compile(
     re.IGNORECASE,
 )
 _ADDRESS_WITH_PASSWORD = re.compile(r"\s*\w+://[^:]*:(.*)@")
+_HEADER_PART = re.compile(r"""(?:^\w+ +|=["']?)([^\s;,"']+)""")
 _SHORTEST = 8
 """A shorter value, such as the `none` given to a local server, would match ordinary text."""
 
@@ -56,6 +58,15 @@ class Credentials:
         value = value.strip()
         if len(value) >= _SHORTEST and value.lower() not in name.lower() and value not in self._values:
             self._values = sorted([*self._values, value], key=len, reverse=True)
+
+    def including(self, headers: Mapping[str, str]) -> "Credentials":
+        """A copy that also hides these headers of one user. The worker's own list must not grow with its users."""
+        wider = copy.copy(self)
+        for value in headers.values():
+            # A server may quote just the token after `Bearer`, or the value of one cookie.
+            for part in (value, *_HEADER_PART.findall(value)):
+                wider.add(part)
+        return wider
 
     def command_environment(self) -> dict[str, str]:
         """This process's environment, without credentials and provider addresses."""
