@@ -28,7 +28,8 @@ from .codec_server import Codec, CodecServer, codec_token
 from .host_check import HostCheck
 from .request import has_bearer
 
-TOKEN_ACCESS = Access(sessions=True, write=True, grants=GRANTS - {"context", "reply_to", "move", "operations_queue"})
+_NOT_FOR_TOKEN = {"context", "reply_to", "move", "operations_queue", "fairness_key", "expire_after"}
+TOKEN_ACCESS = Access(sessions=True, write=True, grants=GRANTS - _NOT_FOR_TOKEN)
 _SHUTDOWN_SECONDS = 2
 
 Probes = Callable[[str, str], Awaitable[tuple[int, str] | None]]
