@@ -217,6 +217,9 @@ class Config(_SessionDefaults):
         None, description="A file that lists [MCP servers](mcp.md) under `mcpServers`"
     )
     mcp_timeout: Duration = Field(1800, gt=0, description="How long a call to an MCP server may take")
+    mcp_connections: int = Field(
+        200, gt=0, description="How many [users' connections](mcp.md#a-users-own-token) to MCP servers a worker keeps"
+    )
     sandbox: Annotated[bool | None, Flag(commands=SERVING_COMMANDS)] = Field(
         None,
         description="By default commands run in [the sandbox](sandbox.md), and a person may let one leave it. If this "

@@ -209,6 +209,7 @@ services:
       <<: *worker-environment
       DAWAM_MCP_CONFIG:
       DAWAM_MCP_TIMEOUT:
+      DAWAM_MCP_CONNECTIONS:
       DAWAM_PASS_ENV:
       # This container is the boundary, since Docker's default profiles forbid the namespaces that the sandbox needs.
       # Commands cannot reach your files or provider keys, but can reach Temporal, Valkey and the store. To confine
