@@ -177,5 +177,9 @@ def _check(server: ServerConfig) -> None:
     if server.url and not (re.match("(?i)https?://", server.url) and urlsplit(server.url).hostname):
         raise ValueError("its url does not start with http:// or https:// and a host")
     for name, value in server.headers.items():
-        if not re.fullmatch(r"[!-9;-~]+", name) or not re.fullmatch(r"[ -~]*", value):
+        if not is_valid_header(name, value):
             raise ValueError(f"its header {name!r} has a character that HTTP does not allow")
+
+
+def is_valid_header(name: str, value: str) -> bool:
+    return bool(re.fullmatch(r"[!-9;-~]+", name) and re.fullmatch(r"[ -~]*", value))

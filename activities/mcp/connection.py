@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import ssl
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any, TextIO
 
 import anyio
@@ -22,6 +24,7 @@ from dawam.session.errors import DawamError
 from dawam.session.text import one_line
 
 from .config import ServerConfig
+from .pool import UnavailableError
 from .repair import STDIO_ENCODING, repair_response
 
 MAX_EVENT_BYTES = 64_000_000
@@ -31,12 +34,14 @@ _STDERR_BYTES = 65_536
 logger = logging.getLogger(__name__)
 
 # These libraries log URLs and servers' replies, credentials included. Their failures reach us as exceptions anyway.
-for _logger in map(logging.getLogger, ("mcp.client", "httpx2")):
+for _logger in map(logging.getLogger, ("mcp.client", "httpx2", "httpcore2")):
     _logger.setLevel(_logger.level or logging.CRITICAL)
 
 
-class UnavailableError(DawamError):
-    """The connection could not be opened, so nothing was sent."""
+@cache
+def _tls() -> ssl.SSLContext:
+    """Shared, since loading the certificates for each user's connection would block the event loop for 30 ms."""
+    return httpx2.create_ssl_context()
 
 
 class Connection:
@@ -51,7 +56,8 @@ class Connection:
         """Whether the server keeps state that ends with this connection."""
         self._name = name
         self._config = config
-        self._credentials = credentials
+        self.credentials = credentials
+        """What to hide in anything that the server sends."""
         self._client: Client | None = None
         self._failure = "the connection was closed"
         self._stderr = b""
@@ -59,7 +65,6 @@ class Connection:
         """The HTTP status of the last request if that failed, as the suffix of an error message."""
         self._calls: dict[object, Callable[[str], None]] = {}
         self._has_logged_stray_line = False
-        self._retired = False
         self._opened_or_failed = asyncio.Event()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
         self.task = asyncio.create_task(self._run(timeout))
@@ -114,14 +119,6 @@ class Connection:
             return await client.call_tool(tool, arguments)
         finally:
             del self._calls[key]
-            if self._retired:
-                self.retire()
-
-    def retire(self) -> None:
-        """Close once the calls in flight have ended."""
-        self._retired = True
-        if not self._calls:
-            self.close()
 
     def close(self) -> None:
         """Begin to close. `task` ends once the server's process has exited."""
@@ -129,7 +126,7 @@ class Connection:
 
     def failure_details(self) -> str:
         """The end of the server's stderr, or else its last HTTP error, as the suffix of an error message."""
-        if stderr := " ".join(self._credentials.redact(self._stderr.decode(errors="replace")).split()):
+        if stderr := " ".join(self.credentials.redact(self._stderr.decode(errors="replace")).split()):
             return f". Its stderr ends: {stderr[-500:]}"
         return self.http_error
 
@@ -140,9 +137,9 @@ class Connection:
         if isinstance(error.__cause__, httpx2.ConnectError):
             error = error.__cause__
         if not isinstance(error, DawamError | MCPError | OSError | httpx2.ConnectError):
-            log_bug(self._credentials, f"the connection to MCP server {self._name!r}", error)
+            log_bug(self.credentials, f"the connection to MCP server {self._name!r}", error)
             return type(error).__name__
-        return one_line(self._credentials.redact(str(error)) or type(error).__name__, 500)
+        return one_line(self.credentials.redact(str(error)) or type(error).__name__, 500)
 
     async def _run(self, timeout: float) -> None:
         try:
@@ -170,6 +167,7 @@ class Connection:
         if config.url:
             http = httpx2.AsyncClient(
                 headers=config.headers,
+                verify=_tls(),
                 timeout=httpx2.Timeout(30, read=None),  # A call may be silent for hours.
                 limits=httpx2.Limits(max_connections=None),
                 event_hooks={"response": [self._note_response, repair_response]},
@@ -180,7 +178,7 @@ class Connection:
             )
         # Credentials that the worker passes to commands are not meant for servers, which get them only from the MCP
         # file.
-        inherited = self._credentials.command_environment().items() & Credentials().command_environment().items()
+        inherited = self.credentials.command_environment().items() & Credentials().command_environment().items()
         environment = dict(inherited) | config.env
         process = StdioServerParameters(
             command=config.command, args=config.args, env=environment, cwd=config.cwd, encoding=STDIO_ENCODING
@@ -191,7 +189,7 @@ class Connection:
         """Report a line that is not MCP. The SDK passes such a line here inside a ValidationError."""
         if not isinstance(message, ValidationError) or not (line := str(message.errors()[0]["input"]).strip()):
             return
-        stray = one_line(mask_passwords(self._credentials.redact(line)), 200)
+        stray = one_line(mask_passwords(self.credentials.redact(line)), 200)
         if not self._has_logged_stray_line:
             self._has_logged_stray_line = True
             logger.warning("MCP server %r wrote %r amid its messages. It should print to stderr", self._name, stray)

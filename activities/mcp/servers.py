@@ -32,6 +32,7 @@ from dawam.store.blobs.base import BlobStore, claim_folder, session_key
 from dawam.translators.tools.mcp import MCP, McpCall
 
 from .config import read_config, read_given
+from .pool import Pool, UnavailableError
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -75,8 +76,7 @@ class McpServers:
         self._store = store
         self._credentials = credentials
         self._timeout = timeout
-        self._current: dict[str, Connection] = {}
-        self._unclosed: set[Connection] = set()
+        self._pool = Pool(self._connect, 100)
 
     async def list_tools(self) -> ToolListing:
         await _import_sdk()
@@ -90,38 +90,28 @@ class McpServers:
 
     async def run(self, operation: Operation, context: ToolContext) -> Outcome:
         await _import_sdk()
-        from .connection import UnavailableError
-
         call = McpCall.model_validate(operation.input)
         if call.server not in self._configs:
             return Outcome(state="failed", error=f"Not run: {self._source} has no usable MCP server {call.server!r}.")
         try:
-            return await self._call(await self._connection(call.server), call, context.session)
+            async with self._pool.use(call.server, {}, self._timeout) as connection:
+                return await self._call(connection, call, context.session)
         except UnavailableError as error:
             return Outcome(state="failed", error=f"Not run: MCP server {call.server!r} is unavailable: {error}")
 
     async def aclose(self) -> None:
-        for connection in self._unclosed:
-            connection.close()
-        await asyncio.gather(*(connection.task for connection in self._unclosed))
+        await self._pool.aclose()
 
-    async def _connection(self, server: str) -> "Connection":
+    def _connect(self, server: str, headers: Mapping[str, str]) -> "Connection":
         from .connection import Connection
 
-        known = self._current.get(server)
-        # Another call may replace the connection during the ping.
-        if known is None or (await known.is_broken() and self._current[server] is known):
-            if known:
-                known.retire()
-            fresh = self._current[server] = Connection(
-                server, self._configs[server], self._credentials, CONNECT_SECONDS
-            )
-            self._unclosed.add(fresh)
-            fresh.task.add_done_callback(lambda _: self._unclosed.discard(fresh))
-        return self._current[server]
+        return Connection(server, self._configs[server], self._credentials, CONNECT_SECONDS)
 
     async def _list(self, server: str) -> ToolListing:
-        connection = await self._connection(server)
+        async with self._pool.use(server, {}, CONNECT_SECONDS) as connection:
+            return await self._list_over(connection, server)
+
+    async def _list_over(self, connection: "Connection", server: str) -> ToolListing:
         try:
             client = await connection.opened()
             async with asyncio.timeout(CONNECT_SECONDS):
