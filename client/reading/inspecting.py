@@ -5,7 +5,7 @@ import asyncio
 from dawam.activities.tools.images.attachments import Image
 from dawam.client.connection import Connection
 from dawam.session.errors import UsageError
-from dawam.session.log.items import images_of
+from dawam.session.log.items import Item, images_of
 from dawam.session.status import Status
 from dawam.store.blobs.base import get_blob
 
@@ -31,9 +31,21 @@ async def status(connection: Connection, session: str, *, output: bool) -> Statu
     return found
 
 
+async def item_at(connection: Connection, session: str, seq: int) -> Item | None:
+    """One item of the log. Only the segment that holds it is read."""
+    view, segments = await connection.existing_view(session), connection.logs.segments
+    items = view.items
+    if not items or seq < items[0].seq:
+        async for _, segment, hidden_from in segments.chain(view.segment):
+            if segment.first <= seq < hidden_from:
+                items = await segments.items(segment, hidden_from)
+                break
+    return next((item for item in items if item.seq == seq), None)
+
+
 async def image(connection: Connection, session: str, seq: int, index: int) -> Image:
-    items = await connection.logs.read(await connection.existing_view(session), max(seq - 1, 0))
-    images = images_of(items[0]) if items and items[0].seq == seq else ()
+    item = await item_at(connection, session, seq)
+    images = images_of(item) if item else ()
     if not 0 <= index < len(images):
         raise UsageError(f"the item {seq} has no image {index}")
     kept = images[index]

@@ -6,6 +6,8 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from dawam.session.context.messages import Image
+from dawam.session.files import StoredFile
+from dawam.session.hooks.protocol import SessionInfo
 from dawam.session.record import Record
 from dawam.session.settings.configuration import Isolation
 
@@ -89,6 +91,8 @@ class Outcome(Record):
     error: str | None = None
     """Why it did not complete."""
     images: tuple[Image, ...] | None = None
+    files: tuple[StoredFile, ...] | None = None
+    """The files that it hands to the user."""
     wait: Wait | None = None
     """The host's part is over, and the real outcome is still to come."""
     runs_on: Literal[True] | None = None
@@ -120,6 +124,7 @@ class Result(Record):
     text: str
     is_error: bool = False
     images: tuple[Image, ...] | None = None
+    files: tuple[StoredFile, ...] | None = None
 
 
 class Confinement(Record):
@@ -149,8 +154,15 @@ class Assignment(Record):
     """For a subagent: the session at the top of its tree, whose sandbox it shares."""
     files: FilesRead | None = None
     """For a change to a file: what the model had read when it made the call."""
+    headers_for: SessionInfo | None = None
+    """For an MCP call of a session that has the hook `mcp_headers`: what that hook is told."""
+    hides_output: Literal[True] | None = None
+    """The hook `after_call` may replace the result, so watchers are not shown the output as it comes."""
+    uploads: str | None = None
+    """The key of the blob that lists the session's uploads, if it has any."""
     confinement: Confinement | None = None
-    """The host fills this in."""
+    upload_paths: dict[str, str] | None = None
+    """The host fills these two in. The second has its own copy of each upload, by name and by workspace path."""
 
 
 def without_restart(assignment: Assignment) -> Assignment:

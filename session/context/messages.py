@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import JsonValue
 
+from dawam.session.files import StoredFile
 from dawam.session.record import Record
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -65,12 +66,16 @@ class Reply(Record):
     """What the adapter needs back in later requests, such as signed reasoning. No other code reads it."""
     model: str | None = None
     """The model that answered, if the provider names it. Only traces use it."""
+    cost: float | None = None
+    """In US dollars, if the price is known. Dawam fills it in for the hook `around_request`."""
 
 
 @dataclass(frozen=True, slots=True)
 class UserMessage:
     text: str
     images: Sequence[Image] = ()
+    documents: Sequence[StoredFile] = ()
+    """PDFs for the model to read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,5 +115,10 @@ class Request:
     output_schema: Mapping[str, Any] | None = None
     """The system prompt asks for it already. An adapter may also have the provider enforce it."""
     cache_key: str = ""
+    provider: str = ""
+    """The `PROVIDER` of the model's name."""
+    api_key: str | None = field(default=None, repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The key and the headers that the hook `around_request` gave to `send`."""
     images: Mapping[str, bytes] = field(default_factory=dict)
-    """The bytes of each image in `messages`, by its `blob`."""
+    """The bytes of each image and document in `messages`, by its `blob`."""

@@ -1,9 +1,12 @@
-"""The content of a message: text, or parts that are text and images."""
+"""The content of a message: text, or parts that are text, images and files."""
 
-from typing import Annotated, Any, Literal
+import base64
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
+from dawam.session.errors import UsageError
+from dawam.session.files import MAX_FILES, safe_name
 from dawam.session.record import Record
 
 MAX_IMAGES = 20
@@ -22,15 +25,37 @@ class ImagePart(Record):
     name: str | None = Field(None, max_length=200)
 
 
-Parts = tuple[Annotated[TextPart | ImagePart, Field(discriminator="type")], ...]
+class FilePart(Record):
+    """A file in a message: either its bytes, or a reference to an upload."""
+
+    type: Literal["file"] = "file"
+    name: Annotated[str, AfterValidator(safe_name)]
+    media_type: str | None = Field(None, description="With `data`. By default it is guessed from the name")
+    data: str | None = Field(None, description="The file's bytes, in base64")
+    ref: str | None = Field(None, pattern="^[0-9a-f]{64}$", description="What an upload to this session has returned")
+
+    @model_validator(mode="after")
+    def _one_of_the_two(self) -> Self:
+        if (self.data is None) == (self.ref is None):
+            raise ValueError("a file has either data or a ref")
+        return self
+
+
+Parts = tuple[Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type")], ...]
 
 
 def text_of(content: str | Parts) -> str:
-    """The content as text, with each image's name in its place. The model gets the images after the text, in order."""
+    """The content as text, with the name of each image and file in its place. The model gets the images after it."""
     if isinstance(content, str):
         return content
     names = iter(images_in(content))
-    return "\n".join(part.text if isinstance(part, TextPart) else f"[Image: {next(names)[0]}]" for part in content)
+
+    def line(part: TextPart | ImagePart | FilePart) -> str:
+        if isinstance(part, TextPart):
+            return part.text
+        return f"[File: {part.name}]" if isinstance(part, FilePart) else f"[Image: {next(names)[0]}]"
+
+    return "\n".join(map(line, content))
 
 
 def images_in(content: str | Parts) -> list[tuple[str, str]]:
@@ -39,7 +64,22 @@ def images_in(content: str | Parts) -> list[tuple[str, str]]:
     return [(part.name or f"image {number}", part.data) for number, part in enumerate(images, 1)]
 
 
+def files_in(content: str | Parts) -> list[FilePart]:
+    return [part for part in content if isinstance(part, FilePart)] if isinstance(content, tuple) else []
+
+
+def decoded(data: str, name: str) -> bytes:
+    """The bytes of an image or a file that is given in base64. Raises UsageError."""
+    try:
+        # Tools such as `base64` break their lines.
+        return base64.b64decode("".join(data.split()), validate=True)
+    except ValueError:
+        raise UsageError(f"cannot use {name}: its data is not plain base64") from None
+
+
 def _usable(content: str | Parts) -> str | Parts:
+    if len(files_in(content)) > MAX_FILES:
+        raise ValueError(f"an input may have {MAX_FILES} files at most")
     if len(images_in(content)) > MAX_IMAGES:
         raise ValueError(f"an input may have {MAX_IMAGES} images at most")
     if not text_of(content).strip():

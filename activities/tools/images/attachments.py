@@ -12,9 +12,10 @@ from dawam.activities.tools.files.access import UnusableFileError
 from dawam.session.context import messages
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
-from dawam.session.inputs.content import MAX_IMAGES, ImagePart, Parts, TextPart, images_in
+from dawam.session.inputs.content import MAX_IMAGES, FilePart, ImagePart, Parts, TextPart, decoded, images_in
 from dawam.session.text import clean, one_line
 from dawam.store.blobs.base import BlobStore, blob_folder, put_blob
+from dawam.store.blobs.files import File
 
 if TYPE_CHECKING:
     from .scaling import Prepared
@@ -32,15 +33,22 @@ class Image:
     """Ignored: the format is read from the bytes."""
 
 
-async def as_parts(content: Sequence[str | Image]) -> Parts:
+async def as_parts(content: Sequence[str | Image | File | FilePart]) -> Parts:
     """A message's parts, with each image checked and scaled. Raises UsageError."""
-    if wrong := [one for one in content if not isinstance(one, str | Image)]:
-        raise UsageError(f"a message is text, or a list of text and dawam.Image, not {type(wrong[0]).__name__}")
+    if wrong := [one for one in content if not isinstance(one, str | Image | File | FilePart)]:
+        kind = type(wrong[0]).__name__
+        raise UsageError(f"a message is text, or a list of text, dawam.File and dawam.Image, not {kind}")
     names = iter(_names([one for one in content if isinstance(one, Image)]))
-    parts: list[TextPart | ImagePart] = []
+    parts: list[TextPart | ImagePart | FilePart] = []
     for one in content:
         if isinstance(one, str):
             parts.append(TextPart(text=clean(one)))
+        elif isinstance(one, FilePart):
+            parts.append(one)
+        elif isinstance(one, File):
+            parts.append(
+                FilePart(name=clean(one.name), media_type=one.media_type, data=base64.b64encode(one.data).decode())
+            )
         else:
             prepared = await _prepare(one.data, name := next(names))
             data = base64.b64encode(prepared.data).decode()
@@ -60,14 +68,7 @@ async def keep(images: Sequence[Image], store: BlobStore, session: str) -> tuple
 
 def images_of(message: inbox.ExternalInput) -> list[Image]:
     """The images that an input carries as base64. Raises UsageError."""
-    images = []
-    for name, data in images_in(message.payload):
-        try:
-            # Tools such as `base64` break their lines.
-            images.append(Image(base64.b64decode("".join(data.split()), validate=True), name))
-        except ValueError:
-            raise UsageError(f"cannot use {name}: its data is not plain base64") from None
-    return images
+    return [Image(decoded(data, name), name) for name, data in images_in(message.payload)]
 
 
 def _names(images: Sequence[Image]) -> list[str]:
