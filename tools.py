@@ -181,14 +181,18 @@ def define_agents(agents: Sequence[Agent], known: Collection[str] | None) -> lis
     return list(defined.values())
 
 
-def load_tools(reference: str) -> list[Tool]:
-    """Import the tool or list of tools that `module:attribute` names. The module may be in the current folder."""
+def load_attribute(reference: str, what: str) -> object:
+    """Import what `module:attribute` names. The module may be in the current folder."""
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:
-        found = pkgutil.resolve_name(reference)
+        return pkgutil.resolve_name(reference)
     except Exception as error:
-        raise UsageError(f"cannot load the tools {reference!r}: {type(error).__name__}: {error}") from None
+        raise UsageError(f"cannot load the {what} {reference!r}: {type(error).__name__}: {error}") from None
+
+
+def load_tools(reference: str) -> list[Tool]:
+    found = load_attribute(reference, "tools")
     tools = list(found) if isinstance(found, list | tuple) else [found]
     if not all(isinstance(one, Tool) for one in tools):
         raise UsageError(f"{reference!r} is not a tool or a list of tools. Name it as module:attribute, and use @tool")

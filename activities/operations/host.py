@@ -223,7 +223,7 @@ class Host:
             raise DawamError("a worker with another blob store took this over. Give all workers the same DAWAM_STORE")
 
     def _heartbeating(self, assignment: Assignment) -> AbstractContextManager[object]:
-        if assignment.operation.type != BASH:
+        if assignment.operation.type != BASH or assignment.hides_output:
             return heartbeating(slow_interval)
         return self._live_output.sending(assignment, self._local.output_buffer(assignment))
 

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from pydantic import JsonValue
 
 from dawam.session.context.messages import ToolCall, ToolDefinition
+from dawam.session.hooks.protocol import HookName
 from dawam.session.settings.fields import Policy
 from dawam.session.settings.restrictions import CallRules
 
@@ -41,6 +42,10 @@ class Tools(Protocol):
 
     @property
     def definitions(self) -> Sequence[ToolDefinition]: ...
+
+    @property
+    def hooks(self) -> tuple[HookName, ...] | None:
+        """The hooks that the worker defines. None if it was given no `Hooks` at all."""
 
     @property
     def uses_workspace(self) -> bool:
