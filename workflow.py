@@ -91,7 +91,7 @@ async def ask(
     if not workflow.in_workflow():
         raise UsageError("dawam.workflow.ask is for workflow code. Elsewhere, use ask of a dawam.Client")
     if not isinstance(text, str):
-        raise _RejectedError(session, "a workflow can send only text. Send images from an activity, by a dawam.Client")
+        raise _RejectedError(session, "a workflow can send only text. Send images and files by a dawam.Client")
     try:
         fields = {
             "id": workflow.uuid4().hex if input_id is None else input_id,
@@ -141,7 +141,7 @@ async def _ask(session: str, message: inbox.ExternalInput) -> Answer:
         text += piece["text"]
     if piece["state"] == "rejected":
         raise _RejectedError(session, text)
-    return Answer(state=piece["state"], text=text)
+    return Answer(state=piece["state"], text=text, files=piece.get("files", ()))
 
 
 async def _deliver(session: str, request: dict[str, Any]) -> None:

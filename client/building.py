@@ -2,20 +2,23 @@
 
 import json
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from pydantic import JsonValue, ValidationError
 
 from dawam.activities.tools.images.attachments import Image, as_parts, images_of
 from dawam.session.errors import UsageError
+from dawam.session.files import MAX_FILES
 from dawam.session.inputs import inbox
-from dawam.session.inputs.content import Parts, TextPart
+from dawam.session.inputs.content import FilePart, ImagePart, Parts, TextPart, decoded
 from dawam.session.record import Record, explain
 from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.text import clean_json
+from dawam.store.blobs.files import File
 
-Message = str | Image | Sequence[str | Image]
+Piece = str | Image | File | FilePart
+Message = Piece | Sequence[Piece]
 InputT = TypeVar("InputT", bound=inbox.ExternalInput | inbox.ControlInput)
 RecordT = TypeVar("RecordT", bound=Record)
 
@@ -71,6 +74,7 @@ async def from_message(
     delivery: inbox.Delivery | None,
     settings: Settings | None,
     overrides: SettingsPatch,
+    upload: Callable[[File], Awaitable[FilePart]],
     **more: object,
 ) -> inbox.ExternalInput:
     """Build the input for the arguments of `Client.send` or `Client.ask`. `more` has further fields of the input."""
@@ -79,23 +83,37 @@ async def from_message(
         content = text
     else:
         is_list = isinstance(text, Sequence) and not isinstance(text, bytes | bytearray | memoryview)
-        content = await as_parts(cast(Sequence[str | Image], text if is_list else [text]))
+        pieces = cast(Sequence[Piece], text if is_list else [text])
+        if sum(isinstance(one, File | FilePart) for one in pieces) > MAX_FILES:
+            raise UsageError(f"an input may have {MAX_FILES} files at most")
+        # The images are checked first, so that nothing is uploaded for an input that cannot be sent.
+        others = iter(await as_parts([one for one in pieces if not isinstance(one, File)]))
+        content = tuple([await upload(one) if isinstance(one, File) else next(others) for one in pieces])
     plain = external(content, input_id, delivery, settings=patch(settings), overrides=overrides)
     return checked(inbox.ExternalInput, **dict(plain) | more)
 
 
 async def from_signal(signal: Mapping[str, JsonValue]) -> inbox.Input:
-    """Build the input for a signal's JSON, and check its images."""
+    """Build the input for a signal's JSON, and check its images and files."""
     message = inbox.read_input(json.dumps(dict(signal)))
     if not isinstance(message, inbox.ExternalInput) or isinstance(message.payload, str):
         return message
     images = iter(images_of(message))
-    content = [part.text if isinstance(part, TextPart) else next(images) for part in message.payload]
+    content: list[Piece] = []
+    for part in message.payload:
+        match part:
+            case TextPart():
+                content.append(part.text)
+            case ImagePart():
+                content.append(next(images))
+            case FilePart():
+                decoded(part.data or "", part.name)
+                content.append(part)
     return message.model_copy(update={"payload": await as_parts(content)})
 
 
 def too_large() -> UsageError:
     return UsageError(
-        f"an input may have {inbox.MAX_INPUT_BYTES // 2**20} MiB at most. Send fewer images at a time, or put the "
-        "text in a file in the workspace, and name the file"
+        f"an input may have {inbox.MAX_INPUT_BYTES // 2**20} MiB at most. Send fewer images at a time, or upload "
+        "a large file or text first, and send its reference"
     )

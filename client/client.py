@@ -10,7 +10,7 @@ import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from datetime import timedelta
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -22,7 +22,9 @@ from dawam.activities.tools.images.attachments import Image as Image
 from dawam.activities.tools.images.attachments import as_parts as as_parts
 from dawam.config import Config
 from dawam.session.errors import DawamError, UsageError
+from dawam.session.files import FileRef as FileRef
 from dawam.session.inputs import inbox
+from dawam.session.inputs.content import FilePart as FilePart
 from dawam.session.inputs.state import Answer
 from dawam.session.log.forks import current_branch
 from dawam.session.log.items import Item
@@ -31,17 +33,19 @@ from dawam.session.status import Phase, Status
 from dawam.session.subagents.protocol import check_session_id
 from dawam.session.summary import Summary
 from dawam.store.blobs.base import BlobStore
+from dawam.store.blobs.files import File as File
 from dawam.store.live import Live
 from dawam.store.log.follower import Stage
 from dawam.store.log.reader import SessionView
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE as DEFAULT_TASK_QUEUE
 
-from . import building, copying, removing, schedules, sending
+from . import building, copying, erasing, files, removing, schedules, sending
 from .answers.predicting import use_of_id
 from .answers.typed import ModelT, TypedAnswer, ask_typed, schema_of
 from .answers.waiting import answer_so_far, unless_rejected, wait_for_answer, wait_for_close
 from .building import Message
 from .connection import Connection, borrow, connect
+from .files import Download as Download
 from .presence import is_polled
 from .reading import finding, following, inspecting
 from .schedules import Schedule
@@ -130,7 +134,7 @@ class Client:
         overrides: Settings | None = None,
         reply_to: Mapping[str, str] | None = None,
     ) -> str:
-        """Send text and any images to a session, and return the input's id without waiting for the answer.
+        """Send text and any images or files to a session, and return the input's id without waiting for the answer.
 
         The session is started or resumed if necessary. `settings` stay with the session, while `overrides` apply to
         this input only. If you pass either to an open session, this waits for a worker to check them, and raises
@@ -140,7 +144,13 @@ class Client:
         sent to that workflow.
         """
         message = await building.from_message(
-            text, input_id, delivery, settings, building.patch(overrides), reply_to=reply_to
+            text,
+            input_id,
+            delivery,
+            settings,
+            building.patch(overrides),
+            partial(self._upload, session),
+            reply_to=reply_to,
         )
         has_settings = bool(message.settings or message.overrides)
         awaits_check = has_settings and (await sending.locate(self._connection, session)).is_open
@@ -175,7 +185,7 @@ class Client:
         interim: bool = False,
         output: type[ModelT] | None = None,
     ) -> Answer:
-        """Send text and any images to a session, as `send` does, and wait for the answer.
+        """Send text and any images or files to a session, as `send` does, and wait for the answer.
 
         With `interim`, this also returns when a call is held for approval or waits for a person, a result or a timer.
         The answer then has the state `waiting`, and its text is the reply so far.
@@ -192,7 +202,9 @@ class Client:
         patch = building.patch(overrides)
         if output is not None:
             patch = patch | {"output_schema": schema_of(output)}
-        message = await building.from_message(text, input_id, delivery, settings, patch, interim=interim or None)
+        message = await building.from_message(
+            text, input_id, delivery, settings, patch, partial(self._upload, session), interim=interim or None
+        )
         with self._connection.explaining():
             answer = await (ask(message) if output is None else ask_typed(message, output, ask))
         return unless_rejected(answer) if settings or patch else answer
@@ -228,12 +240,15 @@ class Client:
             await sending.require_session(self._connection, session)
         await self._deliver(session, message)
 
-    async def check(self, signal: Mapping[str, JsonValue]) -> None:
+    async def check(self, signal: Mapping[str, JsonValue], session: str | None = None) -> None:
         """Check an input for `deliver` without sending it.
 
-        This raises UsageError if the input is malformed or has an image that cannot be used.
+        This raises UsageError if the input is malformed or has an image or a file that cannot be used. With `session`,
+        it also checks that the files which the input refers to were uploaded to that session.
         """
-        await building.from_signal(signal)
+        message = await building.from_signal(signal)
+        if session is not None:
+            await sending.check_references(self._connection, session, message)
 
     @_explained
     async def create(self, session: str, settings: Settings, *, input_id: str | None = None) -> bool:
@@ -286,6 +301,35 @@ class Client:
         report = building.checked(inbox.CrashInput, id=input_id or building.new_id(), payload={"reason": reason})
         await self._deliver(session, report)
         return report.id
+
+    # Files
+
+    async def upload(
+        self,
+        session: str,
+        source: files.Source,
+        *,
+        name: str | None = None,
+        media_type: str | None = None,
+        size: int | None = None,
+    ) -> FilePart:
+        """Store a file, and return a part to put in a message to this session. It is of no use in any other session.
+
+        `source` is bytes, a path or an async stream of bytes, and is read a few megabytes at a time. A file over the
+        limit raises UsageError. Pass a stream's `size`, if you know it, to have it refused before it is read.
+        """
+        return await files.upload(self._connection, session, source, name, media_type, size)
+
+    @_explained
+    async def download(self, session: str, file: FileRef | int, index: int = 0) -> Download:
+        """Open a file for streaming. `file` is one of an answer's `files`, or the seq of a log item that has files."""
+        seq, index = (file.seq, file.index) if isinstance(file, FileRef) else (file, index)
+        return await files.download(self._connection, session, seq, index)
+
+    async def file(self, session: str, file: FileRef | int, index: int = 0) -> File:
+        """Return a whole file. The arguments are those of `download`."""
+        found = await self.download(session, file, index)
+        return File(b"".join([chunk async for chunk in found.chunks]), found.name, found.media_type)
 
     # Controls. Each waits until it takes effect, and raises UsageError if the session refuses it.
 
@@ -570,12 +614,19 @@ class Client:
 
     @_explained
     async def remove(self, session: str) -> list[str]:
-        """Delete a closed session and its descendants, with their schedules, histories and operation records.
+        """Delete a closed session and its descendants, with their schedules, histories and all that hosts have of them.
 
         Their blobs are deleted too, unless another session shares them. Returns the ids of the hosts that have not
         deleted their part yet. Each host does so once a worker runs on it.
         """
         return await removing.remove(self._connection, session)
+
+    async def erase(self, *, labels: Mapping[str, str]) -> erasing.Erasure:
+        """Stop and remove every session that has all these labels, however old it is, and report what is left.
+
+        This needs no worker. If it is cut off, call it again. See docs/erasure.md.
+        """
+        return await erasing.erase(self._connection, labels)
 
     def _queue_for_copy(self, given: str | None) -> str | None:
         """The queue that the caller has named for a fork or an import, if any."""
@@ -585,6 +636,9 @@ class Client:
 
     async def _view(self, session: str) -> SessionView:
         return await self._connection.existing_view(session)
+
+    async def _upload(self, session: str, file: File) -> FilePart:
+        return await self.upload(session, file.data, name=file.name, media_type=file.media_type)
 
     async def _deliver(self, session: str, message: inbox.Input) -> str:
         return await sending.deliver(self._connection, session, message, self._task_queue)

@@ -1,6 +1,6 @@
 """Finding a session's task queue, and delivering inputs to the session.
 
-An input that is large or has images is put in the blob store, and the signal carries only its key.
+An input that is large or has images or files is put in the blob store, and the signal carries only its key.
 """
 
 from contextlib import suppress
@@ -12,10 +12,13 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from dawam.session.errors import UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
+from dawam.session.inputs.content import files_in
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.subagents.protocol import check_session_id
 from dawam.store.blobs.base import put_blob, session_key
 from dawam.store.blobs.codec import payload_folder
+from dawam.store.blobs.files import referred_file
+from dawam.store.log import expiries
 from dawam.store.log.history import memo_after, signal_with_start
 from dawam.workflows.payloads import OWN_QUEUE, WORKFLOW
 from dawam.workflows.scheduling import task_timeout
@@ -73,6 +76,13 @@ async def require_session(connection: Connection, session: str) -> Location:
     return found
 
 
+async def check_references(connection: Connection, session: str, message: inbox.Input) -> None:
+    """The worker checks them too, but only this tells a sender who does not wait for the answer."""
+    for part in files_in(message.payload) if isinstance(message, inbox.ExternalInput) else ():
+        if part.ref:
+            await referred_file(connection.store, session, part)
+
+
 async def deliver(connection: Connection, session: str, message: inbox.Input, default_queue: str) -> str:
     """Deliver an input by signal-with-start, and return the session's queue."""
     data = message.to_json()
@@ -86,7 +96,9 @@ async def deliver(connection: Connection, session: str, message: inbox.Input, de
             if isinstance(message.payload, inbox.Move) and not found.is_open:
                 queue = message.payload.task_queue
             signal: inbox.Input | inbox.StoredInput = message
-            if len(data) > _SIGNAL_BYTES or inbox.has_raw_images(message):
+            if len(data) > _SIGNAL_BYTES or inbox.has_attachments(message):
+                await expiries.postpone(connection.store, session)
+                await check_references(connection, session, message)
                 key = await put_blob(connection.store, data, payload_folder(session))
                 signal = inbox.StoredInput(id=message.id, payload=key, reply_to=message.reply_to)
             await signal_with_start(connection.temporal, session, queue, signal, latest)

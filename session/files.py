@@ -127,6 +127,11 @@ def documents_among(files: Sequence[StoredFile]) -> tuple[StoredFile, ...]:
     return tuple(documents)
 
 
+def handed_over(file: StoredFile) -> str:
+    """What the model is told of a file that a tool has handed back."""
+    return f"The user gets {file.name} ({file.size:,} bytes) with your answer."
+
+
 def safe_name(given: str) -> str:
     """The last part of a path, as a name that does no harm on a disk, in a terminal or in a careless command.
 

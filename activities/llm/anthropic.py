@@ -159,6 +159,9 @@ def _content(message: UserMessage | ToolMessage, request: Request) -> list[Json]
     for image in message.images:
         source = {"type": "base64", "media_type": image.media_type, "data": encoded(image, request)}
         blocks.append({"type": "image", "source": source})
+    for document in message.documents:
+        source = {"type": "base64", "media_type": document.media_type, "data": encoded(document, request)}
+        blocks.append({"type": "document", "source": source, "title": document.name})
     return blocks
 
 

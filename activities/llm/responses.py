@@ -19,6 +19,7 @@ from .wire import (
     definition,
     ids_in_layout,
     join,
+    openai_file,
     openai_usage,
     present,
     string,
@@ -71,10 +72,11 @@ def _items(request: Request) -> Iterator[Json]:
 
 
 def _content(message: UserMessage | ToolMessage, request: Request) -> str | list[Json]:
-    if not message.images:
+    if not (message.images or message.documents):
         return message.text
     images = [{"type": "input_image", "image_url": data_url(one, request), "detail": "auto"} for one in message.images]
-    return [{"type": "input_text", "text": message.text}, *images]
+    documents = [{"type": "input_file", **openai_file(one, request)} for one in message.documents]
+    return [{"type": "input_text", "text": message.text}, *images, *documents]
 
 
 def _assistant_items(message: AssistantMessage) -> Iterator[Json]:

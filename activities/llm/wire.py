@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
 from dawam.session.context.messages import AssistantMessage, Image, Reply, Request, ToolCall, ToolDefinition, Usage
+from dawam.session.files import StoredFile
 from dawam.session.text import clean_json
 
 from .call_ids import storable_id
@@ -62,12 +63,18 @@ def definition(tool: ToolDefinition, schema_field: str = "parameters") -> Json:
     return {"name": tool.name, "description": tool.description, schema_field: tool.parameters}
 
 
-def encoded(image: Image, request: Request) -> str:
-    return base64.b64encode(request.images[image.blob]).decode()
+def encoded(shown: Image | StoredFile, request: Request) -> str:
+    return base64.b64encode(request.images[shown.blob]).decode()
 
 
-def data_url(image: Image, request: Request) -> str:
-    return f"data:{image.media_type};base64,{encoded(image, request)}"
+def data_url(shown: Image | StoredFile, request: Request) -> str:
+    return f"data:{shown.media_type};base64,{encoded(shown, request)}"
+
+
+def openai_file(document: StoredFile, request: Request) -> Json:
+    """OpenAI goes by the name's ending, whatever the media type says."""
+    name = document.name if document.name.endswith(".pdf") else f"{document.name}.pdf"
+    return {"filename": name, "file_data": data_url(document, request)}
 
 
 def call_name(call: ToolCall) -> str:

@@ -102,6 +102,10 @@ _IMAGES = (
     rf"{_IMAGE}.{{0,80}}({_COMPLAINT})|({_COMPLAINT}).{{0,80}}{_IMAGE}",
     r"image_parse_error|empty_image_file|failed_to_download_image|content must be a string",
 )
+_DOCUMENT = (
+    r"(?<![a-z-])(pdfs?|documents?|input_file|file_data|file (input|content|part|type)s?)(?![a-z-])|['`]file['`]"
+)
+_DOCUMENTS = (rf"({_DOCUMENT}).{{0,80}}({_COMPLAINT}|protected)|({_COMPLAINT}|maximum).{{0,80}}({_DOCUMENT})",)
 _ORDER = (
     r"unexpected role|expected last role|roles? must alternate|must alternate between|alternating (\w+ )?roles",
     r"(successive|consecutive) (\S+ ){0,3}(messages|roles|turns)|should alternate|invalid_request_message_order",
@@ -122,6 +126,7 @@ WORDINGS = (
     Wording("permanent", "doubtful", _PARAMETER, unless=_NAMES_THE_PROMPT),
     Wording("overflow", None, _OVERFLOW),
     Wording("permanent", "reasoning", _REASONING),
+    Wording("permanent", "documents", _DOCUMENTS, unless=r"(?<![a-z])image(_url)?\W* (is|are|exceeds|inputs?|does)\b"),
     Wording("permanent", "images", _IMAGES),
     Wording("permanent", "order", _ORDER),
     Wording("permanent", "setup", _ADDRESS, status=404),

@@ -1,6 +1,6 @@
 """The interfaces for running operations: the operation manager, the executor of one type, and the tool's context."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, Protocol
@@ -13,6 +13,31 @@ from dawam.session.calls.operations import Assignment, Confinement, Operation, O
 from dawam.translators.base import ToolError as ToolError
 
 ContextT = TypeVar("ContextT", default=JsonValue)
+
+
+class _UnknownUploadError(ToolError, KeyError):
+    """A KeyError, so that `in` and `get` work. If the tool does not catch it, the model is told what there is."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Uploads(Mapping[str, Path]):
+    """A session's uploads by name, as files on this machine. The path that the model was told works as a key too."""
+
+    def __init__(self, paths: Mapping[str, str] | None = None) -> None:
+        self._paths = paths or {}
+
+    def __getitem__(self, name: str) -> Path:
+        if path := self._paths.get(name) or self._paths.get(f"uploads/{name}"):
+            return Path(path)
+        raise _UnknownUploadError(f"No file {name!r} was uploaded. There are: {', '.join(self) or 'none'}")
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._paths if "/" not in name)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +57,8 @@ class ToolContext(Generic[ContextT]):
     """The id by which `Client.complete` and the other controls refer to the call."""
     input_id: str = field(default="", compare=False)
     """The latest input that the model had seen when it made the call."""
+    uploads: Mapping[str, Path] = field(default_factory=Uploads, kw_only=True, compare=False)
+    """For a function tool: the files that were sent to this session, by name. Of two with one name, the later."""
     confined: bool = field(default=False, kw_only=True, compare=False)
     """The session has no shell, so the built-in tools read only its workspace."""
     root: str | None = field(default=None, kw_only=True, compare=False)

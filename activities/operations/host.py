@@ -1,4 +1,4 @@
-"""The activities that need the workspace's disk: inspecting it, previewing a change, and running an operation.
+"""The activities that need the workspace's disk: inspecting it, placing uploads, previewing and running work.
 
 Several hosts may poll one task queue, but a session's files are on just one. So each request names its host. Any other
 that receives it says when that host was last seen, and the workflow decides what to do: see session/calls/dispatch.py.
@@ -6,7 +6,7 @@ that receives it says when that host was last seen, and the workflow decides wha
 
 import asyncio
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from temporalio import activity
@@ -20,14 +20,16 @@ from dawam.activities.tools.files.preview import preview
 from dawam.activities.workspace.inspection import inspect_workspace
 from dawam.activities.workspace.own_folders import make_own_folder, worker_folder_of
 from dawam.activities.workspace.path_names import check_name
+from dawam.activities.workspace.placing import Placer
 from dawam.session.calls.operations import BASH, WITHHELD, Assignment, Confinement, Outcome, without_restart
 from dawam.session.commands import Failure, HostStatus
 from dawam.session.errors import DawamError, UsageError
+from dawam.session.files import Placed
 from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.subagents.protocol import Diff
 from dawam.session.text import clean
 from dawam.store.blobs.base import STORE_ID_KEY, BlobStore
-from dawam.workflows.payloads import Activity, InspectWorkspace, LocateHost, OperationRequest
+from dawam.workflows.payloads import Activity, InspectWorkspace, LocateHost, OperationRequest, PlaceRequest
 
 from .base import OperationManager
 from .claim import NEVER_STARTED
@@ -75,6 +77,7 @@ class Host:
         live_output: LiveOutput,
         last_seen: LastSeen,
         *,
+        placer: Placer | None = None,
         host_timeout: float,
         has_own_manager: bool,
         is_shared: bool,
@@ -85,6 +88,7 @@ class Host:
         the repository.
         """
         self._is_shared = is_shared
+        self._placer = placer
         self._live_output = live_output
         self.id = id
         self.last_seen = last_seen
@@ -180,6 +184,14 @@ class Host:
             diff = await asyncio.to_thread(preview, assignment, scope, self._credentials)
             return diff.model_copy(update={"text": self._credentials.redact(diff.text)})
 
+    @activity.defn(name=Activity.PLACE)
+    async def place(self, request: PlaceRequest) -> Placed:
+        with heartbeating():
+            workspace = None
+            with suppress(UsageError):  # The next operation reports what is wrong with the workspace.
+                workspace = self._workspace(request.workspace) if request.host == self.id else None
+            return await self._placer.place(request, activity.info().workflow_id or "", workspace)
+
     @activity.defn(name=Activity.OPERATE)
     async def operate(self, request: OperationRequest) -> Outcome | HostStatus:
         """Await an operation, starting it if it never has started, or cancel it."""
@@ -197,13 +209,15 @@ class Host:
             try:
                 # A session's own folder is made here if its workspace has just moved to this host.
                 is_own_folder = worker_folder_of(Path(assignment.workspace)) == self._root
-                self._workspace(assignment.workspace, must_exist=is_own_folder, may_lack_own_folder=True)
+                workspace = self._workspace(assignment.workspace, must_exist=is_own_folder, may_lack_own_folder=True)
             except UsageError as error:
                 if await self._local.has_started(assignment):
                     return await self._await_outcome(without_restart(assignment))
                 return Outcome(state="failed", error=str(error))
             refusal, info = self._refusal(request, assignment), activity.info()
             has_waited = self._start_time.found_waiting(info.scheduled_time, info.started_time)
+            if assignment.uploads and not (refusal or has_waited):
+                assignment, refusal = await self._placer.prepare(assignment, workspace)
             if (refusal or has_waited) and await self._local.has_started(assignment):
                 return await self._await_outcome(without_restart(assignment) if refusal else assignment)
             if has_waited:

@@ -35,7 +35,7 @@ from dawam.session.text import clean_json, one_line
 from dawam.store.blobs.base import session_key
 from dawam.store.blobs.room import is_full, wait_for_room, with_room
 
-from .base import ErrorHook, Executor, ToolContext, ToolError
+from .base import ErrorHook, Executor, ToolContext, ToolError, Uploads
 from .claim import LOST, NEVER_STARTED, NOT_STOPPED, Claim, ClaimedContext, DetachedExecutor, SubjectContext
 from .sanitizing import fit_for_history, log_bug
 from .store_claims import StoreClaims
@@ -231,7 +231,8 @@ class LocalManager:
         if detached:
             return await detached.run(operation, ClaimedContext(*common, claim=claim, **sandbox))
         call = assignment.call_id or "", assignment.input_id or ""
-        context = ToolContext(*common, *call, confined=bool(assignment.confined), files=assignment.files, **sandbox)
+        files: dict[str, Any] = {"files": assignment.files, "uploads": Uploads(assignment.upload_paths)}
+        context = ToolContext(*common, *call, confined=bool(assignment.confined), **files, **sandbox)
         if assignment.subject:
             context = SubjectContext(*common, *call, folder=claim.folder, subject=assignment.subject, **sandbox)
         return await _run_in_process(self._execute(executor, operation, context), claim, cancel_requested)

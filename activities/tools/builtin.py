@@ -34,6 +34,7 @@ from dawam.activities.sandbox.factory import Sandboxes
 from dawam.store.blobs.base import BlobStore
 
 from .bash.executors import BashExecutor, BashInputExecutor, BashOutputExecutor
+from .files.attach import AttachExecutor
 from .files.executors import EditExecutor, ReadExecutor, WriteExecutor
 from .images.view_image import ViewImageExecutor
 from .skill_use import SkillUseExecutor
@@ -47,6 +48,7 @@ def builtin_executors(store: BlobStore, credentials: Credentials, sandboxes: San
         ReadExecutor(credentials, sandboxes),
         EditExecutor(credentials, sandboxes),
         WriteExecutor(credentials, sandboxes),
+        AttachExecutor(store, credentials, sandboxes),
         ViewImageExecutor(store, sandboxes),
         SkillUseExecutor(sandboxes),
     ]

@@ -41,13 +41,16 @@ async def ask_typed(
 ) -> TypedAnswer[ModelT]:
     """Ask, and send corrections until the answer validates. The message's overrides already have the schema."""
     answer, corrections = await ask(message), 0
+    files = answer.files
     while answer.state == "answered":
         try:
-            return TypedAnswer(state="answered", text=answer.text, output=output.model_validate_json(answer.text))
+            valid = output.model_validate_json(answer.text)
+            return TypedAnswer(state="answered", text=answer.text, files=files, output=valid)
         except ValidationError as error:
             problem = clean(explain(error))
         if corrections == MAX_CORRECTIONS:
-            return TypedAnswer(state="failed", text=f"the answer is not a valid {output.__name__}: {problem}")
+            why = f"the answer is not a valid {output.__name__}: {problem}"
+            return TypedAnswer(state="failed", text=why, files=files)
         corrections += 1
         answer = await ask(
             inbox.ExternalInput(
@@ -57,7 +60,8 @@ async def ask_typed(
                 interim=message.interim,
             )
         )
-    return TypedAnswer(**dict(answer))
+        files += answer.files
+    return TypedAnswer(**dict(answer) | {"files": files})
 
 
 def _with_own_context(message: inbox.ExternalInput) -> dict[str, Any]:

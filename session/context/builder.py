@@ -41,7 +41,7 @@ def build_context(items: Sequence[Item], /) -> Context:
 
 
 def fit(conversation: Conversation) -> Context:
-    """Cut long messages and drop old images.
+    """Cut long messages and drop old images and PDFs.
 
     Each cut depends only on the message and on recorded limits. So it is the same in every request, and the provider's
     cache of the earlier messages stays valid.
@@ -61,10 +61,12 @@ def fit(conversation: Conversation) -> Context:
         if isinstance(message, AssistantMessage):
             if entry.turn < rebased_at or truncated[-1:] == [entry.seq]:
                 message = replace(message, rebased=True)
-        elif index < images_from and message.images:
-            names = [image.name for image in message.images]
+        elif index < images_from and (message.images or message.documents):
+            names = [*(image.name for image in message.images), *(document.name for document in message.documents)]
             omitted += names
             message = replace(message, images=(), text=f"{message.text}\n[No longer shown: {', '.join(names)}]")
+            if isinstance(message, UserMessage):
+                message = replace(message, documents=())
         messages.append(message)
     report = _report(conversation.compaction, truncated, omitted)
     return Context(configuration.system, messages, configuration.tools, report)
@@ -130,11 +132,12 @@ def _cut_call(call: ToolCall, limit: int) -> ToolCall:
 def characters(message: Message) -> int:
     if isinstance(message, AssistantMessage):
         return len(message.text) + sum(len(call.name) + len(call.arguments) for call in message.calls)
-    return len(message.text) + len(message.images) * sizes.IMAGE_TOKENS * sizes.CHARACTERS_PER_TOKEN
+    pictures = len(message.images) + sizes.pages(message.documents)
+    return len(message.text) + pictures * sizes.IMAGE_TOKENS * sizes.CHARACTERS_PER_TOKEN
 
 
 def _old_images(entries: Sequence[Entry]) -> tuple[int, int]:
-    """The index before which images are dropped, and the seq that last moved it.
+    """The index before which images and PDFs are dropped, and the seq that last moved it.
 
     Each time the limit is passed, half of the room is freed, so that the provider's cache is seldom broken. Images
     that the model has yet to see are dropped only if they alone pass the limit.
@@ -148,8 +151,9 @@ def _old_images(entries: Sequence[Entry]) -> tuple[int, int]:
     for index, entry in enumerate(entries):
         if isinstance(entry.message, AssistantMessage):
             unseen_from = index
-        elif images := entry.message.images:
-            shown.append((index, len(images), sum(image.size for image in images)))
+        elif entry.message.images or entry.message.documents:
+            images, documents = entry.message.images, entry.message.documents
+            shown.append((index, len(images), sum(one.size for one in images) + sum(one.size for one in documents)))
             if over(1):
                 dropped_at = max(entry.seq, entries[unseen_from].seq + 1)
                 while over(1) or (over(0.5) and shown[0][0] < unseen_from):

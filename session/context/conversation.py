@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 
+from dawam.session.files import Placed, documents_among
 from dawam.session.log import items as log
 from dawam.session.log.items import Item
 from dawam.session.settings.configuration import Configuration
@@ -164,7 +165,10 @@ class _Reader:
             case "input" if item.delivery == "queue":
                 pass  # In older logs, a `dequeued` item follows when the input joins.
             case "input" | "dequeued":
-                self._later.append(Entry(item.seq, UserMessage(item.text, log.images_of(item)), is_input=True))
+                said = UserMessage(item.text, log.images_of(item), documents_among(log.files_of(item)))
+                self._later.append(Entry(item.seq, said, is_input=True))
+            case "note" if item.uploads:
+                self._add_uploads(item.uploads)
             case "crash":
                 self._later.append(Entry(item.seq, UserMessage(f"[The host reports a crash]\n{item.reason}")))
             case "note" if item.cause in ("date", "workspace"):
@@ -184,6 +188,13 @@ class _Reader:
                 if self._prefix != _prefix(item.configuration):
                     self.conversation.rebased_at = item.seq
                 self._prefix = _prefix(item.configuration)
+
+    def _add_uploads(self, placed: Placed) -> None:
+        """A file's text is the sender's and not the harness's, so it goes in the input that brought the file."""
+        for index, entry in enumerate(self._later):
+            if text := placed.texts.get(entry.seq):
+                message = replace(entry.message, text=f"{entry.message.text}\n{text}")
+                self._later[index] = replace(entry, message=message)
 
     def _tell_wait(self, seq: int, call_id: str, awaits: str) -> None:
         if call_id in self._results:

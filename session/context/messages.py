@@ -97,6 +97,11 @@ class ToolMessage:
     images: Sequence[Image] = ()
     is_error: bool = False
 
+    @property
+    def documents(self) -> Sequence[StoredFile]:
+        """A file that a tool returns is for the user, and does not go to the provider."""
+        return ()
+
 
 Message = UserMessage | AssistantMessage | ToolMessage
 

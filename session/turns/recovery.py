@@ -171,7 +171,7 @@ class RecoveryState(Record):
 
 def _with(remedies: Remedies, tried: log.Recovery) -> Remedies:
     match tried.remedy and kind_of(tried.remedy):
-        case "reasoning" | "images" as name:
+        case "reasoning" | "documents" | "images" as name:
             return remedies.model_copy(update={name: tried.seq})
         case "order":
             return remedies.model_copy(update={"order": True})

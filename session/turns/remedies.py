@@ -12,6 +12,7 @@ from dawam.session.context.builder import Context, ContextBuilder, build_context
 from dawam.session.context.compaction import SHARES, plan_compaction
 from dawam.session.context.conversation import read_conversation
 from dawam.session.context.messages import AssistantMessage, Image, Message, ToolMessage, UserMessage
+from dawam.session.files import PDF, StoredFile, documents_among
 from dawam.session.inputs.inbox import Delivery
 from dawam.session.log import items as log
 from dawam.session.log.items import Item, Remedies, Remedy
@@ -40,6 +41,7 @@ def remedied(window: Sequence[Item], *, with_trial: bool = True) -> Sequence[Ite
     images_through = remedies.images or 0
     is_refused = False  # True while going back from a try of `unseen` to the response before it.
     settled: set[str] = set()
+    left_out: set[int] = set()
     items: list[Item] = []
     for item in reversed(window):
         match item:
@@ -51,6 +53,7 @@ def remedied(window: Sequence[Item], *, with_trial: bool = True) -> Sequence[Ite
                 settled.update(item.inputs)
             case log.Received() | log.Dequeued() if is_refused and item.id in settled:
                 item = log.Received(seq=item.seq, at=item.at, id=item.id, text=_REFUSED_INPUT, delivery=_delivery(item))
+                left_out.add(item.seq)
             case log.Responded():
                 is_refused = False
                 if item.seq <= (remedies.reasoning or 0):
@@ -60,11 +63,31 @@ def remedied(window: Sequence[Item], *, with_trial: bool = True) -> Sequence[Ite
             case log.Resulted() if is_refused:
                 item = item.model_copy(update={"text": _REFUSED_RESULT, "images": None})
             case log.Resulted(images=images) | log.Received(images=images) if images and item.seq <= images_through:
-                note = f"[Not shown, since the model's provider refuses it: {_names(images)}]"
-                item = item.model_copy(update={"text": f"{item.text}\n{note}", "images": None})
+                item = item.model_copy(update={"text": _with_refusal(item.text, images), "images": None})
+        if isinstance(item, log.Received) and item.seq <= (remedies.documents or 0):
+            item = _without_documents(item)
         if item.seq >= keep_from:
             items.append(item)
-    return items[::-1]
+    return [_without_uploads(item, left_out) for item in reversed(items)]
+
+
+def _with_refusal(text: str, refused: Sequence[Image | StoredFile]) -> str:
+    return f"{text}\n[Not shown, since the model's provider refuses it: {_names(refused)}]"
+
+
+def _without_documents(item: log.Received) -> log.Received:
+    if not (documents := documents_among(item.files or ())):
+        return item
+    others = tuple(file for file in item.files or () if file.media_type != PDF)
+    return item.model_copy(update={"text": _with_refusal(item.text, documents), "files": others})
+
+
+def _without_uploads(item: Item, left_out: set[int]) -> Item:
+    """The text of a file goes with its input."""
+    if not (left_out and isinstance(item, log.Note) and item.uploads):
+        return item
+    texts = {seq: text for seq, text in item.uploads.texts.items() if seq not in left_out}
+    return item.model_copy(update={"uploads": item.uploads.model_copy(update={"texts": texts})})
 
 
 def plain_order(messages: Sequence[Message]) -> list[Message]:
@@ -77,7 +100,8 @@ def plain_order(messages: Sequence[Message]) -> list[Message]:
 
     def add_user(message: UserMessage) -> None:
         if plain and isinstance(last := plain[-1], UserMessage):
-            plain[-1] = UserMessage(f"{last.text}\n\n{message.text}", (*last.images, *message.images))
+            images, documents = (*last.images, *message.images), (*last.documents, *message.documents)
+            plain[-1] = UserMessage(f"{last.text}\n\n{message.text}", images, documents)
             return
         if plain and _is_result(plain[-1]):
             plain.append(AssistantMessage(_ACKNOWLEDGED))
@@ -106,6 +130,7 @@ def useful_remedies(window: Sequence[Item], refused: Context) -> tuple[Remedy, .
     settled = {input_id for item in unseen if isinstance(item, log.Answered) for input_id in item.inputs}
     changes: dict[Remedy, bool] = {
         "reasoning": any(isinstance(one, AssistantMessage) and one.replay is not None for one in messages),
+        "documents": any(isinstance(one, UserMessage) and one.documents for one in messages),
         "images": any(not isinstance(one, AssistantMessage) and one.images for one in messages),
         "order": plain_order(messages) != list(messages),
         "unseen": any(
@@ -144,5 +169,5 @@ def _is_result(message: Message) -> bool:
     return isinstance(message, ToolMessage)
 
 
-def _names(images: Sequence[Image]) -> str:
-    return ", ".join(image.name for image in images)
+def _names(shown: Sequence[Image | StoredFile]) -> str:
+    return ", ".join(one.name for one in shown)

@@ -124,7 +124,7 @@ def session_key(session: str) -> str:
 
 
 def blob_folder(session: str) -> str:
-    """The folder of a session's log and images. `store/log/removal.py` says why each session has its own."""
+    """The folder of a session's log and images. `store/log/shared_blobs.py` says why each has its own."""
     return f"blobs/{session_key(session)}"
 
 
@@ -136,6 +136,11 @@ def claim_folder(session: str) -> str:
 def outcome_folder(session: str) -> str:
     """The folder of the outcomes that go with those claims."""
     return f"outcomes/{session_key(session)}"
+
+
+def hook_folder(session: str) -> str:
+    """The folder of a session's events, and of its outcomes as they were before `after_call`."""
+    return f"hooks/{session_key(session)}"
 
 
 def owner_of(key: str) -> str | None:

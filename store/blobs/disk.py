@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
 def sync(*paths: Path) -> None:
@@ -26,6 +27,17 @@ def write_atomically(path: Path, data: bytes) -> None:
         staged.replace(path)
     with suppress(FileNotFoundError):  # Another process may have deleted the file and its folder already.
         sync(path.parent)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Like `write_atomically`, for content that is written bit by bit. If the block raises, the path is unchanged."""
+    with _staged(path, b"") as staged:
+        with staged.open("wb") as file:
+            yield file
+        sync(staged)
+        staged.replace(path)
+    sync(path.parent)
 
 
 def write_if_unchanged(path: Path, data: bytes, expected: bytes | None) -> bool:

@@ -15,7 +15,7 @@ import asyncio
 import mimetypes
 import os
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -108,7 +108,7 @@ def _type_of(name: str, claimed: str | None) -> str:
     return _ANY_BYTES
 
 
-async def read_file(store: BlobStore, file: StoredFile) -> AsyncIterator[bytes]:
+async def read_file(store: BlobStore, file: StoredFile) -> AsyncGenerator[bytes, None]:
     for key in file.chunks:
         yield (await get_blob(store, key))[_HEADER_BYTES:]
 

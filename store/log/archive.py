@@ -1,23 +1,28 @@
 """Exporting a session and its descendants to one ZIP file, and importing such a file. The file is not encrypted.
 
-It holds `manifest.json`, the session's `log.jsonl`, the descendants' logs under `descendants/`, and the images under
-`blobs/`. `session/log/importing.py` says how the imported copies differ from the originals.
+It holds `manifest.json`, the session's `log.jsonl`, the descendants' logs under `descendants/`, and the images and
+the chunks of files under `blobs/`. `pending/` has the uploads that only unread inputs refer to. Blobs are copied one at
+a time, so a session's files may be larger than the memory.
+
+`session/log/importing.py` says how the imported copies differ from the originals.
 """
 
+import asyncio
 import hashlib
-import io
 import re
 import time
 import zipfile
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
+from dawam.session.inputs import inbox
+from dawam.session.inputs.content import files_in
 from dawam.session.log import importing
 from dawam.session.log.draft import Draft
 from dawam.session.log.items import Closed, Item, Opened
@@ -25,8 +30,10 @@ from dawam.session.record import Record, Versioned, explain
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
 from dawam.session.subagents.protocol import Parent, child_id
+from dawam.store.blobs.base import BlobStore, session_key
 from dawam.store.blobs.codec import get_if_present
-from dawam.store.blobs.disk import write_atomically
+from dawam.store.blobs.disk import replacing
+from dawam.store.blobs.files import reference_key, referred_file
 
 from . import creation, removal
 from .descendants import descendants
@@ -34,6 +41,7 @@ from .reader import Logs
 from .segments import images_of, parse_items
 
 MAX_BYTES = 2**30
+"""The most that the compressed members of an export may unpack to. Blobs are not compressed."""
 
 UnloggedSandbox = Callable[[str, State], Awaitable[SettingsPatch]]
 
@@ -45,13 +53,15 @@ class Entry(Record):
     """The inputs that had been delivered, but that no worker had logged yet."""
     sandbox: SettingsPatch | None = None
     """Sandbox settings that are missing from the log. See `client/compat.py`."""
+    uploads: tuple[str, ...] | None = None
+    """The blobs of the uploads that `pending` refers to. An import puts them in the copy's own folders."""
 
 
 class Manifest(Entry, Versioned):
     descendants: tuple[Entry, ...] | None = None
     """Each descendant is listed after its parent."""
     lost_images: tuple[str, ...] | None = None
-    """The images that the logs refer to, but that the store no longer had."""
+    """The blobs that the logs refer to, but that the store no longer had."""
 
 
 @dataclass
@@ -64,6 +74,8 @@ class _Copy:
     draft: Draft
     """What the import adds to those items."""
     pending: list[str]
+    blobs: dict[str, str] = field(default_factory=dict)
+    """The key in the store of each member of the archive that this session needs."""
 
 
 def _log_name(number: int) -> str:
@@ -71,32 +83,50 @@ def _log_name(number: int) -> str:
 
 
 async def export(logs: Logs, session: str, path: Path, unlogged_sandbox: UnloggedSandbox) -> None:
-    entries: list[Entry] = []
-    images: set[str] = set()
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for member in (session, *(await descendants(logs, session)).sessions):
-            view = await logs.view(member, with_pending=True)
-            if not view.exists:
-                raise UnknownSessionError(member)
-            if member != session and not view.state.seq:
-                continue  # No worker has opened this child, so it has no log to export.
-            items, sandbox = await logs.read(view), await unlogged_sandbox(member, view.state)
-            archive.writestr(_log_name(len(entries)), b"".join(item.to_json() + b"\n" for item in items))
-            pending = tuple(await logs.unread(view))
-            entries.append(Entry(session=member, seq=view.state.seq, pending=pending, sandbox=sandbox or None))
-            images.update(images_of(items))
-        found = {key: await get_if_present(logs.segments.store, key) for key in sorted(images)}
-        lost = tuple(key for key, image in found.items() if image is None)
-        manifest = Manifest(**dict(entries[0]), descendants=tuple(entries[1:]) or None, lost_images=lost or None)
-        archive.writestr("manifest.json", manifest.to_json())
-        for key, image in found.items():
-            if image is not None:
-                archive.writestr(key, image)
     try:
-        write_atomically(path, buffer.getvalue())
+        with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+            await _write(logs, session, archive, unlogged_sandbox)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+async def _write(logs: Logs, session: str, archive: zipfile.ZipFile, unlogged_sandbox: UnloggedSandbox) -> None:
+    store = logs.segments.store
+    entries: list[Entry] = []
+    blobs: set[str] = set()
+
+    async def add_blob(key: str, name: str) -> bool:
+        if (data := await get_if_present(store, key)) is not None:
+            await asyncio.to_thread(archive.writestr, name, data, zipfile.ZIP_STORED)
+        return data is not None
+
+    for member in (session, *(await descendants(logs, session)).sessions):
+        view = await logs.view(member, with_pending=True)
+        if not view.exists:
+            raise UnknownSessionError(member)
+        if member != session and not view.state.seq:
+            continue  # No worker has opened this child, so it has no log to export.
+        items, sandbox = await logs.read(view), await unlogged_sandbox(member, view.state)
+        archive.writestr(_log_name(len(entries)), b"".join(item.to_json() + b"\n" for item in items))
+        pending = tuple(await logs.unread(view))
+        uploads = [key for key in await _uploads_of(store, member, pending) if await add_blob(key, f"pending/{key}")]
+        entry = Entry(session=member, seq=view.state.seq, pending=pending, sandbox=sandbox or None)
+        entries.append(entry.model_copy(update={"uploads": tuple(uploads) or None}))
+        blobs.update(images_of(items))
+    lost = tuple([key for key in sorted(blobs) if not await add_blob(key, key)])
+    manifest = Manifest(**dict(entries[0]), descendants=tuple(entries[1:]) or None, lost_images=lost or None)
+    archive.writestr("manifest.json", manifest.to_json())
+
+
+async def _uploads_of(store: BlobStore, session: str, pending: Sequence[str]) -> list[str]:
+    """The keys of the blobs that the references in these inputs need."""
+    keys: set[str] = set()
+    for message in map(inbox.read, pending):
+        for part in files_in(message.payload) if isinstance(message, inbox.ExternalInput) else ():
+            if part.ref:
+                with suppress(UsageError):  # The copy will reject this input, as the original would.
+                    keys.update((await referred_file(store, session, part)).chunks, [reference_key(session, part)])
+    return sorted(keys)
 
 
 async def restore(
@@ -104,7 +134,7 @@ async def restore(
 ) -> str:
     """Import an export, and return the root session's id. Nothing is written unless the whole file is valid."""
     try:
-        copies, images = _read(path, session)
+        copies = await asyncio.to_thread(_read, path, session)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError) as error:
@@ -118,8 +148,9 @@ async def restore(
     try:
         # The root goes first. If this process is killed, removing the root then removes all that it has written.
         for copy in copies:
-            for key in images.keys() & images_of(copy.items):
-                await logs.segments.store.put(key, images[key])
+            with zipfile.ZipFile(path) as archive:
+                for name, key in copy.blobs.items():
+                    await logs.segments.store.put(key, await asyncio.to_thread(archive.read, name))
             items = copy.items + copy.draft.items
             await creation.create(logs, copy.session, None, items, copy.draft.state, copy.pending, is_new=True)
             made.append(copy.session)
@@ -142,11 +173,11 @@ def _adapt_to_destination(draft: Draft, sandbox: SettingsPatch, queue: str | Non
     draft.state.task_queue, draft.state.host = queue, None
 
 
-def _read(path: Path, session: str | None) -> tuple[list[_Copy], dict[str, bytes]]:
-    """Read and check an export. Returns its sessions, root first, and its images by key."""
+def _read(path: Path, session: str | None) -> list[_Copy]:
+    """Read and check an export. Returns its sessions, root first."""
     copies: dict[str, _Copy] = {}
     with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+        if sum(member.file_size for member in archive.infolist() if member.compress_type) > MAX_BYTES:
             raise UsageError(f"{path} unpacks to more than the limit of {MAX_BYTES} bytes")
         manifest = Manifest.model_validate_json(archive.read("manifest.json"))
         for number, entry in enumerate((manifest, *(manifest.descendants or ()))):
@@ -154,12 +185,15 @@ def _read(path: Path, session: str | None) -> tuple[list[_Copy], dict[str, bytes
             if len(items) != entry.seq or any(item.seq != seq for seq, item in enumerate(items, 1)):
                 raise ValueError(f"{_log_name(number)} does not hold the items 1 to {entry.seq} in order")
             copies[entry.session] = _copy(entry, items, copies, session or manifest.session)
-        needed_images = {key for copy in copies.values() for key in images_of(copy.items)}
-        images = {key: archive.read(key) for key in sorted(needed_images.difference(manifest.lost_images or ()))}
-    for key, image in images.items():
-        if not re.fullmatch(f"blobs/([0-9a-f]{{32}}/)?{hashlib.sha256(image).hexdigest()}", key):
-            raise ValueError(f"{key} is damaged")
-    return list(copies.values()), images
+        for copy in copies.values():
+            copy.blobs = {key: key for key in set(images_of(copy.items)).difference(manifest.lost_images or ())}
+            for key in copy.original.uploads or ():
+                copy.blobs[f"pending/{key}"] = re.sub("/.*/", f"/{session_key(copy.session)}/", key)
+        for name in sorted({name for copy in copies.values() for name in copy.blobs}):
+            digest = hashlib.sha256(archive.read(name)).hexdigest()
+            if not re.fullmatch(f"(blobs/([0-9a-f]{{32}}/)?|pending/(blobs|payloads)/[0-9a-f]{{32}}/){digest}", name):
+                raise ValueError(f"{name} is damaged")
+    return list(copies.values())
 
 
 def _copy(entry: Entry, items: list[Item], earlier: dict[str, _Copy], root: str) -> _Copy:

@@ -11,6 +11,7 @@ from pydantic_core import to_json
 
 from dawam.activities.llm.base import ProviderError
 from dawam.session.context.messages import AssistantMessage, Image, ToolCall, ToolDefinition, ToolMessage, UserMessage
+from dawam.session.files import StoredFile
 from support.provider import Call, Msg, Raw, Say, bash, sse
 from support.provider_turns import ASK, calling, chat_call, recorded
 
@@ -46,6 +47,13 @@ async def test_images_in_results_and_late_results_are_shown(server, ask, model):
     assert shown[0][0] == 2
     assert "call00001" in shown[0][1]
     assert shown[1:] == [(1, "Late")]
+
+
+async def test_pdf_is_sent_as_a_document(server, ask, model):
+    pdf = StoredFile(name="terms.pdf", media_type="application/pdf", size=8, chunks=("b",))
+    server.script = [Say("ok")]
+    await ask(model, UserMessage("Read it", documents=[pdf]), images={"b": b"%PDF-1.7"})
+    assert server.requests[0].messages == [Msg("user", "Read it", documents=(("terms.pdf", b"%PDF-1.7"),))]
 
 
 @pytest.mark.parametrize(

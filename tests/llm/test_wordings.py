@@ -49,6 +49,13 @@ ABOUT_CONTENT = {
         "Item with id 'rs_0a1' not found.",
         "'messages.2' : for 'role:assistant' property 'reasoning' is unsupported",
     ],
+    ("permanent", "documents"): [
+        "Invalid value: 'file'. Supported values are: 'text' and 'image_url'.",
+        "messages[0]: unknown variant `file`, expected `text`",
+        "messages.0.content.1.pdf.source.base64.data: The PDF specified was not valid.",
+        "A maximum of 100 PDF pages may be provided.",
+        "This model does not support file content types.",
+    ],
     IMAGES: [
         "No endpoints found that support image input",
         "image input is not supported - hint: you may need to provide the mmproj",

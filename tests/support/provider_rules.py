@@ -140,11 +140,26 @@ def _image(part):
         return max(image.size), len(data)
 
 
+def _document(part):
+    if part["type"] == "document":
+        require(part["source"]["type"] == "base64", "unknown source of a document")
+        name, media_type, data = part.get("title"), part["source"]["media_type"], part["source"]["data"]
+    else:
+        file = part["file"] if part["type"] == "file" else part
+        name, (media_type, data) = file["filename"], file["file_data"].removeprefix("data:").split(";base64,")
+    pdf = base64.b64decode(data, validate=True)
+    require(media_type == "application/pdf" and pdf.startswith(b"%PDF-"), "the document is not a PDF")
+    return name, pdf
+
+
 def _add_user(item, content, text_type, image_type):
     require(content, "a message must not be empty")
     for part in _blocks(content, text_type):
         if part["type"] == text_type:
             item.messages.append(Msg("user", _text(part["text"])))
+        elif part["type"] == {"image": "document", "image_url": "file", "input_image": "input_file"}[image_type]:
+            last = item.messages.pop() if item.messages and item.messages[-1].role == "user" else Msg("user")
+            item.messages.append(replace(last, documents=(*last.documents, _document(part))))
         else:
             require(part["type"] == image_type, f"unknown content type {part['type']!r}")
             item.images.append(_image(part))

@@ -19,6 +19,8 @@ class Msg:
     images: int = 0
     reasoning: bool = False
     """Signed reasoning came back with it."""
+    documents: tuple = ()
+    """Each PDF's name and bytes."""
 
 
 @dataclass(eq=False)

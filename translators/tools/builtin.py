@@ -45,11 +45,13 @@ from dawam.translators.base import Translator
 
 from .bash import BASH_INPUT, BASH_OUTPUT, BashInputTranslator, BashOutputTranslator, BashTranslator
 from .files import (
+    ATTACH,
     EDIT,
     READ,
     SKILL_USE,
     VIEW_IMAGE,
     WRITE,
+    AttachTranslator,
     EditTranslator,
     ReadTranslator,
     SkillUseTranslator,
@@ -60,7 +62,7 @@ from .in_workflow import AgentTranslator, AskUserTranslator, CancelTranslator, S
 
 _WITH_BASH: tuple[Translator, ...] = (BashOutputTranslator(), BashInputTranslator())
 """Exposing Bash exposes these too."""
-_FILE_TOOLS: tuple[Translator, ...] = (ReadTranslator(), EditTranslator(), WriteTranslator())
+_FILE_TOOLS: tuple[Translator, ...] = (ReadTranslator(), EditTranslator(), WriteTranslator(), AttachTranslator())
 """These do what a command could, so a glob exposes them only together with Bash."""
 
 DEFAULT_TOOLS: tuple[Translator, ...] = (
@@ -83,12 +85,13 @@ TOOL_OF_TYPE = {
     READ: ReadTranslator.name,
     EDIT: EditTranslator.name,
     WRITE: WriteTranslator.name,
+    ATTACH: AttachTranslator.name,
     SKILL_USE: SkillUseTranslator.name,
     VIEW_IMAGE: ViewImageTranslator.name,
 }
 """The tool behind each type of operation that a host runs."""
 
-READING_TOOLS = (ReadTranslator.name, ViewImageTranslator.name, SkillUseTranslator.name)
+READING_TOOLS = (ReadTranslator.name, ViewImageTranslator.name, AttachTranslator.name, SkillUseTranslator.name)
 """The tools that only read files. Read-only agents get them, and undo and editors know that they change nothing."""
 
 

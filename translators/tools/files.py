@@ -1,4 +1,4 @@
-"""The translators of the tools that read or change files: Read, Edit, Write, ViewImage and SkillUse."""
+"""The translators of the tools that read or change files: Read, Edit, Write, ViewImage, Attach and SkillUse."""
 
 import posixpath
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from dawam.translators.base import InvalidCallError, ModelTranslator
 READ = "dawam/read"
 EDIT = "dawam/edit"
 WRITE = "dawam/write"
+ATTACH = "dawam/attach"
 VIEW_IMAGE = "view-image"
 SKILL_USE = "skill-use"
 MAX_NAME_CHARACTERS = 255
@@ -106,6 +107,20 @@ class ViewImageTranslator(ModelTranslator[ViewImage]):
 
     def plan(self, call: ViewImage) -> Sequence[Work]:
         return [Work(type=VIEW_IMAGE, input=call.model_dump(), retry_safe=True)]
+
+
+class Attach(BaseModel):
+    """Give the user a copy of a finished file to download. Use it if they cannot open the workspace themselves."""
+
+    path: _Path
+
+
+class AttachTranslator(ModelTranslator[Attach]):
+    name = "Attach"
+    arguments = Attach
+
+    def plan(self, call: Attach) -> Sequence[Work]:
+        return [Work(type=ATTACH, input=call.model_dump(), retry_safe=True)]
 
 
 class SkillUse(BaseModel):

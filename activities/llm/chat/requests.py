@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from dawam.activities.llm.call_ids import with_provider_ids
-from dawam.activities.llm.wire import Json, call_name, data_url, definition, present
+from dawam.activities.llm.wire import Json, call_name, data_url, definition, openai_file, present
 from dawam.session.context.messages import AssistantMessage, Image, Request, ToolCall, ToolMessage, UserMessage
 
 from .reader import ChatReader
@@ -68,10 +68,11 @@ class Chat:
         unanswered = 0
         for message in with_provider_ids(request.messages, _CALL_ID, lambda replay: replay.get("ids", [])):
             match message:
-                case UserMessage(text, ()):
+                case UserMessage(text, (), ()):
                     messages.append({"role": "user", "content": text})
-                case UserMessage(text, shown):
-                    parts = [{"type": "text", "text": text}, *(_image(image, request) for image in shown)]
+                case UserMessage(text, shown, documents):
+                    parts: list[Json] = [{"type": "text", "text": text}, *(_image(image, request) for image in shown)]
+                    parts += [{"type": "file", "file": openai_file(one, request)} for one in documents]
                     messages.append({"role": "user", "content": parts})
                 case AssistantMessage():
                     messages.append(self._assistant(message, request.model))

@@ -120,8 +120,16 @@ def whole_text(file: BinaryIO) -> bytes:
     return data
 
 
+def upload_marker(name: str) -> str:
+    """The empty file beside an uploaded Markdown file. Another workspace or a link may lead to the folder."""
+    return f".{name}.upload"
+
+
 def read_text(path: Path, workspace: Path, scope: FileScope, characters: int) -> str:
-    """The first `characters` of a UTF-8 file, with every kind of line end turned into a newline."""
+    """The first `characters` of a file that configures a session, with every kind of line end turned into a newline."""
+    real_path = locate(path, workspace, scope)
+    if os.path.lexists(real_path.parent / upload_marker(real_path.name)):
+        raise UnusableFileError("it was uploaded to a session", "Copy it elsewhere if you trust it")
     try:
         with io.TextIOWrapper(open_file(path, workspace, scope), encoding="utf-8-sig") as file:
             text = file.read(characters)

@@ -17,9 +17,11 @@ from dawam.activities.operations.base import ToolContext
 from dawam.activities.tools.images.attachments import Image, keep
 from dawam.session.calls.operations import LONGEST_WAIT, Operation, Outcome, Result, Wait, Work
 from dawam.session.errors import DawamError
+from dawam.session.files import handed_over
 from dawam.session.record import explain
 from dawam.session.text import clean, one_line
 from dawam.store.blobs.base import BlobStore
+from dawam.store.blobs.files import File, keep_files
 from dawam.translators.base import extra_of
 
 from .blocking import timed
@@ -46,7 +48,7 @@ class FunctionExecutor:
     parameters: Parameters
     timeout: float | None = None
     store: BlobStore | None = None
-    """Where the images that the tool returns are stored. The worker sets it."""
+    """Where the images and files that the tool returns are stored. The worker sets it."""
 
     @property
     def type(self) -> str:
@@ -81,8 +83,8 @@ class FunctionExecutor:
                 raise
             return Outcome(state="failed", error=f"Timed out after {self.timeout:g} seconds. It may still take effect.")
         parts = value if isinstance(value, list | tuple) else [value]
-        if any(isinstance(part, Image) for part in parts):
-            return await self._with_images(parts, context.session)
+        if any(isinstance(part, Image | File) for part in parts):
+            return await self._with_attachments(parts, context.session)
         return _outcome_of(value)
 
     async def _call(self, keywords: dict[str, Any]) -> object:
@@ -94,25 +96,30 @@ class FunctionExecutor:
             return _to_json_or_special(await value)
         return value
 
-    async def _with_images(self, parts: Sequence[object], session: str) -> Outcome:
+    async def _with_attachments(self, parts: Sequence[object], session: str) -> Outcome:
         assert self.store
-        rest = [part for part in parts if not isinstance(part, Image)]
+        rest = [part for part in parts if not isinstance(part, Image | File)]
         outcome = _outcome_of("\n".join(map(str, rest)) if all(isinstance(part, str) for part in rest) else rest)
         try:
             images = await keep([part for part in parts if isinstance(part, Image)], self.store, session)
+            files = await keep_files(self.store, session, [part for part in parts if isinstance(part, File)])
         except DawamError as error:
             # Say that the tool ran, so that the model does not repeat it.
-            return outcome.model_copy(update={"state": "failed", "error": f"It ran, but an image is left out: {error}"})
+            what = "a file" if any(isinstance(part, File) for part in parts) else "an image"
+            return outcome.model_copy(update={"state": "failed", "error": f"It ran, but {what} is left out: {error}"})
         output = outcome.output or ", ".join(image.name for image in images)
-        return outcome.model_copy(update={"images": images, "output": output})
+        if files:
+            text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+            output = "\n".join(filter(None, [text, *map(handed_over, files)]))
+        return outcome.model_copy(update={"images": images or None, "files": files or None, "output": output})
 
 
 def _to_json_or_special(value: object) -> object:
     """Convert a return value to JSON, except for the types that Dawam treats specially."""
-    if isinstance(value, Outcome | Deferred | Result | Image) or inspect.isawaitable(value):
+    if isinstance(value, Outcome | Deferred | Result | Image | File) or inspect.isawaitable(value):
         return value
-    if isinstance(value, list | tuple) and any(isinstance(part, Image) for part in value):
-        return [part if isinstance(part, Image) else as_json(part) for part in value]
+    if isinstance(value, list | tuple) and any(isinstance(part, Image | File) for part in value):
+        return [part if isinstance(part, Image | File) else as_json(part) for part in value]
     return as_json(value)
 
 
@@ -127,9 +134,14 @@ def _outcome_of(value: object) -> Outcome:
                 seconds = min(max(seconds, 0), LONGEST_WAIT)
             return Outcome(wait=Wait(on="result", what=one_line(clean(value.waits_for), 200), seconds=seconds))
         case Result(is_error=True):
-            return Outcome(state="failed", error=value.text or "The tool reported an error.", images=value.images)
+            return Outcome(
+                state="failed",
+                error=value.text or "The tool reported an error.",
+                images=value.images,
+                files=value.files,
+            )
         case Result():
-            return Outcome(output=value.text, images=value.images)
+            return Outcome(output=value.text, images=value.images, files=value.files)
     return Outcome(output=value)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from dawam.store.blobs.files import File
+
 MOST_ITEMS = 100_000
 """How many items are taken from a generator, which may never end."""
 
@@ -41,6 +43,9 @@ class _Reader:
                 return json.dumps(value)  # As a number it would become null.
             case _ if hasattr(type(value), "__pydantic_serializer__"):
                 pass
+            case File():
+                self.unusable = "a file inside another value, where the user would not get it"
+                raise TypeError("return a dawam.File by itself, or in a list beside the other values")
             case Mapping():
                 return self._pairs(value.items())
             case list() | tuple() | set() | frozenset():
