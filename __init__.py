@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from . import items as items
     from . import testing as testing
     from . import workflow as workflow
+    from .activities.hooks.base import Hold as Hold
+    from .activities.hooks.base import Hooks as Hooks
+    from .activities.hooks.base import Refuse as Refuse
+    from .activities.hooks.base import Send as Send
     from .activities.llm.base import Adapter as Adapter
     from .activities.llm.base import ProviderError as ProviderError
     from .activities.operations.base import Executor as Executor
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from .client.answers.typed import TypedAnswer as TypedAnswer
     from .client.client import Client as Client
     from .client.connection import ServerError as ServerError
+    from .client.erasing import Erasure as Erasure
+    from .client.files import Download as Download
     from .client.reading.finding import Page as Page
     from .client.schedules import Schedule as Schedule
     from .config import Config as Config
@@ -49,12 +55,18 @@ if TYPE_CHECKING:
     from .session.errors import DawamError as DawamError
     from .session.errors import UnknownSessionError as UnknownSessionError
     from .session.errors import UsageError as UsageError
+    from .session.files import FileRef as FileRef
+    from .session.hooks.protocol import Call as Call
+    from .session.hooks.protocol import Event as Event
+    from .session.hooks.protocol import SessionInfo as SessionInfo
+    from .session.inputs.content import FilePart as FilePart
     from .session.inputs.state import Answer as Answer
     from .session.log.items import Item as Item
     from .session.settings.fields import Settings as Settings
     from .session.status import Status as Status
     from .session.summary import Summary as Summary
     from .store.blobs.base import BlobStore as BlobStore
+    from .store.blobs.files import File as File
     from .store.live import Live as Live
     from .tools import Agent as Agent
     from .tools import Tool as Tool
@@ -66,6 +78,7 @@ if TYPE_CHECKING:
 
 _SUBMODULES = ("items", "testing", "workflow")
 _EXPORTS = {
+    "activities.hooks.base": "Hold Hooks Refuse Send",
     "activities.llm.base": "Adapter ProviderError",
     "activities.operations.base": "Executor OperationManager ToolContext ToolError",
     "activities.tools.function.executor": "Deferred",
@@ -73,6 +86,8 @@ _EXPORTS = {
     "client.answers.typed": "TypedAnswer",
     "client.client": "Client",
     "client.connection": "ServerError",
+    "client.erasing": "Erasure",
+    "client.files": "Download",
     "client.reading.finding": "Page",
     "client.schedules": "Schedule",
     "config": "Config",
@@ -83,12 +98,16 @@ _EXPORTS = {
     "session.context.builder": "Context ContextBuilder build_context",
     "session.context.messages": "AssistantMessage Reply Request ToolCall ToolDefinition ToolMessage Usage UserMessage",
     "session.errors": "DawamError UnknownSessionError UsageError",
+    "session.files": "FileRef",
+    "session.inputs.content": "FilePart",
+    "session.hooks.protocol": "Call Event SessionInfo",
     "session.inputs.state": "Answer",
     "session.log.items": "Item",
     "session.settings.fields": "Settings",
     "session.status": "Status",
     "session.summary": "Summary",
     "store.blobs.base": "BlobStore",
+    "store.blobs.files": "File",
     "store.live": "Live",
     "tools": "Agent Tool tool",
     "translators.base": "InvalidCallError ModelTranslator",

@@ -20,6 +20,7 @@ from .session.log.items import (
     Forked,
     Granted,
     Heard,
+    Hooked,
     Note,
     Opened,
     OperationChanged,
@@ -32,6 +33,10 @@ from .session.log.items import (
     Reserved,
     Responded,
     Resulted,
+    Reviewed,
+    ReviewingCall,
+    ReviewingInput,
+    ReviewingOutcome,
     Spawned,
     Translated,
     Trial,
@@ -42,6 +47,7 @@ from .session.log.items import (
 __all__ = [
     "Aborted", "Accepted", "Answered", "Arrived", "Backgrounded", "Bound", "Cancelling", "Checking", "Closed",
     "Compacted", "Configured", "Controlled", "Crashed", "Deployed", "Dequeued", "Exited", "Forked", "Granted", "Heard",
-    "Note", "Opened", "OperationChanged", "Previewed", "Received", "Recovery", "Rejected", "Replied", "ReplyOwed",
-    "Reserved", "Responded", "Resulted", "Spawned", "Translated", "Trial", "Turn", "Waiting",
+    "Hooked", "Note", "Opened", "OperationChanged", "Previewed", "Received", "Recovery", "Rejected", "Replied",
+    "ReplyOwed", "Reserved", "Responded", "Resulted", "Reviewed", "ReviewingCall", "ReviewingInput", "ReviewingOutcome",
+    "Spawned", "Translated", "Trial", "Turn", "Waiting",
 ]  # fmt: skip

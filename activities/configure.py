@@ -124,9 +124,13 @@ class Configurator:
             queue=settings.operations_queue,
             host=host,
             workspace=settings.workspace,
+            make_workspace=settings.make_workspace,
             confined=None if self._tools.has_shell(restrictions.on_calls(settings, request.worker_rules)) else True,
             sandbox=restrictions.isolation(restrictions.of(settings)),
         )
+        if request.headers_for:
+            user = request.headers_for.model_copy(update={"labels": settings.labels or {}, "context": settings.context})
+            inspection = inspection.model_copy(update={"headers_for": user})
         if self._resolver.agents is not None:
             inspection = inspection.model_copy(update={"agents": True})
         if settings.system_prompt == DEFAULT_PROMPT and settings.workspace not in (request.host_description or ()):

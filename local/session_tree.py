@@ -39,6 +39,10 @@ from dawam.store.log.descendants import SUBAGENT_ID
 from dawam.workflows.payloads import RELAY, Activity, Firing, OperationRequest, ScheduledInput
 
 _SENDING_ACTIVITIES = (Activity.DELIVER, Activity.FIRE)
+_WORK = (
+    Activity.ASK, Activity.CONFIGURE, Activity.INSPECT, Activity.FIRE, Activity.PLACE,
+    Activity.REVIEW, Activity.REVIEW_RESULT, Activity.INSTRUCTIONS, Activity.NOTIFY,
+)  # fmt: skip
 _BLOCKING_SECONDS = 1
 """How long workflow code may wait for the server. After two seconds, Temporal would report a deadlock."""
 
@@ -116,4 +120,4 @@ def _recipient(arguments: Sequence[Any]) -> object:
 def _starts_work(input: ExecuteActivityInput) -> bool:
     if isinstance(request := input.args[0], OperationRequest):
         return not request.cancel
-    return activity.info().activity_type in (Activity.ASK, Activity.CONFIGURE, Activity.INSPECT, Activity.FIRE)
+    return activity.info().activity_type in _WORK

@@ -15,10 +15,13 @@ was sent to its host, and whether it is being cancelled.
 import math
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from .calls.operations import Outcome
+from .calls.files_read import FileUse
+from .calls.operations import Outcome, Result, ResultCause
 from .calls.state import OpenOperation
+from .files import LoggedFile, Placed
+from .hooks.protocol import Decision
 from .inputs import queue
 from .inputs.inbox import ForkAt
 from .log.items import Compacted, CompactionCause, ForkPoint, Remedy, Responded
@@ -30,6 +33,7 @@ from .subagents.protocol import Diff
 
 MAX_RUNNING_OPERATIONS = 500
 """Further operations wait until some end. Temporal allows a workflow 2,000 pending activities."""
+_MOST_RESULT_REVIEWS = 20
 _MOST_PREVIEWS = 10
 """Each preview carries its call's text, and the commands of one workflow task must stay under Temporal's 4 MB."""
 
@@ -79,6 +83,13 @@ class Preview:
 
 
 @dataclass(frozen=True)
+class PlaceUploads:
+    """Have the host put new uploads in the workspace, and say where they are."""
+
+    files: tuple[LoggedFile, ...]
+
+
+@dataclass(frozen=True)
 class Rewind:
     """Read the log through `seq`, for a fork."""
 
@@ -102,7 +113,36 @@ class MonitorChild:
     session: str
 
 
-Command = Configure | Ask | Check | Operate | Preview | Rewind | Spawn | MonitorChild
+@dataclass(frozen=True)
+class ReviewInput:
+    """Ask the hooks about the first pending input."""
+
+    input_id: str
+
+
+@dataclass(frozen=True)
+class ReviewCalls:
+    """Ask the hooks about the calls of the last response."""
+
+    call_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ReviewResult:
+    """Show a call's result to the hook `after_call`."""
+
+    call_id: str
+
+
+@dataclass(frozen=True)
+class FetchInstructions:
+    """Ask the hook `instructions`, which has been due since the item `seq`."""
+
+    seq: int
+
+
+HookCommand = ReviewInput | ReviewCalls | ReviewResult | FetchInstructions
+Command = Configure | Ask | Check | Operate | Preview | PlaceUploads | Rewind | Spawn | MonitorChild | HookCommand
 
 
 class Resolution(Record):
@@ -118,7 +158,7 @@ class Failure(Record):
 
     message: str
     overflow: bool = False
-    cause: Literal["size", "reasoning", "images", "order", "content", "doubtful", "call"] | None = None
+    cause: Literal["size", "reasoning", "documents", "images", "order", "content", "doubtful", "call"] | None = None
     """What in the request may have caused a provider's error, as `turns/asking.py` lists. None if nothing can have."""
     down: Literal[True] | None = None
     """The error was retried for as long as `retry_for` allows."""
@@ -133,6 +173,8 @@ class Failure(Record):
     """What the model had written when the last of those attempts broke off."""
     may_retry: Literal[True] | None = None
     """The activity stopped retrying only because the room reserved in the budget was used up."""
+    by_hook: Literal["refused", "failed"] | None = None
+    """A hook ended the work, so no other model is asked."""
 
 
 class Verdict(Record):
@@ -180,7 +222,37 @@ class Started:
     session: str
 
 
-CommandResult = Resolution | Responded | Compacted | Verdict | Outcome | HostAway | Diff | Rewound | Started | Failure
+class Decisions(Record):
+    """The result of `ReviewInput` and `ReviewCalls`."""
+
+    by_id: dict[str, Decision]
+
+
+class ReviewedResult(Record):
+    """The result of `ReviewResult`."""
+
+    result: Result
+    cause: ResultCause | None = None
+    file: FileUse | None = None
+
+    @classmethod
+    def withheld(cls, why: str) -> Self:
+        # Say that the call ran, so that the model does not repeat it.
+        return cls(
+            result=Result(text=f"The call ran, but its result is withheld: {why}", is_error=True), cause="failed"
+        )
+
+
+class Instructions(Record):
+    """The result of `FetchInstructions`."""
+
+    text: str | None = None
+
+
+CommandResult = (
+    Resolution | Responded | Compacted | Verdict | Outcome | HostAway | Diff | Placed | Rewound | Started | Failure
+    | Decisions | ReviewedResult | Instructions
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -200,6 +272,8 @@ def commands(state: State) -> dict[str, Command]:
         wanted[f"settings {configure}"] = configure
     if state.turns.current:
         wanted[f"turn {state.turns.current.number}"] = Ask(state.turns.current.number, state.turns.current.compaction)
+    if placing := pending_uploads(state):
+        wanted[f"uploads {placing.files[-1].seq}"] = placing
     if check := pending_check(state):
         wanted[f"check {state.turns.checking}"] = check
     if state.forking and isinstance(state.forking.control, ForkAt) and not state.calls.are_ending:
@@ -216,7 +290,27 @@ def commands(state: State) -> dict[str, Command]:
                 wanted[f"attend {operation}"] = MonitorChild(call_id, operation, call.child.session)
             else:
                 wanted[f"spawn {operation}"] = Spawn(call_id, operation)
+    return wanted | _for_hooks(state)
+
+
+def _for_hooks(state: State) -> dict[str, Command]:
+    wanted: dict[str, Command] = {}
+    if state.hooks.input and state.reads_inputs:
+        wanted[f"review input {state.hooks.input.seq}"] = ReviewInput(state.hooks.input.id)
+    if instructions := pending_instructions(state):
+        wanted[f"instructions {instructions.seq}"] = instructions
+    if call_ids := tuple(call_id for call_id, call in state.calls.open.items() if call.unreviewed):
+        wanted[f"review calls {state.turns.count}"] = ReviewCalls(call_ids)
+    for call_id in state.results_under_review[:_MOST_RESULT_REVIEWS]:
+        wanted[f"review result {call_id} {call_id in state.calls.open}"] = ReviewResult(call_id)
     return wanted
+
+
+def pending_instructions(state: State) -> FetchInstructions | None:
+    """The hook is asked just before a turn, when the settings that the turn will have are in effect."""
+    if state.hooks.instructions_due and state.wants_turn and not (state.turns.current or pending_change(state)):
+        return FetchInstructions(state.hooks.instructions_due) if state.configuration and state.reads_inputs else None
+    return None
 
 
 def _operations(state: State) -> list[Operate]:
@@ -242,6 +336,13 @@ def _follows_a_change(state: State, call_id: str, open_operation: OpenOperation)
     earlier = [calls[other] for other in takewhile(lambda other: other != call_id, calls)]
     unfinished = [call for call in earlier if call.turn == calls[call_id].turn and not call.ended]
     return any(one.operation.file == file and not one.outcome for call in unfinished for one in call.operations)
+
+
+def pending_uploads(state: State) -> PlaceUploads | None:
+    """Uploads are placed only once the settings are resolved, since those name the workspace."""
+    if state.files.unplaced and state.configuration and state.busy and state.reads_inputs and not pending_change(state):
+        return PlaceUploads(state.files.unplaced)
+    return None
 
 
 def pending_check(state: State) -> Check | None:

@@ -13,8 +13,9 @@ A turn starts when all of these hold:
 1. An input in the conversation awaits its answer, and the model has something new to see. That is a new input, a call's
    result, a note from the coordinator, or work that a failure or a stop broke off. A call that is held for approval or
    that waits is not something new, unless an input has asked for an interim reply.
-2. No request is in flight, no settings are being resolved, and the session is not being stopped or forked. Nor are
-   its subagents being stopped for a spent budget.
+2. No request is in flight, no settings are being resolved, no uploads are being placed, and the session is not being
+   stopped or forked. Nor are its subagents being stopped for a spent budget, or its hooks being asked for
+   instructions or about a call.
 3. The calls of the last response have all ended, or GRACE seconds have passed since it. If more than MANY_CALLS calls
    were open at once and no new input is waiting, their results are also gathered until they stop coming for a while.
 4. Under a budget, there is room for the request beside the others of the tree: see `budget/spending.py`.
@@ -35,11 +36,12 @@ Between turns:
 4. A stop, an interrupt or a fork cancels the request and the calls. Inputs that arrive behind a stop or a fork are not
    read until it is complete.
 
-`inputs/queue.py` says when an input joins the conversation, `subagents/children.py` how a tree of sessions works, and
-`calls/background.py` what happens to a command that outlives its call.
+`inputs/queue.py` says when an input joins the conversation, `subagents/children.py` how a tree of sessions works,
+`calls/background.py` what happens to a command that outlives its call, and `hooks/reviews.py` when hooks are asked.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import partial
 
 from pydantic import Field
 
@@ -54,9 +56,11 @@ from .commands import (
     Configure,
     Event,
     Failure,
+    HookCommand,
     HostAway,
     MonitorChild,
     Operate,
+    PlaceUploads,
     Preview,
     Resolution,
     Rewind,
@@ -66,11 +70,17 @@ from .commands import (
     Verdict,
     pending_change,
     pending_check,
+    pending_instructions,
+    pending_uploads,
 )
+from .files import Placed
+from .hooks.events import events_of
+from .hooks.protocol import OutgoingEvent
+from .hooks.reviews import Reviews
 from .inputs import inbox
 from .inputs.admission import Admission
 from .inputs.inbox import Incoming
-from .inputs.pending import awaits_images, is_new
+from .inputs.pending import awaits_storing, is_new
 from .inputs.replies import Replies
 from .inputs.state import Answer
 from .log import items as log
@@ -129,6 +139,8 @@ class Coordinator:
         self._turns = Turns(self._draft, self._calls)
         self._children = Children(self._draft, self._calls, self._admission)
         self._replies = Replies(self._draft)
+        self._reviews = Reviews(self._draft, self._calls, tools, session)
+        self._events = partial(events_of, state, self._state, self._draft.items, session, new_id)
         self._has_parent = state.tree.answers_to_parent
         self._is_orphan = False
         self._now = self._draft.now
@@ -187,19 +199,24 @@ class Coordinator:
         inputs: Sequence[Incoming],
         seen: Container[str],
         recalled: Mapping[str, Answer],
+        *,
+        has_stop_ahead: bool = False,
     ) -> int:
         """Decide the step, and return how many of the inputs it took.
 
         `seen` has the input ids that only the store remembers, and `recalled` has the answers to some of those.
+        `has_stop_ahead` says that a stop, an interrupt or a fork is pending, among these inputs or behind them.
         """
+        self._reviews.begin_step(inputs[0] if inputs and is_new(self._state, inputs[0], seen) else None)
         for event in events:
             self._handle(event)
         taken = 0
         for incoming in inputs:
-            # An input whose images are not stored yet is left for the next step, whose prefetch stores them.
-            if not self._state.reads_inputs or awaits_images(self._state, incoming):
+            # An input whose attachments are not stored yet is left for the next step, whose prefetch stores them.
+            if not self._state.reads_inputs or awaits_storing(self._state, incoming):
                 break
-            self._take(incoming, seen)
+            if not self._take(incoming, seen, has_stop_ahead):
+                break
             self._replies.note(incoming, recalled)
             taken += 1
         self._advance()
@@ -213,12 +230,16 @@ class Coordinator:
             signals += to_parent(self._state)
         return signals
 
+    def events(self) -> tuple[OutgoingEvent, ...]:
+        """What the hook `on_event` is to be told of this step."""
+        return () if self._has_parent else self._events()
+
     def deadline(self) -> float | None:
         """When the next step is due even if nothing happens."""
         state = self._state
         if state.closed or not state.reads_inputs:
             return None
-        times = [_reminder_due(state), _time_budget_ends(state)]
+        times = [_reminder_due(state), _time_budget_ends(state), self._reviews.due]
         if (state.wants_turn or state.context.compaction) and not _is_held_up(state):
             times.append(_grace_ends(state))
         for call in state.calls.open.values():
@@ -260,11 +281,16 @@ class Coordinator:
 
     # Inputs and events
 
-    def _take(self, incoming: Incoming, seen: Container[str]) -> None:
+    def _take(self, incoming: Incoming, seen: Container[str], has_stop_ahead: bool) -> bool:
+        """Take an input. Return False if it must stay pending, because hooks are reviewing it."""
         if isinstance(incoming, ChildLimits):
             self._children.apply_limits(incoming)
         elif is_new(self._state, incoming, seen):
-            self._admission.take(incoming)
+            action = self._reviews.review(incoming, holds_up_stop=has_stop_ahead)
+            if action == "take":
+                self._admission.take(incoming)
+            return action != "wait"
+        return True
 
     def _handle(self, event: Event) -> None:
         """Record the result of a command. A result that the state no longer wants is dropped."""
@@ -285,6 +311,9 @@ class Coordinator:
                 self._calls.reassign(call_id, open_operation.id, away)
             case Preview(call_id=call_id, open_operation=open_operation), Diff() | Failure() as result:
                 self._calls.previewed(call_id, open_operation.id, result)
+            case PlaceUploads() as command, Placed() | Failure() as result if command == pending_uploads(state):
+                placed = result if isinstance(result, Placed) else Placed(summary=result.message)
+                self._draft.add(log.Note(cause="uploads", text=placed.summary, uploads=placed))
             case Spawn(call_id=call_id), Started(session=session):
                 self._children.started(call_id, session)
             case Spawn(call_id=call_id) | MonitorChild(call_id=call_id), Failure(message=message):
@@ -293,6 +322,8 @@ class Coordinator:
                 self._fork(state.forking, rewound)
             case Rewind(), Failure(message=message) if state.forking:
                 self._draft.answer([state.forking.id], "rejected", message)
+            case command, _ if isinstance(command, HookCommand):
+                self._reviews.handle(event)
 
     def _fork(self, forking: log.Controlled, rewound: Rewound) -> None:
         state, fork = self._state, forking.control
@@ -319,6 +350,7 @@ class Coordinator:
         state = self._state
         self._calls.end_overdue_waits()
         self._children.advance()
+        self._reviews.end_unreviewable_results()
         self._calls.settle()
         if state.reads_inputs and not state.closed:
             self._work()
@@ -340,7 +372,10 @@ class Coordinator:
             self._draft.add(log.Closed(reason=state.closed_before))
 
     def _has_rejected(self) -> bool:
-        return any(isinstance(item, log.Answered) and item.state == "rejected" for item in self.items)
+        return any(
+            (item.kind == "answer" and item.state == "rejected") or (item.kind == "rejected" and item.cause == "hook")
+            for item in self.items
+        )
 
     def _work(self) -> None:
         state = self._state
@@ -414,7 +449,9 @@ def _is_held_up(state: State) -> bool:
     """Whether something other than the grace period keeps the next turn, or the report of a limit, waiting."""
     # Stop the children before reporting a spent budget, since `dawam run` exits on the answer, and its worker with it.
     is_stopping_agents = any(call.child and call.why_cancelled and not call.ended for call in state.calls.open.values())
-    return bool(state.turns.current or pending_change(state) or is_stopping_agents or spending.awaits_room(state))
+    awaits_hooks = pending_instructions(state) or state.is_reviewing_calls
+    awaits_worker = pending_change(state) or pending_uploads(state) or awaits_hooks
+    return bool(state.turns.current or awaits_worker or is_stopping_agents or spending.awaits_room(state))
 
 
 def _limit_reached(state: State) -> str | None:

@@ -11,6 +11,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
+from .files import FileRef
 from .inputs import inbox
 from .inputs.state import Answer
 from .log.items import AnswerState
@@ -33,14 +34,17 @@ class Reply(Record):
     text: str
     truncated: bool = False
     """Whether `text` is less than the whole answer."""
+    files: tuple[FileRef, ...] = Field((), exclude_if=lambda files: not files)
 
     @classmethod
     def of(cls, input_id: str | None, answer: Answer) -> Self:
         text = answer.text.encode()[:MAX_REPLY_BYTES].decode(errors="ignore")
-        return cls(id=input_id, state=answer.state, text=text, truncated=text != answer.text)
+        return cls(id=input_id, state=answer.state, text=text, truncated=text != answer.text, files=answer.files)
 
     def without_content(self) -> Self:
-        return self.model_copy(update={"text": "", "truncated": self.truncated or bool(self.text)})
+        return self.model_copy(
+            update={"text": "", "files": (), "truncated": self.truncated or bool(self.text or self.files)}
+        )
 
 
 class ReplySignal(Record):

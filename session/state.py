@@ -24,6 +24,8 @@ from .calls.state import CallsState, OpenCall, OpenOperation
 from .compat.migrations import STATE_MIGRATIONS
 from .context import sizes
 from .context.state import ContextState
+from .files import FilesState
+from .hooks.state import HooksState
 from .inputs import inbox
 from .inputs.state import PENDING, Answer, InputsState
 from .log import items as log
@@ -62,6 +64,8 @@ class State(Versioned):
     calls: CallsState = Field(default_factory=CallsState)
     budget: BudgetState = Field(default_factory=BudgetState)
     tree: TreeState = Field(default_factory=TreeState)
+    hooks: HooksState = Field(default_factory=HooksState)
+    files: FilesState = Field(default_factory=FilesState)
 
     task_queue: str | None = None
     host: str | None = None
@@ -86,7 +90,7 @@ class State(Versioned):
 
     def draft(self) -> Self:
         """A copy that can change without changing this state."""
-        parts = ("inputs", "turns", "task", "context", "calls", "budget", "tree")
+        parts = ("inputs", "turns", "task", "context", "calls", "budget", "tree", "files", "hooks")
         return self.model_copy(update={name: getattr(self, name).draft() for name in parts})
 
     def trimmed(self) -> Self:
@@ -118,7 +122,8 @@ class State(Versioned):
     @property
     def idle(self) -> bool:
         has_inputs = self.busy or self.inputs.suspended or self.inputs.queued or self.settings.changes
-        return not (has_inputs or self.turns.current or self.calls.open or self.context.compaction or self.forking)
+        has_work = self.turns.current or self.calls.open or self.context.compaction or self.forking
+        return not (has_inputs or self.hooks.input or has_work)
 
     @property
     def reads_inputs(self) -> bool:
@@ -130,6 +135,23 @@ class State(Versioned):
         """The open calls of the inputs being worked on. The others belong to suspended inputs."""
         overrides = self.overrides
         return [call for call in self.calls.open.values() if call.overrides == overrides]
+
+    def may_see(self, call: OpenCall) -> bool:
+        """Whether the model may see the call's result now. It would act on it under the overrides of the next turn."""
+        return call.overrides == self.overrides or not self.inputs.unanswered
+
+    @property
+    def results_under_review(self) -> list[str]:
+        """The calls whose result, or the end of whose command in the background, awaits the hook `after_call`."""
+        calls = self.calls.background | self.calls.open
+        ended = {call_id: call for call_id, call in calls.items() if call.has_unreviewed_result}
+        return [call_id for call_id, call in ended.items() if call_id not in self.calls.open or self.may_see(call)]
+
+    @property
+    def is_reviewing_calls(self) -> bool:
+        """Whether the next turn waits for `before_call` or `after_call`."""
+        calls = self.calls.open.values()
+        return any(call.unreviewed or (call.has_unreviewed_result and self.may_see(call)) for call in calls)
 
     @property
     def configuration(self) -> Configuration | None:
@@ -173,7 +195,8 @@ class State(Versioned):
                 self.inputs.queue_received(item.id, item.text)
             case log.Received() | log.Dequeued():
                 self._join(item.id, self.inputs.waiting)
-                self._grow(item.text, len(log.images_of(item)))
+                self._grow(item.text, len(log.images_of(item)) + sizes.pages(log.files_of(item)))
+                self.files.receive(item.seq, item.id, log.files_of(item))
                 if isinstance(item, log.Received) and item.interim:
                     self.inputs.interim += (item.id,)
             case log.Crashed():
@@ -192,6 +215,9 @@ class State(Versioned):
                 self.inputs.reply_sent(item)
 
             # Turns
+            case log.Note(uploads=placed) if placed:
+                self.files.place(placed)
+                self._grow("".join(placed.texts.values()))
             case log.Note():
                 self._note(item)
             case log.Turn():
@@ -227,6 +253,19 @@ class State(Versioned):
                 self.calls.move_to_background(item)
             case log.Exited():
                 self._exit(item)
+
+            # Hooks
+            case log.Hooked():
+                self.hooks.names = item.hooks
+                self.hooks.ask_for_instructions(item.seq)
+            case log.ReviewingInput():
+                self.hooks.input = item
+            case log.Reviewed():
+                self.hooks.reviewed(item)
+            case log.ReviewingCall():
+                self.calls.update(item.call_id, unreviewed=item.work)
+            case log.ReviewingOutcome():
+                self.calls.keep_unreviewed_outcome(item)
 
             # Subagents
             case log.Granted():
@@ -265,6 +304,8 @@ class State(Versioned):
                 self.turns.shown_tools = old.tools
             if (old.model, old.settings.fallback_models) != (new.model, new.settings.fallback_models):
                 self.turns.fallback = self.budget.last_request = None
+            if old.settings != new.settings:
+                self.hooks.ask_for_instructions(item.seq)
         if self.overrides != old_overrides:
             self.inputs.switch_overrides(old_overrides, self.overrides, self.turns.reply)
             self.task = TaskState(started=self.at)
@@ -276,6 +317,8 @@ class State(Versioned):
         self.turns.rewind(point)
         self.context = ContextState(tokens=point.tokens)
         self.calls.rewind(item)
+        self.hooks.input = None
+        self.files.unplaced = point.unplaced or ()
         if item.parent:
             # A new session starts its own account, and leaves the original's tree, callers and commands behind.
             self.lineage = Lineage(parent=item.parent, seq=point.seq)
@@ -287,7 +330,7 @@ class State(Versioned):
 
     def _close(self, item: log.Closed) -> None:
         self.closed = item.reason
-        self.stopping = self.closed_before = self.context.compaction = None
+        self.stopping = self.closed_before = self.context.compaction = self.hooks.input = None
         self.settings = self.settings.changed(tentative_bounds={})
         self.tree.has_returned = self.tree.parent is not None
 
@@ -308,6 +351,7 @@ class State(Versioned):
         self._dequeue(input_id)
         self.inputs.remember(input_id, PENDING)
         into.append(input_id)
+        self.hooks.ask_for_instructions(self.seq)
         self.task = TaskState(started=self.at)
 
     def _control(self, item: log.Controlled) -> None:
@@ -351,7 +395,8 @@ class State(Versioned):
 
     def _answer(self, item: log.Answered) -> None:
         inputs, settled = self.inputs, set(item.inputs)
-        answer = Answer(state=item.state, text=item.text)
+        answer = Answer(state=item.state, text=item.text, files=item.files or (), cause=item.cause)
+        self.files.settle(settled, is_parents_task=bool(self.tree.parent) and TASK in settled)
         if not settled.isdisjoint(inputs.unanswered):
             inputs.last_answer = answer
             self.turns.is_stuck |= item.state == "failed"
@@ -417,7 +462,7 @@ class State(Versioned):
         if not self.calls.open:
             self.budget.forget_request_sizes()
         input_id = self.inputs.working[-1] if self.inputs.working else None
-        self.calls.add(item, self.turns.count, self.overrides, input_id)
+        self.calls.add(item, self.turns.count, self.overrides, input_id, has_hooks=bool(self.hooks.names))
         if item.calls:
             latest = self.calls.open[item.calls[-1].id]
             self.tree.doing = one_line(f"{latest.tool}: {latest.preview}") if self.tree.parent else None
@@ -503,6 +548,10 @@ class State(Versioned):
         if call is None:
             return
         self.task.count_result(item, call)
+        if item.files and self.inputs.unanswered:
+            # If the call's own input has reached a limit or failed meanwhile, the next answer gets the files.
+            is_open = call.input_id in self.inputs.unanswered
+            self.files.attach(item.seq, str(call.input_id) if is_open else self.inputs.unanswered[-1], item.files)
         if call.child and call.child.bulletin:
             self.budget.pay_for_unreported(item.call_id, call.child.bulletin)
 
@@ -534,6 +583,8 @@ class State(Versioned):
         )
         self.host = item.host or self.host
         self.tree.parent = item.parent or self.tree.parent
+        if item.parent:
+            self.files.listing = item.parent.uploads
         self.tree.workspace_rules = item.workspace_rules or self.tree.workspace_rules
         self.tree.changed_at = item.seq
         if item.began:

@@ -115,6 +115,7 @@ def _call_status(call_id: str, call: OpenCall) -> CallStatus:
     if call.held:
         arguments = None if call.arguments is None else parse_arguments(call.arguments)
         fields |= {"arguments": arguments, "always": call.always, "unsandboxed": call.unsandboxed, "diff": call.diff}
+        fields["detail"] = call.why_held
     return CallStatus(
         call_id=call_id,
         tool=call.tool,

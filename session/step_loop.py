@@ -32,6 +32,8 @@ from .calls.tools import Tools
 from .commands import Command, CommandResult, Event, Operate, Preview, commands
 from .compat.workflow_v1 import WorkflowV1
 from .coordinator import Coordinator, Opening
+from .hooks.protocol import OutgoingEvent
+from .inputs import inbox
 from .inputs.pending import PendingInput, PendingInputs, Prefetch, Prefetched, prefetch_for, with_fetched
 from .log.items import Item
 from .record import Record, check_version
@@ -60,6 +62,7 @@ class Step(Record):
     due: FiniteFloat | None = None
     """When the next step is due even if nothing happens."""
     outgoing: tuple[OutgoingSignal, ...] | None = Field(None, alias="posts")
+    events: tuple[OutgoingEvent, ...] | None = None
     workflow_version: int | None = Field(None, alias="rules")
     """The workflow version from this step on, if it has changed."""
     publish: Literal[True] | None = None
@@ -67,6 +70,8 @@ class Step(Record):
 
     spent: Spent | None = None
     """Under a budget, the session's new total. The store keeps a copy, and the marker leaves it out."""
+    expire_after: float | None = None
+    """The session now expires in this many seconds, or never if it is 0. The marker leaves this out too."""
 
     _known_version = field_validator("workflow_version")(check_workflow_version)
 
@@ -85,6 +90,10 @@ class StepLoop:
         """The commands that have been started, by their keys."""
         self._events: dict[str, Event] = {}
         self._step_inputs: list[PendingInput] = []
+        self.under_review: PendingInput | None = None
+        """The first pending input, as its prefetch has left it, while hooks review it."""
+        self._known_inputs = 0
+        """How many of the pending inputs were there when the last step began."""
         self._sent: dict[tuple[str, str], TreeSignal] = {}
         """The last message of each kind that this run has sent to its parent or a child."""
         self.bulletins: list[str] = []
@@ -100,16 +109,20 @@ class StepLoop:
     @property
     def has_work(self) -> bool:
         """Whether something other than the time calls for a step."""
-        has_inputs = self.pending_inputs.unread and self.state.reads_inputs
+        # Behind an input under review, only a new arrival is worth a step: it may be a stop.
+        unread = len(self.pending_inputs.unread) - (self._known_inputs if self.under_review else 0)
+        has_inputs = unread > 0 and self.state.reads_inputs
         return bool(self._events or self.bulletins or self.undelivered or has_inputs)
 
     def next_inputs(
         self, segment: str | None, awaited: Container[str] = ()
     ) -> tuple[list[PendingInput], Prefetch | None]:
         """The pending inputs for the next step, and what must be fetched from the store before it can take them."""
-        knows_images = self.workflow_version > 1
-        inputs = self.pending_inputs.for_next_step(self.state, knows_images=knows_images)
-        return inputs, prefetch_for(inputs, self.state, segment, awaited, knows_images=knows_images)
+        self._known_inputs = len(self.pending_inputs.unread)
+        if self.under_review:
+            return [self.under_review], None
+        inputs = self.pending_inputs.for_next_step(self.state, self.workflow_version)
+        return inputs, prefetch_for(inputs, self.state, segment, awaited, self.workflow_version)
 
     def decide(
         self,
@@ -133,7 +146,8 @@ class StepLoop:
                 coordinator.take_bulletin(Bulletin.model_validate_json(self.bulletins.pop(0)))
         while self.undelivered:
             coordinator.undelivered(*self.undelivered.pop(0))
-        taken = coordinator.step(events, parsed, seen, prefetched.answers or {})
+        has_stop_ahead = any(inbox.breaks_off(pending.parsed) for pending in self.pending_inputs.unread)
+        taken = coordinator.step(events, parsed, seen, prefetched.answers or {}, has_stop_ahead=has_stop_ahead)
         step = self._step_of(coordinator, taken)
 
         if self.workflow_version > 1:
@@ -157,10 +171,19 @@ class StepLoop:
             cursor=self.pending_inputs.cursor_after(taken) if taken else None,
             due=coordinator.deadline(),
             outgoing=tuple(outgoing) or None,
+            events=coordinator.events() or None,
             workflow_version=None if self.workflow_version == WORKFLOW_VERSION else WORKFLOW_VERSION,
             publish=summary_key(after) != self._published or None,
             spent=after.budget.spent if has_spent_budget else None,
+            expire_after=self._new_expiry(after, taken),
         )
+
+    def _new_expiry(self, after: State, taken: int) -> float | None:
+        """An input starts the time to the session's expiry afresh, and so does a change of the setting."""
+        old, new = (state.settings.after_inputs().expire_after for state in (self.state, after))
+        if new == old and not (new and taken):
+            return None
+        return new.total_seconds() if new else 0
 
     def _was_sent(self, signal: OutgoingSignal) -> bool:
         return isinstance(signal, TreeSignal) and signal.key in self._sent and signal.repeats(self._sent[signal.key])
@@ -181,6 +204,9 @@ class StepLoop:
         else:
             self.pending_inputs.remove(step.taken or 0)
             self.due = step.due
+        self._known_inputs -= step.taken or 0
+        left = self._step_inputs[step.taken or 0 :]
+        self.under_review = left[0] if left and self.state.hooks.input else None
 
     @property
     def has_unread_inputs(self) -> bool:

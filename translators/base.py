@@ -86,4 +86,5 @@ def plain_result(outcomes: Sequence[Outcome]) -> Result:
         text="\n".join(lines),
         is_error=any(outcome.state != "completed" for outcome in outcomes),
         images=tuple(image for outcome in outcomes for image in outcome.images or ()) or None,
+        files=tuple(file for outcome in outcomes for file in outcome.files or ()) or None,
     )

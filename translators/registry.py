@@ -16,6 +16,7 @@ from dawam.session.calls.operations import FUNCTION, Outcome, Result, Work
 from dawam.session.calls.tools import CallInfo, Plan
 from dawam.session.context.messages import ToolCall, ToolDefinition
 from dawam.session.errors import UsageError
+from dawam.session.hooks.protocol import HookName
 from dawam.session.record import explain
 from dawam.session.settings.configuration import AgentSummary, RuleLists
 from dawam.session.settings.fields import Policy
@@ -51,6 +52,7 @@ class Registry:
         default_context: JsonValue = None,
         given_rules: RuleLists | None = None,
         sandbox: JsonValue = None,
+        hooks: tuple[HookName, ...] | None = None,
         on_bug: Callable[[str, BaseException], None] = lambda *_: None,
     ) -> None:
         """`own` names the application's own tools, any of which may have the name of a built-in one.
@@ -60,6 +62,7 @@ class Registry:
         application's code raises, with the place and the exception.
         """
         self._on_bug = on_bug
+        self.hooks = hooks
         self.has_store_claims = False
         """Whether the store can keep claims. The worker finds that out as it starts."""
         self.given_rules = given_rules or RuleLists()
@@ -84,7 +87,9 @@ class Registry:
         self.uses_workspace = not all(isinstance(one, _WITHOUT_WORKSPACE) for one in self._translators.values())
         self.definitions = list(self._definitions.values())
         offered = [one.to_json().decode() for one in (*self.definitions, *agents)]
-        self.deploy = digest(json.dumps([default_prompt, *offered, self.given_rules.model_dump(), sandbox]))
+        self.deploy = digest(
+            json.dumps([default_prompt, *offered, self.given_rules.model_dump(), sandbox, *(hooks or ())])
+        )
 
     def claim(self, work: Work) -> Literal["host", "store"]:
         needs_no_disk = work.type == MCP or work.type.startswith(FUNCTION)

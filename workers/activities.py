@@ -11,6 +11,8 @@ from typing import Any
 from dawam.activities import search_attributes
 from dawam.activities.configure import Configurator
 from dawam.activities.find_child import Finder
+from dawam.activities.hooks.events import Notifier
+from dawam.activities.hooks.reviews import Reviewer
 from dawam.activities.llm.activity import Model
 from dawam.activities.llm.providers import Providers
 from dawam.activities.log.journal import Journal
@@ -39,7 +41,11 @@ def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, ho
     channel = connection.live
     stack.callback(channel.remove, channel.add(keys.idling()))
     providers = Providers(
-        setup.options.adapters, prices=setup.prices, stall_timeout=config.stall_timeout, is_local=setup.kind.is_local
+        setup.options.adapters,
+        prices=setup.prices,
+        stall_timeout=config.stall_timeout,
+        is_local=setup.kind.is_local,
+        needs_keys=not setup.hooks.has("around_request"),
     )
     stack.push_async_callback(providers.aclose)
 
@@ -53,7 +59,8 @@ def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, ho
     journal = Journal(connection.logs, limits, channel, probe, restores)
 
     context_builder = setup.options.context_builder
-    model = Model(journal, connection.store, providers, context_builder, setup.credentials, channel)
+    model = Model(journal, connection.store, providers, context_builder, setup.credentials, channel, setup.hooks)
+    reviewer = Reviewer(setup.hooks, connection.store, setup.registry, setup.defaults)
 
     callable_agents = setup.options.agents if setup.agents is not None else ()
     checker = Checker([agent.output for agent in callable_agents if agent.output])
@@ -74,6 +81,10 @@ def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, ho
         model.ask,
         checker.check,
         configurator.configure,
+        reviewer.review,
+        reviewer.review_result,
+        reviewer.instructions,
+        Notifier(setup.hooks, connection.store).notify,
     ]
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from dawam.activities.credentials import Credentials
+from dawam.activities.hooks.base import Hooks
+from dawam.activities.hooks.calling import HookCaller
 from dawam.activities.llm.base import Adapter
 from dawam.activities.operations.base import ErrorHook, OperationManager
 from dawam.activities.operations.sanitizing import log_bug
@@ -28,7 +30,7 @@ from dawam.session.settings.configuration import AgentDefinition, RuleLists
 from dawam.session.settings.fields import Policy, Settings
 from dawam.session.settings.restrictions import guards_bash
 from dawam.session.settings.rule_checks import idle_rules, impossible_rules, misspelt_rules
-from dawam.tools import Agent, Tool, check_tools, context_types, define_agents, load_tools
+from dawam.tools import Agent, Tool, check_tools, context_types, define_agents, load_attribute, load_tools
 from dawam.translators.base import Translator
 from dawam.translators.registry import Registry
 from dawam.translators.tools.bash import BashTranslator
@@ -63,6 +65,7 @@ class Options:
     allow: Sequence[str] | None
     prices: Mapping[str, Mapping[str, float]]
     sandbox: bool | None
+    hooks: Hooks | None = None
 
 
 class Setup:
@@ -109,6 +112,9 @@ class Setup:
         self.sandbox_problem = self._check_sandbox()
         """Why the default sandbox is unavailable, if the worker wanted it and may start without it."""
         self.credentials = Credentials(config.pass_env, config.encryption_keys)
+        self.hooks = HookCaller(
+            options.hooks or (_load_hooks(config.hooks) if config.hooks else None), self.credentials
+        )
         self.registry = self._build_registry()
         if problem := impossible_rules([*self.rules, *(self.defaults.approvals or ()), *(self.defaults.allow or ())]):
             raise UsageError(problem)
@@ -230,8 +236,21 @@ class Setup:
             default_context=self.defaults.context,
             given_rules=self._given_rules(),
             sandbox=[self.sandboxes.setting, self.config.sandbox_network, self.sandbox_problem],
+            hooks=self.hooks.names,
             on_bug=partial(log_bug, self.credentials),
         )
+
+
+def _load_hooks(reference: str) -> Hooks:
+    found = load_attribute(reference, "hooks")
+    if isinstance(found, type) and issubclass(found, Hooks):
+        try:
+            return found()
+        except TypeError as error:
+            raise UsageError(f"cannot make the hooks {reference!r}: {error}. Name an instance instead") from None
+    if not isinstance(found, Hooks):
+        raise UsageError(f"{reference!r} is not a dawam.Hooks. Name a subclass or an instance as module:attribute")
+    return found
 
 
 def _checked_workspace(given: str | os.PathLike[str]) -> Path:

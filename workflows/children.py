@@ -1,4 +1,4 @@
-"""Starting and monitoring children, and sending a step's signals. `session/subagents/` decides when."""
+"""Starting and monitoring children, and sending a step's signals and events. `session/subagents/` decides when."""
 
 import asyncio
 from collections.abc import Sequence
@@ -11,13 +11,25 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import ActivityError, FailureError, WorkflowAlreadyStartedError
 
 from dawam.session.commands import Failure, MonitorChild, Spawn, Started
+from dawam.session.hooks.protocol import OutgoingEvent
 from dawam.session.signals import STOP, OutgoingSignal, ReplySignal, TreeSignal
 from dawam.session.step_loop import WORKFLOW_VERSION, StepLoop
 from dawam.session.subagents.inheritance import inheritance
 from dawam.session.subagents.protocol import Bulletin
 
 from .display import label
-from .payloads import BULLETIN, INLINE_BYTES, SIGNAL, WORKFLOW, Activity, ChildStatus, FindChild
+from .payloads import (
+    BULLETIN,
+    EVENT,
+    INLINE_BYTES,
+    SIGNAL,
+    WORKFLOW,
+    Activity,
+    ChildStatus,
+    FindChild,
+    StoredEvent,
+    event_prefix,
+)
 from .resets import halt_if_reset
 from .scheduling import run_activity, task_timeout
 
@@ -40,7 +52,7 @@ class Tree:
     def __init__(self, step_loop: StepLoop) -> None:
         self._step_loop = step_loop
         self._handles: dict[str, workflow.ChildWorkflowHandle[Any, Any]] = {}
-        """The children that this run has started, while their workflows are open."""
+        """The children and the deliveries of events that this run has started, while their workflows are open."""
         self._to_check: set[str] = set()
         """The children that may have died, and that `monitor` should check at once."""
 
@@ -94,7 +106,7 @@ class Tree:
         self._to_check.add(child)
 
     async def outlast_children(self) -> None:
-        """Wait for the children to seal their logs, since a worker that serves one tree exits when the root ends."""
+        """Wait briefly for children and events, since a worker that serves one tree exits when the root ends."""
         if self._handles:
             with suppress(TimeoutError):
                 await workflow.wait_condition(
@@ -122,6 +134,24 @@ class Tree:
                     size += len(signal.reply.text.encode()) if isinstance(signal, ReplySignal) else INLINE_BYTES
             await asyncio.gather(*(self._send(target, signal) for target, signal in now.items()))
             outgoing = later
+
+    async def start_deliveries(self, events: Sequence[OutgoingEvent]) -> None:
+        for first in range(0, len(events), _SIGNALS_PER_TASK):
+            await asyncio.gather(*map(self._start_delivery, events[first : first + _SIGNALS_PER_TASK]))
+
+    async def _start_delivery(self, event: OutgoingEvent) -> None:
+        await halt_if_reset()
+        assert event.blob
+        with suppress(WorkflowAlreadyStartedError):
+            handle = await workflow.start_child_workflow(
+                EVENT,
+                StoredEvent(blob=event.blob),
+                id=event_prefix(workflow.info().workflow_id) + event.id,
+                parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                cancellation_type=workflow.ChildWorkflowCancellationType.ABANDON,
+            )
+            handle.add_done_callback(partial(self._forget, handle.id))
+            self._handles[handle.id] = handle
 
     async def _send(self, target: str, signal: OutgoingSignal) -> None:
         await halt_if_reset()

@@ -17,6 +17,7 @@ from temporalio.workflow import ActivityCancellationType as Cancellation
 from dawam.session.calls.dispatch import SHORT_WAIT, Action, Dispatch, Locate, Try
 from dawam.session.calls.operations import Assignment, Outcome
 from dawam.session.commands import Failure, HostAway, HostStatus, Operate, Preview
+from dawam.session.files import Placed
 from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.subagents.protocol import Diff
 
@@ -29,12 +30,14 @@ from .payloads import (
     InspectWorkspace,
     LocateHost,
     OperationRequest,
+    PlaceRequest,
     host_queue,
 )
 from .scheduling import cause_of, is_unreadable, run_activity
 
 _BYTES_PER_TASK = 2**20
 _ONCE = RetryPolicy(maximum_attempts=1)
+_SUMMARIES = {Activity.PREVIEW: "make a diff", Activity.PLACE: "place uploads"}
 
 
 class Hosts:
@@ -71,6 +74,15 @@ class Hosts:
         shared = queue or workflow.info().task_queue
         diff: Diff = await self._await(shared, Activity.PREVIEW, request, Diff, request.host, self._timeout)
         return diff
+
+    async def place(self, request: PlaceRequest, queue: str | None) -> Placed:
+        """The turn does not wait for an absent host. Whichever host runs the next operation fetches the files then."""
+        ask = partial(self._await, queue or workflow.info().task_queue, Activity.PLACE, request, Placed)
+        try:
+            placed: Placed = await ask(request.host, SHORT_WAIT, retry_policy=_ONCE)
+        except ActivityError:
+            placed = await ask()
+        return placed
 
     async def operate(
         self, command: Operate, request: Callable[[Try], OperationRequest], *, fresh: bool
@@ -166,7 +178,7 @@ class Hosts:
                 name,
                 argument,
                 result_type,
-                "make a diff" if name == Activity.PREVIEW else "find the workspace",
+                _SUMMARIES.get(name, "find the workspace"),
                 task_queue=host_queue(queue, host) if host else queue,
                 schedule_to_start_timeout=timedelta(seconds=timeout) if timeout else None,
                 **options,

@@ -3,6 +3,7 @@
 An activity's argument is `Versioned` if a worker that is too old must not act on it. Such a worker fails to decode it.
 """
 
+import hashlib
 import json
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,7 +12,10 @@ from pydantic import AliasChoices, Field, field_validator
 from temporalio.api.common.v1 import Payload
 
 from dawam.session.calls.operations import Assignment
+from dawam.session.commands import PlaceUploads
 from dawam.session.coordinator import Opening
+from dawam.session.files import LoggedFile
+from dawam.session.hooks.protocol import SessionInfo
 from dawam.session.record import Record, Versioned
 from dawam.session.settings.configuration import Isolation
 from dawam.session.settings.fields import SettingsPatch
@@ -22,6 +26,7 @@ from dawam.session.turns.asking import Compacting
 
 WORKFLOW = "Session"
 RELAY = "DawamRelay"
+EVENT = "DawamEvent"
 SIGNAL = "input"
 BULLETIN = "bulletin"
 LOOK = "look"
@@ -57,11 +62,16 @@ class Activity:
     LOCATE = "Locate"
     OPERATE = "Operate"
     PREVIEW = "Preview"
+    PLACE = "PlaceUploads"
     DELIVER = "Deliver"
     PLUGIN_DELIVER = "DawamDeliver"
     FIRE = "Fire"
     FIND = "Find"
     PROBE = "Probe"
+    REVIEW = "Review"
+    REVIEW_RESULT = "ReviewResult"
+    INSTRUCTIONS = "Instructions"
+    NOTIFY = "Notify"
 
 
 HANDOVER = "Handover"
@@ -83,6 +93,11 @@ def schedule_id(session: str) -> str:
 def firing_prefix(session: str) -> str:
     """The prefix of the id of each input from the session's schedule. The time of the firing follows it."""
     return f"{schedule_id(session)}@"
+
+
+def event_prefix(session: str) -> str:
+    """The prefix of the ids of the workflows that deliver the session's events."""
+    return f"dawam-event:{hashlib.sha256(session.encode()).hexdigest()[:32]}:"
 
 
 _DIGEST = AliasChoices("digest", "head")  # The first release's name.
@@ -164,6 +179,8 @@ class AskRequest(Position):
     """Do not retry an error that the content may cause: the previous request already used all of `retry_for`."""
     budgeted: Literal[True] | None = None
     """The turn is under a budget, which has room for only a few attempts that are cut off."""
+    session: SessionInfo | None = None
+    """This is set if the session has any hooks."""
 
 
 class InspectWorkspace(Versioned):
@@ -172,6 +189,7 @@ class InspectWorkspace(Versioned):
     queue: str | None = None
     host: str | None = None
     workspace: str | None = None
+    make_workspace: bool | None = None
     confined: bool | None = None
     """The session has no shell, as in `Assignment.confined`."""
     agents: Literal[True] | None = None
@@ -186,6 +204,8 @@ class InspectWorkspace(Versioned):
     """If this is set, another host may answer at once. The session then moves to that one, or keeps `host`."""
     root: str | None = None
     """The folder of `host`'s worker."""
+    headers_for: SessionInfo | None = None
+    """If the session has the hook `mcp_headers`: what that hook is told."""
 
 
 class LocateHost(Versioned):
@@ -210,11 +230,39 @@ class OperationRequest(Record):
     """No call of the session may leave its sandbox."""
     may_leave: Literal[True] | None = None
     """A person or a rule has allowed this operation to run outside the sandbox."""
+    make_workspace: bool | None = None
+    """The setting of that name. The operation may have moved to a host that lacks the folder."""
     judged_path: str | None = None
     """Rules judged this path as it is spelt, so the operation must not start if a link leads elsewhere."""
     store: str | None = None
     root: str | None = None
     """If the operation has left the workspace's host: the id of the store with its claim, and that host's folder."""
+
+
+class PlaceRequest(Record):
+    """Tells a host to put new uploads in a workspace. Any other host only describes them."""
+
+    host: str | None = None
+    workspace: str
+    files: tuple[LoggedFile, ...]
+    listing: str | None = None
+    """The key of the blob that lists the earlier uploads."""
+    text_limit: int
+    """How many characters of the files' text the model is to get."""
+
+    @classmethod
+    def of(cls, command: PlaceUploads, state: State) -> "PlaceRequest":
+        """A model that cannot read the workspace gets the text, in about a quarter of its window at most."""
+        configuration = state.configuration
+        assert configuration
+        can_read = any(tool.name in ("Bash", "Read") for tool in configuration.tools)
+        return cls(
+            host=state.host,
+            workspace=configuration.workspace,
+            files=command.files,
+            listing=state.files.listing,
+            text_limit=0 if can_read else min(configuration.context_window, 200_000),
+        )
 
 
 class AddressedInput(Record):
@@ -248,6 +296,12 @@ class ScheduledInput(Versioned):
 class Firing(Record):
     id: str
     scheduled: ScheduledInput
+
+
+class StoredEvent(Versioned):
+    """The argument of an event's workflow, and of its activity."""
+
+    blob: str
 
 
 class FindChild(Versioned):

@@ -120,7 +120,10 @@ class Session:
     @workflow.query
     def status(self) -> Status:
         queues = self._hosts.awaited if self._hosts else []
-        status = Status.of(self._state, f"an operations worker on the queue {queues[0]}" if queues else None)
+        awaited = f"an operations worker on the queue {queues[0]}" if queues else None
+        if self._state.hooks.names and self.step_loop.tools.hooks is None and not self._state.idle:
+            awaited = "a worker that has the session's hooks"
+        status = Status.of(self._state, awaited)
         unread = self._pending_inputs.unread or not self._loaded
         return status.model_copy(update={"state": "running"}) if unread and self._state.idle else status
 
@@ -221,6 +224,7 @@ class Session:
                 self._set_timer()
                 workflow.set_current_details(display.details(self.status()))
             await tree.send(step.outgoing or ())
+            await tree.start_deliveries(step.events or ())
             if is_over and not step_loop.undelivered:
                 break
             await workflow.wait_condition(lambda: step_loop.has_work or self._timer_fired())

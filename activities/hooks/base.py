@@ -8,11 +8,11 @@ from dawam.session.context.messages import Reply, Request
 from dawam.session.hooks.protocol import Call, Event, SessionInfo
 
 
-class Refuse(Exception):  # noqa: N818
+class Refuse(Exception):
     """Raise this in a hook to refuse what it was asked about. The message is shown to the sender or to the model."""
 
 
-class Hold(Exception):  # noqa: N818
+class Hold(Exception):
     """Raise this in `before_call` to have a person approve the call. The message is shown to that person."""
 
 

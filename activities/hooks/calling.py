@@ -5,7 +5,7 @@ import inspect
 import logging
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -13,6 +13,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from dawam.activities.credentials import Credentials
 from dawam.activities.llm.base import ProviderError
 from dawam.activities.operations.sanitizing import log_bug
+from dawam.session.commands import Failure
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.hooks.protocol import HookName, SessionInfo
 from dawam.session.text import clean, shorten
@@ -104,6 +105,10 @@ class HookCaller:
         """The message of an objection or a failure, fit to be recorded."""
         text = shorten(clean((credentials or self._credentials).redact(str(error))), _LONGEST_REASON)
         return text.strip() or "the application gave no reason"
+
+    def failure(self, error: Refuse | HookError, credentials: Credentials | None = None) -> Failure:
+        by_hook: Literal["refused", "failed"] = "refused" if isinstance(error, Refuse) else "failed"
+        return Failure(message=self.reason(error, credentials), by_hook=by_hook)
 
     def _log(self, name: HookName, error: BaseException, session: SessionInfo) -> None:
         if name not in _HANDLE_SECRETS:

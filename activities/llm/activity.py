@@ -10,6 +10,9 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from dawam.activities.credentials import Credentials
+from dawam.activities.hooks.base import Refuse
+from dawam.activities.hooks.calling import HookCaller, HookError
+from dawam.activities.hooks.requests import HookedRequest
 from dawam.activities.log.journal import Journal
 from dawam.activities.operations.sanitizing import log_bug
 from dawam.activities.spans import Spans
@@ -21,8 +24,10 @@ from dawam.session.context.builder import Context, ContextBuilder
 from dawam.session.context.conversation import asked_model, configuration_of
 from dawam.session.context.messages import Reply, Request, ToolCall, Usage
 from dawam.session.errors import DawamError, StoreUnavailableError
+from dawam.session.hooks.protocol import SessionInfo
 from dawam.session.log.items import Compacted, Item, Responded, Turn
 from dawam.session.settings.configuration import Configuration
+from dawam.session.subagents.protocol import root_id
 from dawam.session.text import clean, clean_json, shorten
 from dawam.session.turns.asking import Compacting, failure_of, with_omission, with_remedies
 from dawam.session.turns.remedies import request_for
@@ -50,6 +55,7 @@ class _Asking:
     """The session's own model, or a fallback."""
     configuration: Configuration
     attempt: Attempt
+    session: SessionInfo
 
 
 class Model:
@@ -61,7 +67,9 @@ class Model:
         build_context: ContextBuilder,
         credentials: Credentials,
         channel: Channel,
+        hooks: HookCaller,
     ) -> None:
+        self._hooks = hooks
         self._journal = journal
         self._store = store
         self._providers = providers
@@ -93,6 +101,8 @@ class Model:
     async def _ask(self, request: AskRequest, live: LiveRequest) -> Responded | Compacted | Failure:
         attempt = live.attempt
         try:
+            if request.session:
+                self._hooks.require()
             items = await self._journal.window(request)
             # Items that were recorded after this turn began belong to the next turn.
             while not isinstance(turn := items[-1], Turn):
@@ -100,7 +110,9 @@ class Model:
             live.begin(turn.number)
             self._journal.partial_replies.add(live)
             configuration = configuration_of(items)
-            asking = _Asking(asked_model(items, configuration), configuration, attempt)
+            asking = _Asking(
+                asked_model(items, configuration), configuration, attempt, request.session or _session_of(configuration)
+            )
             if request.compacting:
                 return await self._compact(items, request.compacting, asking)
             return await self._respond(items, asking)
@@ -110,10 +122,10 @@ class Model:
                 attempt.mark_not_sent()
             raise
         except Exception as error:
-            return Failure(message=self._describe(error))
+            return Failure(message=_describe(error, self._credentials))
 
     async def _respond(self, items: Sequence[Item], asking: _Asking) -> Responded | Failure:
-        with self._hiding_bugs("the context builder"):
+        with _hiding_bugs("the context builder", self._credentials):
             model, context = asking.model, request_for(items, self._build_context)
         reply = await self._complete(context, asking, summary=False)
         if isinstance(reply, Failure):
@@ -130,7 +142,7 @@ class Model:
             stop=None if reply.stop == "end" else reply.stop,
             replay=clean_json(reply.replay),
             usage=usage,
-            cost=prices.cost(model, counted, self._providers.prices),
+            cost=reply.cost,
             tokens=counted.input_tokens + counted.output_tokens,
             report=context.report,
         )
@@ -146,15 +158,14 @@ class Model:
         usage, counted = _usage(plan.request, reply)
         paid = {
             "usage": usage,
-            "cost": prices.cost(asking.model, counted, self._providers.prices),
+            "cost": reply.cost,
             "estimated_tokens": None if usage else counted.input_tokens + counted.output_tokens,
         }
         return plan.finish(summary, "the model wrote no summary").model_copy(update=paid)
 
     async def _complete(self, context: Context, asking: _Asking, *, summary: bool) -> Reply | Failure:
-        configuration, attempt = asking.configuration, asking.attempt
-        adapter, model = self._providers.resolve(asking.model)
-        settings, session = configuration.settings, activity.info().workflow_id or ""
+        settings, attempt = asking.configuration.settings, asking.attempt
+        provider, _, model = asking.model.partition(":")
         messages, images = await load_images(self._store, context)
         request = Request(
             model=model,
@@ -164,41 +175,75 @@ class Model:
             effort=settings.effort,
             max_output_tokens=settings.max_output_tokens,
             output_schema=None if summary else settings.output_schema,
-            cache_key=session_key(session),
+            cache_key=session_key(asking.session.id),
+            provider=provider,
             images=images,
         )
-        # A compaction's summary is not shown as live text.
-        on_text = (lambda _: None) if summary else attempt.add_text
-        send = partial(adapter.complete, request, on_text)
+        send = partial(self._send, context, asking, summary)
+        hooked = HookedRequest(self._hooks, request, send, self._credentials)
+        used = 0
         try:
-            with self._hiding_bugs("the adapter"):
-                return await self._spans.chat(session, attempt.turn, asking.model.partition(":")[0], request, send)
+            if not self._hooks.has("around_request"):
+                return await send(request, True, self._credentials)
+            reply, used = await hooked.run(asking.session), 1
+            return reply if reply.cost is not None else self._priced(reply, context, asking)
+        except (Refuse, HookError) as error:
+            return self._hooks.failure(error, hooked.credentials)
         except ProviderError as error:
-            message = self._describe(error)
-            if error.was_cut_off or attempt.text:
+            message = _describe(error, hooked.credentials)
+            if (error.was_cut_off or attempt.text) and not hooked.replies:
                 attempt.mark_broken()
             may_be_caused_by_request = error.cause is not None
             if error.kind != "transient" or (attempt.skip_retries and may_be_caused_by_request):
                 return failure_of(message, error.kind, error.cause)
-            attempt.raise_to_retry(message, error.retry_after, configuration.retry_for)
+            retry_for = asking.configuration.retry_for
+            attempt.raise_to_retry(message, error.retry_after, retry_for)
             wait = f"The provider asks for a wait of {error.retry_after:.0f} s. " if error.retry_after else ""
-            advice = f"{wait}Another try would pass the {configuration.retry_for:g} s that --retry-for allows"
+            advice = f"{wait}Another try would pass the {retry_for:g} s that --retry-for allows"
             return failure_of(f"{message}\n{advice}", error.kind, error.cause, was_retried=True)
+        finally:
+            # A reply that the hook has thrown away is billed all the same.
+            attempt.discarded = len(hooked.replies[used:])
 
-    @contextmanager
-    def _hiding_bugs(self, place: str) -> Iterator[None]:
-        """An exception's message may hold a secret, so only its type goes into the session's log."""
-        try:
-            yield
-        except DawamError:
-            raise
-        except Exception as error:
-            log_bug(self._credentials, place, error, activity.info().workflow_id)
-            raise DawamError(f"{place} raised {type(error).__name__}. The worker's log has the rest") from None
+    async def _send(
+        self, context: Context, asking: _Asking, summary: bool, request: Request, live: bool, credentials: Credentials
+    ) -> Reply:
+        adapter, _ = self._providers.resolve(asking.model)
+        # A compaction's summary is not shown as live text.
+        on_text = asking.attempt.add_text if live and not summary else lambda _: None
+        complete = partial(adapter.complete, request, on_text)
+        spans = self._spans if credentials is self._credentials else Spans(credentials)
+        with _hiding_bugs("the adapter", credentials):
+            reply = await spans.chat(asking.session.id, asking.attempt.turn, request.provider, request, complete)
+        return self._priced(reply, context, asking)
 
-    def _describe(self, error: Exception) -> str:
-        message = str(error) if isinstance(error, DawamError) else f"{type(error).__name__}: {error}"
-        return shorten(clean(self._credentials.redact(message)), _LONGEST_ERROR)
+    def _priced(self, reply: Reply, context: Context, asking: _Asking) -> Reply:
+        cost = prices.cost(asking.model, _usage(context, reply)[1], self._providers.prices)
+        return reply.model_copy(update={"cost": cost})
+
+
+@contextmanager
+def _hiding_bugs(place: str, credentials: Credentials) -> Iterator[None]:
+    """An exception's message may hold a secret, so only its type goes into the session's log."""
+    try:
+        yield
+    except DawamError as error:
+        error.args = (credentials.redact(str(error)),)
+        raise
+    except Exception as error:
+        log_bug(credentials, place, error, activity.info().workflow_id)
+        raise DawamError(f"{place} raised {type(error).__name__}. The worker's log has the rest") from None
+
+
+def _describe(error: Exception, credentials: Credentials) -> str:
+    message = str(error) if isinstance(error, DawamError) else f"{type(error).__name__}: {error}"
+    return shorten(clean(credentials.redact(message)), _LONGEST_ERROR)
+
+
+def _session_of(configuration: Configuration) -> SessionInfo:
+    """For a request that was scheduled before the session had hooks."""
+    session, settings = activity.info().workflow_id or "", configuration.settings
+    return SessionInfo(id=session, root=root_id(session), labels=settings.labels or {}, context=settings.context)
 
 
 def _with_attempts(result: Responded | Compacted | Failure, attempt: Attempt) -> Responded | Compacted | Failure:
@@ -206,7 +251,7 @@ def _with_attempts(result: Responded | Compacted | Failure, attempt: Attempt) ->
     counts: dict[str, object] = {"attempts": attempt.count if attempt.count > 1 else None}
     match result:
         case Failure():
-            counts |= {"cut_off": attempt.cut_off or None, "text": attempt.text or None}
+            counts |= {"cut_off": attempt.cut_off or None, "text": None if result.by_hook else attempt.text or None}
         case Responded() if attempt.cut_off:
             counts["cut_off"] = Estimate(tokens=result.tokens, cost=result.cost or 0) * attempt.cut_off
         case Compacted(usage=usage) if attempt.cut_off:

@@ -96,8 +96,13 @@ class Attempt:
         self.retry_at: float | None = None
         """When the next attempt is due, once this one has failed."""
         self.pieces: list[str] = []
+        self.discarded = 0
+        """How many whole replies the hook `around_request` got in this attempt, and did not return."""
         self._failures = earlier.failures
-        self._failing_since = earlier.failing_since
+        # The time that this attempt waited for a worker, as under `max_requests`, does not use up `retry_for`.
+        info = activity.info()
+        queued = max((info.started_time - info.current_attempt_scheduled_time).total_seconds(), 0)
+        self._failing_since = earlier.failing_since and earlier.failing_since + queued
         self._broken = earlier.broken or 0
 
     @property
@@ -107,7 +112,7 @@ class Attempt:
     @property
     def cut_off(self) -> int:
         """How many attempts brought no reply, but may have been billed."""
-        return self.lost + self._broken
+        return self.lost + self._broken + self.discarded
 
     @property
     def text(self) -> str:

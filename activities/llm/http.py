@@ -70,6 +70,9 @@ class HttpAdapter:
     pool: Pool
 
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
+        if request.api_key and request.api_key != self.endpoint.key:
+            endpoint = replace(self.endpoint, key=request.api_key, key_variable="the key that around_request gives")
+            return await replace(self, endpoint=endpoint).complete(request, on_text)
         try:
             return await self._send(request, on_text)
         except ProviderError as error:
@@ -108,6 +111,7 @@ class HttpAdapter:
         headers = dict(self.wire.headers)
         if key:
             headers["authorization"] = f"Bearer {key}"
+        headers |= request.headers
         content = to_json(self.wire.body(request), inf_nan_mode="null")
         timeout = self.pool.stall_timeout * _KEEP_ALIVE_FACTOR
         # httpx itself sets no limit on a SOCKS handshake, or on a body that trickles in.

@@ -43,6 +43,7 @@ class Pool:
                 raise httpx.ProxyError("the proxy does not answer in SOCKS5") from None
             raise
         finally:
+            client.cookies.clear()  # The next request may be another tenant's.
             idle.append(client)
 
     async def aclose(self) -> None:

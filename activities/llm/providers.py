@@ -118,8 +118,13 @@ class Providers:
         prices: Mapping[str, Price] = {},
         stall_timeout: float = 300,
         is_local: bool = False,
+        needs_keys: bool = True,
     ) -> None:
-        """`is_local` means that the worker runs inside the user's own command, so errors do not mention a worker."""
+        """`is_local` means that the worker runs inside the user's own command, so errors do not mention a worker.
+
+        `needs_keys` is False if a hook may give each request its key.
+        """
+        self._needs_keys = needs_keys
         self._where = "" if is_local else " on the worker"
         self._extra = dict(extra)
         self.prices = prices
@@ -140,7 +145,9 @@ class Providers:
         provider = PROVIDERS[prefix]
         address = os.environ.get(provider.base_variable, "").strip() or provider.base
         key = os.environ.get(provider.key_variable, "").strip()
-        adapter = HttpAdapter(provider.wire, self._endpoint(prefix, address, key, self._where), self._pool)
+        adapter = HttpAdapter(
+            provider.wire, self._endpoint(prefix, address, key, self._where, self._needs_keys), self._pool
+        )
         if isinstance(provider.wire, Chat):
             return ChatAdapter(provider.wire, adapter, self._refused_fields[address, model]), name
         return adapter, name
@@ -150,7 +157,7 @@ class Providers:
         await self._pool.aclose()
 
 
-def _endpoint(prefix: str, address: str | None, key: str, where: str) -> Endpoint:
+def _endpoint(prefix: str, address: str | None, key: str, where: str, needs_keys: bool) -> Endpoint:
     """Errors never show the address or the key, since they may be recorded in the session's log."""
     provider = PROVIDERS[prefix]
     example = provider.base or "http://localhost:8080/v1"
@@ -158,7 +165,7 @@ def _endpoint(prefix: str, address: str | None, key: str, where: str) -> Endpoin
         raise UsageError(f"{prefix}: no address. Set {provider.base_variable}{where}, as in {example}")
     if not (base := _parse_address(address)):
         raise UsageError(f"{prefix}: {provider.base_variable} must be an http or https address, as in {example}")
-    if not key and provider.needs_key:
+    if not key and provider.needs_key and needs_keys:
         raise UsageError(f"{prefix}: no API key. Set {provider.key_variable}{where}")
     if not re.fullmatch(r"[!-~]*", key):
         raise UsageError(

@@ -82,12 +82,11 @@ async def _require_latest_run(logs: Logs, *, sealed: bool) -> WorkflowExecutionD
 
 def _is_too_late(new: Head, stored: Head, *, was_reset: bool) -> bool:
     """Whether the stored head shows that the run which is writing has already ended."""
-    if not new.sealed:
-        return stored.run == new.run and stored.sealed
-
     session_was_removed = stored.run is None and stored.started == new.started
     if session_was_removed:
         return True
+    if not new.sealed:
+        return stored.run == new.run and stored.sealed
 
     # A seal must not shorten the log. The exception is a longer log that is older than this run: a restore can bring
     # back the head of a removed session that had the same id. A run that was reset gets no exception, because it is

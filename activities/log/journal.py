@@ -21,6 +21,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from dawam.activities.heartbeat import heartbeating
+from dawam.activities.hooks.keeping import kept_apart
 from dawam.activities.llm.partial_replies import PartialReplies
 from dawam.activities.search_attributes import Probe
 from dawam.session.budget.spent import Spent
@@ -32,7 +33,7 @@ from dawam.session.log.items import Aborted, Closed, Item
 from dawam.session.state import State
 from dawam.store.blobs.base import blob_folder
 from dawam.store.live.channel import Channel
-from dawam.store.log import settings_and_spend
+from dawam.store.log import expiries, own_folders, settings_and_spend
 from dawam.store.log.reader import Logs
 from dawam.store.log.segments import child_key
 from dawam.workflows.payloads import (
@@ -110,12 +111,16 @@ class Journal:
         if any(isinstance(item, Aborted) and item.cause == "interrupt" for item in batch.items):
             batch = batch.model_copy(update={"items": await self.partial_replies.interrupt(batch.items)})
         self.partial_replies.forget_if_ended(batch.items)
+        batch = await kept_apart(self._segments.store, session, batch)
         await settings_and_spend.save(self._segments.store, session, batch)
+        await own_folders.add_user(self._segments.store, session, own_folders.named_by(batch.items))
+        if batch.expire_after is not None:
+            await expiries.restart(self._segments.store, session, batch.expire_after)
         self._windows.extend(session, batch)
         may_set_attributes = batch.publish and await self._probe.allows()
         findings = {"attributes": may_set_attributes or None, "head_is_old": head_is_old or None}
-        # Only this activity needs these three fields, so the marker leaves them out.
-        return batch.model_copy(update={"parent": None, "segment": None, "spent": None, **findings})
+        # Only this activity needs these four fields, so the marker leaves them out.
+        return batch.model_copy(update=dict.fromkeys(("parent", "segment", "spent", "expire_after")) | findings)
 
     @activity.defn(name=Activity.SEAL)
     async def seal(self, run_start: RunStart) -> str | None:

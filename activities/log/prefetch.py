@@ -1,7 +1,7 @@
 """The Prefetch activity, which does the I/O that a step needs before it can accept pending inputs.
 
 It looks up input ids that are too old for the state to remember, fetches an input that was too large for a signal, and
-moves an input's images into the store.
+moves an input's images and files into the store.
 """
 
 from functools import partial
@@ -11,9 +11,11 @@ from temporalio import activity
 from dawam.activities.tools.images import attachments
 from dawam.session.errors import BlobError, StoreUnavailableError, UsageError
 from dawam.session.inputs import inbox
+from dawam.session.inputs.content import files_in
 from dawam.session.inputs.pending import Prefetch, Prefetched
 from dawam.store.blobs.base import get_blob
 from dawam.store.blobs.codec import payload_folder
+from dawam.store.blobs.files import keep_files
 from dawam.store.log.reader import Logs
 from dawam.workflows.payloads import Activity
 
@@ -41,15 +43,16 @@ class Prefetcher:
         try:
             text = await self._fetch(prefetch.blob) if prefetch.blob else prefetch.with_images
             incoming = inbox.read(text) if text else None
-            if not (isinstance(incoming, inbox.ExternalInput) and inbox.has_raw_images(incoming)):
+            if not (isinstance(incoming, inbox.ExternalInput) and inbox.has_attachments(incoming)):
                 return prefetched(fetched=text)
             is_duplicate = incoming.id in seqs
             raw = [] if is_duplicate else attachments.images_of(incoming)
             images = await attachments.keep(raw, self._store, this_session())
+            files = await keep_files(self._store, this_session(), [] if is_duplicate else files_in(incoming.payload))
         except UsageError as error:
             return prefetched(error=str(error))
         without_images = incoming.model_copy(update={"payload": incoming.text})
-        return prefetched(fetched=without_images.to_json().decode(), images=images)
+        return prefetched(fetched=without_images.to_json().decode(), images=images or None, files=files or None)
 
     async def _fetch(self, blob: str) -> str:
         if not blob.startswith(payload_folder(this_session())):
@@ -59,7 +62,7 @@ class Prefetcher:
         except StoreUnavailableError:
             raise
         except BlobError as error:
-            why = "an input with images, or one this large, needs a store that the worker shares"
+            why = "an input with images or files, or one this large, needs a store that the worker shares"
             raise UsageError(f"{why}: {error}") from None
         if len(data) > inbox.MAX_INPUT_BYTES:
             raise UsageError(f"an input may have {inbox.MAX_INPUT_BYTES} bytes at most")

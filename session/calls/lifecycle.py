@@ -6,25 +6,42 @@ gets exactly one result, even if it was invalid, denied or cancelled, since prov
 
 A result may have to wait. The model acts on whatever it sees under the overrides of that turn, so the result of a call
 made under other overrides stays in the state until those are in effect again: see `inputs/queue.py`.
+
+An application's hooks may review a call before it has operations, and its result before that is recorded: see
+`hooks/reviews.py`.
 """
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dawam.session.commands import Failure, HostAway
 from dawam.session.context.messages import ToolCall
+from dawam.session.hooks.protocol import Decision
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
 from dawam.session.log.draft import Draft
 from dawam.session.settings.fields import MOST_ALLOWED, Policy
 from dawam.session.settings.restrictions import CallRules
-from dawam.session.subagents.protocol import Diff
-from dawam.session.text import clean, parse_arguments
+from dawam.session.subagents.protocol import AGENT_TOOL, Diff
+from dawam.session.text import clean
 
 from . import background
 from .dispatch import MAX_TRIES
-from .operations import AGENT, CANCEL, OWN_TYPES, WAIT, WITHHELD, Operation, Outcome, Result, Wait, Work, cause_of
+from .files_read import FileUse
+from .operations import (
+    AGENT,
+    CANCEL,
+    OWN_TYPES,
+    WAIT,
+    WITHHELD,
+    Operation,
+    Outcome,
+    Result,
+    ResultCause,
+    Wait,
+    Work,
+    cause_of,
+)
 from .state import OpenCall, OpenOperation
 from .tools import CallInfo, Plan, Tools
 
@@ -69,15 +86,49 @@ class Calls:
         ]
         self._draft.add(response.model_copy(update={"calls": tuple(calls)}))
         rules = self._state.settings.rules_on_calls(self._state.overrides)
+        hooks = self._state.hooks.names
+        has_task_to_review = "on_input" in hooks and any(call.name == AGENT_TOOL for call in calls)
+        needs_review = "before_call" in hooks or has_task_to_review or self.lacks_hooks
         for call in calls:
             plan = _NOT_RUN[response.stop] if response.stop else self._translate(call, rules)
             if isinstance(plan, str):
                 self._refuse(call, plan)
+            elif needs_review:
+                self._draft.add(log.ReviewingCall(call_id=call.id, work=tuple(plan.work)))
             else:
                 self._accept(call, plan)
+        self._begin([call.id for call in calls])
+
+    @property
+    def lacks_hooks(self) -> bool:
+        """Whether the session has hooks, and this worker was given none."""
+        return bool(self._state.hooks.names) and self._tools.hooks is None
+
+    def reviewed(self, decisions: Mapping[str, Decision]) -> None:
+        """Plan the calls that the hooks have reviewed. The permission rules may have changed meanwhile."""
+        state = self._state
+        call_ids = [call_id for call_id, call in state.calls.open.items() if call.unreviewed and call_id in decisions]
+        for call_id in call_ids:
+            open_call, decision = state.calls.open[call_id], decisions[call_id]
+            assert state.configuration and open_call.unreviewed
+            call, work = (
+                ToolCall(id=call_id, name=open_call.tool, arguments=open_call.whole_arguments),
+                open_call.unreviewed,
+            )
+            rules = state.settings.rules_on_calls(open_call.overrides)
+            policy = self._tools.policy(call.name, work, state.configuration.workspace, rules)
+            if decision.refusal or policy == "deny":
+                self._refuse(call, f"Not run: {decision.refusal or f'policy denies the use of {call.name}.'}")
+            elif decision.hold:
+                self._plan(call_id, work, held=True, why_held=decision.hold)
+            else:
+                self._accept(call, Plan(work, policy == "ask"))
+        self._begin(call_ids)
+
+    def _begin(self, call_ids: Sequence[str]) -> None:
         # A cancel may name another call of the same response, which must have begun to wait by then.
-        for call in sorted(calls, key=lambda call: self._is_cancel(call.id)):
-            self._run_own_operations(call.id)
+        for call_id in sorted(call_ids, key=self._is_cancel):
+            self._run_own_operations(call_id)
 
     def notice_deploy(self) -> None:
         """Record a deploy if the worker's tools or default prompt differ from the session's."""
@@ -94,8 +145,7 @@ class Calls:
         assert configuration
         if call.arguments is None:
             return "this call's arguments were not kept, so they cannot be changed. Deny it, and say what to change"
-        kept = {} if approval.replace else parse_arguments(call.arguments)
-        arguments = json.dumps(kept | (approval.arguments or {}), ensure_ascii=False)
+        arguments = call.amended(approval)
         # The call may belong to an input with other overrides, whose tools are not those in effect now.
         known = (*self._tools.definitions, *configuration.tools)
         changed = ToolCall(name=call.tool, arguments=arguments)
@@ -164,6 +214,9 @@ class Calls:
             background.cancel(self._draft, call_id)
             return
         call = self._state.calls.open[call_id]
+        if call.unreviewed:
+            self._refuse(ToolCall(id=call_id, name=call.tool, arguments=""), "Not run: cancelled before it started.")
+            return
         if call.held:
             self._withdraw(call_id, "Not run: cancelled while it awaited approval.")
             return
@@ -177,7 +230,11 @@ class Calls:
     def operated(self, call_id: str, operation_id: str, outcome: Outcome) -> None:
         """Record what a host has returned for an operation."""
         if lasting := self._state.calls.background.get(call_id):
-            background.end(self._draft, call_id, self._tools.format(lasting.tool, [outcome]))
+            if self._needs_review(outcome):
+                item = log.ReviewingOutcome(call_id=call_id, id=operation_id, in_background=True, outcome=outcome)
+                self._draft.add(item)
+            else:
+                background.end(self._draft, call_id, self._tools.format(lasting.tool, [outcome]))
             return
         call = self._state.calls.open.get(call_id)
         if call is None or operation_id not in [operation.id for operation in self._unfinished(call_id)]:
@@ -217,11 +274,15 @@ class Calls:
         call = self._state.calls.open[call_id]
         is_last = len(unfinished) == 1
         outcomes = [one.outcome or outcome for one in call.operations]
-        ends_now = is_last and self._may_be_seen(call)
-        kept = None if ends_now else outcome
+        needs_review = self._needs_review(outcome)
+        is_reviewed = needs_review or any(one.outcome_blob for one in call.operations)
+        ends_now = is_last and self._state.may_see(call) and not is_reviewed
+        kept = None if ends_now or needs_review else outcome
         self._draft.add(
             log.OperationChanged(call_id=call_id, id=operation_id, state=outcome.state, host=host, outcome=kept)
         )
+        if needs_review:
+            self._draft.add(log.ReviewingOutcome(call_id=call_id, id=operation_id, outcome=outcome))
         was_withheld = is_last and not call.cancelling and all(one == WITHHELD for one in outcomes)
         if was_withheld and not call.approved and self._policy(call) == "ask":
             # A withheld operation can never start, so hold the call for approval with new operations.
@@ -236,9 +297,9 @@ class Calls:
             # Settings that a worker may yet reject keep a call from starting, but must not deny it for good.
             if call.held and self._policy(call, accepted_only=True) == "deny":
                 self._withdraw(call_id, f"Not run: policy denies the use of {call.tool}.")
-            elif call.held and self._is_now_allowed(call):
+            elif call.held and self._is_now_allowed(call) and not self.lacks_hooks:
                 self.approve(inbox.Approve(call_id=call_id), None)
-            elif call.ended and self._may_be_seen(call):
+            elif call.ended and self._state.may_see(call) and not call.has_unreviewed_result:
                 outcomes = [operation.outcome for operation in call.operations if operation.outcome]
                 was_withdrawn = call.operations[0].host is None
                 if was_withdrawn:
@@ -363,9 +424,8 @@ class Calls:
         """
         return bool(call.always) and self._policy(call) == "allow" and self._policy(call, {"allow": None}) == "ask"
 
-    def _may_be_seen(self, call: OpenCall) -> bool:
-        """Whether the model may see the call's result now. It would act on it under the overrides of the next turn."""
-        return call.overrides == self._state.overrides or not self._state.inputs.unanswered
+    def _needs_review(self, outcome: Outcome) -> bool:
+        return "after_call" in self._state.hooks.names and outcome.cause != "not-run"
 
     def _unfinished(self, call_id: str) -> list[OpenOperation]:
         call = self._state.calls.open.get(call_id)
@@ -396,7 +456,7 @@ class Calls:
 
     def _withdraw(self, call_id: str, text: str) -> None:
         """End a held call without running it."""
-        ends_now = self._may_be_seen(self._state.calls.open[call_id])
+        ends_now = self._state.may_see(self._state.calls.open[call_id])
         kept = None if ends_now else Outcome(state="cancelled", error=text, cause="not-run")
         for operation in self._unfinished(call_id):
             self._draft.add(log.OperationChanged(call_id=call_id, id=operation.id, state="cancelled", outcome=kept))
@@ -404,6 +464,9 @@ class Calls:
             self._finish(call_id, Result(text=text, is_error=True), [_NOT_STARTED])
 
     def _finish(self, call_id: str, result: Result, outcomes: Sequence[Outcome]) -> None:
+        self.record_result(call_id, result, cause_of(outcomes), next((one.file for one in outcomes if one.file), None))
+
+    def record_result(self, call_id: str, result: Result, cause: ResultCause | None, file: FileUse | None) -> None:
         """Record a call's result. A command that ends in the background is recorded by `background.end` instead.
 
         `file` says which lines the text shows, and `Write` trusts that. So code that cuts the text must change it too.
@@ -417,8 +480,9 @@ class Calls:
                 text=f"{call.amendment}\n{text}" if call.amendment else text,
                 is_error=result.is_error or None,
                 images=result.images,
-                cause=cause_of(outcomes) if result.is_error else None,
-                file=next((one.file for one in outcomes if one.file), None),
+                files=result.files,
+                cause=cause if result.is_error else None,
+                file=file,
             )
         )
 

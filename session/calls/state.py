@@ -11,6 +11,7 @@ Once every operation has ended, the call's result follows as soon as the model m
 result moves to `background`, where no answer waits for it: see `background.py`.
 """
 
+import json
 from typing import Literal
 
 from pydantic import JsonValue
@@ -20,10 +21,10 @@ from dawam.session.log import items as log
 from dawam.session.record import Record, StatePart
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.subagents.protocol import Bulletin, Diff
-from dawam.session.text import digest, preview
+from dawam.session.text import digest, parse_arguments, preview
 
 from .files_read import FilesRead
-from .operations import BASH, Operation, Outcome, Wait
+from .operations import BASH, Operation, Outcome, Wait, Work
 
 REMEMBERED_DECISIONS = 50
 KEPT_ARGUMENTS = 20_000
@@ -46,6 +47,8 @@ class OpenOperation(Record):
     moves: int = 0
     """How often it has gone to another host, because the last stayed away."""
     outcome: Outcome | None = None
+    outcome_blob: str | None = None
+    """Holds the real outcome, until the hook `after_call` has seen it. `outcome` then has nothing but its state."""
     wait: Wait | None = None
     until: float | None = None
     """When the wait runs out."""
@@ -86,6 +89,11 @@ class OpenCall(Record):
     """The latest input of that turn."""
     arguments: str | None = None
     """None if the arguments are too long to keep."""
+    long_arguments: str | None = None
+    """Such arguments, if the session has hooks that may be shown them."""
+    unreviewed: tuple[Work, ...] | None = None
+    """The work that awaits the hook `before_call`. The call has no operations yet."""
+    why_held: str | None = None
     amendment: str | None = None
     """Tells the model how an approver changed the arguments, and what the approver said."""
     child: Child | None = None
@@ -102,6 +110,19 @@ class OpenCall(Record):
 
     def operation(self, operation_id: str) -> OpenOperation:
         return next(operation for operation in self.operations if operation.id == operation_id)
+
+    def amended(self, approval: inbox.Approve) -> str:
+        """The arguments with an approver's changes."""
+        kept = {} if approval.replace else parse_arguments(self.whole_arguments)
+        return json.dumps(kept | (approval.arguments or {}), ensure_ascii=False)
+
+    @property
+    def whole_arguments(self) -> str:
+        return self.arguments or self.long_arguments or "{}"
+
+    @property
+    def has_unreviewed_result(self) -> bool:
+        return any(operation.outcome_blob for operation in self.operations) and self.ended
 
     @property
     def held(self) -> bool:
@@ -198,13 +219,16 @@ class CallsState(StatePart):
 
     # Changes, which only `State` makes
 
-    def add(self, response: log.Responded, turn: int, overrides: SettingsPatch, input_id: str | None) -> None:
+    def add(
+        self, response: log.Responded, turn: int, overrides: SettingsPatch, input_id: str | None, *, has_hooks: bool
+    ) -> None:
         calls = response.calls or ()
         if not self.open:
             self.most_open = 0
         self.most_open = max(self.most_open, len(self.open) + len(calls))
         self.made += len(calls)
         for call in calls:
+            is_long = len(call.arguments) > KEPT_ARGUMENTS
             self.open[call.id] = OpenCall(
                 tool=call.name,
                 preview=preview(call.arguments),
@@ -212,7 +236,8 @@ class CallsState(StatePart):
                 turn=turn,
                 digest=digest(call.name + call.arguments),
                 overrides=overrides,
-                arguments=call.arguments if len(call.arguments) <= KEPT_ARGUMENTS else None,
+                arguments=None if is_long else call.arguments,
+                long_arguments=call.arguments if is_long and has_hooks else None,
                 input_id=input_id,
             )
 
@@ -220,10 +245,13 @@ class CallsState(StatePart):
         self.open[call_id] = self.open[call_id].model_copy(update=fields)
 
     def plan(self, item: log.Translated, operations: tuple[OpenOperation, ...]) -> None:
+        if self.open[item.call_id].unreviewed:
+            self.update(item.call_id, unreviewed=None, started=item.at)
         self.update(
             item.call_id,
             operations=operations,
             approved=False,
+            why_held=item.why_held,
             always=item.always,
             unsandboxed=item.unsandboxed,
             diff=Diff(state="pending") if item.wants_diff else None,
@@ -239,6 +267,17 @@ class CallsState(StatePart):
         self.update(
             call_id, operations=tuple(new if old.id == new.id else old for old in self.open[call_id].operations)
         )
+
+    def keep_unreviewed_outcome(self, item: log.ReviewingOutcome) -> None:
+        calls = self.background if item.in_background else self.open
+        call = calls[item.call_id]
+        operations = tuple(
+            one.model_copy(update={"outcome": one.outcome or Outcome(), "outcome_blob": item.blob})
+            if one.id == item.id
+            else one
+            for one in call.operations
+        )
+        calls[item.call_id] = call.model_copy(update={"operations": operations})
 
     def decide(self, control: inbox.Control) -> None:
         """Remember an approval or a denial that has taken effect."""

@@ -18,7 +18,7 @@ _TOOLS = (
     "other work, or reply without calls, and you are woken when a call ends. A reply without calls while nothing runs "
     "is your final answer."
 )
-_WORKSPACE_TOOLS = {"Bash", "Read", "Edit", "Write", "ViewImage", "SkillUse"}
+_WORKSPACE_TOOLS = {"Bash", "Read", "Edit", "Write", "ViewImage", "Attach", "SkillUse"}
 _IN_A_REPOSITORY = (
     "In a repository, read the code before you change it, follow its conventions, and change no more than the task "
     "needs. Run the tests that cover your change, and say what you could not check. Changes that you did not make are "

@@ -35,6 +35,8 @@ class Decision(Record):
     refusal: str | None = None
     hold: str | None = None
     """Why a person must approve the call."""
+    failed: Literal[True] | None = None
+    """The refusal says why a hook could not decide."""
 
 
 class Event(Record):

@@ -128,7 +128,10 @@ class Admission:
             self._draft.add(log.Accepted(id=input_id, after_answers=after_answers or None))
 
     def _adopt(self, resolution: Resolution) -> None:
-        changed = None if resolution.configuration == self._state.configuration else resolution.configuration
+        old, new = self._state.configuration, resolution.configuration
+        if old and old.instructions and "instructions" in self._state.hooks.names:
+            new = new.with_instructions(old.instructions)  # The hook is asked again before any turn has them.
+        changed = None if new == old else new
         earlier_host = self._state.host
         self._draft.add(
             log.Configured(configuration=changed, host=resolution.host, warnings=resolution.warnings or None)
@@ -180,7 +183,13 @@ class Admission:
 
         takes_time = is_passed_down or isinstance(control, inbox.Compact | inbox.CancelCall | inbox.Interrupt)
         allow = self._calls.allow_after(control) if isinstance(control, inbox.Approve) else None
-        self._draft.add(log.Controlled(id=input_id, control=control, under_way=takes_time or None, allow=allow))
+        logged = control
+        if isinstance(control, inbox.Complete) and "after_call" in self._state.hooks.names and not is_passed_down:
+            # The hook may replace this result. One that comes early has nowhere to wait but in this item.
+            logged = (
+                inbox.without_words(control) if self._state.calls.open[control.call_id].waiting_operation else control
+            )
+        self._draft.add(log.Controlled(id=input_id, control=logged, under_way=takes_time or None, allow=allow))
         if not is_passed_down:
             self._carry_out(control, amendment)
 

@@ -74,6 +74,7 @@ class _UnknownTools:
     """The part of `Tools` that admission uses. It objects to nothing."""
 
     deploy = ""
+    hooks = None
 
     def policy(self, *_: object) -> Policy:
         return "allow"

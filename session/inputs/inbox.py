@@ -10,12 +10,13 @@ from pydantic.json_schema import SkipJsonSchema
 from dawam.session.calls.operations import Outcome
 from dawam.session.context.messages import Image
 from dawam.session.errors import UsageError
+from dawam.session.files import StoredFile
 from dawam.session.record import Record, explain
 from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.subagents.protocol import ChildLimits
 from dawam.session.text import digest, parse_json
 
-from .content import Content, images_in, text_of
+from .content import Content, files_in, images_in, text_of
 
 MAX_INPUT_BYTES = 16 * 2**20
 MAX_ID_LENGTH = 256
@@ -209,7 +210,8 @@ class ExternalInput(_Input):
         description="Have the model reply as soon as its calls are held for approval or are waiting",
     )
     images: SkipJsonSchema[tuple[Image, ...] | None] = Field(None, exclude_if=_is_none)
-    """The payload's images, once stored. A sender cannot set this, or it could name another session's blob."""
+    files: SkipJsonSchema[tuple[StoredFile, ...] | None] = Field(None, exclude_if=_is_none)
+    """The payload's images and files, once stored. A sender who set these could name another session's blobs."""
 
     @property
     def text(self) -> str:
@@ -284,8 +286,8 @@ def read(signal: str) -> Incoming:
     except ValueError as error:
         return Malformed(None, f"an input must be one JSON object: {error}", digest(signal))
     fields = value if isinstance(value, dict) else {}
-    if "images" in fields:
-        reason = "images: an input has no such field. Put them in the payload, as parts"
+    if own := next((name for name in ("images", "files") if name in fields), None):
+        reason = f"{own}: an input has no such field. Put them in the payload, as parts"
     else:
         try:
             if fields.get("type") == "terms":  # The stored name of child limits.
@@ -307,8 +309,30 @@ def read_input(text: str) -> Input:
     return incoming
 
 
+def breaks_off(incoming: Incoming) -> bool:
+    return isinstance(incoming, ControlInput) and isinstance(incoming.payload, Stop | Interrupt | ForkAt)
+
+
+def without_words(control: Control) -> Control:
+    """The control as it is logged when a hook has refused its text, or may replace it."""
+    match control:
+        case Approve() | Deny():
+            return control.model_copy(update={"reason": None})
+        case Complete():
+            return control.model_copy(update={"text" if control.error is None else "error": ""})
+    return control
+
+
 def has_raw_images(incoming: Incoming) -> bool:
     return isinstance(incoming, ExternalInput) and bool(images_in(incoming.payload))
+
+
+def has_raw_files(incoming: Incoming) -> bool:
+    return isinstance(incoming, ExternalInput) and bool(files_in(incoming.payload))
+
+
+def has_attachments(incoming: Incoming) -> bool:
+    return has_raw_images(incoming) or has_raw_files(incoming)
 
 
 def _usable_target(fields: dict[str, Any]) -> ReplyTo | None:

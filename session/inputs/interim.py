@@ -19,6 +19,8 @@ def is_at_rest(state: State) -> bool:
     calls = state.calls.open.values()
     if any(call.running for call in calls) or not any(call.held or call.waits for call in calls):
         return False
+    if state.is_reviewing_calls:
+        return False
     return not (state.turns.current or state.wants_turn or pending_change(state) or queue.next_to_join(state))
 
 
@@ -27,7 +29,7 @@ def interim_answer(state: State, input_id: str) -> Answer | None:
         return Answer(state="waiting", text=state.inputs.suspended_replies.get(input_id, ""))
     if input_id in state.inputs.queued:
         return Answer(state="waiting") if is_at_rest(state) else None
-    if input_id not in state.inputs.working or state.turns.current or state.wants_turn:
+    if input_id not in state.inputs.working or state.turns.current or state.wants_turn or state.is_reviewing_calls:
         return None
     # Wait for the running calls of this task, which may change the reply. An older call may run for hours.
     has_fresh_work = any(call.running and call.started >= state.task.started for call in state.own_calls)

@@ -7,10 +7,10 @@ The coordinator does no I/O, but it needs the blob store for three things:
 
 1. The state remembers only recent input ids, so an id that it does not know may still be a redelivery.
 2. An input too large for a signal arrives as a reference to a blob.
-3. An input's images must be checked and stored, since the log holds only references to them.
+3. An input's images and files must be checked and stored, since the log holds only references to them.
 
 So a step may be preceded by a prefetch, which is one local activity that does all three. It handles one blob or one
-input's images, and so an input that needs either is the last of its step. Replay depends on which steps have a
+input's attachments, and so an input that needs either is the last of its step. Replay depends on which steps have a
 prefetch: see docs/versions.md.
 """
 
@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dawam.session.context.messages import Image
+from dawam.session.files import StoredFile
 from dawam.session.record import Record
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
@@ -50,7 +51,7 @@ class Prefetch(Record):
     awaited: tuple[str, ...] | None = None
     """The ids whose answers are wanted too."""
     with_images: str | None = None
-    """The JSON of an input whose images are to be checked and stored."""
+    """The JSON of an input whose images and files are to be checked and stored."""
 
 
 class Prefetched(Record):
@@ -59,7 +60,8 @@ class Prefetched(Record):
     error: str | None = None
     answers: dict[str, Answer] | None = None
     images: tuple[Image, ...] | None = None
-    """The images that were taken out of `fetched` and stored."""
+    files: tuple[StoredFile, ...] | None = None
+    """The images and files that were taken out of `fetched` and stored."""
 
 
 def is_new(state: State, incoming: Incoming, seen: Container[str]) -> bool:
@@ -102,14 +104,14 @@ class PendingInputs:
         )
         return PENDING if is_unread else state.inputs.answer(input_id)
 
-    def for_next_step(self, state: State, *, knows_images: bool = True) -> list[PendingInput]:
-        """The inputs for the next step. Only the last can have a blob to fetch, or images to store."""
+    def for_next_step(self, state: State, version: int | None = None) -> list[PendingInput]:
+        """The inputs for the next step. Only the last can have a blob to fetch, or attachments to store."""
         if not state.reads_inputs:
             return []
         inputs: list[PendingInput] = []
         for pending in self.unread[:_MOST_IN_A_STEP]:
             inputs.append(pending)
-            if _blob_to_fetch(state, pending.parsed) or (knows_images and awaits_images(state, pending.parsed)):
+            if _blob_to_fetch(state, pending.parsed) or awaits_storing(state, pending.parsed, version):
                 break
         return inputs
 
@@ -134,8 +136,7 @@ def prefetch_for(
     state: State,
     segment: str | None,
     awaited: Container[str] = (),
-    *,
-    knows_images: bool = True,
+    version: int | None = None,
 ) -> Prefetch | None:
     """What the store must be asked before a step can take these inputs. `awaited` has the ids that Updates wait for."""
     if not inputs:
@@ -145,7 +146,7 @@ def prefetch_for(
         ids = tuple(one.parsed.id for one in inputs if one.parsed.id and not state.inputs.has_seen(one.parsed.id))
     last = inputs[-1]
     blob = _blob_to_fetch(state, last.parsed)
-    with_images = last.text if knows_images and awaits_images(state, last.parsed) else None
+    with_images = last.text if awaits_storing(state, last.parsed, version) else None
     if not (ids or blob or with_images):
         return None
     replying = {one.parsed.id for one in inputs if one.parsed.reply_to}
@@ -163,13 +164,16 @@ def with_fetched(inputs: list[PendingInput], prefetched: Prefetched) -> list[Pen
     if prefetched.fetched is not None:
         incoming = inbox.read(prefetched.fetched)
         if isinstance(incoming, inbox.ExternalInput):
-            incoming = incoming.model_copy(update={"images": prefetched.images})
+            incoming = incoming.model_copy(update={"images": prefetched.images, "files": prefetched.files})
         return [*inputs[:-1], replace(inputs[-1], text=prefetched.fetched, parsed=incoming)]
     return inputs
 
 
-def awaits_images(state: State, incoming: Incoming) -> bool:
-    return inbox.has_raw_images(incoming) and not state.inputs.has_seen(incoming.id or "")
+def awaits_storing(state: State, incoming: Incoming, version: int | None = None) -> bool:
+    """`version` is the run's workflow version. To version 1 an image was malformed, and to version 2 a file was."""
+    if version == 1 or (version == 2 and inbox.has_raw_files(incoming)):
+        return False
+    return inbox.has_attachments(incoming) and not state.inputs.has_seen(incoming.id or "")
 
 
 def _blob_to_fetch(state: State, incoming: Incoming) -> str | None:

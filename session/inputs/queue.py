@@ -111,4 +111,5 @@ def _may_switch(state: State, overrides: SettingsPatch) -> bool:
     others_run = any(call.running and call.overrides != overrides for call in state.calls.open.values())
     # Only the end of a call resumes a suspended input, so an input with no open call must be answered first.
     is_about_to_be_answered = state.inputs.working and not state.own_calls
-    return not (state.turns.current or state.wants_turn or others_run or is_about_to_be_answered)
+    has_turn_ahead = state.turns.current or state.wants_turn or state.is_reviewing_calls
+    return not (has_turn_ahead or others_run or is_about_to_be_answered)

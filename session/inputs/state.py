@@ -14,6 +14,7 @@ from typing import Self
 
 from pydantic import Field
 
+from dawam.session.files import FileRef
 from dawam.session.log import items as log
 from dawam.session.log.items import AnswerState, RefusalCause
 from dawam.session.record import Record, StatePart
@@ -32,6 +33,8 @@ class Answer(Record):
     state: AnswerState
     text: str = ""
     cause: RefusalCause | None = Field(None, exclude_if=lambda cause: cause is None)
+    files: tuple[FileRef, ...] = Field((), exclude_if=lambda files: not files)
+    """The files that tools handed back for this answer."""
 
 
 PENDING = Answer(state="pending")

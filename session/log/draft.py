@@ -1,6 +1,7 @@
 """Items that have been decided on but not yet recorded, and the state that they would lead to."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from dawam.session.budget import spending
 from dawam.session.inputs import inbox, queue
@@ -26,9 +27,12 @@ class Draft:
         self.state.apply(item)
         self.items.append(item)
 
-    def answer(self, inputs: Sequence[str], state: AnswerState, text: str) -> None:
+    def answer(
+        self, inputs: Sequence[str], state: AnswerState, text: str, cause: Literal["hook"] | None = None
+    ) -> None:
         if inputs:
-            self.add(log.Answered(inputs=tuple(inputs), state=state, text=text))
+            files = tuple(one.ref for one in self.state.files.for_answer(inputs))
+            self.add(log.Answered(inputs=tuple(inputs), state=state, text=text, files=files or None, cause=cause))
 
     def abort_turn(self) -> None:
         if turn := self.state.turns.current:
@@ -43,7 +47,11 @@ class Draft:
             # An `input` item with the delivery `queue` would mean, as it does in older logs, that it has not joined.
             delivery = None if text.delivery == "queue" else text.delivery
             interim = text.interim or None
-            self.add(log.Received(id=text.id, text=text.text, delivery=delivery, interim=interim, images=text.images))
+            self.add(
+                log.Received(
+                    id=text.id, text=text.text, delivery=delivery, interim=interim, images=text.images, files=text.files
+                )
+            )
 
     def abandon_inputs(self, why: str) -> None:
         """Answer every unanswered or queued input as stopped.

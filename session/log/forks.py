@@ -21,6 +21,8 @@ _OPEN_AT_FORK = (
     "Outcome unknown: the session was forked while this call was open. It was not run again, but it may have taken "
     "effect."
 )
+_OUTLAST_FORKS = {"fairness_key", "expire_after"}
+"""The settings that a fork does not take back to their values at its point."""
 
 
 def rewind(state: State, items: Sequence[Item]) -> Rewound:
@@ -34,6 +36,7 @@ def rewind(state: State, items: Sequence[Item]) -> Rewound:
         reply=state.turns.reply,
         tokens=state.context.tokens + state.context.unsent_tokens,
         files=state.calls.files,
+        unplaced=state.files.unplaced or None,
         unseen=_unseen_inputs(items) or None,
     )
     open_calls = {call_id: call.tool for call_id, call in state.calls.open.items()}
@@ -56,14 +59,19 @@ def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
 
 
 def with_sandbox(state: State, settings: SettingsPatch) -> SettingsPatch:
-    """Add the session's present sandbox to a fork's settings, since the fork point may lie before it had one."""
+    """Add the present sandbox, fairness key and expiry to a fork's settings. Its point may lie before they were set."""
+    settings = state.settings.upcoming.model_dump(mode="json", include=_OUTLAST_FORKS, exclude_none=True) | settings
     holding = state.settings.restrictions({})
     sandbox = {name: holding.get(name) for name in ("sandbox", "sandbox_network")}
     return sandbox | settings if holding.get("sandbox") else settings
 
 
 def record_fork(draft: Draft, rewound: Rewound, settings: SettingsPatch, parent: str | None = None) -> None:
-    point = rewound.point.model_copy(update={"requested": rewound.point.requested | settings})
+    point = rewound.point
+    earlier = point.configuration.session_settings.model_dump() if point.configuration else {}
+    # `settings` has these if the session still does.
+    lifted = {name: None for name in sorted(_OUTLAST_FORKS) if (earlier | point.requested).get(name)}
+    point = point.model_copy(update={"requested": point.requested | lifted | settings})
     draft.add(log.Forked(point=point, parent=parent, open_calls=rewound.open_calls or None))
     for call_id, tool in rewound.open_calls.items():
         draft.add(log.Resulted(call_id=call_id, tool=tool, text=_OPEN_AT_FORK, is_error=True, cause="lost"))
@@ -77,8 +85,8 @@ def fork_beside(
 ) -> Draft:
     """The first items of a new session that is forked from `parent`, whose log had these items at the fork point.
 
-    `present` is the parent's state now. The fork keeps its bounds and its worker's permission rules, even if the fork
-    point lies before it had them.
+    `present` is the parent's state now. The fork keeps its bounds, its hooks and its worker's permission rules, even if
+    the fork point lies before it had them.
     """
     state = State.of(items)
     draft = Draft(state, now)
@@ -86,6 +94,8 @@ def fork_beside(
     draft.add(log.Opened(task_queue=task_queue, settings={}))
     if present.settings.bounds or present.settings.worker_rules:
         draft.add(log.Bound(bounds=present.settings.bounds, worker_rules=present.settings.worker_rules))
+    if present.hooks.names != draft.state.hooks.names:
+        draft.add(log.Hooked(hooks=present.hooks.names))
     why = "the session was forked before this was answered"
     draft.abandon_inputs(why)
     controls = [input_id for input_id, answer in draft.state.inputs.answers.items() if answer.state == "pending"]

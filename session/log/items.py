@@ -7,9 +7,11 @@ from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue
 
 from dawam.session.budget.spent import Estimate
 from dawam.session.calls.files_read import FilesRead, FileUse
-from dawam.session.calls.operations import Operation, OperationState, Outcome, ResultCause, Wait
+from dawam.session.calls.operations import Operation, OperationState, Outcome, ResultCause, Wait, Work
 from dawam.session.compat.migrations import upgrade_item
 from dawam.session.context.messages import Image, ToolCall, Usage
+from dawam.session.files import FileRef, LoggedFile, Placed, StoredFile
+from dawam.session.hooks.protocol import HookName
 from dawam.session.inputs.inbox import Control, Delivery, ExternalInput, Input, ReplyTo
 from dawam.session.record import Record, check_version
 from dawam.session.settings.configuration import Configuration, RuleLists
@@ -21,13 +23,14 @@ ITEM_VERSION = 1
 AnswerState = Literal["unknown", "pending", "answered", "failed", "limit", "stopped", "rejected", "waiting"]
 CompactionCause = Literal["usage", "control", "overflow"]
 Remedy = Literal[
-    "resend", "reasoning", "images", "order", "last-trial", "shrink-1", "shrink-2", "unseen", "reasoning-again",
-    "shrink-3", "omit",
+    "resend", "reasoning", "documents", "images", "order", "last-trial", "shrink-1", "shrink-2", "unseen",
+    "reasoning-again", "shrink-3", "omit",
 ]  # fmt: skip
 """They are listed in the order in which they are tried by default. docs/recovery.md says what each does."""
 StopReason = Literal["stop", "stop-when-idle"]
-RefusalCause = Literal["settings", "context", "approved", "denied"]
-"""A worker refused the settings, the `context` did not fit the tools' type, or the call was already decided."""
+RefusalCause = Literal["settings", "context", "approved", "denied", "hook", "hook-error"]
+"""A worker refused the settings, the `context` did not fit the tools' type, the call was already decided, or a hook
+refused or failed."""
 
 
 class _Item(Record):
@@ -63,6 +66,47 @@ class Deployed(_Item):
     kind: Literal["deploy"] = "deploy"
 
 
+class Hooked(_Item):
+    """The session has these hooks from here on."""
+
+    kind: Literal["hooks"] = "hooks"
+    hooks: tuple[HookName, ...]
+
+
+class ReviewingInput(_Item):
+    """Hooks are reviewing an input. Its text stays out of the log until they have let it pass."""
+
+    kind: Literal["input-review"] = "input-review"
+    id: str
+
+
+class Reviewed(_Item):
+    """The review of an input has ended, or the prompt has the present `instructions`."""
+
+    kind: Literal["reviewed"] = "reviewed"
+    hook: Literal["on_input", "instructions"]
+
+
+class ReviewingCall(_Item):
+    """Hooks are reviewing a valid call. Its `call` item follows, with operations that do this work."""
+
+    kind: Literal["call-review"] = "call-review"
+    call_id: str
+    work: tuple[Work, ...]
+
+
+class ReviewingOutcome(_Item):
+    """An operation has ended, and the hook `after_call` must see the call's result before anyone else does."""
+
+    kind: Literal["outcome-review"] = "outcome-review"
+    call_id: str
+    id: str
+    in_background: Literal[True] | None = None
+    outcome: Outcome | None = None
+    blob: str = "unsaved"
+    """The Record activity moves `outcome` to this blob, so no recorded item has it."""
+
+
 class Arrived(_Item):
     """An input arrived that cannot join the conversation yet. Its usual item follows when it joins."""
 
@@ -91,6 +135,7 @@ class Received(_Item):
     delivery: Delivery | None = None
     interim: Literal[True] | None = None
     images: tuple[Image, ...] | None = None
+    files: tuple[StoredFile, ...] | None = None
 
 
 class Dequeued(_Item):
@@ -136,8 +181,9 @@ class Rejected(_Item):
 
 
 NoteCause = Literal[
-    "heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date", "reset", "workspace"
-]
+    "heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date", "reset", "workspace",
+    "uploads",
+]  # fmt: skip
 
 
 class Note(_Item):
@@ -149,6 +195,8 @@ class Note(_Item):
     date: str | None = None
     calls_made: int | None = None
     """After a gap: the number from which new calls are counted."""
+    uploads: Placed | None = None
+    """The model gets this with the inputs that brought the files, and does not see `text`."""
 
 
 class Checking(_Item):
@@ -164,6 +212,8 @@ class Remedies(Record):
     """Responses up to this seq are sent without their opaque parts, such as signed reasoning."""
     images: int | None = None
     """Images up to this seq are replaced by notes."""
+    documents: int | None = None
+    """The same for PDFs."""
     order: Literal[True] | None = None
     """Messages are merged and padded so that user and assistant strictly alternate."""
     unseen: tuple[int, ...] | None = None
@@ -307,6 +357,8 @@ class Translated(_Item):
     """The arguments that an approver put in place of the model's."""
     reason: str | None = None
     """The approver's reason for that change."""
+    why_held: str | None = None
+    """For a held call: the reason that the hook `before_call` gave."""
     always: tuple[str, ...] | None = None
     """For a held call: the rules that an approval with `always` would add to the session's `allow`."""
     unsandboxed: Literal[True] | None = None
@@ -435,6 +487,8 @@ class Resulted(_Item):
     text: str
     is_error: Literal[True] | None = None
     images: tuple[Image, ...] | None = None
+    files: tuple[StoredFile, ...] | None = None
+    """The files that the call hands to the user."""
     cause: ResultCause | None = None
     """What kind of error it is."""
     file: FileUse | None = None
@@ -463,6 +517,9 @@ class Answered(_Item):
     inputs: tuple[str, ...]
     state: AnswerState
     text: str
+    cause: Literal["hook"] | None = None
+    """A hook refused to go on, and `text` is the reason that it gave for the sender."""
+    files: tuple[FileRef, ...] | None = None
 
 
 class ForkPoint(Record):
@@ -475,6 +532,7 @@ class ForkPoint(Record):
     reply: str
     tokens: int
     files: FilesRead | None = None
+    unplaced: tuple[LoggedFile, ...] | None = None
     unseen: tuple[int, ...] | None = None
     """If the point is a reply: the seqs of the inputs that joined while it was written. The fork leaves them out."""
 
@@ -508,6 +566,11 @@ Item = Annotated[
     Opened
     | Configured
     | Deployed
+    | Hooked
+    | ReviewingInput
+    | Reviewed
+    | ReviewingCall
+    | ReviewingOutcome
     | Arrived
     | Accepted
     | Received
@@ -551,6 +614,20 @@ def images_of(item: Item) -> tuple[Image, ...]:
     if isinstance(holder, Resulted | Received | ExternalInput):
         return holder.images or ()
     return ()
+
+
+def files_of(item: Item) -> tuple[StoredFile, ...]:
+    holder = item.input if isinstance(item, Arrived) else item
+    if isinstance(holder, Resulted | Received | ExternalInput):
+        return holder.files or ()
+    return ()
+
+
+def blobs_of(item: Item) -> list[str]:
+    """The keys of the blobs that an item refers to."""
+    if isinstance(item, Note) and item.uploads and item.uploads.listing:
+        return [item.uploads.listing]
+    return [*(image.blob for image in images_of(item)), *(key for file in files_of(item) for key in file.chunks)]
 
 
 def input_id(item: Item) -> str | None:

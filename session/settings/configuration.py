@@ -142,6 +142,12 @@ class Configuration(Record):
     """The folder of the host's worker. On a host with another folder, functions get the same place below that one."""
     host_keeps_claims: Literal[True] | None = None
     """The host has an application's own manager, which may rely on each operation coming back to the same machine."""
+    instructions: str | None = None
+    """What the hook `instructions` last returned. `system` ends with it."""
+
+    def with_instructions(self, text: str | None) -> "Configuration":
+        own = self.system.removesuffix(self.instructions).removesuffix("\n\n") if self.instructions else self.system
+        return self.model_copy(update={"system": "\n\n".join(filter(None, (own, text))), "instructions": text})
 
     @property
     def session_settings(self) -> Settings:

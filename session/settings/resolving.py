@@ -18,6 +18,7 @@ from dawam.session.context.messages import ToolDefinition
 from dawam.session.context.prompt import system_prompt
 from dawam.session.context.sizes import DEFAULT_CONTEXT_WINDOW
 from dawam.session.errors import UsageError
+from dawam.session.hooks.protocol import SessionInfo
 from dawam.session.record import Versioned, explain
 from dawam.session.state import State
 from dawam.session.subagents import inheritance
@@ -49,6 +50,8 @@ class Configuring(Versioned):
     """The description of the host that the prompt already has, by the workspace that it is for."""
     date: str | None = None
     worker_rules: RuleLists | None = None
+    headers_for: SessionInfo | None = None
+    """If the session has the hook `mcp_headers`: what it is told, apart from the settings that are being resolved."""
     root: str | None = None
     workspace: str | None = None
     workspace_rules: RuleLists | None = None
@@ -60,8 +63,10 @@ class Configuring(Versioned):
         return self.bounds is not None and self.current is None
 
     @classmethod
-    def of(cls, command: Configure, state: State) -> Self:
+    def of(cls, command: Configure, state: State, session: str = "") -> Self:
+        info = SessionInfo(id=session, root=state.tree.root or session, input_id=command.input_id)
         request = cls(
+            headers_for=info if "mcp_headers" in state.hooks.names else None,
             patch=command.patch,
             overrides=command.overrides or None,
             host=state.host,
@@ -151,8 +156,9 @@ class Resolver:
             inheritance.check_bounds(bounds, request.patch, overrides)
         base = _validated(inheritance.within(bounds, _validated(fill | own).model_dump(mode="json")))
         held = restrictions.of(base)
-        if overrides.get("operations_queue", base.operations_queue) != base.operations_queue:
-            raise UsageError("wrong overrides: operations_queue: it belongs to the whole session. Use settings")
+        for name, value in base.model_dump(mode="json", include={"operations_queue", "expire_after"}).items():
+            if overrides.get(name, value) != value:
+                raise UsageError(f"wrong overrides: {name}: it belongs to the whole session. Use settings")
         if "labels" in overrides:
             raise UsageError("wrong overrides: labels: they belong to the whole session. Use settings")
         chosen = {name: defaults.get(name) if value is None else value for name, value in overrides.items()}

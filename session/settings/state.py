@@ -19,6 +19,7 @@ Whatever judges a call or a limit must ask `restrictions`, and not the configura
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, Self, cast
 
 from pydantic import ValidationError
@@ -113,6 +114,8 @@ class SessionSettings(Record):
         """Whether the patch would change nothing, now or later."""
         if not self.configuration or self.requested is not None or self.changes:
             return False
+        if self.configuration.root and isinstance(patch.get("workspace"), str):
+            patch = patch | {"workspace": str(PurePath(self.configuration.root, patch["workspace"]))}
         return self.now.model_dump(mode="json", include=set(patch)) == patch
 
     def to_resolve(self, patch: SettingsPatch) -> SettingsPatch:

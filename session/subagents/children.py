@@ -118,6 +118,8 @@ class Children:
                 began=child_arguments.began,
             )
         )
+        if child_arguments.hooks:
+            self._draft.add(log.Hooked(hooks=child_arguments.hooks))
         self._draft.add(log.Received(id=TASK, text=child_arguments.task))
 
     def apply_limits(self, child_limits: ChildLimits) -> None:

@@ -29,6 +29,7 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
     task, agent = call.subagent_task
     bounds = _bounds(state, call)
     parent = Parent(
+        uploads=state.files.listing,
         session=session,
         call_id=call_id,
         operation=operation.id,
@@ -43,6 +44,7 @@ def inheritance(state: State, session: str, call_id: str) -> tuple[SettingsPatch
         host=operation.host,
         worker_rules=state.settings.worker_rules,
         workspace_rules=state.configuration.workspace_rules if state.configuration else None,
+        hooks=state.hooks.names or None,
         began=state.calls.files.since or _LONG_AGO,
         task=task,
     )

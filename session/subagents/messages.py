@@ -8,7 +8,6 @@ from dawam.session.budget import spending
 from dawam.session.calls.operations import Outcome
 from dawam.session.inputs import inbox
 from dawam.session.inputs.interim import is_at_rest
-from dawam.session.inputs.state import Answer
 from dawam.session.settings import restrictions
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.signals import STOP, TreeSignal
@@ -101,14 +100,15 @@ def bulletin_of(state: State) -> Bulletin:
         rests=is_at_rest(state) or None,
         requests=spending.for_parent(state) or None,
         verdicts=dict(verdicts[-_MOST_LISTED:]) or None,
-        outcome=_outcome(state.tree.task_answer) if state.tree.has_returned else None,
+        outcome=_outcome(state) if state.tree.has_returned else None,
     )
 
 
-def _outcome(answer: Answer | None) -> Outcome:
+def _outcome(state: State) -> Outcome:
     """The outcome of the parent's `Agent` call, from the child's answer to its task."""
+    answer = state.tree.task_answer
     if answer and answer.state == "answered":
-        return Outcome(output=answer.text)
+        return Outcome(output=answer.text, files=state.files.for_parent or None)
     why = f" ({answer.state}): {answer.text}" if answer else "."
     error = f"The agent gave no answer{why}\nIts work so far may have taken effect."
     return Outcome(state="failed", error=error, cause="limit" if answer and answer.state == "limit" else None)

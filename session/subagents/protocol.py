@@ -17,6 +17,7 @@ from pydantic import Field, JsonValue
 from dawam.session.budget.spent import Estimate, Spent
 from dawam.session.calls.operations import Outcome
 from dawam.session.errors import UsageError
+from dawam.session.hooks.protocol import HookName
 from dawam.session.record import Record
 from dawam.session.settings.configuration import RuleLists
 from dawam.session.settings.fields import SettingsPatch
@@ -59,7 +60,8 @@ class CallStatus(Record):
     waits_for: WaitsFor | None = None
     """None while the call runs. With `slot`, the root session has yet to allow its subagent to start."""
     detail: str | None = None
-    """The question that was asked, a description of the awaited result, or the subagent's progress."""
+    """The question that was asked, a description of the awaited result, the subagent's progress, or why a hook
+    holds the call."""
     doing: str | None = None
     """The latest call of its subagent."""
     until: float | None = None
@@ -94,6 +96,8 @@ class Parent(Record):
     depth: int
     root: str | None = None
     """The session at the top of the tree, if that is not the parent."""
+    uploads: str | None = None
+    """The key of the blob that lists the parent's uploads."""
 
 
 class ChildArguments(Record):
@@ -105,6 +109,7 @@ class ChildArguments(Record):
     host: str | None = None
     worker_rules: RuleLists | None = None
     workspace_rules: RuleLists | None = None
+    hooks: tuple[HookName, ...] | None = None
     began: float | None = None
     """When the root began. A file that has changed since then must be read before it is replaced."""
     task: str

@@ -13,13 +13,14 @@ from dawam.session.state import State
 from .remedies import remedied, useful_remedies
 
 Kind = Literal["transient", "permanent", "overflow"]
-Cause = Literal["setup", "doubtful", "content", "reasoning", "images", "order", "call"]
+Cause = Literal["setup", "doubtful", "content", "reasoning", "documents", "images", "order", "call"]
 """What a provider's error points to.
 
 setup      Nothing that a request's content could cause: a key, a quota, an address, an unknown model.
 doubtful   Most likely the setup or an outage, but the message does not rule out the content.
 content    The cause may lie in the content, and the message does not say where.
 reasoning  Opaque reasoning that was sent back.
+documents  A PDF.
 images     An image.
 order      The order of the messages' roles.
 call       The model wrote a tool call that the provider could not read.

@@ -28,6 +28,7 @@ MAX_CUT_OFF_TURNS = 3
 _HOW: dict[str, str] = {
     "resend": "once more as it is",
     "reasoning": "without earlier reasoning",
+    "documents": "with notes in place of PDFs",
     "images": "with notes in place of images",
     "order": "in the plainest order of messages",
     "shrink": "with a smaller context",
@@ -188,7 +189,7 @@ class Turns:
     def _wants_fallback(self, failure: Failure, is_refusal: bool, remedies: list[Remedy]) -> bool:
         turns = self._state.turns
         assert turns.current
-        if failure.cause == "call":
+        if failure.cause == "call" or failure.by_hook:
             return False
         # A server error may be caused by the content. Once there is a sign of that, try remedies before other models.
         if remedies and (turns.is_stuck or turns.recovery.tries or turns.recovery.helped):
@@ -203,9 +204,9 @@ class Turns:
         if turn.compaction:
             # Inputs that wait behind the compaction would start it again for ever, since it counts toward no limit.
             failed += self._state.inputs.waiting
-        message = self._explain(failure)
+        message = failure.message if failure.by_hook else self._explain(failure)
         self._abort(failure, is_last=True)
-        self._draft.answer(failed, "failed", message)
+        self._draft.answer(failed, "failed", message, "hook" if failure.by_hook == "refused" else None)
 
     def _blames_content(self, failure: Failure) -> bool:
         state, recovery = self._state, self._state.turns.recovery

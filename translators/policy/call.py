@@ -21,7 +21,7 @@ from .patterns import Subject
 from .shell import read_line
 
 VIEW_IMAGE_TOOL = "ViewImage"
-TOOLS_WITH_A_PATH = (*ON_PATHS, VIEW_IMAGE_TOOL)
+TOOLS_WITH_A_PATH = (*ON_PATHS, VIEW_IMAGE_TOOL, "Attach")
 _LONGEST_PATH = 4096
 
 

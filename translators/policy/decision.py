@@ -9,7 +9,8 @@ Within one source:
 1. A call that no rule matches runs. A `deny` is final. An `ask` holds unless the source's own `allow` lifts it.
 2. A rule on all of Bash also holds for the built-in tools that do what a command could, unless the source has an `ask`
    or `deny` with exactly that tool's name. A pattern for Bash also holds for the text that BashInput types.
-3. An `ask` or `deny` on Edit also holds for Write, one on Read for ViewImage, and one on a path of Write for Edit.
+3. An `ask` or `deny` on Edit also holds for Write, one on Read for ViewImage and Attach, and one on a path of Write
+   for Edit.
 4. An `ask` or `deny` with a pattern holds if any subject of the call may match, or if the call is unreadable. Typed
    text that is unreadable is only asked about.
 5. An `allow` with a pattern lifts an `ask` only for the subjects that surely match. It never lifts a narrower `ask`.
@@ -49,7 +50,7 @@ from .patterns import Subject
 
 _MOST_SUGGESTED = 5
 _LONGEST_SUGGESTED = 200
-_INHERITS_RULES_OF = {"Write": "Edit", VIEW_IMAGE_TOOL: "Read"}
+_INHERITS_RULES_OF = {"Write": "Edit", VIEW_IMAGE_TOOL: "Read", "Attach": "Read"}
 """An `ask` or `deny` on all calls of the second tool also holds for the first."""
 _INHERITS_PATTERNS_OF = _INHERITS_RULES_OF | {"Edit": "Write", "BashInput": BASH}
 """An `ask` or `deny` with a pattern for the second tool also holds for the first."""

@@ -1,0 +1,98 @@
+"""The activities that ask the hooks `on_input`, `instructions`, `before_call` and `after_call`.
+
+Each returns a decision even if its hook fails, so Temporal retries one only if its worker dies or has no hooks.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from temporalio import activity
+
+from dawam.activities.heartbeat import heartbeating, slow_interval
+from dawam.session.calls.operations import Outcome, Result, cause_of
+from dawam.session.calls.tools import Tools
+from dawam.session.commands import Decisions, Failure, Instructions, ReviewedResult
+from dawam.session.hooks.asking import ResultReview, Review, Subject
+from dawam.session.hooks.protocol import Decision, SessionInfo
+from dawam.session.settings.fields import Settings
+from dawam.session.text import clean
+from dawam.store.blobs.base import BlobStore
+from dawam.workflows.payloads import Activity
+
+from .base import Hold, Refuse
+from .calling import HookCaller, HookError
+
+_LONGEST_INSTRUCTIONS = 100_000
+
+
+class Reviewer:
+    def __init__(self, hooks: HookCaller, store: BlobStore, tools: Tools, defaults: Settings) -> None:
+        self._hooks = hooks
+        self._store = store
+        self._tools = tools
+        self._defaults = defaults
+
+    @activity.defn(name=Activity.REVIEW)
+    async def review(self, review: Review) -> Decisions:
+        self._hooks.require()
+        with heartbeating(slow_interval):
+            # One after the other, so that a hook which keeps a count sees the calls in their order.
+            return Decisions(by_id={key: await self._decide(subjects) for key, subjects in review.subjects.items()})
+
+    async def _decide(self, subjects: Sequence[Subject]) -> Decision:
+        hold = None
+        for subject in subjects:
+            try:
+                await self._hooks.call(
+                    subject.hook, subject.content, session=self._whole(subject.session), returns=None
+                )
+            except Hold as objection:
+                hold = self._hooks.reason(objection)
+            except (Refuse, HookError) as error:
+                return Decision(refusal=self._hooks.reason(error), failed=isinstance(error, HookError) or None)
+        return Decision(hold=hold)
+
+    def _whole(self, session: SessionInfo) -> SessionInfo:
+        """A session's first input is reviewed before any worker has filled in its defaults."""
+        filled: dict[str, Any] = {"labels": session.labels or dict(self._defaults.labels or {})}
+        if session.context is None:
+            filled["context"] = self._defaults.context
+        return session.model_copy(update=filled)
+
+    @activity.defn(name=Activity.INSTRUCTIONS)
+    async def instructions(self, session: SessionInfo) -> Instructions | Failure:
+        self._hooks.require()
+        try:
+            with heartbeating(slow_interval):
+                text = await self._hooks.call("instructions", session=session, returns=str) or ""
+            if len(text) > _LONGEST_INSTRUCTIONS:
+                raise HookError(f"the hook instructions may return {_LONGEST_INSTRUCTIONS:,} characters at most")
+        except (Refuse, HookError) as error:
+            return self._hooks.failure(error)
+        return Instructions(text=clean(text).strip() or None)
+
+    @activity.defn(name=Activity.REVIEW_RESULT)
+    async def review_result(self, review: ResultReview) -> ReviewedResult:
+        self._hooks.require()
+        with heartbeating(slow_interval):
+            outcomes = await asyncio.gather(*map(self._load, review.outcomes))
+            result = self._tools.format(review.call.tool, outcomes)
+            try:
+                other = await self._hooks.call(
+                    "after_call", review.call, result, session=review.session, returns=Result
+                )
+            except (Refuse, HookError) as error:
+                return ReviewedResult.withheld(self._hooks.reason(error))
+        if other is None or other == result:
+            file = next((one.file for one in outcomes if one.file), None)
+            return ReviewedResult(result=result, cause=cause_of(outcomes), file=file)
+        # Without `file`, the model does not count as having read the lines that it was not shown.
+        return ReviewedResult(result=other.model_copy(update={"text": clean(other.text)}), cause=cause_of(outcomes))
+
+    async def _load(self, outcome: Outcome | str) -> Outcome:
+        if isinstance(outcome, Outcome):
+            return outcome
+        if (data := await self._store.get(outcome)) is None:
+            return Outcome(state="lost", error="The call ran, but the store has lost its result.")
+        return Outcome.model_validate_json(data)
