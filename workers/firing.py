@@ -57,6 +57,7 @@ def _input(firing: Firing, state: State) -> inbox.ExternalInput:
     prompt, settings = firing.scheduled.prompt, dict(firing.scheduled.settings)
     if not state.configuration:
         return building.external(prompt, firing.id, "queue", settings=settings)
+    settings.pop("expire_after", None)  # It belongs to the whole session.
     # The operations queue cannot be overridden. If the session's differs, it rejects the firing and logs the reason.
     if settings.get("operations_queue") == state.settings.after_inputs().operations_queue:
         settings.pop("operations_queue", None)

@@ -5,6 +5,8 @@ Nothing here does I/O. The checks that must look at a session are in `caller.py`
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import ValidationError
@@ -12,7 +14,7 @@ from pydantic import ValidationError
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.record import explain
-from dawam.session.settings.fields import Settings, SettingsPatch
+from dawam.session.settings.fields import OWN_FOLDERS, Settings, SettingsPatch
 from dawam.session.settings.restrictions import UNSANDBOXED, parse_rule
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ class Access:
     sessions: Choice | None = None
     """The caller sees only these sessions."""
     write: Choice = False
-    """The visible sessions to which the caller may send text, images, interrupts and answers to questions."""
+    """The visible sessions to which the caller may send text, files, images, interrupts and answers to questions."""
     listing: bool = True
     """Whether the caller may list the sessions that it sees."""
     grants: Collection[str] = ()
@@ -53,6 +55,8 @@ class Access:
     """The `context` of the caller's inputs."""
     by: str | None = None
     """The name that the log records with the caller's approvals and denials."""
+    settings: Settings | None = None
+    """Settings that every session gets when the caller writes to it. No grant lets the caller change them."""
 
     def __post_init__(self) -> None:
         if not self.labels and self.sessions is None:
@@ -63,6 +67,22 @@ class Access:
         if unknown := set(self.grants) - GRANTS:
             raise UsageError(f"grants: there is no {min(unknown)!r} to grant. There are: {', '.join(sorted(GRANTS))}")
         _checked({"labels": dict(self.labels), "context": self.context})
+        if not isinstance(self.settings, Settings | None):
+            raise UsageError(f"settings: it is a dawam.Settings, not {type(self.settings).__name__}")
+        if self.settings and self.settings.workspace is not None:
+            _check_folder(self.settings.workspace)
+
+    @cached_property
+    def imposed(self) -> SettingsPatch:
+        """`settings` as a patch. A workspace or labels of None count as not given."""
+        patch = self.settings.model_dump(mode="json", exclude_unset=True) if self.settings else {}
+        patch = {name: value for name, value in patch.items() if value or name not in ("workspace", "labels")}
+        return {"make_workspace": True} | patch if "workspace" in patch else patch
+
+    @cached_property
+    def kept_labels(self) -> dict[str, str]:
+        """The labels that the caller cannot take off a session."""
+        return {**self.imposed.get("labels", {}), **self.labels}
 
     @property
     def details(self) -> bool:
@@ -71,6 +91,14 @@ class Access:
     def require(self, *names: str) -> None:
         if missing := [name for name in names if name not in self.grants]:
             raise RefusalError(403, f"this caller may not use {', '.join(missing)}")
+
+    def _require_settings(self, *names: str) -> None:
+        self.require(*names)
+        fixed = self.imposed.keys() - {"labels"}
+        if "model" in fixed:
+            fixed.add("fallback_models")  # They would be a way to another model.
+        if refused := [name for name in names if name in fixed]:
+            raise RefusalError(403, f"this caller may not use {', '.join(refused)}, which the host has set")
 
     def admit(self, message: inbox.Input) -> dict[str, Any]:
         """Check a caller's input against the grants, and return the JSON of the signal to send for it.
@@ -84,16 +112,15 @@ class Access:
             self.require("crash")
             return signal
         if message.settings:
-            signal["settings"] = self.settings(message.settings)
+            signal["settings"] = self.admit_settings(message.settings)
         self._require_for(message.overrides or {})
         if isinstance(message, inbox.ControlInput):
             signal["payload"] |= self._control(message.payload)
-        starts_turns = isinstance(message, inbox.ExternalInput) or isinstance(message.payload, inbox.Continue)
-        if starts_turns and self.context is not None:
+        if takes_settings(message) and self.context is not None:
             signal["overrides"] = (message.overrides or {}) | _checked({"context": self.context})
         return signal
 
-    def settings(self, patch: SettingsPatch) -> SettingsPatch:
+    def admit_settings(self, patch: SettingsPatch) -> SettingsPatch:
         """Check a caller's settings against the grants, and return the settings to use."""
         patch = _checked(patch)
         self._require_for(patch)
@@ -102,12 +129,12 @@ class Access:
         if allows_pattern and "unsandboxed" not in self.grants:
             patch |= {"sandboxed_only": True}
         # The caller's own labels always stay. Otherwise it could pass a session to another tenant.
-        if "labels" in patch and self.labels:
-            return patch | _checked({"labels": (patch["labels"] or {}) | dict(self.labels)})
+        if "labels" in patch and self.kept_labels:
+            return patch | _checked({"labels": (patch["labels"] or {}) | self.kept_labels})
         return patch
 
     def _require_for(self, patch: SettingsPatch) -> None:
-        self.require(*patch)
+        self._require_settings(*patch)
         if any(parse_rule(rule)[0] == UNSANDBOXED for rule in patch.get("allow") or ()):
             self.require("unsandboxed")
 
@@ -116,9 +143,9 @@ class Access:
         if not isinstance(control, inbox.Interrupt | inbox.Complete):
             self.require(control.action)
         if isinstance(control, inbox.ChangeSettings | inbox.ForkAt) and control.settings:
-            return {"settings": self.settings(control.settings)}
+            return {"settings": self.admit_settings(control.settings)}
         if isinstance(control, inbox.Approve) and control.always:
-            self.require("allow")
+            self._require_settings("allow")
         if isinstance(control, inbox.Approve | inbox.Deny):
             if control.by not in (None, self.by):
                 self.require("by")
@@ -131,6 +158,17 @@ class Access:
 
 
 Authorize = Callable[["Request"], Access | Awaitable[Access | None] | None]
+
+
+def takes_settings(message: inbox.Input) -> bool:
+    """Whether the input has the fields `settings` and `overrides`, as text and `continue` do."""
+    return isinstance(message, inbox.ExternalInput) or isinstance(message.payload, inbox.Continue)
+
+
+def _check_folder(workspace: str) -> None:
+    """An application may build the name from a tenant's, which must not lead to the folders of others."""
+    if not workspace or {"..", OWN_FOLDERS} & set(PurePath(workspace).parts):
+        raise UsageError(f"settings: a workspace may not be empty, or have `..` or {OWN_FOLDERS} in its path")
 
 
 def _checked(patch: SettingsPatch) -> SettingsPatch:

@@ -2,6 +2,10 @@
 
 Access to a subagent's session is decided by the root of its tree. The id alone does not prove which tree a session is
 in, since anyone may name a session `a/call00001`. So the root is found by following the parent that each log records.
+
+`Access.settings` are imposed on each write, since the session may be older than they are. An input that can carry
+settings carries them, so the model never sees it without them. So does a fork, which would go back to earlier settings.
+Another control, such as an approval, can lead to a turn too, so a `settings` control goes before it if one is needed.
 """
 
 import inspect
@@ -14,13 +18,16 @@ from dawam.session.errors import UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.settings.fields import OWN_FOLDERS, Settings, SettingsPatch
 from dawam.session.settings.restrictions import BASH
+from dawam.session.state import State
 from dawam.session.subagents.protocol import CallStatus, check_session_id, root_id
 from dawam.session.summary import Summary
 
-from .access import Access, Choice, RefusalError
+from .access import Access, Choice, RefusalError, takes_settings
 
 NO_SESSION = "there is no such session"
 """The message both for a session that does not exist and for one that the caller may not see."""
+_NEED_NO_SETTINGS = {"continue", "fork", "stop", "interrupt"}
+"""The controls that carry the imposed settings themselves, or that end the work."""
 
 
 class Caller:
@@ -45,9 +52,11 @@ class Caller:
         signal = self.access.admit(message)
         # Check now: by the time of delivery, we may have started the session or sent an AG-UI run's other inputs.
         await self.client.check(signal)
+        if takes_settings(message) and self.access.imposed:
+            signal["settings"] = await self._imposing(session, signal.get("settings") or {})
         match message.payload:
             case inbox.ForkAt(settings=settings):
-                signal["payload"]["settings"] = await self._keeping_labels(session, settings or {}) or None
+                signal["payload"]["settings"] = await self._fork_settings(session, settings or {}) or None
             case inbox.Approve(call_id=path) as approval if "unsandboxed" not in self.access.grants:
                 held = (await self.client.status(session)).pending_approvals
                 if any(call.call_id == path and _leaves_sandbox(call, approval) for call in held):
@@ -62,20 +71,27 @@ class Caller:
 
     async def deliver(self, session: str, signal: dict[str, Any], *, is_new: bool = False) -> None:
         """Send a signal from `admit`. With `is_new`, it must be the input that starts the session, or its retry."""
-        opening = self._first_settings()
-        if signal["type"] == "external-input" and (opening or is_new):
-            # Two callers may both have found the id free. The session gets the labels of one, and the other is refused.
-            is_own = await self.client.create(session, Settings.model_validate(opening), input_id=signal["id"])
-            await self.require_visible(session)
+        if signal["type"] != "external-input":
+            if self.access.imposed and signal["payload"].get("action") not in _NEED_NO_SETTINGS:
+                await self._impose(session)
+        elif is_new or self._first_settings():
+            is_own = await self.start(session, signal["id"])
             if is_new and not is_own and (await self.client.answer(session, signal["id"])).state == "unknown":
                 raise RefusalError(409, "that name is taken")
         await self.client.deliver(session, signal)
+
+    async def start(self, session: str, input_id: str | None = None) -> bool:
+        """Start the session as this caller's, unless it exists. Returns what `Client.create` does."""
+        is_own = await self.client.create(session, Settings.model_validate(self._first_settings()), input_id=input_id)
+        # Two callers may both have found the id free. The session gets the labels of one, and the other is refused.
+        await self.require_visible(session)
+        return is_own
 
     async def fork(self, session: str, at: int, new: str, settings: SettingsPatch) -> None:
         await self.require_writable(session, may_be_absent=False)
         self.access.require("fork")
         await self.require_writable(new, may_be_absent=True)
-        patch = await self._keeping_labels(session, settings)
+        patch = await self._fork_settings(session, settings)
         await self.client.fork(session, at, new=new, settings=Settings.model_validate(patch))
 
     def may_answer(self, call: CallStatus | None) -> bool:
@@ -89,19 +105,31 @@ class Caller:
         return call is not None and call.waits_for == "question"
 
     def _first_settings(self) -> SettingsPatch:
-        """The settings of a session that this caller starts. Without the grant `workspace`, it gets its own folder."""
-        labels = {"labels": dict(self.access.labels)} if self.access.labels else {}
-        if "workspace" in self.access.grants:
-            return labels
+        """The settings of a session that this caller starts. It gets its own folder, unless one is set or granted."""
+        access = self.access
+        first = access.imposed | ({"labels": access.kept_labels} if access.kept_labels else {})
+        if "workspace" in access.grants or "workspace" in first:
+            return first
         # The name is random because another caller may reuse the session's id after the session has been removed.
-        return labels | {"workspace": f"{OWN_FOLDERS}/{secrets.token_hex(12)}"}
+        return first | {"workspace": f"{OWN_FOLDERS}/{secrets.token_hex(12)}"}
 
-    async def _keeping_labels(self, session: str, settings: SettingsPatch) -> SettingsPatch:
+    async def _fork_settings(self, session: str, settings: SettingsPatch) -> SettingsPatch:
         """A fork's settings, with today's labels. At the fork point, it may have had none, or an earlier owner's."""
-        patch = self.access.settings(settings)
-        if self.access.labels and "labels" not in patch:
-            return patch | {"labels": await self.client.labels(session) | dict(self.access.labels)}
-        return patch
+        return await self._imposing(session, self.access.admit_settings(settings), with_labels=bool(self.access.labels))
+
+    async def _imposing(self, session: str, patch: SettingsPatch, *, with_labels: bool = False) -> SettingsPatch:
+        """The patch with the imposed settings. Imposed labels add to the session's, by which it is found and erased."""
+        imposed = self.access.imposed
+        if with_labels or "labels" in imposed:
+            labels = patch.get("labels") or await self._labels(session) or {}
+            imposed = imposed | {"labels": labels | self.access.kept_labels}
+        return patch | imposed
+
+    async def _impose(self, session: str) -> None:
+        patch = await self._imposing(session, {})
+        if not State.of(await self.client.log(session, abandoned=True)).settings.has_in_effect(patch):
+            control: dict[str, Any] = {"action": "settings", "settings": patch}
+            await self.client.deliver(session, {"id": secrets.token_hex(16), "type": "control", "payload": control})
 
     async def _call(self, session: str, path: str) -> CallStatus | None:
         """The running call at a path. A subagent's own status is read, since its parent's lags a moment behind."""
@@ -120,6 +148,9 @@ class Caller:
             raise RefusalError(403, "this caller may not write to this session")
         if root != session and "descendants" not in self.access.grants:
             raise RefusalError(403, f"this is a subagent's id. Send to {root!r}, and name its calls by their paths")
+        # A subagent has a prompt and a budget of its own, which the caller's settings must not replace or get round.
+        if root != session and self.access.imposed:
+            raise RefusalError(403, f"this is a subagent's id, and this caller's settings are for its root, {root!r}")
         # A session under such an id would keep the real child from starting.
         if root != session and await self._labels(session) is None:
             raise RefusalError(

@@ -191,6 +191,7 @@ class Settings(Record):
         None,
         description="Where commands run: the worker's folder or one under it. For `run` and `chat`, here by default",
     )
+    make_workspace: bool | None = Field(None, description="With `true`, the worker makes that folder if it is missing")
     context: Annotated[JsonValue, BeforeValidator(_as_json)] = Field(
         None, description="Any JSON, such as a tenant id. Tools receive it, and the model can neither see nor set it"
     )

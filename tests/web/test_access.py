@@ -75,7 +75,7 @@ def test_patterns_of_a_caller_without_the_grant_unsandboxed_hold_only_in_a_sandb
 
 @pytest.mark.parametrize(("signal", "names"), NEEDS)
 def test_the_token_has_all_but_context_reply_to_and_queues(signal, names):
-    if names & {"context", "reply_to", "move", "operations_queue"}:
+    if names & {"context", "reply_to", "move", "operations_queue", "fairness_key", "expire_after"}:
         with pytest.raises(RefusalError):
             admit(signal, TOKEN_ACCESS)
     else:
