@@ -193,6 +193,15 @@ class Config(_SessionDefaults):
     tools: Annotated[Names, Flag("MODULE:ATTRIBUTE", SERVING_COMMANDS, repeated=True)] = Field(
         (), description="[Your own tools](extending.md), as `module:attribute`"
     )
+    hooks: Annotated[str | None, Flag("MODULE:ATTRIBUTE", SERVING_COMMANDS)] = Field(
+        None, description="[Your hooks](hooks.md), as `module:attribute`"
+    )
+    max_requests: Annotated[int | None, Flag("N", SERVING_COMMANDS)] = Field(
+        None,
+        ge=1,
+        description="How many requests to the model a worker has in flight at once. The others wait, and are "
+        "[shared out fairly](tenants.md#share-the-provider-out). By default there is no limit",
+    )
     agent_models: Annotated[Names, Flag("PROVIDER:NAME", SERVING_COMMANDS, name="--agent-model", repeated=True)] = (
         Field((), description="The models that [agent files](agent-files.md) may choose")
     )

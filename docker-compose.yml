@@ -44,6 +44,7 @@ x-worker-environment: &worker-environment
   DAWAM_METRICS_ADDRESS: 0.0.0.0:9464
   DAWAM_ENCRYPTION_KEYS:
   DAWAM_TOOLS:
+  DAWAM_HOOKS:
   DAWAM_STREAM_INTERVAL:
   DAWAM_WORKER_TIMEOUT:
   DAWAM_SHUTDOWN_TIMEOUT:
@@ -171,6 +172,7 @@ services:
       DAWAM_EFFORT:
       DAWAM_CONTEXT_WINDOW:
       DAWAM_MAX_OUTPUT_TOKENS:
+      DAWAM_MAX_REQUESTS:
       DAWAM_MAX_TURNS:
       DAWAM_MAX_AGENTS:
       DAWAM_MAX_DEPTH:
@@ -251,6 +253,9 @@ configs:
       system.enableActivityEagerExecution: [{ value: true }]
       history.maximumBufferedEventsBatch: [{ value: 10000 }]
       history.cacheNonUserContextLockTimeout: [{ value: 20s }]
+      matching.enableFairness: [{ value: true }]
+      matching.numTaskqueueReadPartitions: [{ value: 1, constraints: { taskQueueName: dawam@requests } }]
+      matching.numTaskqueueWritePartitions: [{ value: 1, constraints: { taskQueueName: dawam@requests } }]
       frontend.enableServerVersionCheck: [{ value: false }]
 
 networks:

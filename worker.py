@@ -10,6 +10,8 @@ from typing import Any, Self
 from temporalio.worker import WorkerDeploymentConfig
 
 from dawam.activities import search_attributes
+from dawam.activities.background import in_background
+from dawam.activities.hooks.base import Hooks
 from dawam.activities.llm.base import Adapter
 from dawam.activities.operations.base import ErrorHook, OperationManager
 from dawam.activities.orphans.cleanup import Orphans
@@ -17,6 +19,7 @@ from dawam.activities.orphans.records import RUNNING
 from dawam.activities.tools.bash.supervisor.supervising import raise_file_limit
 from dawam.client.client import Client
 from dawam.client.connection import keyring_of
+from dawam.client.expiring import expiring
 from dawam.client.presence import announced
 from dawam.session.context.builder import ContextBuilder, build_context
 from dawam.session.settings.fields import Policy, Settings
@@ -26,11 +29,13 @@ from dawam.workers.activities import session_activities
 from dawam.workers.draining import Drain
 from dawam.workers.host import choose_claims, host_activities, open_host, show_presence
 from dawam.workers.kind import WorkerKind
+from dawam.workers.requests import Requests
 from dawam.workers.setup import Options, Setup
 from dawam.workers.setup import Role as Role
 from dawam.workers.signals import stop_request
 from dawam.workers.takeover import ActivityTracker, take_over_from_dead_workers
 from dawam.workers.versioning import QueueVersioning
+from dawam.workflows.events import EventDelivery
 from dawam.workflows.interceptor import SessionInterceptor
 from dawam.workflows.payloads import host_queue
 from dawam.workflows.relay import Relay
@@ -59,6 +64,8 @@ class Worker:
         allow: Rules for the calls that run in spite of an `ask`.
         prices: The prices of your own models, by `PROVIDER:NAME`.
         sandbox: False runs commands with your rights, and True lets no command leave the sandbox.
+        hooks: Your own code inside each session's loop. See docs/hooks.md.
+        max_requests: How many requests to the model may be in flight at once. The rest wait, by `fairness_key`.
     """
 
     _kind = WorkerKind()
@@ -83,6 +90,8 @@ class Worker:
         allow: Sequence[str] | None = None,
         prices: Mapping[str, Mapping[str, float]] = {},
         sandbox: bool | None = None,
+        hooks: Hooks | None = None,
+        max_requests: int | None = None,
     ) -> None:
         options = Options(
             task_queue=task_queue,
@@ -100,8 +109,10 @@ class Worker:
             allow=allow,
             prices=prices,
             sandbox=sandbox,
+            hooks=hooks,
         )
         self._setup = Setup(client, self._kind, options)
+        self._requests = Requests(self._setup, max_requests)
         self._stack = AsyncExitStack()
         self._is_ready = False
 
@@ -141,6 +152,7 @@ class Worker:
                 *setup.kind.interceptors,
                 tracker,
                 SessionInterceptor(setup.registry, config.worker_timeout),
+                self._requests,
             ]
             make_worker = partial(polling.temporal_worker, setup, identity, interceptors)
             activities = host_activities(host)
@@ -148,7 +160,7 @@ class Worker:
             shared_activities = activities
             if setup.role != "operations":
                 await search_attributes.register(connection.temporal)
-                workflows = [Session, Relay]
+                workflows = [Session, Relay, EventDelivery]
                 shared_activities = [*activities, *session_activities(setup, stack, orphans, host)]
             await choose_claims(setup, stack)
 
@@ -160,11 +172,18 @@ class Worker:
             def poll_shared_queue(deployment: WorkerDeploymentConfig | None) -> None:
                 start(make_worker(setup.queue, shared_activities, workflows, deployment, drain))
 
+            def poll_requests() -> None:
+                queue, limit = self._requests.queue, self._requests.limit
+                start(make_worker(queue, shared_activities, drain=drain, activity_slots=limit))
+
+            if workflows:
+                await stack.enter_async_context(in_background(self._requests.poll_if_used(poll_requests)))
             versioning = QueueVersioning(setup, poll_shared_queue, tracker.has_worked)
             await stack.enter_async_context(versioning.polling())
             if not setup.kind.is_local:
                 stack.push_async_callback(drain.begin)
             await show_presence(setup, stack, host)
+            await stack.enter_async_context(expiring(connection))
             self._stack = stack.pop_all()
         self._is_ready = True
         return self

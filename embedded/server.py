@@ -50,6 +50,9 @@ _DYNAMIC_CONFIG = (
     "history.maximumBufferedEventsBatch=10000",
     'history.cacheNonUserContextLockTimeout="20s"',
     'history.workflowIdReuseMinimalInterval="0s"',
+    "matching.enableFairness=true",
+    # Fairness holds only within a partition. All four are still read, since an older database may have tasks in them.
+    "matching.numTaskqueueWritePartitions=1",
 )
 _NO_USER_SETTINGS = ("--env-file", os.devnull)
 """Two arguments, since `temporal` ignores this flag when it is written with `=`."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import aclosing
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from pydantic import ValidationError
 
@@ -32,7 +32,7 @@ class Hosting(Versioned):
     session: str
     workspace: str
     folder: str
-    """Where the modules that the `tools` setting names are found."""
+    """Where the modules that the settings `tools` and `hooks` name are found."""
     settings: dict[str, Any]
     """Fields of Config."""
     attended: Literal[True] | None = None
@@ -101,12 +101,6 @@ def used_in(config: Config, folder: Path) -> Iterator[str]:
                 yield session.decode()
         elif (hosting := Hosting.read(path)).workspace == str(folder):
             yield hosting.session
-
-
-def forget(config: Config, session: str) -> None:
-    """Delete the session's hosting record, log and locks."""
-    for suffix in get_args(LocalFile):
-        local_file(config, session, suffix).unlink(missing_ok=True)
 
 
 def local_workspace(state: State) -> str | None:

@@ -228,8 +228,9 @@ async def find_target(
     checkpoints = _wants_checkpoints(choices, earlier)
     hosting = None
     if may_serve:
-        # The modules of newly chosen tools are looked for in the current folder.
-        tools_folder = earlier.folder if earlier and not choices.worker_settings.get("tools") else str(Path.cwd())
+        # The modules of newly chosen tools or hooks are looked for in the current folder.
+        names_modules = choices.worker_settings.get("tools") or choices.worker_settings.get("hooks")
+        tools_folder = earlier.folder if earlier and not names_modules else str(Path.cwd())
         is_attended = choices.attended or (earlier and earlier.attended)
         hosting = Hosting(
             session=session,

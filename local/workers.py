@@ -25,7 +25,7 @@ class SessionWorker(Worker):
     """Does a session's work, with the workspace, tools and sandbox that its hosting record names."""
 
     def __init__(self, connection: Connection, hosting: Hosting, queue: str, *interceptors: Interceptor) -> None:
-        if hosting.settings.get("tools") and hosting.folder not in sys.path:
+        if (hosting.settings.get("tools") or hosting.settings.get("hooks")) and hosting.folder not in sys.path:
             sys.path.append(hosting.folder)
         self._kind = WorkerKind(
             is_local=True,
@@ -73,6 +73,7 @@ class ControlOnlyWorker(Worker):
         )
         cleared = {
             "tools": (),
+            "hooks": None,
             "expose": None,
             "allow": (),
             "ask": (),

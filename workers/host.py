@@ -14,6 +14,7 @@ from dawam.activities.operations.sanitizing import GuardedManager
 from dawam.activities.operations.store_claims import StoreClaims
 from dawam.activities.orphans.cleanup import Orphans
 from dawam.activities.tools.builtin import builtin_executors
+from dawam.activities.workspace.placing import Placer
 from dawam.client.presence import host_id
 from dawam.session.errors import StoreUnavailableError
 from dawam.store.blobs.base import can_keep_claims
@@ -36,7 +37,14 @@ async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Ho
     servers = None
     if setup.has_mcp_servers:
         servers = McpServers(
-            config.mcp_config, store, credentials, setup.workspace, config.mcp_timeout, setup.kind.mcp_servers
+            config.mcp_config,
+            store,
+            credentials,
+            setup.workspace,
+            config.mcp_timeout,
+            setup.kind.mcp_servers,
+            hooks=setup.hooks,
+            most_connections=config.mcp_connections,
         )
         executors.append(servers)
         stack.push_async_callback(servers.aclose)
@@ -63,6 +71,7 @@ async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Ho
         store,
         LiveOutput(channel, credentials),
         LastSeen(store, host_id(config)),
+        placer=Placer(store, config.folder("uploads")),
         host_timeout=config.host_timeout,
         has_own_manager=manager is not local,
         is_shared=not setup.kind.is_local,
@@ -72,7 +81,7 @@ async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Ho
 def host_activities(host: Host | None) -> Activities:
     if host is None:
         return [no_host]
-    return [host.locate, host.inspect, host.preview, host.operate]
+    return [host.locate, host.inspect, host.preview, host.place, host.operate]
 
 
 async def choose_claims(setup: Setup, stack: AsyncExitStack) -> None:

@@ -36,6 +36,7 @@ def temporal_worker(
     workflows: Sequence[type] = (),
     deployment: WorkerDeploymentConfig | None = None,
     drain: Drain | None = None,
+    activity_slots: int | None = None,
 ) -> TemporalWorker:
     return TemporalWorker(
         setup.connection.temporal,
@@ -50,7 +51,7 @@ def temporal_worker(
         workflow_runner=UnsandboxedWorkflowRunner(),
         interceptors=interceptors,
         max_cached_workflows=CACHED_SESSIONS,
-        tuner=_tuner(None if setup.kind.is_local else drain),
+        tuner=_tuner(None if setup.kind.is_local else drain, activity_slots),
         # A workflow task that waits longer than this goes to any worker, which must then replay the whole history.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1 if setup.kind.is_local else 5),
         # Dawam spaces its own heartbeats, and the few that ask about a cancel must not be held back.
@@ -59,10 +60,12 @@ def temporal_worker(
     )
 
 
-def _tuner(drain: Drain | None) -> WorkerTuner:
+def _tuner(drain: Drain | None, activity_slots: int | None) -> WorkerTuner:
     return WorkerTuner.create_composite(
         workflow_supplier=Slots(drain, _TASK_SLOTS) if drain else FixedSizeSlotSupplier(_TASK_SLOTS),
-        activity_supplier=Slots(drain) if drain else FixedSizeSlotSupplier(_ACTIVITY_SLOTS),
+        activity_supplier=Slots(drain, activity_slots)
+        if drain
+        else FixedSizeSlotSupplier(activity_slots or _ACTIVITY_SLOTS),
         local_activity_supplier=FixedSizeSlotSupplier(_LOCAL_ACTIVITY_SLOTS),
         nexus_supplier=FixedSizeSlotSupplier(1),
     )

@@ -21,24 +21,41 @@ from dawam.session.commands import (
     CommandResult,
     Configure,
     Failure,
+    FetchInstructions,
     MonitorChild,
     Operate,
+    PlaceUploads,
     Preview,
     Resolution,
+    ReviewCalls,
+    ReviewInput,
+    ReviewResult,
     Rewind,
     Rewound,
     Spawn,
     Verdict,
 )
+from dawam.session.hooks.asking import session_info
 from dawam.session.inputs.inbox import ForkAt
 from dawam.session.log.items import Compacted, Responded
 from dawam.session.settings.resolving import Configuring
 from dawam.session.step_loop import StepLoop
 from dawam.session.turns.asking import Compacting
+from dawam.translators.tools.mcp import MCP
 
 from .children import Tree
+from .hooks import ask_hooks
 from .hosts import Hosts, assignment_of
-from .payloads import STORE_MEMO, Activity, AskRequest, ForkPosition, InspectWorkspace, OperationRequest, Position
+from .payloads import (
+    STORE_MEMO,
+    Activity,
+    AskRequest,
+    ForkPosition,
+    InspectWorkspace,
+    OperationRequest,
+    PlaceRequest,
+    Position,
+)
 from .scheduling import cause_of, run_activity
 
 
@@ -88,7 +105,7 @@ class Runner:
         result: CommandResult
         match command:
             case Configure():
-                result = await self._configure(Configuring.of(command, state))
+                result = await self._configure(Configuring.of(command, state, self._step_loop.session))
             case Ask(turn=turn, compaction=cause):
                 compacting = Compacting.of(cause, state) if cause else None
                 request = AskRequest(
@@ -96,6 +113,7 @@ class Runner:
                     compacting=compacting,
                     skip_retries=state.turns.recovery.has_used_retries or None,
                     budgeted=has_budget(state) or None,
+                    session=session_info(state, self._step_loop.session) if state.hooks.names else None,
                 )
                 summary = f"turn {turn}: compaction" if cause else f"turn {turn}"
                 result = await run_activity(Activity.ASK, request, Responded | Compacted | Failure, summary)
@@ -108,6 +126,10 @@ class Runner:
                 assert state.host
                 preview = self._base_request(command, state.host, self._step_loop.permissions(command))
                 result = await self._hosts.preview(preview, command.open_operation.queue)
+            case PlaceUploads():
+                assert state.configuration
+                queue = state.configuration.settings.operations_queue
+                result = await self._hosts.place(PlaceRequest.of(command, state), queue)
             case Rewind(seq=seq):
                 assert state.forking and isinstance(state.forking.control, ForkAt)
                 at = ForkPosition(**dict(position) | {"seq": seq}, recap=state.forking.control.recap)
@@ -116,6 +138,8 @@ class Runner:
                 result = await self._tree.spawn(command)
             case MonitorChild():
                 result = await self._tree.monitor(command)
+            case ReviewInput() | ReviewCalls() | ReviewResult() | FetchInstructions():
+                result = await ask_hooks(self._step_loop, command)
             case _:
                 assert_never(command)
         return result
@@ -151,8 +175,14 @@ class Runner:
             details |= {"call_id": command.call_id, "input_id": call.input_id}
         if operation.about:
             details["subject"] = state.calls.running_commands.get(operation.about)
+        if "after_call" in state.hooks.names:
+            details["hides_output"] = True
+        if "mcp_headers" in state.hooks.names and operation.type == MCP:
+            details["headers_for"] = session_info(state, self._step_loop.session, state.calls.open.get(command.call_id))
         if command.in_background:
             details["in_background"] = True
+        elif not command.cancel:
+            details["uploads"] = state.files.listing
         assignment = request.assignment.model_copy(update=details)
 
         has_moved = command.open_operation.moves or command.open_operation.host != state.host
@@ -183,6 +213,7 @@ class Runner:
             sandbox=permissions.isolation,
             strict=permissions.has_strict_sandbox or None,
             may_leave=permissions.may_leave_sandbox or None,
+            make_workspace=self._step_loop.state.settings.now.make_workspace,
         )
 
     def _files_read(self, command: Operate | Preview) -> FilesRead | None:

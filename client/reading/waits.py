@@ -36,6 +36,8 @@ async def waiting(described: DescribeWorkflowExecutionResponse, history: History
             shared, at, host = (pending.activity_options.task_queue.name or queue).rpartition("@")
             if at and name in (Activity.OPERATE, Activity.INSPECT, Activity.LOCATE):
                 return Live(waiting_for=f"the worker of the host {host} on the queue {shared}")
+            if at and name == Activity.ASK and shared == queue:
+                return Live(waiting_for=f"a worker on the queue {queue} to have room for another request")
             target = shared + at + host
             return unserved if target == queue else Live(waiting_for=f"an operations worker on the queue {target}")
     return Live()

@@ -29,7 +29,7 @@ BASH = "Bash"
 UNSANDBOXED = "Unsandboxed"
 """The name by which permission rules refer to a command that runs outside the sandbox."""
 ON_PATHS = ("Read", "Edit", "Write")
-LIKE_BASH = (*ON_PATHS, "BashInput")
+LIKE_BASH = (*ON_PATHS, "Attach", "BashInput")
 """The built-in tools that do what a command could, and so fall under the rules for Bash."""
 
 

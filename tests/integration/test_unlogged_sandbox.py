@@ -3,7 +3,7 @@
 import pytest
 
 from dawam import Settings
-from dawam.local.hosting import Hosting, forget
+from dawam.local.hosting import Hosting, local_file
 from support.durable import echo
 from support.sandbox import needs_sandbox
 
@@ -32,7 +32,7 @@ async def test_copies_keep_a_sandbox_that_only_the_hosting_record_has(rig, has_n
         await rig.client.fork(rig.session, point, new=copies[2])
         await rig.client.fork(old_fork, point, new=copies[3])
         await rig.client.fork(rig.session, point, new=copies[4], settings=Settings(sandbox=False))
-        forget(connection.config, rig.session)
+        local_file(connection.config, rig.session, "json").unlink()
         await rig.client.restore(late, session=copies[1])
 
         for copy in copies[:4]:
