@@ -193,7 +193,7 @@ def load_attribute(reference: str, what: str) -> object:
 
 def load_tools(reference: str) -> list[Tool]:
     found = load_attribute(reference, "tools")
-    tools = list(found) if isinstance(found, list | tuple) else [found]
+    tools: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
     if not all(isinstance(one, Tool) for one in tools):
         raise UsageError(f"{reference!r} is not a tool or a list of tools. Name it as module:attribute, and use @tool")
     return tools

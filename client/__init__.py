@@ -4,6 +4,7 @@ client.py      The public API. Start here.
 connection.py  The `Connection` to Temporal and the blob store, which the other modules work with.
 building.py    Building an input from a caller's arguments.
 sending.py     Delivering an input.
+files.py       Uploading and downloading files.
 answers/       Getting an input's answer.
 reading/       Reading, following and finding sessions.
 schedules.py   Sessions' schedules. `cron.py` translates their cron expressions.

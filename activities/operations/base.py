@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from dawam.session.calls.files_read import FilesRead
 from dawam.session.calls.operations import Assignment, Confinement, Operation, Outcome
+from dawam.session.hooks.protocol import SessionInfo
 from dawam.translators.base import ToolError as ToolError
 
 ContextT = TypeVar("ContextT", default=JsonValue)
@@ -67,6 +68,8 @@ class ToolContext(Generic[ContextT]):
     """Whether the built-in tools use the sandbox for this call."""
     files: FilesRead | None = field(default=None, kw_only=True, compare=False)
     """For the built-in tools that change a file: what the model had read when it made the call."""
+    headers_for: SessionInfo | None = field(default=None, kw_only=True, compare=False)
+    """For a call to an MCP server: what the hook `mcp_headers` is told, if the session has that hook."""
 
 
 ErrorHook = Callable[[BaseException, ToolContext], Awaitable[str | None] | str | None]

@@ -77,7 +77,7 @@ class Host:
         live_output: LiveOutput,
         last_seen: LastSeen,
         *,
-        placer: Placer | None = None,
+        placer: Placer,
         host_timeout: float,
         has_own_manager: bool,
         is_shared: bool,
@@ -136,11 +136,12 @@ class Host:
     async def inspect_directly(self, inspection: InspectWorkspace) -> WorkspaceInfo | Failure:
         """Inspect the workspace without scheduling an activity, for code that already runs on this host."""
         try:
-            workspace = self._workspace(inspection.workspace or "", may_lack_own_folder=bool(inspection.confined))
+            make, confined = bool(inspection.make_workspace), bool(inspection.confined)
+            workspace = self._workspace(inspection.workspace or "", make=make, may_lack_own_folder=confined)
             workspace_info = await asyncio.to_thread(
                 inspect_workspace, inspection, self.id, workspace, self._sandboxes, looks_above=not self._is_shared
             )
-            mcp = await self._servers.list_tools() if self._servers else ToolListing()
+            mcp = await self._servers.list_tools(inspection.headers_for) if self._servers else ToolListing()
         except UsageError as error:
             return Failure(message=clean(str(error)))
         # Only prose is redacted. A weak password such as `postgres` may also be part of a path or a name.
@@ -162,6 +163,7 @@ class Host:
                 "skills": skills,
                 "agents": agents,
                 "tools": mcp.tools,
+                "incomplete": mcp.is_incomplete or None,
                 "server_instructions": dict(mcp.instructions) or None,
                 "warnings": tuple(redact(warnings)),
                 "root": str(self._root),
@@ -209,7 +211,8 @@ class Host:
             try:
                 # A session's own folder is made here if its workspace has just moved to this host.
                 is_own_folder = worker_folder_of(Path(assignment.workspace)) == self._root
-                workspace = self._workspace(assignment.workspace, must_exist=is_own_folder, may_lack_own_folder=True)
+                make = is_own_folder or bool(request.make_workspace)
+                workspace = self._workspace(assignment.workspace, must_exist=make, make=make, may_lack_own_folder=True)
             except UsageError as error:
                 if await self._local.has_started(assignment):
                     return await self._await_outcome(without_restart(assignment))
@@ -288,8 +291,10 @@ class Host:
             outcome.cancel()
             shutdown.cancel()
 
-    def _workspace(self, path: str, *, must_exist: bool = True, may_lack_own_folder: bool = False) -> Path:
-        """The real path of a session's workspace. Creates it if it is a session's own folder. Raises UsageError."""
+    def _workspace(
+        self, path: str, *, must_exist: bool = True, make: bool = False, may_lack_own_folder: bool = False
+    ) -> Path:
+        """The real path of a workspace. Creates it with `make`, or if it is a session's own. Raises UsageError."""
         try:
             workspace = (self._root / path).resolve()
             missing = must_exist and not workspace.is_dir()
@@ -298,9 +303,13 @@ class Host:
         check_name(workspace, "the workspace")
         if not workspace.is_relative_to(self._root):
             raise UsageError(f"the workspace {workspace} is outside this worker's own, {self._root}")
-        if missing and worker_folder_of(workspace) == self._root:
+        is_own_folder = worker_folder_of(workspace) == self._root
+        if missing and (make or is_own_folder):
             try:
-                make_own_folder(workspace)
+                if is_own_folder:
+                    make_own_folder(workspace)
+                else:
+                    workspace.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 # A worker with only the application's tools may run in a folder that it cannot write to.
                 if not may_lack_own_folder:

@@ -231,8 +231,15 @@ class LocalManager:
         if detached:
             return await detached.run(operation, ClaimedContext(*common, claim=claim, **sandbox))
         call = assignment.call_id or "", assignment.input_id or ""
-        files: dict[str, Any] = {"files": assignment.files, "uploads": Uploads(assignment.upload_paths)}
-        context = ToolContext(*common, *call, confined=bool(assignment.confined), **files, **sandbox)
+        context = ToolContext(
+            *common,
+            *call,
+            uploads=Uploads(assignment.upload_paths),
+            confined=bool(assignment.confined),
+            files=assignment.files,
+            headers_for=assignment.headers_for,
+            **sandbox,
+        )
         if assignment.subject:
             context = SubjectContext(*common, *call, folder=claim.folder, subject=assignment.subject, **sandbox)
         return await _run_in_process(self._execute(executor, operation, context), claim, cancel_requested)

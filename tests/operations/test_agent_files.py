@@ -286,9 +286,8 @@ async def test_host_reads_the_files_only_when_asked_and_redacts_them(bench, monk
     broken = write(bench.workspace, agent("maxTurns: hunter2hunter2"), "broken.md")
     manager = bench.manager()
     parts = bench.sandboxes(), None, Credentials(), bench.store, None
-    host = Host(
-        "h", bench.workspace, manager, manager, *parts, None, host_timeout=60, has_own_manager=False, is_shared=False
-    )
+    options = {"placer": None, "host_timeout": 60, "has_own_manager": False, "is_shared": False}
+    host = Host("h", bench.workspace, manager, manager, *parts, None, **options)
 
     info = await host.inspect_directly(InspectWorkspace())
     assert info.agents is None and str(broken) not in str(info.warnings)
