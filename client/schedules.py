@@ -4,6 +4,7 @@ A Temporal Schedule counts as Dawam's only if it has Dawam's form of id and star
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Container
 from contextlib import suppress
@@ -130,9 +131,10 @@ async def is_removed(connection: Connection, session: str) -> bool:
     return await _describe(connection, session, absent=[RPCStatusCode.NOT_FOUND]) is None
 
 
-async def discard(connection: Connection, session: str) -> bool:
+async def discard(connection: Connection, session: str, *, made_before: float = math.inf) -> bool:
     """Delete the session's schedule and any firing that is not delivered yet. Returns whether it had a schedule."""
-    if not (description := await _describe(connection, session)):
+    description = await _describe(connection, session)
+    if not description or description.info.created_at.timestamp() >= made_before:
         return False
     with connection.explaining():
         try:

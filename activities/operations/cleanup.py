@@ -3,7 +3,8 @@
 Each worker with a workspace does three things in the background:
 
 1. It sweeps a busy session: it deletes the claims and stored outcomes of the operations that have ended in the log.
-2. It clears a removed session, when the store has a deletion request for this host.
+2. It clears a removed session, when the store has a deletion request for this host: its claims, outputs, uploads,
+   checkpoints and own folder.
 3. It deletes the sandbox folders that have not been used for a long time.
 
 Two orderings make this safe. Claims are listed before the log is read: an operation is recorded before it is claimed,
@@ -13,16 +14,20 @@ that a late request cannot start the operation again.
 
 import asyncio
 import logging
+import shutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Collection
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from dawam.activities.background import in_background
-from dawam.activities.orphans.records import RUNNING, forget_operations
+from dawam.activities.orphans.records import RUNNING, forget_session
 from dawam.activities.sandbox import session_folder
+from dawam.activities.workspace.own_folders import delete_own_folder
+from dawam.activities.workspace.uploads import remove_uploads
 from dawam.store.blobs.base import outcome_folder, session_key
-from dawam.store.log import deletion_requests
+from dawam.store.locks import locked
+from dawam.store.log import deletion_requests, own_folders
 from dawam.store.log.reader import Logs
 
 from . import tombstones
@@ -117,6 +122,18 @@ class ClaimListing:
         return True
 
 
+def _delete_files(home: Path, session: str) -> None:
+    """Delete what a home folder has of a session apart from its claims. `local/` keeps the last two kinds."""
+    key = session_key(session)
+    forget_session(home / RUNNING, session)
+    remove_uploads(home / "uploads", key)
+    for path in (home / "sessions").glob(f"{key}.*"):
+        path.unlink(missing_ok=True)
+    snapshots = home / "snapshots" / key
+    with suppress(FileNotFoundError), locked(snapshots / "lock"):
+        shutil.rmtree(snapshots)
+
+
 class ClaimCleanup:
     def __init__(self, logs: Logs, host: str, folder: Path) -> None:
         self._logs = logs
@@ -156,10 +173,14 @@ class ClaimCleanup:
         """Delete what this disk holds of a removed session. If some of it cannot go yet, the request stays."""
         listing = await self._list_claims(session)
         view = await self._logs.view(session)
+        if not await asyncio.to_thread(listing.clear, view.state.calls.operation_ids if view.exists else None):
+            return
         if not view.exists:
-            forget_operations(self._folder.parent / RUNNING, session)
-        if await asyncio.to_thread(listing.clear, view.state.calls.operation_ids if view.exists else None):
-            await deletion_requests.delete(self._store, self._host, session)
+            await asyncio.to_thread(_delete_files, self._folder.parent, session)
+        for folder in (await deletion_requests.details(self._store, self._host, session)).folders:
+            if not await own_folders.has_users(self._store, folder):
+                await asyncio.to_thread(delete_own_folder, Path(folder))
+        await deletion_requests.delete(self._store, self._host, session)
 
     async def _try(self, step: Awaitable[object]) -> None:
         """A step that fails is left for a later round. It must not stop the other steps or the worker."""

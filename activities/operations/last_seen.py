@@ -2,9 +2,13 @@
 
 A worker writes the time to the store every few seconds, and marks its host as away when it begins to stop. The record
 only shortens waits. A host that answers is used whatever its record says, and no operation starts twice if it is wrong.
+
+Hosts come and go, as pods do. So one that has been away for `GONE_DAYS` is forgotten, with the deletion requests that
+wait for it. Each worker that starts looks at a few hosts, and so does each removal.
 """
 
 import asyncio
+import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -14,11 +18,14 @@ from dawam.session.commands import HostStatus
 from dawam.session.errors import BlobError
 from dawam.session.record import Versioned
 from dawam.store.blobs.base import BlobStore, session_key
+from dawam.store.log import deletion_requests
 
 _INTERVAL_SECONDS = 3
 _SILENT_SECONDS = 10
 """A host that has written nothing for this long is away."""
 _LEAVING_SECONDS = 2
+GONE_DAYS = 90
+_HOSTS_LOOKED_AT = 10
 
 
 class _Seen(Versioned):
@@ -41,7 +48,7 @@ class LastSeen:
                 await asyncio.sleep(_INTERVAL_SECONDS)
 
         try:
-            async with in_background(keep_writing()):
+            async with in_background(keep_writing()), in_background(self.forget_gone_hosts()):
                 yield
         finally:
             with suppress(TimeoutError):
@@ -51,6 +58,18 @@ class LastSeen:
         """For a worker that keeps no record, as on a laptop. An old record would say that its host is away."""
         with suppress(BlobError, OSError):
             await self._store.delete(_key(self._own_host))
+
+    async def forget_gone_hosts(self) -> None:
+        with suppress(Exception):  # This only tidies, and an application's own store may raise anything.
+            keys = [key for key in await self._store.keys("seen") if key != _key(self._own_host)]
+            for key in random.sample(keys, min(len(keys), _HOSTS_LOOKED_AT)):
+                data = await self._store.get(key)
+                if data and time.time() - _Seen.model_validate_json(data).at > GONE_DAYS * 86400:
+                    await deletion_requests.forget_host(self._store, key.removeprefix("seen/"))
+                    for marker in await self._store.keys("hosts"):
+                        if _key(marker.removeprefix("hosts/")) == key:
+                            await self._store.delete(marker)
+                    await self._store.delete(key)
 
     async def status(self, host: str, *, was_missed: bool = False) -> HostStatus:
         """What is known of a host. One that has no record counts as away from the first time that it `was_missed`."""

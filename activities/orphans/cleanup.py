@@ -227,7 +227,8 @@ class Orphans:
         has_failed = latest is not None and latest.status == WorkflowExecutionStatus.FAILED
         is_finished = state.tree.has_returned or state.closed or has_failed
         queue = state.task_queue or next((run.task_queue for run in (latest, parent_run) if run), "")
-        must_stop = is_same_child and bool(queue) and not is_finished
+        # A stop would bring a child that was removed back.
+        must_stop = is_same_child and view.exists and bool(queue) and not is_finished
         if must_stop:
             await stop_child(self._temporal, child, queue)
         if is_wanted and is_running(parent_run):

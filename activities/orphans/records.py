@@ -130,9 +130,9 @@ class RecordingManager:
         return outcome
 
 
-def forget_operations(folder: Path, session: str) -> None:
-    """Delete the records of all of a session's operations."""
-    for path in folder.glob(f"{session_key(session)}-*"):
+def forget_session(folder: Path, session: str) -> None:
+    """Delete the records of all of a session's operations, and its own if it is a child."""
+    for path in (*folder.glob(f"{session_key(session)}-*"), folder / child_key(session)):
         path.unlink(missing_ok=True)
 
 

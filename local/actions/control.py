@@ -6,15 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dawam.client import building, removing, schedules, sending
+from dawam.client import building, removing, sending
 from dawam.client.answers.waiting import unless_rejected, wait_for_answer
 from dawam.client.client import Client
 from dawam.client.connection import Connection
 from dawam.client.presence import is_polled
 from dawam.local.checkpoints.checkpointer import Checkpointer
-from dawam.local.checkpoints.store import SnapshotStore
-from dawam.local.hosting import Hosting, forget
+from dawam.local.hosting import Hosting
 from dawam.local.serving import serving_controls
+from dawam.local.uploads import uploaded
 from dawam.session.errors import UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.settings.fields import Settings
@@ -30,6 +30,7 @@ async def send(
     message: inbox.ExternalInput,
     task_queue: str | None,
     notify: Callable[[str], None],
+    files: Sequence[Path] = (),
 ) -> str:
     """Deliver an input, after a checkpoint if the session has them, and return the session's queue."""
     if not (await sending.locate(connection, session)).exists:
@@ -39,6 +40,7 @@ async def send(
         notify(f"Starting the session {session}.")
     elif checkpointer := await Checkpointer.for_sender(connection, session, notify):
         await checkpointer.before_input(message)
+    message = await uploaded(Client(connection), session, message, files)
     return await sending.deliver(connection, session, message, task_queue or DEFAULT_TASK_QUEUE)
 
 
@@ -105,25 +107,6 @@ async def check_removal(connection: Connection, sessions: Sequence[str], *, forc
         if not force and (still_open := await removing.first_open(connection, members)):
             raise UsageError(f"{still_open} is open. Stop it first, or add --force")
     return {session: len(members) - 1 for session, members in trees.items()}
-
-
-async def remove(connection: Connection, session: str) -> list[str]:
-    """Like `Client.remove`, but first stop the session and its descendants, and delete their local files too."""
-    await removing.require_closed_parent(connection, session)
-    stopped: set[str] = set()
-    # A session may start more children until it has stopped, so the tree is read again.
-    while members := [one for one in await removing.members(connection, session) if one not in stopped]:
-        for member in members:
-            if await removing.is_open(connection, member):
-                # Otherwise the schedule would open the session again.
-                await schedules.discard(connection, member)
-                await stop(connection, member)
-            stopped.add(member)
-    behind = await Client(connection).remove(session)
-    for member in stopped:
-        forget(connection.config, member)
-        await SnapshotStore(connection.config, member).remove()
-    return behind
 
 
 async def _fork_in_place(

@@ -142,11 +142,6 @@ class SnapshotStore:
                     if is_unused:
                         _delete(folder)
 
-    async def remove(self) -> None:
-        if self._folder.exists():
-            async with self.locked():
-                await in_thread(_delete, self._folder)
-
     def _keep(self, git: Git, checkpoints: tuple[Checkpoint, ...]) -> None:
         """Keep only these checkpoints and the undos since the first of them, and delete all other content."""
         undos = tuple(one for one in self.timeline.undos if one.seq >= checkpoints[0].seq)

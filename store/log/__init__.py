@@ -26,6 +26,10 @@ the ids that it uses, and every few segments also carry an index of all the ids 
     creation.py            Writing the log of a new session, for a fork or an import.
     archive.py             Exporting and importing a session tree as a ZIP file.
     removal.py             Deleting a session.
+    shared_blobs.py        Which of its blobs other sessions need.
+    workflow_runs.py       Finding and deleting its runs, and those of the workflows that serve it.
+    own_folders.py         Which sessions work in each folder that was made for one.
+    expiries.py            When each session with `expire_after` is due.
     deletion_requests.py   Asking hosts to delete what they hold of a removed session.
     settings_and_spend.py  A copy of the two things that must survive the loss of a history.
 

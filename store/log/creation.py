@@ -11,9 +11,10 @@ from dawam.session.state import State
 from dawam.store.blobs.base import blob_folder
 from dawam.workflows.payloads import RunStart
 
+from . import expiries, own_folders
 from .reader import Logs, SessionView
-from .removal import register_user
 from .segments import Head
+from .shared_blobs import register_user
 
 _SEGMENT_ITEMS = 2000
 
@@ -44,6 +45,10 @@ async def create(
     for start in range(0, len(items), _SEGMENT_ITEMS):
         previous = await logs.segments.append(previous, items[start : start + _SEGMENT_ITEMS], blob_folder(session))
     await register_user(logs, session, previous)
+    settings = state.settings.after_inputs()
+    await own_folders.add_user(logs.segments.store, session, own_folders.containing(settings.workspace))
+    if settings.expire_after:
+        await expiries.restart(logs.segments.store, session, settings.expire_after.total_seconds())
 
     async def require_no_head(replaced: Head | None) -> None:
         if replaced and not replaced.is_empty:

@@ -7,21 +7,63 @@ changes. `activities/operations/cleanup.py` is the workers' side.
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
+from dawam.session.record import Versioned
+from dawam.session.text import digest
 from dawam.store.blobs.base import BlobStore, session_key
 
 _WAIT_SECONDS = 3
 _POLL_SECONDS = 0.1
 
 
-async def add(store: BlobStore, host: str, session: str) -> None:
+class Details(Versioned):
+    """The rest of a request. It has a key of its own, since earlier releases read a request as a bare session id."""
+
+    host: str
+    folders: frozenset[str] = frozenset()
+    """The session's own folders."""
+    labels: frozenset[str] = frozenset()
+    """Digests of the session's labels, by which an erasure that is run again names the hosts that are still away."""
+
+
+async def add(
+    store: BlobStore, host: str, session: str, folders: Iterable[str] = (), labels: Mapping[str, str] = {}
+) -> None:
+    if folders or labels:
+        # The host may still have a request for an earlier session with the same id.
+        old = await details(store, host, session)
+        new = Details(host=host, folders=old.folders.union(folders), labels=old.labels | _digests(labels))
+        await store.put(_details_key(host, session), new.to_json())
     await store.put(_request_key(host, session), session.encode())
+
+
+async def details(store: BlobStore, host: str, session: str) -> Details:
+    data = await store.get(_details_key(host, session))
+    return Details.model_validate_json(data) if data else Details(host=host)
 
 
 async def delete(store: BlobStore, host: str, session: str) -> None:
     await store.delete(_request_key(host, session))
+    await store.delete(_details_key(host, session))
+
+
+async def hosts_with(store: BlobStore, labels: Mapping[str, str]) -> set[str]:
+    """The hosts that have yet to delete their part of a session that had these labels."""
+    hosts = set()
+    for key in await store.keys("requests"):
+        found = Details.model_validate_json(data) if (data := await store.get(key)) else None
+        if found and _digests(labels) <= found.labels and await store.get(key.replace("requests", "notices", 1)):
+            hosts.add(found.host)
+    return hosts
+
+
+async def forget_host(store: BlobStore, host_key: str) -> None:
+    """Delete all that waits for the host whose id has this `session_key`."""
+    for key in (*await store.keys(f"notices/{host_key}"), *await store.keys(f"requests/{host_key}")):
+        await store.delete(key)
+    await store.delete(f"stamps/{host_key}")
 
 
 async def sessions_for(store: BlobStore, host: str) -> list[str]:
@@ -34,10 +76,15 @@ async def version(store: BlobStore, host: str) -> bytes | None:
     return await store.get(_version_key(host))
 
 
-async def notify_and_wait(store: BlobStore, hosts: Sequence[str], session: str) -> list[str]:
-    """Change the hosts' version keys, wait briefly, and return the hosts that have not handled their request yet."""
+async def notify_and_wait(
+    store: BlobStore, hosts: Iterable[str], session: str, away: Collection[str] = ()
+) -> list[str]:
+    """Change the hosts' version keys, wait briefly, and return the hosts that have not handled their request yet.
 
-    async def still_pending(hosts: Sequence[str]) -> list[str]:
+    The hosts that are known to be `away` are not waited for.
+    """
+
+    async def still_pending(hosts: Iterable[str]) -> list[str]:
         return [host for host in hosts if await store.get(_request_key(host, session))]
 
     pending = await still_pending(hosts)
@@ -45,10 +92,18 @@ async def notify_and_wait(store: BlobStore, hosts: Sequence[str], session: str) 
         await store.put(_version_key(host), uuid.uuid4().hex.encode())
     with suppress(TimeoutError):
         async with asyncio.timeout(_WAIT_SECONDS):
-            while pending:
+            while any(host not in away for host in pending):
                 await asyncio.sleep(_POLL_SECONDS)
                 pending = await still_pending(pending)
     return pending
+
+
+def _digests(labels: Mapping[str, str]) -> set[str]:
+    return {digest(f"{key}\n{value}") for key, value in labels.items()}
+
+
+def _details_key(host: str, session: str) -> str:
+    return f"requests/{_host_key(host)}/{session_key(session)}"
 
 
 def _request_key(host: str, session: str) -> str:

@@ -1,4 +1,4 @@
-"""A session's runs in Temporal: reading their histories, and signalling, listing and deleting them.
+"""A session's runs in Temporal: reading their histories, and signalling and listing them.
 
 A history holds two things that a reader needs. The log's items are in the markers of the Record local activity, one
 batch for each step. The inputs are in the signal events and accepted Updates, whether or not the workflow has read
@@ -19,13 +19,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ValidationError
-from temporalio.api.common.v1 import Payload, WorkflowExecution
+from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import PendingWorkflowTaskState, WorkflowTaskFailedCause
 from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent, WorkflowExecutionStartedEventAttributes
 from temporalio.api.update.v1 import Request
 from temporalio.api.workflow.v1 import PendingWorkflowTaskInfo
-from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowExecutionDescription
 from temporalio.client import WorkflowExecution as ListedRun
 from temporalio.exceptions import FailureError
@@ -120,6 +119,8 @@ class Run:
     items: list[Item] = field(default_factory=list)
     signals: list[str] = field(default_factory=list)
     """The inputs that came as signals or as accepted Updates, in the order in which the workflow got them."""
+    last_input: float = 0
+    """When the latest of them came."""
     cursor: int | None = None
     """How many of the signals the steps have read, if a step recorded that. See `PendingInputs.cursor_after`."""
     settings: SettingsPatch = field(default_factory=dict)
@@ -165,14 +166,14 @@ def _track_replies(run: Run, event: HistoryEvent) -> None:
 
 class History:
     def __init__(self, temporal: Client) -> None:
-        self._temporal = temporal
+        self.temporal = temporal
         self.next_look_at = 0.0
         """When a watcher may next ask what its session waits for, by the monotonic clock."""
 
     async def describe(self, session: str) -> WorkflowExecutionDescription | None:
         """The session's latest run, if Temporal still has it."""
         try:
-            return await self._temporal.get_workflow_handle(session).describe()
+            return await self.temporal.get_workflow_handle(session).describe()
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
@@ -198,12 +199,12 @@ class History:
     async def runs(self, session: str, since: float = 0) -> dict[str, float]:
         """The start time of each run that began at about `since` or later. Temporal's index may lag a moment behind."""
         earliest = datetime.fromtimestamp(max(int(since) - 1, 0), UTC).isoformat()
-        runs = await listed_runs(self._temporal, session, f"StartTime >= '{earliest}'")
+        runs = await listed_runs(self.temporal, session, f"StartTime >= '{earliest}'")
         return {run.run_id: run.start_time.timestamp() for run in runs}
 
     async def pages(self, session: str, run: str) -> AsyncIterator[Sequence[HistoryEvent]]:
         """Yield a run's events in pages, by long polls, until the run ends."""
-        events = self._temporal.get_workflow_handle(session, run_id=run).fetch_history_events(wait_new_event=True)
+        events = self.temporal.get_workflow_handle(session, run_id=run).fetch_history_events(wait_new_event=True)
         while events.current_page is None or events.next_page_token:
             await events.fetch_next_page()
             yield events.current_page or ()
@@ -217,7 +218,7 @@ class History:
         reapplied: dict[str, Request] = {}
         is_copy = False
         try:
-            async for event in self._temporal.get_workflow_handle(session, run_id=run_id).fetch_history_events():
+            async for event in self.temporal.get_workflow_handle(session, run_id=run_id).fetch_history_events():
                 if not run.reset:
                     await self._read_step(run, event)
                 _track_replies(run, event)
@@ -243,6 +244,7 @@ class History:
                         signal = event.workflow_execution_signaled_event_attributes
                         if signal.signal_name == SIGNAL:
                             run.signals.append(await self._text(signal.input.payloads))
+                            run.last_input = event.event_time.ToMicroseconds() / 1e6
                     case "workflow_execution_update_admitted_event_attributes":
                         # After a reset, Temporal records an Update's request here and not with its acceptance.
                         request = event.workflow_execution_update_admitted_event_attributes.request
@@ -252,6 +254,7 @@ class History:
                         update = reapplied.get(accepted.protocol_instance_id, accepted.accepted_request).input
                         if update.name == Update.ASK:
                             run.signals.append(await self._text(update.args.payloads))
+                            run.last_input = event.event_time.ToMicroseconds() / 1e6
                     case (
                         "workflow_execution_completed_event_attributes" | "workflow_execution_canceled_event_attributes"
                     ):
@@ -302,9 +305,9 @@ class History:
             return inbox.read_settings(str(error))
 
     async def _text(self, payloads: Sequence[Payload]) -> str:
-        assert self._temporal.data_converter.payload_codec
+        assert self.temporal.data_converter.payload_codec
         try:
-            return signal_text(await self._temporal.data_converter.payload_codec.decode(payloads))
+            return signal_text(await self.temporal.data_converter.payload_codec.decode(payloads))
         except MissingPayloadError as error:
             return json.dumps(str(error))
 
@@ -325,29 +328,11 @@ class History:
         return batch
 
     async def decode(self, payloads: Sequence[Payload], kind: type | None) -> Any:
-        return (await self._temporal.data_converter.decode(payloads, [kind] if kind else None))[0]
+        return (await self.temporal.data_converter.decode(payloads, [kind] if kind else None))[0]
 
     async def message(self, failure: Failure) -> str:
-        error = await self._temporal.data_converter.decode_failure(failure)
+        error = await self.temporal.data_converter.decode_failure(failure)
         return error.message if isinstance(error, FailureError) else str(error)
 
     async def open_sessions(self) -> list[ListedRun]:
-        return [run async for run in listed(self._temporal, "ExecutionStatus = 'Running'")]
-
-    async def delete(self, session: str) -> bool:
-        """Ask Temporal to delete every run of a session, and return whether they are already gone."""
-        latest = await self.describe(session)
-        for run in {*await self.runs(session), *([latest.run_id] if latest else [])}:
-            request = DeleteWorkflowExecutionRequest(
-                namespace=self._temporal.namespace,
-                workflow_execution=WorkflowExecution(workflow_id=session, run_id=run),
-            )
-            try:
-                await self._temporal.workflow_service.delete_workflow_execution(request, retry=True)
-            except RPCError as error:
-                if error.status != RPCStatusCode.NOT_FOUND:
-                    raise
-        return not await self.has_runs(session)
-
-    async def has_runs(self, session: str) -> bool:
-        return bool(await self.describe(session) or await self.runs(session))
+        return [run async for run in listed(self.temporal, "ExecutionStatus = 'Running'")]

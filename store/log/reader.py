@@ -17,6 +17,7 @@ that case a gap can also be a step that was too large for the history, and whose
 """
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from temporalio.client import Client
@@ -35,7 +36,7 @@ from dawam.workflows.payloads import RunStart
 
 from .hidden_runs import HiddenRuns
 from .history import History, Reset, Run, UnconfirmedReply
-from .segments import Head, Segments
+from .segments import Head, HeadChangedError, Segments
 from .unsealed_runs import UnsealedRuns
 
 
@@ -50,6 +51,8 @@ class SessionView:
     """The items that are not sealed yet."""
     pending: list[str] = field(default_factory=list)
     """The inputs that may not be in the log yet. The session drops any that it has already seen."""
+    last_input: float = 0
+    """When the latest input came to one of the runs that were read."""
     gap: bool = False
     """Whether part of the log is lost, because an unsealed run has expired or cannot be read in full."""
     items_after_gap: list[Item] = field(default_factory=list)
@@ -77,6 +80,7 @@ class SessionView:
         """Apply the next run to the view."""
         head = self.head
         self.exists, self.run, self.events = True, run.id, run.events
+        self.last_input = max(self.last_input, run.last_input)
         is_named_by_head = head is not None and run.id == head.run
         is_sealed = head is not None and is_named_by_head and head.sealed
         if run.reset and not is_sealed:
@@ -147,6 +151,8 @@ class Logs:
             await self.history.wait_for_buffered_signals(session)
         while True:
             head = await self.segments.head(session)
+            if head and await self._calls_off_removal(head):
+                continue
             unsealed = UnsealedRuns(self.history, self.segments, self.hidden, session, head, signals=with_pending)
             if await unsealed.find(before, after):
                 break
@@ -165,6 +171,17 @@ class Logs:
             if run.successor in missing:
                 view.skip_missing_run()
         return view
+
+    async def _calls_off_removal(self, head: Head) -> bool:
+        """If a session has been resumed just as a removal has marked its head, take the mark off. See `removal.py`."""
+        if head.removing is None:
+            return False
+        latest = await self.history.describe(head.session)
+        if latest is None or latest.start_time.timestamp() <= head.removing:
+            return False
+        with suppress(HeadChangedError):
+            await self.segments.replace_head(head, head.model_copy(update={"removing": None}))
+        return True
 
     async def fresh_head(self, session: str, run_start: RunStart) -> Head:
         """Make a head that causes readers to ignore any runs that Temporal still has under this id."""
@@ -234,7 +251,7 @@ class Logs:
         items = await self.segments.read(segment, seq - 1)
         answers = (item for item in items if isinstance(item, Answered) and input_id in item.inputs)
         if answered := next(answers, None):
-            return Answer(state=answered.state, text=answered.text)
+            return Answer(state=answered.state, text=answered.text, files=answered.files or ())
         return State.of(items[:1]).inputs.answer(input_id)
 
     async def window(self, segment: str | None, unsealed: list[Item]) -> list[Item]:

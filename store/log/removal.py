@@ -1,83 +1,207 @@
-"""Removing one session from the store and from Temporal. The cost does not grow with the number of other sessions.
+"""Removing a session and its descendants from the store and from Temporal, so that a crash at any point does no harm.
 
-The hard part is knowing which blobs may go, since a fork shares blobs with its parent. A session writes blobs only to
-its own folder. A fork or an import that needs blobs in another folder registers as a user of that folder, with a key
-under `users/`. So only a folder's owner and its users have to be checked. The first release kept all blobs in one
-folder and registered no users, so for those blobs every session is checked.
+1. `plan` reads what there is to delete, and changes nothing.
+2. `hide` stores the plans, and replaces each head with an empty one, which hides the session and its runs. The removal
+   is decided when the root's head is replaced. Its log is then no longer needed to finish.
+3. `ask_hosts` and `finish` delete what the plans name. The root's plan goes last, since it has the labels by which an
+   erasure that is run again finds it.
 
-A removal can be interrupted, and Temporal deletes runs in the background. So the head is replaced with an empty one,
-which hides the session and its runs, before any segment is deleted. The empty head is deleted last, once the runs are
-gone. If they are not gone yet, a key under `heads/removed/` marks the removal as finished, and a later removal deletes
-the head. An empty head without that key means that the removal was interrupted, and can be run again.
+An input may come at any time, and must reach either the whole old session or a wholly new one. So `hide` first marks
+the head, and then asks Temporal whether a run has begun. If one has, it gives up. A run that begins later and reads the
+marked head takes the mark off (`Logs.view`), and the conditional write of the empty head then fails. A run that reads
+the empty head starts a new session with the same id. `finish` leaves alone whatever belongs to that.
+
+Temporal deletes runs in the background, so the empty head has to stay until they are gone. A key under `heads/removed/`
+marks it as left over, and a later removal deletes it.
 """
 
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from dawam.session.errors import BlobError, DawamError, StoreUnavailableError, UnknownSessionError
-from dawam.session.log.items import Configured, Forked, Item, OperationChanged, Translated
+from dawam.session.errors import BlobError, DawamError, StoreUnavailableError
+from dawam.session.log.items import Configured, Forked, Item, OperationChanged, Translated, files_of
+from dawam.session.record import Versioned
 from dawam.session.state import State
-from dawam.store.blobs.base import blob_folder, claim_folder, outcome_folder, owner_of, session_key
+from dawam.store.blobs.base import blob_folder, claim_folder, hook_folder, outcome_folder, session_key
 from dawam.store.blobs.codec import payload_folder
-from dawam.workflows.payloads import RunStart
+from dawam.workflows.payloads import OWN_QUEUE, RunStart
 
-from . import deletion_requests, settings_and_spend
+from . import deletion_requests, expiries, own_folders, settings_and_spend, shared_blobs, workflow_runs
 from .reader import Logs
-from .segments import REMOVED_HEADS, Head, child_key, images_of
+from .segments import REMOVED_HEADS, Head, HeadChangedError, child_key, images_of
 
+_PLANS = "removals"
 _EMPTY_HEADS_PER_REMOVAL = 10
 
 
-async def register_user(logs: Logs, session: str, segment: str | None) -> None:
-    """Register the session as a user of the folders that this chain has blobs in, so that removals keep those blobs."""
-    for key in _user_keys(session, await logs.segments.blobs(segment)):
-        await logs.segments.store.put(key, b"")
+class Plan(Versioned):
+    """What there is to delete of one session."""
+
+    session: str
+    at: float
+    run: str | None = None
+    started: float = 0
+    """`run` is the session's latest, and this is when it began."""
+    blobs: frozenset[str] = frozenset()
+    shared: frozenset[str] = frozenset()
+    """Those of the blobs that other sessions needed."""
+    unshared: frozenset[str] = frozenset()
+    """The keys that no other session can need: large payloads, claims, outcomes and the events of hooks."""
+    hosts: frozenset[str] = frozenset()
+    folders: frozenset[str] = frozenset()
+    labels: dict[str, str] = {}
+    descendants: tuple[str, ...] | None = None
+    """Only the plan of the removal's root has this."""
+    is_expiry: bool = False
+    """Nobody asked for this removal just now, so an input may well be on its way."""
+    is_hidden: bool = False
 
 
-async def remove(logs: Logs, session: str) -> list[str]:
-    """Delete a session's histories, and each of its blobs that no other session needs.
-
-    Returns the hosts that were given a deletion request.
-    """
-    store = logs.segments.store
-    blobs, hosts = set(await store.keys(blob_folder(session))), set[str]()
-    is_undamaged = await _collect_blobs_and_hosts(logs, session, blobs, hosts)
+async def plan(logs: Logs, session: str, labels: Mapping[str, str] = {}, *, is_expiry: bool = False) -> Plan:
+    """`labels` are those by which the session was found. Its log may not have them yet."""
+    store, latest = logs.segments.store, await logs.history.describe(session)
+    blobs, items, state = set(await store.keys(blob_folder(session))), [], State()
+    is_damaged = has_gap = False
     try:
-        spared = await _needed_by_others(logs, session, blobs)
+        view = await logs.view(session)
+        state, has_gap = view.state, view.gap
+        blobs.update(images_of(view.items))
+        async for key, segment, _ in logs.segments.chain(view.segment):
+            blobs.update((key, *segment.blobs))
+        items = await logs.read(view)
+    except StoreUnavailableError:
+        raise
+    except BlobError:
+        is_damaged = True
+    try:
+        shared = await shared_blobs.needed(logs, blobs, apart_from=session)
     except StoreUnavailableError:
         raise
     except DawamError as error:
-        if is_undamaged:
+        if not is_damaged:
             raise DawamError(f"nothing was removed, since another session may need its blobs: {error}") from None
         # This session is damaged too, so remove it and keep its blobs. A refusal would leave two damaged sessions
         # blocking each other.
-        spared = blobs
-    await _drop_empty_heads(logs)
-    await store.delete(child_key(session))
-    await settings_and_spend.delete(store, session)
-    await store.delete(_finished_key(session))  # An earlier session of this id may have left one.
-    await logs.segments.write_head(await logs.fresh_head(session, RunStart(state=State())))
-    for host in hosts:
-        await deletion_requests.add(store, host, session)
+        shared = blobs
+    is_incomplete = is_damaged or has_gap
+    saved, _ = await settings_and_spend.read(store, session) if is_incomplete else ({}, None)
+    folders = own_folders.named_by(items) | own_folders.containing(state.settings.after_inputs(saved).workspace)
+    hosts = _hosts_of(items, has_folders=bool(folders))
+    if is_incomplete:
+        # What is lost of the log may have named any host.
+        hosts |= {key.removeprefix("hosts/") for key in await store.keys("hosts")} | set(filter(None, [state.host]))
+    return Plan(
+        session=session,
+        at=time.time(),
+        run=latest.run_id if latest else None,
+        started=latest.start_time.timestamp() if latest else 0,
+        blobs=frozenset(blobs),
+        shared=frozenset(shared),
+        unshared=frozenset(await _unshared_keys(logs, session)),
+        hosts=frozenset(hosts),
+        folders=frozenset(folders),
+        labels=state.settings.labels() | dict(labels),
+        is_expiry=is_expiry,
+    )
+
+
+async def hide(logs: Logs, plans: Sequence[Plan]) -> list[Plan]:
+    """Hide a closed session, whose plan comes first, and its descendants, and return the plans to finish.
+
+    If the session has been resumed since its plan was made, nothing is changed and nothing is returned.
+    """
+    root, *others = plans
+    plans = [root.model_copy(update={"descendants": tuple(one.session for one in others)}), *others]
+    for one in plans:
+        await logs.segments.store.delete(_finished_key(one.session))  # An earlier session of this id may have left one.
+        await logs.segments.store.put(_plan_key(one.session), one.to_json())
+    try:
+        await _hide_root(logs, root)
+    except HeadChangedError:
+        for one in plans:
+            await logs.segments.store.delete(_plan_key(one.session))
+        return []
+    return await unfinished(logs, root.session)
+
+
+async def unfinished(logs: Logs, session: str) -> list[Plan]:
+    """The plans of a removal that has hidden this session and has not finished. This hides any descendant it missed."""
+    root = await _read(logs, _plan_key(session))
+    if root is None or not await _is_decided(logs, root):
+        return []
+    plans = [root, *filter(None, [await _read(logs, _plan_key(child)) for child in root.descendants or ()])]
+    for index, one in reversed(list(enumerate(plans))):
+        if one.is_hidden:
+            continue
+        if one is not root:
+            await workflow_runs.terminate(logs.history, one.session, "its parent was removed")
+            await logs.segments.write_head(head := await logs.fresh_head(one.session, RunStart(state=State())))
+            one = one.model_copy(update={"started": head.started})
+        plans[index] = one.model_copy(update={"is_hidden": True})
+        await logs.segments.store.put(_plan_key(one.session), plans[index].to_json())
+    return plans
+
+
+async def under_way(logs: Logs) -> list[Plan]:
+    """The plan of each session that has been hidden and is not yet deleted."""
+    plans = [await _read(logs, key) for key in await logs.segments.store.keys(_PLANS)]
+    return [one for one in plans if one and await _is_decided(logs, one)]
+
+
+async def ask_hosts(logs: Logs, one: Plan) -> None:
+    store = logs.segments.store
+    still_used = set()
+    if one.folders and await _has_new_session(logs, one):
+        still_used = own_folders.named_by(await logs.read(await logs.view(one.session)))
+    await own_folders.delete_user(store, one.session, one.folders - still_used)
+    for host in one.hosts:
+        await deletion_requests.add(store, host, one.session, one.folders, one.labels)
+
+
+async def finish(logs: Logs, one: Plan) -> None:
+    """Delete a hidden session's histories, and each of its blobs that no other session needs."""
+    store, session = logs.segments.store, one.session
+    # List first. If no new session has begun by the end of that, everything listed is the old one's.
+    stored_since = {*await store.keys(blob_folder(session)), *await _unshared_keys(logs, session)} - one.blobs
+    runs = await workflow_runs.of_session(logs.history, session)
+    has_new_session = await _has_new_session(logs, one)
+
     # Check again now that this session is hidden. Otherwise two that are removed at once could each keep a blob for the
     # other.
+    spared = set(one.shared)
     with suppress(DawamError):
-        spared = await _needed_by_others(logs, session, spared)
-    folders = payload_folder(session), outcome_folder(session), claim_folder(session)
-    unshared = [key for folder in folders for key in await store.keys(folder)]
-    for key in [*(blobs - spared), *unshared, *_user_keys(session, blobs)]:
+        spared = await shared_blobs.needed(logs, one.blobs if has_new_session else one.shared)
+    keys = (one.blobs - spared) | one.unshared
+    if not has_new_session:
+        keys |= {child_key(session), *shared_blobs.user_keys(session, one.blobs)}
+        # A sender stores the large parts of an input before it sends the input.
+        keys |= set() if one.is_expiry else stored_since
+        await settings_and_spend.delete(store, session)
+    for key in keys:
         await store.delete(key)
-    # Temporal deletes in the background. While any run remains, the empty head hides it.
-    if await logs.history.delete(session):
-        await logs.segments.delete_head(session)
-    else:
+
+    for run in runs:
+        if not has_new_session or run.start_time.timestamp() <= (one.started if run.id == session else one.at):
+            await workflow_runs.delete(logs.history, run.id, run.run_id)
+    if not await _has_new_session(logs, one):
+        # An expiry that is cut off is found again by its record, so it deletes that itself.
+        if not (one.is_expiry and one.descendants is not None):
+            await expiries.restart(store, session, 0)
         await store.put(_finished_key(session), b"")
-    return sorted(hosts)
+        await _drop_if_unneeded(logs, _finished_key(session))
+    await store.delete(_plan_key(session))
+
+
+async def remove(logs: Logs, session: str) -> None:
+    """Remove one session that has never run, such as a part of an import that failed."""
+    for one in await hide(logs, [await plan(logs, session)]):
+        await own_folders.delete_user(logs.segments.store, session, one.folders)
+        await finish(logs, one)
 
 
 async def is_half_removed(logs: Logs, session: str) -> bool:
-    """Whether a removal has hidden the session but has not finished. Calling `remove` again finishes it."""
+    """Whether a removal has hidden the session but has not finished. An earlier release left no plan in that case."""
     head = await logs.segments.head(session)
     if head is None or not head.is_empty:
         return False
@@ -86,87 +210,86 @@ async def is_half_removed(logs: Logs, session: str) -> bool:
     return not (await logs.view(session)).exists
 
 
-def _finished_key(session: str) -> str:
-    return f"{REMOVED_HEADS}/{session_key(session)}"
-
-
-async def _collect_blobs_and_hosts(logs: Logs, session: str, blobs: set[str], hosts: set[str]) -> bool:
-    """Add the session's blobs and hosts to the two sets. Returns False if damage may have hidden some of them."""
-    view = None
-    try:
-        view = await logs.view(session)
-        if not (view.exists or await is_half_removed(logs, session)):
-            raise UnknownSessionError(session)
-        blobs.update(images_of(view.items))
-        async for key, segment, _ in logs.segments.chain(view.segment):
-            blobs.update((key, *segment.blobs))
-        hosts.update(_hosts_of(await logs.read(view)))
-    except StoreUnavailableError:
-        raise
-    except BlobError:
-        if view and view.state.host:
-            hosts.add(view.state.host)
-        return False
-    return True
-
-
-def _hosts_of(items: Iterable[Item]) -> set[str]:
-    """The hosts that may hold claims of this session, leaving out those of a session that it was forked from."""
-    hosts, has_operations = set[str](), False
-    for item in items:
-        match item:
-            case Forked(parent=str()):
-                hosts, has_operations = set(), False
-            case Configured(host=host) | OperationChanged(host=str(host)):
-                hosts.add(host)
-            case Translated(operations=operations) if operations:
-                has_operations = True
-    return hosts if has_operations else set()
-
-
-async def _needed_by_others(logs: Logs, session: str, blobs: set[str]) -> set[str]:
-    by_owner: dict[str | None, set[str]] = defaultdict(set)
-    for key in blobs:
-        by_owner[owner_of(key)].add(key)
-    for owner, unneeded in by_owner.items():
-        async for other in _possible_users(logs, owner):
-            if other != session_key(session) and (head := await logs.segments.head_at(other)):
-                unneeded -= await _blobs_of(logs, head)
-            if not unneeded:
-                break
-    return blobs.difference(*by_owner.values())
-
-
-async def _possible_users(logs: Logs, owner: str | None) -> AsyncIterator[str]:
-    """Yield the key of each session that may need blobs in the owner's folder.
-
-    The owner comes first, since it usually needs every blob that its forks do, which ends the search.
-    """
-    if owner:
-        yield owner
-    for key in await logs.segments.store.keys(f"users/{owner}" if owner else "heads"):
-        yield key.rpartition("/")[2]
-
-
-async def _blobs_of(logs: Logs, head: Head) -> set[str]:
-    if head.sealed:
-        return await logs.segments.blobs(head.run_start.segment)
-    view = await logs.view(head.session)
-    return await logs.segments.blobs(view.segment) | set(images_of(view.items))
-
-
-def _user_keys(session: str, blobs: Iterable[str]) -> list[str]:
-    user = session_key(session)
-    return [f"users/{owner}/{user}" for owner in set(map(owner_of, blobs)) - {None, user}]
-
-
-async def _drop_empty_heads(logs: Logs) -> None:
+async def drop_empty_heads(logs: Logs) -> None:
     """Delete the empty heads of a few earlier removals, if Temporal has deleted their runs by now."""
     for key in (await logs.segments.store.keys(REMOVED_HEADS))[:_EMPTY_HEADS_PER_REMOVAL]:
         with suppress(DawamError):
-            head = await logs.segments.head_at(key.rpartition("/")[2])
-            if head and head.is_empty:
-                if await logs.history.has_runs(head.session):
-                    continue
-                await logs.segments.delete_head(head.session)
-            await logs.segments.store.delete(key)
+            await _drop_if_unneeded(logs, key)
+
+
+async def _hide_root(logs: Logs, root: Plan) -> None:
+    """Raises HeadChangedError if the session has been resumed."""
+    head = None
+    try:
+        head = await logs.segments.head(root.session)
+    except StoreUnavailableError:
+        raise
+    except BlobError:
+        pass  # No run can go on from a damaged head.
+    if head:
+        await logs.segments.replace_head(head, head := head.model_copy(update={"removing": root.started}))
+    latest = await logs.history.describe(root.session)
+    if latest and (latest.start_time.timestamp() > root.started or not latest.close_time):
+        if head:
+            await logs.segments.replace_head(head, head.model_copy(update={"removing": None}))
+        raise HeadChangedError
+    empty = Head(session=root.session, run_start=RunStart(state=State()), started=root.started)
+    await logs.segments.replace_head(head, empty)
+
+
+async def _is_decided(logs: Logs, one: Plan) -> bool:
+    if one.is_hidden:
+        return True
+    with suppress(BlobError):
+        head = await logs.segments.head(one.session)
+        return head is not None and head.is_empty and head.started == one.started
+    return False
+
+
+async def _has_new_session(logs: Logs, one: Plan) -> bool:
+    head, latest = await logs.segments.head(one.session), await logs.history.describe(one.session)
+    return bool((head and not head.is_empty) or (latest and latest.start_time.timestamp() > one.started))
+
+
+async def _unshared_keys(logs: Logs, session: str) -> list[str]:
+    folders = payload_folder(session), outcome_folder(session), claim_folder(session), hook_folder(session)
+    return [key for folder in folders for key in await logs.segments.store.keys(folder)]
+
+
+def _hosts_of(items: Iterable[Item], *, has_folders: bool) -> set[str]:
+    """The hosts that may hold something of this session: claims, uploads, checkpoints or its own folder."""
+    hosts, has_used_disk = set[str](), has_folders
+    for item in items:
+        match item:
+            case Forked(parent=str()) if not has_folders:
+                hosts, has_used_disk = set(), False
+            case Configured(host=host) | OperationChanged(host=str(host)):
+                hosts.add(host)
+            case Translated(operations=operations) if operations:
+                has_used_disk = True
+        is_local = item.kind == "opened" and item.task_queue.startswith(OWN_QUEUE)
+        has_uploads = files_of(item) or (item.kind == "note" and item.cause == "uploads")
+        has_used_disk = has_used_disk or is_local or bool(has_uploads)
+    return hosts if has_used_disk else set()
+
+
+async def _drop_if_unneeded(logs: Logs, finished_key: str) -> None:
+    head = await logs.segments.head_at(finished_key.rpartition("/")[2])
+    if head and head.is_empty:
+        if await logs.history.describe(head.session) or await logs.history.runs(head.session):
+            return
+        await logs.segments.delete_head(head.session)
+    await logs.segments.store.delete(finished_key)
+
+
+async def _read(logs: Logs, key: str) -> Plan | None:
+    data = await logs.segments.store.get(key)
+    return Plan.model_validate_json(data) if data else None
+
+
+def _plan_key(session: str) -> str:
+    return f"{_PLANS}/{session_key(session)}"
+
+
+def _finished_key(session: str) -> str:
+    return f"{REMOVED_HEADS}/{session_key(session)}"

@@ -25,6 +25,7 @@ REMOVED_HEADS = "heads/removed"
 CHILDREN = "children"
 """This folder has a key for each subagent that may be running. See `activities/orphans/records.py`."""
 _INDEX_EVERY = 8
+_HEADS_AT_ONCE = 32
 
 
 class Segment(Versioned):
@@ -64,6 +65,8 @@ class Head(Versioned):
     """When that run began."""
     sealed: bool = True
     """Whether that run has sealed, so that `run_start` covers all its items."""
+    removing: float | None = None
+    """A removal is about to replace this head, unless a run has begun after this time. See `removal.py`."""
 
     @property
     def is_empty(self) -> bool:
@@ -77,6 +80,10 @@ class Head(Versioned):
         if opening and opening.child_arguments and not state.seq:
             return opening.child_arguments.parent
         return state.tree.parent
+
+
+class HeadChangedError(Exception):
+    """Another writer has replaced the head."""
 
 
 @cache
@@ -103,12 +110,18 @@ class Segments:
 
     async def heads(self) -> AsyncIterator[Head | DawamError]:
         """Every session's head, or the reason that it cannot be read."""
-        for key in await self.store.keys("heads"):
+
+        async def read(key: str) -> Head | DawamError | None:
             try:
-                if not key.startswith(REMOVED_HEADS) and (head := await self._read_head(key)):
-                    yield head
+                return await self._read_head(key)
             except DawamError as error:
-                yield error
+                return error
+
+        keys = [key for key in await self.store.keys("heads") if not key.startswith(REMOVED_HEADS)]
+        for start in range(0, len(keys), _HEADS_AT_ONCE):
+            for head in await asyncio.gather(*map(read, keys[start : start + _HEADS_AT_ONCE])):
+                if head:
+                    yield head
 
     async def _read_head(self, key: str) -> Head | None:
         data = await self.store.get(key)
@@ -138,6 +151,15 @@ class Segments:
             return data
 
         await update_blob(self.store, key, checked)
+
+    async def replace_head(self, old: Head | None, new: Head) -> None:
+        """Write a head only in place of `old`, and otherwise raise HeadChangedError."""
+
+        async def check(stored: Head | None) -> None:
+            if stored != old:
+                raise HeadChangedError
+
+        await self.write_head(new, check)
 
     async def delete_head(self, session: str) -> None:
         await self.store.delete(mark_key(session))
@@ -231,5 +253,5 @@ def head_key(session: str) -> str:
 
 
 def images_of(items: Sequence[Item]) -> list[str]:
-    """The blobs that these items refer to."""
-    return sorted({image.blob for item in items for image in log.images_of(item)})
+    """The blobs that these items refer to: images, and the chunks of files."""
+    return sorted({key for item in items for key in log.blobs_of(item)})

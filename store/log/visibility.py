@@ -11,6 +11,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from dawam.workflows.payloads import WORKFLOW
 
 _PAUSE_SECONDS = 2
+_SESSIONS = f"WorkflowType = '{WORKFLOW}'"
 
 
 async def fetch_page(listing: WorkflowExecutionAsyncIterator | ScheduleAsyncIterator) -> None:
@@ -24,9 +25,9 @@ async def fetch_page(listing: WorkflowExecutionAsyncIterator | ScheduleAsyncIter
         await asyncio.sleep(random.uniform(0, _PAUSE_SECONDS))
 
 
-async def listed(temporal: Client, condition: str) -> AsyncIterator[WorkflowExecution]:
-    """The runs, of any session, that meet a condition of a visibility query."""
-    listing = temporal.list_workflows(f"WorkflowType = '{WORKFLOW}' AND {condition}")
+async def listed(temporal: Client, condition: str, *, among: str = _SESSIONS) -> AsyncIterator[WorkflowExecution]:
+    """The runs, of any session, that meet a condition of a visibility query. `among` selects other workflows."""
+    listing = temporal.list_workflows(f"{among} AND {condition}")
     while listing.current_page is None or listing.next_page_token:
         await fetch_page(listing)
         for run in listing.current_page or ():
@@ -34,14 +35,18 @@ async def listed(temporal: Client, condition: str) -> AsyncIterator[WorkflowExec
 
 
 async def listed_runs(temporal: Client, session: str, condition: str) -> list[WorkflowExecution]:
-    """The runs of one session that meet a condition.
+    """The runs of one session that meet a condition."""
+    if plain_part(session) == session:
+        condition += f" AND WorkflowId = '{session}'"
+    elif plain_part(session):
+        condition += f" AND WorkflowId STARTS_WITH '{plain_part(session)}'"
+    return [run async for run in listed(temporal, condition) if run.id == session]
+
+
+def plain_part(workflow_id: str) -> str:
+    """As much of the start of an id as a query can hold. The caller compares the rest.
 
     Each of Temporal's databases reads quotes and backslashes in its own way, and SQLite finds nothing for `"` or `\\`
-    however they are escaped. So the query has only the part of the id before them, and the rest is compared here.
+    however they are escaped.
     """
-    plain = re.split(r"""['"\\]""", session)[0]
-    if plain == session:
-        condition += f" AND WorkflowId = '{session}'"
-    elif plain:
-        condition += f" AND WorkflowId STARTS_WITH '{plain}'"
-    return [run async for run in listed(temporal, condition) if run.id == session]
+    return re.split(r"""['"\\]""", workflow_id)[0]

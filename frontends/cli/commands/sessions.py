@@ -112,10 +112,18 @@ def restore(
 
 @app.command()
 def rm(
-    sessions: Annotated[list[str], Argument(metavar="ID...")],
+    sessions: Annotated[list[str] | None, Argument(metavar="[ID...]")] = None,
     force: Annotated[bool, Option("--force", help="Stop a session that is open.")] = False,
+    label: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE", help="Stop and delete every session with this label. May be repeated."),
+    ] = None,
 ) -> None:
     """Delete sessions, with their descendants, their schedules, and the blobs that no other session needs."""
+    from dawam.frontends.cli.arguments.flags import read_labels
     from dawam.frontends.cli.sessions import control
+    from dawam.session.errors import UsageError
 
-    finish(control.remove(sessions, force=force))
+    if bool(sessions) == bool(label):
+        raise UsageError("name the sessions to remove either by their ids or by --label KEY=VALUE")
+    finish(control.remove(sessions, force=force) if sessions else control.erase(read_labels(label or ())))

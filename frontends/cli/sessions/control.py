@@ -1,11 +1,11 @@
 """The commands that change a session without following it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from dawam.activities.workspace.path_names import check_name
-from dawam.client import building
+from dawam.client import building, erasing, removing
 from dawam.client.client import Client
 from dawam.frontends.cli.arguments.flags import Flags
 from dawam.frontends.cli.quiet import connect_quietly
@@ -15,7 +15,7 @@ from dawam.local.actions import control as local
 from dawam.local.actions.calls import require_a_person
 from dawam.local.actions.scheduling import has_schedule
 from dawam.local.serving import is_served
-from dawam.session.errors import UsageError
+from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import Parts
 from dawam.session.settings.fields import Settings
@@ -28,10 +28,11 @@ async def send(
     delivery: inbox.Delivery | None,
     task_queue: str | None,
     flags: Flags,
+    files: Sequence[Path],
 ) -> None:
     message = building.external(content, input_id, delivery, settings=flags.settings())
     connection = await connect_quietly()
-    queue = await local.send(connection, session, message, task_queue, note)
+    queue = await local.send(connection, session, message, task_queue, note, files)
     out(message.id)
     if not await is_served(connection, session, queue):
         note_no_worker(session, queue)
@@ -87,7 +88,26 @@ async def remove(sessions: Sequence[str], *, force: bool) -> None:
             removed.append("its descendant" if count == 1 else f"its {count} descendants")
         if await has_schedule(connection, session):
             removed.append("its schedule")
-        unreached_hosts = await local.remove(connection, session)
+        unreached_hosts = await removing.remove(connection, session, force=force)
         note(f"Removed {' and '.join(removed)}.")
-        for host in unreached_hosts:
-            note(f"The host {host} did not answer. It deletes the session's tool output once a worker runs on it.")
+        _note_hosts(unreached_hosts)
+
+
+async def erase(labels: Mapping[str, str]) -> None:
+    erasure = await erasing.erase(await connect_quietly(), labels)
+    for session in erasure.sessions:
+        note(f"Removed {session}.")
+    if not (erasure.sessions or erasure.problems):
+        note("No session has these labels.")
+    _note_hosts(erasure.hosts)
+    for fork in erasure.forks:
+        note(f"The fork {fork} has other labels, and still holds their content. To remove it: {command('rm', fork)}")
+    for problem in erasure.problems:
+        note(f"Not removed: {problem}")
+    if erasure.problems:
+        raise DawamError("some sessions may be left. Put right what is named above, and run this again")
+
+
+def _note_hosts(hosts: Iterable[str]) -> None:
+    for host in hosts:
+        note(f"The host {host} did not answer. It deletes its part, such as tool output, once a worker runs on it.")
