@@ -60,6 +60,7 @@ class Connection:
         """What to hide in anything that the server sends."""
         self._client: Client | None = None
         self._failure = "the connection was closed"
+        self.timed_out = False
         self._stderr = b""
         self.http_error = ""
         """The HTTP status of the last request if that failed, as the suffix of an error message."""
@@ -155,7 +156,7 @@ class Connection:
                         self._opened_or_failed.set()
                         await anyio.sleep_forever()
                 if not self._opened_or_failed.is_set():
-                    self._failure = f"it did not answer within {timeout:g} s"
+                    self._failure, self.timed_out = f"it did not answer within {timeout:g} s", True
         except Exception as error:
             self._failure = self.describe(error)
         finally:

@@ -20,6 +20,7 @@ from PIL import Image
 
 import support
 from dawam.activities.credentials import Credentials
+from dawam.activities.hooks.calling import HookCaller
 from dawam.activities.mcp import servers
 from dawam.activities.mcp.servers import McpServers
 from dawam.activities.operations.base import ToolContext
@@ -50,7 +51,9 @@ class Host:
         (folder / "mcp.json").write_text(json.dumps({"mcpServers": entries}))
         self.folder = folder
         self.store = FolderStore(folder / "store")
-        self.servers = McpServers(folder / "mcp.json", self.store, Credentials(passed), folder, timeout)
+        credentials = Credentials(passed)
+        options = {"hooks": HookCaller(None, credentials), "most_connections": 1}
+        self.servers = McpServers(folder / "mcp.json", self.store, credentials, folder, timeout, **options)
 
     async def call(self, tool, server="test", session="s", **arguments):
         (definition,) = [each for each in self.definitions if each.route == (server, tool)]
