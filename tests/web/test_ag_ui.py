@@ -1,20 +1,19 @@
 """AG-UI, as its official JavaScript client sees it. That client throws at any event that breaks the protocol."""
 
 import asyncio
+import base64
 import json
-import shutil
 from contextlib import AsyncExitStack
-from pathlib import Path
-from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 
+import dawam
 from dawam.frontends.web.access import GRANTS
+from support.node import driven
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
 
-CLIENT = Path(__file__).parent / "client"
 PAINT = {"name": "paint", "description": "Colour the page", "parameters": {"type": "object"}}
 
 
@@ -33,19 +32,15 @@ def delegate(task):
 @pytest.fixture
 async def browser(rig, caller):
     """Opens a client, and gives the function that makes a run."""
-    if not (shutil.which("node") and (CLIENT / "node_modules").exists()):
-        pytest.skip("needs Node, and: npm ci --prefix tests/web/client")
 
     async def open_one(grants=GRANTS):
-        http, pipe = caller(labels={"test": rig.session}, write=True, grants=grants), asyncio.subprocess.PIPE
-        arguments = f"{http.base_url}ag-ui", rig.session, http.headers["who"]
-        node = await asyncio.create_subprocess_exec("node", CLIENT / "drive.js", *arguments, stdin=pipe, stdout=pipe)
-        stack.push_async_callback(node.wait)
-        stack.callback(node.kill)
+        http = caller(labels={"test": rig.session}, write=True, grants=grants)
+        send = await stack.enter_async_context(
+            driven("drive.js", f"{http.base_url}ag-ui", rig.session, http.headers["who"])
+        )
 
         async def run(text=None, **parameters):
-            node.stdin.write(json.dumps(({"add": [user(text)]} if text else {}) | parameters).encode() + b"\n")
-            seen = SimpleNamespace(**json.loads(await asyncio.wait_for(node.stdout.readline(), 60)))
+            seen = await send(({"add": [user(text)]} if text else {}) | parameters)
             assert seen.thrown is None or "abortAt" in parameters, seen
             seen.types, seen.last = [event["type"] for event in seen.events], seen.events[-1]
             seen.said = [(one["role"], one.get("content") or "") for one in seen.messages]
@@ -234,6 +229,36 @@ async def test_a_terminated_session_ends_its_run_and_tells_its_streams_until_a_n
         assert (await run("Again")).last["result"] == "Back"
         await stream.sees("answer")
     assert stream.of("live")[-1] == {"kind": "live"}
+
+
+@pytest.mark.slow
+async def test_files_come_as_data_or_as_uploads_and_go_out_as_links(rig, browser, anyone):
+    @dawam.tool
+    def join(call: dawam.ToolContext) -> dawam.File:
+        """Join the uploads."""
+        return dawam.File(call.uploads["a.csv"].read_bytes() + call.uploads["b.csv"].read_bytes(), name="both.csv")
+
+    def document(name, **source):
+        return {"type": "document", "source": {"mimeType": "text/csv", **source}, "metadata": {"filename": name}}
+
+    run = await browser()
+    async with await rig.worker(tools=[join]):
+        await run("say Hello")
+        upload = await rig.client.upload(rig.session, b"3,4\n", name="b.csv")
+        files = [
+            document("../a.csv", type="data", value=base64.b64encode(b"1,2\n").decode()),
+            document("b.csv", type="file", provider="dawam", value=upload.ref),
+            document("c.csv", type="file", provider="dawam", value="0" * 64),
+        ]
+        rig.provider.script = [Say(calls=[Call("join", {})]), Say("Done")]
+        done = await run(files)
+    assert ["c.csv" in event["value"] for event in done.events if event.get("name") == "warning"] == [True]
+    link = done.messages[-2]["content"][1]
+    assert link["metadata"] == {"filename": "both.csv", "size": 8}
+    assert (await anyone.get(anyone.base_url.join(link["source"]["value"]))).text == "1,2\n3,4\n"
+    reloaded = (await run(messages=[])).messages
+    assert reloaded[-2:] == done.messages[-2:]
+    assert [part["metadata"]["filename"] for part in reloaded[2]["content"][1:]] == ["a.csv", "b.csv"]
 
 
 @pytest.mark.slow

@@ -35,7 +35,8 @@ def png(side=8):
 
 def unusable():
     return [
-        *(media(kind, "AAAA") for kind in ("audio", "video", "document", "image")),
+        media("image", "AAAA"),
+        *(media(kind, "not base64 é") for kind in ("audio", "video", "document")),
         *(media("image", value) for value in ("", "not base64 é", png()[:60], png(9000))),
         *(media("image", "https://images.example/a.png", source) for source in ("url", "file", "later")),
         {"type": "hologram"},
@@ -118,7 +119,7 @@ async def test_a_users_part_that_cannot_be_used_is_left_out_and_the_model_is_tol
         seen = rig.provider.requests[-1]
         assert len(warnings(events)) == seen.text.count("was left out") == len(parts) + 1
         assert (events[-1]["outcome"], sum(one.images for one in seen.messages)) == ({"type": "success"}, 20)
-        assert "(audio) was left out" in (await run(first, user(parts[:1])))[-1]["result"]
+        assert "(audio) was left out" in (await run(first, user(parts[1:2])))[-1]["result"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The AG-UI protocol. Its thread is our session. Its run is one request: new inputs, and the items that follow them.
+"""The AG-UI protocol. Its thread is our session. Start reading at `run.py`.
 
-"Run" in this package always means that, and never a run of a Temporal workflow. Start reading at `run.py`.
+What it has in common with Vercel's protocol is in `chats/`, which also says what a run is.
 """

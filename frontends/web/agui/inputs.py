@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any
 
 from ag_ui import core as ag
 
+from dawam.frontends.web.chats.attachments import content
+from dawam.frontends.web.chats.run import as_input
+from dawam.frontends.web.request import ApiRequest
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.state import State
@@ -15,7 +17,7 @@ from dawam.session.status import calls_of
 from dawam.session.subagents.protocol import CallStatus
 from dawam.session.text import digest
 
-from .parts import tool_text, user_content
+from .parts import neutral, tool_text, warnings_about
 from .resuming import ResumeError, decision, reply
 
 
@@ -38,24 +40,20 @@ def _is_blank(message: ag.UserMessage) -> bool:
     return all(isinstance(part, ag.TextPart) and not part.text.strip() for part in message.content)
 
 
-async def inputs_of(run: ag.RunAgentInput, state: State, warnings: list[str]) -> list[inbox.Input]:
+async def inputs_of(request: ApiRequest, run: ag.RunAgentInput, state: State, warnings: list[str]) -> list[inbox.Input]:
     """Controls for the calls that are still open, and then the messages that the session has not seen."""
-    controls = [control.model_dump(mode="json") for control in _controls(run, state, warnings)]
-    signals: list[dict[str, Any]] = [
-        {"id": f"ag-ui-{digest(json.dumps([run.run_id, control]))}", "type": "control", "payload": control}
-        for control in controls
+    inputs = [
+        as_input(f"ag-ui-{digest(json.dumps([run.run_id, control.model_dump(mode='json')]))}", control)
+        for control in _controls(run, state, warnings)
     ]
-    tools = [
-        tool.model_dump(include={"name", "description", "parameters"}, exclude_none=True) for tool in run.tools or ()
-    ]
-    client_tools = [{key: value for key, value in tool.items() if value} for tool in tools]
-    overrides = {"client_tools": client_tools} if tools else None
-    signals += [
-        {"id": one.id, "type": "external-input", "payload": await user_content(one, warnings), "overrides": overrides}
-        for one in latest_messages(run, state)
-        if not state.inputs.has_seen(one.id)
-    ]
-    return [inbox.read_input(json.dumps(signal)) for signal in signals]
+    for one in latest_messages(run, state):
+        if not state.inputs.has_seen(one.id):
+            payload: object = one.content
+            if not isinstance(one.content, str):
+                payload, notes = await content(request, run.thread_id, [neutral(part) for part in one.content])
+                warnings += warnings_about(one.id, notes)
+            inputs.append(as_input(one.id, payload, [tool.model_dump() for tool in run.tools or ()]))
+    return inputs
 
 
 def _controls(run: ag.RunAgentInput, state: State, warnings: list[str]) -> Iterator[inbox.CallControl]:

@@ -14,14 +14,16 @@ from typing import Any, Literal
 from ag_ui import core as ag
 
 from dawam import Live
+from dawam.frontends.web.chats.run import cut_off_text
 from dawam.session.log import items as log
 from dawam.session.log.calls import LoggedCalls
 from dawam.session.log.forks import current_branch
 
+from .parts import with_files
+
 Events = Iterator[ag.BaseEvent]
 
 _ID_PREFIX = "dawam-"
-_CUT_OFF = "\n\n[Cut off]"
 
 
 class ClientMessages:
@@ -60,8 +62,9 @@ class ClientMessages:
 class SessionMessages:
     """Makes the messages of one session. For a subagent, `path` is the path of the call that started it."""
 
-    def __init__(self, client: ClientMessages, path: str | None = None) -> None:
+    def __init__(self, client: ClientMessages, session_path: str, path: str | None = None) -> None:
         self.client = client
+        self._session_path = session_path
         self.path = path
         self.calls = LoggedCalls()
         self._turn: log.Turn | None = None
@@ -78,7 +81,7 @@ class SessionMessages:
         Many clients send only their latest messages. So the client is assumed to have all the messages before those,
         unless `from_the_start` is set.
         """
-        theirs, reader = self.client.messages, SessionMessages(self.client)
+        theirs, reader = self.client.messages, SessionMessages(self.client, self._session_path)
         made = {item.seq: message for item in items if (message := reader.read(item))}
         wanted = {made[item.seq].id: made[item.seq] for item in current_branch(items) if item.seq in made}
         abandoned = {message.id for message in made.values()} - wanted.keys()
@@ -131,7 +134,7 @@ class SessionMessages:
                 reply_id, self._turn = self._id(self._turn or item), None
                 return self._cut_off(reply_id, item)
             case log.Received() if not self.path:
-                return ag.UserMessage(id=item.id, content=item.text)
+                return ag.UserMessage(id=item.id, content=with_files(item, self._session_path))
             case log.Responded():
                 reply_id, self._turn = self._id(self._turn or item), None
                 calls = [
@@ -153,34 +156,27 @@ class SessionMessages:
                     return ag.ToolMessage(
                         id=self._id(item),
                         tool_call_id=path,
-                        content=item.text,
+                        content=with_files(item, self._session_path),
                         metadata={"isError": True} if item.is_error else None,
                         subagent_run_id=self.path,
                     )
         return None
 
     def _cut_off(self, reply_id: str, item: log.Aborted) -> ag.Message | None:
-        existing, text = self.client.messages.get(reply_id), item.text or ""
+        existing = self.client.messages.get(reply_id)
         if existing and (existing.metadata or {}).get("cutOff"):
             return existing
-        # The stream may have been ahead of the text that was recorded.
-        if (
-            existing
-            and self._streaming_id
-            and (text or item.cause == "interrupt")
-            and str(existing.content).startswith(text)
-        ):
-            text = str(existing.content)
-        if not text:
-            return None
-        return ag.AssistantMessage(
-            id=reply_id, content=text + _CUT_OFF, metadata={"cutOff": True}, subagent_run_id=self.path
-        )
+        if text := cut_off_text(item, str(existing.content) if existing and self._streaming_id else ""):
+            return ag.AssistantMessage(id=reply_id, content=text, metadata={"cutOff": True}, subagent_run_id=self.path)
+        return None
 
     def _whole(self, message: ag.Message) -> Events:
         if isinstance(message, ag.ToolMessage):
             fields = message.model_dump(include={"tool_call_id", "content", "metadata", "subagent_run_id"})
             yield ag.ToolCallResultEvent(message_id=message.id, role="tool", **fields)
+        elif isinstance(message.content, list):
+            # Only a snapshot can carry a user's files.
+            yield self.client.snapshot()
         else:
             role: Literal["user", "assistant"] = "user" if isinstance(message, ag.UserMessage) else "assistant"
             yield ag.TextMessageStartEvent(message_id=message.id, role=role)

@@ -1,79 +1,87 @@
-"""Converts the parts of a client's messages: text, images, and attachments that cannot be used.
+"""Converts the parts of messages: those that a client sends, and the files that it is sent.
 
-A client sends each message again with every run, so a part that failed one run would fail all later ones. That is why
-a part that cannot be used becomes a note that says so. The client gets every such note as a warning. The model sees the
-notes in a user's message, but not those in a tool's result.
+A part that cannot be used is left out, and the client gets a warning. The model sees a note for such a part in a user's
+message, but not in a tool's result.
 """
 
-import base64
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 from ag_ui import core as ag
 
-from dawam.client.client import Image, as_parts
-from dawam.session.errors import UsageError
-from dawam.session.inputs.content import MAX_IMAGES, ImagePart, TextPart
-from dawam.session.inputs.inbox import MAX_INPUT_BYTES
+from dawam.frontends.web.chats.attachments import NOT_FETCHED, Attachment, LeftOut, Part
+from dawam.frontends.web.chats.body import DROPPED, read_body
+from dawam.frontends.web.request import ApiRequest, checked
+from dawam.session.log import items as log
 
-_MARK = {"leftOut": True}
-_ROOM_FOR_THE_REST = 2**20
-"""The bytes of an input that are reserved for its id, its tools and its context."""
-
-
-def left_out(kind: str, why: str) -> ag.TextPart:
-    return ag.TextPart(text=f"[An attachment ({kind}) was left out: {why}]", metadata=_MARK)
+_MEDIA = ("image", "audio", "video", "document")
+_SOURCES = ("data", "url", "file")
 
 
-async def user_content(message: ag.UserMessage, warnings: list[str]) -> str | list[dict[str, str]]:
-    """The payload of the input for a message. A warning is added to `warnings` for each part that is left out."""
-    if isinstance(message.content, str):
-        return message.content
-    texts = [part.text for part in message.content if isinstance(part, ag.TextPart)]
-    room = MAX_INPUT_BYTES - _ROOM_FOR_THE_REST - len("".join(texts).encode())
-    payload: list[TextPart | ImagePart] = []
-    images = 0
-    for part in message.content:
-        if isinstance(part, ag.ImagePart) and isinstance(part.source, ag.DataSource):
-            try:
-                image = await _image(part.source.value, images + 1, room)
-            except UsageError as error:
-                part = left_out(part.type, str(error))
-            else:
-                payload.append(image)
-                images, room = images + 1, room - len(image.data)
-                continue
-        if not isinstance(part, ag.TextPart):
-            part = left_out(part.type, "only text and images that come as data are read, and no URL is fetched")
-        warnings += _warnings(message.id, [part])
-        payload.append(TextPart(text=part.text))
-    return [part.model_dump(exclude_none=True) for part in payload]
+async def read_run(request: ApiRequest) -> ag.RunAgentInput:
+    return checked(ag.RunAgentInput, await read_body(request, _replace_unreadable))
+
+
+def _replace_unreadable(body: Any, marker: str) -> None:
+    match body:
+        case {"messages": list(messages)}:
+            for message in messages:
+                match message:
+                    case {"role": "user" | "tool", "content": list(parts)}:
+                        message["content"] = [_readable(part, marker) for part in parts]
+
+
+def _readable(part: Any, marker: str) -> Any:
+    """Replace a part with a note if it was dropped, or is of a kind that a later version of the protocol added."""
+    match part:
+        case {"type": str(kind)} if kind not in ("text", *_MEDIA):
+            why = "its kind is not known"
+        case {"type": str(kind), "source": {"type": str(source)}} if kind in _MEDIA and source not in _SOURCES:
+            why = "the kind of its source is not known"
+        case {"type": str(kind), "source": {"value": str(value)}} if kind in _MEDIA and marker in value:
+            why = DROPPED
+        case _:
+            return part
+    return {"type": "text", "text": why, "metadata": {"leftOut": kind}}
+
+
+def neutral(part: ag.ContentPart) -> Part:
+    match part:
+        case ag.TextPart(metadata={"leftOut": str(kind)}):
+            return LeftOut(kind, part.text)
+        case ag.TextPart():
+            return part.text
+    given = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+    name = given if isinstance(given, str) else None
+    match part.source:
+        case ag.DataSource():
+            return Attachment(part.type, name, part.source.mime_type, data=part.source.value)
+        case ag.FileSource(provider="dawam"):
+            return Attachment(part.type, name, part.source.mime_type, ref=part.source.value)
+    return LeftOut(part.type, NOT_FETCHED)
 
 
 def tool_text(message: ag.ToolMessage, warnings: list[str]) -> str:
     """The protocol says to drop the parts of a result that cannot be used, even if that leaves it empty."""
     if isinstance(message.content, str):
         return message.content
-    parts = [
-        part if isinstance(part, ag.TextPart) else left_out(part.type, "a tool's result can hold only text")
-        for part in message.content
+    parts = [neutral(part) for part in message.content]
+    dropped = [LeftOut(part.kind, "a tool's result can hold only text") for part in parts if not isinstance(part, str)]
+    warnings += warnings_about(message.id, dropped)
+    return "\n".join(part for part in parts if isinstance(part, str))
+
+
+def warnings_about(message_id: str, notes: Iterable[object]) -> list[str]:
+    return [f"message {message_id[:80]!r}: {note}" for note in notes]
+
+
+def with_files(item: log.Received | log.Resulted, session_path: str) -> str | list[ag.ContentPart]:
+    """An item's text, followed by a link to each of its files."""
+    files: list[ag.ContentPart] = [
+        ag.DocumentPart(
+            source=ag.UrlSource(value=f"{session_path}/files/{item.seq}/{index}", mime_type=one.media_type),
+            metadata={"filename": one.name, "size": one.size},
+        )
+        for index, one in enumerate(log.files_of(item))
     ]
-    warnings += _warnings(message.id, parts)
-    return "\n".join(part.text for part in parts if part.metadata != _MARK)
-
-
-def _warnings(message_id: str, parts: Sequence[ag.TextPart]) -> list[str]:
-    return [f"message {message_id[:80]!r}: {part.text}" for part in parts if part.metadata == _MARK]
-
-
-async def _image(data: str, number: int, room: int) -> ImagePart:
-    if number > MAX_IMAGES:
-        raise UsageError(f"a message may have {MAX_IMAGES} images at most")
-    try:
-        decoded = base64.b64decode("".join(data.split()), validate=True)
-    except ValueError:
-        raise UsageError("its data is not plain base64") from None
-    (image,) = await as_parts([Image(decoded, f"image {number}")])
-    assert isinstance(image, ImagePart)
-    if len(image.data) > room:
-        raise UsageError("the message's images are too large together")
-    return image
+    return [ag.TextPart(text=item.text), *files] if files else item.text
