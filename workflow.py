@@ -139,9 +139,9 @@ async def _ask(session: str, message: inbox.ExternalInput) -> Answer:
     while piece["truncated"]:
         piece = await _fetch(session, message.id, len(text))
         text += piece["text"]
-    if piece["state"] == "rejected":
+    if piece["state"] == "rejected" and piece.get("cause") not in ("hook", "hook-error"):
         raise _RejectedError(session, text)
-    return Answer(state=piece["state"], text=text, files=piece.get("files", ()))
+    return Answer(state=piece["state"], text=text, files=piece.get("files", ()), cause=piece.get("cause"))
 
 
 async def _deliver(session: str, request: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ from dawam.workflows.payloads import DEFAULT_TASK_QUEUE as DEFAULT_TASK_QUEUE
 from . import building, copying, erasing, files, removing, schedules, sending
 from .answers.predicting import use_of_id
 from .answers.typed import ModelT, TypedAnswer, ask_typed, schema_of
-from .answers.waiting import answer_so_far, unless_rejected, wait_for_answer, wait_for_close
+from .answers.waiting import answer_so_far, unless_rejected, unless_wrong, wait_for_answer, wait_for_close
 from .building import Message
 from .connection import Connection, borrow, connect
 from .files import Download as Download
@@ -160,9 +160,7 @@ class Client:
             # Senders may race to start a session that no worker serves yet. The winner does not wait for a worker, so
             # the loser should not either.
             if view.state.seq or await is_polled(self._connection, queue):
-                unless_rejected(
-                    await wait_for_answer(self._connection, session, message.id, until="checked", view=view)
-                )
+                unless_wrong(await wait_for_answer(self._connection, session, message.id, until="checked", view=view))
         return message.id
 
     @overload
@@ -207,7 +205,7 @@ class Client:
         )
         with self._connection.explaining():
             answer = await (ask(message) if output is None else ask_typed(message, output, ask))
-        return unless_rejected(answer) if settings or patch else answer
+        return unless_wrong(answer) if settings or patch else answer
 
     @_explained
     async def wait(self, session: str, input_id: str) -> Answer:

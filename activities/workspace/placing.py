@@ -55,7 +55,7 @@ class Placer:
             text = ""
             try:
                 if request.text_limit:
-                    text = await self._text_for_model(new.file, request.text_limit // len(request.files))
+                    text = await text_for_model(self._store, new.file, request.text_limit // len(request.files))
                 if folder:
                     path = await self._ensure(upload, folder)
                 else:
@@ -141,18 +141,18 @@ class Placer:
         finally:
             Path(name).unlink(missing_ok=True)
 
-    async def _text_for_model(self, file: StoredFile, limit: int) -> str:
-        if file.media_type == PDF:
-            return ""
-        async with aclosing(read_file(self._store, file)) as chunks:
-            start = (await anext(chunks))[: limit * 4]
-        if (text := _as_text(start, file.media_type)) is None:
-            return "\n[It is not text, so it is not shown]"
-        is_cut = len(text) > limit or len(start) < file.size
-        ending = (
-            f"Only the start of {file.name} is shown, and the rest is left out" if is_cut else f"End of {file.name}"
-        )
-        return f"\n{clean(text[:limit])}\n[{ending}]"
+
+async def text_for_model(store: BlobStore, file: StoredFile, limit: int) -> str:
+    """What a model that cannot read the workspace is shown of a file: at most `limit` characters of its text."""
+    if file.media_type == PDF:
+        return ""
+    async with aclosing(read_file(store, file)) as chunks:
+        start = (await anext(chunks))[: limit * 4]
+    if (text := _as_text(start, file.media_type)) is None:
+        return "\n[It is not text, so it is not shown]"
+    is_cut = len(text) > limit or len(start) < file.size
+    ending = f"Only the start of {file.name} is shown, and the rest is left out" if is_cut else f"End of {file.name}"
+    return f"\n{clean(text[:limit])}\n[{ending}]"
 
 
 def _as_text(start: bytes, media_type: str) -> str | None:

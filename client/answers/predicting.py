@@ -41,7 +41,9 @@ async def use_of_id(connection: Connection, view: SessionView, message: inbox.Co
         else:
             return "free"
     fields = None if exact else {"action", "call_id"}
-    is_same = message.payload.model_dump(include=fields) in [one.model_dump(include=fields) for one in earlier]
+    # A hook may have kept the control's text out of the log.
+    forms = [one.model_dump(include=fields) for one in (message.payload, inbox.without_words(message.payload))]
+    is_same = any(one.model_dump(include=fields) in forms for one in earlier)
     return "retry" if is_same else "taken"
 
 

@@ -125,6 +125,11 @@ def unless_rejected(answer: Answer) -> Answer:
     return answer
 
 
+def unless_wrong(answer: Answer) -> Answer:
+    """Raise if an input's settings were rejected. A hook's refusal is no mistake of the caller's, and is returned."""
+    return answer if answer.cause in ("hook", "hook-error") else unless_rejected(answer)
+
+
 class _Wait:
     def __init__(
         self,
