@@ -23,6 +23,7 @@ For front ends:
 - `target.py` decides who will serve a session, and with which settings. `models.py` finds and checks the model.
 - `attached.py` sends inputs and follows the log. `done.py` says when to stop waiting for an input.
 - `approval_card.py` says what to show of a call that awaits approval.
+- `uploads.py` sends this machine's files with a message, and `file_list.py` names the files in a log.
 - `actions/` has the commands that do not attach, and `checkpoints/` has `diff`, `undo` and `redo`.
 
 For serving:

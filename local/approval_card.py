@@ -57,6 +57,11 @@ def diff_says_all(call: CallStatus) -> bool:
     return call.diff is not None and call.diff.state == "whole" and "\n@@" in call.diff.text
 
 
+def reason_rows(call: CallStatus) -> list[str]:
+    """Why a hook holds the call. The reason may quote the model, so it is made as safe as an argument."""
+    return [_argument(f"Held because: {call.detail}")] if call.detail else []
+
+
 def argument_rows(call: CallStatus, arguments: Mapping[str, object] | None, where: str) -> list[str]:
     """Each argument in full, unless the diff is enough. Without `arguments`, a preview and `where` to find them."""
     if diff_says_all(call):

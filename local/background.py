@@ -14,6 +14,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import NoReturn
 
+from temporalio.service import RPCError
+
 from dawam.client import building, sending
 from dawam.client.client import Client
 from dawam.client.connection import Connection, ServerError, home_of
@@ -21,6 +23,7 @@ from dawam.session.errors import DawamError
 from dawam.session.inputs import inbox
 from dawam.store.blobs.room import has_room, wait_for_room
 from dawam.store.locks import is_locked
+from dawam.workflows.payloads import EVENT
 
 from .checkpoints.checkpointer import Checkpointer
 from .checkpoints.interceptor import SnapshotInterceptor
@@ -28,6 +31,8 @@ from .hosting import Hosting, local_file
 from .serving import POLL_SECONDS, serving_locally
 from .target import Target
 from .workers import SessionWorker
+
+_EVENT_SECONDS = 10
 
 logger = logging.getLogger("dawam")
 
@@ -53,6 +58,28 @@ async def serving_with_checkpoints(
         serving_locally(connection, hosting.session, queue, make_worker) as serving,
     ):
         yield serving
+        if serving.is_set() and (hosting.settings.get("hooks") or connection.config.hooks):
+            await _until_events_are_delivered(connection, hosting.session)
+
+
+async def _until_events_are_delivered(connection: Connection, session: str) -> None:
+    """An event for the hook `on_event` has a workflow that outlives its session, and only this worker may serve it."""
+    temporal = connection.temporal
+    try:
+        async with asyncio.timeout(_EVENT_SECONDS):
+            async for event in temporal.get_workflow_handle(session).fetch_history_events():
+                child = event.start_child_workflow_execution_initiated_event_attributes
+                if child.workflow_type.name == EVENT:
+                    await _until_closed(connection, child.workflow_id)
+    except TimeoutError:
+        logger.warning("the hook on_event has not taken every event. It gets the rest when the session is next served")
+    except RPCError as error:
+        logger.warning("cannot tell whether the hook on_event has taken every event: %s", error)
+
+
+async def _until_closed(connection: Connection, workflow_id: str) -> None:
+    while not ((run := await connection.logs.history.describe(workflow_id)) and run.close_time):  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
 
 
 async def keep_served(target: Target) -> NoReturn:

@@ -1,7 +1,6 @@
 """The methods that an editor calls over ACP. Each session that it opens gets a `Conversation`."""
 
 import asyncio
-import base64
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -14,10 +13,10 @@ from typing import Any, cast
 from acp import PROTOCOL_VERSION, Agent, Client, RequestError, run_agent, schema, stdio_streams
 from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 
-from dawam.client.client import Image
 from dawam.local.target import Choices, Target
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 
+from .content import piece_of
 from .conversation import Conversation
 
 _INVALID_PARAMS = -32602
@@ -75,7 +74,7 @@ class _Agent:
         with _as_request_errors():
             if session_id not in self.conversations:
                 raise RequestError(_NOT_FOUND, f"the session {session_id!r} is not open. Load it first")
-            reason = await self.conversations[session_id].prompt([_part(block) for block in prompt])
+            reason = await self.conversations[session_id].prompt([await piece_of(block) for block in prompt])
             return schema.PromptResponse(stop_reason=reason)
 
     async def cancel(self, session_id: str, **_: Any) -> None:
@@ -124,26 +123,3 @@ def _server(server: object, cwd: str) -> tuple[str, dict[str, Any]]:
         case schema.HttpMcpServer():
             return server.name, {"url": server.url, "headers": {one.name: one.value for one in server.headers}}
     raise UsageError(f"the MCP server {getattr(server, 'name', '')!r} must use stdio or streamable HTTP")
-
-
-def _part(block: object) -> str | Image:
-    match block:
-        case schema.TextContentBlock():
-            return block.text
-        case schema.ImageContentBlock():
-            return _image(block.data, block.uri)
-        case schema.ResourceContentBlock():
-            return f"[{block.name}]({block.uri})"
-        case schema.EmbeddedResourceContentBlock(resource=schema.TextResourceContents() as file):
-            return f"[The content of {file.uri}]\n{file.text}\n[End of {file.uri}]"
-        case schema.EmbeddedResourceContentBlock(resource=schema.BlobResourceContents() as file):
-            return _image(file.blob, file.uri)
-    raise UsageError("a prompt may hold text, images and files, but no audio")
-
-
-def _image(data: str, uri: str | None) -> Image:
-    name = (uri or "").rpartition("/")[2] or None
-    try:
-        return Image(base64.b64decode(data), name)
-    except ValueError:
-        raise UsageError(f"cannot use {name or 'an image'}: its data is not base64") from None

@@ -6,18 +6,19 @@ from contextlib import ExitStack, suppress
 
 from acp import Client, schema
 
-from dawam.client.client import Image, as_parts
 from dawam.local.attached import HALT_NOTICE, AttachedSession
 from dawam.local.background import BackgroundWorkerError
 from dawam.local.done import are_settled, has_finished_speaking
+from dawam.local.file_list import how_to_save
 from dawam.local.target import Target
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import Parts
-from dawam.session.log.items import Item
+from dawam.session.log.items import Answered, Item
 from dawam.session.status import calls_of
 from dawam.store.live import Live
 
+from .content import Piece, embedded, parts_of
 from .permissions import Permissions
 from .refusals import point_before
 from .updates import Update, Updates, agent_text, notice, usage
@@ -58,7 +59,7 @@ class Conversation:
         self._stack.enter_context(attached.keeping_open())
         await attached.target.prepare(needs_key=True)
         for item in await attached.earlier_items():
-            await self._send_updates(self._updates.of_item(item))
+            await self._show(item)
         if change := attached.settings_for_unfinished_work():
             await self._send(change)
         if not self._shown.idle:
@@ -76,12 +77,12 @@ class Conversation:
 
     # What the editor asks for
 
-    async def prompt(self, content: Sequence[str | Image]) -> schema.StopReason:
+    async def prompt(self, content: Sequence[Piece]) -> schema.StopReason:
         """Send a prompt, and return when it is answered or the model asks a question, which the next prompt answers."""
         earlier_cancels = len(self._cancels)
         self._failure = None
         async with self._sending:
-            messages = self._inputs(await as_parts(content))
+            messages = self._inputs(await parts_of(self._attached.target.client, self._attached.session, content))
             # A prompt that answers a question also waits for the inputs that led to the question.
             resumed = self._shown.inputs.unanswered if self._questions else []
             awaited = [*resumed, *(one.id for one in messages)]
@@ -134,12 +135,12 @@ class Conversation:
         return self._shown.inputs.answer(fork.id).state == "answered"
 
     def _inputs(self, parts: str | Parts) -> list[inbox.Input]:
-        """The inputs for a prompt. An answer to a question cannot hold images, so those need a message as well."""
+        """The inputs for a prompt. An answer to a question holds only text, so attachments need a message too."""
         message = self._attached.prompt(parts)
         if not self._questions:
             return [message]
         result = self._attached.control(inbox.Complete(call_id=self._questions[0], text=message.text))
-        return [message, result] if inbox.has_raw_images(message) else [result]
+        return [message, result] if inbox.has_attachments(message) else [result]
 
     async def cancel(self) -> None:
         message = self._attached.control(inbox.Interrupt())
@@ -180,7 +181,8 @@ class Conversation:
         await self._send_updates(self._updates.of_live(live))
 
     async def on_items(self, items: Sequence[Item]) -> None:
-        await self._send_updates(one for item in items for one in self._updates.of_item(item))
+        for item in items:
+            await self._show(item)
         state = self._attached.state.draft()
         shown = self._shown
         has_new_usage = state.context.tokens != shown.context.tokens or state.budget.spent != shown.budget.spent
@@ -194,6 +196,15 @@ class Conversation:
         self._shown, self._questions = state, list(questions)
         self._permissions.ask_about_new(state)
         await self._wake()
+
+    async def _show(self, item: Item) -> None:
+        await self._send_updates(self._updates.of_item(item))
+        if isinstance(item, Answered):
+            client, session = self._attached.target.client, self._attached.session
+            for file in item.files or ():
+                await self._send_updates([notice(how_to_save(session, file))])
+                if resource := await embedded(client, session, file):
+                    await self._send_updates([schema.AgentMessageChunk(content=resource)])
 
     async def on_halt(self, is_halted: bool) -> None:
         # An input that is being sent will resume the session.

@@ -214,6 +214,8 @@ def card(call: CallStatus, fields: Mapping[str, Any]) -> dict[str, Any]:
     content: list[schema.ContentToolCallContent | schema.FileEditToolCallContent] = []
     diff = approval_card.diff_rows(call)
     path = fields["locations"][0].path if "locations" in fields else None
+    for reason in approval_card.reason_rows(call):
+        content.append(schema.ContentToolCallContent(content=_text(_fenced(reason))))
     if call.unsandboxed:
         content.append(schema.ContentToolCallContent(content=_text(approval_card.UNSANDBOXED)))
     # An editor's diff view cannot show a note, such as that line endings change, or hidden characters in a path.

@@ -3,13 +3,17 @@
 import asyncio
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
+from pathlib import Path
 
 from dawam.client import building
 from dawam.local.attached import AttachedSession, FirstInput
+from dawam.local.file_list import how_to_save
 from dawam.local.hosting import local_file
 from dawam.local.target import Choices, Target
+from dawam.local.uploads import uploaded
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import Parts
@@ -26,7 +30,14 @@ _STOP_SECONDS = 15
 
 
 async def run(
-    chosen: Choices, latest: bool, prompt: str | Parts | None, input_id: str | None, *, detach: bool, json: bool
+    chosen: Choices,
+    latest: bool,
+    prompt: str | Parts | None,
+    files: Sequence[Path],
+    input_id: str | None,
+    *,
+    detach: bool,
+    json: bool,
 ) -> int:
     if detach and json:
         raise UsageError("--detach prints no items. To see them, use: dawam log ID --json --follow")
@@ -46,6 +57,8 @@ async def run(
     if answer.state in ("unknown", "pending", "rejected"):
         await prepare(target, needs_key=not target.view.exists, can_ask=progress.can_ask and not detach)
         progress.print_heading()
+        if isinstance(message, inbox.ExternalInput):
+            message = await uploaded(target.client, target.session, message, files)
         if not detach:
             answer = await _Run(attached, progress, message).until_answered()
         else:
@@ -144,6 +157,9 @@ def _answers(item: Item, message: FirstInput) -> bool:
 def _report(answer: Answer, target: Target, progress: Progress) -> int:
     if answer.state == "answered":
         progress.answer(answer.text)
+    for file in answer.files:
+        note(how_to_save(target.session, file))
+    if answer.state == "answered":
         return ExitCode.OK
     if answer.state == "rejected":
         raise UsageError(answer.text)

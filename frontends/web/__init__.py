@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from dawam.client.client import Client
 from dawam.session.errors import UsageError
-from dawam.session.inputs.inbox import MAX_INPUT_BYTES
 
 from .access import Authorize
 
@@ -19,11 +18,11 @@ if TYPE_CHECKING:
 
 
 def asgi(
-    client: Client, *, authorize: Authorize, origins: Collection[str] = (), max_bytes: int = MAX_INPUT_BYTES
+    client: Client, *, authorize: Authorize, origins: Collection[str] = (), max_bytes: int | None = None
 ) -> "ASGIApp":
     """The HTTP API, to mount in your own app. `authorize` gives each request its `Access`, or None to refuse it.
 
-    `origins` are the other sites whose pages may call it, and `max_bytes` limits a request's body.
+    `origins` are the other sites whose pages may call it, and `max_bytes` limits any request's body, even a file.
     """
     require_extra()
     if not callable(authorize):

@@ -21,6 +21,8 @@ from starlette.types import Receive, Scope, Send
 
 from dawam.client.client import Client
 from dawam.session.errors import DawamError, UsageError
+from dawam.session.files import MAX_FILE_BYTES
+from dawam.session.inputs.inbox import MAX_INPUT_BYTES
 
 from . import openapi, page_files
 from .access import Access, Authorize, RefusalError
@@ -33,13 +35,14 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 class App:
-    def __init__(self, client: Client, authorize: Authorize, origins: Collection[str], max_bytes: int) -> None:
+    def __init__(self, client: Client, authorize: Authorize, origins: Collection[str], max_bytes: int | None) -> None:
         if isinstance(origins, str):
             raise UsageError("origins is a list, such as ['https://app.example.com']")
         self._client = client
         self._authorize = authorize
         self._origins = origins
-        self._max_bytes = max_bytes
+        self._max_bytes = MAX_INPUT_BYTES if max_bytes is None else max_bytes
+        self._max_file_bytes = MAX_FILE_BYTES if max_bytes is None else min(max_bytes, MAX_FILE_BYTES)
         self._followers = SharedFollowers(client)
         routes = [
             *(Route(route.path, _Endpoint(self, route.handler), methods=[route.method]) for route in ROUTES),
@@ -59,7 +62,7 @@ class App:
         with ExitStack() as cleanup, suppress(ClientDisconnect, SendTimeoutError):
             http = Request(scope, receive)
             caller = Caller(self._client, await self._access(http))
-            request = ApiRequest(http, caller, self._followers, self._max_bytes, cleanup)
+            request = ApiRequest(http, caller, self._followers, self._max_bytes, self._max_file_bytes, cleanup)
             try:
                 response = await handler(request)
             except (DawamError, RefusalError) as error:

@@ -20,13 +20,13 @@ from dawam.session.summary import Summary
 
 from .access import Access
 
-_IMAGES = "images.*.name images.*.media_type images.*.size"
+_ATTACHED = [f"{kind}.*.{name}" for kind in ("images", "files") for name in ("name", "media_type", "size")]
 FIELDS = {
     "opened": "cut_off",
     "settings": "configuration.model configuration.context_window",
-    "arrived": f"input.id input.type input.delivery {_IMAGES.replace('images', 'input.images')}",
+    "arrived": " ".join(f"input.{name}" for name in ("id", "type", "delivery", *_ATTACHED)),
     "accepted": "id after_answers",
-    "input": f"id text delivery interim {_IMAGES}",
+    "input": f"id text delivery interim {' '.join(_ATTACHED)}",
     "dequeued": "id text",
     "control": "id refusal cause under_way control.action control.call_id control.arguments control.replace "
     "control.reason control.at",
@@ -38,7 +38,7 @@ FIELDS = {
     "compaction": "keep_from usage cost tokens cut_off",
     "recovery": "action remedy model",
     "aborted": "cause attempts turn text cut_off",
-    "call": "call_id tool error held arguments reason always unsandboxed wants_diff",
+    "call": "call_id tool error held arguments reason why_held always unsandboxed wants_diff",
     "diff": "call_id diff",
     "operation": "call_id id state",
     "cancelling": "call_id reason",
@@ -49,10 +49,10 @@ FIELDS = {
         f"bulletin.{name}" for name in ("call_id", "session", "spent", "turns", "doing", "calls", "rests")
     ),
     "bounds": "parent.session parent.call_id parent.agent parent.depth",
-    "result": f"call_id tool text is_error cause {_IMAGES}",
+    "result": f"call_id tool text is_error cause {' '.join(_ATTACHED)}",
     "background": "call_id",
     "exit": "call_id text is_error",
-    "answer": "inputs state text",
+    "answer": "inputs state text cause files",
     "fork": "point.seq point.unseen parent open_calls",
     "closed": "reason",
 }
@@ -148,7 +148,7 @@ def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
         case log.Arrived(input=inbox.ExternalInput(text=text)):
             shown["input"]["text"] = text
         case log.Answered():
-            shown["text"] = answer(Answer(state=raw.state, text=raw.text), details=details).text
+            shown["text"] = answer(Answer(state=raw.state, text=raw.text, cause=raw.cause), details=details).text
         case log.Rejected():
             shown["reason"] = _refusal(raw.reason, raw.cause, details)
         case log.Controlled(refusal=str(refusal)):
@@ -159,8 +159,9 @@ def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
 def answer(raw: Answer, *, details: bool) -> Answer:
     if raw.state == "rejected":
         return Answer(state=raw.state, text=_refusal(raw.text, raw.cause, details), cause=raw.cause)
-    if raw.state == "failed" and not details:
-        return Answer(state=raw.state, text=_GENERIC_FAILURE)
+    # The reason that a hook gives for refusing is written for the sender.
+    if raw.state == "failed" and raw.cause != "hook" and not details:
+        return raw.model_copy(update={"text": _GENERIC_FAILURE})
     return raw
 
 

@@ -29,6 +29,7 @@ class ApiRequest:
     caller: Caller
     followers: SharedFollowers
     max_bytes: int
+    max_file_bytes: int
     cleanup: ExitStack
     """It is closed once the whole response has been sent, so it can hold what a stream needs."""
 
@@ -74,22 +75,34 @@ def has_bearer(http: Request, token: str) -> bool:
     return secrets.compare_digest(given.strip().encode(), token.encode()) and scheme.lower() == "bearer"
 
 
-async def body_chunks(http: Request, limit: int) -> AsyncIterator[bytes]:
-    """A body that is too long is refused by its `Content-Length`, or else as soon as it passes the limit."""
-    headers = http.headers
-    too_long = RefusalError(413, f"a request's body may have {limit} bytes at most")
-    length = headers.get("content-length", "")
+def body_chunks(http: Request, limit: int) -> AsyncIterator[bytes]:
+    """A body of JSON."""
+    chunks = limited_stream(http, limit, "a request's body")
+    if media_type_of(http) not in ("application/json", ""):
+        raise RefusalError(415, "the body must be JSON, with Content-Type: application/json")
+    return chunks
+
+
+def limited_stream(http: Request, limit: int, what: str) -> AsyncIterator[bytes]:
+    """A body that is too long is refused at once by its `Content-Length`, or else as soon as it passes the limit."""
+    too_long = RefusalError(413, f"{what} may have {limit} bytes at most")
+    length = http.headers.get("content-length", "")
     if length.isdecimal() and int(length) > limit:
         raise too_long
-    media_type = headers.get("content-type", "application/json").partition(";")[0].strip().lower()
-    if media_type != "application/json":
-        raise RefusalError(415, "the body must be JSON, with Content-Type: application/json")
-    size = 0
-    async for chunk in http.stream():
-        size += len(chunk)
-        if size > limit:
-            raise too_long
-        yield chunk
+
+    async def chunks() -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in http.stream():
+            size += len(chunk)
+            if size > limit:
+                raise too_long
+            yield chunk
+
+    return chunks()
+
+
+def media_type_of(http: Request) -> str:
+    return http.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
 def json_object(body: bytes) -> Any:

@@ -16,16 +16,19 @@ from starlette.responses import JSONResponse, Response
 from dawam.client.reading.finding import MAX_PAGE, Page
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
+from dawam.session.inputs.content import FilePart
 from dawam.session.inputs.state import Answer
 from dawam.session.record import Record
 from dawam.session.settings.fields import Settings
 from dawam.session.status import Phase, Status
 
-from . import redaction
+from . import files, redaction
 from .access import RefusalError
 from .agui.run import ag_ui
 from .events import event_stream, session_events
-from .request import ApiRequest, checked
+from .request import ApiRequest
+from .vercel.handlers import vercel_ai, vercel_ai_messages, vercel_ai_stream
+from .vercel.inputs import ChatRequest, UIMessage
 
 LONGEST_WAIT = 600
 
@@ -148,22 +151,16 @@ async def status(request: ApiRequest) -> Response:
     return JSONResponse(redaction.status(found, caller.access, caller.client.link(session)))
 
 
-class Place(Record):
-    seq: int
-    index: int
-
-
 async def image(request: ApiRequest) -> Response:
     """One of an item's images, counted from 0."""
-    session = request.path_parameter("session")
-    place = checked(Place, {"seq": request.path_parameter("seq"), "index": request.path_parameter("index")})
+    session, place = request.path_parameter("session"), files.place_of(request)
     await request.caller.require_visible(session)
     try:
-        found = await request.caller.client.image(session, place.seq, place.index)
+        found = await request.caller.client.image(session, *place)
     except UsageError as error:
         raise RefusalError(404, str(error)) from None
     # An imported log may give an image any media type, including one whose scripts a browser would run.
-    return Response(found.data, media_type=found.media_type, headers={"Content-Security-Policy": "sandbox"})
+    return Response(found.data, media_type=found.media_type, headers=files.NO_SCRIPTS)
 
 
 class Fork(Record):
@@ -184,12 +181,14 @@ class Allowed(Record):
     write: bool = Field(description="Whether there may be a session that the caller can write to")
     listing: bool
     grants: tuple[str, ...]
+    max_file_bytes: int
 
 
 async def allowed(request: ApiRequest) -> Response:
     """What the caller may do, so that a page need not offer what would be refused."""
     access = request.caller.access
-    return JSONResponse({"write": bool(access.write), "listing": access.listing, "grants": sorted(access.grants)})
+    rights = {"write": bool(access.write), "listing": access.listing, "grants": sorted(access.grants)}
+    return JSONResponse(rights | {"max_file_bytes": request.max_file_bytes})
 
 
 ROUTES = [
@@ -200,6 +199,11 @@ ROUTES = [
     Route("GET", "/sessions/{session}/answers/{input_id}", answer, Answer, query=AnswerQuery),
     Route("GET", "/sessions/{session}/events", follow, "text/event-stream", query=EventsQuery),
     Route("GET", "/sessions/{session}/images/{seq}/{index}", image, "image/*"),
+    Route("POST", "/sessions/{session}/files", files.upload, FilePart, 201, query=files.UploadQuery, body="*/*"),
+    Route("GET", "/sessions/{session}/files/{seq}/{index}", files.download, files.ANY_BYTES),
     Route("POST", "/sessions/{session}/forks", fork, Accepted, 201, body=Fork),
     Route("POST", "/ag-ui", ag_ui, "text/event-stream", body=RunAgentInput),
+    Route("POST", "/vercel-ai", vercel_ai, "text/event-stream", body=ChatRequest),
+    Route("GET", "/vercel-ai/{session}/stream", vercel_ai_stream, "text/event-stream"),
+    Route("GET", "/vercel-ai/{session}/messages", vercel_ai_messages, list[UIMessage]),
 ]

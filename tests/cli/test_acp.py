@@ -22,6 +22,7 @@ from support.obedient import WAIT, obedient
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
 from support.sandbox import needs_sandbox
+from support.strict_hooks import REFUSED, Strict
 
 
 class Editor:
@@ -302,3 +303,30 @@ async def test_prompt_ends_with_an_error_if_the_workflow_is_deleted_and_the_next
         assert editor.statuses("call00001")[-1] == "failed"
         assert await prompt(rig, agent, "say Again") == "end_turn"
         assert editor.said().endswith("Again")
+
+
+@pytest.mark.slow
+async def test_files_go_in_and_out_and_hooks_give_their_reasons(rig):
+    def blob(name, data):
+        resource = schema.BlobResourceContents(uri=f"file:///a/{name}", blob=data)
+        return schema.EmbeddedResourceContentBlock(resource=resource)
+
+    calls = [Call("Attach", {"path": "uploads/my data.bin"}), bash("echo risky"), bash("echo banned")]
+    rig.provider.script = lambda seen: Say("Done") if seen.turn else Say(calls=calls)
+    async with (
+        await rig.worker(hooks=Strict()),
+        opened(editor := Editor("allow_once"), "--task-queue", rig.queue) as agent,
+    ):
+        await new(rig, agent)
+        with pytest.raises(acp.RequestError, match="No fruit here"):
+            await prompt(rig, agent, REFUSED)
+        assert await prompt(rig, agent, blob("my%20data.bin", "AP8="), blob("dot", image().data)) == "end_turn"
+    (sent,) = await rig.items("input")
+    assert ([one.name for one in sent.files], [one.name for one in sent.images]) == (["my data.bin"], ["dot"])
+    *_, named, embedded = editor.of("agent_message_chunk")
+    assert ("File: my data.bin (2 B). To save it" in named.content.text, embedded.content.resource.blob) == (
+        True,
+        "AP8=",
+    )
+    assert "Held because: It is over \\u202e100 euros" in editor.asked[0].content[0].content.text
+    assert "Not run: Not on a Sunday" in str(editor.updates) and editor.statuses("call00003")[-1] == "failed"

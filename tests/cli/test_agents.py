@@ -217,7 +217,7 @@ def test_progress_is_nested_told_once_and_says_until_when():
     tree.root.model_calls(agent("Plan"))
     tree[CHILD].model_calls(agent("Rest"))
     tree[GRANDCHILD].model_calls(call("Sleep", seconds=172_800))
-    root, feed = tree.settle(), Feed(State())
+    root, feed = tree.settle(), Feed("root", State())
     told = [line.text for item in root.log for line in feed.lines_for(item) if "↳" in line.text]
     assert told[:2] == [f"  ↳ {CHILD} Agent: Rest", f'    ↳ {GRANDCHILD} Sleep: {{"seconds": 172800}}']
     assert re.fullmatch(rf"      ↳ {GRANDCHILD}/call00001 sleeps until \d+-\d\d-\d\d \d\d:\d\d", "\n".join(told[2:]))

@@ -63,7 +63,13 @@ async def tab():
 
 
 @pytest.fixture
-async def visit(rig, tab):
+def hooks():
+    """The hooks of the worker behind `visit`."""
+    return None
+
+
+@pytest.fixture
+async def visit(rig, tab, hooks):
     """Opens the page of an app that is mounted under /agent, and knows its caller by a cookie."""
     app, accesses = Starlette(), {}
     app.mount("/agent", dawam.asgi(rig.client, authorize=lambda request: accesses.get(request.cookies.get("login"))))
@@ -78,7 +84,7 @@ async def visit(rig, tab):
         return page
 
     async with AsyncExitStack() as stack:
-        expose = ["Bash", "Edit", "Write", "Agent", "AskUser", "refund"]
-        await stack.enter_async_context(await rig.worker(tools=[refund], expose=expose))
+        expose = ["Bash", "Edit", "Write", "Agent", "AskUser", "Attach", "refund"]
+        await stack.enter_async_context(await rig.worker(tools=[refund], expose=expose, hooks=hooks))
         url = await stack.enter_async_context(listening(app))
         yield visit

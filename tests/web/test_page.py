@@ -36,7 +36,7 @@ async def test_a_session_is_started_by_keyboard_streams_markdown_and_outlasts_a_
     await page.get_by_label("Message").fill("say Unsent")
     await page.reload()
     await expect(page.locator(".reply")).to_have_text(["Half a reply"])
-    await expect(page.get_by_role("link", name="stall-half-a-reply")).to_contain_text("Working")
+    await expect(page.get_by_role("link", name=re.compile(r"chat-[0-9a-f]{8}"))).to_contain_text("Working")
     await button(page, "Interrupt").press("Enter")
     await expect(page.locator(".notice")).to_have_text(["Stopped"])
     await page.get_by_label("Message").press("Enter")

@@ -1,7 +1,7 @@
-"""The message to send, made of an argument, stdin and the images that `--image` names.
+"""The message to send, made of an argument, stdin and the images and files that flags name.
 
-Stdin is read only on request, since reading it would break a shell's `while read` loop. Images are checked before
-anything is sent, so a bad image creates no session.
+Stdin is read only on request, since reading it would break a shell's `while read` loop. Images and files are
+checked before anything is sent, so a bad one creates no session.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from pathlib import Path
 
 from dawam.client.client import Image, as_parts
 from dawam.frontends.cli.text import note
+from dawam.local.uploads import check_files, with_file_names
 from dawam.session.errors import UsageError
 from dawam.session.inputs.content import Parts
 from dawam.session.inputs.inbox import MAX_INPUT_BYTES
@@ -67,11 +68,13 @@ def _is_piped_in() -> bool:
         return False
 
 
-def with_images(text: str | None, paths: Sequence[Path] | None) -> str | Parts | None:
-    if not paths:
+def with_attachments(text: str | None, image_paths: Sequence[Path], files: Sequence[Path]) -> str | Parts | None:
+    """The files are only named so far. `local/uploads.py` says why."""
+    if not (image_paths or files):
         return text
-    images = [_read_image(path) for path in paths]
-    return asyncio.run(as_parts(images if text is None else [text, *images]))
+    check_files(files)
+    images = [_read_image(path) for path in image_paths]
+    return with_file_names(asyncio.run(as_parts(images if text is None else [text, *images])), files)
 
 
 def _read_image(path: Path) -> Image:

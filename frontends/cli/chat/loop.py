@@ -21,9 +21,11 @@ from dawam.local.attached import HALT_NOTICE, AttachedSession, first_to_end
 from dawam.local.background import BackgroundWorkerError
 from dawam.local.serving import POLL_SECONDS
 from dawam.local.target import Choices
+from dawam.local.uploads import check_files, uploaded, with_file_names
 from dawam.session.context.messages import Effort
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
+from dawam.session.inputs.content import text_of
 from dawam.session.log.items import Answered, Item, Received, Rejected
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
@@ -32,6 +34,7 @@ from dawam.session.text import one_line
 from dawam.store.live import Live
 
 from . import rewind
+from .attachments import Attachments
 from .inspecting import call_lines, status_lines
 from .messages import WaitingMessages
 from .screen import ChatCompleter, Screen
@@ -42,6 +45,7 @@ COMMANDS = {
     "/deny": ("[CALL] [REASON]", "refuse it (or type n)"),
     "/answer": ("CALL TEXT", "answer a question other than the first, or end a call that waits"),
     "/say": ("TEXT", "send a message while a call is held or a question is open"),
+    "/attach": ("[PATH]", "send a file with your next message. With no path, drop the attached files"),
     "/cancel": ("CALL", "cancel one call"),
     "/continue": ("", "carry on after a failure, limit or fork"),
     "/model": ("PROVIDER:NAME", "change the model"),
@@ -67,14 +71,15 @@ _RECALLED_LINES = 200
 _DELIVERY_SECONDS = 10
 
 
-async def chat(chosen: Choices, latest: bool, prompt: str | None) -> None:
+async def chat(chosen: Choices, latest: bool, prompt: str | None, files: Sequence[Path]) -> None:
+    check_files(files)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise UsageError("chat needs a terminal. In a script, use: dawam run")
     target = await target_of(replace(chosen, attended=True), latest)
     attached = AttachedSession(target)
     with attached.keeping_open():
         await prepare(target, needs_key=True)
-        await _Chat(attached).run(prompt)
+        await _Chat(attached, files).run(prompt)
         if await attached.forget_if_unused():
             return
     note(f"Any work goes on in the background. To come back: {command('chat', '--session', target.session)}")
@@ -90,16 +95,17 @@ class _Chat:
 
     expects_work = False
 
-    def __init__(self, attached: AttachedSession) -> None:
+    def __init__(self, attached: AttachedSession, files: Sequence[Path]) -> None:
         self._attached = attached
         self._target = target = attached.target
-        self._feed = Feed(State(), lambda call_id: f"/show {call_id.removeprefix('call').lstrip('0')}")
+        self._feed = Feed(target.session, State(), lambda call_id: f"/show {call_id.removeprefix('call').lstrip('0')}")
         self._cards = Cards(attached, self._print_cards)
         self._printed: set[Card] = set()
         folder, config = Path(target.hosting.workspace if target.hosting else ""), target.connection.config
         completer = ChatCompleter(list(COMMANDS), folder)
         self._screen = Screen(self._live_region, lambda: self._cards.open, self._interrupt, self._show_call, completer)
         self._shell = ShellCommands(folder, Credentials(config.pass_env, config.encryption_keys), self._screen.print)
+        self._attachments = Attachments(folder, files)
         self._messages = WaitingMessages()
         self._live = Live()
         self._outbox: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()
@@ -206,7 +212,7 @@ class _Chat:
     def _live_region(self) -> tuple[str, list[Line]]:
         """The reply that is being streamed, and the lines below it."""
         state, live = self._attached.state, self._live
-        lines = self._messages.rows()
+        lines = self._messages.rows() + self._attachments.rows()
         if self._shell.command:
             lines.append(Line(f"! {one_line(self._shell.command, 60)} runs. Esc ends it", "magenta"))
         if self._target.hosting and live.unserved_queue == self._target.queue:
@@ -243,6 +249,10 @@ class _Chat:
                 self._answer(_call_id(call_id), text.split(maxsplit=2)[2])
             case ["/say", _, *_]:
                 self._say(text.split(maxsplit=1)[1])
+            case ["/attach"]:
+                self._attachments.take()
+            case ["/attach", *_]:
+                self._attachments.add(text.split(maxsplit=1)[1])
             case ["/cancel", call_id]:
                 self._control(inbox.CancelCall(call_id=_call_id(call_id)))
             case ["/continue"]:
@@ -337,10 +347,11 @@ class _Chat:
 
     def _say(self, text: str) -> None:
         delivery: inbox.Delivery | None = "interrupt" if self._screen.is_urgent else None
-        message = self._attached.prompt(self._shell.with_output(text), delivery)
-        self._unlogged[message.id] = text
-        self._messages.typed(message.id, text)
-        self._outbox.put_nowait(partial(self._send, message))
+        files = self._attachments.take()
+        message = self._attached.prompt(with_file_names(self._shell.with_output(text), files), delivery)
+        self._unlogged[message.id] = shown = text_of(with_file_names(text, files))
+        self._messages.typed(message.id, shown)
+        self._outbox.put_nowait(partial(self._send, message, files))
 
     def _change(self, patch: SettingsPatch) -> None:
         self._outbox.put_nowait(partial(self._send, self._attached.change_of_settings(patch)))
@@ -373,9 +384,13 @@ class _Chat:
     def _control(self, control: inbox.Control) -> None:
         self._outbox.put_nowait(partial(self._send, self._attached.control(control)))
 
-    async def _send(self, message: inbox.Input) -> None:
+    async def _send(self, message: inbox.Input, files: Sequence[Path] = ()) -> None:
         try:
+            if isinstance(message, inbox.ExternalInput):
+                message = await uploaded(self._target.client, self._target.session, message, files)
             await self._attached.send(message)
-        except UsageError as error:
+        except ServerError:
+            raise
+        except DawamError as error:
             self._messages.drop(message.id)
             raise UsageError(f"{error}\nNot sent: {self._unlogged.pop(message.id, 'the command')}") from None

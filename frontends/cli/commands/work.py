@@ -1,5 +1,6 @@
-"""The commands that give a session work, or stop it."""
+"""The commands that give a session work, fetch its files, or stop it."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Context, Option, Typer
@@ -9,6 +10,7 @@ from dawam.frontends.cli.arguments import options as o
 from . import finish
 
 app = Typer()
+Files = Annotated[list[Path] | None, Option("--file", metavar="PATH", help="Send a file too. May be repeated.")]
 
 
 @app.command(cls=o.TakesSettings)
@@ -20,6 +22,7 @@ def run(
     ] = None,
     stdin: o.Stdin = False,
     images: o.Images = None,
+    files: Files = None,
     session: o.Session = None,
     latest: o.Latest = False,
     input_id: o.InputId = None,
@@ -33,19 +36,20 @@ def run(
     The answer goes to stdout and progress to stderr. Exit codes: 0 answered, 1 failed, 2 wrong usage, 3 a limit was
     reached, 130 interrupted.
     """
-    from dawam.frontends.cli.arguments.message import message_text, with_images
+    from dawam.frontends.cli.arguments.message import message_text, with_attachments
     from dawam.frontends.cli.run import run
     from dawam.frontends.cli.starting import choices
 
     chosen = choices(context.obj, session, task_queue, latest=latest, checkpoints=checkpoints)
-    content = with_images(message_text(prompt, stdin=stdin), images)
-    finish(run(chosen, latest, content, input_id, detach=detach, json=json))
+    content = with_attachments(message_text(prompt, stdin=stdin), images or (), files or ())
+    finish(run(chosen, latest, content, files or (), input_id, detach=detach, json=json))
 
 
 @app.command(cls=o.TakesSettings)
 def chat(
     context: Context,
     prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="The first message.")] = None,
+    files: Files = None,
     session: o.Session = None,
     latest: o.Latest = False,
     task_queue: o.TaskQueue = None,
@@ -55,7 +59,8 @@ def chat(
     from dawam.frontends.cli.chat.loop import chat
     from dawam.frontends.cli.starting import choices
 
-    finish(chat(choices(context.obj, session, task_queue, latest=latest, checkpoints=checkpoints), latest, prompt))
+    chosen = choices(context.obj, session, task_queue, latest=latest, checkpoints=checkpoints)
+    finish(chat(chosen, latest, prompt, files or ()))
 
 
 @app.command(cls=o.TakesSettings)
@@ -96,6 +101,7 @@ def send(
     text: Annotated[str, Argument(metavar="TEXT", help="'-' reads stdin.")],
     stdin: o.Stdin = False,
     images: o.Images = None,
+    files: Files = None,
     input_id: o.InputId = None,
     delivery: Annotated[
         Literal["next-turn", "interrupt", "queue"] | None,
@@ -105,11 +111,28 @@ def send(
 ) -> None:
     """Deliver an input and print its id. It does not wait for the answer."""
     from dawam.frontends.cli.arguments.flags import Flags
-    from dawam.frontends.cli.arguments.message import message_text, with_images
+    from dawam.frontends.cli.arguments.message import message_text, with_attachments
     from dawam.frontends.cli.sessions import control
 
-    content = with_images(message_text(text, stdin=stdin), images) or ""
-    finish(control.send(session, content, input_id, delivery, task_queue, Flags(context.obj)))
+    content = with_attachments(message_text(text, stdin=stdin), images or (), files or ()) or ""
+    finish(control.send(session, content, input_id, delivery, task_queue, Flags(context.obj), files or ()))
+
+
+@app.command("files")
+def list_files(
+    session: o.SessionId,
+    wanted: Annotated[
+        list[str] | None, Argument(metavar="[FILE]...", help="A file's name, or its number in the list. [default: all]")
+    ] = None,
+    save: Annotated[
+        Path | None, Option(metavar="DIR", help="Save the files in this folder. Nothing there is replaced.")
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """List or save the files that a session was sent and has handed back. Needs no worker."""
+    from dawam.frontends.cli.sessions.files import files
+
+    finish(files(session, wanted or (), save, json=json))
 
 
 @app.command()

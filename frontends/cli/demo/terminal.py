@@ -94,7 +94,7 @@ async def demo() -> None:
 
 
 async def _play(client: Client, session: str, worker: _Worker) -> None:
-    started, feed = time.monotonic(), Feed(State())
+    started, feed = time.monotonic(), Feed(session, State())
     has_delegated = killed = False
 
     def say(text: str) -> None:

@@ -101,9 +101,11 @@ class Cards:
         self.answered &= {card for _, card in self._known.values()}
 
     def reopen(self, items: Sequence[Item]) -> None:
-        """Reopen the card of each call whose approval the session refused, since that call is still held."""
+        """Reopen the card of each call whose decision or answer the session refused, since that call still waits."""
         controls = (item.control for item in items if isinstance(item, Controlled) and item.refusal)
-        refused = {control.call_id for control in controls if isinstance(control, inbox.Approve)}
+        refused = {
+            control.call_id for control in controls if isinstance(control, inbox.Approve | inbox.Deny | inbox.Complete)
+        }
         self.answered = {card for card in self.answered if card.call_id not in refused}
 
     def why_closed(self, call_id: str) -> str:
@@ -144,7 +146,11 @@ class Cards:
 def card_lines(call: CallStatus, arguments: Mapping[str, object] | None, session: str) -> list[Line]:
     """What a held call would do. Nothing is cut, since a person must see all that they approve."""
     rows = approval_card.argument_rows(call, arguments, command("log", session))
-    return [Line(row, "yellow") for row in rows] + [Line(row, diff_style(row)) for row in approval_card.diff_rows(call)]
+    return [
+        *(Line(row, "bold yellow") for row in approval_card.reason_rows(call)),
+        *(Line(row, "yellow") for row in rows),
+        *(Line(row, diff_style(row)) for row in approval_card.diff_rows(call)),
+    ]
 
 
 def _is_taller_than_the_screen(lines: Sequence[Line]) -> bool:

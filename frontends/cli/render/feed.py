@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from dawam.frontends.cli.text import Line
 from dawam.local.approval_card import UNSANDBOXED_MARK, visible
+from dawam.local.file_list import how_to_save
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
 from dawam.session.log.items import Item
@@ -30,8 +31,9 @@ _NOTE_TEXTS = {
 class Feed:
     """Turns items into the lines that scroll by. It must be given every item, in order."""
 
-    def __init__(self, state: State, where: Callable[[str], str] | None = None) -> None:
+    def __init__(self, session: str, state: State, where: Callable[[str], str] | None = None) -> None:
         """`where` takes a call's id, and returns the command that shows its whole result."""
+        self._session = session
         self._where = where
         self._calls = {call_id: (call.preview, call.started) for call_id, call in state.calls.open.items()}
         """The short arguments and the start time of each open call."""
@@ -86,12 +88,12 @@ class Feed:
                 return [Line(f"· Compaction {outcome}", "dim")]
             case log.Recovery():
                 return [Line(f"! {item.text}", "yellow")]
+            case log.Note(cause="uploads"):
+                return [Line(f"· {one_line(item.text, 1000)}", "dim")]
             case log.Note() if item.cause not in ("heartbeat", "interrupt", "date"):
                 return [Line(f"! {_NOTE_TEXTS.get(item.cause) or one_line(item.text, 300)}", "yellow")]
-            case log.Answered(state="failed" | "limit" | "rejected") if own_input not in item.inputs:
-                return [Line(f"! {item.text}", "red")]
-            case log.Answered(state="stopped") if own_input not in item.inputs:
-                return [Line("· Stopped", "dim")]
+            case log.Answered() if own_input not in item.inputs:
+                return self._answered(item)
             case log.Forked(parent=None) if item.point.seq == 1:
                 return [Line("\n· The conversation begins anew. `dawam log --all` has the earlier one", "dim")]
             case log.Forked():
@@ -106,6 +108,14 @@ class Feed:
             case log.Controlled(control=inbox.Complete(call_id=path, text=str(text))) if "/" in path:
                 return [Line(f"· {path} answered: {one_line(text, 200)}", "dim", clipped=True)]
         return []
+
+    def _answered(self, item: log.Answered) -> list[Line]:
+        lines = [Line(how_to_save(self._session, file), "green") for file in item.files or ()]
+        if item.state in ("failed", "limit", "rejected"):
+            lines.append(Line(f"! {item.text}", "red"))
+        elif item.state == "stopped":
+            lines.append(Line("· Stopped", "dim"))
+        return lines
 
     def _configured(self, item: log.Configured) -> list[Line]:
         earlier, lines = self._model, []

@@ -38,7 +38,7 @@ class Progress:
     def __init__(self, attached: AttachedSession, *, json: bool) -> None:
         self._attached = attached
         self._json = json
-        self._feed = Feed(attached.state, lambda _: command("log", attached.session))
+        self._feed = Feed(attached.session, attached.state, lambda _: command("log", attached.session))
         self._cards = Cards(attached, self._present_cards)
         self._last_notice: str | None = None
         self._live = Live()

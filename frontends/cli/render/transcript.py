@@ -19,7 +19,7 @@ _INDENT = " " * 27
 def entry(item: Item, *, abandoned: bool = False) -> str:
     mark = "x" if abandoned else " "
     clock = time.strftime("%H:%M:%S", time.localtime(item.at))
-    head = f"{item.seq:>5}{mark}{clock}  {item.kind:<11}"
+    head = f"{item.seq:>5}{mark}{clock}  {item.kind:<10} "
     return (head + _body(item).rstrip().replace("\n", "\n" + _INDENT)).rstrip()
 
 
@@ -34,6 +34,14 @@ def _body(item: Item) -> str:
             return "\n".join([summary, *(f"warning: {warning}" for warning in item.warnings or ())])
         case log.Deployed():
             return "the worker has other tools or another default prompt"
+        case log.Hooked():
+            return ", ".join(item.hooks) or "none"
+        case log.ReviewingInput():
+            return f"[{item.id}]"
+        case log.Reviewed():
+            return item.hook
+        case log.ReviewingCall() | log.ReviewingOutcome():
+            return item.call_id
         case log.Arrived():
             return f"[{item.input.id}] {_json(item.input.model_dump(mode='json', exclude={'id'}, exclude_none=True))}"
         case log.Accepted():
@@ -98,7 +106,8 @@ def _body(item: Item) -> str:
             return _join(f"[{item.id}] to {item.to.workflow_id}", item.failure and f"not delivered: {item.failure}")
         case log.Resulted():
             images = [f"image {image.name}" for image in item.images or ()]
-            return _join(f"{item.call_id} {item.tool}", item.is_error and "error", *images) + f"\n{item.text}"
+            files = [f"file {file.name}" for file in item.files or ()]
+            return _join(f"{item.call_id} {item.tool}", item.is_error and "error", *images, *files) + f"\n{item.text}"
         case log.Previewed():
             return f"{item.call_id} would make this change\n{item.diff.text}"
         case log.Backgrounded():
@@ -130,7 +139,7 @@ def _call(item: log.Translated) -> str:
     if not item.held:
         return _join(head, item.error, *operations)
     held = "held for approval to run outside the sandbox" if item.unsandboxed else "held for approval"
-    return _join(head, item.error, *operations, held)
+    return _join(head, item.error, *operations, held, item.why_held)
 
 
 def _report(report: log.Report | None) -> str | None:

@@ -32,9 +32,10 @@ export const parse = (text) =>
   );
 
 export async function request(path, { body, signal = AbortSignal.timeout(body ? 120_000 : 30_000) } = {}) {
-  const headers = { "Content-Type": "application/json" };
+  const isFile = body instanceof Blob,
+    headers = isFile ? {} : { "Content-Type": "application/json" };
   if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
-  const options = body ? { method: "POST", body: JSON.stringify(body) } : {};
+  const options = body ? { method: "POST", body: isFile ? body : JSON.stringify(body) } : {};
   const response = await fetch(path, { headers, signal, ...options }).catch(() => {
     throw new Refusal(0, "The server cannot be reached.");
   });

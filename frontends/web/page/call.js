@@ -3,6 +3,7 @@
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { at, request } from "./api.js";
 import { Diff, withEndBlanks } from "./diff.js";
+import { Files } from "./files.js";
 import { asText, duration, gist, nameOf, visible } from "./format.js";
 import { useNow } from "./hooks.js";
 import { Icon, html } from "./ui.js";
@@ -51,6 +52,7 @@ export function Call({ call, log, children }) {
       ${isOpen && !children && html`<${Arguments} given=${call.arguments} />`}
       ${hasOutput && html`<${Output} call=${call} lines=${lines} isWhole=${isOpen} />`}
       <${Images} session=${log.session} seq=${result?.seq} images=${result?.images} />
+      ${!call.hasFilesInAnswer && html`<${Files} session=${log.session} seq=${result?.seq} files=${result?.files} />`}
     </div>
   `;
 }

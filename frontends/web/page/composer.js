@@ -1,14 +1,12 @@
-// The form for a message and its images. The message goes to a session, or starts one.
+// The form for a message and its attachments. The message goes to a session, or starts one.
 
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useContext, useEffect, useRef, useState } from "preact/hooks";
 import { at, explainName, post, randomId } from "./api.js";
-import { linkTo } from "./format.js";
-import { useAction, useKept } from "./hooks.js";
+import { check, filePart, imagePart, isImage } from "./files.js";
+import { linkTo, visible } from "./format.js";
+import { useAction, useEvent, useKept } from "./hooks.js";
 import { logOf } from "./log.js";
-import { Bar, Icon, IconButton, Problem, html } from "./ui.js";
-
-const MOST_IMAGES = 20;
-const MOST_IMAGE_BYTES = 11 * 2 ** 20; // In base64, this is just under the limit on a request.
+import { Access, Bar, Icon, IconButton, Problem, html } from "./ui.js";
 
 /** A phone's keyboard has no Shift+Enter, so there Enter stays a new line. */
 export function submitOnEnter(event) {
@@ -19,7 +17,8 @@ export function submitOnEnter(event) {
 
 export function Start() {
   const [name, setName] = useState("");
-  const logFor = (text, id) => logOf(name.trim() || `${slug(text)}-${id.slice(0, 6)}`);
+  // The name takes no words from the message, since a hook may refuse those, and a name is listed and never encrypted.
+  const logFor = (id) => logOf(name.trim() || `chat-${id.slice(0, 8)}`);
   useEffect(() => document.querySelector(".composer textarea").focus(), []);
   return html`
     <${Bar} title="New session" />
@@ -32,79 +31,88 @@ export function Start() {
   `;
 }
 
-const slug = (text) =>
-  (text.toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? ["session"]).slice(0, 4).join("-").slice(0, 32).toWellFormed();
-
 /** Sends to the session of `log`. Without `log`, it starts the session that `logFor` picks for the message. */
 export function Composer({ log, logFor = () => log, sent, interrupt }) {
   // A draft keeps its id until it is edited, so sending it again after a lost reply delivers it once.
   const [draft, setDraft] = useKept(`draft ${log?.session ?? ""}`, { text: "", id: randomId() });
-  const [images, setImages] = useState([]);
+  const [files, setFiles] = useState([]);
+  const [uploading, setUploading] = useState(null);
   const action = useAction(),
-    picker = useRef();
+    picker = useRef(),
+    started = useRef(), // The session that an upload from this form has started, whose name is therefore not taken.
+    mostBytes = useContext(Access).max_file_bytes;
   const isBusy = action.state === "busy",
-    isEmpty = !draft.text.trim() && !images.length;
-  function edit(text, attached = images) {
+    isEmpty = !draft.text.trim() && !files.length;
+  function edit(text, attached = files) {
     setDraft({ text, id: randomId() });
-    setImages(attached);
+    setFiles(attached);
   }
   useEffect(() => {
     if (!log?.returned) return;
-    edit([log.returned.text, draft.text].filter(Boolean).join("\n"), [...log.returned.images, ...images]);
+    edit([log.returned.text, draft.text].filter(Boolean).join("\n"), [...log.returned.files, ...files]);
     log.returned = null;
   }, [log?.returned]);
 
-  const attach = (files) =>
-    action.run(async () => {
-      const all = [...images, ...files],
-        other = all.find((file) => !file.type.startsWith("image/"));
-      if (other) throw Error(`${other.name} is not an image.`);
-      if (all.length > MOST_IMAGES) throw Error(`A message may have ${MOST_IMAGES} images at most.`);
-      if (all.reduce((sum, file) => sum + file.size, 0) > MOST_IMAGE_BYTES)
-        throw Error("A message's images may have 11 MB in all.");
-      edit(draft.text, all);
-    });
-  function takeFiles(event, { files }) {
-    if (!files.length) return;
+  function attach(more) {
+    if (isBusy) return;
+    const all = [...files, ...more];
+    action.run(() => check(all, mostBytes).then(() => edit(draft.text, all)));
+  }
+  function takeFiles(event, given) {
+    if (!given.files.length) return;
     event.preventDefault();
-    attach([...files]);
+    attach(given.files);
   }
   function takePicked({ target }) {
-    attach([...target.files]);
+    attach(target.files);
     target.value = "";
+  }
+  // A file may be dropped anywhere. The browser would otherwise leave the page to show it.
+  useEvent(window, "dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+  useEvent(window, "drop", (event) => takeFiles(event, event.dataTransfer));
+
+  async function send({ id, text }, session) {
+    const isNew = () => !log && started.current !== session;
+    await check(files, mostBytes);
+    const parts = text.trim() ? [{ type: "text", text }] : [];
+    for (const file of files) {
+      setUploading(file);
+      parts.push(await (isImage(file) ? imagePart(file) : filePart(file, session, isNew() && { new_for: id })));
+      if (!isImage(file)) started.current = session;
+    }
+    const input = { id, type: "external-input", payload: files.length ? parts : text };
+    await post(at(session, "inputs") + (isNew() ? "?new=true" : ""), input);
   }
   function submit(event) {
     event.preventDefault();
     if (isEmpty || isBusy) return;
     const { id, text } = draft,
-      target = logFor(text, id);
+      target = logFor(id);
     action.run(async () => {
-      const parts = [...(text.trim() ? [{ type: "text", text }] : []), ...(await Promise.all(images.map(asPart)))];
-      const input = { id, type: "external-input", payload: images.length ? parts : text },
-        path = at(target.session, "inputs");
-      await (log ? post(path, input) : post(`${path}?new=true`, input).catch(explainName));
+      const sending = send(draft, target.session).finally(() => setUploading(null));
+      await (log ? sending : sending.catch(explainName));
       edit("", []);
-      target.expect(id, { text, images });
+      target.expect(id, { text, files });
       sent(target);
     });
   }
 
   return html`
     <${Problem} error=${action.error} />
-    <form class="composer" onSubmit=${submit} onDragOver=${(event) => event.preventDefault()}
-      onDrop=${(event) => takeFiles(event, event.dataTransfer)}>
-      ${images.length > 0 && html`
+    <form class="composer" onSubmit=${submit}>
+      ${files.length > 0 && html`
         <div class="attached">
-          ${images.map((file, index) => html`
-            <button type="button" aria-label="Remove ${file.name}"
-              onClick=${() => edit(draft.text, images.toSpliced(index, 1))}>
-              <${Icon} name="image" /><span>${file.name}</span><${Icon} name="cross" />
+          ${files.map((file, index) => html`
+            <button type="button" aria-label="Remove ${file.name}" disabled=${isBusy}
+              onClick=${() => edit(draft.text, files.toSpliced(index, 1))}>
+              <${Icon} name=${isImage(file) ? "image" : "file"} /><span>${visible(file.name)}</span>
+              <${Icon} name=${file === uploading ? "spinner" : "cross"} />
             </button>
           `)}
         </div>
       `}
-      <input type="file" accept="image/*" multiple hidden ref=${picker} onChange=${takePicked} />
-      <${IconButton} icon="image" label="Attach an image" onClick=${() => picker.current.click()} />
+      <input type="file" multiple hidden ref=${picker} onChange=${takePicked} />
+      <${IconButton} icon="attach" label="Attach files" disabled=${isBusy} onClick=${() => picker.current.click()} />
       <textarea rows="1" dir="auto" aria-label="Message" placeholder="Message the agent" value=${draft.text}
         readOnly=${isBusy} onInput=${(event) => edit(event.target.value)} onKeyDown=${submitOnEnter}
         onPaste=${(event) => takeFiles(event, event.clipboardData)} />
@@ -114,11 +122,3 @@ export function Composer({ log, logFor = () => log, sent, interrupt }) {
     </form>
   `;
 }
-
-const asPart = (file) =>
-  new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve({ type: "image", name: file.name.slice(-200), data: reader.result.split(",")[1] });
-    reader.onerror = () => reject(Error(`${file.name} cannot be read.`));
-    reader.readAsDataURL(file);
-  });

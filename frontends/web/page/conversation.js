@@ -2,6 +2,7 @@
 
 import { useMemo, useState } from "preact/hooks";
 import { Call, Images } from "./call.js";
+import { Files } from "./files.js";
 import { count, duration, linkTo, moment } from "./format.js";
 import { useLog, useNow } from "./hooks.js";
 import { Markdown } from "./markdown.js";
@@ -46,6 +47,8 @@ function Entry({ entry, log, fork }) {
       `;
     case "call":
       return html`<${Call} call=${entry} log=${log} children=${entry.child && html`<${Subagent} call=${entry} />`} />`;
+    case "files":
+      return html`<${Files} session=${log.session} files=${entry.files} />`;
     case "recovery": {
       const earlier = entry.texts.slice(0, -1).map((text) => html`<p>${text}</p>`);
       return html`
@@ -65,6 +68,7 @@ function Entry({ entry, log, fork }) {
 const Input = ({ entry, log, waits }) => html`
   <div class="input ${waits ? "is-waiting" : ""}">
     <${Images} session=${log.session} seq=${entry.holder} images=${entry.images} />
+    <${Files} session=${log.session} seq=${entry.holder} files=${entry.files} />
     <p dir="auto" title=${moment(entry.at)}>${entry.text}</p>
     ${waits && html`<span class="small">Waiting for its turn</span>`}
     ${!waits && !entry.hasJoined && html`<span class="small">The agent did not see this</span>`}

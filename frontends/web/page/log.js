@@ -1,7 +1,7 @@
 // A session's events, folded into what the page draws. Nothing here touches the network or the document.
 //
-// `entries` are the rows of the conversation: inputs, replies, calls, notices and recoveries. `turns` and each call's
-// `spans` are the bars of the timeline. Both belong to a `task`, which lasts until no input is left unanswered.
+// `entries` are the rows of the conversation: inputs, replies, calls, files, notices and recoveries. `turns` and each
+// call's `spans` are the bars of the timeline. Both belong to a `task`, which lasts until no input is left unanswered.
 // An input that the model cannot see yet is in `waiting`, and becomes an entry where the model sees it.
 
 import { parse } from "./api.js";
@@ -211,9 +211,9 @@ export class Log {
   }
 
   /** An input that joins the conversation during a turn is not part of that turn's request, so it waits too. */
-  #input(item, { id, text, images, holder = item.seq }, hasJoined) {
+  #input(item, { id, text, images, files, holder = item.seq }, hasJoined) {
     const { seq, at } = item,
-      input = { kind: "input", key: `input ${seq}`, seq, at, id, text, images, holder, hasJoined };
+      input = { kind: "input", key: `input ${seq}`, seq, at, id, text, images, files, holder, hasJoined };
     if (item.kind !== "arrived") this.outbox.delete(id);
     if (hasJoined) this.task ??= { key: item.seq, title: text };
     this.unanswered.set(id, input);
@@ -252,10 +252,18 @@ export class Log {
     if (call && !refusal && ["approve", "deny"].includes(control.action)) call.decision = control;
   }
 
+  /** A call's files move down to the answer, since the call may be far above it. */
+  #files(answer) {
+    const results = new Set(answer.files.map((file) => file.seq));
+    for (const call of this.calls.values()) call.hasFilesInAnswer ||= results.has(call.result?.seq);
+    this.#add(answer, { kind: "files", files: answer.files });
+  }
+
   #answer(item) {
     const last = this.entries.at(-1);
     // A fork at a reply keeps its answer too, so that the new session is at rest.
     if (last?.kind === "reply" && item.state === "answered" && last.through === last.seq) last.through = item.seq;
+    if (item.files) this.#files(item);
     item.inputs.forEach((id) => this.#settle(id));
     if (![...this.unanswered.values()].some((input) => input.hasJoined)) this.task = null;
     if (!ENDINGS[item.state]) return;

@@ -134,6 +134,7 @@ function Approval(request) {
   return html`
     <form class="request" aria-label="Approval of ${call.tool}" onSubmit=${submit}>
       <${Heading} icon="held" call=${call}>Approve <code>${visible(call.tool)}</code>?<//>
+      ${call.detail && html`<${Notice}>Held because: ${visible(call.detail)}<//>`}
       ${showsArguments && !given && html`
         <${FromLog} session=${call.session ?? session} call=${call} found=${setWhole} />
       `}
