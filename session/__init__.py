@@ -25,6 +25,7 @@ Each folder holds one concern, and most have their part of the state in a `state
     log/         The items, and forks, gaps and imports.
     compat/      Opening what earlier releases stored.
 
+`files.py` has the uploads, and the files that tools hand back.
 `status.py`, `summary.py` and `signals.py` define what a session reports to others. `dawam.workflows` runs this core on
 Temporal, and `tests/support/simulation.py` runs it without.
 """

@@ -14,7 +14,7 @@ from pydantic import Field
 from .files import FileRef
 from .inputs import inbox
 from .inputs.state import Answer
-from .log.items import AnswerState
+from .log.items import AnswerState, RefusalCause
 from .record import Record
 from .subagents.protocol import FROM_PARENT, Bulletin, ChildLimits
 
@@ -34,12 +34,20 @@ class Reply(Record):
     text: str
     truncated: bool = False
     """Whether `text` is less than the whole answer."""
+    cause: RefusalCause | None = Field(None, exclude_if=lambda cause: cause is None)
     files: tuple[FileRef, ...] = Field((), exclude_if=lambda files: not files)
 
     @classmethod
     def of(cls, input_id: str | None, answer: Answer) -> Self:
         text = answer.text.encode()[:MAX_REPLY_BYTES].decode(errors="ignore")
-        return cls(id=input_id, state=answer.state, text=text, truncated=text != answer.text, files=answer.files)
+        return cls(
+            id=input_id,
+            state=answer.state,
+            text=text,
+            truncated=text != answer.text,
+            files=answer.files,
+            cause=answer.cause,
+        )
 
     def without_content(self) -> Self:
         return self.model_copy(

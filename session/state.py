@@ -351,6 +351,7 @@ class State(Versioned):
         self._dequeue(input_id)
         self.inputs.remember(input_id, PENDING)
         into.append(input_id)
+        self.files.pass_on(input_id)
         self.hooks.ask_for_instructions(self.seq)
         self.task = TaskState(started=self.at)
 
@@ -395,7 +396,7 @@ class State(Versioned):
 
     def _answer(self, item: log.Answered) -> None:
         inputs, settled = self.inputs, set(item.inputs)
-        answer = Answer(state=item.state, text=item.text, files=item.files or (), cause=item.cause)
+        answer = Answer.of(item)
         self.files.settle(settled, is_parents_task=bool(self.tree.parent) and TASK in settled)
         if not settled.isdisjoint(inputs.unanswered):
             inputs.last_answer = answer
@@ -548,10 +549,8 @@ class State(Versioned):
         if call is None:
             return
         self.task.count_result(item, call)
-        if item.files and self.inputs.unanswered:
-            # If the call's own input has reached a limit or failed meanwhile, the next answer gets the files.
-            is_open = call.input_id in self.inputs.unanswered
-            self.files.attach(item.seq, str(call.input_id) if is_open else self.inputs.unanswered[-1], item.files)
+        if item.files:
+            self.files.attach(item.seq, call.input_id, item.files, self.inputs.unanswered)
         if call.child and call.child.bulletin:
             self.budget.pay_for_unreported(item.call_id, call.child.bulletin)
 

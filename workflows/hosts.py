@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -81,7 +81,7 @@ class Hosts:
         try:
             placed: Placed = await ask(request.host, SHORT_WAIT, retry_policy=_ONCE)
         except ActivityError:
-            placed = await ask()
+            placed = cast(Placed, await ask())
         return placed
 
     async def operate(

@@ -38,6 +38,10 @@ OWN_QUEUE = "session-"
 INLINE_BYTES = 64 * 1024
 """A larger payload goes to the blob store, and history holds a reference."""
 
+READING_TOOLS = ("Bash", "Read")
+MOST_FILE_TEXT = 200_000
+"""The most characters of new uploads that are shown to a model which has none of those tools."""
+
 
 class Update:
     """The names of the Updates."""
@@ -255,13 +259,13 @@ class PlaceRequest(Record):
         """A model that cannot read the workspace gets the text, in about a quarter of its window at most."""
         configuration = state.configuration
         assert configuration
-        can_read = any(tool.name in ("Bash", "Read") for tool in configuration.tools)
+        can_read = any(tool.name in READING_TOOLS for tool in configuration.tools)
         return cls(
             host=state.host,
             workspace=configuration.workspace,
             files=command.files,
             listing=state.files.listing,
-            text_limit=0 if can_read else min(configuration.context_window, 200_000),
+            text_limit=0 if can_read else min(configuration.context_window, MOST_FILE_TEXT),
         )
 
 

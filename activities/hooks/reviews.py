@@ -10,15 +10,17 @@ from typing import Any
 from temporalio import activity
 
 from dawam.activities.heartbeat import heartbeating, slow_interval
+from dawam.activities.workspace.placing import text_for_model
 from dawam.session.calls.operations import Outcome, Result, cause_of
 from dawam.session.calls.tools import Tools
 from dawam.session.commands import Decisions, Failure, Instructions, ReviewedResult
+from dawam.session.errors import BlobError, StoreUnavailableError
 from dawam.session.hooks.asking import ResultReview, Review, Subject
-from dawam.session.hooks.protocol import Decision, SessionInfo
+from dawam.session.hooks.protocol import Call, Decision, SessionInfo
 from dawam.session.settings.fields import Settings
 from dawam.session.text import clean
 from dawam.store.blobs.base import BlobStore
-from dawam.workflows.payloads import Activity
+from dawam.workflows.payloads import MOST_FILE_TEXT, READING_TOOLS, Activity
 
 from .base import Hold, Refuse
 from .calling import HookCaller, HookError
@@ -44,14 +46,28 @@ class Reviewer:
         hold = None
         for subject in subjects:
             try:
-                await self._hooks.call(
-                    subject.hook, subject.content, session=self._whole(subject.session), returns=None
-                )
+                content, session = await self._content(subject), self._whole(subject.session)
+                await self._hooks.call(subject.hook, content, session=session, returns=None)
+            except StoreUnavailableError:
+                raise
+            except BlobError:
+                return Decision(refusal="the store has lost a file of this input. Send it again", failed=True)
             except Hold as objection:
                 hold = self._hooks.reason(objection)
             except (Refuse, HookError) as error:
                 return Decision(refusal=self._hooks.reason(error), failed=isinstance(error, HookError) or None)
         return Decision(hold=hold)
+
+    async def _content(self, subject: Subject) -> str | Call:
+        """An input's text includes that of its files if the model would be shown them, and not read them by a call."""
+        chosen = self._defaults.tools if subject.tools is None else subject.tools
+        offered = [tool.name for tool in self._tools.definitions if chosen is None or tool.name in chosen]
+        if not subject.files or any(name in offered for name in READING_TOOLS):
+            return subject.content
+        share = MOST_FILE_TEXT // len(subject.files)
+        return "".join(
+            [str(subject.content), *[await text_for_model(self._store, one, share) for one in subject.files]]
+        )
 
     def _whole(self, session: SessionInfo) -> SessionInfo:
         """A session's first input is reviewed before any worker has filled in its defaults."""

@@ -3,6 +3,7 @@
 from dawam.session.calls.operations import AGENT, Outcome
 from dawam.session.calls.state import OpenCall
 from dawam.session.commands import FetchInstructions, HookCommand, ReviewCalls, ReviewInput, ReviewResult
+from dawam.session.files import StoredFile
 from dawam.session.inputs import inbox, queue
 from dawam.session.inputs.pending import PendingInput
 from dawam.session.record import Record, Versioned
@@ -19,6 +20,9 @@ class Subject(Record):
 
     session: SessionInfo
     content: str | Call
+    files: tuple[StoredFile, ...] | None = None
+    tools: tuple[str, ...] | None = None
+    """An input's files, and its setting `tools`. A model that has no tool to read files with is shown their text."""
 
     @property
     def hook(self) -> HookName:
@@ -76,9 +80,11 @@ def about_input(state: State, session: str, one: inbox.Incoming) -> tuple[Subjec
     subjects = []
     if words := _words(state, one):
         own, overrides = inbox.settings_of(one), queue.overrides_of(state, one)
-        labels, context = state.settings.after_inputs(own).labels, state.settings.after_inputs(own, overrides).context
-        fields = {"input_id": one.id, "labels": labels or {}, "context": context}
-        subjects.append(Subject(session=session_info(state, session).model_copy(update=fields), content=words))
+        labels, settings = state.settings.after_inputs(own).labels, state.settings.after_inputs(own, overrides)
+        fields = {"input_id": one.id, "labels": labels or {}, "context": settings.context}
+        files = one.files if isinstance(one, inbox.ExternalInput) else None
+        info = session_info(state, session).model_copy(update=fields)
+        subjects.append(Subject(session=info, content=words, files=files, tools=settings.tools if files else None))
     if isinstance(approval := one.payload, inbox.Approve) and approval.changes_arguments:
         call = state.calls.open.get(approval.call_id)
         if call and call.held and call.arguments is not None:

@@ -36,6 +36,10 @@ class Answer(Record):
     files: tuple[FileRef, ...] = Field((), exclude_if=lambda files: not files)
     """The files that tools handed back for this answer."""
 
+    @classmethod
+    def of(cls, item: log.Answered) -> Self:
+        return cls(state=item.state, text=item.text, cause=item.cause, files=item.files or ())
+
 
 PENDING = Answer(state="pending")
 

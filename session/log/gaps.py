@@ -68,7 +68,7 @@ class Loss(Record):
         answers = dict.fromkeys([*maybe_taken, *used_ids(items), *_never_joined(items)], _STOPPED)
         for item in items:
             if isinstance(item, log.Answered):
-                answers |= dict.fromkeys(item.inputs, Answer(state=item.state, text=item.text))
+                answers |= dict.fromkeys(item.inputs, Answer.of(item))
         paid = [Estimate(tokens=one.tokens, cost=one.cost or 0) for one in items if isinstance(one, log.Responded)]
         replies = tuple(item for item in items if isinstance(item, log.ReplyOwed | log.Replied))
         return cls(answers=answers, recap=_recap(items), spent=sum(paid, Estimate()) if paid else None, replies=replies)

@@ -105,6 +105,8 @@ class WorkspaceInfo(Record):
     """The worker's own folder, which is the workspace or holds it."""
     keeps_claims: Literal[True] | None = None
     """As in `Configuration.host_keeps_claims`."""
+    incomplete: Literal[True] | None = None
+    """An MCP server did not list this user's tools, and may do so at the next input."""
 
 
 class Configuration(Record):

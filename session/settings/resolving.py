@@ -194,8 +194,8 @@ class Resolver:
             overrides=request.overrides,
             base=base if request.overrides else None,
             default_prompt=choice.default_prompt,
-            # Without a digest, the next input resolves the settings again, by when the host may be back.
-            deploy=None if workspace_info.absence == "brief" else self.deploy,
+            # Without a digest, the next input resolves the settings again, by when what is missing may be back.
+            deploy=None if workspace_info.absence == "brief" or workspace_info.incomplete else self.deploy,
             agents=agents or None,
             host_description=host_description,
             date=date,

@@ -81,7 +81,12 @@ def sample_lines():
     tree.settle().control("stop")
     writing = working(WriteTranslator(), approvals={"Write": "ask"})
     writing.model_calls(call("Write", path="a", content="b"))
-    items = [item for one in (session, writing, *tree.sessions.values()) for item in one.log]
+    hooked = working(hooks=("on_input", "before_call", "after_call"))
+    hooked.hooks_answer()
+    (listing,) = hooked.model_calls("ls")
+    hooked.hooks_answer()
+    hooked.finish(listing)
+    items = [item for one in (session, writing, hooked, *tree.sessions.values()) for item in one.log]
     only_in_older_logs = Dequeued(id="a", text="Later")
     return [json.loads(item.to_json()) for item in (*items, only_in_older_logs)]
 

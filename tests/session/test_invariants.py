@@ -52,6 +52,8 @@ ERRORS += [
     ("permanent", cause)
     for cause in ("setup", "doubtful", "content", "content", "reasoning", "images", "order", "call")
 ]
+HOOKS = ("on_input", "instructions", "before_call", "after_call", "on_event")
+DECISIONS = [*[{}] * 8, {"hold": "large"}, {"refusal": "no"}, {"refusal": "it broke", "failed": True}]
 ASK = {"approvals": {"*": "ask"}}
 UNLIMITED = dict.fromkeys(["max_turns", "max_seconds", "max_tokens", "output_schema"])
 
@@ -59,13 +61,14 @@ UNLIMITED = dict.fromkeys(["max_turns", "max_seconds", "max_tokens", "output_sch
 class World:
     """Senders, a model, workers and a clock that act in any order."""
 
-    def __init__(self):
-        self.session = Simulation(context_window=3000)
+    def __init__(self, hooks=None):
+        self.hooks, self.session = hooks, Simulation(context_window=3000, hooks=hooks)
         self.dice = random.Random(0)
 
     def act(self, action, seed):
         self.dice.seed(seed)
         getattr(self, action)()
+        self.hook()
 
     def send(self):
         redelivered = self.pick([None] * 4 + [input_id(self.pick(self.session.log))])
@@ -79,7 +82,12 @@ class World:
                 self.session.send(f"From {user}, {number}", redelivered, delivery=delivery, **own)
 
     def deploy(self):
-        self.session.deploy(*BUILT_IN, system_prompt=self.pick(["One default.", "Another."]))
+        hooks = self.hooks and self.pick([HOOKS, HOOKS, HOOKS[:2], HOOKS[2:], (), None])
+        self.session.deploy(*BUILT_IN, system_prompt=self.pick(["One default.", "Another."]), hooks=hooks)
+
+    def hook(self):
+        while self.session.asked_of_hooks and self.dice.random() < 0.8:
+            self.session.hooks_answer(self.pick([None, "One text", "Another"]), **self.pick(DECISIONS))
 
     def crash(self):
         self.session.send({"reason": self.pick(TEXTS)}, type="crash")
@@ -176,6 +184,8 @@ def settle(session, model):
     for _ in range(200):
         if session.awaits_worker:
             session.worker_answers()
+        elif session.asked_of_hooks:
+            session.hooks_answer()
         elif session.asking or session.compacting:
             model(session)
         elif calls := session.running + session.cancelling:
@@ -226,12 +236,14 @@ def check_log(session):
 
 
 @pytest.mark.parametrize("examples", [40, pytest.param(150, marks=pytest.mark.slow)])
-def test_whatever_happens_the_invariants_hold_and_the_session_goes_on(examples):
-    seeded(examples)(given(interleavings, st.sampled_from([good_model, broken_model]))(check_invariants))()
+@pytest.mark.parametrize("hooks", [None, HOOKS], ids=["no hooks", "hooks"])
+def test_whatever_happens_the_invariants_hold_and_the_session_goes_on(examples, hooks):
+    models = st.sampled_from([good_model, broken_model])
+    seeded(examples)(given(interleavings, models, st.just(hooks))(check_invariants))()
 
 
-def check_invariants(actions, model):
-    world = World()
+def check_invariants(actions, model, hooks):
+    world = World(hooks)
     for action, seed in actions:
         world.act(action, seed)
         awaited = [call.overrides for call in world.session.state.calls.open.values()]
@@ -243,6 +255,7 @@ def check_invariants(actions, model):
     assert State.of(session.log) == session.state
     settle(session, model)
     check_log(session)
+    assert not session.step_loop.pending_inputs.unread or session.state.closed
 
     session.control("settings", settings=UNLIMITED)
     last = session.send("One more thing")

@@ -11,13 +11,29 @@ from contextlib import contextmanager
 from copy import copy
 from typing import ClassVar
 
-from dawam.session.calls.operations import Outcome
-from dawam.session.commands import Ask, Check, Configure, Failure, Operate, Preview, Rewind, Verdict
+from dawam.session.calls.operations import Outcome, Result
+from dawam.session.commands import (
+    Ask,
+    Check,
+    Configure,
+    Decisions,
+    Failure,
+    HookCommand,
+    Instructions,
+    Operate,
+    Preview,
+    ReviewedResult,
+    Rewind,
+    Verdict,
+)
 from dawam.session.context.conversation import asked_model, configuration_of
 from dawam.session.context.messages import Image, ToolCall
 from dawam.session.context.sizes import CHARACTERS_PER_TOKEN
 from dawam.session.coordinator import Opening
 from dawam.session.errors import UsageError
+from dawam.session.hooks.asking import ResultReview, Review
+from dawam.session.hooks.asking import request_for as request_for_hooks
+from dawam.session.hooks.protocol import Decision
 from dawam.session.inputs.pending import Prefetched
 from dawam.session.log.forks import current_branch, fork_beside, rewind, with_sandbox
 from dawam.session.log.items import Responded, used_ids
@@ -56,10 +72,10 @@ class Simulation:
     offer: ClassVar = {}
     """Further arguments of the worker's Resolver."""
 
-    def __init__(self, *translators, policy=None, unopened=False, **settings):
+    def __init__(self, *translators, policy=None, unopened=False, hooks=None, **settings):
         """If `unopened`, the first input opens it, as with signal-with-start."""
         self.step_loop = StepLoop(Registry())
-        self.deploy(*BUILT_IN, *translators, policy=policy)
+        self.deploy(*BUILT_IN, *translators, policy=policy, hooks=hooks)
         self.log, self.now, self.workspace_info = [], 1_700_000_000.0, WORKSPACE_INFO
         self.requests = []
         """The requests of the model's turns. Requests for summaries are left out."""
@@ -71,6 +87,8 @@ class Simulation:
         self._ended = set()
         self.outgoing = []
         """The signals that it has sent."""
+        self.events, self._blobs = [], {}
+        """What `on_event` is told."""
         self.step_loop.opening = Opening(settings=settings)
         if not unopened:
             self._run()
@@ -129,10 +147,10 @@ class Simulation:
 
     # The workers and the clock
 
-    def deploy(self, *translators, policy=None, **defaults):
-        """From here on, the worker has just these tools, this policy and these defaults."""
+    def deploy(self, *translators, policy=None, hooks=None, **defaults):
+        """From here on, the worker has just these tools, this policy, these hooks' names and these defaults."""
         self.defaults = Settings(**{"model": "test:first", "max_turns": 200, "retry_for": 0} | defaults)
-        self.step_loop.tools = Registry(translators, policy or {}, self.defaults.system_prompt)
+        self.step_loop.tools = Registry(translators, policy or {}, self.defaults.system_prompt, hooks=hooks)
 
     def finish(self, call_id, text="done", exit_code=0):
         self.end(call_id, Outcome(output={"text": text, "exit_code": exit_code}))
@@ -148,6 +166,21 @@ class Simulation:
     def worker_answers(self, failure=None):
         key, command = next(iter(self._of(Configure | Check | Rewind).items()))
         self._end(key, Failure(message=failure) if failure else self._carry_out(command))
+
+    def hooks_answer(self, text=None, **decision):
+        """End the first review. `text` is the instructions, or replaces a result."""
+        key, command = next(iter(self._of(HookCommand).items()))
+        request = self.asked_of_hooks
+        if isinstance(request, Review):
+            result = Decisions(by_id=dict.fromkeys(request.subjects, Decision(**decision)))
+        elif isinstance(request, ResultReview):
+            outcomes = [self._blobs[one] if isinstance(one, str) else one for one in request.outcomes]
+            own = self.step_loop.tools.format(request.call.tool, outcomes)
+            result = ReviewedResult(result=Result(text=text) if text else own)
+        else:
+            result = Instructions(text=text)
+        self._end(key, Failure(message=decision["refusal"]) if decision.get("failed") else result)
+        return command
 
     def advance(self, seconds):
         until = self.now + seconds
@@ -224,6 +257,11 @@ class Simulation:
         return bool(self._of(Configure | Check | Rewind))
 
     @property
+    def asked_of_hooks(self):
+        command = next(iter(self._of(HookCommand).values()), None)
+        return command and request_for_hooks(command, self.state, "root", self.step_loop.under_review)
+
+    @property
     def status(self):
         return Status.of(self.state)
 
@@ -256,10 +294,18 @@ class Simulation:
         recorded = Step.model_validate_json(step.to_json())
         assert recorded.items == step.items, "an item changed on its way through JSON"
         assert [item.seq for item in step.items] == [self.state.seq + 1 + n for n in range(len(step.items))]
+        recorded = recorded.model_copy(update={"items": tuple(map(self._kept_apart, recorded.items))})
+        self.events += [one.notification.event for one in recorded.events or ()]
         self.step_loop.commit(recorded)
         self.log += recorded.items
         self.outgoing += recorded.outgoing or ()
         self._ended = set()
+
+    def _kept_apart(self, item):
+        if item.kind != "outcome-review":
+            return item
+        self._blobs[blob := f"hooks/{item.id}/{item.in_background}"] = item.outcome
+        return item.model_copy(update={"outcome": None, "blob": blob})
 
     def _start(self, key, command):
         match command:

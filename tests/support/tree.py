@@ -20,7 +20,8 @@ class Tree:
     Signals are carried only by `settle`, which such a lookup calls.
     """
 
-    def __init__(self, *translators, policy=None, agents=(), agent_models=(), **settings):
+    def __init__(self, *translators, policy=None, agents=(), agent_models=(), hooks=None, **settings):
+        self.hooks = hooks
         self._translators = (AgentTranslator(), AskUserTranslator(), SleepTranslator(), *translators)
         self._policy, self._offer = policy, {"agents": agents, "agent_models": agent_models}
         self.sessions, self._carried = {}, {}
@@ -56,7 +57,7 @@ class Tree:
         return True
 
     def _add(self, name, opening):
-        session = Simulation(*self._translators, policy=self._policy, unopened=True)
+        session = Simulation(*self._translators, policy=self._policy, unopened=True, hooks=self.hooks)
         session.offer, session.step_loop.opening = self._offer, opening
         self.sessions[name], self._carried[name] = session, 0
         session._run()
