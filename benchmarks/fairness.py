@@ -4,7 +4,7 @@ import asyncio
 import statistics
 import time
 
-from lab import table, verdict, wait_for
+from lab import kill, table, verdict, wait_for
 
 import dawam
 
@@ -54,9 +54,9 @@ async def scene(lab, queue, workers, count):
         waits.append(lab.requests(session)[0]["began"] - sent)
     seconds = time.monotonic() - began
 
-    requests = [one for session in (*busy, *quiet) for one in lab.requests(session)]
     for process in processes:
-        process.kill()
+        kill(process)
+    requests = [one for session in (*busy, *quiet) for one in lab.requests(session)]
     most = max(sum(other["began"] <= one["began"] < (other["ended"] or 1e99) for other in requests) for one in requests)
     queued, rate = count + QUESTIONS - len(requests), len(requests) / seconds
     return waits, (

@@ -195,7 +195,7 @@ async def test_time_in_the_backlog_does_not_use_up_retry_for(rig, model):
 async def test_a_429_is_one_line_in_the_log_of_a_worker(rig):
     rig.provider.script = [Fail(429, "Slow\ndown", headers={"retry-after": "0"}), Say("Hello")]
     worker = rig.spawn("worker", "--task-queue", rig.queue, "--max-requests", "1")
-    await until(lambda: "serving" in worker.err)
+    await until(lambda: '"event": "serving"' in worker.err)
     assert (await rig.client.ask(rig.session, "Hi")).text == "Hello"
     serving, refusal = map(json.loads, worker.err.splitlines())
     assert serving["event"] == "serving"

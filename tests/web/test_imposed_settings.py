@@ -90,7 +90,7 @@ async def test_a_new_session_gets_them_and_its_folder_is_made(rig, caller):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["text", "ag-ui", "answer", "fork", "fork beside"])
+@pytest.mark.parametrize("way", ["text", "ag-ui", "vercel-ai", "answer", "fork", "fork beside"])
 async def test_a_session_that_is_older_gets_them_before_its_next_turn(rig, caller, way):
     http, session = caller(**ACME, grants={"fork"}), rig.session
     earlier = Settings(labels={"tenant": "acme", "customer": "ann"}, model="chat:large")
@@ -107,6 +107,9 @@ async def test_a_session_that_is_older_gets_them_before_its_next_turn(rig, calle
         elif way == "ag-ui":
             message = {"id": "m", "role": "user", "content": "say Hi"}
             await http.post("/ag-ui", json={"threadId": session, "runId": "r", "messages": [message]})
+        elif way == "vercel-ai":
+            message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "say Hi"}]}
+            await http.post("/vercel-ai", json={"id": session, "messages": [message], "trigger": "submit-message"})
         elif way == "fork":
             await http.settled(session, await http.control(session, "fork", at=1))
         elif way == "fork beside":
