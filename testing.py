@@ -80,8 +80,12 @@ class _TestWorker(Worker):
 
 
 @asynccontextmanager
-async def serving(model: ScriptedModel, /, **options: Any) -> AsyncIterator[Client]:
+async def serving(
+    model: ScriptedModel, /, *, mcp_config: str | Path | None = None, **options: Any
+) -> AsyncIterator[Client]:
     """Start a server and a worker that uses this model, and yield a client for them. `options` go to `Worker`.
+
+    `mcp_config` is a file that lists MCP servers for the worker.
 
     The server, the blob store and the workspace are new, and are deleted at the end. The user's DAWAM_ settings and
     config file are ignored. If the script raised an exception, it is raised again at the end, so the test fails.
@@ -90,6 +94,7 @@ async def serving(model: ScriptedModel, /, **options: Any) -> AsyncIterator[Clie
         raise UsageError(f"serving needs a ScriptedModel, not {type(model).__name__}")
     with tempfile.TemporaryDirectory(prefix="dawam-test-", ignore_cleanup_errors=True) as name:
         config = Config.model_construct(home=Path(name), model=_MODEL, shutdown_timeout=0)
+        config = config.model_copy(update={"mcp_config": Path(mcp_config) if mcp_config else None})
         # An agent or a session may name a real model, and must not reach it.
         adapters = dict.fromkeys([*PROVIDERS, "scripted"], model) | dict(options.pop("adapters", {}))
         options = {"workspace": config.folder("workspace"), "adapters": adapters, **options}
