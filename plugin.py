@@ -136,4 +136,4 @@ class _AskActivity:
                 raise DawamError("its workflow was terminated or has failed. Any input resumes it")
         if answer.state == "pending":
             raise ApplicationError("no answer yet", type="Pending", category=ApplicationErrorCategory.BENIGN)
-        return Reply.of(answer_to, Answer(state=answer.state, text=answer.text[after:], files=answer.files))
+        return Reply.of(answer_to, answer.model_copy(update={"text": answer.text[after:]}))

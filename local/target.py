@@ -154,6 +154,7 @@ class Target:
 
     def _check_worker(self, hosting: Hosting, *, can_ask: bool) -> None:
         worker = SessionWorker(self.connection, hosting, self.queue)
+        worker.require_hooks(self.view.state)
         kept = self.view.state.settings
         settings = kept.after_inputs(self.settings)
         is_remote = settings.operations_queue

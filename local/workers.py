@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from temporalio.worker import Interceptor
 
+from dawam.activities.hooks.calling import LACKS_HOOKS
 from dawam.client.client import Client
 from dawam.client.connection import Connection
 from dawam.session.errors import NoSandboxError, UsageError
@@ -51,6 +52,11 @@ class SessionWorker(Worker):
                     f"{call.call_id} needs the tool {call.tool[:80]!r}, which this command does not have. Start the "
                     "worker that has it, or give --tools MODULE:ATTRIBUTE. To cancel the call, use dawam stop"
                 )
+
+    def require_hooks(self, state: State) -> None:
+        """Refuse a session that has hooks, if this worker has none. It would start none of that session's work."""
+        if state.hooks.names and self._setup.hooks.names is None:
+            raise UsageError(LACKS_HOOKS)
 
     def require_sandbox(self, rules: CallRules) -> None:
         """Refuse a session whose commands would wait for approval only because there is no sandbox.
