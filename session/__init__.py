@@ -22,6 +22,7 @@ Each folder holds one concern, and most have their part of the state in a `state
     settings/    Declaring settings, comparing restrictions, and resolving a configuration.
     budget/      What a tree of sessions has spent, and which requests it has room for.
     subagents/   Child sessions, and the messages between a parent and its children.
+    hooks/       When the application's hooks are asked, and what follows from their decisions.
     log/         The items, and forks, gaps and imports.
     compat/      Opening what earlier releases stored.
 
