@@ -25,7 +25,6 @@ from .client import sending
 from .client.client import Client
 from .config import Config
 from .session.errors import DawamError, UsageError
-from .session.inputs.state import Answer
 from .session.signals import Reply
 from .store.blobs.base import BlobStore
 from .worker import Worker
