@@ -142,10 +142,10 @@ class _Eraser:
         summary: Summary | None = await latest.memo_value(SUMMARY, None, type_hint=Summary) if latest else None
         is_published = summary is not None and self._matches(summary.labels)
         if latest and not head and await self._is_in_another_store(latest):
-            if is_published and not latest.close_time:
+            if is_published:
                 raise DawamError("its log is in another store. Erase it with that DAWAM_STORE or DAWAM_HOME")
             return False
-        if latest and summary and _has_read_all(latest):
+        if latest and summary and summary.state == "idle" and _has_read_all(latest):
             return is_published
         try:
             view = await self._logs.view(session, with_pending=True)

@@ -72,38 +72,34 @@ async def _act_on(connection: Connection, reminder: Reminder) -> None:
         logger.warning("the expiry of session %r failed, and will be tried again: %s", expiry and expiry.session, error)
 
 
-async def _expire(connection: Connection, session: str) -> float | None:
-    """Remove the session if it has expired. Otherwise return when to look again, or None if there is no need."""
+async def _expire(connection: Connection, session: str) -> float:
+    """Remove the session if it has expired. Returns when to look at it again, or 0 if there is no need."""
     logs = connection.logs
     await removing.finish(connection, await removal.unfinished(logs, session))
-    while due := await _due(connection, [session]):
-        if due > time.time():
-            await _resume_if_terminated(connection, session)
-            return due
+    while 0 < (due := await _due(connection, [session])) <= time.time():
         # A subagent inherits the setting, but goes with its parent, which may still need it.
         parent = await parent_of(logs, session)
         if parent and await logs.segments.head(parent) and (await logs.view(parent)).exists:
             return time.time() + 86400
-
         tree = await removing.members(connection, session)
-        if (due := await _due(connection, [*tree[1:], session])) > time.time():
-            return due
+        if not 0 < (due := await _due(connection, tree)) <= time.time():
+            break
         await workflow_runs.terminate(logs.history, session, _REASON)
         plans = [await removal.plan(logs, member, is_expiry=True) for member in tree]
-        if 0 < await _due(connection, [session]) <= time.time() and (plans := await removal.hide(logs, plans)):
+        if 0 < await _due(connection, tree) <= time.time() and (plans := await removal.hide(logs, plans)):
             await removing.finish(connection, plans)
             await removing.tidy(connection)
     await _resume_if_terminated(connection, session)
-    return None
+    return due
 
 
-async def _due(connection: Connection, sessions: Sequence[str]) -> float:
-    """When the last of these sessions expires, counting inputs to any of them. 0 if it is gone or does not expire.
+async def _due(connection: Connection, tree: Sequence[str]) -> float:
+    """When the tree's root expires, counting inputs to any member. 0 if it is gone or does not expire.
 
     The store has the last input that a step took, even if the history is lost. History has those that no step took yet.
     """
     last_input = busy_until = after = 0.0
-    for session in sessions:
+    for session in reversed(tree):
         expiry = await expiries.read(connection.store, session_key(session))
         view = await connection.logs.view(session, with_pending=True)
         state, setting = view.state, view.state.settings.after_inputs().expire_after

@@ -251,7 +251,7 @@ class Logs:
         items = await self.segments.read(segment, seq - 1)
         answers = (item for item in items if isinstance(item, Answered) and input_id in item.inputs)
         if answered := next(answers, None):
-            return Answer(state=answered.state, text=answered.text, files=answered.files or ())
+            return Answer.of(answered)
         return State.of(items[:1]).inputs.answer(input_id)
 
     async def window(self, segment: str | None, unsealed: list[Item]) -> list[Item]:

@@ -89,8 +89,7 @@ async def plan(logs: Logs, session: str, labels: Mapping[str, str] = {}, *, is_e
     folders = own_folders.named_by(items) | own_folders.containing(state.settings.after_inputs(saved).workspace)
     hosts = _hosts_of(items, has_folders=bool(folders))
     if is_incomplete:
-        # What is lost of the log may have named any host.
-        hosts |= {key.removeprefix("hosts/") for key in await store.keys("hosts")} | set(filter(None, [state.host]))
+        hosts.update(filter(None, [state.host, await settings_and_spend.host(store, session)]))
     return Plan(
         session=session,
         at=time.time(),

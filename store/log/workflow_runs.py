@@ -16,6 +16,8 @@ from .visibility import listed, listed_runs, plain_part
 
 _INDEX_SECONDS = 10
 _POLL_SECONDS = 0.2
+_SCHEDULED_TIME = r"-\d{4}-\d\d-\d\dT[\d:.]+Z"
+"""Temporal adds this to the id of each workflow that a schedule starts."""
 
 
 async def of_session(history: History, session: str) -> list[WorkflowExecution]:
@@ -25,17 +27,29 @@ async def of_session(history: History, session: str) -> list[WorkflowExecution]:
     Temporal's scheduler, even after the schedule is deleted.
     """
     own = await _own_runs(history, session)
-    schedule = schedule_id(session)
-    others = [
-        (f"WorkflowType = '{EVENT}'", event_prefix(session), ".*"),
-        (f"WorkflowType = '{RELAY}'", schedule, r"-\d{4}-\d\d-\d\dT[\d:.]+Z"),
-        ("TemporalNamespaceDivision = 'TemporalScheduler'", f"temporal-sys-scheduler:{schedule}", ""),
-    ]
-    found = []
-    for among, prefix, rest in others:
-        runs = listed(history.temporal, f"WorkflowId STARTS_WITH '{plain_part(prefix)}'", among=among)
-        found += [run async for run in runs if re.fullmatch(re.escape(prefix) + rest, run.id)]
-    return found + own
+    events = await _matching(history, f"WorkflowType = '{EVENT}'", event_prefix(session), ".*")
+    firings = await _matching(history, f"WorkflowType = '{RELAY}'", schedule_id(session), _SCHEDULED_TIME)
+    return [*events, *firings, *await _ended_scheduler(history, session), *own]
+
+
+async def _matching(history: History, among: str, prefix: str, rest: str = "") -> list[WorkflowExecution]:
+    runs = listed(history.temporal, f"WorkflowId STARTS_WITH '{plain_part(prefix)}'", among=among)
+    return [run async for run in runs if re.fullmatch(re.escape(prefix) + rest, run.id)]
+
+
+async def _ended_scheduler(history: History, session: str) -> list[WorkflowExecution]:
+    """The workflow behind a schedule is Temporal's own, so a server may keep it from us, or have none."""
+    scheduler = f"temporal-sys-scheduler:{schedule_id(session)}"
+    try:
+        latest = await history.describe(scheduler)
+        if latest is None or not latest.close_time:
+            return []
+        runs = await _matching(history, "TemporalNamespaceDivision = 'TemporalScheduler'", scheduler)
+    except RPCError as error:
+        if error.status not in (RPCStatusCode.INVALID_ARGUMENT, RPCStatusCode.PERMISSION_DENIED):
+            raise
+        return []
+    return [*(run for run in runs if run.run_id != latest.run_id), latest]
 
 
 async def _own_runs(history: History, session: str) -> list[WorkflowExecution]:

@@ -96,7 +96,7 @@ async def test_removed_session_is_not_found_while_temporal_has_yet_to_delete_it(
     await store.put(key, b"damaged")
     assert len((await rig.client.find_page(labels=labels)).summaries) == 1
     await store.put(key, head)
-    monkeypatch.setattr(rig.client._logs.history, "delete", lambda _: asyncio.sleep(0, False))
+    monkeypatch.setattr("dawam.store.log.workflow_runs.delete", lambda *_: asyncio.sleep(0))
     await rig.client.remove(rig.session)
     assert (await rig.client.find_page(labels=labels)).summaries == ()
 
