@@ -105,7 +105,7 @@ async def test_a_held_call_is_decided_even_if_the_model_has_written_since(rig, b
     both = Say(calls=[bash("echo yes >> ran"), Call("echo", {"text": '{"n": 1}'}), bash("echo no >> ran")])
     rig.provider.script = lambda seen: Say("Fine") if len(rig.provider.requests) > 1 else both
     chat = await browser(by="ann")
-    async with await rig.worker(policy={"Bash": "ask"}, tools=[echo]):
+    async with await rig.worker(policy={"Bash": "ask"}, tools=[echo], expose=["Bash", "echo"]):
         held = await chat(text="Go")
         assert held.shown[1] == ["output-available", "Fine", "approval-requested", "approval-requested"]
         assert held.calls[0]["output"] == {"n": 1}
@@ -248,12 +248,37 @@ async def test_hooks_refuse_a_message_and_hold_a_call_with_their_reasons(rig, br
     chat = await browser(settings=dawam.Settings(system_prompt="You serve Acme."))
     async with await rig.worker(hooks=Desk()):
         assert "Please be polite" in (await chat(text="say rude", fails=True)).error
-        (held,) = (await chat(text="bash echo late")).calls
-        assert held["approval"]["descriptor"] == {"detail": "It is after hours"}
+        asked = await chat(text="bash echo late")
+        (held,) = asked.calls
+        assert (held["approval"]["descriptor"], "reset-step" in asked.stream) == (
+            {"detail": "It is after hours"},
+            False,
+        )
         refused = await decide(chat, held, False, reason="rude", fails=True)
         assert (await decide(chat, refused.calls[0])).shown[-1][0] == "output-available"
         assert "rude" not in json.dumps([(await chat("reload")).messages, rig.provider.requests[-1].body])
     assert "You serve Acme." in json.dumps(rig.provider.requests[0].body)
+
+
+async def test_a_message_that_hooks_are_reviewing_can_be_resumed_but_not_edited(rig, browser, anyone):
+    entered, passed = asyncio.Event(), asyncio.Event()
+
+    class Slow(dawam.Hooks):
+        async def on_input(self, text, session):
+            entered.set()
+            await passed.wait()
+
+    chat = await browser()
+    async with await rig.worker(hooks=Slow()):
+        running = asyncio.create_task(chat(text="say Hello"))
+        await until(entered.is_set)
+        (review,) = await rig.items("input-review")
+        edit = {"id": rig.session, "messages": [user("say Bye", id=review.id)], "messageId": review.id}
+        assert (await anyone.post("/vercel-ai", json=edit)).status_code == 409
+        async with anyone.stream("GET", f"/vercel-ai/{rig.session}/stream") as resumed:
+            passed.set()
+            assert (await resumed.aread()).endswith(b'"finishReason": "stop"}\n\ndata: [DONE]\n\n')
+        assert f'"messageId": "{(await running).messages[1]["id"]}"' in resumed.text
 
 
 async def test_files_come_as_data_or_as_uploads_and_go_out_as_links(rig, browser, anyone):

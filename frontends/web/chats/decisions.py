@@ -17,8 +17,7 @@ def card(call: CallStatus) -> str:
     """The whole approval request as text, for a client that shows nothing else."""
     rows = [*approval_card.argument_rows(call, call.arguments, "the tool call"), *approval_card.diff_rows(call)]
     warning = [approval_card.UNSANDBOXED] if call.unsandboxed else []
-    reason = [approval_card.visible(call.detail)] if call.detail else []
-    return "\n".join([f"Approve {call.tool}?", *warning, *reason, *rows])
+    return "\n".join([f"Approve {call.tool}?", *warning, *approval_card.reason_rows(call), *rows])
 
 
 def card_fields(call: CallStatus) -> dict[str, Any] | None:

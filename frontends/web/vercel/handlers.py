@@ -181,6 +181,8 @@ class _Reply:
             yield _transient("warning", text)
         # The client may answer only once the stream has ended, so the calls that wait for it are kept until then.
         waiting = {call.call_id for call in calls_for(run.request.caller, run.state)}
+        # A hook may yet hold the calls that it is reviewing.
+        waiting |= {call_id for call_id, call in run.state.calls.open.items() if call.unreviewed}
         parts = {key: self._outcome(key, part) for key, part in self._from_elsewhere.items()}
         wanted = {key: part for key, part in (self._parts() | parts).items() if path_of(key) not in waiting}
         yield from self._client.update(wanted, transcript.turns)

@@ -4,7 +4,6 @@ Only two things are read: the last message if it is the user's, and the user's a
 """
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -23,7 +22,7 @@ from dawam.session.inputs import inbox
 from dawam.session.status import calls_of
 from dawam.session.text import digest
 
-from .transcript import REPLY_PREFIX, Exchange, Transcript, message_id, path_of, version_id
+from .transcript import REPLY_PREFIX, Exchange, Transcript, asked_at, message_id, path_of, version_id
 
 UPLOAD_SCHEME = "dawam:"
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -110,7 +109,9 @@ async def plan_of(chat: ChatRequest, run: Run, transcript: Transcript) -> Plan:
         exchange = transcript.exchanges.get(named.id.removeprefix(REPLY_PREFIX))
         if exchange is None:
             raise UsageError(f"the session has no reply {named.id[:80]!r}. Load its messages again, or send a new one")
-        return _with_answers(Plan(message_id(exchange.message.id), exchange.awaited, continued=named), named, run)
+        return _with_answers(
+            Plan(message_id(exchange.message.id), exchange.awaited, continued=named), named, run, transcript
+        )
     if last.role != "user":
         raise UsageError("messages: the last one must be the user's, or a reply whose calls the user has answered")
 
@@ -137,7 +138,7 @@ async def plan_of(chat: ChatRequest, run: Run, transcript: Transcript) -> Plan:
         plan.inputs.insert(0, _fork(run, exchange.message.seq - 1))
     elif len(chat.messages) > 1:
         # The user may have answered a call and then written, with no request in between.
-        _with_answers(plan, chat.messages[-2], run)
+        _with_answers(plan, chat.messages[-2], run, transcript)
     return plan
 
 
@@ -187,34 +188,32 @@ def _user_part(part: UIPart) -> attachments.Part:
     return LeftOut("file", attachments.NOT_FETCHED if part.url else DROPPED)
 
 
-def _with_answers(plan: Plan, reply: UIMessage, run: Run) -> Plan:
+def _with_answers(plan: Plan, reply: UIMessage, run: Run, transcript: Transcript) -> Plan:
     """Put the controls for the answers that a reply holds ahead of the plan's other inputs."""
     waits_for = {call.call_id: call.waits_for for call in calls_of(run.state)}
-    controls = []
-    for asking, control in _answers(reply, run.state.seq):
-        if not isinstance(control, inbox.Complete):
-            plan.decisions.append(control)
-        expected = ("question", "client") if isinstance(control, inbox.Complete) else ("approval",)
-        if waits_for.pop(control.call_id, None) in expected:
-            controls.append(as_input(f"vercel-{digest(asking + control.model_dump_json())}", control))
-    plan.inputs[:0] = controls
-    return plan
-
-
-def _answers(reply: UIMessage, seq: int) -> Iterator[tuple[str, inbox.Approve | inbox.Deny | inbox.Complete]]:
-    """Each answer, with a text that goes into its input's id.
-
-    A call may be held again, and a retry of the first approval must not pass for the second. So an approval takes
-    effect once for each time that it was asked for. A result may be tried anew, since a call accepts only one.
-    """
+    controls: dict[str, inbox.CallControl] = {}
     for part in reply.parts:
         call_id = path_of(part.tool_call_id)
         if part.state == "approval-responded" and part.approval and part.approval.approved is not None:
             decide = inbox.Approve if part.approval.approved else inbox.Deny
-            yield part.approval.id, decide(call_id=call_id, reason=part.approval.reason)
-        elif part.state == "output-error":
-            yield str(seq), inbox.Complete(call_id=call_id, error=part.error_text)
-        elif part.state == "output-available":
-            output = "" if part.output is None else part.output
-            text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
-            yield str(seq), inbox.Complete(call_id=call_id, text=text)
+            plan.decisions.append(decision := decide(call_id=call_id, reason=part.approval.reason))
+            # A call can be held again after it was approved. What the client has from before that is no new decision.
+            if waits_for.get(call_id) == "approval" and asked_at(part.approval.id) >= transcript.decided.get(
+                call_id, 0
+            ):
+                controls[call_id] = decision
+        elif part.state in ("output-available", "output-error") and waits_for.get(call_id) in ("question", "client"):
+            controls[call_id] = _result(call_id, part)
+    plan.inputs[:0] = [
+        as_input(f"vercel-{run.state.seq}-{digest(control.model_dump_json())}", control)
+        for control in controls.values()
+    ]
+    return plan
+
+
+def _result(call_id: str, part: UIPart) -> inbox.Complete:
+    if part.state == "output-error":
+        return inbox.Complete(call_id=call_id, error=part.error_text)
+    output = "" if part.output is None else part.output
+    text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+    return inbox.Complete(call_id=call_id, text=text)

@@ -42,6 +42,12 @@ def path_of(tool_call_id: str) -> str:
     return tool_call_id.partition("@")[0]
 
 
+def asked_at(approval_id: str) -> int:
+    """The seq that the log had when this approval was asked for, which ends its id."""
+    seq = re.search(r"@([0-9]{1,12})$", approval_id)
+    return int(seq[1]) if seq else 0
+
+
 def key_of(part: Part) -> str | None:
     match part:
         case {"toolCallId": str(key)} | {"providerMetadata": {"dawam": {"key": str(key)}}}:
@@ -81,6 +87,8 @@ class Transcript:
         self.parts: dict[str, Part] = {}
         self.turns: dict[str, int] = {}
         """The seq of the turn that each part belongs to, by the part's key."""
+        self.decided: dict[str, int] = {}
+        """The seq of the latest approval or denial of each call, by its path."""
         self._keys: list[str] = []
         """Those of `parts`, in the order of their turns."""
         self._path = path
@@ -137,6 +145,7 @@ class Transcript:
                 self._text(self._turn, cut_off_text(item, streamed), "done")
                 self._turn = None
             case log.Controlled(control=inbox.Approve() | inbox.Deny() as decision, refusal=None):
+                self.decided[decision.call_id] = item.seq
                 approval = {"id": decision.call_id, "approved": isinstance(decision, inbox.Approve)}
                 reason = {"reason": decision.reason} if decision.reason else {}
                 self._change(decision.call_id, state="approval-responded", approval=approval | reason)
