@@ -17,6 +17,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from temporalio import workflow
 from temporalio.common import RawValue
@@ -72,11 +73,11 @@ class Updates:
         elif self._answer_so_far(_input_id(text)).state == "unknown":
             raise ApplicationError("this run knows of no input with that id", type="UnknownInput")
 
-    async def handle(self, name: str, arguments: Sequence[RawValue]) -> Answer | dict[str, str]:
+    async def handle(self, name: str, arguments: Sequence[RawValue]) -> Answer | dict[str, Any]:
         text = _text(arguments)
         if name == Update.ANSWER:
             # Return a dict, which the codec may store by reference. A long `Answer` would go into history once more.
-            return dict(await self._wait(name, _input_id(text)))
+            return (await self._wait(name, _input_id(text))).model_dump(mode="json")
         self._step_loop.pending_inputs.add(text)
         incoming = self._step_loop.pending_inputs.unread[-1].parsed
         takes_interim = isinstance(incoming, inbox.ExternalInput) and bool(incoming.interim)
