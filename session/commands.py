@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal, Self
 
-from .calls.files_read import FileUse
+from .calls.files_read import ALL_LINES, FileUse
 from .calls.operations import Outcome, Result, ResultCause
 from .calls.state import OpenOperation
 from .files import LoggedFile, Placed
@@ -235,12 +235,15 @@ class ReviewedResult(Record):
     cause: ResultCause | None = None
     file: FileUse | None = None
 
-    @classmethod
-    def withheld(cls, why: str) -> Self:
-        # Say that the call ran, so that the model does not repeat it.
-        return cls(
-            result=Result(text=f"The call ran, but its result is withheld: {why}", is_error=True), cause="failed"
-        )
+    def replaced_by(self, other: Result) -> Self:
+        """A change to a file stays on record, for undo. Lines that were read no longer count as seen."""
+        file = self.file if not self.file or self.file.changed else self.file.model_copy(update={"unseen": ALL_LINES})
+        return self.model_copy(update={"result": other, "file": file})
+
+
+def withheld(why: str) -> Result:
+    # Say that the call ran, so that the model does not repeat it.
+    return Result(text=f"The call ran, but its result is withheld: {why}", is_error=True)
 
 
 class Instructions(Record):

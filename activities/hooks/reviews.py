@@ -13,7 +13,7 @@ from dawam.activities.heartbeat import heartbeating, slow_interval
 from dawam.activities.workspace.placing import text_for_model
 from dawam.session.calls.operations import Outcome, Result, cause_of
 from dawam.session.calls.tools import Tools
-from dawam.session.commands import Decisions, Failure, Instructions, ReviewedResult
+from dawam.session.commands import Decisions, Failure, Instructions, ReviewedResult, withheld
 from dawam.session.errors import BlobError, StoreUnavailableError
 from dawam.session.hooks.asking import ResultReview, Review, Subject
 from dawam.session.hooks.protocol import Call, Decision, SessionInfo
@@ -94,17 +94,15 @@ class Reviewer:
         with heartbeating(slow_interval):
             outcomes = await asyncio.gather(*map(self._load, review.outcomes))
             result = self._tools.format(review.call.tool, outcomes)
+            file = next((one.file for one in outcomes if one.file), None)
+            reviewed = ReviewedResult(result=result, cause=cause_of(outcomes), file=file)
             try:
                 other = await self._hooks.call(
                     "after_call", review.call, result, session=review.session, returns=Result
                 )
             except (Refuse, HookError) as error:
-                return ReviewedResult.withheld(self._hooks.reason(error))
-        if other is None or other == result:
-            file = next((one.file for one in outcomes if one.file), None)
-            return ReviewedResult(result=result, cause=cause_of(outcomes), file=file)
-        # Without `file`, the model does not count as having read the lines that it was not shown.
-        return ReviewedResult(result=other.model_copy(update={"text": clean(other.text)}), cause=cause_of(outcomes))
+                other = withheld(self._hooks.reason(error))
+        return reviewed if other is None or other == result else reviewed.replaced_by(other)
 
     async def _load(self, outcome: Outcome | str) -> Outcome:
         if isinstance(outcome, Outcome):

@@ -20,7 +20,6 @@ from typing import Literal
 
 from dawam.session.calls import background
 from dawam.session.calls.lifecycle import Calls
-from dawam.session.calls.operations import Result
 from dawam.session.calls.tools import Tools
 from dawam.session.commands import (
     Decisions,
@@ -33,6 +32,7 @@ from dawam.session.commands import (
     ReviewInput,
     ReviewResult,
     pending_instructions,
+    withheld,
 )
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
@@ -43,9 +43,7 @@ from .protocol import Decision
 
 PATIENCE = 5.0
 _GIVEN_UP = "stopped while the application's hooks were still reviewing it. It had no effect"
-_UNREVIEWED = (
-    "The call ran, but its result is withheld: the session was stopped before the hook after_call could see it."
-)
+_UNREVIEWED = "the session was stopped before the hook after_call could see it"
 
 
 class Reviews:
@@ -80,7 +78,7 @@ class Reviews:
             case ReviewResult(call_id=call_id), ReviewedResult() as reviewed:
                 self._show(call_id, reviewed)
             case ReviewResult(call_id=call_id), Failure(message=message):
-                self._show(call_id, ReviewedResult.withheld(message))
+                self._show(call_id, ReviewedResult(result=withheld(message), cause="lost"))
             case FetchInstructions() as command, result if command == pending_instructions(state):
                 assert isinstance(result, Instructions | Failure)
                 self._instruct(result)
@@ -89,7 +87,7 @@ class Reviews:
         """A stop or a fork waits for every call to end, but must not wait for a worker that has the hooks."""
         if self._calls.lacks_hooks and not self._state.reads_inputs:
             for call_id in self._state.results_under_review:
-                self._show(call_id, ReviewedResult(result=Result(text=_UNREVIEWED, is_error=True), cause="lost"))
+                self._show(call_id, ReviewedResult(result=withheld(_UNREVIEWED), cause="lost"))
 
     # Inputs
 

@@ -162,6 +162,25 @@ async def test_reply_that_a_hook_replaces_or_refuses_reaches_nobody_and_is_paid_
     assert "secret" not in "".join(watched) + await logged(rig) + json.dumps(rig.provider.requests[-1].body)
 
 
+async def test_replaced_results_keep_a_change_on_record_and_a_read_does_not_count_as_seen(rig):
+    class Hiding(dawam.Hooks):
+        async def after_call(self, call, result, session):
+            return None if result.is_error else dawam.Result(text="hidden")
+
+    (rig.workspace / "long.txt").write_text("unseen\n" * 5000)
+    writes = [Call("Write", {"path": name, "content": "new"}) for name in ("long.txt", "new.txt")]
+    rig.provider.script = [
+        Say(calls=[Call("Read", {"path": "long.txt", "limit": 5000})]),
+        Say(calls=writes),
+        Say("Done"),
+    ]
+    async with await rig.worker(hooks=Hiding()):
+        await rig.client.ask(rig.session, "Rewrite it")
+    assert (rig.workspace / "long.txt").read_text().startswith("unseen")
+    changed = [one.file.path for one in await rig.items("result") if one.file and one.file.changed]
+    assert changed == [str(rig.workspace / "new.txt")]
+
+
 async def raising(self, *_):
     raise ConnectionError("the password is hunter2")
 
