@@ -9,10 +9,10 @@ which tells the model each file's path. The note also names a blob that lists al
 carries that blob's key, so a host that has never served the session can fetch the files before it runs anything.
 """
 
+import posixpath
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from pathlib import PurePosixPath
 
 from .errors import UsageError
 from .record import Record, StatePart
@@ -104,8 +104,15 @@ class FilesState(StatePart):
     def place(self, placed: Placed) -> None:
         self.unplaced, self.listing = (), placed.listing or self.listing
 
-    def attach(self, seq: int, input_id: str, files: Sequence[StoredFile]) -> None:
-        self.attached = (self.attached + _logged(seq, input_id, files))[-_MOST_IN_AN_ANSWER:]
+    def attach(self, seq: int, input_id: str | None, files: Sequence[StoredFile], unanswered: Sequence[str]) -> None:
+        """If the call's own input has failed or reached a limit meanwhile, the next answer gets the files."""
+        if input_id not in unanswered:
+            input_id = unanswered[-1] if unanswered else None
+        self.attached = (self.attached + _logged(seq, input_id or "", files))[-_MOST_IN_AN_ANSWER:]
+
+    def pass_on(self, input_id: str) -> None:
+        """Give a new input the files that came while none was waiting."""
+        self.attached = tuple(one.model_copy(update={"input_id": one.input_id or input_id}) for one in self.attached)
 
     def settle(self, input_ids: Collection[str], *, is_parents_task: bool) -> None:
         if is_parents_task:
@@ -144,7 +151,7 @@ def safe_name(given: str) -> str:
     name = re.sub(r"^[.-]", "_", name)
     if len(name.encode()) <= _LONGEST_NAME:
         return name
-    suffix = PurePosixPath(name).suffix[:16]
+    suffix = posixpath.splitext(name)[1][:16]
     return name.encode()[: _LONGEST_NAME - len(suffix.encode())].decode(errors="ignore") + suffix
 
 

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import shutil
 
 import pytest
 from PIL import Image as Pillow
@@ -11,6 +10,7 @@ from dawam import File, Image, Settings, ToolContext, UsageError, tool
 from dawam.session.files import MAX_FILE_BYTES
 from support.hosts import history_bytes, results
 from support.provider import Call, Fail, Say, bash
+from support.rig import until
 
 SALES = File(b"north,12345\nsouth,54321\n", "sales.csv")
 
@@ -19,8 +19,8 @@ def calls_for(**calls):
     """A script that makes the call named by the input's first line, and answers with its result."""
 
     def script(seen):
-        if seen.new[-1].role == "tool":
-            return Say(seen.new[-1].text)
+        if seen.new[0].role == "tool":
+            return Say(seen.new[0].text)
         call = calls.get(seen.new[-1].text.partition("\n")[0])
         return Say(calls=[call]) if call else Say("Noted")
 
@@ -54,7 +54,7 @@ async def test_file_goes_in_and_out_and_follows_a_fork_an_export_and_a_removal(r
         await client.fork(rig.session, (await rig.items("input"))[0].seq, new=fork)
         await client.stop(rig.session)
         await client.remove(rig.session)
-        shutil.rmtree(rig.workspace / "uploads", ignore_errors=True)
+        await until(lambda: not (rig.workspace / "uploads").exists(), 60)
         assert "north,12345" in (await client.ask(fork, "Show")).text
         assert "is at uploads/sales.csv" in rig.provider.requests[-1].user_texts[0]
         await client.stop(fork)
@@ -85,6 +85,19 @@ async def test_backend_with_only_functions_reads_an_upload_on_any_host_and_retur
     assert '"total": 66666' in answer.text
     assert await rig.client.file(rig.session, answer.files[0]) == File(b"total,66666", "report.csv", "text/csv")
     assert (other / "uploads/sales.csv").read_bytes() == SALES.data
+
+
+@pytest.mark.slow
+async def test_command_on_the_next_host_finds_earlier_uploads_and_one_sent_while_the_first_was_away(rig):
+    rig.provider.script = calls_for(Show=bash("cat uploads/sales.csv uploads/late.txt"))
+    rig.setenv(DAWAM_STORE=rig.home / "store", DAWAM_HOST_TIMEOUT=1)
+    async with await rig.worker():
+        await rig.client.ask(rig.session, ["Keep this", SALES])
+    rig.setenv(DAWAM_HOME=rig.folder / "other-home")
+    (rig.workspace / "uploads").rename(rig.folder / "on-the-first-host")
+    async with await rig.worker():
+        await rig.client.ask(rig.session, ["Show", File(b"late", "late.txt")])
+    assert (await results(rig))[0].text.startswith(f"{SALES.data.decode()}late")
 
 
 @pytest.mark.slow
