@@ -25,6 +25,7 @@ from dawam.activities.orphans.records import RUNNING, forget_session
 from dawam.activities.sandbox import session_folder
 from dawam.activities.workspace.own_folders import delete_own_folder
 from dawam.activities.workspace.uploads import remove_uploads
+from dawam.session.settings.fields import OWN_FOLDERS
 from dawam.store.blobs.base import outcome_folder, session_key
 from dawam.store.locks import locked
 from dawam.store.log import deletion_requests, own_folders
@@ -135,8 +136,10 @@ def _delete_files(home: Path, session: str) -> None:
 
 
 class ClaimCleanup:
-    def __init__(self, logs: Logs, host: str, folder: Path) -> None:
+    def __init__(self, logs: Logs, host: str, folder: Path, root: Path | None = None) -> None:
+        """`root` is the worker's workspace. An operation that moved here has made its session's own folder in that."""
         self._logs = logs
+        self._root = root
         self._store = logs.segments.store
         self._host = host
         self._folder = folder
@@ -180,6 +183,8 @@ class ClaimCleanup:
         for folder in (await deletion_requests.details(self._store, self._host, session)).folders:
             if not await own_folders.has_users(self._store, folder):
                 await asyncio.to_thread(delete_own_folder, Path(folder))
+                if self._root:
+                    await asyncio.to_thread(delete_own_folder, self._root / OWN_FOLDERS / Path(folder).name)
         await deletion_requests.delete(self._store, self._host, session)
 
     async def _try(self, step: Awaitable[object]) -> None:
