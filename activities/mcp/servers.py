@@ -132,7 +132,7 @@ class McpServers:
         if not (user and has_hook):
             raise UnavailableError(_HOOKS_DIFFER)
         try:
-            given = await self._hooks.call("mcp_headers", server, session=user, returns=Mapping)  # type: ignore[type-abstract]
+            given = await self._hooks.call("mcp_headers", server, session=user, returns=Mapping)
         except (Refuse, HookError) as error:
             raise UnavailableError(self._hooks.reason(error)) from None
         headers = {}
