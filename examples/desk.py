@@ -1,7 +1,7 @@
 """A support desk for many tenants. `test_desk.py` takes a ticket through it, with no key.
 
 To serve it, with DAWAM_MODEL and its key set:  python desk.py
-Your web application then calls the three `on_` functions, from any process.
+Your web application then calls the three `on_` functions, from any process. `hosted_desk.py` adds hooks and files.
 """
 
 import asyncio

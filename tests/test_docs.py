@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import textwrap
 from pathlib import Path
 
 import jsonschema
@@ -89,7 +90,7 @@ async def test_backend_guide_takes_a_ticket_through_a_webhook_and_an_approval(ri
 
 @pytest.mark.slow
 async def test_backend_guides_worker_serves_a_client_in_another_process(rig):
-    program, worker, _ = blocks("docs/guides/backend.md", "python")
+    program, worker, *_ = blocks("docs/guides/backend.md", "python")
     async with rig.own_server():
         rig.start(sys.executable, "-c", program.replace("asyncio.run(main())", f"{worker}\nasyncio.run(work())"))
         answer = await (await dawam.Client.connect()).ask("user-ann", "Where is order 7?", interim=True)
@@ -112,6 +113,15 @@ async def test_backend_guide_keeps_tenants_apart(rig):
         assert (await owner.ask(rig.session, "Hi"))["text"] == "Hello"
         statuses = [(await caller.get(at(rig.session))).status_code for caller in (owner, other, stranger)]
     assert statuses == [200, 404, 401]
+
+
+def test_backend_guide_quotes_the_hosted_desk_as_it_is():
+    example = (ROOT / "examples/hosted_desk.py").read_text()
+    quoted = [
+        part.strip() for block in blocks("docs/guides/backend.md", "python")[3:] for part in block.split("\n\n\n")
+    ]
+    assert quoted
+    assert [part for part in quoted if part not in example and textwrap.indent(part, "    ") not in example] == []
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """Each example, run as its docstring says."""
 
 import hashlib
+import importlib
 import json
+import logging
 import sqlite3
 import sys
 from contextlib import closing
@@ -9,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from support.hosts import held, results
+from support.hosts import bytes_under, held, history_bytes, results
+from support.mcp_users_server import users_server
 from support.provider import Call, Say
 from support.rig import until
 
@@ -88,3 +91,44 @@ async def test_desk_passes_its_own_test_and_is_short(rig):
     tests = await rig.start(*command, cwd=EXAMPLES).ended(90)
     assert (tests.code, "1 passed" in tests.out) == (0, True), tests.out
     assert len((EXAMPLES / "desk.py").read_text().splitlines()) < 100
+
+
+@pytest.mark.slow
+async def test_hosted_desk_passes_its_own_test(rig):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-c", "/dev/null", "test_hosted_desk.py"]
+    tests = await rig.start(*command, cwd=EXAMPLES).ended(180)
+    assert (tests.code, "1 passed" in tests.out) == (0, True), tests.out
+
+
+@pytest.mark.slow
+async def test_hosted_desk_leaves_no_key_or_token_in_history_the_store_or_a_log(rig, monkeypatch, caplog, capfd):
+    """The provider and the MCP server both quote what they are sent."""
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("hosted_desk")
+    desk, ann = example.HostedDesk(webhook=""), example.Customer(name=rig.session, customer="ann", refund_limit=0)
+    desk.budgets[ann.name], rig.session = 1, f"{ann.name}:t-1"
+    rig.provider.key, rig.refusals_expected = "secret-of-the-tenant", True
+    echoes = [Call("mcp__crm__echo", {}), Call("mcp__crm__echo", {"fail": True})]
+    rig.provider.script = lambda seen: Say(calls=echoes) if seen.new[-1].text == "Go" else Say("Done")
+
+    async def say(message_id, key, token):
+        desk.keys[ann.name], desk.tokens[ann.name, "ann"] = key, token
+        return (await example.on_message(rig.client, ann, "t-1", message_id, "Go"))[0]
+
+    with users_server(rig.folder) as crm:
+        (servers := rig.folder / "mcp.json").write_text(json.dumps({"mcpServers": {"crm": {"url": crm.url}}}))
+        rig.setenv(DAWAM_MCP_CONFIG=servers)
+        async with await rig.worker(prices={"chat:scripted": {"input": 1, "output": 1}}, **desk.worker_options()):
+            assert (await say("m-1", rig.provider.key, "secret-of-ann")).text == "Done"
+            crm.expire("secret-of-ann")
+            assert (await say("m-2", rig.provider.key, "secret-of-ann")).text == "Done"
+            refused = await say("m-3", "secret-of-nobody", "secret-of-ann")
+            await rig.client.stop(rig.session)
+
+    assert (refused.state, "Incorrect API key provided: [redacted]" in refused.text) == ("failed", True)
+    assert ["[redacted]" in result.text for result in await results(rig)] == [True] * 4
+    places = {"history": await history_bytes(rig), "store": bytes_under(rig.home / "store")}
+    assert [name for name, content in places.items() if b"[redacted]" not in content] == []
+    places |= {"home": bytes_under(rig.home), "log": (caplog.text + "".join(capfd.readouterr())).encode()}
+    assert [name for name, content in places.items() if b"secret-of" in content] == []
