@@ -66,13 +66,16 @@ def drive(lab, name, turns, sessions=1):
     return collect(lab, name, *launch(lab, name, turns, [uuid.uuid4().hex for _ in range(sessions)]))
 
 
-def launch(lab, name, turns, sessions, stream_seconds=0, *, variables=None, **options):
+def launch(lab, name, *job, **options):
     requirements, script, *arguments = CONTENDERS[name]
+    return start_driver(lab, (python_of(requirements), DRIVERS / script, *arguments), *job, **options)
+
+
+def start_driver(lab, command, turns, sessions, stream_seconds=0, *, variables=None, **options):
     folder = Path(tempfile.mkdtemp(dir=lab.folder))
     job = {"model_url": lab.model_url, "temporal": lab.server.address, "turns": turns, "sessions": sessions}
     job |= {"stream_seconds": stream_seconds, "timeout": 300, "result": str(folder / "result.json")}
     environment = os.environ | NO_TRACING | {"BENCHMARK_JOB": json.dumps(job), "DAWAM_HOME": str(folder / "home")}
-    command = python_of(requirements), DRIVERS / script, *arguments
     return lab.spawn(*command, env=environment | (variables or {}), cwd=folder, **options), folder
 
 

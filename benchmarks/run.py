@@ -23,8 +23,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import checkpoints
+import fairness
 import feel
 import fleet
+import hooks
 import load
 import overlap
 import page
@@ -62,6 +64,8 @@ MEASURES = {
         Measure(trees.idle, "Idle and waiting sessions", 1.9),
         Measure(scale.long, "A long session", 2.6),
         Measure(trees.children, "Subagents", 1.4),
+        Measure(fairness.fairness, "Sharing the provider", 3),
+        Measure(hooks.hooks, "Hooks", 3),
         Measure(peers.storage, "Storage", 0.4),
         Measure(scale.start, "Start", 0.3),
         Measure(checkpoints.checkpoints, "Checkpoints", 0.5),

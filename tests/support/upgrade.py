@@ -27,10 +27,10 @@ RELEASE = "c5df38a"
 KINDS = ("pay", "bash", "agent", "refund", "resume")
 
 
-def unpack_release(folder):
+def unpack_release(folder, commit=RELEASE):
     """Returns the PYTHONPATH under which `dawam` is the last release, or None if this checkout lacks that commit."""
     with suppress(FileNotFoundError, subprocess.CalledProcessError):
-        command = ["git", "archive", "--prefix=dawam/", RELEASE, "--", ".", ":!tests", ":!docs"]
+        command = ["git", "archive", "--prefix=dawam/", commit, "--", ".", ":!tests", ":!docs"]
         archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, check=True).stdout
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extractall(folder, filter="data")
