@@ -109,6 +109,11 @@ async def check_removal(connection: Connection, sessions: Sequence[str], *, forc
     return {session: len(members) - 1 for session, members in trees.items()}
 
 
+async def remove(connection: Connection, session: str, *, force: bool) -> list[str]:
+    """Like `Client.remove`. With `force`, it first stops the session and its descendants."""
+    return await removing.remove(connection, session, force=force)
+
+
 async def _fork_in_place(
     connection: Connection, session: str, at: int, settings: Settings, keep_settings: bool
 ) -> None:

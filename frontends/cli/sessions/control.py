@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from dawam.activities.workspace.path_names import check_name
-from dawam.client import building, erasing, removing
+from dawam.client import building
 from dawam.client.client import Client
 from dawam.frontends.cli.arguments.flags import Flags
 from dawam.frontends.cli.quiet import connect_quietly
@@ -88,13 +88,13 @@ async def remove(sessions: Sequence[str], *, force: bool) -> None:
             removed.append("its descendant" if count == 1 else f"its {count} descendants")
         if await has_schedule(connection, session):
             removed.append("its schedule")
-        unreached_hosts = await removing.remove(connection, session, force=force)
+        unreached_hosts = await local.remove(connection, session, force=force)
         note(f"Removed {' and '.join(removed)}.")
         _note_hosts(unreached_hosts)
 
 
 async def erase(labels: Mapping[str, str]) -> None:
-    erasure = await erasing.erase(await connect_quietly(), labels)
+    erasure = await Client(await connect_quietly()).erase(labels=labels)
     for session in erasure.sessions:
         note(f"Removed {session}.")
     if not (erasure.sessions or erasure.problems):
