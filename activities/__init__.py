@@ -5,6 +5,7 @@ The activities:
     log/                  Writing the session's log: Open, Register, Record, Seal, Rewind and Prefetch.
     configure.py          Resolving a session's settings.
     llm/                  Asking the model.
+    hooks/                Calling the application's hooks.
     output_schema/        Checking an answer against its schema.
     operations/           Running tool calls on a host, each at most once.
     find_child.py         Finding the status of a subagent.
@@ -15,7 +16,7 @@ What operations use:
     tools/                The executors of the built-in tools and of Python functions.
     mcp/                  Connections to MCP servers.
     sandbox/              Confining commands.
-    workspace/            Reading a workspace's instructions, skills, agents and rules.
+    workspace/            Reading a workspace's instructions, skills, agents and rules, and putting uploads there.
 
 Shared by all of them:
 

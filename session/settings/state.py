@@ -16,10 +16,10 @@ resolving that. So `restrictions` includes the tightening part of every waiting 
 Whatever judges a call or a limit must ask `restrictions`, and not the configuration.
 """
 
+import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any, Self, cast
 
 from pydantic import ValidationError
@@ -115,7 +115,9 @@ class SessionSettings(Record):
         if not self.configuration or self.requested is not None or self.changes:
             return False
         if self.configuration.root and isinstance(patch.get("workspace"), str):
-            patch = patch | {"workspace": str(PurePath(self.configuration.root, patch["workspace"]))}
+            patch = patch | {
+                "workspace": posixpath.normpath(posixpath.join(self.configuration.root, patch["workspace"]))
+            }
         return self.now.model_dump(mode="json", include=set(patch)) == patch
 
     def to_resolve(self, patch: SettingsPatch) -> SettingsPatch:
