@@ -49,7 +49,7 @@ async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Ho
         executors.append(servers)
         stack.push_async_callback(servers.aclose)
 
-    claim_cleanup = ClaimCleanup(setup.connection.logs, host_id(config), folder)
+    claim_cleanup = ClaimCleanup(setup.connection.logs, host_id(config), folder, setup.workspace)
     await stack.enter_async_context(claim_cleanup.working())
     store_claims = StoreClaims(store, host_id(config), config.worker_timeout)
     local = LocalManager(
