@@ -241,7 +241,7 @@ class Calls:
             return
         # A `result` control that came early is better than waiting, and better than an outcome that was lost.
         if call.early and (outcome.wait or outcome.state == "lost"):
-            self.end(call_id, operation_id, call.early)
+            self.end(call_id, operation_id, call.early, blob=call.early_blob)
         elif outcome.wait and call.cancelling:
             self.end(call_id, operation_id, _CANCELLED_WAIT)
         elif outcome.wait:
@@ -255,6 +255,13 @@ class Calls:
                 self._draft.add(log.Backgrounded(call_id=call_id))
             self.end(call_id, operation_id, outcome)
 
+    def complete(self, call_id: str, outcome: Outcome) -> None:
+        """Take the result that a control has brought. `State.apply` keeps one that comes early."""
+        if self._state.calls.open[call_id].waiting_operation:
+            self.end_wait(call_id, outcome)
+        elif self._needs_review(outcome):
+            self._draft.add(log.ReviewingOutcome(call_id=call_id, outcome=outcome))
+
     def end_wait(self, call_id: str, outcome: Outcome) -> None:
         call = self._state.calls.open.get(call_id)
         if call and call.waiting_operation:
@@ -266,22 +273,29 @@ class Calls:
                 if operation.wait and operation.until is not None and operation.until <= self._draft.now:
                     self.end(call_id, operation.id, _overdue(operation.wait))
 
-    def end(self, call_id: str, operation_id: str, outcome: Outcome, host: str | None = None) -> None:
-        """End an operation, and its call if it was the last. `host` is the session's new host, if that has changed."""
+    def end(
+        self, call_id: str, operation_id: str, outcome: Outcome, host: str | None = None, blob: str | None = None
+    ) -> None:
+        """End an operation, and its call if it was the last.
+
+        `host` is the session's new host, if that has changed. `blob` has the real outcome, if that is in the store.
+        """
         unfinished = [one.id for one in self._unfinished(call_id)]
         if operation_id not in unfinished:
             return
         call = self._state.calls.open[call_id]
         is_last = len(unfinished) == 1
         outcomes = [one.outcome or outcome for one in call.operations]
-        needs_review = self._needs_review(outcome)
+        needs_review = bool(blob) or self._needs_review(outcome)
         is_reviewed = needs_review or any(one.outcome_blob for one in call.operations)
         ends_now = is_last and self._state.may_see(call) and not is_reviewed
         kept = None if ends_now or needs_review else outcome
         self._draft.add(
             log.OperationChanged(call_id=call_id, id=operation_id, state=outcome.state, host=host, outcome=kept)
         )
-        if needs_review:
+        if blob:
+            self._draft.add(log.ReviewingOutcome(call_id=call_id, id=operation_id, blob=blob))
+        elif needs_review:
             self._draft.add(log.ReviewingOutcome(call_id=call_id, id=operation_id, outcome=outcome))
         was_withheld = is_last and not call.cancelling and all(one == WITHHELD for one in outcomes)
         if was_withheld and not call.approved and self._policy(call) == "ask":

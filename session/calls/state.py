@@ -99,6 +99,8 @@ class OpenCall(Record):
     child: Child | None = None
     early: Outcome | None = None
     """A `result` that came before the call began to wait."""
+    early_blob: str | None = None
+    """Holds that result, as `outcome_blob` does an operation's."""
     told: str = ""
     """The last `awaits` that the model was shown."""
     why_cancelled: str | None = None
@@ -269,6 +271,9 @@ class CallsState(StatePart):
         )
 
     def keep_unreviewed_outcome(self, item: log.ReviewingOutcome) -> None:
+        if item.id is None:
+            self.update(item.call_id, early_blob=item.blob)
+            return
         calls = self.background if item.in_background else self.open
         call = calls[item.call_id]
         operations = tuple(

@@ -183,12 +183,8 @@ class Admission:
 
         takes_time = is_passed_down or isinstance(control, inbox.Compact | inbox.CancelCall | inbox.Interrupt)
         allow = self._calls.allow_after(control) if isinstance(control, inbox.Approve) else None
-        logged = control
-        if isinstance(control, inbox.Complete) and "after_call" in self._state.hooks.names and not is_passed_down:
-            # The hook may replace this result. One that comes early has nowhere to wait but in this item.
-            logged = (
-                inbox.without_words(control) if self._state.calls.open[control.call_id].waiting_operation else control
-            )
+        may_be_replaced = isinstance(control, inbox.Complete) and "after_call" in self._state.hooks.names
+        logged = inbox.without_words(control) if may_be_replaced and not is_passed_down else control
         self._draft.add(log.Controlled(id=input_id, control=logged, under_way=takes_time or None, allow=allow))
         if not is_passed_down:
             self._carry_out(control, amendment)
@@ -207,7 +203,7 @@ class Admission:
             case inbox.Deny(call_id=call_id, reason=reason):
                 self._calls.deny(call_id, reason)
             case inbox.Complete(call_id=call_id):
-                self._calls.end_wait(call_id, control.outcome)
+                self._calls.complete(call_id, control.outcome)
 
     def _break_off(self, control: inbox.Stop | inbox.Interrupt | inbox.ForkAt) -> None:
         state = self._state

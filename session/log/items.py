@@ -100,7 +100,8 @@ class ReviewingOutcome(_Item):
 
     kind: Literal["outcome-review"] = "outcome-review"
     call_id: str
-    id: str
+    id: str | None = None
+    """The operation. None for a result that was sent before the call began to wait for it."""
     in_background: Literal[True] | None = None
     outcome: Outcome | None = None
     blob: str = "unsaved"

@@ -2,12 +2,18 @@
 
 import pytest
 
-from dawam.session.calls.operations import Outcome
+import dawam
+from dawam.session.calls.operations import Outcome, Wait
 from dawam.session.hooks.reviews import PATIENCE
 from dawam.translators.tools.files import WriteTranslator
 from dawam.translators.tools.in_workflow import AskUserTranslator
 from support.simulation import BUILT_IN, Simulation, call, working
 from support.tree import Tree, agent
+
+
+@dawam.tool
+def charge():
+    """Charge a card."""
 
 
 def logged(session):
@@ -214,6 +220,16 @@ def test_end_of_a_background_command_and_a_sent_result_are_reviewed_too():
         session.hooks_answer("hidden")
     assert [item.text for item in (*session.items("result"), *session.items("exit"))] == ["hidden"] * 3
     assert "4111" not in logged(session)
+
+
+def test_result_that_is_sent_before_its_call_waits_is_reviewed_too():
+    session = asking(charge.translator, hooks=("after_call",))
+    (charging,) = session.model_calls(call("charge"))
+    session.control("result", call_id=charging, text="4111 1111")
+    session.end(charging, Outcome(wait=Wait(on="result")))
+    assert "4111" not in logged(session)
+    session.hooks_answer()
+    assert session.last_request.results == {charging: "4111 1111"}
 
 
 # Which hooks a session has

@@ -302,9 +302,9 @@ class Simulation:
         self._ended = set()
 
     def _kept_apart(self, item):
-        if item.kind != "outcome-review":
+        if item.kind != "outcome-review" or not item.outcome:
             return item
-        self._blobs[blob := f"hooks/{item.id}/{item.in_background}"] = item.outcome
+        self._blobs[blob := f"hooks/{item.seq}"] = item.outcome
         return item.model_copy(update={"outcome": None, "blob": blob})
 
     def _start(self, key, command):
