@@ -4,18 +4,19 @@
 """
 
 import asyncio
-import codecs
 import json
 import logging
 import os
 import re
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 
 from cachetools import LRUCache
 
+from dawam.activities.tools.files.access import as_text
+from dawam.activities.tools.files.line_ends import with_lf
 from dawam.session.calls.operations import FUNCTION, Assignment, Outcome
 from dawam.session.errors import BlobError, StoreUnavailableError
 from dawam.session.files import PDF, Placed, StoredFile, documents_among
@@ -142,29 +143,28 @@ class Placer:
             Path(name).unlink(missing_ok=True)
 
 
+def text_share(files: Sequence[StoredFile], limit: int) -> int:
+    """How many characters each of these files may show, if all may show `limit`. Small ones leave room for the rest."""
+    sizes = sorted(file.size for file in files if file.media_type != PDF)
+    while len(sizes) > 1 and sizes[0] * len(sizes) <= limit:
+        limit -= sizes.pop(0)
+    return limit // max(len(sizes), 1)
+
+
 async def text_for_model(store: BlobStore, file: StoredFile, limit: int) -> str:
     """What a model that cannot read the workspace is shown of a file: at most `limit` characters of its text."""
     if file.media_type == PDF:
         return ""
     async with aclosing(read_file(store, file)) as chunks:
-        start = (await anext(chunks))[: limit * 4]
-    if (text := _as_text(start, file.media_type)) is None:
+        start = (await anext(chunks))[: (limit + 1) * 4]  # A character or a byte-order mark has 4 bytes at most.
+    if (text := as_text(start)) is None:
         return "\n[It is not text, so it is not shown]"
     is_cut = len(text) > limit or len(start) < file.size
+    shown = clean(with_lf(text[:limit].encode()).decode())
     ending = f"Only the start of {file.name} is shown, and the rest is left out" if is_cut else f"End of {file.name}"
-    return f"\n{clean(text[:limit])}\n[{ending}]"
-
-
-def _as_text(start: bytes, media_type: str) -> str | None:
-    """Decode the start of a file. Spreadsheets also save text as UTF-16, and in Windows' own encoding."""
-    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = codecs.getincrementaldecoder("utf-16" if is_utf16 else "utf-8-sig")().decode(start)
-    except UnicodeError:
-        if not media_type.startswith("text/"):
-            return None
-        text = start.decode("cp1252", errors="replace")
-    return None if "\0" in text else text
+    if "\ufffd" in shown:
+        ending += ". Each \ufffd stands for a byte that is not UTF-8. If those matter, ask for a copy saved as UTF-8"
+    return f"\n{shown}\n[{ending}]"
 
 
 def _names(assignment: Assignment, path: str) -> bool:

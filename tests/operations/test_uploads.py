@@ -126,15 +126,28 @@ async def test_upload_is_never_read_as_instructions_or_a_skill(bench):
 @pytest.mark.parametrize(
     ("file", "shown"),
     [
-        (File("é,1".encode(), "a.csv"), "\né,1\n[End of a.csv]"),
-        (File("é,1".encode("utf-16"), "a.csv"), "\né,1\n[End of a.csv]"),
-        (File("é,1".encode("cp1252"), "a.csv"), "\né,1\n[End of a.csv]"),
+        *(
+            (File("é,1\r\nü,2".encode(encoding), "a.csv"), "\né,1\nü,2\n[End of a.csv]")
+            for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be")
+        ),
         (File(("€" * 99).encode(), "a"), f"\n{'€' * 10}\n[Only the start of a is shown, and the rest is left out]"),
         (File(b"PK\3\4\0", "a.zip"), "\n[It is not text, so it is not shown]"),
     ],
 )
 async def test_text_for_a_model_that_cannot_read_the_workspace(bench, file, shown):
     assert (await place(bench, file, text_limit=10)).texts[1].partition("]")[2] == shown
+
+
+async def test_encoding_of_other_text_is_not_guessed_and_the_model_is_told(bench):
+    told = (await place(bench, File("Иван,1".encode("cp1251"), "a.csv"), text_limit=10)).texts[1]
+    assert "\n\ufffd\ufffd\ufffd\ufffd,1\n" in told and "saved as UTF-8" in told
+
+
+async def test_read_shows_an_upload_that_a_spreadsheet_saved_as_utf16_but_no_binary_one(bench):
+    await place(bench, File("é\t1\r\nü\t2\r\n".encode("utf-16"), "a.txt"), File(b"PK\3\4\0", "a.zip"))
+    assert (await bench.call("Read", path="uploads/a.txt")).text == "     1\té\t1\n     2\tü\t2"
+    assert "it is binary" in (await bench.call("Read", path="uploads/a.zip")).text
+    assert "UTF-16" in (await bench.call("Write", path="uploads/a.txt", content="a")).text
 
 
 async def test_attach_stores_a_copy(bench):

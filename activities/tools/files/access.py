@@ -6,6 +6,7 @@ a tool finds the same file under a name as a command would. Opening never blocks
 
 import errno
 import io
+import json
 import os
 import stat
 import sys
@@ -110,14 +111,25 @@ def open_file(path: Path, workspace: Path, scope: FileScope) -> BinaryIO:
     return os.fdopen(descriptor, "rb")
 
 
-def whole_text(file: BinaryIO) -> bytes:
-    """A text file's bytes. Raises UnusableFileError if it is binary or too large."""
+def whole_file(file: BinaryIO) -> bytes:
+    """Raises UnusableFileError if the file is too large."""
     data = file.read(MAX_TEXT_FILE_BYTES + 1) or b""
     if len(data) > MAX_TEXT_FILE_BYTES:
         raise UnusableFileError(f"it is larger than {MAX_TEXT_FILE_BYTES} bytes", "Use Bash")
-    if b"\0" in data:
-        raise UnusableFileError("it has NUL bytes, so it is binary or UTF-16", "Use Bash, or ViewImage for an image")
     return data
+
+
+def whole_text(file: BinaryIO) -> bytes:
+    """The bytes of a text file that can be edited. Raises UnusableFileError if it is binary or too large."""
+    if b"\0" in (data := whole_file(file)):
+        raise UnusableFileError("it has NUL bytes, so it is binary or UTF-16", "Use Bash")
+    return data
+
+
+def as_text(data: bytes) -> str | None:
+    """Decode UTF-8, UTF-16 or UTF-32 for a model to read. Other bytes become U+FFFD, and binary data gives None."""
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    return None if "\0" in text else text
 
 
 def upload_marker(name: str) -> str:

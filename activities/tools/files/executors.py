@@ -13,7 +13,7 @@ from dawam.session.calls.operations import Operation, Outcome
 from dawam.session.text import clean
 from dawam.translators.tools.files import EDIT, READ, WRITE, Edit, Read, Write
 
-from .access import FileScope, MissingFileError, UnusableFileError, locate, named_path, whole_text
+from .access import FileScope, MissingFileError, UnusableFileError, as_text, locate, named_path, whole_file
 from .display import digest_of, page, short_diff, shown_lines
 from .edit import apply_edit
 from .line_ends import has_final_line_end, line_end_changes
@@ -89,10 +89,12 @@ class ReadExecutor(_FileExecutor[Read]):
         real_path = locate(path, context.workspace, scope)
         try:
             with open_named_file(path, context.workspace, scope) as file:
-                data = whole_text(file)
+                data = whole_file(file)
         except MissingFileError as error:
             return self._failure(call, str(error), _file_use(path, real_path, None))
-        text, unseen = page(shown_lines(data, self._credentials), call.offset, call.limit)
+        if (content := as_text(data)) is None:
+            raise UnusableFileError("it has NUL bytes, so it is binary", "Use Bash, or ViewImage for an image")
+        text, unseen = page(shown_lines(content.encode(), self._credentials), call.offset, call.limit)
         return Outcome(output=text, file=_file_use(path, real_path, data).model_copy(update={"unseen": unseen}))
 
 
