@@ -55,6 +55,8 @@ async def upload(
 
 
 async def download(connection: Connection, session: str, seq: int, index: int) -> Download:
+    if not isinstance(seq, int):
+        raise UsageError(f"give one of an answer's `files`, or the seq of a log item, and not a {type(seq).__name__}")
     item = await item_at(connection, session, seq)
     files = files_of(item) if item else ()
     if not 0 <= index < len(files):

@@ -32,6 +32,8 @@ from .codec import get_if_present, payload_folder
 CHUNK_BYTES = 4 * 2**20
 _HEADER_BYTES = 16
 _MEDIA_TYPE = re.compile(r"[a-z0-9][a-z0-9.+_-]{0,63}/[a-z0-9][a-z0-9.+_-]{0,127}")
+_PDF_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,1000}%PDF-")
+"""Web applications often print a byte-order mark or blank lines before a PDF, and readers accept that."""
 _ANY_BYTES = "application/octet-stream"
 
 
@@ -71,7 +73,7 @@ async def put_file(
     size, is_pdf = 0, False
     try:
         async for chunk in _in_chunks(pieces, name):
-            is_pdf |= not keys and chunk.startswith(b"%PDF-")
+            is_pdf |= not keys and _PDF_START.match(chunk) is not None
             size += len(chunk)
             keys.append(await put_blob(store, header + chunk, blob_folder(session)))
     except BaseException:

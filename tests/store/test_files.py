@@ -60,6 +60,7 @@ async def test_reference_holds_for_its_session_alone_and_cannot_be_forged(store)
     ("file", "media_type"),
     [
         (File(b"%PDF-1.7", "scan", "text/plain"), "application/pdf"),
+        (File(b"\xef\xbb\xbf\r\n%PDF-1.4", "bill.pdf"), "application/pdf"),
         (File(b"<html>", "fake.pdf", "application/pdf"), "application/octet-stream"),
         (File(b"a", "a.csv", "text/html\r\nSet-Cookie: a"), "text/csv"),
         (File(b"a", "a", "Text/Plain; charset=utf-8"), "text/plain"),
