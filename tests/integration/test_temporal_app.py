@@ -44,6 +44,12 @@ def await_carrier() -> dawam.Deferred:
     return dawam.Deferred()
 
 
+@dawam.tool
+def make_label() -> dawam.File:
+    """Make a label."""
+    return dawam.File(b"To Ann", "label.txt")
+
+
 @activity.defn(name="Deliver")
 async def deliver_parcel():
     """The application's own, whose name the plugin must leave to it."""
@@ -55,11 +61,14 @@ def model(seen):
         return Say('{"amount": 80}' if "over the limit" in text else '{"amount": 500}')
     if text == "Track it":
         return Say(calls=[Call("await_carrier")])
-    return Say(LONG) if text == "Say much" else echo(seen)
+    if text == "Say much":
+        return Say(calls=[Call("make_label")])
+    return Say(LONG) if "label.txt" in text else echo(seen)
 
 
 def worker(rig, client, **options):
-    plugin = dawam.Plugin(**{"task_queue": rig.queue, "workspace": rig.workspace, "tools": [await_carrier]} | options)
+    tools = [await_carrier, make_label]
+    plugin = dawam.Plugin(**{"task_queue": rig.queue, "workspace": rig.workspace, "tools": tools} | options)
     return Worker(
         client, task_queue=f"own-{rig.queue}", workflows=[Order], activities=[deliver_parcel], plugins=[plugin]
     )
@@ -125,7 +134,7 @@ async def test_workflow_waits_with_no_activity_for_several_answers_and_replays(r
 
 @pytest.mark.slow
 @pytest.mark.parametrize("protection", ["none", "keys", "codec"])
-async def test_long_answers_and_rejections_arrive_whole_however_they_are_protected(rig, theirs, protection):
+async def test_long_answers_files_and_rejections_arrive_whole_however_they_are_protected(rig, theirs, protection):
     if protection == "keys":
         rig.setenv(DAWAM_ENCRYPTION_KEYS=f"k1:{base64.b64encode(os.urandom(32)).decode()}")
     if protection == "codec":
@@ -140,14 +149,18 @@ async def test_long_answers_and_rejections_arrive_whole_however_they_are_protect
     }
     async with worker(rig, theirs):
         handle = await order(rig, theirs, {"text": "Say much"}, {"text": "A secret"}, *wrong.values())
-        long, short, *errors = await handle.result()
+        (*long, label), short, *errors = await handle.result()
         with pytest.raises(WorkflowFailureError) as failure:
             await (await order(rig, theirs, wrong["nosuch"], catches=False)).result()
     assert (long == ["answered", LONG], short) == (True, ["answered", "re: A secret"])
+    assert (
+        await (await rig.connect()).file(f"{rig.session}-0", dawam.FileRef.model_validate_json(label))
+    ).data == b"To Ann"
     assert [error for cause, error in zip(wrong, errors, strict=True) if cause not in error] == []
     assert (failure.value.cause.type, "nosuch" in failure.value.cause.message) == ("Rejected", True)
     signals = [event.workflow_execution_signaled_event_attributes for event in await replayed(theirs, handle)]
-    assert any(b"secret" in one.SerializeToString() for one in signals) == (protection == "none")
+    for words in (b"secret", b"label.txt"):
+        assert any(words in one.SerializeToString() for one in signals) == (protection == "none")
 
 
 @pytest.mark.slow

@@ -34,4 +34,8 @@ class Order:
             if not catches:
                 raise
             return error.message
-        return answer.output.amount if typed else [answer.state, answer.text]
+        return (
+            answer.output.amount
+            if typed
+            else [answer.state, answer.text, *(one.to_json().decode() for one in answer.files)]
+        )
