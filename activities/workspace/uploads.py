@@ -13,6 +13,7 @@ A fork or a subagent uses the file that its origin has put there. If that one is
 
 import errno
 import filecmp
+import math
 import os
 import shutil
 import stat
@@ -136,17 +137,25 @@ class UploadFolder:
         write_atomically(place, record.to_json())
 
 
-def remove_uploads(records: Path, session_key: str) -> None:
-    """Delete the uploads that a session has put on this host, and nothing else. It can be run again after a failure."""
+def remove_uploads(records: Path, session_key: str, before: float = math.inf) -> None:
+    """Delete the uploads that a session has put on this host, and nothing else. It can be run again after a failure.
+
+    Those from after the time `before` stay, since they belong to a new session with the same id.
+    """
     if not (own := records / session_key).is_dir():
         return
     with locked(records / "lock"):
-        for entry in own.iterdir():
+        for entry in [one for one in own.iterdir() if one.stat().st_mtime < before]:
             place = records / "paths" / entry.name
             if (record := _read_record(place)) and record.session_key == session_key:
                 _delete(Path(record.workspace) / record.path)
                 place.unlink()
-        shutil.rmtree(own)
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+        if not any(own.iterdir()):
+            own.rmdir()
 
 
 def _delete(path: Path) -> None:
