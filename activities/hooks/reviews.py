@@ -10,7 +10,7 @@ from typing import Any
 from temporalio import activity
 
 from dawam.activities.heartbeat import heartbeating, slow_interval
-from dawam.activities.workspace.placing import text_for_model
+from dawam.activities.workspace.placing import text_for_model, text_share
 from dawam.session.calls.operations import Outcome, Result, cause_of
 from dawam.session.calls.tools import Tools
 from dawam.session.commands import Decisions, Failure, Instructions, ReviewedResult, withheld
@@ -64,7 +64,7 @@ class Reviewer:
         offered = [tool.name for tool in self._tools.definitions if chosen is None or tool.name in chosen]
         if not subject.files or any(name in offered for name in READING_TOOLS):
             return subject.content
-        share = MOST_FILE_TEXT // len(subject.files)
+        share = text_share(subject.files, MOST_FILE_TEXT)
         return "".join(
             [str(subject.content), *[await text_for_model(self._store, one, share) for one in subject.files]]
         )

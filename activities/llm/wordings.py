@@ -105,7 +105,10 @@ _IMAGES = (
 _DOCUMENT = (
     r"(?<![a-z-])(pdfs?|documents?|input_file|file_data|file (input|content|part|type)s?)(?![a-z-])|['`]file['`]"
 )
-_DOCUMENTS = (rf"({_DOCUMENT}).{{0,80}}({_COMPLAINT}|protected)|({_COMPLAINT}|maximum).{{0,80}}({_DOCUMENT})",)
+_DOCUMENTS = (
+    rf"({_DOCUMENT}).{{0,80}}({_COMPLAINT}|protected)|({_COMPLAINT}|maximum).{{0,80}}({_DOCUMENT})",
+    r"(part type|invalid value): file\b|file must have a file_id|file you uploaded is badly formatted",
+)
 _ORDER = (
     r"unexpected role|expected last role|roles? must alternate|must alternate between|alternating (\w+ )?roles",
     r"(successive|consecutive) (\S+ ){0,3}(messages|roles|turns)|should alternate|invalid_request_message_order",
@@ -144,6 +147,7 @@ STATUSES: dict[int, tuple[Kind, Cause | None]] = {
     413: ("overflow", "content"),
     # llama.cpp and gateways answer 500 when a chat template rejects the messages.
     500: ("transient", "content"),
+    501: ("permanent", "content"),  # vLLM's answer to a kind of content that it does not know.
 }
 """What an error means if no wording fits. Any other 4xx may be due to the content, and any other 5xx is an outage."""
 

@@ -32,6 +32,8 @@ from dawam.workflows.payloads import PlaceRequest
 from .uploads import Upload, UploadFolder
 
 logger = logging.getLogger(__name__)
+_UNCHANGED = 1_000_000_000
+"""The modification time of a copy for function tools. Any other shows that a tool has written to it."""
 
 
 class _Listing(Record):
@@ -50,13 +52,14 @@ class Placer:
         folder = UploadFolder(self._records, session_key(session), workspace) if workspace else None
         lines: list[str] = []
         texts: dict[int, list[str]] = {}
+        share = text_share([one.file for one in request.files], request.text_limit)
         for new in request.files:
             upload = Upload(id=digest(f"{new.seq} {new.index} {new.file.blob}"), file=new.file)
             told = {one.path for one in uploads.values() if one.id != upload.id}
             text = ""
             try:
                 if request.text_limit:
-                    text = await text_for_model(self._store, new.file, request.text_limit // len(request.files))
+                    text = await text_for_model(self._store, new.file, share)
                 if folder:
                     path = await self._ensure(upload, folder)
                 else:
@@ -123,8 +126,9 @@ class Placer:
 
     async def _own_copy(self, upload: Upload, folder: UploadFolder) -> Path:
         copy = folder.own / upload.id / upload.file.name
-        if not copy.exists():
+        if not copy.exists() or copy.stat().st_mtime != _UNCHANGED:
             async with self._fetched(upload.file, folder) as fetched:
+                os.utime(fetched, (_UNCHANGED, _UNCHANGED))
                 await asyncio.to_thread(sync, fetched)
                 copy.parent.mkdir(exist_ok=True)
                 fetched.replace(copy)

@@ -54,6 +54,11 @@ ABOUT_CONTENT = {
         "messages[0]: unknown variant `file`, expected `text`",
         "messages.0.content.1.pdf.source.base64.data: The PDF specified was not valid.",
         "A maximum of 100 PDF pages may be provided.",
+        "Could not process PDF",
+        "Unknown part type: file",
+        "Invalid value: file. Supported values are: 'text','image_url','video_url' and 'video'.",
+        ".messages[1]: file must have a file_id or file_data",
+        "The file you uploaded is badly formatted or corrupted. Please fix the file and try again.",
         "This model does not support file content types.",
     ],
     IMAGES: [
@@ -88,7 +93,7 @@ def test_known_words_about_content_decide_under_any_status(status):
 @pytest.mark.parametrize(
     ("status", "message", "expected"),
     [
-        *((status, "Something odd", CONTENT) for status in (400, 404, 415, 422)),
+        *((status, "Something odd", CONTENT) for status in (400, 404, 415, 422, 501)),
         *((status, "Something odd", SETUP) for status in (401, 402, 405, 407)),
         (403, "Your input was flagged", DOUBTFUL),
         (403, "Forbidden", SETUP),

@@ -1,6 +1,7 @@
 """Uploads on a host's disk, and the tool Attach."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from dawam.activities.workspace.instructions import read_instructions
 from dawam.activities.workspace.placing import Placer
 from dawam.activities.workspace.skills import discover_skills
 from dawam.activities.workspace.uploads import remove_uploads
+from dawam.session.calls.operations import FUNCTION
 from dawam.session.files import MAX_FILE_BYTES, LoggedFile
 from dawam.store.blobs.base import session_key
 from dawam.store.blobs.files import keep_files, whole_if_present
@@ -84,6 +86,16 @@ async def test_edited_upload_stays_edited_and_a_deleted_one_comes_back(bench):
     assert contents(bench.workspace) == {"uploads/a": b"edited", "uploads/b": b"b"}
 
 
+async def test_function_gets_the_upload_as_it_was_sent_even_if_an_earlier_call_changed_it(bench):
+    placed, assignment = await place(bench, File(b"sent", "a")), bench.command("true")
+    function = assignment.operation.model_copy(update={"type": f"{FUNCTION}total"})
+    assignment = assignment.model_copy(update={"uploads": placed.listing, "operation": function})
+    for _ in range(2):
+        copy = Path((await placer(bench).prepare(assignment, bench.workspace))[0].upload_paths["a"])
+        assert copy.read_bytes() == b"sent"
+        copy.write_bytes(b"mine")
+
+
 async def test_host_that_lost_its_records_recognizes_the_file(bench):
     placed = await place(bench, File(b"a", "a"))
     shutil.rmtree(bench.state / "uploads")
@@ -136,6 +148,12 @@ async def test_upload_is_never_read_as_instructions_or_a_skill(bench):
 )
 async def test_text_for_a_model_that_cannot_read_the_workspace(bench, file, shown):
     assert (await place(bench, file, text_limit=10)).texts[1].partition("]")[2] == shown
+
+
+async def test_small_files_and_pdfs_leave_their_room_to_a_large_text(bench):
+    files = File(b"x" * 99, "large"), File(b"%PDF-1.7" * 9, "a.pdf"), File(b"yy", "small")
+    told = (await place(bench, *files, text_limit=12)).texts[1]
+    assert f"\n{'x' * 10}\n[Only the start" in told and "\nyy\n[End of small]" in told
 
 
 async def test_encoding_of_other_text_is_not_guessed_and_the_model_is_told(bench):
