@@ -146,14 +146,15 @@ async def restore(
         _adapt_to_destination(copy.draft, sandbox, queue)
     made: list[str] = []
     try:
-        # The root goes first. If this process is killed, removing the root then removes all that it has written.
+        # The root goes first, and each session before its files. If this process is killed, removing the root then
+        # removes all that it has written.
         for copy in copies:
-            with zipfile.ZipFile(path) as archive:
-                for name, key in copy.blobs.items():
-                    await logs.segments.store.put(key, await asyncio.to_thread(archive.read, name))
             items = copy.items + copy.draft.items
             await creation.create(logs, copy.session, None, items, copy.draft.state, copy.pending, is_new=True)
             made.append(copy.session)
+            with zipfile.ZipFile(path) as archive:
+                for name, key in copy.blobs.items():
+                    await logs.segments.store.put(key, await asyncio.to_thread(archive.read, name))
     except BaseException:
         with suppress(DawamError, OSError):
             for member in reversed(made):

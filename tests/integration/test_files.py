@@ -6,7 +6,7 @@ import io
 import pytest
 from PIL import Image as Pillow
 
-from dawam import File, Image, Settings, ToolContext, UsageError, tool
+from dawam import DawamError, File, Image, Settings, ToolContext, UsageError, tool
 from dawam.session.files import MAX_FILE_BYTES
 from support.hosts import history_bytes, results
 from support.provider import Call, Fail, Say, bash
@@ -148,9 +148,33 @@ async def test_upload_of_an_unread_input_travels_with_an_export(rig):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("error", ["Invalid value: 'file'. Supported values are: 'text' and 'image_url'.", "E1234"])
-async def test_provider_that_refuses_a_pdf_gets_a_note_and_still_gets_images(rig, error):
-    rig.provider.script = lambda seen: Fail(400, error) if any(one.documents for one in seen.messages) else Say("Ok")
+async def test_import_that_fails_halfway_leaves_none_of_its_files(rig, monkeypatch):
+    rig.provider.script = calls_for()
+    async with await rig.worker():
+        await rig.client.ask(rig.session, ["Keep these", SALES, SALES])
+    await rig.client.export(rig.session, rig.folder / "export.zip")
+    rig.setenv(DAWAM_HOME=rig.folder / "other-home")
+    client = await rig.connect()
+    store, written = client._connection.store, []
+    put = store.put
+
+    async def put_only_one_file(key, data):
+        if SALES.data in data:
+            if written:
+                raise DawamError("the store is full")
+            written.append(key)
+        await put(key, data)
+
+    monkeypatch.setattr(store, "put", put_only_one_file)
+    with pytest.raises(DawamError, match="the store is full"):
+        await client.restore(rig.folder / "export.zip", session=f"{rig.session}-copy")
+    assert await store.keys("blobs") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("status", "error"), [(501, "Unknown part type: file"), (400, "E1234")])
+async def test_provider_that_refuses_a_pdf_gets_a_note_and_still_gets_images(rig, status, error):
+    rig.provider.script = lambda seen: Fail(status, error) if any(one.documents for one in seen.messages) else Say("Ok")
     Pillow.new("RGB", (8, 8)).save(png := io.BytesIO(), "PNG")
     async with await rig.worker():
         answer = await rig.client.ask(rig.session, ["Read", File(b"%PDF-1.7", "a.pdf"), Image(png.getvalue())])
