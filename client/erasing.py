@@ -75,6 +75,8 @@ class _Eraser:
         self._heads: dict[str, Head] = {}
         self._seen_runs: set[str] = set()
         self._erased: set[str] = set()
+        self._finished: set[str] = set()
+        """Those that an earlier removal had begun to delete."""
         self._hosts: set[str] = set()
         self._problems: dict[str, str] = {}
         """By session, or by their own text if they are about no known session."""
@@ -82,13 +84,15 @@ class _Eraser:
     async def run(self) -> Erasure:
         await self._wait_for_index()
         indexed_at = time.monotonic()
+        # These are only finished, since another customer may have taken one of their ids by now.
+        cut_off = [one.session for one in await removal.under_way(self._logs) if self._matches(one.labels)]
+        await self._each(cut_off, self._finish)
         async for head in self._logs.segments.heads():
             if isinstance(head, DawamError):
                 self._note(head)
             elif not head.is_empty:
                 self._heads[head.session] = head
-        cut_off = [one.session for one in await removal.under_way(self._logs) if self._matches(one.labels)]
-        await self._remove([*cut_off, *await self._matching(self._heads), *await self._only_scheduled()])
+        await self._remove([*await self._matching(self._heads), *await self._only_scheduled()])
         await asyncio.sleep(indexed_at + _LAG_SECONDS - time.monotonic())
         await self._remove(await self._matching(()))
 
@@ -100,7 +104,7 @@ class _Eraser:
         hosts = self._hosts | await deletion_requests.hosts_with(self._connection.store, self._labels)
         problems = [text for about, text in self._problems.items() if about not in self._erased]
         return Erasure(
-            sessions=tuple(sorted(self._erased)),
+            sessions=tuple(sorted(self._erased | self._finished)),
             hosts=tuple(sorted(hosts)),
             forks=tuple(sorted(forks)),
             problems=tuple(sorted(problems)),
@@ -178,7 +182,8 @@ class _Eraser:
         items = await self._logs.read(await self._logs.view(fork))
         forks = [item for item in items if isinstance(item, Forked) and item.parent]
         inherited = [item for item in items if forks and item.seq < forks[-1].seq]
-        return any(item.parent in self._erased for item in forks) or any(map(self._gives_labels, inherited))
+        is_of_erased = any(item.parent in self._erased or item.parent in self._finished for item in forks)
+        return is_of_erased or any(map(self._gives_labels, inherited))
 
     def _gives_labels(self, item: Item) -> bool:
         if isinstance(item, Configured) and item.configuration:
@@ -193,6 +198,12 @@ class _Eraser:
         return self._labels.items() <= labels.items()
 
     # Removing
+
+    async def _finish(self, session: str) -> bool:
+        plans = await removal.unfinished(self._logs, session)
+        self._hosts.update(await removing.finish(self._connection, plans))
+        self._finished.update(one.session for one in plans)
+        return True
 
     async def _remove(self, sessions: Iterable[str]) -> None:
         async def remove(session: str) -> bool:

@@ -20,20 +20,21 @@ from dawam.session.inputs.interim import is_at_rest
 from dawam.store.blobs.base import session_key
 from dawam.store.log import expiries, removal, workflow_runs
 from dawam.store.log.descendants import parent_of
-from dawam.store.log.expiries import Reminder
+from dawam.store.log.expiries import Expiry, Reminder
 from dawam.store.log.history import memo_after
+from dawam.store.log.workflow_runs import EXPIRED
 from dawam.workflows.payloads import WORKFLOW
 from dawam.workflows.scheduling import task_timeout
 
-from . import removing, sending
+from . import removing, schedules
 from .connection import Connection
 
 SWEEP_SECONDS = 10.0
 LEASE_SECONDS = 60.0
 """A worker has this long for one session. If it fails or dies, any worker tries again after that."""
+_DAY_SECONDS = 86400
 _WORK_SECONDS = 3600
 """A session that is working on an input is spared, unless it has logged nothing for this long."""
-_REASON = "the session has expired"
 
 logger = logging.getLogger("dawam")
 
@@ -63,7 +64,7 @@ async def _act_on(connection: Connection, reminder: Reminder) -> None:
         if not await expiries.take(store, reminder, LEASE_SECONDS):
             return
         expiry = await expiries.read(store, reminder.session_key)
-        if expiry and (due := await _expire(connection, expiry.session)):
+        if expiry and (due := await _expire(connection, expiry.session) or await _expire_unsent(connection, expiry)):
             await expiries.remind(store, Reminder.of(expiry.session, max(due, reminder.due + 1)))
         elif expiry and await expiries.read(store, reminder.session_key) == expiry:
             await expiries.restart(store, expiry.session, 0)
@@ -74,23 +75,37 @@ async def _act_on(connection: Connection, reminder: Reminder) -> None:
 
 async def _expire(connection: Connection, session: str) -> float:
     """Remove the session if it has expired. Returns when to look at it again, or 0 if there is no need."""
-    logs = connection.logs
+    logs, tree = connection.logs, [session]
     await removing.finish(connection, await removal.unfinished(logs, session))
     while 0 < (due := await _due(connection, [session])) <= time.time():
         # A subagent inherits the setting, but goes with its parent, which may still need it.
         parent = await parent_of(logs, session)
         if parent and await logs.segments.head(parent) and (await logs.view(parent)).exists:
-            return time.time() + 86400
+            return time.time() + _DAY_SECONDS
         tree = await removing.members(connection, session)
         if not 0 < (due := await _due(connection, tree)) <= time.time():
             break
-        await workflow_runs.terminate(logs.history, session, _REASON)
+        await workflow_runs.terminate(logs.history, session, EXPIRED)
         plans = [await removal.plan(logs, member, is_expiry=True) for member in tree]
         if 0 < await _due(connection, tree) <= time.time() and (plans := await removal.hide(logs, plans)):
             await removing.finish(connection, plans)
             await removing.tidy(connection)
-    await _resume_if_terminated(connection, session)
+    for member in tree:
+        await _resume_if_terminated(connection, member)
     return due
+
+
+async def _expire_unsent(connection: Connection, expiry: Expiry) -> float:
+    """Delete what was stored for a session that has never begun. Returns what `_expire` does."""
+    logs, session = connection.logs, expiry.session
+    if not expiry.is_unsent or (await logs.view(session)).exists:
+        return 0
+    if expiry.due > time.time() or await schedules.exists(connection, session):
+        return max(expiry.due, time.time() + _DAY_SECONDS)
+    plan = await removal.plan(logs, session, is_expiry=True)
+    if plan.run is None and await expiries.read(connection.store, session_key(session)) == expiry:
+        await removing.finish(connection, await removal.hide(logs, [plan]))
+    return 0
 
 
 async def _due(connection: Connection, tree: Sequence[str]) -> float:
@@ -105,7 +120,7 @@ async def _due(connection: Connection, tree: Sequence[str]) -> float:
         state, setting = view.state, view.state.settings.after_inputs().expire_after
         last_input = max(last_input, view.last_input, expiry.last_input if expiry else 0)
         after = setting.total_seconds() if setting else 0
-        if expiry and view.gap:
+        if expiry and view.gap and not expiry.is_unsent:
             after = expiry.after
         if not view.exists:
             after = 0
@@ -116,7 +131,7 @@ async def _due(connection: Connection, tree: Sequence[str]) -> float:
 
 async def _resume_if_terminated(connection: Connection, session: str) -> None:
     """Start a new run if an expiry has terminated the last one, and has then found that the session is to stay."""
-    latest = await sending.latest_run(connection, session)
+    latest = await connection.logs.history.describe(session)
     if latest and await _was_terminated_here(connection, latest) and (await connection.logs.view(session)).exists:
         queue = latest.task_queue
         with suppress(WorkflowAlreadyStartedError):
@@ -130,4 +145,4 @@ async def _was_terminated_here(connection: Connection, run: WorkflowExecutionDes
         return False
     handle = connection.temporal.get_workflow_handle(run.id, run_id=run.run_id)
     history = await handle.fetch_history(event_filter_type=WorkflowHistoryEventFilterType.CLOSE_EVENT)
-    return history.events[-1].workflow_execution_terminated_event_attributes.reason == _REASON
+    return history.events[-1].workflow_execution_terminated_event_attributes.reason == EXPIRED

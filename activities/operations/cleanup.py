@@ -14,6 +14,7 @@ that a late request cannot start the operation again.
 
 import asyncio
 import logging
+import math
 import shutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Collection
@@ -123,16 +124,21 @@ class ClaimListing:
         return True
 
 
-def _delete_files(home: Path, session: str) -> None:
-    """Delete what a home folder has of a session apart from its claims. `local/` keeps the last two kinds."""
+def _delete_files(home: Path, session: str, before: float) -> None:
+    """Delete what a home folder has of a session apart from its claims. `local/` keeps the last two kinds.
+
+    What has changed since the time `before` stays, since it belongs to a new session with the same id.
+    """
     key = session_key(session)
-    forget_session(home / RUNNING, session)
-    remove_uploads(home / "uploads", key)
+    remove_uploads(home / "uploads", key, before)
     for path in (home / "sessions").glob(f"{key}.*"):
-        path.unlink(missing_ok=True)
+        if path.stat().st_mtime < before:
+            path.unlink(missing_ok=True)
     snapshots = home / "snapshots" / key
-    with suppress(FileNotFoundError), locked(snapshots / "lock"):
-        shutil.rmtree(snapshots)
+    with suppress(FileNotFoundError):
+        if snapshots.stat().st_mtime < before:
+            with locked(snapshots / "lock"):
+                shutil.rmtree(snapshots)
 
 
 class ClaimCleanup:
@@ -179,8 +185,10 @@ class ClaimCleanup:
         if not await asyncio.to_thread(listing.clear, view.state.calls.operation_ids if view.exists else None):
             return
         if not view.exists:
-            await asyncio.to_thread(_delete_files, self._folder.parent, session)
-        for folder in (await deletion_requests.details(self._store, self._host, session)).folders:
+            await asyncio.to_thread(forget_session, self._folder.parent / RUNNING, session)
+        details = await deletion_requests.details(self._store, self._host, session)
+        await asyncio.to_thread(_delete_files, self._folder.parent, session, details.at if view.exists else math.inf)
+        for folder in details.folders:
             if not await own_folders.has_users(self._store, folder):
                 await asyncio.to_thread(delete_own_folder, Path(folder))
                 if self._root:

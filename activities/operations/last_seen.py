@@ -3,8 +3,8 @@
 A worker writes the time to the store every few seconds, and marks its host as away when it begins to stop. The record
 only shortens waits. A host that answers is used whatever its record says, and no operation starts twice if it is wrong.
 
-Hosts come and go, as pods do. So one that has been away for `GONE_DAYS` is forgotten, with the deletion requests that
-wait for it. Each worker that starts looks at a few hosts, and so does each removal.
+Hosts come and go, as pods do. So one that has been away for `GONE_DAYS` is forgotten, though not the deletion
+requests that wait for it. Each worker that starts looks at a few hosts, and so does each removal.
 """
 
 import asyncio
@@ -65,7 +65,7 @@ class LastSeen:
             for key in random.sample(keys, min(len(keys), _HOSTS_LOOKED_AT)):
                 data = await self._store.get(key)
                 if data and time.time() - _Seen.model_validate_json(data).at > GONE_DAYS * 86400:
-                    await deletion_requests.forget_host(self._store, key.removeprefix("seen/"))
+                    await deletion_requests.give_up_on(self._store, key.removeprefix("seen/"))
                     for marker in await self._store.keys("hosts"):
                         if _key(marker.removeprefix("hosts/")) == key:
                             await self._store.delete(marker)

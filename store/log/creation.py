@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from dawam.session.errors import UsageError
+from dawam.session.errors import UnknownSessionError, UsageError
 from dawam.session.log.forks import fork_beside, with_sandbox
 from dawam.session.log.items import Item
 from dawam.session.settings.fields import SettingsPatch
@@ -11,7 +11,7 @@ from dawam.session.state import State
 from dawam.store.blobs.base import blob_folder
 from dawam.workflows.payloads import RunStart
 
-from . import expiries, own_folders
+from . import expiries, own_folders, removal
 from .reader import Logs, SessionView
 from .segments import Head
 from .shared_blobs import register_user
@@ -63,8 +63,8 @@ async def fork(
 ) -> None:
     """Create the session `child` from the parent's items through `at`.
 
-    The child shares the parent's sealed segments, and gets a copy only of the items that are not sealed yet. With no
-    `queue`, it goes on the queue of its first input.
+    The child shares the parent's segments that end by `at`, and gets a copy of the other items. So it holds on to
+    nothing that came later, should the parent be erased. With no `queue`, it goes on the queue of its first input.
     """
     if not 0 < at <= view.state.seq:
         raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {view.state.seq}")
@@ -78,10 +78,14 @@ async def fork(
     if may_change_queue and not has_remote_host:
         # The parent's host may not serve this queue, and the fork would wait for it until `host_timeout`.
         draft.state.host = None
-    shared = None
-    async for key, segment, _ in logs.segments.chain(view.segment):
-        if segment.first <= at:
-            shared = key
+    shared, shared_through = view.segment, view.state.seq - len(view.items)
+    async for _, segment, _ in logs.segments.chain(view.segment):
+        if shared_through <= at:
             break
-    unsealed = [item for item in view.items if item.seq <= at]
-    await create(logs, child, shared, unsealed + draft.items, draft.state, is_new=True)
+        shared, shared_through = segment.previous, min(shared_through, segment.first - 1)
+    copied = [item for item in kept if item.seq > shared_through]
+    await create(logs, child, shared, copied + draft.items, draft.state, is_new=True)
+    # A removal that hides the parent after this will find the child, and keep its blobs. An earlier one may not have.
+    if not (await logs.view(parent)).exists:
+        await removal.remove(logs, child)
+        raise UnknownSessionError(parent)

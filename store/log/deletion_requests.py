@@ -21,49 +21,61 @@ _POLL_SECONDS = 0.1
 class Details(Versioned):
     """The rest of a request. It has a key of its own, since earlier releases read a request as a bare session id."""
 
-    host: str
     folders: frozenset[str] = frozenset()
     """The session's own folders."""
-    labels: frozenset[str] = frozenset()
-    """Digests of the session's labels, by which an erasure that is run again names the hosts that are still away."""
+    at: float = 0
+    """When the session was removed. A new one may have taken its id since."""
+
+
+class _Awaited(Versioned):
+    """Lets an erasure that is run again name the hosts that are still away."""
+
+    host: str
+    labels: frozenset[str]
+    """Digests of the session's labels."""
 
 
 async def add(
-    store: BlobStore, host: str, session: str, folders: Iterable[str] = (), labels: Mapping[str, str] = {}
+    store: BlobStore,
+    host: str,
+    session: str,
+    folders: Iterable[str] = (),
+    labels: Mapping[str, str] = {},
+    at: float = 0,
 ) -> None:
-    if folders or labels:
-        # The host may still have a request for an earlier session with the same id.
-        old = await details(store, host, session)
-        new = Details(host=host, folders=old.folders.union(folders), labels=old.labels | _digests(labels))
-        await store.put(_details_key(host, session), new.to_json())
-    await store.put(_request_key(host, session), session.encode())
+    # The host may still have a request for an earlier session with the same id.
+    old = await details(store, host, session)
+    await store.put(_key("requests", host, session), Details(folders=old.folders.union(folders), at=at).to_json())
+    if labels:
+        earlier = await _awaited(store, key := _key("awaited", host, session))
+        digests = _digests(labels).union(earlier.labels if earlier else ())
+        await store.put(key, _Awaited(host=host, labels=digests).to_json())
+    await store.put(_key("notices", host, session), session.encode())
 
 
 async def details(store: BlobStore, host: str, session: str) -> Details:
-    data = await store.get(_details_key(host, session))
-    return Details.model_validate_json(data) if data else Details(host=host)
+    return Details.model_validate_json(await store.get(_key("requests", host, session)) or "{}")
 
 
 async def delete(store: BlobStore, host: str, session: str) -> None:
-    await store.delete(_request_key(host, session))
-    await store.delete(_details_key(host, session))
+    for folder in ("notices", "awaited", "requests"):
+        await store.delete(_key(folder, host, session))
 
 
 async def hosts_with(store: BlobStore, labels: Mapping[str, str]) -> set[str]:
     """The hosts that have yet to delete their part of a session that had these labels."""
     hosts = set()
-    for key in await store.keys("requests"):
-        found = Details.model_validate_json(data) if (data := await store.get(key)) else None
-        if found and _digests(labels) <= found.labels and await store.get(key.replace("requests", "notices", 1)):
+    for key in await store.keys("awaited"):
+        found = await _awaited(store, key)
+        if found and _digests(labels) <= found.labels and await store.get(key.replace("awaited", "notices", 1)):
             hosts.add(found.host)
     return hosts
 
 
-async def forget_host(store: BlobStore, host_key: str) -> None:
-    """Delete all that waits for the host whose id has this `session_key`."""
-    for key in (*await store.keys(f"notices/{host_key}"), *await store.keys(f"requests/{host_key}")):
+async def give_up_on(store: BlobStore, host_key: str) -> None:
+    """Stop naming the host whose id has this `session_key`. Its requests stay, in case it comes back after all."""
+    for key in (*await store.keys(f"awaited/{host_key}"), f"stamps/{host_key}"):
         await store.delete(key)
-    await store.delete(f"stamps/{host_key}")
 
 
 async def sessions_for(store: BlobStore, host: str) -> list[str]:
@@ -85,7 +97,7 @@ async def notify_and_wait(
     """
 
     async def still_pending(hosts: Iterable[str]) -> list[str]:
-        return [host for host in hosts if await store.get(_request_key(host, session))]
+        return [host for host in hosts if await store.get(_key("notices", host, session))]
 
     pending = await still_pending(hosts)
     for host in pending:
@@ -98,16 +110,17 @@ async def notify_and_wait(
     return pending
 
 
-def _digests(labels: Mapping[str, str]) -> set[str]:
-    return {digest(f"{key}\n{value}") for key, value in labels.items()}
+async def _awaited(store: BlobStore, key: str) -> _Awaited | None:
+    data = await store.get(key)
+    return _Awaited.model_validate_json(data) if data else None
 
 
-def _details_key(host: str, session: str) -> str:
-    return f"requests/{_host_key(host)}/{session_key(session)}"
+def _digests(labels: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(digest(f"{key}\n{value}") for key, value in labels.items())
 
 
-def _request_key(host: str, session: str) -> str:
-    return f"notices/{_host_key(host)}/{session_key(session)}"
+def _key(folder: str, host: str, session: str) -> str:
+    return f"{folder}/{_host_key(host)}/{session_key(session)}"
 
 
 def _version_key(host: str) -> str:

@@ -14,20 +14,27 @@ import json
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from dawam.session.errors import BlobError
 from dawam.session.record import Versioned
 from dawam.store.blobs.base import BlobStore, session_key, update_blob
 
+from .segments import Segments
+
 _DAYS_KEY = "stamps/expiries"
 _DAY_SECONDS = 86400
+_UNSENT_SECONDS = 7 * _DAY_SECONDS
 
 
 class Expiry(Versioned):
     session: str
     after: float
     last_input: float
+    is_unsent: bool = False
+    """The session had not begun. This is then the expiry of what was stored for it, in case it never does."""
 
     @property
     def due(self) -> float:
@@ -62,12 +69,12 @@ async def read(store: BlobStore, key: str) -> Expiry | None:
     return Expiry.model_validate_json(data) if data else None
 
 
-async def restart(store: BlobStore, session: str, after: float) -> None:
+async def restart(store: BlobStore, session: str, after: float, *, is_unsent: bool = False) -> None:
     """Make the session expire `after` seconds from now. With 0, it no longer expires."""
     key, new = session_key(session), None
     old = await read(store, key)
     if after:
-        expiry = Expiry(session=session, after=after, last_input=time.time())
+        expiry = Expiry(session=session, after=after, last_input=time.time(), is_unsent=is_unsent)
         await store.put(f"expiry/{key}", expiry.to_json())
         await remind(store, new := Reminder.of(session, expiry.due))
     elif old:
@@ -77,9 +84,18 @@ async def restart(store: BlobStore, session: str, after: float) -> None:
 
 
 async def postpone(store: BlobStore, session: str) -> None:
-    """Call this before storing a part of an input, or an expiry could delete that part before the input is sent."""
-    if expiry := await read(store, session_key(session)):
+    """Call this before storing a part of an input, or an expiry could delete that part before the input is sent.
+
+    If the session never begins, the part has no labels by which an erasure could find it, so it expires too.
+    """
+    expiry = await read(store, session_key(session))
+    if expiry and not expiry.is_unsent:
         await restart(store, session, expiry.after)
+        return
+    with suppress(BlobError):  # A damaged head is one of a session that has begun.
+        head = await Segments(store).head(session)
+        if head is None or head.is_empty:
+            await restart(store, session, _UNSENT_SECONDS, is_unsent=True)
 
 
 async def remind(store: BlobStore, reminder: Reminder) -> None:

@@ -29,6 +29,7 @@ from dawam.session.state import State
 
 from .outages import PAUSE, retry_through_outages, suppress_outage
 from .reader import Logs, SessionView
+from .workflow_runs import EXPIRED
 
 UNSETTLED = ("unknown", "pending")
 """The states of an answer that is still to come."""
@@ -223,10 +224,22 @@ class Follower:
             case "workflow_execution_failed_event_attributes" if not await self._has_later_run():
                 failure = event.workflow_execution_failed_event_attributes.failure
                 raise HaltedError(await self._logs.history.message(failure))
+            case "workflow_execution_terminated_event_attributes" if (
+                event.workflow_execution_terminated_event_attributes.reason == EXPIRED
+            ):
+                await self._wait_out_expiry()
             case "workflow_execution_terminated_event_attributes" | "workflow_execution_timed_out_event_attributes":
                 if not await self._has_later_run():
                     raise HaltedError("the session's workflow was terminated. Any input resumes it")
         return None
+
+    async def _wait_out_expiry(self) -> None:
+        """An expiry either resumes the session, if an input has just come, or hides it."""
+        while not await self._has_later_run():
+            head = await self._logs.segments.head(self.session)
+            if head is None or head.is_empty:
+                raise HaltedError(EXPIRED)
+            await asyncio.sleep(PAUSE)
 
     async def _has_later_run(self) -> bool:
         latest = await self._logs.history.describe(self.session)

@@ -10,6 +10,9 @@ An input may come at any time, and must reach either the whole old session or a 
 the head, and then asks Temporal whether a run has begun. If one has, it gives up. A run that begins later and reads the
 marked head takes the mark off (`Logs.view`), and the conditional write of the empty head then fails. A run that reads
 the empty head starts a new session with the same id. `finish` leaves alone whatever belongs to that.
+An expiry hides each descendant in the same way, and leaves one that has had an input meanwhile to expire by itself.
+
+Two removals of one session may run at once. Both then finish the plans that were made before it was hidden.
 
 Temporal deletes runs in the background, so the empty head has to stay until they are gone. A key under `heads/removed/`
 marks it as left over, and a later removal deletes it.
@@ -43,9 +46,10 @@ class Plan(Versioned):
     run: str | None = None
     started: float = 0
     """`run` is the session's latest, and this is when it began."""
+    last_input: float = 0
     blobs: frozenset[str] = frozenset()
     shared: frozenset[str] = frozenset()
-    """Those of the blobs that other sessions needed."""
+    """Those of the blobs that other sessions needed. They stay if that cannot be checked again."""
     unshared: frozenset[str] = frozenset()
     """The keys that no other session can need: large payloads, claims, outcomes and the events of hooks."""
     hosts: frozenset[str] = frozenset()
@@ -62,10 +66,10 @@ async def plan(logs: Logs, session: str, labels: Mapping[str, str] = {}, *, is_e
     """`labels` are those by which the session was found. Its log may not have them yet."""
     store, latest = logs.segments.store, await logs.history.describe(session)
     blobs, items, state = set(await store.keys(blob_folder(session))), [], State()
-    is_damaged = has_gap = False
+    is_damaged, has_gap, last_input = False, False, 0.0
     try:
-        view = await logs.view(session)
-        state, has_gap = view.state, view.gap
+        view = await logs.view(session, with_pending=is_expiry)
+        state, has_gap, last_input = view.state, view.gap, view.last_input
         blobs.update(images_of(view.items))
         async for key, segment, _ in logs.segments.chain(view.segment):
             blobs.update((key, *segment.blobs))
@@ -95,6 +99,7 @@ async def plan(logs: Logs, session: str, labels: Mapping[str, str] = {}, *, is_e
         at=time.time(),
         run=latest.run_id if latest else None,
         started=latest.start_time.timestamp() if latest else 0,
+        last_input=last_input,
         blobs=frozenset(blobs),
         shared=frozenset(shared),
         unshared=frozenset(await _unshared_keys(logs, session)),
@@ -111,16 +116,17 @@ async def hide(logs: Logs, plans: Sequence[Plan]) -> list[Plan]:
     If the session has been resumed since its plan was made, nothing is changed and nothing is returned.
     """
     root, *others = plans
-    plans = [root.model_copy(update={"descendants": tuple(one.session for one in others)}), *others]
-    for one in plans:
+    if await _is_decided(logs, root) and (earlier := await unfinished(logs, root.session)):
+        return earlier
+    root = root.model_copy(update={"descendants": tuple(one.session for one in others)})
+    for one in (root, *others):
         await logs.segments.store.delete(_finished_key(one.session))  # An earlier session of this id may have left one.
-        await logs.segments.store.put(_plan_key(one.session), one.to_json())
-    try:
-        await _hide_root(logs, root)
-    except HeadChangedError:
+        await _write(logs, one)
+    if not await _hide_unless_resumed(logs, root):
         for one in plans:
             await logs.segments.store.delete(_plan_key(one.session))
         return []
+    await _write(logs, root.model_copy(update={"is_hidden": True}))
     return await unfinished(logs, root.session)
 
 
@@ -129,16 +135,22 @@ async def unfinished(logs: Logs, session: str) -> list[Plan]:
     root = await _read(logs, _plan_key(session))
     if root is None or not await _is_decided(logs, root):
         return []
-    plans = [root, *filter(None, [await _read(logs, _plan_key(child)) for child in root.descendants or ()])]
-    for index, one in reversed(list(enumerate(plans))):
+    plans, kept = [], list[str]()
+    for one in filter(None, [root, *[await _read(logs, _plan_key(child)) for child in root.descendants or ()]]):
         if one.is_hidden:
+            plans.append(one)
             continue
-        if one is not root:
-            await workflow_runs.terminate(logs.history, one.session, "its parent was removed")
-            await logs.segments.write_head(head := await logs.fresh_head(one.session, RunStart(state=State())))
-            one = one.model_copy(update={"started": head.started})
-        plans[index] = one.model_copy(update={"is_hidden": True})
-        await logs.segments.store.put(_plan_key(one.session), plans[index].to_json())
+        hidden: Plan | None = one
+        if one.session.startswith(tuple(kept)):
+            hidden = None
+        elif not await _is_decided(logs, one):
+            hidden = await _hide_descendant(logs, one)
+        if hidden:
+            plans.append(hidden.model_copy(update={"is_hidden": True}))
+            await _write(logs, plans[-1])
+        else:
+            kept.append(f"{one.session}/")
+            await logs.segments.store.delete(_plan_key(one.session))
     return plans
 
 
@@ -155,7 +167,7 @@ async def ask_hosts(logs: Logs, one: Plan) -> None:
         still_used = own_folders.named_by(await logs.read(await logs.view(one.session)))
     await own_folders.delete_user(store, one.session, one.folders - still_used)
     for host in one.hosts:
-        await deletion_requests.add(store, host, one.session, one.folders, one.labels)
+        await deletion_requests.add(store, host, one.session, one.folders, one.labels, one.at)
 
 
 async def finish(logs: Logs, one: Plan) -> None:
@@ -166,11 +178,14 @@ async def finish(logs: Logs, one: Plan) -> None:
     runs = await workflow_runs.of_session(logs.history, session)
     has_new_session = await _has_new_session(logs, one)
 
-    # Check again now that this session is hidden. Otherwise two that are removed at once could each keep a blob for the
-    # other.
-    spared = set(one.shared)
-    with suppress(DawamError):
-        spared = await shared_blobs.needed(logs, one.blobs if has_new_session else one.shared)
+    # Check again now that this session is hidden. It may have been forked since the plan was made, and two that are
+    # removed at once could each keep a blob for the other.
+    try:
+        spared = await shared_blobs.needed(logs, one.blobs)
+    except StoreUnavailableError:
+        raise
+    except DawamError:
+        spared = set(one.shared)
     keys = (one.blobs - spared) | one.unshared
     if not has_new_session:
         keys |= {child_key(session), *shared_blobs.user_keys(session, one.blobs)}
@@ -216,24 +231,37 @@ async def drop_empty_heads(logs: Logs) -> None:
             await _drop_if_unneeded(logs, key)
 
 
-async def _hide_root(logs: Logs, root: Plan) -> None:
-    """Raises HeadChangedError if the session has been resumed."""
+async def _hide_descendant(logs: Logs, one: Plan) -> Plan | None:
+    """Returns the plan to finish, or None if the descendant is to stay."""
+    if one.is_expiry:
+        await workflow_runs.terminate(logs.history, one.session, workflow_runs.EXPIRED)
+        has_new_input = (await logs.view(one.session, with_pending=True)).last_input > one.last_input
+        return one if not has_new_input and await _hide_unless_resumed(logs, one) else None
+    await workflow_runs.terminate(logs.history, one.session, "its parent was removed")
+    await logs.segments.write_head(head := await logs.fresh_head(one.session, RunStart(state=State())))
+    return one.model_copy(update={"started": head.started})
+
+
+async def _hide_unless_resumed(logs: Logs, one: Plan) -> bool:
+    """Returns whether the session is now hidden."""
     head = None
     try:
-        head = await logs.segments.head(root.session)
+        head = await logs.segments.head(one.session)
     except StoreUnavailableError:
         raise
     except BlobError:
         pass  # No run can go on from a damaged head.
-    if head:
-        await logs.segments.replace_head(head, head := head.model_copy(update={"removing": root.started}))
-    latest = await logs.history.describe(root.session)
-    if latest and (latest.start_time.timestamp() > root.started or not latest.close_time):
+    with suppress(HeadChangedError):
+        if head:
+            await logs.segments.replace_head(head, head := head.model_copy(update={"removing": one.started}))
+        latest = await logs.history.describe(one.session)
+        if not latest or (latest.close_time and latest.start_time.timestamp() <= one.started):
+            empty = Head(session=one.session, run_start=RunStart(state=State()), started=one.started)
+            await logs.segments.replace_head(head, empty)
+            return True
         if head:
             await logs.segments.replace_head(head, head.model_copy(update={"removing": None}))
-        raise HeadChangedError
-    empty = Head(session=root.session, run_start=RunStart(state=State()), started=root.started)
-    await logs.segments.replace_head(head, empty)
+    return await _is_decided(logs, one)  # Another removal may have come first.
 
 
 async def _is_decided(logs: Logs, one: Plan) -> bool:
@@ -284,6 +312,10 @@ async def _drop_if_unneeded(logs: Logs, finished_key: str) -> None:
 async def _read(logs: Logs, key: str) -> Plan | None:
     data = await logs.segments.store.get(key)
     return Plan.model_validate_json(data) if data else None
+
+
+async def _write(logs: Logs, one: Plan) -> None:
+    await logs.segments.store.put(_plan_key(one.session), one.to_json())
 
 
 def _plan_key(session: str) -> str:

@@ -31,8 +31,8 @@ _HEADS_AT_ONCE = 32
 class Segment(Versioned):
     """Consecutive items of a log, starting at the seq `first`.
 
-    It hides any items from `first` on in the segments before it. That lets a fork share a segment of its parent's, even
-    if the fork is from the middle of that segment.
+    It hides any items from `first` on in the segments before it. A fork of an earlier release may share a segment of
+    its parent's in this way, even though it is from the middle of that segment.
     """
 
     previous: str | None = None

@@ -14,6 +14,8 @@ from dawam.workflows.payloads import EVENT, RELAY, event_prefix, schedule_id
 from .history import History
 from .visibility import listed, listed_runs, plain_part
 
+EXPIRED = "the session has expired"
+"""The reason with which an expiry terminates a run. It starts a new one if the session is to stay after all."""
 _INDEX_SECONDS = 10
 _POLL_SECONDS = 0.2
 _SCHEDULED_TIME = r"-\d{4}-\d\d-\d\dT[\d:.]+Z"

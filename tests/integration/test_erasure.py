@@ -14,12 +14,12 @@ from temporalio.service import RPCError
 import dawam
 from dawam import Config, File, Settings, UsageError, Worker
 from dawam.activities.operations import cleanup, last_seen
-from dawam.client import erasing
+from dawam.client import erasing, removing
 from dawam.client.presence import host_id
 from dawam.embedded import server
 from dawam.store.blobs import disk
 from dawam.store.blobs.base import FolderStore, session_key
-from dawam.store.log import deletion_requests, workflow_runs
+from dawam.store.log import deletion_requests, removal, workflow_runs
 from support.delegating import ONE, tree_worker
 from support.durable import echo, handle, said, signal, stored
 from support.hosts import bytes_under
@@ -179,6 +179,45 @@ async def test_fork_with_other_labels_is_named_each_time_and_keeps_the_folder(ri
 
 
 @pytest.mark.slow
+async def test_fork_keeps_nothing_that_its_parent_was_told_later(rig, ann):
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "Hello")
+        seq = (await rig.client.status(rig.session)).seq
+        await rig.client.ask(rig.session, [SECRET, File(SECRET.encode())], settings=Settings(labels=ann))
+        await rig.client.stop(rig.session)
+        await rig.client.fork(rig.session, seq, new=(fork := f"{rig.session}-fork"))
+        assert (await rig.client.erase(labels=ann)).forks == (fork,)
+        assert traces(rig, SECRET) == []
+        await rig.client.ask(fork, "Again")
+    assert [item.text for item in await rig.items("input", fork)] == ["Hello", "Again"]
+
+
+@pytest.mark.slow
+async def test_removal_that_was_cut_off_spares_another_customer_who_has_taken_the_id(rig, ann):
+    logs = rig.client._connection.logs
+    async with await rig.worker():
+        await rig.client.ask(rig.session, SECRET, settings=Settings(labels=ann))
+        await rig.client.stop(rig.session)
+        assert await removal.hide(logs, [await removal.plan(logs, rig.session)])
+        await rig.client.ask(rig.session, "I am Bob", settings=Settings(labels={"customer": "bob"}))
+        assert (await rig.client.erase(labels=ann)).is_complete
+    assert traces(rig, SECRET) == []
+    assert [item.text for item in await rig.items("input")] == ["I am Bob"]
+
+
+@pytest.mark.slow
+async def test_second_removal_at_the_same_time_does_not_replace_the_plan_of_the_first(rig, ann):
+    connection = rig.client._connection
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "$ touch made", settings=Settings(labels=ann, workspace="dawam-sessions/own"))
+        await rig.client.stop(rig.session)
+    for _ in range(2):
+        await removal.hide(connection.logs, [await removal.plan(connection.logs, rig.session)])
+    await removing.finish(connection, await removal.unfinished(connection.logs, rig.session))
+    assert not (rig.workspace / "dawam-sessions" / "own").exists()
+
+
+@pytest.mark.slow
 async def test_folder_that_a_person_made_stays(rig, ann):
     (folder := rig.workspace / "dawam-sessions" / "by-hand").mkdir(parents=True)
     async with await rig.worker():
@@ -258,17 +297,24 @@ async def test_host_that_is_away_is_named_without_a_wait_until_it_has_caught_up(
     assert (await rig.client.erase(labels=ann)).is_complete
 
 
-async def test_host_that_is_gone_for_good_is_forgotten(rig):
-    store = rig.client._connection.store
-    for host, days in (("gone", last_seen.GONE_DAYS + 1), ("away", last_seen.GONE_DAYS - 1)):
+@pytest.mark.slow
+async def test_host_that_was_given_up_deletes_its_part_if_it_returns_even_if_the_id_is_in_use_again(rig, ann):
+    config, store = Config.load(home=rig.folder / "remote", store=str(rig.home / "store")), rig.client._connection.store
+    worker = Worker(await rig.connect(config=config), workspace=rig.workspace)
+    async with worker:
+        await rig.client.ask(rig.session, ["Read", File(SECRET.encode())], settings=Settings(labels=ann))
+        await rig.client.stop(rig.session)
+    for days, hosts in ((last_seen.GONE_DAYS - 1, (host_id(config),)), (last_seen.GONE_DAYS + 1, ())):
         seen = {"at": time.time() - days * 86400, "has_left": True}
-        await store.put(f"seen/{session_key(host)}", json.dumps(seen).encode())
-        await store.put(f"hosts/{host}", host.encode())
-        await deletion_requests.add(store, host, rig.session, labels={"customer": "ann"})
-        await deletion_requests.notify_and_wait(store, [host], rig.session, away=[host])
-    before = await store.keys("")
-    await last_seen.LastSeen(store, "own").forget_gone_hosts()
-    assert set(await store.keys("")) == {key for key in before if session_key("away") in key} | {"hosts/away"}
+        await store.put(f"seen/{session_key(host_id(config))}", json.dumps(seen).encode())
+        assert (await rig.client.erase(labels=ann)).hosts == hosts
+    assert not await store.keys("seen") and not await store.keys("hosts")
+    sent = await rig.client.send(rig.session, ["Read", File(b"Bob's", name="bob.txt")])
+    async with worker:
+        await rig.client.wait(rig.session, sent)
+        await until(lambda: not [key for key in stored(rig) if key.startswith("notices/")])
+    assert traces(rig, SECRET, config.home) == []
+    assert (rig.workspace / "uploads" / "bob.txt").exists()
 
 
 @pytest.mark.slow

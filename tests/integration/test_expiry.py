@@ -6,11 +6,11 @@ from datetime import timedelta
 
 import pytest
 
-from dawam import Settings
+from dawam import File, Settings, UnknownSessionError
 from dawam.client import expiring
 from dawam.store.blobs.base import FolderStore, session_key
-from dawam.store.log import expiries, removal, workflow_runs
-from support.delegating import tree_worker
+from dawam.store.log import creation, expiries, removal, workflow_runs
+from support.delegating import ONE, tree_worker
 from support.durable import GATED, echo, handle, stored
 from support.hosts import bytes_under
 from support.rig import until
@@ -33,6 +33,22 @@ def later(monkeypatch):
         monkeypatch.setattr(expiring, "time", clock)
 
     return move
+
+
+@pytest.fixture
+def age(monkeypatch):
+    """Makes the inputs so far a day old. One that comes afterwards is new."""
+
+    def by_a_day():
+        now, real_due = time.time(), expiring._due
+
+        async def due(*arguments):
+            at = await real_due(*arguments)
+            return at - 86400 if 0 < at < now + 86400 else at
+
+        monkeypatch.setattr(expiring, "_due", due)
+
+    return by_a_day
 
 
 async def sweep(rig):
@@ -118,7 +134,7 @@ async def test_session_is_spared_while_it_works_and_while_an_input_waits_for_a_w
     ],
     ids=["terminate", "hide", "last write", "finish"],
 )
-async def test_input_that_races_with_the_expiry_is_answered(rig, monkeypatch, owner, step, is_kept):
+async def test_input_that_races_with_the_expiry_is_answered(rig, monkeypatch, age, owner, step, is_kept):
     connection, sent, large = rig.client._connection, [], "Racing " * 200_000
     owner, name = (owner, step) if owner else (connection.logs.segments, "replace_head")
     original = getattr(owner, name)
@@ -132,14 +148,7 @@ async def test_input_that_races_with_the_expiry_is_answered(rig, monkeypatch, ow
 
     async with await rig.worker():
         await rig.client.ask(rig.session, SECRET, settings=DAY)
-    # The session is a day old, but an input that comes now is new.
-    asked, real_due = time.time(), expiring._due
-
-    async def due(*arguments):
-        at = await real_due(*arguments)
-        return at - 86400 if 0 < at < asked + 86400 else at
-
-    monkeypatch.setattr(expiring, "_due", due)
+    age()
     monkeypatch.setattr(owner, name, racing)
     await expiring._expire(connection, rig.session)
     assert (await handle(rig).describe()).close_time is None
@@ -147,3 +156,95 @@ async def test_input_that_races_with_the_expiry_is_answered(rig, monkeypatch, ow
         assert (await rig.client.wait(rig.session, sent[0])).state == "answered"
     assert [item.text for item in await rig.items("input")] == ([SECRET, large] if is_kept else [large])
     assert (SECRET.encode() in bytes_under(rig.home)) == is_kept
+
+
+@pytest.mark.slow
+async def test_caller_who_waits_is_not_told_of_the_termination_if_the_session_stays(rig, monkeypatch, age):
+    terminate, resume, waits = workflow_runs.terminate, expiring._resume_if_terminated, []
+
+    async def just_after_an_input(*arguments):
+        sent = await rig.client.send(rig.session, "Racing")
+        await terminate(*arguments)
+        waits.append(asyncio.create_task(rig.client.wait(rig.session, sent)))
+
+    async def slowly(*arguments):
+        await asyncio.wait(waits, timeout=1)
+        await resume(*arguments)
+
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "Hello", settings=DAY)
+    age()
+    monkeypatch.setattr(workflow_runs, "terminate", just_after_an_input)
+    monkeypatch.setattr(expiring, "_resume_if_terminated", slowly)
+    await expiring._expire(rig.client._connection, rig.session)
+    async with await rig.worker():
+        assert (await waits[0]).state == "answered"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["Hello", "call refund"], ids=["closed", "open"])
+async def test_input_to_a_subagent_is_kept_when_its_root_has_just_expired(rig, monkeypatch, age, task):
+    child, hide, sent = f"{rig.session}/{ONE}", removal.hide, []
+
+    async def racing(*arguments):
+        sent.append(await rig.client.send(child, "Racing"))
+        return await hide(*arguments)
+
+    async def has_input(session, text):
+        return text in [item.text for item in await rig.items("input", session)]
+
+    async with await tree_worker(rig):
+        await rig.client.ask(rig.session, f"agent {task}", settings=DAY, interim=True)
+    age()
+    monkeypatch.setattr(removal, "hide", racing)
+    await expiring._expire(rig.client._connection, rig.session)
+    assert not await exists(rig)
+    async with await tree_worker(rig):
+        await until(lambda: has_input(child, "Racing"))
+    assert [item.text for item in await rig.items("input", child)] == [task, "Racing"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_fork_first", [True, False])
+async def test_fork_that_races_with_the_expiry_is_whole_or_is_refused(rig, monkeypatch, age, is_fork_first):
+    fork = f"{rig.session}-fork"
+    async with await rig.worker():
+        await rig.client.ask(rig.session, SECRET, settings=DAY)
+        await rig.client.stop(rig.session)
+    seq = (await rig.client.status(rig.session)).seq
+    age()
+    hide, create = removal.hide, creation.create
+
+    async def after_a_fork(*arguments):
+        await rig.client.fork(rig.session, seq, new=fork)
+        return await hide(*arguments)
+
+    async def and_expire(*arguments, **options):
+        await create(*arguments, **options)
+        await expiring._expire(rig.client._connection, rig.session)
+
+    if is_fork_first:
+        monkeypatch.setattr(removal, "hide", after_a_fork)
+        await expiring._expire(rig.client._connection, rig.session)
+        assert [item.text for item in await rig.items("input", fork)] == [SECRET]
+    else:
+        monkeypatch.setattr(creation, "create", and_expire)
+        with pytest.raises(UnknownSessionError):
+            await rig.client.fork(rig.session, seq, new=fork)
+        assert not await exists(rig, fork) and SECRET.encode() not in bytes_under(rig.home)
+
+
+@pytest.mark.slow
+async def test_upload_goes_after_a_week_unless_its_session_has_begun(rig, later):
+    begun = f"{rig.session}-begun"
+    await rig.client.upload(rig.session, SECRET.encode())
+    async with await rig.worker():
+        await rig.client.ask(begun, ["Read", File(b"Bob's")])
+    async with rig.own_server():  # The session that has begun now has a gap.
+        for days in (6.9, 7.1):
+            assert SECRET.encode() in bytes_under(rig.home)
+            later(days * 86400)
+            await sweep(rig)
+        assert await exists(rig, begun)
+    assert SECRET.encode() not in bytes_under(rig.home) and b"Bob's" in bytes_under(rig.home / "store")
+    assert not [key for key in stored(rig) if key.startswith("expir")]

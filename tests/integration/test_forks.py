@@ -85,8 +85,8 @@ async def test_fork_shares_its_parents_segments_and_outlives_its_removal(rig):
     child = f"{rig.session}-child"
     async with await rig.worker():
         await rig.client.ask(rig.session, "Look")
-        point = (await rig.items())[-1].seq
         await rig.client.stop(rig.session)
+        point = (await rig.items())[-1].seq
         await rig.client.ask(rig.session, "Only the parent's " + "x" * 100_000)
         with pytest.raises(UsageError, match="is open"):
             await rig.client.remove(rig.session)
