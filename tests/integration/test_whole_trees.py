@@ -29,7 +29,7 @@ async def is_alone(rig, *sessions):
 
 
 def blobs(rig):
-    return [key for key in stored(rig) if not key.startswith(("heads/", "notices/", "stamps/"))]
+    return [key for key in stored(rig) if not key.startswith(("heads/", "notices/", "requests/", "stamps/"))]
 
 
 @pytest.fixture
