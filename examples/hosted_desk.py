@@ -35,7 +35,7 @@ class HostedDesk(Desk, dawam.Hooks):
     def __init__(self, webhook: str) -> None:
         super().__init__()
         self.webhook = webhook
-        self.keys: dict[str, str] = {}
+        self.keys: dict[tuple[str, str], str] = {}
         self.budgets: dict[str, float] = {}
         self.spent: dict[tuple[str, str], float] = defaultdict(float)
         self.preferences: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -49,7 +49,7 @@ class HostedDesk(Desk, dawam.Hooks):
         tenant, month = session.labels["tenant"], f"{datetime.now(UTC):%Y-%m}"
         if self.spent[tenant, month] >= self.budgets[tenant]:
             raise dawam.Refuse("This month's budget is spent.")
-        reply = await send(api_key=self.keys[tenant])
+        reply = await send(api_key=self.keys[tenant, request.provider])
         self.spent[tenant, month] += reply.cost  # This raises for a model with no price, which no budget could limit.
         return reply
 
@@ -89,7 +89,7 @@ class HostedDesk(Desk, dawam.Hooks):
 def total_orders(file: str, call: dawam.ToolContext) -> dawam.File:
     """Add up the column `amount` of an uploaded CSV file by `status`, and give the customer the report."""
     totals = Counter()
-    with call.uploads[file].open(newline="") as lines:
+    with call.uploads[file].open(encoding="utf-8-sig", newline="") as lines:
         for row in csv.DictReader(lines):
             totals[row["status"]] += int(row["amount"])
     return dawam.File("".join(f"{status}: {total}\n" for status, total in totals.items()).encode(), name="report.txt")

@@ -112,7 +112,7 @@ class Story:
         assert "Refunded 500." in (await asking).text
 
     async def csv_goes_in_and_a_report_comes_out(self):
-        orders = dawam.File(b"status,amount\npaid,5\nlost,2\npaid,4\n", name="orders.csv")
+        orders = dawam.File("status,amount\npaid,5\nlost,2\npaid,4\n".encode("utf-8-sig"), name="orders.csv")
         _, (report,) = await on_message(self.client, ANN, "t-1", "m-1", "Add these up", orders)
         assert (report.name, report.data) == ("report.txt", b"paid: 9\nlost: 2\n")
 
@@ -132,7 +132,8 @@ def test_hosted_desk(tmp_path):
         async with services(webhooks) as url:
             servers.write_text(json.dumps({"mcpServers": {"crm": {"url": f"{url}/mcp"}}}))
             desk = HostedDesk(webhook=f"{url}/held")
-            desk.keys, desk.budgets = {"acme": "key-of-acme", "globex": "key-of-globex"}, {"acme": 100, "globex": 1}
+            desk.keys = {("acme", "scripted"): "key-of-acme", ("globex", "scripted"): "key-of-globex"}
+            desk.budgets = {"acme": 100, "globex": 1}
             prices = {"scripted:model": {"input": 0, "output": 1_000_000}}
             async with (
                 serving(model, mcp_config=servers, prices=prices, **desk.worker_options()) as client,

@@ -113,7 +113,7 @@ async def test_hosted_desk_leaves_no_key_or_token_in_history_the_store_or_a_log(
     rig.provider.script = lambda seen: Say(calls=echoes) if seen.new[-1].text == "Go" else Say("Done")
 
     async def say(message_id, key, token):
-        desk.keys[ann.name], desk.tokens[ann.name, "ann"] = key, token
+        desk.keys[ann.name, "chat"], desk.tokens[ann.name, "ann"] = key, token
         return (await example.on_message(rig.client, ann, "t-1", message_id, "Go"))[0]
 
     with users_server(rig.folder) as crm:
