@@ -6,7 +6,6 @@ Nothing here does I/O. The checks that must look at a session are in `caller.py`
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import ValidationError
@@ -166,9 +165,12 @@ def takes_settings(message: inbox.Input) -> bool:
 
 
 def _check_folder(workspace: str) -> None:
-    """An application may build the name from a tenant's, which must not lead to the folders of others."""
-    if not workspace or {"..", OWN_FOLDERS} & set(PurePath(workspace).parts):
-        raise UsageError(f"settings: a workspace may not be empty, or have `..` or {OWN_FOLDERS} in its path")
+    """An application may build the path from a tenant's name, which must not lead to the folders of others.
+
+    If that name is empty or a dot, `tenants/NAME` is the folder that holds them all.
+    """
+    if {"", ".", "..", OWN_FOLDERS} & set(workspace.removeprefix("/").split("/")):
+        raise UsageError(f"settings: no part of a workspace's path may be empty, `.`, `..` or {OWN_FOLDERS}")
 
 
 def _checked(patch: SettingsPatch) -> SettingsPatch:

@@ -5,7 +5,8 @@ in, since anyone may name a session `a/call00001`. So the root is found by follo
 
 `Access.settings` are imposed on each write, since the session may be older than they are. An input that can carry
 settings carries them, so the model never sees it without them. So does a fork, which would go back to earlier settings.
-Another control, such as an approval, can lead to a turn too, so a `settings` control goes before it if one is needed.
+Another control, such as an approval, can lead to a turn too. If the settings are not in effect, a `settings` control
+goes first, and the caller's control is sent only once a worker has accepted that.
 """
 
 import inspect
@@ -22,12 +23,14 @@ from dawam.session.state import State
 from dawam.session.subagents.protocol import CallStatus, check_session_id, root_id
 from dawam.session.summary import Summary
 
+from . import redaction
 from .access import Access, Choice, RefusalError, takes_settings
 
 NO_SESSION = "there is no such session"
 """The message both for a session that does not exist and for one that the caller may not see."""
-_NEED_NO_SETTINGS = {"continue", "fork", "stop", "interrupt"}
+_NEED_NO_SETTINGS = {"continue", "fork", "settings", "stop", "stop-when-idle", "interrupt"}
 """The controls that carry the imposed settings themselves, or that end the work."""
+_IMPOSING_SECONDS = 30
 
 
 class Caller:
@@ -57,6 +60,8 @@ class Caller:
         match message.payload:
             case inbox.ForkAt(settings=settings):
                 signal["payload"]["settings"] = await self._fork_settings(session, settings or {}) or None
+            case inbox.ChangeSettings():
+                signal["payload"]["settings"] = await self._imposing(session, signal["payload"]["settings"])
             case inbox.Approve(call_id=path) as approval if "unsandboxed" not in self.access.grants:
                 held = (await self.client.status(session)).pending_approvals
                 if any(call.call_id == path and _leaves_sandbox(call, approval) for call in held):
@@ -127,9 +132,19 @@ class Caller:
 
     async def _impose(self, session: str) -> None:
         patch = await self._imposing(session, {})
-        if not State.of(await self.client.log(session, abandoned=True)).settings.has_in_effect(patch):
-            control: dict[str, Any] = {"action": "settings", "settings": patch}
-            await self.client.deliver(session, {"id": secrets.token_hex(16), "type": "control", "payload": control})
+        if State.of(await self.client.log(session, abandoned=True)).settings.has_in_effect(patch):
+            return
+        input_id = secrets.token_hex(16)
+        control: dict[str, Any] = {"action": "settings", "settings": patch}
+        await self.client.deliver(session, {"id": input_id, "type": "control", "payload": control})
+        answer = await self.client.answer(session, input_id, wait=_IMPOSING_SECONDS)
+        if answer.state == "rejected":
+            why = redaction.answer(answer, details=self.access.details).text
+            raise RefusalError(
+                409, f"nothing was sent, since the worker refuses the settings that the host has set: {why}"
+            )
+        if answer.state != "answered":
+            raise RefusalError(503, "no worker has yet accepted the settings that the host has set. Send this again")
 
     async def _call(self, session: str, path: str) -> CallStatus | None:
         """The running call at a path. A subagent's own status is read, since its parent's lags a moment behind."""

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from dawam import Access, Settings, UsageError
+from dawam.frontends.web import caller as caller_module
 from dawam.frontends.web.access import GRANTS, RefusalError
 from dawam.session.inputs import inbox
 from dawam.session.state import State
@@ -53,7 +54,7 @@ def test_an_approval_cannot_add_to_an_imposed_allow():
         admit({"type": "control", "payload": {"action": "approve", "call_id": "call00001", "always": True}})
 
 
-@pytest.mark.parametrize("folder", ["", "acme/../globex", "dawam-sessions"])
+@pytest.mark.parametrize("folder", ["", ".", "/", "tenants/", "tenants/.", "acme/../globex", "dawam-sessions"])
 def test_a_folder_that_leads_to_other_tenants_is_refused(folder):
     with pytest.raises(UsageError, match="workspace"):
         Access(sessions=True, settings=Settings(workspace=folder))
@@ -90,9 +91,9 @@ async def test_a_new_session_gets_them_and_its_folder_is_made(rig, caller):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["text", "ag-ui", "vercel-ai", "answer", "fork", "fork beside"])
+@pytest.mark.parametrize("way", ["text", "ag-ui", "vercel-ai", "answer", "settings", "fork", "fork beside"])
 async def test_a_session_that_is_older_gets_them_before_its_next_turn(rig, caller, way):
-    http, session = caller(**ACME, grants={"fork"}), rig.session
+    http, session = caller(**ACME, grants={"fork", "settings", "max_turns"}), rig.session
     earlier = Settings(labels={"tenant": "acme", "customer": "ann"}, model="chat:large")
     async with await rig.worker(expose=["AskUser"]):
         if way == "answer":
@@ -110,14 +111,36 @@ async def test_a_session_that_is_older_gets_them_before_its_next_turn(rig, calle
         elif way == "vercel-ai":
             message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "say Hi"}]}
             await http.post("/vercel-ai", json={"id": session, "messages": [message], "trigger": "submit-message"})
+        elif way == "settings":
+            await http.settled(session, await http.control(session, "settings", settings={"max_turns": 9}))
         elif way == "fork":
             await http.settled(session, await http.control(session, "fork", at=1))
         elif way == "fork beside":
             await http.post(at(session, "forks"), json={"at": 1, "new": (session := f"{session}-new")})
-        if "fork" in way:
+        if way in ("settings", "fork", "fork beside"):
             await rig.client.ask(session, "say Hi")
     await assert_imposed(rig, session)
     assert await rig.client.labels(session) == earlier.labels
+
+
+@pytest.mark.slow
+async def test_an_answer_is_not_sent_until_a_worker_has_accepted_them(rig, caller, monkeypatch):
+    answer = {"id": "a", "type": "control", "payload": {"action": "result", "call_id": "call00001", "text": "So"}}
+    unpriced, acme = caller(**ACME | {"settings": Settings(max_cost=5)}), caller(**ACME)
+    async with await rig.worker(expose=["AskUser"]):
+        earlier = Settings(labels=ACME["labels"])
+        sent = await rig.client.send(rig.session, 'call AskUser {"question": "Why?"}', settings=earlier)
+        await rig.client.answer(rig.session, sent, wait=30, interim=True)
+        refused = await unpriced.post(at(rig.session, "inputs"), json=answer)
+        assert (refused.status_code, "price" in refused.text) == (409, True)
+    with monkeypatch.context() as patched:
+        patched.setattr(caller_module, "_IMPOSING_SECONDS", 0.1)
+        assert (await acme.post(at(rig.session, "inputs"), json=answer)).status_code == 503
+    assert (await rig.client.answer(rig.session, "a")).state == "unknown"
+    async with await rig.worker(expose=["AskUser"]):
+        assert (await acme.post(at(rig.session, "inputs"), json=answer)).status_code == 202
+        await rig.client.answer(rig.session, sent, wait=30)
+    await assert_imposed(rig)
 
 
 @pytest.mark.slow
