@@ -37,7 +37,7 @@ from dawam.activities.heartbeat import handover, heartbeating
 from dawam.activities.llm.attempt import earlier_counts
 from dawam.session.errors import StoreUnavailableError, UsageError
 from dawam.session.text import digest
-from dawam.workflows.payloads import OWN_QUEUE, Activity
+from dawam.workflows.payloads import Activity
 
 from .setup import Setup
 
@@ -61,8 +61,6 @@ class Requests(Interceptor):
         store = self._setup.connection.store
         if self._shares_out:
             poll()
-        elif self._setup.queue.startswith(OWN_QUEUE):
-            return
         while True:
             with suppress(StoreUnavailableError, OSError):
                 if self._shares_out:

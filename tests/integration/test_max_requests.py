@@ -14,6 +14,9 @@ from dawam import Settings
 from dawam.activities.llm.base import ProviderError
 from dawam.client.presence import describe_queue
 from dawam.client.reading import waits
+from dawam.client.sending import own_queue
+from dawam.local.hosting import Hosting
+from dawam.local.workers import SessionWorker
 from dawam.testing import ScriptedModel, call
 from support.provider import Fail, Say
 from support.rig import until
@@ -173,6 +176,22 @@ async def test_requests_outlast_the_adding_and_removing_of_a_limit(rig, model):
     for name in "abcde":
         (response,) = await rig.items("response", f"{rig.session}-{name}")
         assert (response.attempts or 1) == sent[name]
+
+
+@pytest.mark.slow
+async def test_a_local_worker_takes_up_the_request_that_a_limited_one_left_waiting(rig):
+    rig.setenv(DAWAM_SHUTDOWN_TIMEOUT=0)
+    rig.provider.script = [Say("Half", stall=True), Say("Done")]
+    queue = own_queue(f"{rig.session}-own")
+    rig.queue, rig.client = queue, dawam.Client(rig.client._connection, queue)
+    async with dawam.Worker(rig.client, workspace=rig.workspace, expose=[], max_requests=1):
+        await send(rig, "other")
+        await until(lambda: rig.provider.requests)
+        await send(rig, "own")
+        await backlog_reaches(rig, 1)
+    hosting = Hosting(session=f"{rig.session}-own", workspace=str(rig.workspace), folder=".", settings={})
+    async with SessionWorker(rig.client._connection, hosting, queue):
+        assert await answered(rig, "own")
 
 
 @pytest.mark.slow
