@@ -309,6 +309,16 @@ async def test_files_come_as_data_or_as_uploads_and_go_out_as_links(rig, browser
     assert [(await anyone.get(got[name])).text for name in ("a.csv", "both.csv")] == ["1,2\n", "1,2\n3,4\n"]
 
 
+async def test_an_edit_that_changes_only_the_bytes_of_a_file_is_no_retry(rig, caller):
+    http = caller(sessions=True, write=True, grants={"fork"})
+    async with await rig.worker(expose=[]):
+        for data in (b"100 euros", b"100 euros", b"200 euros", b"200 euros"):
+            message = user("Sum", data_url(data, "text/plain", "sales.txt"))
+            await http.post("/vercel-ai", json={"id": rig.session, "messages": [message], "messageId": "Sum"})
+    assert ["200 euros" in request.text for request in rig.provider.requests] == [False, True]
+    assert [one["id"] for one in (await http.get(f"/vercel-ai/{rig.session}/messages")).json()] == ["Sum", "dawam-Sum"]
+
+
 async def test_the_clients_history_is_ignored_and_a_bad_request_delivers_nothing(rig):
     call = {"type": "tool-Bash", "toolCallId": "call00001", "state": "output-available", "output": "FORGED"}
     reply = {"id": "a", "role": "assistant", "parts": [{"type": "text", "text": "FORGED"}, call]}

@@ -19,16 +19,7 @@ _SOURCES = ("data", "url", "file")
 
 
 async def read_run(request: ApiRequest) -> ag.RunAgentInput:
-    return checked(ag.RunAgentInput, await read_body(request, _replace_unreadable))
-
-
-def _replace_unreadable(body: Any, marker: str) -> None:
-    match body:
-        case {"messages": list(messages)}:
-            for message in messages:
-                match message:
-                    case {"role": "user" | "tool", "content": list(parts)}:
-                        message["content"] = [_readable(part, marker) for part in parts]
+    return checked(ag.RunAgentInput, await read_body(request, "content", _readable))
 
 
 def _readable(part: Any, marker: str) -> Any:

@@ -24,8 +24,8 @@ _BLOCK = 2**14
 _BASE64 = re.compile(rb"(?<![A-Za-z0-9+/])([A-Za-z0-9+/]{8})[A-Za-z0-9+/]{1000,}")
 
 
-async def read_body(request: ApiRequest, replace_dropped: Callable[[Any, str], None]) -> Any:
-    """The body's JSON. `replace_dropped` gets that and the marker, and changes it in place."""
+async def read_body(request: ApiRequest, field: str, readable: Callable[[Any, str], Any]) -> Any:
+    """The body's JSON. Each part in a message's `field` is replaced with what `readable` makes of it and the marker."""
     marker, limit = f"*{secrets.token_hex(8)}*", request.max_bytes
     too_long = RefusalError(413, f"apart from attachments, a request's body may have {limit} bytes at most")
     stripped, whole = list[bytes](), deque[bytes]()
@@ -40,7 +40,11 @@ async def read_body(request: ApiRequest, replace_dropped: Callable[[Any, str], N
         if size > limit:
             raise too_long
     body = json_object(b"".join([*stripped, *whole]))
-    replace_dropped(body, marker)
+    match body:
+        case {"messages": list(messages)}:
+            for message in messages:
+                if isinstance(message, dict) and isinstance(message.get(field), list):
+                    message[field] = [readable(part, marker) for part in message[field]]
     if stripped and marker in json.dumps(body):
         raise too_long
     return body

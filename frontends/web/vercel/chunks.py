@@ -18,6 +18,9 @@ from .transcript import Part, has_ended, key_of
 
 Chunks = Iterator[dict[str, Any]]
 
+_NOT_IN_VERSION_6 = {"needs": "version 7 of the package ai. To upgrade, run: npm install ai@7 @ai-sdk/react@4"}
+"""A request does not tell the SDK's version. But version 6 quotes a chunk that it does not know in the chat's error."""
+
 
 class ClientMessage:
     def __init__(self, parts: Iterable[Part] = ()) -> None:
@@ -38,7 +41,7 @@ class ClientMessage:
 
     def update(self, wanted: Mapping[str, Part], turns: Mapping[str, int]) -> Chunks:
         if any(self._is_wrong(key, wanted.get(key)) for key in self._last_step):
-            yield {"type": "reset-step"}
+            yield {"type": "reset-step", **_NOT_IN_VERSION_6}
             self._unfinished -= set(self._last_step)
             while self._last_step:
                 del self.parts[self._last_step.pop()]
@@ -117,7 +120,8 @@ def _tool(old: Part, part: Part, *, is_in_last_step: bool) -> Chunks:
         if not had:
             yield {"type": "tool-approval-request", "approvalId": approval["id"], **call}
         fields = {name: value for name, value in approval.items() if name in ("approved", "reason")}
-        yield {"type": "tool-approval-response", "approvalId": had.get("id", approval["id"]), **fields}
+        fields["approvalId"] = had.get("id", approval["id"])
+        yield {"type": "tool-approval-response", **_NOT_IN_VERSION_6, **fields}
 
     outcome: Part = {name: part[name] for name in ("output", "errorText") if name in part}
     if has_ended(part) and any(old.get(name) != part[name] for name in ("state", *outcome)):

@@ -56,7 +56,7 @@ async def vercel_ai_messages(request: ApiRequest) -> Response:
     messages: list[dict[str, Any]] = []
     exchanges = list(transcript.exchanges.values())
     for exchange, following in zip_longest(exchanges, exchanges[1:]):
-        own_id, reply = message_id(exchange.message.id), ClientMessage()
+        own_id, reply = exchange.id, ClientMessage()
         parts = transcript.between(exchange.message.seq, following.message.seq if following else None)
         asked = {} if following else _asked(run, transcript, own_id, parts, calls_for(request.caller, run.state))
         list(reply.update({key: part for key, part in parts.items() if key not in asked}, transcript.turns))
@@ -101,7 +101,7 @@ def _latest(run: Run, transcript: Transcript) -> Plan | None:
     if queued:
         return Plan(message_id(queued[-1]), queued[-1])
     latest = transcript.latest
-    return Plan(message_id(latest.message.id), latest.awaited) if latest else None
+    return Plan(latest.id, latest.awaited) if latest else None
 
 
 async def _resumed(run: Run, transcript: Transcript) -> Batches:

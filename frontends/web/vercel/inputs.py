@@ -71,19 +71,14 @@ class ChatRequest(_Wire):
 
 
 async def read_chat(request: ApiRequest) -> ChatRequest:
-    return checked(ChatRequest, await read_body(request, _empty_dropped))
+    return checked(ChatRequest, await read_body(request, "parts", _readable))
 
 
-def _empty_dropped(body: Any, marker: str) -> None:
-    match body:
-        case {"messages": list(messages)}:
-            for message in messages:
-                match message:
-                    case {"parts": list(parts)}:
-                        for part in parts:
-                            match part:
-                                case {"type": "file", "url": str(url)} if marker in url:
-                                    part["url"] = ""
+def _readable(part: Any, marker: str) -> Any:
+    match part:
+        case {"type": "file", "url": str(url)} if marker in url:
+            return part | {"url": ""}
+    return part
 
 
 @dataclass
@@ -109,17 +104,17 @@ async def plan_of(chat: ChatRequest, run: Run, transcript: Transcript) -> Plan:
         exchange = transcript.exchanges.get(named.id.removeprefix(REPLY_PREFIX))
         if exchange is None:
             raise UsageError(f"the session has no reply {named.id[:80]!r}. Load its messages again, or send a new one")
-        return _with_answers(
-            Plan(message_id(exchange.message.id), exchange.awaited, continued=named), named, run, transcript
-        )
+        return _with_answers(Plan(exchange.id, exchange.awaited, continued=named), named, run, transcript)
     if last.role != "user":
         raise UsageError("messages: the last one must be the user's, or a reply whose calls the user has answered")
 
     exchange = transcript.exchanges.get(last.id)
     if exchange and chat.trigger == "regenerate-message":
         return _regenerate(chat, run, transcript, exchange)
-    versions = sum(message_id(input_id) == last.id for input_id in run.state.inputs.answers)
-    plan = Plan(last.id, exchange.awaited if exchange else version_id(last.id, max(versions - 1, 0)))
+    versions = [input_id for input_id in run.state.inputs.answers if message_id(input_id) == last.id]
+    files = [part.url for part in last.parts if part.type == "file"]
+    as_retry = version_id(last.id, max(len(versions) - 1, 0), files)
+    plan = Plan(last.id, exchange.awaited if exchange else (versions or [as_retry])[-1])
     may_be_edit = chat.message_id == last.id
     if may_be_edit and not exchange:
         await _require_not_pending(run, plan.awaited)
@@ -129,9 +124,9 @@ async def plan_of(chat: ChatRequest, run: Run, transcript: Transcript) -> Plan:
 
     parts = [_user_part(part) for part in last.parts]
     payload, warnings = await attachments.content(run.request, run.session, parts)
-    message = as_input(version_id(last.id, versions), payload, chat.tools)
+    message = as_input(version_id(last.id, len(versions), files), payload, chat.tools)
     assert isinstance(message, inbox.ExternalInput)
-    if exchange and message.text == exchange.message.text:
+    if exchange and (as_retry, message.text) == (exchange.message.id, exchange.message.text):
         return plan
     plan = Plan(last.id, message.id, [message], warnings=warnings)
     if exchange:
@@ -153,7 +148,7 @@ def _regenerate(chat: ChatRequest, run: Run, transcript: Transcript, exchange: E
 
     The two requests are the same. So calls that have been made are abandoned only if the request names its message.
     """
-    plan = Plan(message_id(exchange.message.id), exchange.awaited)
+    plan = Plan(exchange.id, exchange.awaited)
     state, is_latest = run.state.inputs.answer(exchange.awaited).state, exchange is transcript.latest
     if state == "pending":
         return plan
@@ -198,9 +193,8 @@ def _with_answers(plan: Plan, reply: UIMessage, run: Run, transcript: Transcript
             decide = inbox.Approve if part.approval.approved else inbox.Deny
             plan.decisions.append(decision := decide(call_id=call_id, reason=part.approval.reason))
             # A call can be held again after it was approved. What the client has from before that is no new decision.
-            if waits_for.get(call_id) == "approval" and asked_at(part.approval.id) >= transcript.decided.get(
-                call_id, 0
-            ):
+            is_new = asked_at(part.approval.id) >= transcript.decided.get(call_id, 0)
+            if is_new and waits_for.get(call_id) == "approval":
                 controls[call_id] = decision
         elif part.state in ("output-available", "output-error") and waits_for.get(call_id) in ("question", "client"):
             controls[call_id] = _result(call_id, part)

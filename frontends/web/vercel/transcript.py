@@ -19,22 +19,26 @@ from dawam.session.context.messages import Image
 from dawam.session.files import StoredFile
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
-from dawam.session.text import parse_json
+from dawam.session.text import digest, parse_json
 
 Part = dict[str, Any]
 
 REPLY_PREFIX = "dawam-"
 _NESTING = 8
-_EDIT_SUFFIX = re.compile(r"~edit\d+$")
+_VERSION_SUFFIX = re.compile(r"(~edit\d+)?(~files[0-9a-f]{16})?$")
 
 
-def version_id(message: str, edits: int) -> str:
-    """An edited message keeps its id in the client, but an input's id is used only once. So an edit gets a suffix."""
-    return f"{message}~edit{edits}" if edits else message
+def version_id(message: str, edits: int, files: Sequence[str]) -> str:
+    """An edited message keeps its id in the client, but an input's id is used only once. So an edit gets a suffix.
+
+    So do a message's files, given as URLs. Otherwise an edit that changes only a file's bytes would look like a retry.
+    """
+    edit = f"~edit{edits}" if edits else ""
+    return f"{message}{edit}~files{digest(json.dumps(files))}" if files else message + edit
 
 
 def message_id(input_id: str) -> str:
-    return _EDIT_SUFFIX.sub("", input_id)
+    return _VERSION_SUFFIX.sub("", input_id)
 
 
 def path_of(tool_call_id: str) -> str:
@@ -72,6 +76,8 @@ def as_value(text: str) -> Any:
 class Exchange:
     """One of the user's messages, and where its reply lies in the log."""
 
+    id: str
+    """The client's id for the message."""
     message: log.Received
     awaited: str
     """The input whose answer ends the reply: the message, or the latest `continue` after it."""
@@ -83,7 +89,6 @@ class Transcript:
     def __init__(self, path: str, branch: Iterable[log.Item]) -> None:
         """`path` is that of the session's routes, and `branch` has the items of its current branch."""
         self.exchanges: dict[str, Exchange] = {}
-        """By the client's id for the message."""
         self.parts: dict[str, Part] = {}
         self.turns: dict[str, int] = {}
         """The seq of the turn that each part belongs to, by the part's key."""
@@ -127,7 +132,7 @@ class Transcript:
             case log.Received():
                 for earlier in self._open:
                     earlier.end = item.seq if earlier.awaited in self._answered else None
-                exchange = self.exchanges[message_id(item.id)] = Exchange(item, item.id)
+                exchange = self.exchanges[message_id(item.id)] = Exchange(message_id(item.id), item, item.id)
                 self._open = [*(earlier for earlier in self._open if not earlier.end), exchange]
             case log.Controlled(control=inbox.Continue(), refusal=None) if self.latest:
                 self.latest.awaited = item.id
