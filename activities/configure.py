@@ -21,6 +21,7 @@ from dawam.translators.registry import Registry
 from dawam.workflows.payloads import Activity, InspectWorkspace
 
 from .heartbeat import heartbeating
+from .hooks.calling import HookCaller
 from .llm import prices
 from .llm.providers import Providers
 from .operations.host import Host, host_marker_key
@@ -42,8 +43,16 @@ _OTHER_STORE = (
 
 class Configurator:
     def __init__(
-        self, resolver: Resolver, providers: Providers, host: Host | None, logs: Logs, checker: Checker, tools: Registry
+        self,
+        resolver: Resolver,
+        providers: Providers,
+        host: Host | None,
+        logs: Logs,
+        checker: Checker,
+        tools: Registry,
+        hooks: HookCaller,
     ) -> None:
+        self._hooks = hooks
         self._tools = tools
         self._checker = checker
         self._resolver = resolver
@@ -54,6 +63,8 @@ class Configurator:
     @activity.defn(name=Activity.CONFIGURE)
     async def configure(self, request: Configuring) -> Resolution | InspectWorkspace | Failure:
         """Resolve the settings. If another worker holds the workspace, first ask the workflow to have it inspected."""
+        if request.has_hooks:
+            self._hooks.require()
         try:
             with heartbeating():
                 return await self._configure(request)

@@ -199,13 +199,12 @@ class Coordinator:
         inputs: Sequence[Incoming],
         seen: Container[str],
         recalled: Mapping[str, Answer],
-        *,
-        has_stop_ahead: bool = False,
+        stops: Mapping[int, float] = {},
     ) -> int:
         """Decide the step, and return how many of the inputs it took.
 
         `seen` has the input ids that only the store remembers, and `recalled` has the answers to some of those.
-        `has_stop_ahead` says that a stop, an interrupt or a fork is pending, among these inputs or behind them.
+        `stops` says since when each stop, interrupt or fork has waited, by its place among all the pending inputs.
         """
         self._reviews.begin_step(inputs[0] if inputs and is_new(self._state, inputs[0], seen) else None)
         for event in events:
@@ -215,7 +214,8 @@ class Coordinator:
             # An input whose attachments are not stored yet is left for the next step, whose prefetch stores them.
             if not self._state.reads_inputs or awaits_storing(self._state, incoming):
                 break
-            if not self._take(incoming, seen, has_stop_ahead):
+            stop_since = min((since for place, since in stops.items() if place > taken), default=None)
+            if not self._take(incoming, seen, stop_since):
                 break
             self._replies.note(incoming, recalled)
             taken += 1
@@ -281,12 +281,12 @@ class Coordinator:
 
     # Inputs and events
 
-    def _take(self, incoming: Incoming, seen: Container[str], has_stop_ahead: bool) -> bool:
+    def _take(self, incoming: Incoming, seen: Container[str], stop_since: float | None) -> bool:
         """Take an input. Return False if it must stay pending, because hooks are reviewing it."""
         if isinstance(incoming, ChildLimits):
             self._children.apply_limits(incoming)
         elif is_new(self._state, incoming, seen):
-            action = self._reviews.review(incoming, holds_up_stop=has_stop_ahead)
+            action = self._reviews.review(incoming, stop_since)
             if action == "take":
                 self._admission.take(incoming)
             return action != "wait"

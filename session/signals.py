@@ -64,12 +64,12 @@ class TreeSignal(Record):
     """A message to the parent or to a child."""
 
     session: str
-    message: Annotated[inbox.ControlInput | ChildLimits | Bulletin, Field(discriminator="type")]
+    message: Annotated[inbox.ControlInput | inbox.StoredInput | ChildLimits | Bulletin, Field(discriminator="type")]
 
     @property
     def key(self) -> tuple[str, str]:
         """A later signal with the same key supersedes this one."""
-        if isinstance(self.message, inbox.ControlInput):
+        if isinstance(self.message, inbox.ControlInput | inbox.StoredInput):
             return self.session, self.message.id
         return self.session, self.message.type
 

@@ -356,6 +356,9 @@ class State(Versioned):
         self.task = TaskState(started=self.at)
 
     def _control(self, item: log.Controlled) -> None:
+        if item.refusal and item.leaves_id_free:
+            self.inputs.reject(item.id, log.Rejected(reason=item.refusal, cause=item.cause))
+            return
         if item.refusal:
             self._dequeue(item.id)
             self.inputs.remember(item.id, Answer(state="rejected", text=item.refusal, cause=item.cause))

@@ -34,7 +34,7 @@ from .compat.workflow_v1 import WorkflowV1
 from .coordinator import Coordinator, Opening
 from .hooks.protocol import OutgoingEvent
 from .inputs import inbox
-from .inputs.pending import PendingInput, PendingInputs, Prefetch, Prefetched, prefetch_for, with_fetched
+from .inputs.pending import PendingInput, PendingInputs, Prefetch, Prefetched, is_new, prefetch_for, with_fetched
 from .log.items import Item
 from .record import Record, check_version
 from .signals import OutgoingSignal, TreeSignal
@@ -94,6 +94,8 @@ class StepLoop:
         """The first pending input, as its prefetch has left it, while hooks review it."""
         self._known_inputs = 0
         """How many of the pending inputs were there when the last step began."""
+        self._stops_since: dict[str | None, float] = {}
+        """When a step first saw each pending stop, interrupt or fork, by its id."""
         self._sent: dict[tuple[str, str], TreeSignal] = {}
         """The last message of each kind that this run has sent to its parent or a child."""
         self.bulletins: list[str] = []
@@ -146,14 +148,19 @@ class StepLoop:
                 coordinator.take_bulletin(Bulletin.model_validate_json(self.bulletins.pop(0)))
         while self.undelivered:
             coordinator.undelivered(*self.undelivered.pop(0))
-        has_stop_ahead = any(inbox.breaks_off(pending.parsed) for pending in self.pending_inputs.unread)
-        taken = coordinator.step(events, parsed, seen, prefetched.answers or {}, has_stop_ahead=has_stop_ahead)
+        taken = coordinator.step(events, parsed, seen, prefetched.answers or {}, self._pending_stops(seen, now))
         step = self._step_of(coordinator, taken)
 
         if self.workflow_version > 1:
             return step, True
         opens = bool(self.opening) and not state.closed
         return step, opens or bool(events) or self._workflow_v1.records(state, self._step_inputs, seen, now)
+
+    def _pending_stops(self, seen: Container[str], now: float) -> dict[int, float]:
+        unread = enumerate(pending.parsed for pending in self.pending_inputs.unread)
+        ids = {place: one.id for place, one in unread if inbox.breaks_off(one) and is_new(self.state, one, seen)}
+        self._stops_since = {stop_id: self._stops_since.get(stop_id, now) for stop_id in ids.values()}
+        return {place: self._stops_since[stop_id] for place, stop_id in ids.items()}
 
     def _take_events(self) -> list[Event]:
         events, self._events = self._events, {}

@@ -65,7 +65,9 @@ def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, ho
     callable_agents = setup.options.agents if setup.agents is not None else ()
     checker = Checker([agent.output for agent in callable_agents if agent.output])
     stack.push_async_callback(checker.aclose)
-    configurator = Configurator(_resolver(setup), providers, host, connection.logs, checker, setup.registry)
+    configurator = Configurator(
+        _resolver(setup), providers, host, connection.logs, checker, setup.registry, setup.hooks
+    )
 
     return [
         journal.open,

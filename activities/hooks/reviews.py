@@ -20,7 +20,7 @@ from dawam.session.hooks.protocol import Call, Decision, SessionInfo
 from dawam.session.settings.fields import Settings
 from dawam.session.text import clean
 from dawam.store.blobs.base import BlobStore
-from dawam.workflows.payloads import MOST_FILE_TEXT, READING_TOOLS, Activity
+from dawam.workflows.payloads import MOST_FILE_TEXT, Activity
 
 from .base import Hold, Refuse
 from .calling import HookCaller, HookError
@@ -59,10 +59,8 @@ class Reviewer:
         return Decision(hold=hold)
 
     async def _content(self, subject: Subject) -> str | Call:
-        """An input's text includes that of its files if the model would be shown them, and not read them by a call."""
-        chosen = self._defaults.tools if subject.tools is None else subject.tools
-        offered = [tool.name for tool in self._tools.definitions if chosen is None or tool.name in chosen]
-        if not subject.files or any(name in offered for name in READING_TOOLS):
+        """An input's text includes all that the model can be shown of its files. Its tools may yet change."""
+        if not subject.files:
             return subject.content
         share = text_share(subject.files, MOST_FILE_TEXT)
         return "".join(

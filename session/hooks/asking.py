@@ -21,8 +21,6 @@ class Subject(Record):
     session: SessionInfo
     content: str | Call
     files: tuple[StoredFile, ...] | None = None
-    tools: tuple[str, ...] | None = None
-    """An input's files, and its setting `tools`. A model that has no tool to read files with is shown their text."""
 
     @property
     def hook(self) -> HookName:
@@ -84,7 +82,7 @@ def about_input(state: State, session: str, one: inbox.Incoming) -> tuple[Subjec
         fields = {"input_id": one.id, "labels": labels or {}, "context": settings.context}
         files = one.files if isinstance(one, inbox.ExternalInput) else None
         info = session_info(state, session).model_copy(update=fields)
-        subjects.append(Subject(session=info, content=words, files=files, tools=settings.tools if files else None))
+        subjects.append(Subject(session=info, content=words, files=files))
     if isinstance(approval := one.payload, inbox.Approve) and approval.changes_arguments:
         call = state.calls.open.get(approval.call_id)
         if call and call.held and call.arguments is not None:

@@ -11,7 +11,7 @@ event and is recorded in the next step. So replay never calls a hook, and a depl
 4. An outcome that `after_call` must see goes to the store, and the log has only its key. The call's result follows once
    the hook has seen it, and no turn starts meanwhile.
 5. A session has the hooks of the latest worker that was given any `Hooks`. A worker that was given none changes
-   nothing, and leaves every review and every request to a worker that has them.
+   nothing, and leaves every review, request and change of settings to a worker that has them.
 
 `around_request` runs inside the Ask activity, and `events.py` finds what `on_event` is told.
 """
@@ -91,8 +91,11 @@ class Reviews:
 
     # Inputs
 
-    def review(self, incoming: inbox.Incoming, *, holds_up_stop: bool) -> Literal["take", "wait", "done"]:
-        """Say what becomes of a new input. `done` means that it has been refused or given up."""
+    def review(self, incoming: inbox.Incoming, stop_since: float | None) -> Literal["take", "wait", "done"]:
+        """Say what becomes of a new input. `done` means that it has been refused or given up.
+
+        `stop_since` is the time since which a stop, an interrupt or a fork has waited behind it.
+        """
         state = self._state
         if not (state.hooks.names or state.hooks.input) or not isinstance(incoming, inbox.Input):
             return "take"
@@ -102,9 +105,8 @@ class Reviews:
             if not (is_stalled or about_input(state, self._session, incoming)):
                 return "take"
             self._draft.add(log.ReviewingInput(id=incoming.id))
-        assert state.hooks.input
         decision, self._decision = self._decision, None
-        self.due = state.hooks.input.at + PATIENCE if holds_up_stop and not decision else None
+        self.due = None if decision or stop_since is None else stop_since + PATIENCE
         if decision is None and (self.due is None or self._draft.now < self.due):
             return "wait"
 

@@ -176,15 +176,19 @@ class Admission:
             else:
                 amendment = amended
                 refusal = self._calls.why_not_outside(control, amendment)
+        may_be_replaced = isinstance(control, inbox.Complete) and "after_call" in self._state.hooks.names
+        logged = inbox.without_words(control) if may_be_replaced else control
         if refusal:
             cause = self._cause_of_refusal(control)
-            self._draft.add(log.Controlled(id=input_id, control=control, refusal=refusal, cause=cause))
+            self._draft.add(log.Controlled(id=input_id, control=logged, refusal=refusal, cause=cause))
+            return
+        if may_be_replaced and is_passed_down:
+            # The Record activity moves the text to the store.
+            self._draft.add(log.Controlled(id=input_id, control=control, under_way=True, blob=log.UNSAVED))
             return
 
         takes_time = is_passed_down or isinstance(control, inbox.Compact | inbox.CancelCall | inbox.Interrupt)
         allow = self._calls.allow_after(control) if isinstance(control, inbox.Approve) else None
-        may_be_replaced = isinstance(control, inbox.Complete) and "after_call" in self._state.hooks.names
-        logged = inbox.without_words(control) if may_be_replaced and not is_passed_down else control
         self._draft.add(log.Controlled(id=input_id, control=logged, under_way=takes_time or None, allow=allow))
         if not is_passed_down:
             self._carry_out(control, amendment)

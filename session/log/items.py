@@ -16,7 +16,7 @@ from dawam.session.inputs.inbox import Control, Delivery, ExternalInput, Input, 
 from dawam.session.record import Record, check_version
 from dawam.session.settings.configuration import Configuration, RuleLists
 from dawam.session.settings.fields import SettingsPatch
-from dawam.session.subagents.protocol import Bulletin, Diff, Parent
+from dawam.session.subagents.protocol import FROM_PARENT, Bulletin, Diff, Parent
 
 ITEM_VERSION = 1
 
@@ -28,6 +28,9 @@ Remedy = Literal[
 ]  # fmt: skip
 """They are listed in the order in which they are tried by default. docs/recovery.md says what each does."""
 StopReason = Literal["stop", "stop-when-idle"]
+UNSAVED = "unsaved"
+"""In place of the key of a blob that the Record activity has yet to write."""
+
 RefusalCause = Literal["settings", "context", "approved", "denied", "hook", "hook-error"]
 """A worker refused the settings, the `context` did not fit the tools' type, the call was already decided, or a hook
 refused or failed."""
@@ -104,7 +107,7 @@ class ReviewingOutcome(_Item):
     """The operation. None for a result that was sent before the call began to wait for it."""
     in_background: Literal[True] | None = None
     outcome: Outcome | None = None
-    blob: str = "unsaved"
+    blob: str = UNSAVED
     """The Record activity moves `outcome` to this blob, so no recorded item has it."""
 
 
@@ -160,6 +163,13 @@ class Controlled(_Item):
     """The control's effect takes time, and an `answer` item follows when it is complete."""
     allow: tuple[str, ...] | None = None
     """For an approval with `always`: what the session's `allow` becomes, as by a `settings` control."""
+    blob: str | None = None
+    """For a descendant's result that `after_call` must see: the stored input that has its text, for the child."""
+
+    @property
+    def leaves_id_free(self) -> bool:
+        """A hook could not decide, so the sender may try again. A parent does not, and needs the answer kept."""
+        return self.cause == "hook-error" and not self.id.startswith(FROM_PARENT)
 
 
 class Crashed(_Item):
@@ -633,7 +643,9 @@ def blobs_of(item: Item) -> list[str]:
 
 def input_id(item: Item) -> str | None:
     """The id that this item uses up, if it records an input."""
-    return item.id if isinstance(item, Received | Controlled | Crashed) else None
+    if isinstance(item, Controlled):
+        return None if item.leaves_id_free else item.id
+    return item.id if isinstance(item, Received | Crashed) else None
 
 
 def used_ids(items: Iterable[Item]) -> dict[str, int]:

@@ -50,6 +50,7 @@ class Configuring(Versioned):
     """The description of the host that the prompt already has, by the workspace that it is for."""
     date: str | None = None
     worker_rules: RuleLists | None = None
+    has_hooks: Literal[True] | None = None
     headers_for: SessionInfo | None = None
     """If the session has the hook `mcp_headers`: what it is told, apart from the settings that are being resolved."""
     root: str | None = None
@@ -66,6 +67,7 @@ class Configuring(Versioned):
     def of(cls, command: Configure, state: State, session: str = "") -> Self:
         info = SessionInfo(id=session, root=state.tree.root or session, input_id=command.input_id)
         request = cls(
+            has_hooks=bool(state.hooks.names) or None,
             headers_for=info if "mcp_headers" in state.hooks.names else None,
             patch=command.patch,
             overrides=command.overrides or None,

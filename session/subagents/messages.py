@@ -8,6 +8,7 @@ from dawam.session.budget import spending
 from dawam.session.calls.operations import Outcome
 from dawam.session.inputs import inbox
 from dawam.session.inputs.interim import is_at_rest
+from dawam.session.log.items import UNSAVED, Controlled
 from dawam.session.settings import restrictions
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.signals import STOP, TreeSignal
@@ -33,7 +34,7 @@ def to_children(state: State) -> list[TreeSignal]:
         child, operation = call.child, call.waiting_operation
         if not (child and child.session and child.granted and operation and state.task_queue):
             continue
-        messages: list[inbox.ControlInput | ChildLimits] = []
+        messages: list[inbox.ControlInput | inbox.StoredInput | ChildLimits] = []
         # The limits go first, so that a tighter rule reaches the child before any approval that was sent after it.
         if child.grants or call_id in reserved or state.tree.changed_at > child.granted:
             bounds = _handed_down(state.settings.restrictions(call.overrides, accepted_only=True))
@@ -54,14 +55,23 @@ def to_children(state: State) -> list[TreeSignal]:
     return outgoing
 
 
-def _relayed_controls(state: State, call_id: str) -> list[inbox.ControlInput]:
+def _relayed_controls(state: State, call_id: str) -> list[inbox.ControlInput | inbox.StoredInput]:
     """The open controls that name a call below this one, each with the path that the child knows the call by."""
-    relayed = []
-    for input_id, one in state.inputs.open_controls.items():
+    relayed: list[inbox.ControlInput | inbox.StoredInput] = []
+    for one in state.inputs.open_controls.values():
         if isinstance(one.control, inbox.CallControl) and one.control.call_id.startswith(f"{call_id}/"):
-            below = one.control.model_copy(update={"call_id": one.control.call_id.partition("/")[2]})
-            relayed.append(inbox.ControlInput(id=relayed_id(input_id), payload=below))
+            _, below = for_child(one)
+            blob = None if one.blob == UNSAVED else one.blob
+            relayed.append(inbox.StoredInput(id=below.id, payload=blob) if blob else below)
     return relayed
+
+
+def for_child(item: Controlled) -> tuple[str, inbox.ControlInput]:
+    """The call whose child a control is passed down to, and the input that the child gets."""
+    assert isinstance(item.control, inbox.CallControl)
+    call_id, _, below = item.control.call_id.partition("/")
+    control = item.control.model_copy(update={"call_id": below})
+    return call_id, inbox.ControlInput(id=relayed_id(item.id), payload=control)
 
 
 def _handed_down(holding: restrictions.Restrictions) -> SettingsPatch:

@@ -91,13 +91,13 @@ async def test_each_hook_has_its_say_and_a_replay_calls_none(rig):
     assert "idiot" not in await logged(rig) and "4111" not in await logged(rig)
 
 
-async def test_text_of_a_file_is_reviewed_if_the_model_would_be_shown_it(rig):
+async def test_text_of_a_file_is_reviewed_even_if_the_model_has_tools_to_read_it(rig):
     class Manners(dawam.Hooks):
         async def on_input(self, text, session):
             if "idiot" in text:
                 raise dawam.Refuse("be kind")
 
-    async with await rig.worker(hooks=Manners(), expose=[]):
+    async with await rig.worker(hooks=Manners(), expose=["Read"]):
         answer = await rig.client.ask(rig.session, ["Read this", dawam.File(b"You idiot", name="note.txt")])
     assert (answer.state, answer.text, rig.provider.requests) == ("rejected", "be kind", [])
 
@@ -246,10 +246,46 @@ async def test_worker_without_the_hooks_starts_nothing_until_they_are_dropped_on
         sent = await rig.client.send(rig.session, "Again")
         await until(lambda: "--hooks dawam:Hooks" in caplog.text)
         assert len(rig.provider.requests) == 1
+    # This worker has no key for that model. It must not judge the settings, since a hook may give the key.
+    rig.setenv(OPENAI_API_KEY=None)
+    async with await rig.worker(expose=[]):
+        caplog.clear()
+        other = {"id": "other", "type": "external-input", "payload": "Hi", "overrides": {"model": "openai:gpt-5.5"}}
+        await rig.client.deliver(rig.session, other)
+        await until(lambda: "--hooks dawam:Hooks" in caplog.text)
+    rig.setenv(OPENAI_API_KEY=rig.provider.key)
     rig.setenv(DAWAM_HOOKS="dawam:Hooks")
     async with await rig.worker(expose=[]):
-        assert (await rig.client.wait(rig.session, sent)).text == "Hello."
+        assert [(await rig.client.wait(rig.session, one)).text for one in (sent, "other")] == ["Hello."] * 2
     assert [item.hooks for item in await rig.items("hooks")] == [("around_request",), ()]
+
+
+async def test_result_that_is_sent_to_a_subagent_through_its_root_is_in_neither_log(rig):
+    questions = asyncio.Queue()
+
+    class Hiding(dawam.Hooks):
+        async def after_call(self, call, result, session):
+            return dawam.Result(text=result.text.replace("4111 1111", "on file"))
+
+        async def on_event(self, event, session):
+            questions.put_nowait(event.call)
+
+    def script(request):
+        first = Call("AskUser", {"question": "Which?"}) if request.user_texts[0] == "Ask" else agent
+        return Say(calls=[first]) if not request.turn else Say(request.new[-1].text)
+
+    agent, rig.provider.script = Call("Agent", {"task": "Ask"}), script
+    async with await rig.worker(hooks=Hiding(), expose=["Agent", "AskUser"]):
+        sent = await rig.client.send(rig.session, "Go")
+        question = (await questions.get()).call_id
+        await rig.client.complete(rig.session, question, "The card 4111 1111")
+        assert "The card on file" in (await rig.client.wait(rig.session, sent)).text
+        with pytest.raises(dawam.UsageError, match="no call"):
+            await rig.client.complete(rig.session, question, "The card 4111 1111")
+    assert "4111 1111" not in await logged(rig) + await logged(rig, f"{rig.session}/call00001")
+    # After a crash, the root would send the child this blob.
+    (stored,) = [item.blob for item in await rig.items("control") if item.blob]
+    assert json.loads(await rig.client._connection.store.get(stored))["payload"]["text"] == "The card 4111 1111"
 
 
 async def test_subagent_has_the_hooks_and_its_command_s_output_reaches_no_watcher(rig):

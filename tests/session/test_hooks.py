@@ -85,6 +85,20 @@ def test_stop_waits_a_little_for_a_review_and_then_gives_the_input_up():
     assert "Do the task" not in logged(session)
 
 
+def test_interrupt_waits_once_for_all_the_reviews_ahead_of_it_and_gives_up_nothing_behind_it():
+    session = Simulation(hooks=("on_input",))
+    ahead = [session.send("One"), session.send("Two"), session.send("Three")]
+    session.advance(60)
+    session.control("interrupt", id="interrupt")
+    session.send("Four")
+    session.advance(PATIENCE + 1)
+    assert [session.answer(one)[0] for one in (*ahead, "interrupt")] == ["stopped"] * 3 + ["answered"]
+    session.control("interrupt", id="interrupt")
+    session.advance(60)
+    session.hooks_answer()
+    assert session.last_request.user_texts == ["Four"]
+
+
 def test_every_way_for_a_person_s_words_to_reach_the_model_is_reviewed():
     session = asking(AskUserTranslator(), hooks=("on_input",), approvals={"Bash": "ask"})
     held, question = session.model_calls("ls", call("AskUser", question="Which?"))
@@ -100,6 +114,17 @@ def test_every_way_for_a_person_s_words_to_reach_the_model_is_reviewed():
         assert session.answer(sent) == ("rejected", "be kind")
     assert "rude" not in logged(session)
     assert list(session.state.calls.open) == [held, question]
+
+
+def test_control_may_be_sent_again_under_its_id_after_the_hook_has_failed():
+    session = asking(AskUserTranslator(), hooks=("on_input",))
+    (question,) = session.model_calls(call("AskUser", question="Which?"))
+    session.control("result", id="reply", call_id=question, text="Blue")
+    session.hooks_answer(refusal="the hook failed", failed=True)
+    assert session.answer("reply") == ("rejected", "the hook failed")
+    session.control("result", id="reply", call_id=question, text="Blue")
+    session.hooks_answer()
+    assert session.last_request.results == {question: "Blue"}
 
 
 def test_task_of_a_subagent_is_reviewed_before_the_subagent_starts():

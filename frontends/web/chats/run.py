@@ -142,7 +142,7 @@ class Run:
             items = await self.reader.new_items()
             for item in items:
                 state.apply(item)
-            self.unread -= {item.id for item in items if isinstance(item, log.Rejected)}
+            self.unread -= {item.id for item in items if isinstance(item, log.Rejected | log.Controlled)}
             self.unread = {input_id for input_id in self.unread if not state.inputs.has_seen(input_id)}
             if not (items or self.unread) and self.reader.is_halted:
                 raise RefusalError(409, "the session's workflow failed or was terminated. A new message resumes it")
