@@ -29,6 +29,13 @@ SECRET = "Ann-Roe-born-1970"
 STORED = Path(__file__).parents[1] / "stored"
 
 
+@pytest.fixture(scope="module", name="server")
+def _server_for_this_module(tmp_path_factory):
+    """An erasure reports every session that it cannot read, and other tests leave such sessions on the shared server."""
+    yield server.start(folder := tmp_path_factory.mktemp("temporal"), ports=None)
+    server.stop(folder)
+
+
 @pytest.fixture(autouse=True)
 def _quick(rig, monkeypatch):
     monkeypatch.setattr(cleanup, "_ROUND_SECONDS", 0.05)
@@ -38,14 +45,14 @@ def _quick(rig, monkeypatch):
 
 @pytest.fixture
 def ann(rig):
-    """Unique on the shared server."""
+    """Unique on the server."""
     return {"customer": f"ann-{rig.session}"}
 
 
 def traces(rig, text, *folders):
     """The files whose name or content has the text."""
     paths = [path for folder in (rig.home, rig.workspace, *folders) for path in folder.rglob("*")]
-    return [path for path in paths if text in path.name or (path.is_file() and text.encode() in path.read_bytes())]
+    return [path for path in paths if text in path.name or (path.is_file() and text.encode() in (disk.read_if_present(path) or b""))]
 
 
 def keys_left(rig):

@@ -1,6 +1,6 @@
 """When a queue gets a worker deployment. tests/stored/test_upgrade.py runs the last release itself."""
 
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 from temporalio import activity
@@ -34,11 +34,16 @@ async def older_worker(rig, queue=None):
         return any(worker.version == 2 for worker in (await described(rig, queue)).workers)
 
     temporal, identity = rig.client._connection.temporal, "1@old-pod (abcdef/12345678)"
-    async with TemporalWorker(
-        temporal, task_queue=queue or rig.queue, activities=[nothing], identity=identity, build_id="dawam"
-    ):
-        await until(is_seen)
-        yield
+    while True:
+        async with TemporalWorker(
+            temporal, task_queue=queue or rig.queue, activities=[nothing], identity=identity, build_id="dawam"
+        ):
+            # Temporal lists the pollers of one partition. All of an idle worker's polls may lie in others for a minute.
+            with suppress(AssertionError):
+                await until(is_seen, seconds=5)
+            if await is_seen():
+                yield
+                return
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import re
 import uuid
+from contextlib import suppress
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import ResetReapplyExcludeType
@@ -141,8 +142,10 @@ async def held(rig, count=1):
 def stored(rig):
     """Every file of the blob store by key, but the hosts' records, which workers keep rewriting."""
     root = rig.home / "store"
-    files = [path for path in root.rglob("*") if path.parent != root / "seen" and path.is_file()]
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in files}
+    while True:
+        with suppress(FileNotFoundError):  # A worker has just replaced or deleted something.
+            files = [path for path in root.rglob("*") if path.parent != root / "seen" and path.is_file()]
+            return {path.relative_to(root).as_posix(): path.read_bytes() for path in files}
 
 
 async def reset(rig, run, task, session=None, *, reapply=True):
