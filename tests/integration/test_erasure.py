@@ -31,7 +31,7 @@ STORED = Path(__file__).parents[1] / "stored"
 
 @pytest.fixture(scope="module", name="server")
 def _server_for_this_module(tmp_path_factory):
-    """An erasure reports every session that it cannot read, and other tests leave such sessions on the shared server."""
+    """An erasure reports each session that it cannot read, and other tests leave those on the shared server."""
     yield server.start(folder := tmp_path_factory.mktemp("temporal"), ports=None)
     server.stop(folder)
 
@@ -52,7 +52,11 @@ def ann(rig):
 def traces(rig, text, *folders):
     """The files whose name or content has the text."""
     paths = [path for folder in (rig.home, rig.workspace, *folders) for path in folder.rglob("*")]
-    return [path for path in paths if text in path.name or (path.is_file() and text.encode() in (disk.read_if_present(path) or b""))]
+    return [
+        path
+        for path in paths
+        if text in path.name or (path.is_file() and text.encode() in (disk.read_if_present(path) or b""))
+    ]
 
 
 def keys_left(rig):

@@ -64,8 +64,7 @@ async def tab():
 
 @pytest.fixture
 def hooks():
-    """The hooks of the worker behind `visit`."""
-    return None
+    """The hooks of the worker behind `visit`. It has none, unless a test overrides this."""
 
 
 @pytest.fixture
