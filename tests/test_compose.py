@@ -194,7 +194,7 @@ def test_password_reaches_the_database_and_its_drivers_as_it_was_written(compose
 
 
 def test_override_of_the_manual_turns_the_sandbox_on_and_keeps_the_rest(compose):
-    override = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
+    override = re.search(r"```yaml\n(services:.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)[1]
     assert compose("")["operations"]["environment"]["DAWAM_SANDBOX"] == "false"
     operations = compose("", override)["operations"]
     assert (operations["environment"]["DAWAM_SANDBOX"], operations["cap_drop"]) == ("true", ["ALL"])

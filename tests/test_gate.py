@@ -19,6 +19,7 @@ import pytest
 from dawam.embedded import gate
 from dawam.embedded.gate.peers import Peers
 from dawam.embedded.temporal_cli import temporal_binary
+from support.rig import until
 
 pytestmark = pytest.mark.skipif(gate.find_obstacle([]) is not None, reason="needs network namespaces")
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -248,7 +249,13 @@ def test_plain_cli_reaches_the_real_server_unless_it_is_sandboxed(server):
     assert subprocess.run([*SANDBOXED, *command, "--env-file", os.devnull], **options).returncode
 
 
-def test_real_ui_answers_its_owner_but_not_a_page_that_rebinds_its_name(server):
+async def test_real_ui_answers_its_owner_but_not_a_page_that_rebinds_its_name(server):
     url = f"{server.ui}/api/v1/namespaces/default"
-    assert httpx.get(url, trust_env=False).json()["namespaceInfo"]["name"] == "default"
-    assert httpx.get(url, trust_env=False, headers={"Host": "rebound.example"}).status_code == 403
+    async with httpx.AsyncClient(trust_env=False) as http:
+
+        async def namespace():
+            return (await http.get(url)).json().get("namespaceInfo")
+
+        # The UI of a server that has just started may take a second more to connect to it.
+        assert (await until(namespace))["name"] == "default"
+        assert (await http.get(url, headers={"Host": "rebound.example"})).status_code == 403
