@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import httpx
 import psutil
@@ -251,11 +252,7 @@ def test_plain_cli_reaches_the_real_server_unless_it_is_sandboxed(server):
 
 async def test_real_ui_answers_its_owner_but_not_a_page_that_rebinds_its_name(server):
     url = f"{server.ui}/api/v1/namespaces/default"
-    async with httpx.AsyncClient(trust_env=False) as http:
-
-        async def namespace():
-            return (await http.get(url)).json().get("namespaceInfo")
-
-        # The UI of a server that has just started may take a second more to connect to it.
-        assert (await until(namespace))["name"] == "default"
-        assert (await http.get(url, headers={"Host": "rebound.example"})).status_code == 403
+    get = partial(httpx.get, url, trust_env=False)
+    # The UI of a server that has just started may take a second more to connect to it.
+    assert (await until(lambda: get().json().get("namespaceInfo")))["name"] == "default"
+    assert get(headers={"Host": "rebound.example"}).status_code == 403
