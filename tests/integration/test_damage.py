@@ -68,8 +68,9 @@ async def test_missing_or_damaged_blob_is_named_and_inputs_wait_until_it_is_rest
 @pytest.mark.slow
 async def test_damaged_sessions_protect_the_blobs_of_others_and_can_themselves_be_removed(rig, head):
     sound, broken = f"{rig.session}-sound", f"{rig.session}-broken"
+    last = (await rig.client.status(rig.session)).seq  # A fork shares only whole segments.
     for child in (sound, broken):
-        await rig.client.fork(rig.session, 3, new=child)
+        await rig.client.fork(rig.session, last, new=child)
     for session in (rig.session, broken):
         head.with_name(session_key(session)).write_text("{")
     await assert_resume_fails(rig, f"heads/{head.name} is damaged")
