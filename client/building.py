@@ -99,7 +99,7 @@ async def from_signal(signal: Mapping[str, JsonValue]) -> inbox.Input:
     if not isinstance(message, inbox.ExternalInput) or isinstance(message.payload, str):
         return message
     images = iter(images_of(message))
-    content: list[Piece] = []
+    content: list[str | Image | FilePart] = []
     for part in message.payload:
         match part:
             case TextPart():

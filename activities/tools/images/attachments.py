@@ -15,7 +15,6 @@ from dawam.session.inputs import inbox
 from dawam.session.inputs.content import MAX_IMAGES, FilePart, ImagePart, Parts, TextPart, decoded, images_in
 from dawam.session.text import clean, one_line
 from dawam.store.blobs.base import BlobStore, blob_folder, put_blob
-from dawam.store.blobs.files import File
 
 if TYPE_CHECKING:
     from .scaling import Prepared
@@ -33,9 +32,9 @@ class Image:
     """Ignored: the format is read from the bytes."""
 
 
-async def as_parts(content: Sequence[str | Image | File | FilePart]) -> Parts:
-    """A message's parts, with each image checked and scaled. Raises UsageError."""
-    if wrong := [one for one in content if not isinstance(one, str | Image | File | FilePart)]:
+async def as_parts(content: Sequence[str | Image | FilePart]) -> Parts:
+    """A message's parts, with each image checked and scaled. Upload its files first. Raises UsageError."""
+    if wrong := [one for one in content if not isinstance(one, str | Image | FilePart)]:
         kind = type(wrong[0]).__name__
         raise UsageError(f"a message is text, or a list of text, dawam.File and dawam.Image, not {kind}")
     names = iter(_names([one for one in content if isinstance(one, Image)]))
@@ -45,10 +44,6 @@ async def as_parts(content: Sequence[str | Image | File | FilePart]) -> Parts:
             parts.append(TextPart(text=clean(one)))
         elif isinstance(one, FilePart):
             parts.append(one)
-        elif isinstance(one, File):
-            parts.append(
-                FilePart(name=clean(one.name), media_type=one.media_type, data=base64.b64encode(one.data).decode())
-            )
         else:
             prepared = await _prepare(one.data, name := next(names))
             data = base64.b64encode(prepared.data).decode()
