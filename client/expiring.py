@@ -20,7 +20,7 @@ from dawam.session.inputs.interim import is_at_rest
 from dawam.store.blobs.base import session_key
 from dawam.store.log import expiries, removal, workflow_runs
 from dawam.store.log.descendants import parent_of
-from dawam.store.log.expiries import Expiry, Reminder
+from dawam.store.log.expiries import DAY_SECONDS, Expiry, Reminder
 from dawam.store.log.history import memo_after
 from dawam.store.log.workflow_runs import EXPIRED
 from dawam.workflows.payloads import WORKFLOW
@@ -32,7 +32,6 @@ from .connection import Connection
 SWEEP_SECONDS = 10.0
 LEASE_SECONDS = 60.0
 """A worker has this long for one session. If it fails or dies, any worker tries again after that."""
-_DAY_SECONDS = 86400
 _WORK_SECONDS = 3600
 """A session that is working on an input is spared, unless it has logged nothing for this long."""
 
@@ -81,7 +80,7 @@ async def _expire(connection: Connection, session: str) -> float:
         # A subagent inherits the setting, but goes with its parent, which may still need it.
         parent = await parent_of(logs, session)
         if parent and await logs.segments.head(parent) and (await logs.view(parent)).exists:
-            return time.time() + _DAY_SECONDS
+            return time.time() + DAY_SECONDS
         tree = await removing.members(connection, session)
         if not 0 < (due := await _due(connection, tree)) <= time.time():
             break
@@ -101,7 +100,7 @@ async def _expire_unsent(connection: Connection, expiry: Expiry) -> float:
     if not expiry.is_unsent or (await logs.view(session)).exists:
         return 0
     if expiry.due > time.time() or await schedules.exists(connection, session):
-        return max(expiry.due, time.time() + _DAY_SECONDS)
+        return max(expiry.due, time.time() + DAY_SECONDS)
     plan = await removal.plan(logs, session, is_expiry=True)
     if plan.run is None and await expiries.read(connection.store, session_key(session)) == expiry:
         await removing.finish(connection, await removal.hide(logs, [plan]))

@@ -11,7 +11,7 @@ from temporalio import activity
 
 from dawam.activities.heartbeat import heartbeating, slow_interval
 from dawam.activities.workspace.placing import text_for_model, text_share
-from dawam.session.calls.operations import Outcome, Result, cause_of
+from dawam.session.calls.operations import Outcome, Result, cause_of, file_of
 from dawam.session.calls.tools import Tools
 from dawam.session.commands import Decisions, Failure, Instructions, ReviewedResult, withheld
 from dawam.session.errors import BlobError, StoreUnavailableError
@@ -92,8 +92,7 @@ class Reviewer:
         with heartbeating(slow_interval):
             outcomes = await asyncio.gather(*map(self._load, review.outcomes))
             result = self._tools.format(review.call.tool, outcomes)
-            file = next((one.file for one in outcomes if one.file), None)
-            reviewed = ReviewedResult(result=result, cause=cause_of(outcomes), file=file)
+            reviewed = ReviewedResult(result=result, cause=cause_of(outcomes), file=file_of(outcomes))
             try:
                 other = await self._hooks.call(
                     "after_call", review.call, result, session=review.session, returns=Result

@@ -148,7 +148,7 @@ def item(raw: log.Item, *, details: bool) -> dict[str, Any]:
         case log.Arrived(input=inbox.ExternalInput(text=text)):
             shown["input"]["text"] = text
         case log.Answered():
-            shown["text"] = answer(Answer(state=raw.state, text=raw.text, cause=raw.cause), details=details).text
+            shown["text"] = answer(Answer.of(raw), details=details).text
         case log.Rejected():
             shown["reason"] = _refusal(raw.reason, raw.cause, details)
         case log.Controlled(refusal=str(refusal)):

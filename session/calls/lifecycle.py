@@ -41,6 +41,7 @@ from .operations import (
     Wait,
     Work,
     cause_of,
+    file_of,
 )
 from .state import OpenCall, OpenOperation
 from .tools import CallInfo, Plan, Tools
@@ -287,8 +288,8 @@ class Calls:
         is_last = len(unfinished) == 1
         outcomes = [one.outcome or outcome for one in call.operations]
         needs_review = bool(blob) or self._needs_review(outcome)
-        is_reviewed = needs_review or any(one.outcome_blob for one in call.operations)
-        ends_now = is_last and self._state.may_see(call) and not is_reviewed
+        awaits_review = needs_review or any(one.outcome_blob for one in call.operations)
+        ends_now = is_last and self._state.may_see(call) and not awaits_review
         kept = None if ends_now or needs_review else outcome
         self._draft.add(
             log.OperationChanged(call_id=call_id, id=operation_id, state=outcome.state, host=host, outcome=kept)
@@ -478,7 +479,7 @@ class Calls:
             self._finish(call_id, Result(text=text, is_error=True), [_NOT_STARTED])
 
     def _finish(self, call_id: str, result: Result, outcomes: Sequence[Outcome]) -> None:
-        self.record_result(call_id, result, cause_of(outcomes), next((one.file for one in outcomes if one.file), None))
+        self.record_result(call_id, result, cause_of(outcomes), file_of(outcomes))
 
     def record_result(self, call_id: str, result: Result, cause: ResultCause | None, file: FileUse | None) -> None:
         """Record a call's result. A command that ends in the background is recorded by `background.end` instead.

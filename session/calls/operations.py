@@ -118,6 +118,11 @@ def cause_of(outcomes: Sequence[Outcome]) -> ResultCause:
     return "failed"
 
 
+def file_of(outcomes: Sequence[Outcome]) -> FileUse | None:
+    """The file that a call read or changed, if any."""
+    return next((outcome.file for outcome in outcomes if outcome.file), None)
+
+
 class Result(Record):
     """The result of a call, as the model sees it."""
 

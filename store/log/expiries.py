@@ -25,8 +25,8 @@ from dawam.store.blobs.base import BlobStore, session_key, update_blob
 from .segments import Segments
 
 _DAYS_KEY = "stamps/expiries"
-_DAY_SECONDS = 86400
-_UNSENT_SECONDS = 7 * _DAY_SECONDS
+DAY_SECONDS = 86400
+_UNSENT_SECONDS = 7 * DAY_SECONDS
 
 
 class Expiry(Versioned):
@@ -52,7 +52,7 @@ class Reminder:
 
     @property
     def day(self) -> int:
-        return self.due // _DAY_SECONDS
+        return self.due // DAY_SECONDS
 
     @property
     def key(self) -> str:
@@ -107,11 +107,11 @@ async def remind(store: BlobStore, reminder: Reminder) -> None:
 async def reminders(store: BlobStore, until: float) -> list[Reminder]:
     """The reminders that are due by that time, earliest first."""
     found = []
-    for day in sorted(day for day in await _days(store) if day * _DAY_SECONDS <= until):
+    for day in sorted(day for day in await _days(store) if day * DAY_SECONDS <= until):
         keys = await store.keys(f"expiries/{day}")
         found += [Reminder(int(due), key) for due, key in (one.rpartition("/")[2].split("x") for one in keys)]
         # A worker whose clock is behind may still add a reminder to yesterday.
-        if not keys and day < until // _DAY_SECONDS - 1:
+        if not keys and day < until // DAY_SECONDS - 1:
             await _change_days(store, lambda days: days - {day})  # noqa: B023
     return sorted(one for one in found if one.due <= until)
 
