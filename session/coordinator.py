@@ -85,7 +85,7 @@ from .inputs.replies import Replies
 from .inputs.state import Answer
 from .log import items as log
 from .log.draft import Draft
-from .log.forks import record_fork, with_sandbox
+from .log.forks import record_fork, with_lasting_settings
 from .log.gaps import Loss, record_gap
 from .record import Versioned
 from .settings import restrictions
@@ -329,7 +329,7 @@ class Coordinator:
         state, fork = self._state, forking.control
         assert isinstance(fork, inbox.ForkAt)
         kept = state.settings.to_keep if fork.keep_settings else {}
-        record_fork(self._draft, rewound, with_sandbox(state, kept | (fork.settings or {})))
+        record_fork(self._draft, rewound, with_lasting_settings(state, kept | (fork.settings or {})))
         if rewound.recap:
             self._draft.add(log.Note(cause="reset", text=rewound.recap))
         self._draft.answer([forking.id], "answered", "")

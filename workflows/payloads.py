@@ -38,9 +38,8 @@ OWN_QUEUE = "session-"
 INLINE_BYTES = 64 * 1024
 """A larger payload goes to the blob store, and history holds a reference."""
 
-READING_TOOLS = ("Bash", "Read")
 MOST_FILE_TEXT = 200_000
-"""The most characters of new uploads that are shown to a model which has none of those tools."""
+"""The most characters of new uploads that are shown to a model which has neither `Bash` nor `Read`."""
 
 
 class Update:
@@ -259,7 +258,7 @@ class PlaceRequest(Record):
         """A model that cannot read the workspace gets the text, in about a quarter of its window at most."""
         configuration = state.configuration
         assert configuration
-        can_read = any(tool.name in READING_TOOLS for tool in configuration.tools)
+        can_read = any(tool.name in ("Bash", "Read") for tool in configuration.tools)
         return cls(
             host=state.host,
             workspace=configuration.workspace,

@@ -58,7 +58,7 @@ def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
     return tuple(item.seq for item in since_turn if isinstance(item, log.Received | log.Dequeued))
 
 
-def with_sandbox(state: State, settings: SettingsPatch) -> SettingsPatch:
+def with_lasting_settings(state: State, settings: SettingsPatch) -> SettingsPatch:
     """Add the present sandbox, fairness key and expiry to a fork's settings. Its point may lie before they were set."""
     settings = state.settings.upcoming.model_dump(mode="json", include=_OUTLAST_FORKS, exclude_none=True) | settings
     holding = state.settings.restrictions({})

@@ -38,7 +38,7 @@ from dawam.store.blobs.files import reference_key, referred_file
 from . import creation, removal
 from .descendants import descendants
 from .reader import Logs
-from .segments import images_of, parse_items
+from .segments import blobs_in, parse_items
 
 MAX_BYTES = 2**30
 """The most that the compressed members of an export may unpack to. Blobs are not compressed."""
@@ -112,7 +112,7 @@ async def _write(logs: Logs, session: str, archive: zipfile.ZipFile, unlogged_sa
         uploads = [key for key in await _uploads_of(store, member, pending) if await add_blob(key, f"pending/{key}")]
         entry = Entry(session=member, seq=view.state.seq, pending=pending, sandbox=sandbox or None)
         entries.append(entry.model_copy(update={"uploads": tuple(uploads) or None}))
-        blobs.update(images_of(items))
+        blobs.update(blobs_in(items))
     lost = tuple([key for key in sorted(blobs) if not await add_blob(key, key)])
     manifest = Manifest(**dict(entries[0]), descendants=tuple(entries[1:]) or None, lost_images=lost or None)
     archive.writestr("manifest.json", manifest.to_json())
@@ -187,7 +187,7 @@ def _read(path: Path, session: str | None) -> list[_Copy]:
                 raise ValueError(f"{_log_name(number)} does not hold the items 1 to {entry.seq} in order")
             copies[entry.session] = _copy(entry, items, copies, session or manifest.session)
         for copy in copies.values():
-            copy.blobs = {key: key for key in set(images_of(copy.items)).difference(manifest.lost_images or ())}
+            copy.blobs = {key: key for key in set(blobs_in(copy.items)).difference(manifest.lost_images or ())}
             for key in copy.original.uploads or ():
                 copy.blobs[f"pending/{key}"] = re.sub("/.*/", f"/{session_key(copy.session)}/", key)
         for name in sorted({name for copy in copies.values() for name in copy.blobs}):

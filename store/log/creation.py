@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from dawam.session.errors import UnknownSessionError, UsageError
-from dawam.session.log.forks import fork_beside, with_sandbox
+from dawam.session.log.forks import fork_beside, with_lasting_settings
 from dawam.session.log.items import Item
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
@@ -70,7 +70,7 @@ async def fork(
         raise UsageError(f"there is no item {at}: the log of {parent!r} runs from 1 to {view.state.seq}")
     await require_unused(logs, child)
     kept = [item for item in await logs.read(view) if item.seq <= at]
-    draft = fork_beside(kept, parent, with_sandbox(view.state, settings), queue or "", time.time(), view.state)
+    draft = fork_beside(kept, parent, with_lasting_settings(view.state, settings), queue or "", time.time(), view.state)
     draft.state.task_queue = queue
     configuration = draft.state.configuration
     has_remote_host = configuration and configuration.settings.operations_queue

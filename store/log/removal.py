@@ -32,7 +32,7 @@ from dawam.workflows.payloads import OWN_QUEUE, RunStart
 
 from . import deletion_requests, expiries, own_folders, settings_and_spend, shared_blobs, workflow_runs
 from .reader import Logs
-from .segments import REMOVED_HEADS, Head, HeadChangedError, child_key, images_of
+from .segments import REMOVED_HEADS, Head, HeadChangedError, blobs_in, child_key
 
 _PLANS = "removals"
 _EMPTY_HEADS_PER_REMOVAL = 10
@@ -70,7 +70,7 @@ async def plan(logs: Logs, session: str, labels: Mapping[str, str] = {}, *, is_e
     try:
         view = await logs.view(session, with_pending=is_expiry)
         state, has_gap, last_input = view.state, view.gap, view.last_input
-        blobs.update(images_of(view.items))
+        blobs.update(blobs_in(view.items))
         async for key, segment, _ in logs.segments.chain(view.segment):
             blobs.update((key, *segment.blobs))
         items = await logs.read(view)

@@ -182,7 +182,7 @@ class Segments:
             items=await put_blob(self.store, b"".join(item.to_json() + b"\n" for item in items), folder),
             ids=tuple(inputs),
             id_seqs=tuple(inputs.values()),
-            images=tuple(images_of(items)),
+            images=tuple(blobs_in(items)),
             index=index,
         )
         return await put_blob(self.store, segment.to_json(), folder)
@@ -252,6 +252,6 @@ def head_key(session: str) -> str:
     return f"heads/{session_key(session)}"
 
 
-def images_of(items: Sequence[Item]) -> list[str]:
+def blobs_in(items: Sequence[Item]) -> list[str]:
     """The blobs that these items refer to: images, and the chunks of files."""
     return sorted({key for item in items for key in log.blobs_of(item)})

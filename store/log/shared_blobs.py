@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Iterable
 from dawam.store.blobs.base import owner_of, session_key
 
 from .reader import Logs
-from .segments import Head, images_of
+from .segments import Head, blobs_in
 
 
 async def register_user(logs: Logs, session: str, segment: str | None) -> None:
@@ -56,4 +56,4 @@ async def _blobs_of(logs: Logs, head: Head) -> set[str]:
     if head.sealed:
         return await logs.segments.blobs(head.run_start.segment)
     view = await logs.view(head.session)
-    return await logs.segments.blobs(view.segment) | set(images_of(view.items))
+    return await logs.segments.blobs(view.segment) | set(blobs_in(view.items))

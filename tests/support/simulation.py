@@ -35,7 +35,7 @@ from dawam.session.hooks.asking import ResultReview, Review
 from dawam.session.hooks.asking import request_for as request_for_hooks
 from dawam.session.hooks.protocol import Decision
 from dawam.session.inputs.pending import Prefetched
-from dawam.session.log.forks import current_branch, fork_beside, rewind, with_sandbox
+from dawam.session.log.forks import current_branch, fork_beside, rewind, with_lasting_settings
 from dawam.session.log.items import Responded, used_ids
 from dawam.session.settings.configuration import WorkspaceInfo
 from dawam.session.settings.fields import Settings
@@ -215,7 +215,7 @@ class Simulation:
         child.log, child.step_loop = [item for item in self.log if item.seq <= at], StepLoop(self.step_loop.tools)
         child.requests, child.starts = [sent for sent in self.requests if sent.turn <= at], Counter()
         child._dispatched, child.outgoing = set(), []
-        settings = with_sandbox(self.state, settings)
+        settings = with_lasting_settings(self.state, settings)
         draft = fork_beside(child.log, "parent", settings, "dawam", self.now, self.state)
         child.log += draft.items
         child.step_loop.state = draft.state
