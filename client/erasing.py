@@ -86,7 +86,7 @@ class _Eraser:
         indexed_at = time.monotonic()
         # These are only finished, since another customer may have taken one of their ids by now.
         cut_off = [one.session for one in await removal.under_way(self._logs) if self._matches(one.labels)]
-        await self._each(cut_off, self._finish)
+        await self._parents_first(cut_off, self._finish)
         async for head in self._logs.segments.heads():
             if isinstance(head, DawamError):
                 self._note(head)
@@ -213,10 +213,16 @@ class _Eraser:
                 self._hosts |= hosts
             return True
 
-        # A subagent goes with its parent. Its id has more slashes, so its own turn comes later, if it is still there.
+        await self._parents_first(sessions, remove)
+
+    async def _parents_first(self, sessions: Iterable[str], act: Callable[[str], Awaitable[bool]]) -> None:
+        """A subagent goes with its parent. Its id has more slashes, so its own turn comes later, if it is still there.
+
+        If both were removed at once, one removal could see the other's deletion request, and name its host as away.
+        """
         sessions = set(sessions)
         for depth in sorted({session.count("/") for session in sessions}):
-            await self._each([session for session in sessions if session.count("/") == depth], remove)
+            await self._each([session for session in sessions if session.count("/") == depth], act)
 
     async def _each(self, sessions: Iterable[str], act: Callable[[str], Awaitable[bool]]) -> list[str]:
         """Act on a few sessions at a time, and return those that give True. One that fails holds up no other."""

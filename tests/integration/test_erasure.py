@@ -291,6 +291,23 @@ async def test_erasure_that_is_cut_off_at_any_write_is_finished_by_the_next(rig,
 
 
 @pytest.mark.slow
+async def test_erasure_that_is_run_again_asks_the_host_once_for_each_session_of_a_tree(rig, ann):
+    class Watched(FolderStore):
+        async def put(self, key, data):
+            if key.startswith("notices/"):
+                asked.append(data.decode())
+            await super().put(key, data)
+
+    asked, logs, tree = [], rig.client._connection.logs, [rig.session, f"{rig.session}/{ONE}"]
+    async with await tree_worker(rig):
+        await rig.client.ask(rig.session, "agent Hello", settings=Settings(labels=ann, workspace="dawam-sessions/own"))
+        await rig.client.stop(rig.session)
+    assert await removal.hide(logs, [await removal.plan(logs, member, ann) for member in tree])
+    erasure = await (await rig.connect(store=Watched(rig.home / "store"))).erase(labels=ann)
+    assert (list(erasure.sessions), sorted(asked), erasure.is_complete) == (tree, tree, True)
+
+
+@pytest.mark.slow
 async def test_host_that_is_away_is_named_without_a_wait_until_it_has_caught_up(rig, ann, monkeypatch):
     monkeypatch.setattr(deletion_requests, "_WAIT_SECONDS", 600)
     config = Config.load(home=rig.folder / "remote", store=str(rig.home / "store"))
