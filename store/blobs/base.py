@@ -11,7 +11,7 @@ from typing import Protocol, runtime_checkable
 
 from dawam.session.errors import BlobError, StoreUnavailableError
 
-from .disk import read_if_present, write_atomically, write_if_absent, write_if_unchanged
+from .disk import read_if_present, write_atomically, write_if_absent, write_if_unchanged, written_files
 from .room import with_room
 
 Change = Callable[[bytes | None], Awaitable[bytes]]
@@ -81,8 +81,8 @@ class FolderStore:
         await asyncio.to_thread(delete)
 
     async def keys(self, folder: str) -> list[str]:
-        paths = await asyncio.to_thread(lambda: [path for path in (self._root / folder).rglob("*") if path.is_file()])
-        return [path.relative_to(self._root).as_posix() for path in paths if not path.name.startswith(".")]
+        paths = await asyncio.to_thread(written_files, self._root / folder)
+        return [path.relative_to(self._root).as_posix() for path in paths]
 
 
 async def update_blob(store: BlobStore, key: str, change: Change) -> None:

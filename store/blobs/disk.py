@@ -2,11 +2,16 @@
 
 import fcntl
 import os
+import re
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_STAGED_NAME = re.compile(r"\.[a-z0-9_]{8}")
+_ABANDONED_SECONDS = 600
 
 
 def sync(*paths: Path) -> None:
@@ -25,8 +30,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     """Replace a file in one step. Only its owner can read the new file."""
     with _staged(path, data) as staged:
         staged.replace(path)
-    with suppress(FileNotFoundError):  # Another process may have deleted the file and its folder already.
-        sync(path.parent)
+    _sync_folder_of(path)
 
 
 @contextmanager
@@ -37,7 +41,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
         sync(staged)
         staged.replace(path)
-    sync(path.parent)
+    _sync_folder_of(path)
 
 
 def write_if_unchanged(path: Path, data: bytes, expected: bytes | None) -> bool:
@@ -48,7 +52,7 @@ def write_if_unchanged(path: Path, data: bytes, expected: bytes | None) -> bool:
         if read_if_present(path) != expected:
             return False
         staged.replace(path)
-    sync(path.parent)
+    _sync_folder_of(path)
     return True
 
 
@@ -59,7 +63,7 @@ def write_if_absent(path: Path, data: bytes) -> bool:
             path.hardlink_to(staged)
         except FileExistsError:
             return False
-    sync(path.parent)
+    _sync_folder_of(path)
     return True
 
 
@@ -68,6 +72,29 @@ def read_if_present(path: Path) -> bytes | None:
         return path.read_bytes()
     except FileNotFoundError:
         return None
+
+
+def written_files(folder: Path) -> list[Path]:
+    """The whole files in and below a folder, which other processes may be changing.
+
+    This also deletes what killed writers have left half written, since nothing else lists it and it may be private.
+    """
+
+    def fail_unless_gone(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    paths = [Path(parent, name) for parent, _, names in os.walk(folder, onerror=fail_unless_gone) for name in names]
+    for path in paths:
+        with suppress(OSError):
+            if _STAGED_NAME.fullmatch(path.name) and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                path.unlink()
+    return [path for path in paths if not path.name.startswith(".")]
+
+
+def _sync_folder_of(path: Path) -> None:
+    with suppress(FileNotFoundError):  # Another process may have deleted the file and its folder already.
+        sync(path.parent)
 
 
 @contextmanager

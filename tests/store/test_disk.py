@@ -1,10 +1,15 @@
+import asyncio
 import errno
 import fcntl
 import os
+import shutil
+import sys
 
 import pytest
 
 from dawam.activities.operations.claim import Claim
+from dawam.store.blobs import disk
+from dawam.store.blobs.base import FolderStore
 from dawam.store.blobs.disk import write_atomically
 
 F_FULLFSYNC = 51
@@ -36,3 +41,40 @@ def test_file_system_without_a_full_flush_gets_a_plain_one(tmp_path, flushed, mo
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
     write_atomically(blob := tmp_path / "blob", b"x")
     assert flushed == [blob.stat().st_ino, tmp_path.stat().st_ino]
+
+
+@pytest.mark.parametrize("folder", ["blobs", "blobs/gone"])
+async def test_listing_goes_on_if_another_process_deletes_a_folder_meanwhile(tmp_path, monkeypatch, folder):
+    def scandir(path):
+        if str(path).endswith("gone"):
+            shutil.move(path, tmp_path / "elsewhere")
+        return real(path)
+
+    store, real = FolderStore(tmp_path), os.scandir
+    for key in ("blobs/gone/one", "blobs/kept/two"):
+        await store.put(key, b"x")
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert await store.keys(folder) == (["blobs/kept/two"] if folder == "blobs" else [])
+
+
+async def test_folder_that_cannot_be_read_is_an_error_and_not_an_empty_list(tmp_path, monkeypatch):
+    def scandir(path):
+        raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    await (store := FolderStore(tmp_path)).put("heads/one", b"x")
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(PermissionError, match="heads"):
+        await store.keys("heads")
+
+
+async def test_file_that_a_killed_writer_left_is_no_key_and_is_deleted_once_it_is_old(tmp_path):
+    writer = "import os, runpy, pathlib\n"
+    writer += f"with runpy.run_path({disk.__file__!r})['replacing'](pathlib.Path('blobs/one')): os._exit(0)"
+    await (await asyncio.create_subprocess_exec(sys.executable, "-c", writer, cwd=tmp_path)).wait()
+    (left,) = (tmp_path / "blobs").iterdir()
+    (own := left.with_name(".gitkeep")).touch()
+    assert await FolderStore(tmp_path).keys("blobs") == [] and left.exists()
+    for path in (left, own):
+        os.utime(path, (0, 0))
+    assert await FolderStore(tmp_path).keys("blobs") == []
+    assert (left.exists(), own.exists()) == (False, True)
