@@ -11,6 +11,7 @@ A reminder is only a hint, so one that is early, or is there twice, does no harm
 """
 
 import json
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from dawam.session.record import Versioned
 from dawam.store.blobs.base import BlobStore, session_key, update_blob
 
 from .segments import Segments
+
+logger = logging.getLogger("dawam")
 
 _DAYS_KEY = "stamps/expiries"
 DAY_SECONDS = 86400
@@ -108,7 +111,11 @@ async def reminders(store: BlobStore, until: float) -> list[Reminder]:
     """The reminders that are due by that time, earliest first."""
     found = []
     for day in sorted(day for day in await _days(store) if day * DAY_SECONDS <= until):
-        keys = await store.keys(f"expiries/{day}")
+        try:
+            keys = await store.keys(f"expiries/{day}")
+        except PermissionError as error:
+            logger.warning("some sessions cannot expire: %s", error)
+            continue
         found += [Reminder(int(due), key) for due, key in (one.rpartition("/")[2].split("x") for one in keys)]
         # A worker whose clock is behind may still add a reminder to yesterday.
         if not keys and day < until // DAY_SECONDS - 1:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -71,9 +72,25 @@ async def test_reminders_come_when_due_and_go_to_one_worker(tmp_path):
     assert sorted(await asyncio.gather(*(expiries.take(store, reminder, 60) for _ in range(2)))) == [False, True]
 
 
+async def test_day_whose_reminders_cannot_be_read_holds_up_no_other(tmp_path, caplog):
+    class Forbidding(FolderStore):
+        async def keys(self, folder):
+            if folder == f"expiries/{first.day}":
+                raise PermissionError(folder)
+            return await super().keys(folder)
+
+    first, second = (expiries.Reminder.of("session", time.time() + days * 86400) for days in (1, 2))
+    for reminder in (first, second):
+        await expiries.remind(Forbidding(tmp_path), reminder)
+    assert await expiries.reminders(Forbidding(tmp_path), second.due * 2) == [second]
+    assert f"cannot expire: expiries/{first.day}" in caplog.text
+    assert await expiries.reminders(FolderStore(tmp_path), second.due) == [first, second]
+
+
 @pytest.mark.slow
 async def test_any_worker_removes_an_idle_session_by_the_real_clock(rig, monkeypatch):
     monkeypatch.setattr(expiring, "SWEEP_SECONDS", 0.1)
+    monkeypatch.setattr(expiring, "LEASE_SECONDS", 5)  # The first worker may begin the removal just as it stops.
     other = f"{rig.session}-other"
     async with await rig.worker():
         await rig.client.ask(other, "Hello")
@@ -119,7 +136,7 @@ async def test_session_is_spared_while_it_works_and_while_an_input_waits_for_a_w
         later(0)
     began = time.time()
     await rig.client.send(rig.session, "Newer")
-    later(began + 600 - time.time() - 10)
+    monkeypatch.setattr(expiring, "time", SimpleNamespace(time=lambda: began + 590))
     assert await expiring._expire(rig.client._connection, rig.session) > began + 600
 
 
