@@ -22,8 +22,8 @@ from dawam.session.record import Record
 from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.state import State
 from dawam.session.summary import Summary
-from dawam.store.blobs.base import STORE_ID_KEY
-from dawam.store.log import deletion_requests, removal, settings_and_spend, workflow_runs
+from dawam.store.blobs.base import STORE_ID_KEY, delete_half_written
+from dawam.store.log import removal, settings_and_spend, workflow_runs
 from dawam.store.log.segments import Head
 from dawam.store.log.visibility import listed
 from dawam.workflows.payloads import STORE_MEMO
@@ -84,9 +84,7 @@ class _Eraser:
     async def run(self) -> Erasure:
         await self._wait_for_index()
         indexed_at = time.monotonic()
-        # These are only finished, since another customer may have taken one of their ids by now.
-        cut_off = [one.session for one in await removal.under_way(self._logs) if self._matches(one.labels)]
-        await self._parents_first(cut_off, self._finish)
+        await self._finish_other_removals()
         async for head in self._logs.segments.heads():
             if isinstance(head, DawamError):
                 self._note(head)
@@ -95,13 +93,15 @@ class _Eraser:
         await self._remove([*await self._matching(self._heads), *await self._only_scheduled()])
         await asyncio.sleep(indexed_at + _LAG_SECONDS - time.monotonic())
         await self._remove(await self._matching(()))
+        await self._finish_other_removals()  # One that began meanwhile may have hidden a session from this search.
 
         forks = await self._each(
             [one for one, head in self._heads.items() if head.run_start.state.lineage and one not in self._erased],
             self._holds_content,
         )
         await removing.tidy(self._connection)
-        hosts = self._hosts | await deletion_requests.hosts_with(self._connection.store, self._labels)
+        hosts = self._hosts | await removing.hosts_with(self._connection, self._labels)
+        await delete_half_written(self._connection.store)
         problems = [text for about, text in self._problems.items() if about not in self._erased]
         return Erasure(
             sessions=tuple(sorted(self._erased | self._finished)),
@@ -199,11 +199,17 @@ class _Eraser:
 
     # Removing
 
-    async def _finish(self, session: str) -> bool:
-        plans = await removal.unfinished(self._logs, session)
-        self._hosts.update(await removing.finish(self._connection, plans))
-        self._finished.update(one.session for one in plans)
-        return True
+    async def _finish_other_removals(self) -> None:
+        """Their sessions are not removed afresh, since another customer may have taken one of the ids by now."""
+
+        async def finish(session: str) -> bool:
+            plans = await removal.unfinished(self._logs, session)
+            self._hosts.update(await removing.finish(self._connection, plans))
+            self._finished.update(one.session for one in plans)
+            return True
+
+        under_way = await removal.under_way(self._logs)
+        await self._parents_first([one.session for one in under_way if self._matches(one.labels)], finish)
 
     async def _remove(self, sessions: Iterable[str]) -> None:
         async def remove(session: str) -> bool:
@@ -216,10 +222,7 @@ class _Eraser:
         await self._parents_first(sessions, remove)
 
     async def _parents_first(self, sessions: Iterable[str], act: Callable[[str], Awaitable[bool]]) -> None:
-        """A subagent goes with its parent. Its id has more slashes, so its own turn comes later, if it is still there.
-
-        If both were removed at once, one removal could see the other's deletion request, and name its host as away.
-        """
+        """A subagent goes with its parent. Its id has more slashes, so its turn comes later, if it is still there."""
         sessions = set(sessions)
         for depth in sorted({session.count("/") for session in sessions}):
             await self._each([session for session in sessions if session.count("/") == depth], act)
@@ -233,7 +236,7 @@ class _Eraser:
                 try:
                     if await act(session):
                         chosen.append(session)
-                except DawamError as error:
+                except (DawamError, PermissionError) as error:
                     self._note(error, session)
 
         try:
@@ -244,7 +247,7 @@ class _Eraser:
             raise errors.exceptions[0] from None
         return chosen
 
-    def _note(self, error: DawamError, session: str | None = None) -> None:
+    def _note(self, error: Exception, session: str | None = None) -> None:
         if isinstance(error, ServerError | StoreUnavailableError):
             raise error
         self._problems[session or str(error)] = f"{session}: {error}" if session else str(error)

@@ -65,19 +65,28 @@ async def finish(connection: Connection, plans: Sequence[Plan]) -> set[str]:
     for one in reversed(plans):
         await schedules.discard(connection, one.session, made_before=one.at)
         await removal.ask_hosts(connection.logs, one)
-    own_host = _own_host(connection)
+    own_host, awaited = _own_host(connection), {}
     for one in reversed(plans):
-        await _clear_this_machine(connection, own_host, one)
+        is_clear = await _clear_this_machine(connection, own_host, one.session, one.run)
+        awaited[one.session] = one.hosts - {own_host} if is_clear else one.hosts
     last_seen = LastSeen(connection.store, own_host)
-    hosts = {host for one in plans for host in one.hosts}
-    away = [host for host in hosts if (await last_seen.status(host)).is_away]
-    waits = [deletion_requests.notify_and_wait(connection.store, one.hosts, one.session, away) for one in plans]
+    away = [host for host in set[str]().union(*awaited.values()) if (await last_seen.status(host)).is_away]
+    waits = [deletion_requests.notify_and_wait(connection.store, hosts, one, away) for one, hosts in awaited.items()]
     pending = set[str]().union(*await asyncio.gather(*waits))
     for host in pending:
         await last_seen.status(host, was_missed=True)  # So that the next removal does not wait for it.
     for one in reversed(plans):
         await removal.finish(connection.logs, one)
     return pending
+
+
+async def hosts_with(connection: Connection, labels: Mapping[str, str]) -> set[str]:
+    """The hosts that have yet to delete their part of a session that had these labels. This machine does so now."""
+    own_host, hosts = _own_host(connection), set()
+    for host, session in await deletion_requests.with_labels(connection.store, labels):
+        if host != own_host or not await _clear_this_machine(connection, host, session):
+            hosts.add(host)
+    return hosts
 
 
 async def tidy(connection: Connection) -> None:
@@ -177,14 +186,20 @@ def _own_host(connection: Connection) -> str:
     return host_id(connection.config) if (home_of(connection.config) / "operations").exists() else ""
 
 
-async def _clear_this_machine(connection: Connection, host: str, one: Plan) -> None:
-    """This machine may have no worker to act on a request. If something cannot be deleted, the request stays."""
+async def _clear_this_machine(connection: Connection, host: str, session: str, run: str | None = None) -> bool:
+    """This machine may have no worker to act on a request. Returns False if something cannot be deleted yet.
+
+    Only this result tells whether the machine is clear. A request in the store may be that of another removal of the
+    same session, which is about to act on it.
+    """
     home = home_of(connection.config)
     with suppress(OSError):
-        await ClaimCleanup(connection.logs, host, home / "operations").clear(one.session)
         # A worker that was killed leaves live text behind, until some process next uses the channel.
-        for path in (home / "live").glob(f"{one.run}.*"):
+        for path in (home / "live").glob(f"{run}.*") if run else ():
             path.unlink(missing_ok=True)
+    with suppress(OSError):
+        return await ClaimCleanup(connection.logs, host, home / "operations").clear(session)
+    return False
 
 
 async def _exists(connection: Connection, session: str) -> bool:

@@ -178,12 +178,12 @@ class ClaimCleanup:
         async with in_background(run_rounds()):
             yield
 
-    async def clear(self, session: str) -> None:
-        """Delete what this disk holds of a removed session. If some of it cannot go yet, the request stays."""
+    async def clear(self, session: str) -> bool:
+        """Delete what this disk holds of a removed session. Returns False if some must wait. The request then stays."""
         listing = await self._list_claims(session)
         view = await self._logs.view(session)
         if not await asyncio.to_thread(listing.clear, view.state.calls.operation_ids if view.exists else None):
-            return
+            return False
         if not view.exists:
             await asyncio.to_thread(forget_session, self._folder.parent / RUNNING, session)
         details = await deletion_requests.details(self._store, self._host, session)
@@ -194,6 +194,7 @@ class ClaimCleanup:
                 if self._root:
                     await asyncio.to_thread(delete_own_folder, self._root / OWN_FOLDERS / Path(folder).name)
         await deletion_requests.delete(self._store, self._host, session)
+        return True
 
     async def _try(self, step: Awaitable[object]) -> None:
         """A step that fails is left for a later round. It must not stop the other steps or the worker."""

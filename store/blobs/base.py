@@ -11,7 +11,8 @@ from typing import Protocol, runtime_checkable
 
 from dawam.session.errors import BlobError, StoreUnavailableError
 
-from .disk import read_if_present, write_atomically, write_if_absent, write_if_unchanged, written_files
+from . import disk
+from .disk import read_if_present, write_atomically, write_if_absent, write_if_unchanged
 from .room import with_room
 
 Change = Callable[[bytes | None], Awaitable[bytes]]
@@ -49,6 +50,13 @@ class _Exclusive(Protocol):
     async def put_if_absent(self, key: str, data: bytes) -> bool: ...
 
 
+@runtime_checkable
+class _Staging(Protocol):
+    """A store in which a writer that is killed can leave bytes that no key names."""
+
+    async def delete_half_written(self) -> None: ...
+
+
 class FolderStore:
     """A blob store with one file for each key. While the disk is full, a put waits."""
 
@@ -81,8 +89,11 @@ class FolderStore:
         await asyncio.to_thread(delete)
 
     async def keys(self, folder: str) -> list[str]:
-        paths = await asyncio.to_thread(written_files, self._root / folder)
-        return [path.relative_to(self._root).as_posix() for path in paths]
+        paths = await asyncio.to_thread(disk.files_under, self._root / folder)
+        return [path.relative_to(self._root).as_posix() for path in paths if not path.name.startswith(".")]
+
+    async def delete_half_written(self) -> None:
+        await asyncio.to_thread(disk.delete_half_written, self._root)
 
 
 async def update_blob(store: BlobStore, key: str, change: Change) -> None:
@@ -102,6 +113,11 @@ async def put_if_absent(store: BlobStore, key: str, data: bytes) -> bool:
     if not isinstance(store, _Exclusive):
         raise BlobError("this worker's store has no conditional put. Give all workers the same store")
     return await store.put_if_absent(key, data)
+
+
+async def delete_half_written(store: BlobStore) -> None:
+    if isinstance(store, _Staging):
+        await store.delete_half_written()
 
 
 async def can_keep_claims(store: BlobStore) -> bool:

@@ -74,22 +74,23 @@ def read_if_present(path: Path) -> bytes | None:
         return None
 
 
-def written_files(folder: Path) -> list[Path]:
-    """The whole files in and below a folder, which other processes may be changing.
-
-    This also deletes what killed writers have left half written, since nothing else lists it and it may be private.
-    """
+def files_under(folder: Path) -> list[Path]:
+    """The files in and below a folder. Unlike `rglob`, this goes on if another process deletes a folder meanwhile."""
 
     def fail_unless_gone(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):
             raise error
 
-    paths = [Path(parent, name) for parent, _, names in os.walk(folder, onerror=fail_unless_gone) for name in names]
-    for path in paths:
-        with suppress(OSError):
-            if _STAGED_NAME.fullmatch(path.name) and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                path.unlink()
-    return [path for path in paths if not path.name.startswith(".")]
+    return [Path(parent, name) for parent, _, names in os.walk(folder, onerror=fail_unless_gone) for name in names]
+
+
+def delete_half_written(folder: Path) -> None:
+    """Delete the hidden files that killed writers have left in and below a folder."""
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names if _STAGED_NAME.fullmatch(name)):
+            with suppress(FileNotFoundError):
+                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    path.unlink()
 
 
 def _sync_folder_of(path: Path) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from dawam.session.errors import BlobError, UsageError, VersionError
 
-from .base import BlobStore, Change, put_if_absent, update_blob
+from .base import BlobStore, Change, delete_half_written, put_if_absent, update_blob
 
 _VARIABLE = "DAWAM_ENCRYPTION_KEYS"
 _MAGIC = b"\xc1dawam"
@@ -110,6 +110,9 @@ class EncryptedStore:
 
     async def keys(self, folder: str) -> list[str]:
         return await self._inner.keys(folder)
+
+    async def delete_half_written(self) -> None:
+        await delete_half_written(self._inner)
 
 
 def _read_header(data: bytes, what: str) -> tuple[str, int]:

@@ -62,14 +62,16 @@ async def delete(store: BlobStore, host: str, session: str) -> None:
         await store.delete(_key(folder, host, session))
 
 
-async def hosts_with(store: BlobStore, labels: Mapping[str, str]) -> set[str]:
-    """The hosts that have yet to delete their part of a session that had these labels."""
-    hosts = set()
+async def with_labels(store: BlobStore, labels: Mapping[str, str]) -> set[tuple[str, str]]:
+    """The host and the session of each request that still waits, and whose session had these labels."""
+    requests = set()
     for key in await store.keys("awaited"):
         found = await _awaited(store, key)
-        if found and _digests(labels) <= found.labels and await store.get(key.replace("awaited", "notices", 1)):
-            hosts.add(found.host)
-    return hosts
+        if found is None or not _digests(labels) <= found.labels:
+            continue
+        if session := await store.get(key.replace("awaited", "notices", 1)):
+            requests.add((found.host, session.decode()))
+    return requests
 
 
 async def give_up_on(store: BlobStore, host_key: str) -> None:

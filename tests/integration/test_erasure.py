@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 import shutil
 import time
 from datetime import timedelta
@@ -51,7 +52,8 @@ def ann(rig):
 
 def traces(rig, text, *folders):
     """The files whose name or content has the text."""
-    paths = [path for folder in (rig.home, rig.workspace, *folders) for path in folder.rglob("*")]
+    walked = [one for folder in (rig.home, rig.workspace, *folders) for one in os.walk(folder)]
+    paths = [Path(parent, name) for parent, subfolders, files in walked for name in (*subfolders, *files)]
     return [
         path
         for path in paths
@@ -308,10 +310,62 @@ async def test_erasure_that_is_run_again_asks_the_host_once_for_each_session_of_
 
 
 @pytest.mark.slow
-async def test_host_that_is_away_is_named_without_a_wait_until_it_has_caught_up(rig, ann, monkeypatch):
+async def test_request_of_another_removal_does_not_make_this_machine_count_as_away(rig, ann, monkeypatch):
+    async def clear_then_be_asked_again(self, session):
+        is_clear = await clear(self, session)
+        await deletion_requests.add(rig.client._connection.store, self._host, session, labels=ann)
+        return is_clear
+
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "$ touch made", settings=Settings(labels=ann))
+        await rig.client.stop(rig.session)
+    clear = cleanup.ClaimCleanup.clear
+    monkeypatch.setattr(cleanup.ClaimCleanup, "clear", clear_then_be_asked_again)
+    assert (await rig.client.erase(labels=ann)).is_complete
+
+
+@pytest.mark.slow
+async def test_session_that_another_removal_hides_during_the_search_is_deleted_too(rig, ann):
+    class Overtaken(FolderStore):
+        async def keys(self, folder):
+            if folder == "heads" and plans:
+                assert await removal.hide(logs, [plans.pop()])
+            return await super().keys(folder)
+
+    async with await rig.worker():
+        await rig.client.ask(rig.session, SECRET, settings=Settings(labels=ann))
+        await rig.client.stop(rig.session)
+    plans = [await removal.plan(logs := rig.client._connection.logs, rig.session)]
+    erasure = await (await rig.connect(store=Overtaken(rig.home / "store"))).erase(labels=ann)
+    assert (plans, erasure.sessions, traces(rig, SECRET)) == ([], (rig.session,), [])
+
+
+@pytest.mark.slow
+async def test_half_written_files_are_deleted_and_a_folder_that_cannot_be_read_is_named(rig, ann):
+    class Forbidding(FolderStore):
+        async def keys(self, folder):
+            if folder == f"blobs/{session_key(locked)}":
+                raise PermissionError(folder)
+            return await super().keys(folder)
+
+    async with await rig.worker():
+        for session, text in ((locked := f"{rig.session}-locked", "Hello"), (rig.session, SECRET)):
+            await rig.client.ask(session, text, settings=Settings(labels=ann))
+            await rig.client.stop(session)
+    (left := rig.home / "store" / "heads" / ".k1ll3d_x").write_text(SECRET)
+    os.utime(left, (0, 0))
+    erasure = await (await rig.connect(store=Forbidding(rig.home / "store"))).erase(labels=ann)
+    assert (erasure.sessions, erasure.problems) == ((rig.session,), (f"{locked}: blobs/{session_key(locked)}",))
+    assert traces(rig, SECRET) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("comes_back", ["as a worker", "to erase"])
+async def test_host_that_is_away_is_named_without_a_wait_until_it_has_caught_up(rig, ann, monkeypatch, comes_back):
     monkeypatch.setattr(deletion_requests, "_WAIT_SECONDS", 600)
+    monkeypatch.setattr(last_seen, "_INTERVAL_SECONDS", 600)  # Such a write could overtake the one for leaving.
     config = Config.load(home=rig.folder / "remote", store=str(rig.home / "store"))
-    worker = Worker(await rig.connect(config=config), workspace=rig.workspace)
+    worker = Worker(on_the_host := await rig.connect(config=config), workspace=rig.workspace)
     async with worker:
         own = Settings(labels=ann, workspace="dawam-sessions/own")
         await rig.client.ask(rig.session, f"$ echo {SECRET} | tee note.txt", settings=own)
@@ -319,8 +373,11 @@ async def test_host_that_is_away_is_named_without_a_wait_until_it_has_caught_up(
     for _ in range(2):
         assert (await rig.client.erase(labels=ann)).hosts == (host_id(config),)
     assert ann["customer"].encode() not in bytes_under(rig.home)
-    async with worker:
-        await until(lambda: keys_left(rig) == [])
+    if comes_back == "as a worker":
+        async with worker:
+            await until(lambda: keys_left(rig) == [])
+    else:
+        assert (await on_the_host.erase(labels=ann)).is_complete
     assert traces(rig, SECRET, config.home) == []
     assert (await rig.client.erase(labels=ann)).is_complete
 

@@ -11,6 +11,7 @@ import pytest
 
 import dawam
 from dawam.activities.hooks import calling
+from support.hosts import bytes_under
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
 
@@ -39,8 +40,7 @@ async def logged(rig, session=None):
 async def everything_kept(rig):
     """The session's history, and all that the store and the home hold."""
     history = await rig.temporal.get_workflow_handle(rig.session).fetch_history()
-    files = [path.read_bytes() for path in rig.home.rglob("*") if path.is_file()]
-    return b"".join([*(event.SerializeToString() for event in history.events), *files])
+    return b"".join([*(event.SerializeToString() for event in history.events), bytes_under(rig.home)])
 
 
 async def test_each_hook_has_its_say_and_a_replay_calls_none(rig):

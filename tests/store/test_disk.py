@@ -73,8 +73,9 @@ async def test_file_that_a_killed_writer_left_is_no_key_and_is_deleted_once_it_i
     await (await asyncio.create_subprocess_exec(sys.executable, "-c", writer, cwd=tmp_path)).wait()
     (left,) = (tmp_path / "blobs").iterdir()
     (own := left.with_name(".gitkeep")).touch()
-    assert await FolderStore(tmp_path).keys("blobs") == [] and left.exists()
+    await (store := FolderStore(tmp_path)).delete_half_written()
+    assert await store.keys("blobs") == [] and left.exists()
     for path in (left, own):
         os.utime(path, (0, 0))
-    assert await FolderStore(tmp_path).keys("blobs") == []
+    await store.delete_half_written()
     assert (left.exists(), own.exists()) == (False, True)

@@ -1,6 +1,6 @@
 """Scripts, worker processes and readings that the tests of tools, providers and fleets share."""
 
-from dawam.store.blobs.disk import read_if_present
+from dawam.store.blobs.disk import files_under, read_if_present
 from support.provider import Say, bash
 from support.rig import until
 
@@ -64,4 +64,4 @@ async def run_id(rig):
 
 def bytes_under(folder):
     """A running worker may delete a file meanwhile."""
-    return b"".join(read_if_present(path) or b"" for path in folder.rglob("*") if path.is_file())
+    return b"".join(read_if_present(path) or b"" for path in files_under(folder) if path.is_file())
