@@ -1,9 +1,10 @@
 """The live channel of a fleet: a string for each key, in Valkey or Redis.
 
 An exchange is one call of a script, however many sessions it serves. The client is the blocking one, since unlike the
-asyncio client it needs no closing.
+asyncio client it can be closed after the event loop has ended.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -63,6 +64,7 @@ class ValkeyBackend:
             )
         except (ValueError, TypeError):
             raise UsageError(_WRONG_ADDRESS) from None  # The library's error may quote the password.
+        weakref.finalize(self, client.close)  # Left to the collector, the socket may be finalized first, and warn.
         self._password = unquote(parts.password or "")
         self._script = client.register_script(_SCRIPT)
 

@@ -204,6 +204,10 @@ async def test_doctor_checks_valkey_and_hides_its_password(rig, valkey):
 
 async def test_program_that_ends_while_it_watches_leaves_nothing_to_warn(rig, valkey):
     program = f"""
+import atexit, gc, socket
+@atexit.register  # This runs last, before the collector may or may not close a socket in time.
+def count_open_sockets():
+    print(sum(type(one) is socket.socket and one.fileno() >= 0 for one in gc.get_objects()))
 import asyncio, dawam
 async def main():
     async for update in (await dawam.Client.connect()).follow({rig.session!r}, live=True):
@@ -214,7 +218,7 @@ print(asyncio.run(main()))
     async with dictating(rig) as model:
         model.say("Heard")
         watcher = await rig.start(sys.executable, "-P", "-W", "always::ResourceWarning", "-c", program).ended()
-    assert (watcher.out, watcher.err) == ("Heard\n", "")
+    assert (watcher.out, watcher.err) == ("Heard\n0\n", "")
 
 
 @pytest.mark.skipif(not HAS_SANDBOX, reason="needs the sandbox")
