@@ -67,8 +67,9 @@ async def finish(connection: Connection, plans: Sequence[Plan]) -> set[str]:
         await removal.ask_hosts(connection.logs, one)
     own_host, awaited = _own_host(connection), {}
     for one in reversed(plans):
-        is_clear = await _clear_this_machine(connection, own_host, one.session, one.run)
+        is_clear = await _clear_this_machine(connection, own_host, one.session)
         awaited[one.session] = one.hosts - {own_host} if is_clear else one.hosts
+        _delete_live_text(connection, one)
     last_seen = LastSeen(connection.store, own_host)
     away = [host for host in set[str]().union(*awaited.values()) if (await last_seen.status(host)).is_away]
     waits = [deletion_requests.notify_and_wait(connection.store, hosts, one, away) for one, hosts in awaited.items()]
@@ -186,20 +187,22 @@ def _own_host(connection: Connection) -> str:
     return host_id(connection.config) if (home_of(connection.config) / "operations").exists() else ""
 
 
-async def _clear_this_machine(connection: Connection, host: str, session: str, run: str | None = None) -> bool:
+async def _clear_this_machine(connection: Connection, host: str, session: str) -> bool:
     """This machine may have no worker to act on a request. Returns False if something cannot be deleted yet.
 
     Only this result tells whether the machine is clear. A request in the store may be that of another removal of the
     same session, which is about to act on it.
     """
-    home = home_of(connection.config)
     with suppress(OSError):
-        # A worker that was killed leaves live text behind, until some process next uses the channel.
-        for path in (home / "live").glob(f"{run}.*") if run else ():
-            path.unlink(missing_ok=True)
-    with suppress(OSError):
-        return await ClaimCleanup(connection.logs, host, home / "operations").clear(session)
+        return await ClaimCleanup(connection.logs, host, home_of(connection.config) / "operations").clear(session)
     return False
+
+
+def _delete_live_text(connection: Connection, one: Plan) -> None:
+    """A worker that was killed leaves live text behind, until some process next uses the channel."""
+    with suppress(OSError):
+        for path in (home_of(connection.config) / "live").glob(f"{one.run}.*"):
+            path.unlink(missing_ok=True)
 
 
 async def _exists(connection: Connection, session: str) -> bool:
