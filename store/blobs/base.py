@@ -1,20 +1,22 @@
 """The `BlobStore` protocol, its implementation in a local folder, and content addressing on top of any store."""
 
 import asyncio
+import errno
 import hashlib
 import uuid
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeVar, runtime_checkable
 
 from dawam.session.errors import BlobError, StoreUnavailableError
 
-from . import disk
-from .disk import read_if_present, write_atomically, write_if_absent, write_if_unchanged
+from .disk import delete_staged, files_under, read_if_present, write_atomically, write_if_absent, write_if_unchanged
 from .room import with_room
 
+T = TypeVar("T")
+_RETRIES = 10
 Change = Callable[[bytes | None], Awaitable[bytes]]
 STORE_ID_KEY = "stamps/store"
 """Holds a random id, by which a worker can tell that it was given another store than a session's."""
@@ -67,17 +69,16 @@ class FolderStore:
         return await asyncio.to_thread(read_if_present, self._root / key)
 
     async def put(self, key: str, data: bytes) -> None:
-        await with_room(self._root, partial(asyncio.to_thread, write_atomically, self._root / key, data))
+        await self._write(partial(write_atomically, self._root / key, data))
 
     async def put_conditionally(self, key: str, change: Change) -> None:
         while True:
             old = await self.get(key)
-            write = partial(asyncio.to_thread, write_if_unchanged, self._root / key, await change(old), old)
-            if await with_room(self._root, write):
+            if await self._write(partial(write_if_unchanged, self._root / key, await change(old), old)):
                 return
 
     async def put_if_absent(self, key: str, data: bytes) -> bool:
-        return await with_room(self._root, partial(asyncio.to_thread, write_if_absent, self._root / key, data))
+        return await self._write(partial(write_if_absent, self._root / key, data))
 
     async def delete(self, key: str) -> None:
         def delete() -> None:
@@ -89,11 +90,22 @@ class FolderStore:
         await asyncio.to_thread(delete)
 
     async def keys(self, folder: str) -> list[str]:
-        paths = await asyncio.to_thread(disk.files_under, self._root / folder)
+        paths = await asyncio.to_thread(files_under, self._root / folder)
         return [path.relative_to(self._root).as_posix() for path in paths if not path.name.startswith(".")]
 
     async def delete_half_written(self) -> None:
-        await asyncio.to_thread(disk.delete_half_written, self._root)
+        await asyncio.to_thread(delete_staged, self._root)
+
+    async def _write(self, write: Callable[[], T]) -> T:
+        """`delete_half_written` also deletes the files of writes that are under way, so those start again."""
+        attempt = partial(with_room, self._root, partial(asyncio.to_thread, write))
+        for _ in range(_RETRIES):
+            try:
+                return await attempt()
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):  # The second is what NFS gives.
+                    raise
+        return await attempt()
 
 
 async def update_blob(store: BlobStore, key: str, change: Change) -> None:

@@ -4,14 +4,14 @@ import fcntl
 import os
 import re
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-_STAGED_NAME = re.compile(r"\.[a-z0-9_]{8}")
-_ABANDONED_SECONDS = 600
+_STAGED_PREFIX = ".dawam-staged-"
+_STAGED_EARLIER = re.compile(r"(heads|blobs|[a-z]+/[0-9a-f]{32})/\.[a-z0-9_]{8}")
+"""Earlier releases used names that a user's file could have, so only their place in the store shows what they are."""
 
 
 def sync(*paths: Path) -> None:
@@ -84,13 +84,13 @@ def files_under(folder: Path) -> list[Path]:
     return [Path(parent, name) for parent, _, names in os.walk(folder, onerror=fail_unless_gone) for name in names]
 
 
-def delete_half_written(folder: Path) -> None:
-    """Delete the hidden files that killed writers have left in and below a folder."""
-    for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names if _STAGED_NAME.fullmatch(name)):
-            with suppress(FileNotFoundError):
-                if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    path.unlink()
+def delete_staged(store: Path) -> None:
+    """Delete the files in a store that have not got their names yet. A write that is under way fails with ENOENT."""
+    # Unlike `files_under`, this passes over a folder that it cannot read, such as `lost+found`.
+    for parent, _, names in os.walk(store):
+        for path in (Path(parent, name) for name in names if name.startswith(".")):
+            if path.name.startswith(_STAGED_PREFIX) or _STAGED_EARLIER.fullmatch(path.relative_to(store).as_posix()):
+                path.unlink(missing_ok=True)
 
 
 def _sync_folder_of(path: Path) -> None:
@@ -117,7 +117,7 @@ def _staged(path: Path, data: bytes) -> Iterator[Path]:
 
 def _hidden_file(folder: Path, attempts: int = 5) -> tuple[int, str]:
     try:
-        return tempfile.mkstemp(dir=folder, prefix=".")
+        return tempfile.mkstemp(dir=folder, prefix=_STAGED_PREFIX)
     except FileNotFoundError:
         # Creating the folder once is not enough: another process may delete it while it is empty.
         if not attempts:

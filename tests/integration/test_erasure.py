@@ -352,8 +352,7 @@ async def test_half_written_files_are_deleted_and_a_folder_that_cannot_be_read_i
         for session, text in ((locked := f"{rig.session}-locked", "Hello"), (rig.session, SECRET)):
             await rig.client.ask(session, text, settings=Settings(labels=ann))
             await rig.client.stop(session)
-    (left := rig.home / "store" / "heads" / ".k1ll3d_x").write_text(SECRET)
-    os.utime(left, (0, 0))
+    (rig.home / "store" / "heads" / ".k1ll3d_x").write_text(SECRET)
     erasure = await (await rig.connect(store=Forbidding(rig.home / "store"))).erase(labels=ann)
     assert (erasure.sessions, erasure.problems) == ((rig.session,), (f"{locked}: blobs/{session_key(locked)}",))
     assert traces(rig, SECRET) == []

@@ -9,7 +9,7 @@ import pytest
 
 from dawam.activities.operations.claim import Claim
 from dawam.store.blobs import disk
-from dawam.store.blobs.base import FolderStore
+from dawam.store.blobs.base import FolderStore, session_key
 from dawam.store.blobs.disk import write_atomically
 
 F_FULLFSYNC = 51
@@ -67,15 +67,39 @@ async def test_folder_that_cannot_be_read_is_an_error_and_not_an_empty_list(tmp_
         await store.keys("heads")
 
 
-async def test_file_that_a_killed_writer_left_is_no_key_and_is_deleted_once_it_is_old(tmp_path):
+async def test_file_that_a_killed_writer_left_is_no_key_and_is_deleted(tmp_path):
     writer = "import os, runpy, pathlib\n"
     writer += f"with runpy.run_path({disk.__file__!r})['replacing'](pathlib.Path('blobs/one')): os._exit(0)"
     await (await asyncio.create_subprocess_exec(sys.executable, "-c", writer, cwd=tmp_path)).wait()
     (left,) = (tmp_path / "blobs").iterdir()
     (own := left.with_name(".gitkeep")).touch()
-    await (store := FolderStore(tmp_path)).delete_half_written()
+    store = FolderStore(tmp_path)
     assert await store.keys("blobs") == [] and left.exists()
-    for path in (left, own):
-        os.utime(path, (0, 0))
     await store.delete_half_written()
     assert (left.exists(), own.exists()) == (False, True)
+
+
+async def test_half_written_files_of_earlier_releases_are_deleted_and_a_users_hidden_files_stay(tmp_path):
+    left = ["heads/.k1ll3d_x", "blobs/.k1ll3d_x", f"blobs/{session_key('one')}/.k1ll3d_x"]
+    own = [".eslintrc", "site/.htaccess", "src/blobs/.pylintrc"]
+    for name in (*left, *own):
+        write_atomically(tmp_path / name, b"x")
+    await FolderStore(tmp_path).delete_half_written()
+    assert [name for name in (*left, *own) if (tmp_path / name).exists()] == own
+
+
+@pytest.mark.parametrize("method", ["put", "put_if_absent", "put_conditionally"])
+async def test_write_that_is_under_way_outlasts_the_deletion_of_half_written_files(tmp_path, monkeypatch, method):
+    def sync_then_lose_the_file(path):
+        sync(path)
+        if path.is_file() and not lost:
+            disk.delete_staged(tmp_path)
+            lost.append(not path.exists())
+
+    async def change(old):
+        return b"x"
+
+    store, sync, lost = FolderStore(tmp_path), disk.sync, []
+    monkeypatch.setattr(disk, "sync", sync_then_lose_the_file)
+    result = await getattr(store, method)("blobs/one", change if method == "put_conditionally" else b"x")
+    assert (lost, await store.get("blobs/one")) == ([True], b"x") and result is not False
