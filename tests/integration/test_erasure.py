@@ -23,7 +23,7 @@ from dawam.store.blobs.base import FolderStore, session_key
 from dawam.store.log import deletion_requests, removal, workflow_runs
 from support.delegating import ONE, tree_worker
 from support.durable import echo, handle, said, signal, stored
-from support.hosts import bytes_under
+from support.hosts import ForbiddingStore, bytes_under
 from support.rig import until
 
 SECRET = "Ann-Roe-born-1970"
@@ -342,18 +342,13 @@ async def test_session_that_another_removal_hides_during_the_search_is_deleted_t
 
 @pytest.mark.slow
 async def test_half_written_files_are_deleted_and_a_folder_that_cannot_be_read_is_named(rig, ann):
-    class Forbidding(FolderStore):
-        async def keys(self, folder):
-            if folder == f"blobs/{session_key(locked)}":
-                raise PermissionError(folder)
-            return await super().keys(folder)
-
     async with await rig.worker():
         for session, text in ((locked := f"{rig.session}-locked", "Hello"), (rig.session, SECRET)):
             await rig.client.ask(session, text, settings=Settings(labels=ann))
             await rig.client.stop(session)
     (rig.home / "store" / "heads" / ".k1ll3d_x").write_text(SECRET)
-    erasure = await (await rig.connect(store=Forbidding(rig.home / "store"))).erase(labels=ann)
+    store = ForbiddingStore(rig.home / "store", f"blobs/{session_key(locked)}")
+    erasure = await (await rig.connect(store=store)).erase(labels=ann)
     assert (erasure.sessions, erasure.problems) == ((rig.session,), (f"{locked}: blobs/{session_key(locked)}",))
     assert traces(rig, SECRET) == []
 

@@ -13,7 +13,7 @@ from dawam.store.blobs.base import FolderStore, session_key
 from dawam.store.log import creation, expiries, removal, workflow_runs
 from support.delegating import ONE, tree_worker
 from support.durable import GATED, echo, handle, stored
-from support.hosts import bytes_under
+from support.hosts import ForbiddingStore, bytes_under
 from support.rig import until
 
 SECRET = "Ann-Roe-born-1970"
@@ -73,16 +73,11 @@ async def test_reminders_come_when_due_and_go_to_one_worker(tmp_path):
 
 
 async def test_day_whose_reminders_cannot_be_read_holds_up_no_other(tmp_path, caplog):
-    class Forbidding(FolderStore):
-        async def keys(self, folder):
-            if folder == f"expiries/{first.day}":
-                raise PermissionError(folder)
-            return await super().keys(folder)
-
     first, second = (expiries.Reminder.of("session", time.time() + days * 86400) for days in (1, 2))
+    store = ForbiddingStore(tmp_path, f"expiries/{first.day}")
     for reminder in (first, second):
-        await expiries.remind(Forbidding(tmp_path), reminder)
-    assert await expiries.reminders(Forbidding(tmp_path), second.due * 2) == [second]
+        await expiries.remind(store, reminder)
+    assert await expiries.reminders(store, second.due * 2) == [second]
     assert f"cannot expire: expiries/{first.day}" in caplog.text
     assert await expiries.reminders(FolderStore(tmp_path), second.due) == [first, second]
 

@@ -1,5 +1,6 @@
 """Scripts, worker processes and readings that the tests of tools, providers and fleets share."""
 
+from dawam.store.blobs.base import FolderStore
 from dawam.store.blobs.disk import files_under, read_if_present
 from support.provider import Say, bash
 from support.rig import until
@@ -60,6 +61,19 @@ async def history_bytes(rig):
 
 async def run_id(rig):
     return (await rig.temporal.get_workflow_handle(rig.session).describe()).run_id
+
+
+class ForbiddingStore(FolderStore):
+    """A store with one folder that cannot be listed. A folder's mode would not stop tests that run as root."""
+
+    def __init__(self, root, forbidden):
+        super().__init__(root)
+        self.forbidden = forbidden
+
+    async def keys(self, folder):
+        if folder == self.forbidden:
+            raise PermissionError(folder)
+        return await super().keys(folder)
 
 
 def bytes_under(folder):
