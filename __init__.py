@@ -25,12 +25,15 @@ if TYPE_CHECKING:
     from .activities.operations.base import ToolError as ToolError
     from .activities.tools.function.executor import Deferred as Deferred
     from .activities.tools.images.attachments import Image as Image
+    from .backtests.report import Report as Report
+    from .backtests.running import backtest as backtest
     from .client.answers.typed import TypedAnswer as TypedAnswer
     from .client.client import Client as Client
     from .client.connection import ServerError as ServerError
     from .client.erasing import Erasure as Erasure
     from .client.files import Download as Download
     from .client.reading.finding import Page as Page
+    from .client.reading.requests import PastRequest as PastRequest
     from .client.schedules import Schedule as Schedule
     from .config import Config as Config
     from .frontends.web import asgi as asgi
@@ -62,6 +65,7 @@ if TYPE_CHECKING:
     from .session.inputs.content import FilePart as FilePart
     from .session.inputs.state import Answer as Answer
     from .session.log.items import Item as Item
+    from .session.replay.differences import Difference as Difference
     from .session.settings.fields import Settings as Settings
     from .session.status import Status as Status
     from .session.summary import Summary as Summary
@@ -83,12 +87,15 @@ _EXPORTS = {
     "activities.operations.base": "Executor OperationManager ToolContext ToolError",
     "activities.tools.function.executor": "Deferred",
     "activities.tools.images.attachments": "Image",
+    "backtests.report": "Report",
+    "backtests.running": "backtest",
     "client.answers.typed": "TypedAnswer",
     "client.client": "Client",
     "client.connection": "ServerError",
     "client.erasing": "Erasure",
     "client.files": "Download",
     "client.reading.finding": "Page",
+    "client.reading.requests": "PastRequest",
     "client.schedules": "Schedule",
     "config": "Config",
     "frontends.web": "asgi",
@@ -103,6 +110,7 @@ _EXPORTS = {
     "session.hooks.protocol": "Call Event SessionInfo",
     "session.inputs.state": "Answer",
     "session.log.items": "Item",
+    "session.replay.differences": "Difference",
     "session.settings.fields": "Settings",
     "session.status": "Status",
     "session.summary": "Summary",

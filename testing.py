@@ -3,10 +3,11 @@
 import asyncio
 import inspect
 import json
+import os
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from temporalio.client import Client as TemporalClient
 from . import embedded
 from .activities.llm.base import ProviderError
 from .activities.llm.providers import PROVIDERS
+from .backtests.playback import Playback, Played
+from .client.building import Message
 from .client.client import Client
 from .config import Config
 from .session.context.messages import Reply, Request, ToolCall
@@ -23,7 +26,7 @@ from .session.errors import UsageError
 from .worker import Worker
 from .workers.kind import WorkerKind
 
-__all__ = ["ScriptedModel", "call", "serving"]
+__all__ = ["Played", "RecordedModel", "ScriptedModel", "call", "serving"]
 
 _MODEL = "scripted:model"
 
@@ -53,6 +56,14 @@ class ScriptedModel:
         self._otherwise = otherwise
         self._script_error: BaseException | None = None
 
+    @staticmethod
+    def from_export(path: str | os.PathLike[str], *, run_tools: bool | Collection[str] = False) -> "RecordedModel":
+        """A model that gives the replies of an exported session and its subagents. See docs/testing.md.
+
+        Tools give their recorded results. With `run_tools`, all of them, or those that it names, really run.
+        """
+        return RecordedModel(Playback(Path(path), run_tools))
+
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         self.requests.append(request)
         try:
@@ -74,9 +85,31 @@ class ScriptedModel:
         return await reply if inspect.isawaitable(reply) else reply
 
 
+class RecordedModel(ScriptedModel):
+    """What `ScriptedModel.from_export` returns. Inside `serving`, it also gives the recorded approvals."""
+
+    def __init__(self, playback: Playback) -> None:
+        super().__init__(otherwise=lambda _: playback.reply())
+        self._playback = playback
+
+    @property
+    def inputs(self) -> list[Message]:
+        """The recorded inputs, as `Client.ask` takes them."""
+        return self._playback.inputs
+
+    async def play(self, client: Client, session: str | None = None) -> Played:
+        """Send the inputs with their settings, by default to the recorded id, and wait until the recording is over."""
+        return await self._playback.play(client, session)
+
+
 class _TestWorker(Worker):
-    # A test must pass on any machine. It can do without a sandbox, since its own script chooses the commands.
-    _kind = WorkerKind(reads_home=False, without_sandbox="run")
+    def __init__(self, client: Client, playback: Playback | None, options: dict[str, Any]) -> None:
+        # A test must pass on any machine. It can do without a sandbox, since its own script chooses the commands.
+        self._kind = WorkerKind(reads_home=False, without_sandbox="run")
+        if playback:
+            self._kind = playback.kind(self._kind)
+            options = playback.options(options, has_mcp_servers=bool(client._connection.config.mcp_config))
+        super().__init__(client, **options)
 
 
 @asynccontextmanager
@@ -103,7 +136,8 @@ async def serving(
             temporal = await TemporalClient.connect(server.address)
             config = config.model_copy(update={"ui_url": server.ui})
             client = Client.from_temporal(temporal, config, task_queue=options.get("task_queue") or "dawam")
-            async with _TestWorker(client, **options):
+            playback = model._playback if isinstance(model, RecordedModel) else None
+            async with playback.attached(client) if playback else nullcontext(), _TestWorker(client, playback, options):
                 yield client
         finally:
             await asyncio.to_thread(embedded.stop, config.folder("server"))

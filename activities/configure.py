@@ -10,11 +10,10 @@ from dawam.session.context.messages import Usage
 from dawam.session.context.prompt import DEFAULT_PROMPT
 from dawam.session.context.sizes import DEFAULT_CONTEXT_WINDOW
 from dawam.session.errors import UsageError
-from dawam.session.inputs import inbox
-from dawam.session.log import items as log
+from dawam.session.log.items import sent_settings
 from dawam.session.settings import restrictions
 from dawam.session.settings.configuration import WorkspaceInfo
-from dawam.session.settings.fields import Settings, SettingsPatch
+from dawam.session.settings.fields import Settings
 from dawam.session.settings.resolving import Configuring, Resolver
 from dawam.store.log.reader import Logs
 from dawam.translators.registry import Registry
@@ -108,7 +107,7 @@ class Configurator:
             return False
         items = await self._logs.read(await self._logs.view(activity.info().workflow_id or ""))
         prompt = request.current.system_prompt
-        return any(_settings_in(item).get("system_prompt") == prompt for item in items)
+        return any(sent_settings(item).get("system_prompt") == prompt for item in items)
 
     def _usable_model(self, settings: Settings) -> str:
         if not settings.model:
@@ -188,12 +187,3 @@ def _price_warnings(settings: Settings, before: Settings | None, own: Mapping[st
     if not (settings.context_window or prices.context_window(model)):
         gaps.append(f"its window is taken as {DEFAULT_CONTEXT_WINDOW:,} tokens. Set context_window (--context-window)")
     return [f"the price tables lack figures for {model}, so {' and '.join(gaps)}"] if gaps else []
-
-
-def _settings_in(item: log.Item) -> SettingsPatch:
-    match item:
-        case log.Opened(settings=settings) | log.Forked(point=log.ForkPoint(requested=settings)):
-            return settings
-        case log.Controlled(control=inbox.ChangeSettings(settings=settings)):
-            return settings
-    return {}

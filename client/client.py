@@ -21,6 +21,7 @@ from temporalio.client import Interceptor
 from dawam.activities.tools.images.attachments import Image as Image
 from dawam.activities.tools.images.attachments import as_parts as as_parts
 from dawam.config import Config
+from dawam.session.context.builder import ContextBuilder, build_context
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.files import FileRef as FileRef
 from dawam.session.inputs import inbox
@@ -48,6 +49,8 @@ from .connection import Connection, borrow, connect
 from .files import Download as Download
 from .presence import is_polled
 from .reading import finding, following, inspecting
+from .reading.requests import PastRequest as PastRequest
+from .reading.requests import past_request
 from .schedules import Schedule
 
 P = ParamSpec("P")
@@ -519,6 +522,13 @@ class Client:
     async def image(self, session: str, seq: int, index: int = 0) -> Image:
         """Return an image of the log item `seq`, as the model was shown it. `index` picks one of several."""
         return await inspecting.image(self._connection, session, seq, index)
+
+    async def request(
+        self, session: str, turn: int | None = None, *, context_builder: ContextBuilder = build_context
+    ) -> PastRequest:
+        """Return what the model was sent in a turn, by default the latest. Pass the worker's `context_builder`."""
+        items = await self.log(session, abandoned=True)
+        return await past_request(session, items, turn, self._connection.store, context_builder)
 
     def link(self, session: str) -> str | None:
         """Return the URL of the session's page in the Temporal UI, or None if the UI's address is not known."""

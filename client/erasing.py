@@ -23,7 +23,7 @@ from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.state import State
 from dawam.session.summary import Summary
 from dawam.store.blobs.base import STORE_ID_KEY, delete_half_written
-from dawam.store.log import removal, settings_and_spend, workflow_runs
+from dawam.store.log import removal, saved_replies, settings_and_spend, workflow_runs
 from dawam.store.log.segments import Head
 from dawam.store.log.visibility import listed
 from dawam.workflows.payloads import STORE_MEMO
@@ -99,6 +99,7 @@ class _Eraser:
             [one for one, head in self._heads.items() if head.run_start.state.lineage and one not in self._erased],
             self._holds_content,
         )
+        await saved_replies.delete_if(self._connection.store, lambda saved: self._matches(saved.labels))
         await removing.tidy(self._connection)
         hosts = self._hosts | await removing.hosts_with(self._connection, self._labels)
         await delete_half_written(self._connection.store)

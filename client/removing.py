@@ -13,6 +13,7 @@ from temporalio.service import RPCError
 from dawam.activities.operations.cleanup import ClaimCleanup
 from dawam.activities.operations.last_seen import LastSeen
 from dawam.session.errors import BlobError, StoreUnavailableError, UnknownSessionError, UsageError
+from dawam.store.blobs.base import backtest_folder
 from dawam.store.blobs.codec import payload_folder
 from dawam.store.log import deletion_requests, removal, workflow_runs
 from dawam.store.log.descendants import descendants, parent_of
@@ -206,12 +207,13 @@ def _delete_live_text(connection: Connection, one: Plan) -> None:
 
 
 async def _exists(connection: Connection, session: str) -> bool:
-    """Whether there is anything to remove. A file may have been uploaded for a session that never began."""
+    """Whether there is anything to remove. A session that is not here may have uploads, or a backtest's replies."""
     logs = connection.logs
     try:
         if (await sending.locate(connection, session)).exists or await is_half_removed(logs, session):
             return True
-        return bool(await removal.unfinished(logs, session) or await connection.store.keys(payload_folder(session)))
+        has_blobs = [await connection.store.keys(folder(session)) for folder in (payload_folder, backtest_folder)]
+        return bool(any(has_blobs) or await removal.unfinished(logs, session))
     except StoreUnavailableError:
         raise
     except BlobError:

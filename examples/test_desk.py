@@ -6,6 +6,7 @@ import io
 import PIL.Image
 from desk import Desk, Resolution, Tenant, on_review, on_ticket, on_webhook
 
+import dawam
 from dawam.testing import ScriptedModel, call, serving
 
 
@@ -43,3 +44,24 @@ def test_lost_parcel_is_refunded_as_far_as_the_approver_allows():
     assert model.requests[0].messages[0].images
     assert [tool.name for tool in model.requests[1].tools] == ["trace_parcel"]
     assert model.requests[5].messages[-1].text == "The carrier says: lost"
+
+
+def test_recorded_ticket_shows_what_the_desk_would_do_with_it_today(tmp_path):
+    """The export would be a file beside your tests, from `dawam export`. Here an earlier desk pays twice for it."""
+
+    def refund(order: int, amount: int) -> str:
+        return f"Refunded {amount}."
+
+    async def record():
+        model = ScriptedModel(*[call("refund", order=7, amount=60)] * 2, "Refunded twice.")
+        async with serving(model, tools=[dawam.tool(refund)]) as client:
+            await client.ask("t-2", "Order 7?", settings=dawam.Settings(context=Tenant(name="acme", refund_limit=100)))
+            await client.export("t-2", tmp_path / "paid-twice.dawam.zip")
+
+    async def replay():
+        model = ScriptedModel.from_export(tmp_path / "paid-twice.dawam.zip", run_tools=True)
+        async with serving(model, **Desk().worker_options()) as client:
+            return await model.play(client)
+
+    asyncio.run(record())
+    assert [one.after for one in asyncio.run(replay()).differences] == ["This order has had its refund."]

@@ -24,6 +24,7 @@ Each folder holds one concern, and most have their part of the state in a `state
     subagents/   Child sessions, and the messages between a parent and its children.
     hooks/       When the application's hooks are asked, and what follows from their decisions.
     log/         The items, and forks, gaps and imports.
+    replay/      Past requests, and what another worker would have made of a recorded session.
     compat/      Opening what earlier releases stored.
 
 `files.py` has the uploads, and the files that tools hand back.

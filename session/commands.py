@@ -20,6 +20,7 @@ from typing import Any, Literal, Self
 from .calls.files_read import ALL_LINES, FileUse
 from .calls.operations import Outcome, Result, ResultCause
 from .calls.state import OpenOperation
+from .context.digests import Digests
 from .files import LoggedFile, Placed
 from .hooks.protocol import Decision
 from .inputs import queue
@@ -175,6 +176,7 @@ class Failure(Record):
     """The activity stopped retrying only because the room reserved in the budget was used up."""
     by_hook: Literal["refused", "failed"] | None = None
     """A hook ended the work, so no other model is asked."""
+    digests: Digests | None = None
 
 
 class Verdict(Record):

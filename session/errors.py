@@ -14,8 +14,8 @@ class UsageError(DawamError):
 class UnknownSessionError(DawamError):
     """No session has this id."""
 
-    def __init__(self, session: str) -> None:
-        super().__init__(f"no session {session!r}. List them with: dawam ls")
+    def __init__(self, session: str, advice: str = "List them with: dawam ls") -> None:
+        super().__init__(f"no session {session!r}. {advice}")
 
 
 class BlobError(DawamError):

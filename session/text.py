@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 _INVALID = re.compile("[\x00\ud800-\udfff]")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _DEEPEST = 64
 _MANNER = ("background", "until", "tty", "unsandboxed")
 """Arguments that say how a command runs, and not what it does."""
@@ -15,6 +16,11 @@ _MANNER = ("background", "until", "tty", "unsandboxed")
 def clean(text: str) -> str:
     """Replace NUL and lone surrogates with U+FFFD."""
     return _INVALID.sub("\ufffd", text)
+
+
+def safe(text: str) -> str:
+    """Escape control characters, which a terminal would obey. The escapes are JSON's, so JSON stays valid."""
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
 
 
 def clean_json(value: Any) -> Any:

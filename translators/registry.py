@@ -132,13 +132,22 @@ class Registry:
     def translate(
         self, call: ToolCall, shown: Sequence[ToolDefinition], restrictions: CallRules, workspace: str = "/"
     ) -> Plan | str:
+        is_known = any(tool.name == call.name and self._can_translate(tool) for tool in shown)
+        if is_known and self._is_denied_outright(call.name, restrictions):
+            return f"Not run: policy denies the use of {call.name}."
+        if isinstance(work := self.work_of(call, shown), str):
+            return work
+        if (policy := self.policy(call.name, work, workspace, restrictions)) == "deny":
+            return f"Not run: {self._judge(restrictions).why_denied(self._use(call.name, work, workspace))}"
+        return Plan(work, policy == "ask")
+
+    def work_of(self, call: ToolCall, shown: Sequence[ToolDefinition]) -> list[Work] | str:
+        """The work of a valid call, whatever the rules say of it, or else the error to give the model."""
         definition = next((tool for tool in shown if tool.name == call.name), None)
         if definition is None or not self._can_translate(definition):
             available = ", ".join(tool.name for tool in shown if self._can_translate(tool))
             cause = "Not run: a deploy has removed the tool" if definition else "Unknown tool"
             return f"{cause} {call.name[:80]!r}. Available: {available or 'none'}."
-        if self._is_denied_outright(call.name, restrictions):
-            return f"Not run: policy denies the use of {call.name}."
         try:
             # The text is not cleaned yet, so that a translator can refuse what cleaning would turn into another
             # command.
@@ -161,11 +170,7 @@ class Registry:
             return f"Invalid arguments for {call.name}: {error}" if is_as_shown else changed_by_deploy
         except (Exception, SystemExit) as error:
             return f"Not run: the tool {call.name} failed with {self._describe(call.name, error)}"
-        if not work:
-            return f"Not run: the tool {call.name} planned no work."
-        if (policy := self.policy(call.name, work, workspace, restrictions)) == "deny":
-            return f"Not run: {self._judge(restrictions).why_denied(self._use(call.name, work, workspace))}"
-        return Plan(work, policy == "ask")
+        return work or f"Not run: the tool {call.name} planned no work."
 
     def _can_translate(self, tool: ToolDefinition) -> bool:
         return bool(tool.route or tool.client) or tool.name in self._translators

@@ -40,13 +40,7 @@ def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, ho
     config, connection = setup.config, setup.connection
     channel = connection.live
     stack.callback(channel.remove, channel.add(keys.idling()))
-    providers = Providers(
-        setup.options.adapters,
-        prices=setup.prices,
-        stall_timeout=config.stall_timeout,
-        is_local=setup.kind.is_local,
-        needs_keys=not setup.hooks.has("around_request"),
-    )
+    providers = providers_of(setup, is_local=setup.kind.is_local)
     stack.push_async_callback(providers.aclose)
 
     limits = Limits(
@@ -66,7 +60,7 @@ def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, ho
     checker = Checker([agent.output for agent in callable_agents if agent.output])
     stack.push_async_callback(checker.aclose)
     configurator = Configurator(
-        _resolver(setup), providers, host, connection.logs, checker, setup.registry, setup.hooks
+        resolver_of(setup), providers, host, connection.logs, checker, setup.registry, setup.hooks
     )
 
     return [
@@ -90,7 +84,17 @@ def session_activities(setup: Setup, stack: AsyncExitStack, orphans: Orphans, ho
     ]
 
 
-def _resolver(setup: Setup) -> Resolver:
+def providers_of(setup: Setup, *, is_local: bool) -> Providers:
+    return Providers(
+        setup.options.adapters,
+        prices=setup.prices,
+        stall_timeout=setup.config.stall_timeout,
+        is_local=is_local,
+        needs_keys=not setup.hooks.has("around_request"),
+    )
+
+
+def resolver_of(setup: Setup) -> Resolver:
     return Resolver(
         setup.defaults,
         setup.registry.definitions,

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 
+from dawam.activities.hooks.calling import HookCaller
 from dawam.activities.mcp.servers import McpServers
 from dawam.activities.operations.base import OperationManager
 from dawam.activities.operations.cleanup import ClaimCleanup
@@ -34,18 +35,7 @@ async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Ho
     stack.callback(channel.remove, channel.add(keys.idling()))
     executors = builtin_executors(store, credentials, setup.sandboxes)
     executors += executors_of(setup.own_tools, store)
-    servers = None
-    if setup.has_mcp_servers:
-        servers = McpServers(
-            config.mcp_config,
-            store,
-            credentials,
-            setup.workspace,
-            config.mcp_timeout,
-            setup.kind.mcp_servers,
-            hooks=setup.hooks,
-            most_connections=config.mcp_connections,
-        )
+    if servers := mcp_servers(setup, setup.hooks):
         executors.append(servers)
         stack.push_async_callback(servers.aclose)
 
@@ -75,6 +65,21 @@ async def open_host(setup: Setup, stack: AsyncExitStack, orphans: Orphans) -> Ho
         host_timeout=config.host_timeout,
         has_own_manager=manager is not local,
         is_shared=not setup.kind.is_local,
+    )
+
+
+def mcp_servers(setup: Setup, hooks: HookCaller) -> McpServers | None:
+    if not setup.has_mcp_servers:
+        return None
+    return McpServers(
+        setup.config.mcp_config,
+        setup.connection.store,
+        setup.credentials,
+        setup.workspace,
+        setup.config.mcp_timeout,
+        setup.kind.mcp_servers,
+        hooks=hooks,
+        most_connections=setup.config.mcp_connections,
     )
 
 

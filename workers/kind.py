@@ -7,6 +7,7 @@ from typing import Any, Literal
 from temporalio.worker import Interceptor
 
 from dawam.session.settings.configuration import RuleLists
+from dawam.translators.registry import Registry
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,3 +31,5 @@ class WorkerKind:
     """What to do if the default sandbox is unavailable: refuse to start, have each command approved, or run them."""
     given_rules: RuleLists | None = None
     """The rule lists that replace those which a session has kept from earlier workers. None means the worker's own."""
+    registry_type: type[Registry] = Registry
+    """A test that plays an export has its own, which takes recorded results as they are."""

@@ -224,7 +224,7 @@ class Setup:
 
     def _build_registry(self) -> Registry:
         offered = [tool for tool in self.own_tools if tool.translator in self._exposed]
-        return Registry(
+        return self.kind.registry_type(
             self._exposed,
             self._policy,
             self.defaults.system_prompt,

@@ -4,7 +4,7 @@ activity.py         The Ask activity, which builds one request from the log and 
 attempt.py          Retries, and how attempts are counted.
 live_request.py     Sending an attempt's text on the live channel, and hearing of a cancel.
 partial_replies.py  Ending a request that is interrupted, and keeping its text.
-images.py           The images of a request.
+requests.py         Building a request, which showing one and backtests do too. images.py loads its images.
 prices.py           What a request costs, and how large a prompt may be.
 
 base.py             The `Adapter` protocol, which an application can implement too.

@@ -1,7 +1,6 @@
 """The Ask activity, which takes a position in the log, asks the model, and returns the item that records its reply."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,24 +13,23 @@ from dawam.activities.hooks.base import Refuse
 from dawam.activities.hooks.calling import HookCaller, HookError
 from dawam.activities.hooks.requests import HookedRequest
 from dawam.activities.log.journal import Journal
-from dawam.activities.operations.sanitizing import log_bug
 from dawam.activities.spans import Spans
 from dawam.session.budget.spending import RESERVED_ATTEMPTS
 from dawam.session.budget.spent import Estimate
 from dawam.session.commands import Failure
-from dawam.session.context import sizes
 from dawam.session.context.builder import Context, ContextBuilder
 from dawam.session.context.conversation import asked_model, configuration_of
-from dawam.session.context.messages import Reply, Request, ToolCall, Usage
-from dawam.session.errors import DawamError, StoreUnavailableError
+from dawam.session.context.digests import Digests
+from dawam.session.context.messages import Reply, Request, ToolCall
+from dawam.session.errors import StoreUnavailableError
 from dawam.session.hooks.protocol import SessionInfo
 from dawam.session.log.items import Compacted, Item, Responded, Turn
 from dawam.session.settings.configuration import Configuration
 from dawam.session.subagents.protocol import root_id
-from dawam.session.text import clean, clean_json, shorten
+from dawam.session.text import clean, clean_json
 from dawam.session.turns.asking import Compacting, failure_of, with_omission, with_remedies
 from dawam.session.turns.remedies import request_for
-from dawam.store.blobs.base import BlobStore, session_key
+from dawam.store.blobs.base import BlobStore
 from dawam.store.live.channel import Channel
 from dawam.workflows.payloads import Activity, AskRequest
 
@@ -39,12 +37,11 @@ from . import prices
 from .attempt import MOST_LOST, PROVIDER_ERROR, Attempt, earlier_counts
 from .base import ProviderError
 from .events import is_watched
-from .images import load_images
 from .live_request import LiveRequest
 from .providers import Providers
+from .requests import build_request, counted_usage, describe, hiding_bugs
 
 _LONGEST_TOOL_NAME = 256
-_LONGEST_ERROR = 4000
 
 
 @dataclass(frozen=True)
@@ -122,19 +119,19 @@ class Model:
                 attempt.mark_not_sent()
             raise
         except Exception as error:
-            return Failure(message=_describe(error, self._credentials))
+            return Failure(message=describe(error, self._credentials))
 
     async def _respond(self, items: Sequence[Item], asking: _Asking) -> Responded | Failure:
-        with _hiding_bugs("the context builder", self._credentials):
+        with hiding_bugs("the context builder", self._credentials, asking.session.id):
             model, context = asking.model, request_for(items, self._build_context)
-        reply = await self._complete(context, asking, summary=False)
+        reply, digests = await self._complete(context, asking, summary=False)
         if isinstance(reply, Failure):
-            return with_remedies(reply, items, context)
+            return with_remedies(reply, items, context).model_copy(update={"digests": digests})
         calls = tuple(
             ToolCall(name=clean(call.name)[:_LONGEST_TOOL_NAME], arguments=clean(call.arguments))
             for call in reply.calls
         )
-        usage, counted = _usage(context, reply)
+        usage, counted = counted_usage(context, reply)
         return Responded(
             model=model,
             text=clean(reply.text) or None,
@@ -145,40 +142,33 @@ class Model:
             cost=reply.cost,
             tokens=counted.input_tokens + counted.output_tokens,
             report=context.report,
+            digests=digests,
         )
 
     async def _compact(self, items: Sequence[Item], compacting: Compacting, asking: _Asking) -> Compacted | Failure:
         plan = compacting.plan(items)
         if plan.request is None:
             return plan.finish()
-        reply = await self._complete(plan.request, asking, summary=True)
+        reply, digests = await self._complete(plan.request, asking, summary=True)
         if isinstance(reply, Failure):
-            return with_omission(reply, plan)
+            return with_omission(reply, plan).model_copy(update={"digests": digests})
         summary = "" if reply.stop == "refusal" else clean(reply.text).strip()
-        usage, counted = _usage(plan.request, reply)
+        usage, counted = counted_usage(plan.request, reply)
         paid = {
             "usage": usage,
             "cost": reply.cost,
             "estimated_tokens": None if usage else counted.input_tokens + counted.output_tokens,
         }
-        return plan.finish(summary, "the model wrote no summary").model_copy(update=paid)
+        return plan.finish(summary, "the model wrote no summary").model_copy(update=paid | {"digests": digests})
 
-    async def _complete(self, context: Context, asking: _Asking, *, summary: bool) -> Reply | Failure:
-        settings, attempt = asking.configuration.settings, asking.attempt
-        provider, _, model = asking.model.partition(":")
-        messages, images = await load_images(self._store, context)
-        request = Request(
-            model=model,
-            system=context.system,
-            messages=messages,
-            tools=context.tools,
-            effort=settings.effort,
-            max_output_tokens=settings.max_output_tokens,
-            output_schema=None if summary else settings.output_schema,
-            cache_key=session_key(asking.session.id),
-            provider=provider,
-            images=images,
-        )
+    async def _complete(self, context: Context, asking: _Asking, *, summary: bool) -> tuple[Reply | Failure, Digests]:
+        settings, session = asking.configuration.settings, asking.session.id
+        request = await build_request(context, asking.model, settings, session, self._store, summary=summary)
+        digests = Digests.of(request)
+        return await self._try(request, context, asking, summary), digests
+
+    async def _try(self, request: Request, context: Context, asking: _Asking, summary: bool) -> Reply | Failure:
+        attempt = asking.attempt
         send = partial(self._send, context, asking, summary)
         hooked = HookedRequest(self._hooks, request, send, self._credentials)
         used = 0
@@ -190,7 +180,7 @@ class Model:
         except (Refuse, HookError) as error:
             return self._hooks.failure(error, hooked.credentials)
         except ProviderError as error:
-            message = _describe(error, hooked.credentials)
+            message = describe(error, hooked.credentials)
             if (error.was_cut_off or attempt.text) and not hooked.replies:
                 attempt.mark_broken()
             may_be_caused_by_request = error.cause is not None
@@ -213,31 +203,13 @@ class Model:
         on_text = asking.attempt.add_text if live and not summary else lambda _: None
         complete = partial(adapter.complete, request, on_text)
         spans = self._spans if credentials is self._credentials else Spans(credentials)
-        with _hiding_bugs("the adapter", credentials):
+        with hiding_bugs("the adapter", credentials, asking.session.id):
             reply = await spans.chat(asking.session.id, asking.attempt.turn, request.provider, request, complete)
         return self._priced(reply, context, asking)
 
     def _priced(self, reply: Reply, context: Context, asking: _Asking) -> Reply:
-        cost = prices.cost(asking.model, _usage(context, reply)[1], self._providers.prices)
+        cost = prices.cost(asking.model, counted_usage(context, reply)[1], self._providers.prices)
         return reply.model_copy(update={"cost": cost})
-
-
-@contextmanager
-def _hiding_bugs(place: str, credentials: Credentials) -> Iterator[None]:
-    """An exception's message may hold a secret, so only its type goes into the session's log."""
-    try:
-        yield
-    except DawamError as error:
-        error.args = (credentials.redact(str(error)),)
-        raise
-    except Exception as error:
-        log_bug(credentials, place, error, activity.info().workflow_id)
-        raise DawamError(f"{place} raised {type(error).__name__}. The worker's log has the rest") from None
-
-
-def _describe(error: Exception, credentials: Credentials) -> str:
-    message = str(error) if isinstance(error, DawamError) else f"{type(error).__name__}: {error}"
-    return shorten(clean(credentials.redact(message)), _LONGEST_ERROR)
 
 
 def _session_of(configuration: Configuration) -> SessionInfo:
@@ -258,12 +230,3 @@ def _with_attempts(result: Responded | Compacted | Failure, attempt: Attempt) ->
             tokens = usage.input_tokens + usage.output_tokens if usage else result.estimated_tokens
             counts["cut_off"] = Estimate(tokens=tokens or 0, cost=result.cost or 0) * attempt.cut_off
     return result.model_copy(update=counts)
-
-
-def _usage(context: Context, reply: Reply) -> tuple[Usage | None, Usage]:
-    """Return the usage that the provider reported, and the usage to count, which is an estimate if there is none."""
-    if reply.usage and reply.usage.input_tokens:
-        return reply.usage, reply.usage
-    written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
-    per_token = sizes.CHARACTERS_PER_TOKEN
-    return None, Usage(input_tokens=context.characters // per_token, output_tokens=written // per_token)

@@ -148,7 +148,7 @@ class Attempt:
         now = time.time()
         self._failing_since = self._failing_since or now
         elapsed = now - self._failing_since
-        delay = max(_backoff(self._failures, elapsed) if retry_after is None else retry_after, 0.1)
+        delay = max(backoff(self._failures, elapsed) if retry_after is None else retry_after, 0.1)
         if elapsed + delay > retry_for:
             return
         self._failures += 1
@@ -170,7 +170,7 @@ def _shorten_retry(record: logging.LogRecord) -> bool:
 activity.logger.base_logger.addFilter(_shorten_retry)
 
 
-def _backoff(failures: int, elapsed: float) -> float:
+def backoff(failures: int, elapsed: float) -> float:
     """Seconds to wait, with jitter. The wait doubles up to a tenth of the outage so far, between 8 s and 60 s."""
     ceiling = max(8, min(elapsed / 10, 60))
     return min(0.5 * 2.0 ** min(failures, 10), ceiling) * random.uniform(0.75, 1)

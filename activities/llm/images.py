@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from dawam.session.context.builder import Context
 from dawam.session.context.messages import AssistantMessage, Message, UserMessage
-from dawam.store.blobs.base import BlobStore
+from dawam.store.blobs.base import BlobReader
 from dawam.store.blobs.codec import get_if_present
 from dawam.store.blobs.files import whole_if_present
 
 
-async def load_images(store: BlobStore, context: Context) -> tuple[list[Message], dict[str, bytes]]:
+async def load_images(store: BlobReader, context: Context) -> tuple[list[Message], dict[str, bytes]]:
     """Return the request's messages, and the bytes of their images and PDFs by blob key.
 
     A restore of the store can lose an image, and no history has a copy. The model then gets a note in its place. That

@@ -93,9 +93,13 @@ class McpServers:
         self._hooks = hooks
         self._pool = Pool(self._connect, most_connections)
 
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._configs)
+
     async def list_tools(self, user: SessionInfo | None = None) -> ToolListing:
         await _import_sdk()
-        listings = await asyncio.gather(*(self._list(server, user) for server in sorted(self._configs)))
+        listings = await asyncio.gather(*(self._list(server, user) for server in self.names))
         warnings = self._warnings + [warning for one in listings for warning in one.warnings]
         return ToolListing(
             tuple(definition for one in listings for definition in one.tools),

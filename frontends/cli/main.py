@@ -10,7 +10,7 @@ from typer import Exit, Option, Typer
 
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 
-from .commands import calls, checkpoints, schedules, serving, sessions, work
+from .commands import backtests, calls, checkpoints, schedules, serving, sessions, work
 from .telemetry.streams import retrying_streams
 from .text import ExitCode, note, out
 
@@ -21,7 +21,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for group in (work, calls, checkpoints, sessions, serving):
+for group in (work, calls, checkpoints, sessions, backtests, serving):
     app.add_typer(group.app)
 app.add_typer(schedules.app, name="schedule")
 

@@ -38,6 +38,19 @@ async def connect_quietly(config: Config | None = None) -> Connection:
     return await connect(config or Config.load())
 
 
+@contextmanager
+def warnings_shown() -> Iterator[None]:
+    """For a command that calls the application's code: show what Dawam logs of it, such as a hook's traceback."""
+    logger = logging.getLogger("dawam")
+    outages.removeHandler(_OUTAGE_NOTES)
+    logger.addHandler(_OUTAGE_NOTES)
+    try:
+        yield
+    finally:
+        logger.removeHandler(_OUTAGE_NOTES)
+        outages.addHandler(_OUTAGE_NOTES)
+
+
 class _WorkerLog(logging.FileHandler):
     def __init__(self, path: Path, say: Callable[[str], None]) -> None:
         super().__init__(path, encoding="utf-8", errors="backslashreplace", delay=True)

@@ -4,13 +4,12 @@ Text from users, models and tools may hold escape sequences, which a terminal wo
 `safe`. This module is imported by `dawam --help`, and so must import nothing slow.
 """
 
-import re
 import shlex
 import sys
 from dataclasses import dataclass
 from enum import IntEnum
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from dawam.session.text import safe as safe
 
 
 class ExitCode(IntEnum):
@@ -31,11 +30,6 @@ class Line:
     """A style of rich's, or `markdown`."""
     clipped: bool = False
     """Whether a terminal shows only as much of it as fits in one row."""
-
-
-def safe(text: str) -> str:
-    """Escape control characters. The escapes are JSON's, so JSON stays valid."""
-    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
 
 
 def out(text: str) -> None:

@@ -24,7 +24,7 @@ Choice = bool | Callable[[str], bool | Awaitable[bool]]
 
 _ACTIONS = {control.model_fields["action"].default for control in get_args(get_args(inbox.Control)[0])}
 GRANTS = frozenset(
-    {*_ACTIONS, *Settings.model_fields, "crash", "reply_to", "by", "descendants", "details", "unsandboxed"}
+    {*_ACTIONS, *Settings.model_fields, "crash", "reply_to", "by", "descendants", "details", "unsandboxed", "requests"}
 )
 
 

@@ -14,6 +14,7 @@ from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
 from dawam.client.reading.finding import MAX_PAGE, Page
+from dawam.client.reading.requests import ShownRequest
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import FilePart
@@ -163,6 +164,20 @@ async def image(request: ApiRequest) -> Response:
     return Response(found.data, media_type=found.media_type, headers=files.NO_SCRIPTS)
 
 
+async def past_request(request: ApiRequest) -> Response:
+    """What the model was sent in a turn. It holds the system prompt, and so needs the grant `requests`."""
+    session, turn = request.path_parameter("session"), request.path_parameter("turn")
+    request.caller.access.require("requests")
+    await request.caller.require_visible(session)
+    if not (turn.isdecimal() and len(turn) < 20):
+        raise UsageError("turn: it is the number of a turn")
+    try:
+        found = await request.caller.client.request(session, int(turn))
+    except UsageError as error:
+        raise RefusalError(404, str(error)) from None
+    return JSONResponse(found.shown().model_dump(mode="json"))
+
+
 class Fork(Record):
     at: int = Field(gt=0, strict=True, description="The last item to keep")
     new: str = Field(description="The id of the new session")
@@ -199,6 +214,7 @@ ROUTES = [
     Route("GET", "/sessions/{session}/answers/{input_id}", answer, Answer, query=AnswerQuery),
     Route("GET", "/sessions/{session}/events", follow, "text/event-stream", query=EventsQuery),
     Route("GET", "/sessions/{session}/images/{seq}/{index}", image, "image/*"),
+    Route("GET", "/sessions/{session}/requests/{turn}", past_request, ShownRequest),
     Route("POST", "/sessions/{session}/files", files.upload, FilePart, 201, query=files.UploadQuery, body="*/*"),
     Route("GET", "/sessions/{session}/files/{seq}/{index}", files.download, files.ANY_BYTES),
     Route("POST", "/sessions/{session}/forks", fork, Accepted, 201, body=Fork),

@@ -55,32 +55,43 @@ def system_prompt(
     host_description: str | None = None,
 ) -> str:
     """The session's own prompt, then what the model must know of the harness and the workspace."""
-    names = {tool.name for tool in tools}
-    is_default = settings.system_prompt == DEFAULT_PROMPT
-    parts = [settings.system_prompt, _TOOLS if tools else None]
-    if is_default and names & {"Bash", "Edit"}:
-        parts.append(_IN_A_REPOSITORY)
-    if names & _WORKSPACE_TOOLS:
-        parts.append(f"The workspace is {workspace_info.workspace}.")
-    if "Bash" in names and settings.sandbox:
-        parts.append(_NO_SANDBOX if workspace_info.no_sandbox else _sandbox(settings, workspace_info))
+    parts = opening_parts(settings, workspace_info, tools)
     servers = {tool.route[0] for tool in tools if tool.route}
     for server, text in (workspace_info.server_instructions or {}).items():
         if server in servers:
             parts.append(f"What the MCP server {server!r} says of its own tools:\n\n{text}")
     parts.append(workspace_info.instructions)
-    if workspace_info.skills and "SkillUse" in names:
+    if workspace_info.skills and any(tool.name == "SkillUse" for tool in tools):
         skills = "\n".join(f"- {skill.name}: {skill.description}" for skill in workspace_info.skills)
         parts.append(f"Skills. Load one with SkillUse when its description fits the task:\n{skills}")
-    if agents:
-        lines = "\n".join(f"- {agent.name}: {agent.description}" for agent in agents)
-        parts.append(f"Agents. Name one in a call of Agent when its description fits the task:\n{lines}")
-    if is_default:
-        parts.append(host_description)
-    if settings.output_schema is not None:
-        schema = json.dumps(settings.output_schema, ensure_ascii=False)
-        parts.append(f"Your final answer must be only JSON that meets this JSON Schema:\n{schema}")
-    return "\n\n".join(part for part in parts if part)
+    return "\n\n".join(filter(None, (*parts, *closing_parts(settings, agents, host_description))))
+
+
+# In these two lists each part has its place, and is None if it does not apply. A backtest replaces them place by place.
+
+
+def opening_parts(
+    settings: Settings, workspace_info: WorkspaceInfo, tools: Sequence[ToolDefinition]
+) -> list[str | None]:
+    names = {tool.name for tool in tools}
+    edits_code = settings.system_prompt == DEFAULT_PROMPT and names & {"Bash", "Edit"}
+    return [
+        settings.system_prompt,
+        _TOOLS if tools else None,
+        _IN_A_REPOSITORY if edits_code else None,
+        f"The workspace is {workspace_info.workspace}." if names & _WORKSPACE_TOOLS else None,
+        _sandbox(settings, workspace_info) if "Bash" in names and settings.sandbox else None,
+    ]
+
+
+def closing_parts(settings: Settings, agents: Sequence[AgentSummary], host_description: str | None) -> list[str | None]:
+    lines = "\n".join(f"- {agent.name}: {agent.description}" for agent in agents)
+    schema, has_schema = json.dumps(settings.output_schema, ensure_ascii=False), settings.output_schema is not None
+    return [
+        f"Agents. Name one in a call of Agent when its description fits the task:\n{lines}" if agents else None,
+        host_description if settings.system_prompt == DEFAULT_PROMPT else None,
+        f"Your final answer must be only JSON that meets this JSON Schema:\n{schema}" if has_schema else None,
+    ]
 
 
 def date_at(seconds: float) -> str:
@@ -89,6 +100,8 @@ def date_at(seconds: float) -> str:
 
 
 def _sandbox(settings: Settings, workspace_info: WorkspaceInfo) -> str:
+    if workspace_info.no_sandbox:
+        return _NO_SANDBOX
     way_out = _NO_WAY_OUT if settings.sandbox is True else _WAY_OUT
     return " ".join(
         filter(None, (_SANDBOX, _NETWORK[bool(settings.sandbox_network)], workspace_info.sandbox_facts, way_out))

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import Field
+
 from dawam.session.record import Record
 
 HookName = Literal["on_input", "instructions", "around_request", "before_call", "after_call", "mcp_headers", "on_event"]
@@ -18,6 +20,8 @@ class SessionInfo(Record):
     labels: dict[str, str] = {}
     context: Any = None
     """The setting `context`, with the input's overrides."""
+    backtest: bool = Field(False, exclude=True)
+    """A backtest asks, and not the session. Nothing will run, and nobody will see the reply."""
 
 
 class Call(Record):

@@ -9,10 +9,11 @@ from dawam.session.budget.spent import Estimate
 from dawam.session.calls.files_read import FilesRead, FileUse
 from dawam.session.calls.operations import Operation, OperationState, Outcome, ResultCause, Wait, Work
 from dawam.session.compat.migrations import upgrade_item
+from dawam.session.context.digests import Digests
 from dawam.session.context.messages import Image, ToolCall, Usage
 from dawam.session.files import FileRef, LoggedFile, Placed, StoredFile
 from dawam.session.hooks.protocol import HookName
-from dawam.session.inputs.inbox import Control, Delivery, ExternalInput, Input, ReplyTo
+from dawam.session.inputs.inbox import ChangeSettings, Control, Delivery, ExternalInput, Input, ReplyTo, settings_of
 from dawam.session.record import Record, check_version
 from dawam.session.settings.configuration import Configuration, RuleLists
 from dawam.session.settings.fields import SettingsPatch
@@ -277,6 +278,8 @@ class Responded(_Item):
     """How often the request was sent, if more than once."""
     cut_off: Estimate | None = None
     """The estimated cost of the attempts that broke off, which a provider bills too."""
+    digests: Digests | None = None
+    """Those of the request."""
 
 
 class Instruction(Record):
@@ -312,6 +315,7 @@ class Compacted(_Item):
     """The estimated size of what is left."""
     attempts: int | None = None
     cut_off: Estimate | None = None
+    digests: Digests | None = None
 
 
 class Trial(_Item):
@@ -349,6 +353,7 @@ class Aborted(_Item):
     text: str | None = None
     """What the model had written of its reply. It stays for people to read, and the model does not see it again."""
     cut_off: Estimate | None = None
+    digests: Digests | None = None
 
 
 class Translated(_Item):
@@ -639,6 +644,20 @@ def blobs_of(item: Item) -> list[str]:
     if isinstance(item, Note) and item.uploads and item.uploads.listing:
         return [item.uploads.listing]
     return [*(image.blob for image in images_of(item)), *(key for file in files_of(item) for key in file.chunks)]
+
+
+def sent_settings(item: Item) -> SettingsPatch:
+    """The settings that a sender gave, if this item records any."""
+    match item:
+        case Opened(settings=settings) | Forked(point=ForkPoint(requested=settings)):
+            return settings
+        case Controlled(control=ChangeSettings(settings=settings), refusal=None):
+            return settings
+        case Controlled(allow=allow) if allow:
+            return {"allow": list(allow)}
+        case Arrived():
+            return settings_of(item.input)
+    return {}
 
 
 def input_id(item: Item) -> str | None:

@@ -22,11 +22,15 @@ STORE_ID_KEY = "stamps/store"
 """Holds a random id, by which a worker can tell that it was given another store than a session's."""
 
 
-class BlobStore(Protocol):
-    """Bytes by key. A key is made of ASCII letters, digits and `/`."""
+class BlobReader(Protocol):
+    """A store, or an export."""
 
     async def get(self, key: str) -> bytes | None:
         """The bytes, or None if there are none."""
+
+
+class BlobStore(BlobReader, Protocol):
+    """Bytes by key. A key is made of ASCII letters, digits and `/`."""
 
     async def put(self, key: str, data: bytes) -> None:
         """Store durably, replacing what was there. A reader sees the old bytes or the new, never a part."""
@@ -171,6 +175,11 @@ def hook_folder(session: str) -> str:
     return f"hooks/{session_key(session)}"
 
 
+def backtest_folder(session: str) -> str:
+    """The folder of the replies that unfinished backtests have had: see `store/log/saved_replies.py`."""
+    return f"backtests/{session_key(session)}"
+
+
 def owner_of(key: str) -> str | None:
     """The `session_key` of the session whose folder holds this blob, or None if it is in no session's folder."""
     return key.split("/")[1] if key.count("/") == 2 else None
@@ -183,7 +192,7 @@ async def put_blob(store: BlobStore, data: bytes, folder: str = "blobs") -> str:
     return key
 
 
-async def get_blob(store: BlobStore, key: str) -> bytes:
+async def get_blob(store: BlobReader, key: str) -> bytes:
     """Read a blob that `put_blob` stored, and check it against its hash."""
     data = await store.get(key)
     if data is None:

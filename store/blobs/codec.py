@@ -51,7 +51,7 @@ from dawam.session.record import Record
 from dawam.store.cache import weighted_cache
 from dawam.workflows.payloads import INLINE_BYTES
 
-from .base import BlobStore, get_blob, put_blob, session_key
+from .base import BlobReader, BlobStore, get_blob, put_blob, session_key
 from .encryption import Keyring
 
 PUBLIC_INLINE_BYTES = 1_500_000
@@ -73,7 +73,7 @@ class MissingPayloadError(BlobError):
     """A history refers to a large payload that the store does not have."""
 
 
-async def get_if_present(store: BlobStore, key: str) -> bytes | None:
+async def get_if_present(store: BlobReader, key: str) -> bytes | None:
     """Like `get_blob`, but return None for a missing blob, which a restore can cause. A damaged blob still raises."""
     try:
         return await get_blob(store, key)

@@ -15,7 +15,7 @@ import asyncio
 import mimetypes
 import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -26,7 +26,7 @@ from dawam.session.errors import DawamError, UsageError
 from dawam.session.files import MAX_FILE_BYTES, MAX_FILES, PDF, FileTooLargeError, StoredFile, safe_name
 from dawam.session.inputs.content import FilePart, decoded
 
-from .base import BlobStore, blob_folder, get_blob, put_blob
+from .base import BlobReader, BlobStore, blob_folder, get_blob, put_blob
 from .codec import get_if_present, payload_folder
 
 CHUNK_BYTES = 4 * 2**20
@@ -115,10 +115,14 @@ async def read_file(store: BlobStore, file: StoredFile) -> AsyncGenerator[bytes,
         yield (await get_blob(store, key))[_HEADER_BYTES:]
 
 
-async def whole_if_present(store: BlobStore, file: StoredFile) -> bytes | None:
+async def whole_if_present(store: BlobReader, file: StoredFile) -> bytes | None:
     """A small file's bytes, or None if the store has lost any of them."""
     chunks = [await get_if_present(store, key) for key in file.chunks]
-    return None if None in chunks else b"".join(chunk[_HEADER_BYTES:] for chunk in chunks if chunk)
+    return None if None in chunks else joined(filter(None, chunks))
+
+
+def joined(chunks: Iterable[bytes]) -> bytes:
+    return b"".join(chunk[_HEADER_BYTES:] for chunk in chunks)
 
 
 async def keep_files(store: BlobStore, session: str, files: Sequence[File | FilePart]) -> tuple[StoredFile, ...]:

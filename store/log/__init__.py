@@ -31,6 +31,7 @@ the ids that it uses, and every few segments also carry an index of all the ids 
     own_folders.py         Which sessions work in each folder that was made for one.
     expiries.py            When each session with `expire_after` is due.
     deletion_requests.py   Asking hosts to delete what they hold of a removed session.
+    saved_replies.py       The replies of an unfinished backtest.
     settings_and_spend.py  A copy of the two things that must survive the loss of a history.
 
 `dawam.activities.log` writes the log of a running session.

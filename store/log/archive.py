@@ -13,8 +13,8 @@ import re
 import time
 import zipfile
 import zlib
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -78,6 +78,50 @@ class _Copy:
     """The key in the store of each member of the archive that this session needs."""
 
 
+class Export:
+    """Reads an export where it lies. Whatever is wrong with the file raises UsageError."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.logs: dict[str, list[Item]] = {}
+        with self.opened() as archive:
+            if sum(member.file_size for member in archive.infolist() if member.compress_type) > MAX_BYTES:
+                raise UsageError(f"{path} unpacks to more than the limit of {MAX_BYTES} bytes")
+            self.manifest = Manifest.model_validate_json(archive.read("manifest.json"))
+            for number, entry in enumerate((self.manifest, *(self.manifest.descendants or ()))):
+                items = self.logs[entry.session] = parse_items(archive.read(_log_name(number)))
+                if len(items) != entry.seq or any(item.seq != seq for seq, item in enumerate(items, 1)):
+                    raise ValueError(f"{_log_name(number)} does not hold the items 1 to {entry.seq} in order")
+                try:
+                    State.of(items)
+                except (AssertionError, LookupError, StopIteration):
+                    raise ValueError(f"the items of {_log_name(number)} do not fit together") from None
+        self.root = self.manifest.session
+
+    def log(self, session: str) -> list[Item]:
+        if session not in self.logs:
+            raise UnknownSessionError(session, f"{self._path} has: {', '.join(self.logs)}")
+        return self.logs[session]
+
+    def blob(self, key: str) -> bytes | None:
+        with self.opened() as archive:
+            return archive.read(key) if key in archive.namelist() else None
+
+    async def get(self, key: str) -> bytes | None:
+        return await asyncio.to_thread(self.blob, key)
+
+    @contextmanager
+    def opened(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self._path) as archive:
+                yield archive
+        except OSError as error:
+            raise UsageError(f"cannot read {self._path}: {error.strerror or error}") from None
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError) as error:
+            cause = explain(error) if isinstance(error, ValidationError) else str(error).strip('"')
+            raise UsageError(f"{self._path} is not a valid export of a session: {cause}") from None
+
+
 def _log_name(number: int) -> str:
     return f"descendants/{number}.jsonl" if number else "log.jsonl"
 
@@ -133,13 +177,7 @@ async def restore(
     logs: Logs, path: Path, session: str | None, queue: str | None, unlogged_sandbox: UnloggedSandbox
 ) -> str:
     """Import an export, and return the root session's id. Nothing is written unless the whole file is valid."""
-    try:
-        copies = await asyncio.to_thread(_read, path, session)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError) as error:
-        cause = explain(error) if isinstance(error, ValidationError) else str(error).strip('"')
-        raise UsageError(f"{path} is not a valid export of a session: {cause}") from None
+    copies = await asyncio.to_thread(_read, path, session)
     for copy in copies:
         await creation.require_unused(logs, copy.session)
         sandbox = copy.original.sandbox or await unlogged_sandbox(copy.original.session, copy.draft.state)
@@ -177,15 +215,11 @@ def _adapt_to_destination(draft: Draft, sandbox: SettingsPatch, queue: str | Non
 def _read(path: Path, session: str | None) -> list[_Copy]:
     """Read and check an export. Returns its sessions, root first."""
     copies: dict[str, _Copy] = {}
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist() if member.compress_type) > MAX_BYTES:
-            raise UsageError(f"{path} unpacks to more than the limit of {MAX_BYTES} bytes")
-        manifest = Manifest.model_validate_json(archive.read("manifest.json"))
-        for number, entry in enumerate((manifest, *(manifest.descendants or ()))):
-            items = parse_items(archive.read(_log_name(number)))
-            if len(items) != entry.seq or any(item.seq != seq for seq, item in enumerate(items, 1)):
-                raise ValueError(f"{_log_name(number)} does not hold the items 1 to {entry.seq} in order")
-            copies[entry.session] = _copy(entry, items, copies, session or manifest.session)
+    export = Export(path)
+    manifest = export.manifest
+    with export.opened() as archive:
+        for entry in (manifest, *(manifest.descendants or ())):
+            copies[entry.session] = _copy(entry, export.log(entry.session), copies, session or manifest.session)
         for copy in copies.values():
             copy.blobs = {key: key for key in set(blobs_in(copy.items)).difference(manifest.lost_images or ())}
             for key in copy.original.uploads or ():

@@ -26,7 +26,7 @@ from dawam.session.errors import BlobError, DawamError, StoreUnavailableError
 from dawam.session.log.items import Configured, Forked, Item, OperationChanged, Translated, files_of
 from dawam.session.record import Versioned
 from dawam.session.state import State
-from dawam.store.blobs.base import blob_folder, claim_folder, hook_folder, outcome_folder, session_key
+from dawam.store.blobs.base import backtest_folder, blob_folder, claim_folder, hook_folder, outcome_folder, session_key
 from dawam.store.blobs.codec import payload_folder
 from dawam.workflows.payloads import OWN_QUEUE, RunStart
 
@@ -51,7 +51,7 @@ class Plan(Versioned):
     shared: frozenset[str] = frozenset()
     """Those of the blobs that other sessions needed. They stay if that cannot be checked again."""
     unshared: frozenset[str] = frozenset()
-    """The keys that no other session can need: large payloads, claims, outcomes and the events of hooks."""
+    """The keys that no other session can need: large payloads, claims, outcomes, hooks' events, backtests' replies."""
     hosts: frozenset[str] = frozenset()
     folders: frozenset[str] = frozenset()
     labels: dict[str, str] = {}
@@ -190,7 +190,7 @@ async def finish(logs: Logs, one: Plan) -> None:
     if not has_new_session:
         keys |= {child_key(session), *shared_blobs.user_keys(session, one.blobs)}
         # A sender stores the large parts of an input before it sends the input.
-        keys |= set() if one.is_expiry else stored_since
+        keys |= set(await store.keys(backtest_folder(session))) if one.is_expiry else stored_since
         await settings_and_spend.delete(store, session)
     for key in keys:
         await store.delete(key)
@@ -279,8 +279,8 @@ async def _has_new_session(logs: Logs, one: Plan) -> bool:
 
 
 async def _unshared_keys(logs: Logs, session: str) -> list[str]:
-    folders = payload_folder(session), outcome_folder(session), claim_folder(session), hook_folder(session)
-    return [key for folder in folders for key in await logs.segments.store.keys(folder)]
+    folders = payload_folder, outcome_folder, claim_folder, hook_folder, backtest_folder
+    return [key for folder in folders for key in await logs.segments.store.keys(folder(session))]
 
 
 def _hosts_of(items: Iterable[Item], *, has_folders: bool) -> set[str]:

@@ -25,6 +25,10 @@ Checkpoints = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--force", help="Put files back even if they were changed again afterwards.")]
 TaskQueue = Annotated[str | None, Option(metavar="Q", help="Leave the session to the workers of this queue.")]
+_BACKTESTED = {
+    "tools", "hooks", "expose", "ask", "allow", "deny", "mcp_config", "sandbox", "model", "system_prompt", "effort",
+    "context_window", "max_output_tokens", "max_requests", "retry_for",
+}  # fmt: skip
 
 
 class TakesSettings(TyperCommand):
@@ -60,6 +64,18 @@ class TakesWorkerSettings(TakesSettings):
 
         # `serve` answers probes on its own port.
         return [option for option in options("worker") if option.name != "health_address"]
+
+
+class TakesBacktestSettings(TakesSettings):
+    """It has all the flags of `dawam worker`, so that they can be pasted, but shows only those that have an effect."""
+
+    def _options(self) -> list[Any]:
+        from .flags import options
+
+        found = options("worker")
+        for option in found:
+            option.hidden = option.name not in _BACKTESTED
+        return found
 
 
 class TakesSessionSettings(TakesSettings):

@@ -6,6 +6,7 @@ import { Diff, withEndBlanks } from "./diff.js";
 import { Files } from "./files.js";
 import { asText, duration, gist, nameOf, visible } from "./format.js";
 import { useNow } from "./hooks.js";
+import { RequestButton } from "./sent.js";
 import { Icon, html } from "./ui.js";
 
 const GLIMPSED_LINES = 3;
@@ -51,6 +52,7 @@ export function Call({ call, log, children }) {
       ${isOpen && children}
       ${isOpen && !children && html`<${Arguments} given=${call.arguments} />`}
       ${hasOutput && html`<${Output} call=${call} lines=${lines} isWhole=${isOpen} />`}
+      ${isOpen && html`<${RequestButton} class="quiet small" session=${log.session} turn=${call.turn} isNamed />`}
       <${Images} session=${log.session} seq=${result?.seq} images=${result?.images} />
       ${!call.hasFilesInAnswer && html`<${Files} session=${log.session} seq=${result?.seq} files=${result?.files} />`}
     </div>

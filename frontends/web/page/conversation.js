@@ -6,6 +6,7 @@ import { Files } from "./files.js";
 import { count, duration, linkTo, moment } from "./format.js";
 import { useLog, useNow } from "./hooks.js";
 import { Markdown } from "./markdown.js";
+import { RequestButton } from "./sent.js";
 import { Icon, IconButton, Notice, Problem, html } from "./ui.js";
 
 const NESTED_ENTRIES = 12;
@@ -40,6 +41,7 @@ function Entry({ entry, log, fork }) {
         <div class="reply ${entry.through > entry.seq ? "is-answer" : ""}">
           <${Markdown} text=${entry.text} />
           ${entry.isCutOff && html`<p class="small cut-off">This reply was cut off.</p>`}
+          <${RequestButton} class="quiet fork beside" session=${log.session} turn=${entry.turn} />
           ${fork && !entry.isCutOff && html`
             <${IconButton} class="quiet fork" icon="fork" label="Fork from here" onClick=${() => fork(entry.through)} />
           `}

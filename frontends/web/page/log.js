@@ -97,7 +97,8 @@ export class Log {
   }
 
   #apply(item) {
-    const call = this.calls.get(item.call_id);
+    const call = this.calls.get(item.call_id),
+      turn = this.turn?.number;
     switch (item.kind) {
       case "arrived":
         return item.input.type === "external-input" && this.#input(item, item.input, false);
@@ -120,15 +121,16 @@ export class Log {
           kind: "turn",
           task: this.task,
           seq: item.seq,
+          number: item.number,
           compacts: Boolean(item.compaction),
         };
         return this.turns.push(this.turn);
       case "response":
         this.#endTurn(item);
-        if (item.text) this.#add(item, { kind: "reply", text: item.text, through: item.seq });
+        if (item.text) this.#add(item, { kind: "reply", text: item.text, through: item.seq, turn });
         for (const { id, name, arguments: written } of item.calls ?? []) {
           const entry = { kind: "call", key: id, id, tool: name, arguments: readArguments(written) };
-          this.calls.set(id, this.#add(item, { ...entry, state: "running", spans: [] }));
+          this.calls.set(id, this.#add(item, { ...entry, state: "running", spans: [], turn }));
         }
         return;
       case "compaction":

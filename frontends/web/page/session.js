@@ -1,6 +1,6 @@
 // One session: its bar, the conversation, its held calls and questions, and the timeline beside them.
 
-import { useRef, useState } from "preact/hooks";
+import { useCallback, useContext, useRef, useState } from "preact/hooks";
 import { at, control, get } from "./api.js";
 import { Composer } from "./composer.js";
 import { Conversation, Earlier } from "./conversation.js";
@@ -10,8 +10,9 @@ import { useAction, useLog, usePoll } from "./hooks.js";
 import { logOf } from "./log.js";
 import { Requests, requestsOf } from "./requests.js";
 import { useEnd } from "./scroll.js";
+import { Request } from "./sent.js";
 import { Timeline } from "./timeline.js";
-import { Bar, Empty, Icon, IconButton, Notice, Problem, State, html, useMay } from "./ui.js";
+import { Access, Bar, Empty, Icon, IconButton, Notice, Problem, ShowRequest, State, html, useMay } from "./ui.js";
 
 /** Only the latest entries are drawn, which is what keeps a long session quick. */
 const ENTRIES = 60;
@@ -23,6 +24,9 @@ export function Session({ session }) {
   const { value: status, error } = usePoll(() => get(at(session)), log.seq ? 15_000 : 2000, log.seq);
   const [showsTimeline, setTimeline] = useState(hasRoomForBoth);
   const [forkAt, setForkAt] = useState(null);
+  const [request, setRequest] = useState(null);
+  const openRequest = useCallback((owner, turn) => setRequest({ session: owner, turn }), []);
+  const showRequest = useContext(Access).grants.includes("requests") && openRequest;
   const action = useAction(),
     may = useMay(),
     scroll = useEnd();
@@ -54,6 +58,10 @@ export function Session({ session }) {
     <${Bar} title=${session} about=${status && html`<${Facts} status=${status} />`}>
       <${IconButton} icon="timeline" label="Timeline" isNamed aria-pressed=${showsTimeline}
         onClick=${() => setTimeline(!showsTimeline)} />
+      ${showRequest && log.turns.length > 0 && html`
+        <${IconButton} icon="request" label="Request" isNamed
+          onClick=${() => showRequest(session, log.turns.at(-1).number)} />
+      `}
       ${fork && log.seq > 0 && html`<${IconButton} icon="fork" label="Fork" isNamed onClick=${() => fork(log.seq)} />`}
       ${/^https?:/.test(status?.temporal_ui) && html`
         <a class="button quiet" aria-label="Temporal UI" href=${status.temporal_ui} target="_blank" rel="noreferrer">
@@ -72,8 +80,10 @@ export function Session({ session }) {
             `}
             ${view.isLoaded && html`
               <${Earlier} left=${view.from} show=${showEarlier} />
-              <${Conversation} log=${log} from=${view.from} fork=${fork}
-                cards=${status && isOwn && html`<${Requests} session=${session} status=${status} />`} />
+              <${ShowRequest.Provider} value=${showRequest}>
+                <${Conversation} log=${log} from=${view.from} fork=${fork}
+                  cards=${status && isOwn && html`<${Requests} session=${session} status=${status} />`} />
+              <//>
               ${offersContinue && html`<button class="earlier" onClick=${() => send("continue")}>Continue</button>`}
             `}
             ${waitingFor && html`<${Notice}>Waiting for ${waitingFor}<//>`}
@@ -95,6 +105,7 @@ export function Session({ session }) {
       </div>
       ${showsTimeline && html`<${Timeline} log=${log} from=${view.isLoaded ? view.from : Infinity} reveal=${reveal} />`}
     </div>
+    ${request && html`<${Request} ...${request} show=${(turn) => setRequest(turn && { ...request, turn })} />`}
     ${forkAt && html`
       <${Fork} session=${session} seq=${forkAt} isAtEnd=${forkAt === log.seq} close=${() => setForkAt(null)} />
     `}

@@ -14,6 +14,9 @@ export function useMay() {
   return (grant) => write && (!grant || grants.includes(grant));
 }
 
+/** A function that shows the request of a session's turn. It is false unless the caller has the grant `requests`. */
+export const ShowRequest = createContext(false);
+
 const ICONS = {
   agent: "M6 4v8a4 4 0 0 0 4 4h9M15 12l4 4-4 4",
   alert: "M12 4l9 16H3zM12 10v4M12 17v.1",
@@ -33,6 +36,7 @@ const ICONS = {
   out: "M14 4h6v6M20 4l-9 9M18 14v6H4V6h6",
   plus: "M12 5v14M5 12h14",
   question: "M12 3a9 9 0 1 0 .01 0M9.5 9.5a2.5 2.5 0 1 1 3.7 2.2c-.8.5-1.2 1-1.2 1.8M12 17v.1",
+  request: "M9 7l-5 5 5 5M15 7l5 5-5 5",
   send: "M12 19V5M6 11l6-6 6 6",
   spinner: "M12 4a8 8 0 1 1-8 8",
   stop: "M7 7h10v10H7z",

@@ -1,0 +1,254 @@
+"""Playing an export to the worker of `dawam.testing.serving`, with a `Player` for each session of its tree.
+
+A recorded result takes the place of the Operate activity. So the worker's real translators, rules and hooks judge each
+call, and only the work itself is left out.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from temporalio import activity
+from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
+
+from dawam.activities.heartbeat import heartbeating
+from dawam.activities.llm.base import ProviderError
+from dawam.activities.tools.images.attachments import Image
+from dawam.client import building
+from dawam.client.client import Client
+from dawam.session.calls.operations import Outcome, Result, Wait, Work
+from dawam.session.context.messages import Reply, ToolDefinition
+from dawam.session.errors import UsageError
+from dawam.session.inputs import inbox
+from dawam.session.inputs.state import Answer
+from dawam.session.log import items as log
+from dawam.session.replay.differences import Difference
+from dawam.session.replay.script import Script, Send
+from dawam.session.settings.fields import Settings
+from dawam.session.subagents.protocol import child_id
+from dawam.store.blobs.files import File, joined
+from dawam.store.log.archive import Export
+from dawam.store.log.segments import blobs_in
+from dawam.tools import Tool
+from dawam.translators.base import plain_result
+from dawam.translators.registry import Registry
+from dawam.translators.tools.builtin import Toolbox
+from dawam.workers.kind import WorkerKind
+from dawam.workflows.payloads import Activity, OperationRequest
+
+from .player import Player, Sending
+
+_RECORDED = "dawam/recorded"
+
+
+@dataclass(frozen=True)
+class Played:
+    """How a recording went in a test."""
+
+    session: str
+    answers: list[Answer]
+    """One for each input that was sent. It is `waiting` if a call lacks a decision or a result in the recording."""
+    differences: list[Difference]
+    """The calls that are now held, that now run unasked, or that have another result."""
+
+
+class Playback(Interceptor):
+    def __init__(self, path: Path, run_tools: bool | Collection[str]) -> None:
+        self._export = Export(path)
+        self._script = Script(self._export.log(self._export.root))
+        self._definitions = {
+            tool.name: tool
+            for items in self._export.logs.values()
+            for item in items
+            if isinstance(item, log.Configured) and item.configuration
+            for tool in item.configuration.tools
+            if not tool.client
+        }
+        if not isinstance(run_tools, bool) and (isinstance(run_tools, str) or set(run_tools) - set(self._definitions)):
+            raise UsageError(f"run_tools is True, False, or a list of some of: {', '.join(self._definitions)}")
+        self._running = set(self._definitions if run_tools is True else run_tools or ())
+        self._client: Client | None = None
+        self._players: dict[str, Player] = {}
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._stand_ins: set[str] = set()
+        self._differences: list[Difference] = []
+        self._is_stuck = asyncio.Event()
+        self._error: BaseException | None = None
+
+    @property
+    def inputs(self) -> list[building.Message]:
+        return [self._message(send) for send in self._script.sends if send.items]
+
+    # What `serving` needs
+
+    def kind(self, kind: WorkerKind) -> WorkerKind:
+        return replace(kind, interceptors=[self], registry_type=_Registry)
+
+    def options(self, given: dict[str, Any], *, has_mcp_servers: bool) -> dict[str, Any]:
+        """If the test gives no tools, or no MCP servers, stand-ins take the place of the recorded ones."""
+        own, built_in = given.get("tools", ()), Toolbox([]).known
+        lacking = [
+            tool
+            for name, tool in self._definitions.items()
+            if name not in self._running and (not has_mcp_servers if tool.route else not (own or name in built_in))
+        ]
+        self._stand_ins = {tool.name for tool in lacking}
+        options: dict[str, Any] = {
+            "tools": [*own, *(Tool(_StandIn(tool.model_copy(update={"route": None}))) for tool in lacking)]
+        }
+        if not (own or "expose" in given):
+            options["expose"] = list(self._definitions)
+        # These are for a test that sends the inputs itself.
+        first = self._script.sends[0].settings if self._script.sends else {}
+        options["defaults"] = Settings.model_validate(first | building.patch(given.get("defaults")))
+        return given | options
+
+    @asynccontextmanager
+    async def attached(self, client: Client) -> AsyncIterator[None]:
+        self._client, self._players, self._tasks = client, {}, []
+        results = [item for items in self._export.logs.values() for item in items if isinstance(item, log.Resulted)]
+        for key in blobs_in(results):
+            if (data := await self._export.get(key)) is not None:
+                await client._connection.store.put(key, data)
+        try:
+            yield
+        finally:
+            self._client = None
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._error:
+            raise self._error
+
+    async def reply(self) -> Reply | ProviderError:
+        return await (await self._this_player()).reply()
+
+    def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
+        return _RecordedOutcomes(next, self)
+
+    # Playing
+
+    async def play(self, client: Client, session: str | None) -> Played:
+        session, sent = session or self._export.root, list[str]()
+        if session in self._players:
+            raise UsageError(f"the session {session!r} has been played. Give this one another id, with session=")
+        self._differences, self._is_stuck = [], asyncio.Event()
+
+        async def send(one: Send) -> None:
+            settings, overrides = Settings.model_validate(one.settings), Settings.model_validate(one.overrides)
+            sent.append(one.id)
+            if one.items:
+                await client.send(session, self._message(one), input_id=one.id, settings=settings, overrides=overrides)
+            else:
+                await client._deliver(session, building.control(inbox.Continue(), one.id, settings=one.settings))
+
+        player = self._begin(session, self._export.root, self._script, send)
+        ends = [asyncio.create_task(event.wait()) for event in (player.has_ended, self._is_stuck)]
+        self._tasks += ends
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        if self._error:
+            raise self._error
+        answers = [await client.answer(session, input_id) for input_id in sent]
+        answers = [Answer(state="waiting") if one.state == "pending" else one for one in answers]
+        return Played(session, answers, list(self._differences))
+
+    async def outcome(self, request: OperationRequest) -> Outcome | None:
+        """What the recording has for an operation. None if it is to run."""
+        assignment = request.assignment
+        call, recorded = await (await self._this_player()).recorded_call(assignment.call_id or "")
+        # An approval to leave the sandbox was given for another machine, and for one time.
+        if call.name in self._running and not assignment.operation.unsandboxed:
+            return None
+        if request.cancel:
+            return Outcome(state="cancelled", output={_RECORDED: Result(text="Cancelled.").model_dump()})
+        if assignment.in_background:
+            await asyncio.Event().wait()
+        if recorded.has_waited or recorded.own_result is None:
+            return Outcome(wait=Wait(on="result", what="its recorded result"))
+        output = {_RECORDED: recorded.own_result.model_dump(mode="json")}
+        return Outcome(output=output, runs_on=recorded.runs_on or None)
+
+    async def _this_player(self) -> Player:
+        """The player for the session of the activity that calls this."""
+        session = activity.info().workflow_id or ""
+        if session in self._players:
+            return self._players[session]
+        above, _, call_id = session.rpartition("/")
+        if above not in self._players:
+            return self._begin(session, self._export.root, self._script, None)
+        parent = self._players[above]
+        recorded = child_id(parent.recorded, (await parent.recorded_call(call_id))[0].id)
+        return self._begin(session, recorded, Script(self._export.logs.get(recorded, ())), None)
+
+    def _begin(self, session: str, recorded: str, script: Script, send: Sending | None) -> Player:
+        if self._client is None:
+            raise UsageError("a model that is made from an export works only inside dawam.testing.serving")
+        player = Player(self._client, session, recorded, script, send, self._found, lambda: self._is_stuck.set())
+
+        async def run() -> None:
+            try:
+                await player.run()
+            except ExceptionGroup as errors:
+                self._error = self._error or errors.exceptions[0]
+                self._is_stuck.set()
+
+        self._players[session] = player
+        self._tasks.append(asyncio.create_task(run(), context=contextvars.Context()))
+        return player
+
+    def _found(self, difference: Difference) -> None:
+        # A stand-in does not know which of its calls need approval.
+        if not (difference.call and difference.call.name in self._stand_ins):
+            self._differences.append(difference)
+
+    def _message(self, send: Send) -> building.Message:
+        text = "\n\n".join(item.reason if isinstance(item, log.Crashed) else item.text for item in send.items)
+        attached: list[Image | File] = []
+        for item in send.items:
+            attached += [Image(self._blob(image.blob), image.name) for image in log.images_of(item)]
+            for file in log.files_of(item):
+                attached.append(File(joined(map(self._blob, file.chunks)), file.name, file.media_type))
+        return [*filter(None, [text]), *attached] if attached else text
+
+    def _blob(self, key: str) -> bytes:
+        if (data := self._export.blob(key)) is None:
+            raise UsageError("the export lacks an image or a file of an input, which its store had lost")
+        return data
+
+
+class _RecordedOutcomes(ActivityInboundInterceptor):
+    def __init__(self, next: ActivityInboundInterceptor, playback: Playback) -> None:
+        super().__init__(next)
+        self._playback = playback
+
+    async def execute_activity(self, input: ExecuteActivityInput) -> Any:
+        if activity.info().activity_type == Activity.OPERATE:
+            with heartbeating():
+                if outcome := await self._playback.outcome(input.args[0]):
+                    return outcome
+        return await super().execute_activity(input)
+
+
+class _Registry(Registry):
+    """The log has a call's result, and not the outcomes that its translator made the result from."""
+
+    def format(self, tool: str, outcomes: Sequence[Outcome]) -> Result:
+        output = outcomes[0].output
+        if isinstance(output, dict) and _RECORDED in output:
+            return Result.model_validate(output[_RECORDED])
+        return super().format(tool, outcomes)
+
+
+@dataclass(frozen=True)
+class _StandIn:
+    definition: ToolDefinition
+
+    def translate(self, arguments: dict[str, Any]) -> list[Work]:
+        return [Work(type=_RECORDED)]
+
+    def format(self, outcomes: Sequence[Outcome]) -> Result:
+        return plain_result(outcomes)

@@ -1,0 +1,246 @@
+"""Playing one recorded session's script to a live session. `session/replay/script.py` says what a script holds.
+
+The player follows the live log, and takes each step once the session is ready for it. If the model is asked before its
+next reply is due, the player says that it waits, as a real model does. A step that the session has no use for any more,
+such as the approval of a call that is no longer held, is skipped.
+"""
+
+import asyncio
+import math
+import re
+from collections.abc import Awaitable, Callable
+
+from dawam.activities.llm.base import ProviderError
+from dawam.client import building
+from dawam.client.client import Client
+from dawam.session.context.messages import Reply, ToolCall
+from dawam.session.inputs import inbox
+from dawam.session.log import items as log
+from dawam.session.log.items import Item
+from dawam.session.replay.differences import Difference, Kind, recorded_status, reply_of
+from dawam.session.replay.script import RecordedCall, Say, Script, Send
+from dawam.session.state import State
+
+Sending = Callable[[Send], Awaitable[None]]
+
+_WAITING = Reply(text="Waiting for the calls.")
+_SUMMARY = Reply(text="The conversation so far was played from a recording.")
+_ENDED = "the recording has no further reply to this input"
+_KINDS: dict[str, Kind] = {"held": "held", "runs": "unasked"}
+
+
+class Player:
+    def __init__(
+        self,
+        client: Client,
+        session: str,
+        recorded: str,
+        script: Script,
+        send: Sending | None,
+        on_difference: Callable[[Difference], None],
+        on_stuck: Callable[[], None],
+    ) -> None:
+        """`recorded` is the id of the recorded session. Without `send`, someone else sends the inputs.
+
+        `on_stuck` is called if the session waits for a decision or a result that the recording lacks.
+        """
+        self.recorded = recorded
+        self.has_ended = asyncio.Event()
+        self._on_stuck = on_stuck
+        self._client = client
+        self._session = session
+        self._script = script
+        self._send = send
+        self._on_difference = on_difference
+        self._state = State()
+        self._changed = asyncio.Condition()
+        self._asked: asyncio.Future[Reply | ProviderError] | None = None
+        self._replied_in = 0
+        """The number of the latest turn that has had its reply."""
+        self._last_reply = _WAITING
+        self._last_calls: tuple[ToolCall, ...] = ()
+        self._calls: dict[str, ToolCall] = {}
+        """The recorded call for each id of the live session."""
+        self._live_ids: dict[str, str] = {}
+        """The live id of each recorded call that was made, and of each input that was sent."""
+        self._shown_at: dict[str, int] = {}
+        """By live id: the seq of a call's result, or of the item that let an input join or turned it away."""
+        self._inputs = self._expected_inputs = 0
+        self._judged: set[str] = set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._follow())
+            for step in self._script.steps:
+                match step:
+                    case Send():
+                        await self._until(lambda: not (self._send and self._state.inputs.unanswered))
+                        await self._start(step)
+                    case Say():
+                        await self._say(step)
+                    case inbox.Interrupt():
+                        await self._client.interrupt(self._session)
+                        await self._until(lambda: not self._state.inputs.unanswered, replies=False)
+                    case _:
+                        await self._decide(step)
+            await self._until(lambda: not self._state.inputs.unanswered)
+            self.has_ended.set()
+            await self._until(lambda: False)
+
+    async def reply(self) -> Reply | ProviderError:
+        """The model's reply to the request that the session is making."""
+        async with self._changed:
+            asked = self._asked = asyncio.Future[Reply | ProviderError]()
+            self._changed.notify_all()
+        return await asked
+
+    async def recorded_call(self, call_id: str) -> tuple[ToolCall, RecordedCall]:
+        async with self._changed:
+            await self._changed.wait_for(lambda: call_id in self._calls)
+        return self._calls[call_id], self._script.calls[self._calls[call_id].id]
+
+    # The steps
+
+    async def _start(self, send: Send) -> None:
+        await self._deliver(send)
+        if self._send:
+            await self._until(lambda: send.id in self._shown_at)
+        else:
+            await self._until(lambda: self._inputs >= self._expected_inputs)
+
+    async def _deliver(self, send: Send) -> None:
+        self._expected_inputs += 1
+        if self._send:
+            self._live_ids[send.id] = send.id
+            await self._send(send)
+
+    async def _say(self, say: Say) -> None:
+        awaited = [self._live_ids[one] for one in say.after if one in self._live_ids]
+
+        def is_over() -> bool:
+            """The task may have ended sooner than it did. If the test sends the inputs, the next may have begun."""
+            inputs = self._state.inputs
+            return not (inputs.unanswered or inputs.queued) or self._inputs > self._expected_inputs
+
+        def is_due() -> bool:
+            needed = max((self._shown_at.get(one, math.inf) for one in awaited), default=0)
+            return self._turn is not None and needed < self._turn.seq
+
+        await self._until(lambda: is_over() or is_due())
+        if is_over():
+            for send in say.meanwhile:
+                await self._start(send)
+            return
+        for send in say.meanwhile:
+            await self._deliver(send)
+        if isinstance(say.response, str):
+            self._give(ProviderError(say.response, cause="setup"))
+        else:
+            reply, self._last_calls = reply_of(say.response), say.response.calls or ()
+            calls = tuple(call.model_copy(update={"arguments": self._live(call.arguments)}) for call in reply.calls)
+            self._last_reply = Reply(text=reply.text, calls=calls, stop=reply.stop)
+            self._give(self._last_reply)
+        turns = self._state.turns
+        await self._until(lambda: not turns.current or turns.current.number > self._replied_in, replies=False)
+
+    async def _decide(self, control: inbox.CallControl) -> None:
+        call_id, calls = self._live_ids.get(control.call_id, ""), self._state.calls
+
+        def is_ready() -> bool:
+            call = calls.open.get(call_id)
+            if call is None or isinstance(control, inbox.CancelCall):
+                return True
+            return bool(call.waiting_operation if isinstance(control, inbox.Complete) else call.operations)
+
+        await self._until(is_ready)
+        call = calls.open.get(call_id)
+        if call and (call.held or not isinstance(control, inbox.Approve | inbox.Deny)):
+            message = building.control(control.model_copy(update={"call_id": call_id}))
+            await self._client._deliver(self._session, message)
+            await self._until(lambda: self._state.inputs.has_seen(message.id), replies=False)
+
+    def _live(self, arguments: str) -> str:
+        """`Cancel` and `BashOutput` name another call."""
+        return re.sub(r"call\d{5,}", lambda found: self._live_ids.get(found[0], found[0]), arguments)
+
+    # Waiting
+
+    @property
+    def _turn(self) -> log.Turn | None:
+        """The turn whose request awaits its reply."""
+        turn = self._state.turns.current
+        is_asking = self._asked and not self._asked.done() and turn and turn.number > self._replied_in
+        return turn if is_asking else None
+
+    async def _until(self, condition: Callable[[], bool], *, replies: bool = True) -> None:
+        async with self._changed:
+            while True:
+                if self._turn and self._turn.compaction:
+                    self._give(_SUMMARY)
+                if condition():
+                    return
+                if self._turn and replies:
+                    self._give(self._stopgap())
+                elif replies and self._rests():
+                    self._on_stuck()
+                await self._changed.wait()
+
+    def _stopgap(self) -> Reply | ProviderError:
+        """What to say in a turn that the recording does not have."""
+        if self._state.own_calls or self._state.turns.has_unseen_results:
+            return _WAITING
+        is_answer = not (self._last_reply.calls or self._last_reply is _WAITING)
+        return self._last_reply if is_answer else ProviderError(_ENDED, cause="setup")
+
+    def _rests(self) -> bool:
+        """Whether only a person or an application could move the session on. A subagent has a player of its own."""
+        state, calls = self._state, self._state.calls.open.values()
+        has_work = state.turns.current or state.wants_turn or state.inputs.queued or state.settings.changes
+        return bool(calls) and not has_work and all(call.awaits and not call.child for call in calls)
+
+    def _give(self, reply: Reply | ProviderError) -> None:
+        if self._asked and (turn := self._turn):
+            self._replied_in = turn.number
+            self._asked.set_result(reply)
+
+    # The live log
+
+    async def _follow(self) -> None:
+        async for update in self._client.watch(self._session):
+            async with self._changed:
+                for item in update if isinstance(update, list) else ():
+                    self._state.apply(item)
+                    self._read(item)
+                self._changed.notify_all()
+
+    def _read(self, item: Item) -> None:
+        match item:
+            case log.Received() | log.Crashed() | log.Rejected() | log.Controlled(control=inbox.Continue()):
+                self._inputs += 1
+                self._shown_at[item.id or ""] = item.seq
+            case log.Responded(calls=calls) if calls:
+                for call, recorded in zip(calls, self._last_calls, strict=False):
+                    self._calls[call.id], self._live_ids[recorded.id] = recorded, call.id
+            case log.Translated() if item.call_id not in self._judged:
+                self._judged.add(item.call_id)
+                before, after = self._recorded(item.call_id).status, recorded_status(item)
+                if before and after in _KINDS and after != recorded_status(before):
+                    self._differs(item.call_id, _KINDS[after], recorded_status(before), after)
+            case log.Resulted():
+                self._shown_at[item.call_id] = item.seq
+                result = self._recorded(item.call_id).result
+                if result is None or result.cause in ("cancelled", "lost"):
+                    return
+                if (result.text, result.is_error) != (item.text, item.is_error):
+                    self._differs(item.call_id, "result", result.text, item.text)
+
+    def _recorded(self, call_id: str) -> RecordedCall:
+        """A hook may have put calls of its own in a reply."""
+        call = self._calls.get(call_id)
+        return self._script.calls[call.id] if call else RecordedCall(0)
+
+    def _differs(self, call_id: str, kind: Kind, before: str, after: str) -> None:
+        turn, call = self._recorded(call_id).turn, self._calls[call_id]
+        self._on_difference(
+            Difference(session=self.recorded, turn=turn, kind=kind, before=before, after=after, call=call)
+        )

@@ -1,0 +1,174 @@
+"""A recorded session as the script of a test: what its senders, its model and its approvers did, in order.
+
+How many turns a session takes depends on how long its calls take, and a test's calls take other times. So the script
+leaves out the replies that only wait for a call. Each other reply names the results and inputs that the model had seen,
+and is given only once the test's model has seen them too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dawam.session.calls.operations import Result
+from dawam.session.inputs import inbox
+from dawam.session.log import items as log
+from dawam.session.log.forks import current_branch
+from dawam.session.log.items import Item
+from dawam.session.settings.fields import SettingsPatch
+from dawam.session.state import State
+
+from .deploys import Chosen, chosen_settings, moments
+
+_PORTABLE = frozenset({
+    "system_prompt", "tools", "client_tools", "approvals", "allow", "context", "labels", "output_schema", "max_turns",
+    "max_agents", "max_depth",
+})  # fmt: skip
+"""The settings that hold in a test. The others name a model, a machine or a budget."""
+
+
+@dataclass
+class Send:
+    """An input. Those that no reply came between are sent as one, since they could not be made to share a turn."""
+
+    id: str
+    items: list[log.Received | log.Dequeued | log.Crashed]
+    """Empty for the control `continue`."""
+    settings: SettingsPatch = field(default_factory=dict)
+    overrides: SettingsPatch = field(default_factory=dict)
+
+
+@dataclass
+class Say:
+    """A response, or the error with which the task failed."""
+
+    response: log.Responded | str
+    after: frozenset[str]
+    """The ids of the calls whose results, and of the inputs, that the model saw for the first time."""
+    meanwhile: list[Send] = field(default_factory=list)
+    """The inputs that came later in this task. They are sent during this turn, so that the task cannot end first."""
+
+
+@dataclass
+class RecordedCall:
+    turn: int
+    status: log.Translated | None = None
+    result: log.Resulted | None = None
+    amendment: str | None = None
+    has_waited: bool = False
+    runs_on: bool = False
+
+    @property
+    def own_result(self) -> Result | None:
+        """The result without what the session says of the approver's changes."""
+        if self.result is None:
+            return None
+        text = self.result.text.removeprefix(f"{self.amendment}\n") if self.amendment else self.result.text
+        return Result(
+            text=text, is_error=bool(self.result.is_error), images=self.result.images, files=self.result.files
+        )
+
+
+Step = Send | Say | inbox.CallControl | inbox.Interrupt
+
+
+class Script:
+    def __init__(self, items: Sequence[Item]) -> None:
+        self.steps: list[Step] = []
+        self.sends: list[Send] = []
+        self.calls: dict[str, RecordedCall] = {}
+        self._unanswered: set[str] = set()
+        self._unseen: set[str] = set()
+        self._seen: set[str] = set()
+        self._last_say: Say | None = None
+        self._turn_begins = 0
+        """A reply's place among the steps is where its turn began."""
+        branch = {item.seq for item in current_branch(items)}
+        for item, state, chosen in moments(items):
+            if item.seq in branch:
+                self._read(item, state, chosen)
+
+    def _read(self, item: Item, state: State, chosen: Chosen) -> None:
+        match item:
+            case log.Received(delivery="queue"):
+                pass  # A `dequeued` item follows when it joins.
+            case log.Received() | log.Dequeued() | log.Crashed():
+                self._join(Send(item.id, [item]))
+            case log.Controlled(refusal=None):
+                self._control(item)
+            case log.Turn(compaction=None):
+                self._begin_turn(state, chosen)
+            case log.Responded():
+                self.calls |= {call.id: RecordedCall(state.turns.count) for call in item.calls or ()}
+                only_waits = not (item.calls or item.stop) and (state.own_calls or state.turns.has_unseen_results)
+                if not only_waits:
+                    self._say(item)
+            case log.Answered() if self._unanswered.intersection(item.inputs):
+                if item.state in ("failed", "limit"):
+                    self._turn_begins = len(self.steps)
+                    self._say(item.text)
+                self._unanswered -= set(item.inputs)
+            case log.Forked():
+                self._interrupt()
+            case log.Translated() | log.Waiting() | log.Backgrounded() | log.Resulted() if item.call_id in self.calls:
+                self._update_call(item, state)
+
+    def _join(self, send: Send) -> None:
+        if self._unanswered and not self._last_say:
+            self.sends[-1].items += send.items
+        else:
+            if self._unanswered and self._last_say:
+                self._last_say.meanwhile.append(send)
+            else:
+                self.steps.append(send)
+                self._last_say = None
+            self.sends.append(send)
+            self._unseen.add(send.id)
+        self._unanswered.add(send.id)
+
+    def _control(self, item: log.Controlled) -> None:
+        match item.control:
+            case inbox.Continue():
+                self._join(Send(item.id, []))
+            case inbox.Stop() | inbox.Interrupt():
+                self._interrupt()
+            case inbox.Approve() | inbox.Deny() | inbox.CancelCall() if item.control.call_id in self.calls:
+                self.steps.append(item.control)
+
+    def _interrupt(self) -> None:
+        if self._unanswered:
+            self.steps.append(inbox.Interrupt())
+            self._unanswered = set()
+
+    def _begin_turn(self, state: State, chosen: Chosen) -> None:
+        assert state.configuration
+        for send in self.sends[-len(self._unseen) :]:
+            if send.id in self._unseen:
+                send.settings = _portable(chosen_settings(state.configuration, chosen))
+                send.overrides = _portable(state.overrides)
+        self._seen, self._unseen = self._seen | self._unseen, set()
+        self._turn_begins = len(self.steps)
+
+    def _say(self, response: log.Responded | str) -> None:
+        self._last_say = Say(response, frozenset(self._seen))
+        self.steps.insert(self._turn_begins, self._last_say)
+        self._seen = set()
+
+    def _update_call(self, item: log.Translated | log.Waiting | log.Backgrounded | log.Resulted, state: State) -> None:
+        call = self.calls[item.call_id]
+        match item:
+            case log.Translated():
+                call.status = call.status or item
+            case log.Waiting():
+                call.has_waited = item.wait.on != "agent"
+            case log.Backgrounded():
+                call.runs_on = True
+            case log.Resulted():
+                open_call = state.calls.open.get(item.call_id)
+                call.result, call.amendment = item, open_call.amendment if open_call else None
+                self._unseen.add(item.call_id)
+                if call.has_waited and (result := call.own_result):
+                    text, error = (None, result.text) if result.is_error else (result.text, None)
+                    self.steps.append(inbox.Complete(call_id=item.call_id, text=text, error=error))
+
+
+def _portable(settings: SettingsPatch) -> SettingsPatch:
+    return {name: value for name, value in settings.items() if name in _PORTABLE}
