@@ -9,6 +9,7 @@ import contextvars
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ from dawam.workflows.payloads import Activity, OperationRequest
 from .player import Player, Sending
 
 _RECORDED = "dawam/recorded"
+_asked_at = contextvars.ContextVar[int]("asked_at")
+"""In the Ask activity: the seq of its position in the log, which an adapter is not told."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +105,6 @@ class Playback(Interceptor):
         }
         if not (own or "expose" in given):
             options["expose"] = list(self._definitions)
-        # These are for a test that sends the inputs itself.
-        first = self._script.sends[0].settings if self._script.sends else {}
-        options["defaults"] = Settings.model_validate(first | building.patch(given.get("defaults")))
         return given | options
 
     @asynccontextmanager
@@ -125,26 +125,32 @@ class Playback(Interceptor):
             raise self._error
 
     async def reply(self) -> Reply | ProviderError:
-        return await (await self._this_player()).reply()
+        if self._client is None:
+            raise UsageError("a model that is made from an export works only inside dawam.testing.serving")
+        return await (await self._this_player()).reply(_asked_at.get())
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:
-        return _RecordedOutcomes(next, self)
+        return _Activities(next, self)
 
     # Playing
 
     async def play(self, client: Client, session: str | None) -> Played:
         session, sent = session or self._export.root, list[str]()
+        if client is not self._client:
+            raise UsageError("play needs the client that dawam.testing.serving gives for this model")
         if session in self._players:
             raise UsageError(f"the session {session!r} has been played. Give this one another id, with session=")
         self._differences, self._is_stuck = [], asyncio.Event()
 
         async def send(one: Send) -> None:
-            settings, overrides = Settings.model_validate(one.settings), Settings.model_validate(one.overrides)
             sent.append(one.id)
+            message: inbox.Input = building.control(inbox.Continue(), one.id, settings=one.settings)
             if one.items:
-                await client.send(session, self._message(one), input_id=one.id, settings=settings, overrides=overrides)
-            else:
-                await client._deliver(session, building.control(inbox.Continue(), one.id, settings=one.settings))
+                settings, upload = Settings.model_validate(one.settings), partial(client._upload, session)
+                message = await building.from_message(
+                    self._message(one), one.id, None, settings, one.overrides, upload, interim=one.interim or None
+                )
+            await client._deliver(session, message)
 
         player = self._begin(session, self._export.root, self._script, send)
         ends = [asyncio.create_task(event.wait()) for event in (player.has_ended, self._is_stuck)]
@@ -159,15 +165,15 @@ class Playback(Interceptor):
     async def outcome(self, request: OperationRequest) -> Outcome | None:
         """What the recording has for an operation. None if it is to run."""
         assignment = request.assignment
-        call, recorded = await (await self._this_player()).recorded_call(assignment.call_id or "")
+        recorded = await (await self._this_player()).recorded_call(assignment.operation.id)
         # An approval to leave the sandbox was given for another machine, and for one time.
-        if call.name in self._running and not assignment.operation.unsandboxed:
+        if recorded.call.name in self._running and not assignment.operation.unsandboxed:
             return None
         if request.cancel:
             return Outcome(state="cancelled", output={_RECORDED: Result(text="Cancelled.").model_dump()})
         if assignment.in_background:
             await asyncio.Event().wait()
-        if recorded.has_waited or recorded.own_result is None:
+        if recorded.waits or recorded.own_result is None:
             return Outcome(wait=Wait(on="result", what="its recorded result"))
         output = {_RECORDED: recorded.own_result.model_dump(mode="json")}
         return Outcome(output=output, runs_on=recorded.runs_on or None)
@@ -181,12 +187,11 @@ class Playback(Interceptor):
         if above not in self._players:
             return self._begin(session, self._export.root, self._script, None)
         parent = self._players[above]
-        recorded = child_id(parent.recorded, (await parent.recorded_call(call_id))[0].id)
+        recorded = child_id(parent.recorded, (await parent.recorded_call(call_id)).call.id)
         return self._begin(session, recorded, Script(self._export.logs.get(recorded, ())), None)
 
     def _begin(self, session: str, recorded: str, script: Script, send: Sending | None) -> Player:
-        if self._client is None:
-            raise UsageError("a model that is made from an export works only inside dawam.testing.serving")
+        assert self._client
         player = Player(self._client, session, recorded, script, send, self._found, lambda: self._is_stuck.set())
 
         async def run() -> None:
@@ -220,13 +225,15 @@ class Playback(Interceptor):
         return data
 
 
-class _RecordedOutcomes(ActivityInboundInterceptor):
+class _Activities(ActivityInboundInterceptor):
     def __init__(self, next: ActivityInboundInterceptor, playback: Playback) -> None:
         super().__init__(next)
         self._playback = playback
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        if activity.info().activity_type == Activity.OPERATE:
+        if activity.info().activity_type == Activity.ASK:
+            _asked_at.set(input.args[0].seq)
+        elif activity.info().activity_type == Activity.OPERATE:
             with heartbeating():
                 if outcome := await self._playback.outcome(input.args[0]):
                     return outcome

@@ -26,7 +26,6 @@ Sending = Callable[[Send], Awaitable[None]]
 _WAITING = Reply(text="Waiting for the calls.")
 _SUMMARY = Reply(text="The conversation so far was played from a recording.")
 _ENDED = "the recording has no further reply to this input"
-_KINDS: dict[str, Kind] = {"held": "held", "runs": "unasked"}
 
 
 class Player:
@@ -54,13 +53,13 @@ class Player:
         self._on_difference = on_difference
         self._state = State()
         self._changed = asyncio.Condition()
-        self._asked: asyncio.Future[Reply | ProviderError] | None = None
-        self._replied_in = 0
-        """The number of the latest turn that has had its reply."""
+        self._turn_seqs: list[int] = []
+        self._replies: dict[int, Reply | ProviderError] = {}
+        """By the seq of their turn."""
         self._last_reply = _WAITING
         self._last_calls: tuple[ToolCall, ...] = ()
-        self._calls: dict[str, ToolCall] = {}
-        """The recorded call for each id of the live session."""
+        self._calls: dict[str, RecordedCall] = {}
+        """The recorded call for each id of a live call or operation."""
         self._live_ids: dict[str, str] = {}
         """The live id of each recorded call that was made, and of each input that was sent."""
         self._shown_at: dict[str, int] = {}
@@ -87,17 +86,19 @@ class Player:
             self.has_ended.set()
             await self._until(lambda: False)
 
-    async def reply(self) -> Reply | ProviderError:
-        """The model's reply to the request that the session is making."""
+    async def reply(self, seq: int) -> Reply | ProviderError:
+        """The model's reply to the request that was made at this position of the log."""
         async with self._changed:
-            asked = self._asked = asyncio.Future[Reply | ProviderError]()
-            self._changed.notify_all()
-        return await asked
+            await self._changed.wait_for(lambda: self._state.seq >= seq)
+            turn = max(one for one in self._turn_seqs if one <= seq)
+            await self._changed.wait_for(lambda: turn in self._replies)
+        return self._replies[turn]
 
-    async def recorded_call(self, call_id: str) -> tuple[ToolCall, RecordedCall]:
+    async def recorded_call(self, live_id: str) -> RecordedCall:
+        """The recorded call for the id of a live call, or of one of its operations."""
         async with self._changed:
-            await self._changed.wait_for(lambda: call_id in self._calls)
-        return self._calls[call_id], self._script.calls[self._calls[call_id].id]
+            await self._changed.wait_for(lambda: live_id in self._calls)
+        return self._calls[live_id]
 
     # The steps
 
@@ -127,21 +128,20 @@ class Player:
             return self._turn is not None and needed < self._turn.seq
 
         await self._until(lambda: is_over() or is_due())
-        if is_over():
-            for send in say.meanwhile:
-                await self._start(send)
-            return
+        turn = None if is_over() else self._turn
         for send in say.meanwhile:
-            await self._deliver(send)
+            await (self._deliver(send) if turn else self._start(send))
+        if turn:
+            self._replies[turn.seq] = self._reply_for(say)
+            await self._until(lambda: self._state.turns.current is not turn, replies=False)
+
+    def _reply_for(self, say: Say) -> Reply | ProviderError:
         if isinstance(say.response, str):
-            self._give(ProviderError(say.response, cause="setup"))
-        else:
-            reply, self._last_calls = reply_of(say.response), say.response.calls or ()
-            calls = tuple(call.model_copy(update={"arguments": self._live(call.arguments)}) for call in reply.calls)
-            self._last_reply = Reply(text=reply.text, calls=calls, stop=reply.stop)
-            self._give(self._last_reply)
-        turns = self._state.turns
-        await self._until(lambda: not turns.current or turns.current.number > self._replied_in, replies=False)
+            return ProviderError(say.response, cause="setup")
+        reply, self._last_calls = reply_of(say.response), say.response.calls or ()
+        calls = tuple(call.model_copy(update={"arguments": self._live(call.arguments)}) for call in reply.calls)
+        self._last_reply = Reply(text=reply.text, calls=calls, stop=reply.stop)
+        return self._last_reply
 
     async def _decide(self, control: inbox.CallControl) -> None:
         call_id, calls = self._live_ids.get(control.call_id, ""), self._state.calls
@@ -169,20 +169,22 @@ class Player:
     def _turn(self) -> log.Turn | None:
         """The turn whose request awaits its reply."""
         turn = self._state.turns.current
-        is_asking = self._asked and not self._asked.done() and turn and turn.number > self._replied_in
-        return turn if is_asking else None
+        return turn if turn and turn.seq not in self._replies else None
 
     async def _until(self, condition: Callable[[], bool], *, replies: bool = True) -> None:
+        """Wait for the condition. With `replies`, the turns that begin meanwhile get a stopgap."""
         async with self._changed:
             while True:
                 if self._turn and self._turn.compaction:
-                    self._give(_SUMMARY)
-                if condition():
-                    return
-                if self._turn and replies:
-                    self._give(self._stopgap())
-                elif replies and self._rests():
+                    self._replies[self._turn.seq] = _SUMMARY
+                is_met = condition()
+                if replies and not is_met and self._turn:
+                    self._replies[self._turn.seq] = self._stopgap()
+                elif replies and not is_met and self._rests():
                     self._on_stuck()
+                self._changed.notify_all()
+                if is_met:
+                    return
                 await self._changed.wait()
 
     def _stopgap(self) -> Reply | ProviderError:
@@ -197,11 +199,6 @@ class Player:
         state, calls = self._state, self._state.calls.open.values()
         has_work = state.turns.current or state.wants_turn or state.inputs.queued or state.settings.changes
         return bool(calls) and not has_work and all(call.awaits and not call.child for call in calls)
-
-    def _give(self, reply: Reply | ProviderError) -> None:
-        if self._asked and (turn := self._turn):
-            self._replied_in = turn.number
-            self._asked.set_result(reply)
 
     # The live log
 
@@ -218,29 +215,30 @@ class Player:
             case log.Received() | log.Crashed() | log.Rejected() | log.Controlled(control=inbox.Continue()):
                 self._inputs += 1
                 self._shown_at[item.id or ""] = item.seq
-            case log.Responded(calls=calls) if calls:
-                for call, recorded in zip(calls, self._last_calls, strict=False):
-                    self._calls[call.id], self._live_ids[recorded.id] = recorded, call.id
-            case log.Translated() if item.call_id not in self._judged:
+            case log.Turn():
+                self._turn_seqs.append(item.seq)
+            case log.Responded():
+                recorded = [self._script.calls[call.id] for call in self._last_calls]
+                for index, call in enumerate(item.calls or ()):
+                    # The hook `around_request` may have added calls of its own.
+                    self._calls[call.id] = recorded[index] if index < len(recorded) else RecordedCall(call, 0)
+                    self._live_ids[self._calls[call.id].call.id] = call.id
+            case log.Translated():
+                self._calls |= {operation.id: self._calls[item.call_id] for operation in item.operations or ()}
+                before, after = self._calls[item.call_id].status, recorded_status(item)
+                if before and item.call_id not in self._judged and after not in ("refused", recorded_status(before)):
+                    self._differs(item.call_id, "held" if item.held else "unasked", recorded_status(before), after)
                 self._judged.add(item.call_id)
-                before, after = self._recorded(item.call_id).status, recorded_status(item)
-                if before and after in _KINDS and after != recorded_status(before):
-                    self._differs(item.call_id, _KINDS[after], recorded_status(before), after)
             case log.Resulted():
                 self._shown_at[item.call_id] = item.seq
-                result = self._recorded(item.call_id).result
-                if result is None or result.cause in ("cancelled", "lost"):
+                result = self._calls[item.call_id].result
+                if result is None or self._calls[item.call_id].was_cut_short:
                     return
                 if (result.text, result.is_error) != (item.text, item.is_error):
                     self._differs(item.call_id, "result", result.text, item.text)
 
-    def _recorded(self, call_id: str) -> RecordedCall:
-        """A hook may have put calls of its own in a reply."""
-        call = self._calls.get(call_id)
-        return self._script.calls[call.id] if call else RecordedCall(0)
-
     def _differs(self, call_id: str, kind: Kind, before: str, after: str) -> None:
-        turn, call = self._recorded(call_id).turn, self._calls[call_id]
+        turn, call = self._calls[call_id].turn, self._calls[call_id].call
         self._on_difference(
             Difference(session=self.recorded, turn=turn, kind=kind, before=before, after=after, call=call)
         )

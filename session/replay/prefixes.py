@@ -34,7 +34,7 @@ def changes_in_system(before: str, after: str) -> Iterator[str]:
     if before != after:
         old, new = before.split("\n"), after.split("\n")
         line = common_length(old, new)
-        texts = ["".join(lines[line:]) for lines in (old, new)]
+        texts = ["\n".join(lines[line:]) for lines in (old, new)]
         start = max(common_length(*texts) - 20, 0)
         was, now = (one_line(("…" if start else "") + text[start:], 70) for text in texts)
         yield f"the system prompt changed at line {line + 1}, from “{was}” to “{now}”"

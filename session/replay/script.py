@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dawam.session.calls.operations import Result
+from dawam.session.context.messages import ToolCall
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
 from dawam.session.log.forks import current_branch
@@ -35,6 +36,10 @@ class Send:
     settings: SettingsPatch = field(default_factory=dict)
     overrides: SettingsPatch = field(default_factory=dict)
 
+    @property
+    def interim(self) -> bool:
+        return any(isinstance(item, log.Received) and item.interim for item in self.items)
+
 
 @dataclass
 class Say:
@@ -49,12 +54,16 @@ class Say:
 
 @dataclass
 class RecordedCall:
+    call: ToolCall
     turn: int
     status: log.Translated | None = None
     result: log.Resulted | None = None
     amendment: str | None = None
-    has_waited: bool = False
+    waits: bool = False
+    """Its result is given by a step, since it came from outside, or since the call ran until it was cancelled."""
     runs_on: bool = False
+    was_cut_short: bool = False
+    """It was cancelled or lost, so its result says nothing of the tool."""
 
     @property
     def own_result(self) -> Result | None:
@@ -79,6 +88,8 @@ class Script:
         self._unseen: set[str] = set()
         self._seen: set[str] = set()
         self._last_say: Say | None = None
+        self._settings: SettingsPatch = {}
+        self._reminded_of: set[str] = set()
         self._turn_begins = 0
         """A reply's place among the steps is where its turn began."""
         branch = {item.seq for item in current_branch(items)}
@@ -97,7 +108,7 @@ class Script:
             case log.Turn(compaction=None):
                 self._begin_turn(state, chosen)
             case log.Responded():
-                self.calls |= {call.id: RecordedCall(state.turns.count) for call in item.calls or ()}
+                self.calls |= {call.id: RecordedCall(call, state.turns.count) for call in item.calls or ()}
                 only_waits = not (item.calls or item.stop) and (state.own_calls or state.turns.has_unseen_results)
                 if not only_waits:
                     self._say(item)
@@ -106,6 +117,8 @@ class Script:
                     self._turn_begins = len(self.steps)
                     self._say(item.text)
                 self._unanswered -= set(item.inputs)
+            case log.Note(cause="heartbeat"):
+                self._reminded_of.update(state.calls.open)
             case log.Forked():
                 self._interrupt()
             case log.Translated() | log.Waiting() | log.Backgrounded() | log.Resulted() if item.call_id in self.calls:
@@ -142,7 +155,8 @@ class Script:
         assert state.configuration
         for send in self.sends[-len(self._unseen) :]:
             if send.id in self._unseen:
-                send.settings = _portable(chosen_settings(state.configuration, chosen))
+                settings = _portable(chosen_settings(state.configuration, chosen))
+                send.settings, self._settings = dict.fromkeys(self._settings) | settings, settings
                 send.overrides = _portable(state.overrides)
         self._seen, self._unseen = self._seen | self._unseen, set()
         self._turn_begins = len(self.steps)
@@ -158,14 +172,18 @@ class Script:
             case log.Translated():
                 call.status = call.status or item
             case log.Waiting():
-                call.has_waited = item.wait.on != "agent"
+                call.waits = item.wait.on != "agent"
             case log.Backgrounded():
                 call.runs_on = True
             case log.Resulted():
                 open_call = state.calls.open.get(item.call_id)
                 call.result, call.amendment = item, open_call.amendment if open_call else None
                 self._unseen.add(item.call_id)
-                if call.has_waited and (result := call.own_result):
+                # If a reminder made the model cancel it, the call must not wait, since a test has no reminders.
+                was_cancelled = open_call and open_call.cancelling and not open_call.child
+                call.was_cut_short = bool(was_cancelled) or item.cause in ("cancelled", "lost")
+                call.waits |= bool(was_cancelled) and item.call_id not in self._reminded_of
+                if call.waits and (result := call.own_result):
                     text, error = (None, result.text) if result.is_error else (result.text, None)
                     self.steps.append(inbox.Complete(call_id=item.call_id, text=text, error=error))
 

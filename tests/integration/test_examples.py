@@ -89,8 +89,16 @@ async def test_bare_client_imports_nothing_of_ours_and_may_redeliver(rig):
 async def test_desk_passes_its_own_test_and_is_short(rig):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-c", "/dev/null", "test_desk.py"]
     tests = await rig.start(*command, cwd=EXAMPLES).ended(90)
-    assert (tests.code, "1 passed" in tests.out) == (0, True), tests.out
+    assert (tests.code, "2 passed" in tests.out) == (0, True), tests.out
     assert len((EXAMPLES / "desk.py").read_text().splitlines()) < 100
+
+
+@pytest.mark.slow
+async def test_desks_backtests_catch_both_changes_and_print_what_the_readme_shows(rig):
+    process = await rig.start(sys.executable, "backtest_desk.py", cwd=EXAMPLES).ended(90)
+    assert process.out.endswith("Refunds paid in all: 2\n"), process.err
+    shown = (EXAMPLES.parent / "README.md").read_text().partition("```diff\n")[2].partition("```")[0]
+    assert "would now be invalid" in shown and all(part in process.out for part in shown.split("…\n"))
 
 
 @pytest.mark.slow

@@ -344,3 +344,25 @@ async def test_the_demo_plays_with_no_key_and_loads_nothing_from_elsewhere(rig, 
     assert [url for url in asked if not url.startswith(link.partition("#")[0])] == []
     demo.signal(signal.SIGINT)
     assert ((await demo.ended()).code, demo.err) == (0, "")
+
+
+@pytest.mark.slow
+async def test_a_turns_request_is_shown_as_text_and_only_with_its_grant(rig, visit):
+    page = await visit()
+    await send(rig, "say <img src=x onerror=alert(1)>")
+    await expect(page.locator(".reply")).to_have_count(1)
+    await rig.client.ask(rig.session, "say Again", settings=dawam.Settings(system_prompt="House rules"))
+    await expect(page.locator(".reply")).to_have_count(2)
+    await button(page, "Request").click()
+    dialog = page.get_by_role("dialog", name="Request of turn 2")
+    await expect(dialog.locator("pre").first).to_contain_text("House rules")
+    await expect(dialog.locator(".notice")).to_contain_text("the system prompt changed at line 1")
+    await button(dialog, "Previous turn").click()
+    await expect(page.locator("dialog pre").last).to_have_text("say <img src=x onerror=alert(1)>")
+    await page.keyboard.press("Escape")
+    await button(page, "Request of turn 1").click()
+    await expect(page.get_by_role("dialog", name="Request of turn 1")).to_be_visible()
+
+    other = await visit(grants=["details"])
+    await expect(other.locator(".reply")).to_have_count(2)
+    await expect(other.get_by_role("button", name=re.compile("^Request"))).to_have_count(0)
