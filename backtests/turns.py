@@ -20,7 +20,7 @@ from dawam.activities.llm.providers import Providers
 from dawam.activities.llm.requests import build_request, describe, hiding_bugs
 from dawam.session.context import sizes
 from dawam.session.context.builder import Context
-from dawam.session.context.digests import Digests
+from dawam.session.context.digests import parts_of, request_digest
 from dawam.session.context.messages import Reply, Usage
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.hooks.asking import session_info
@@ -74,8 +74,8 @@ class Turns:
         self._report = report
         self._same = same
         self._sender = Sender(worker, providers, Budget(report), at_once)
-        self._first_requests: dict[str, asyncio.Event] = {}
-        """By a digest of the model, the prompt and the tools: set once their first request has ended."""
+        self._first_requests: dict[tuple[str, ...], asyncio.Event] = {}
+        """By the model, and the digests of the prompt and the tools: set once their first request has ended."""
         self._last_turns: dict[tuple[str | None, str], int] = {}
         """A session may go on after its estimate was made. Its later turns are not asked."""
         self.models: set[str] = set()
@@ -157,22 +157,22 @@ class Turns:
             context = again.turn.context_under(again.configuration, build)
         settings = again.configuration.settings
         request = await build_request(context, again.model, settings, recording.session, recording.blobs)
-        digests = Digests.of(request)
+        sent = request_digest(request)
         saved = await saved_replies.read(self._connection.store, again.key)
-        if saved and saved.reply and saved.digests == digests:
+        if saved and saved.reply and saved.digest == sent:
             return saved.reply
 
         async def save(spent: float, reply: Reply | None = None) -> None:
-            record = SavedReply(labels=recording.labels, at=time.time(), digests=digests, reply=reply, spent=spent)
+            record = SavedReply(labels=recording.labels, at=time.time(), digest=sent, reply=reply, spent=spent)
             await self._connection.store.put(again.key, record.to_json())
             await self._require_session(recording)
 
         await self._require_session(recording)
         retry_for = self._worker.setup.defaults.retry_for or 0
         question = Question(request, again.session, self._cost(again) or 0, retry_for, save)
-        question.spent = saved.spent if saved else 0
+        question.spent, parts = saved.spent if saved else 0, parts_of(sent)
         try:
-            reply = await self._ask_in_turn(question, digest(f"{again.model} {digests.system} {digests.tools}"))
+            reply = await self._ask_in_turn(question, (again.model, parts["system"], parts["tools"]))
         except Refuse as refusal:
             raise DawamError(f"turn {again.turn.turn.number}: {self._worker.hooks.reason(refusal)}") from None
         except ProviderError as error:
@@ -182,7 +182,7 @@ class Turns:
         await save(question.spent, reply)
         return reply
 
-    async def _ask_in_turn(self, question: Question, prefix: str) -> Reply:
+    async def _ask_in_turn(self, question: Question, prefix: tuple[str, ...]) -> Reply:
         if first := self._first_requests.get(prefix):
             await first.wait()
             return await self._sender.ask(question)

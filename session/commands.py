@@ -20,7 +20,6 @@ from typing import Any, Literal, Self
 from .calls.files_read import ALL_LINES, FileUse
 from .calls.operations import Outcome, Result, ResultCause
 from .calls.state import OpenOperation
-from .context.digests import Digests
 from .files import LoggedFile, Placed
 from .hooks.protocol import Decision
 from .inputs import queue
@@ -176,7 +175,7 @@ class Failure(Record):
     """The activity stopped retrying only because the room reserved in the budget was used up."""
     by_hook: Literal["refused", "failed"] | None = None
     """A hook ended the work, so no other model is asked."""
-    digests: Digests | None = None
+    digest: str | None = None
 
 
 class Verdict(Record):

@@ -19,7 +19,7 @@ from dawam.session.budget.spent import Estimate
 from dawam.session.commands import Failure
 from dawam.session.context.builder import Context, ContextBuilder
 from dawam.session.context.conversation import asked_model, configuration_of
-from dawam.session.context.digests import Digests
+from dawam.session.context.digests import request_digest
 from dawam.session.context.messages import Reply, Request, ToolCall
 from dawam.session.errors import StoreUnavailableError
 from dawam.session.hooks.protocol import SessionInfo
@@ -124,9 +124,9 @@ class Model:
     async def _respond(self, items: Sequence[Item], asking: _Asking) -> Responded | Failure:
         with hiding_bugs("the context builder", self._credentials, asking.session.id):
             model, context = asking.model, request_for(items, self._build_context)
-        reply, digests = await self._complete(context, asking, summary=False)
+        reply, digest = await self._complete(context, asking, summary=False)
         if isinstance(reply, Failure):
-            return with_remedies(reply, items, context).model_copy(update={"digests": digests})
+            return with_remedies(reply, items, context).model_copy(update={"digest": digest})
         calls = tuple(
             ToolCall(name=clean(call.name)[:_LONGEST_TOOL_NAME], arguments=clean(call.arguments))
             for call in reply.calls
@@ -142,16 +142,16 @@ class Model:
             cost=reply.cost,
             tokens=counted.input_tokens + counted.output_tokens,
             report=context.report,
-            digests=digests,
+            digest=digest,
         )
 
     async def _compact(self, items: Sequence[Item], compacting: Compacting, asking: _Asking) -> Compacted | Failure:
         plan = compacting.plan(items)
         if plan.request is None:
             return plan.finish()
-        reply, digests = await self._complete(plan.request, asking, summary=True)
+        reply, digest = await self._complete(plan.request, asking, summary=True)
         if isinstance(reply, Failure):
-            return with_omission(reply, plan).model_copy(update={"digests": digests})
+            return with_omission(reply, plan).model_copy(update={"digest": digest})
         summary = "" if reply.stop == "refusal" else clean(reply.text).strip()
         usage, counted = counted_usage(plan.request, reply)
         paid = {
@@ -159,13 +159,13 @@ class Model:
             "cost": reply.cost,
             "estimated_tokens": None if usage else counted.input_tokens + counted.output_tokens,
         }
-        return plan.finish(summary, "the model wrote no summary").model_copy(update=paid | {"digests": digests})
+        return plan.finish(summary, "the model wrote no summary").model_copy(update=paid | {"digest": digest})
 
-    async def _complete(self, context: Context, asking: _Asking, *, summary: bool) -> tuple[Reply | Failure, Digests]:
+    async def _complete(self, context: Context, asking: _Asking, *, summary: bool) -> tuple[Reply | Failure, str]:
         settings, session = asking.configuration.settings, asking.session.id
         request = await build_request(context, asking.model, settings, session, self._store, summary=summary)
-        digests = Digests.of(request)
-        return await self._try(request, context, asking, summary), digests
+        digest = request_digest(request)
+        return await self._try(request, context, asking, summary), digest
 
     async def _try(self, request: Request, context: Context, asking: _Asking, summary: bool) -> Reply | Failure:
         attempt = asking.attempt

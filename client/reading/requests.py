@@ -1,4 +1,4 @@
-"""Showing a past request. It is built again from the log, and checked against the digests that were recorded."""
+"""Showing a past request. It is built again from the log, and checked against the digest that was recorded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -7,7 +7,7 @@ from typing import Any, Literal
 from dawam.activities.llm.providers import PROVIDERS
 from dawam.activities.llm.requests import build_request
 from dawam.session.context.builder import ContextBuilder
-from dawam.session.context.digests import Digests
+from dawam.session.context.digests import PARTS, differing_parts, request_digest
 from dawam.session.context.messages import (
     AssistantMessage,
     Effort,
@@ -73,7 +73,7 @@ class PastRequest(Request):
     """The number of the session's latest turn."""
     usage: Usage | None
     differs: tuple[str, ...] | None
-    """Which of `system`, `tools` and `messages` are not as they were sent. None if the turn has no digests."""
+    """Which of `system`, `tools` and `messages` are not as they were sent. None if the turn has no digest."""
     prefix_changes: tuple[str, ...] = ()
     """What the previous request had that this one has changed. Each such change breaks the provider's cache."""
     notes: tuple[str, ...] = ()
@@ -116,7 +116,7 @@ async def past_request(
             turn=one.turn.number,
             turns=turns[-1].turn.number,
             usage=one.usage,
-            differs=_differing_parts(one.digests, Digests.of(request)),
+            differs=differing_parts(one.digest, request_digest(request)),
         )
 
     request = await rebuilt(turn)
@@ -132,18 +132,12 @@ async def past_request(
     return replace(request, prefix_changes=tuple(changes), notes=tuple(notes))
 
 
-def _differing_parts(one: Digests | None, other: Digests | None) -> tuple[str, ...] | None:
-    if one is None or other is None:
-        return None
-    return tuple(part for part in prefixes.PARTS if getattr(one, part) != getattr(other, part))
-
-
 def _prefix_changes(before: PastRequest, after: PastRequest, earlier: PastTurn, turn: PastTurn) -> list[str]:
     """Of a part that was not rebuilt as it was sent, only the digests can tell."""
     changes = list(prefixes.changes_in_settings(before, after))
     inexact = {*(before.differs or ()), *(after.differs or ())}
-    changed = _differing_parts(earlier.digests, turn.digests) or ()
-    changes += [f"{prefixes.PARTS[part]} changed" for part in changed if part in inexact - {"messages"}]
+    changed = differing_parts(earlier.digest, turn.digest) or ()
+    changes += [f"{PARTS[part]} changed" for part in changed if part in inexact - {"messages"}]
     if "tools" not in inexact:
         changes += prefixes.changes_in_tools(before.tools, after.tools)
     if "system" not in inexact:
@@ -156,13 +150,13 @@ def _prefix_changes(before: PastRequest, after: PastRequest, earlier: PastTurn, 
 def _notes_on(request: PastRequest, turn: PastTurn) -> list[str]:
     notes = ["This request asked for a compaction's summary."] if turn.turn.compaction else []
     if request.differs:
-        parts = " and ".join(prefixes.PARTS[part] for part in request.differs)
+        parts = " and ".join(PARTS[part] for part in request.differs)
         notes.append(
             f"This is not what was sent: today's code builds {parts} differently. The worker may have had its own "
             "context builder or another release, or the store may have lost an image."
         )
     elif request.differs is None:
-        why = "has not ended" if turn.ending is None else "has no digests"
+        why = "has not ended" if turn.ending is None else "has no digest"
         notes.append(f"This is what today's code builds. The turn {why}, so it cannot be checked.")
     return notes
 

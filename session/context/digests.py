@@ -1,26 +1,33 @@
-"""The digests of a request. The log has no copy of a request, so these tell later whether one was rebuilt exactly."""
+"""The digest of a request. The log has no copy of a request, so this tells later whether one was rebuilt exactly.
+
+It is three short hashes in a row, one for each part that a context builder makes. The rest of a request is in the log.
+"""
 
 import json
+import textwrap
 
-from dawam.session.record import Record
 from dawam.session.text import digest
 
 from .messages import AssistantMessage, Message, Request, ToolDefinition, ToolMessage, UserMessage
 
-_CHARACTERS = 8
+PARTS = {"system": "the system prompt", "tools": "the tools", "messages": "the messages"}
+_CHARACTERS = 6
 
 
-class Digests(Record):
-    """They cover the three parts that a context builder makes. The rest of a request is in the log as it is."""
+def request_digest(request: Request) -> str:
+    parts = request.system, list(map(tool_content, request.tools)), list(map(message_content, request.messages))
+    return "".join(digest(json.dumps(part, sort_keys=True))[:_CHARACTERS] for part in parts)
 
-    system: str
-    tools: str
-    messages: str
 
-    @classmethod
-    def of(cls, request: Request) -> "Digests":
-        tools, messages = map(tool_content, request.tools), map(message_content, request.messages)
-        return cls(system=_digest(request.system), tools=_digest(list(tools)), messages=_digest(list(messages)))
+def parts_of(whole: str) -> dict[str, str]:
+    return dict(zip(PARTS, textwrap.wrap(whole, _CHARACTERS), strict=False))
+
+
+def differing_parts(one: str | None, other: str | None) -> tuple[str, ...] | None:
+    """None if either request has no digest."""
+    if one is None or other is None:
+        return None
+    return tuple(part for part in PARTS if parts_of(one).get(part) != parts_of(other).get(part))
 
 
 # Digests are stored. So these two list their fields one by one, and a new field must leave old digests as they are.
@@ -39,7 +46,3 @@ def message_content(message: Message) -> object:
             return "assistant", message.text, calls, message.replay, message.rebased and message.replay is not None
         case ToolMessage():
             return "tool", message.text, [one.blob for one in message.images], message.call_id, message.is_error
-
-
-def _digest(content: object) -> str:
-    return digest(json.dumps(content, sort_keys=True))[:_CHARACTERS]

@@ -9,7 +9,6 @@ from dawam.session.budget.spent import Estimate
 from dawam.session.calls.files_read import FilesRead, FileUse
 from dawam.session.calls.operations import Operation, OperationState, Outcome, ResultCause, Wait, Work
 from dawam.session.compat.migrations import upgrade_item
-from dawam.session.context.digests import Digests
 from dawam.session.context.messages import Image, ToolCall, Usage
 from dawam.session.files import FileRef, LoggedFile, Placed, StoredFile
 from dawam.session.hooks.protocol import HookName
@@ -278,8 +277,8 @@ class Responded(_Item):
     """How often the request was sent, if more than once."""
     cut_off: Estimate | None = None
     """The estimated cost of the attempts that broke off, which a provider bills too."""
-    digests: Digests | None = None
-    """Those of the request."""
+    digest: str | None = None
+    """Of the request: see `context/digests.py`."""
 
 
 class Instruction(Record):
@@ -315,7 +314,7 @@ class Compacted(_Item):
     """The estimated size of what is left."""
     attempts: int | None = None
     cut_off: Estimate | None = None
-    digests: Digests | None = None
+    digest: str | None = None
 
 
 class Trial(_Item):
@@ -353,7 +352,7 @@ class Aborted(_Item):
     text: str | None = None
     """What the model had written of its reply. It stays for people to read, and the model does not see it again."""
     cut_off: Estimate | None = None
-    digests: Digests | None = None
+    digest: str | None = None
 
 
 class Translated(_Item):

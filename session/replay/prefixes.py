@@ -9,8 +9,6 @@ from dawam.session.text import one_line
 
 from .turns import PastTurn
 
-PARTS = {"system": "the system prompt", "tools": "the tools", "messages": "the messages"}
-
 
 def changes_in_settings(before: Request, after: Request) -> Iterator[str]:
     if (before.provider, before.model) != (after.provider, after.model):

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from dawam.session.context.builder import Context, ContextBuilder
 from dawam.session.context.conversation import asked_model, configuration_of
-from dawam.session.context.digests import Digests
 from dawam.session.context.messages import Usage
 from dawam.session.log import items as log
 from dawam.session.log.forks import Branch
@@ -41,8 +40,8 @@ class PastTurn:
         return asked_model(self.window, self.configuration)
 
     @property
-    def digests(self) -> Digests | None:
-        return self.ending.digests if self.ending else None
+    def digest(self) -> str | None:
+        return self.ending.digest if self.ending else None
 
     @property
     def usage(self) -> Usage | None:

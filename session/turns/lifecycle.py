@@ -128,7 +128,7 @@ class Turns:
             return
         self._draft.add(log.Recovery(action="keep", remedy=last.remedy, text=f"{passed}, and the session goes on so"))
         if last.remedy in SHRINKS and recovery.trial:
-            paid_already = dict.fromkeys(("usage", "cost", "estimated_tokens", "attempts", "cut_off", "digests"))
+            paid_already = dict.fromkeys(("usage", "cost", "estimated_tokens", "attempts", "cut_off", "digest"))
             self._adopt(recovery.trial.compaction.model_copy(update=paid_already))
 
     def _responded(self, response: log.Responded) -> None:
@@ -261,7 +261,7 @@ class Turns:
                 turn=self._state.turns.current.number,
                 text=failure.text,
                 cut_off=spending.estimate(self._state) * failure.cut_off if failure.cut_off else None,
-                digests=failure.digests,
+                digest=failure.digest,
             )
         )
 

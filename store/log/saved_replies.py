@@ -10,7 +10,6 @@ A key is `backtests/SESSION/` and then two digests: one of what the backtest cha
 import time
 from collections.abc import Callable
 
-from dawam.session.context.digests import Digests
 from dawam.session.context.messages import Reply
 from dawam.session.record import Versioned
 from dawam.store.blobs.base import BlobStore, backtest_folder
@@ -22,7 +21,8 @@ _DIGEST_CHARACTERS = 16
 class SavedReply(Versioned):
     labels: dict[str, str]
     at: float
-    digests: Digests
+    digest: str
+    """Of the request, in case the code that builds it has changed since."""
     reply: Reply | None = None
     """None if the request is in flight, or has failed."""
     spent: float = 0

@@ -61,7 +61,7 @@ async def test_turns_are_asked_from_their_recorded_prefix_beside_a_baseline_and_
     assert (report.differences[2].before, report.differences[2].after) == ("Heard: Thanks", "HEARD: THANKS")
     assert [report.recorded.cost, report.baseline.cost, report.changed.cost] == pytest.approx([0.33, 0.33, 0.66])
     assert (report.baseline.other_answers, report.changed.other_answers) == (0, 2)
-    assert plans[0] == (0, 6, pytest.approx(0.99, rel=0.2))
+    assert plans[0][:2] == (0, 6) and 0.7 < plans[0][2] < report.spent == pytest.approx(0.99)
     assert (PAID, await rig.items(), saved(rig)) == ([(7, 50)], log, [])
 
 

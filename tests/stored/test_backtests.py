@@ -24,7 +24,7 @@ async def test_export_is_backtested_and_shown(rig, export):
     report = await dawam.backtest(rig.client, [export], policy={"*": "deny"})
     assert report.counts == {"denied": report.calls}
     shown = await rig.dawam("request", export, "--turn", 1)
-    assert "The turn has no digests" in shown.out and "1. user\n  First" in shown.out
+    assert "The turn has no digest" in shown.out and "1. user\n  First" in shown.out
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: f"{release_of(path)}-{scene_of(path)}")
