@@ -97,7 +97,7 @@ async def test_desk_passes_its_own_test_and_is_short(rig):
 async def test_desks_backtests_catch_both_changes_and_print_what_the_readme_shows(rig):
     process = await rig.start(sys.executable, "backtest_desk.py", cwd=EXAMPLES).ended(90)
     assert process.out.endswith("Refunds paid in all: 2\n"), process.err
-    shown = (EXAMPLES.parent / "README.md").read_text().partition("```diff\n")[2].partition("```")[0]
+    shown = (EXAMPLES.parent / "README.md").read_text().partition("```text\n")[2].partition("```")[0]
     assert "would now be invalid" in shown and all(part in process.out for part in shown.split("…\n"))
 
 
