@@ -46,7 +46,7 @@ async def judge_calls(recording: Recording, worker: NewWorker) -> AsyncIterator[
             before = recorded_status(item)
             if before == "refused" and was_cancelled:
                 continue  # It was cancelled while a hook reviewed it, so nothing had judged it.
-            kind, why = await _verdict(call, recording.session, state, chosen, worker)
+            kind, why = await _verdict(call, recording, state, chosen, worker)
             if _STATUS[kind] == before:
                 yield None
                 continue
@@ -61,9 +61,10 @@ async def judge_calls(recording: Recording, worker: NewWorker) -> AsyncIterator[
             )
 
 
-async def _verdict(call: ToolCall, session: str, recorded: State, chosen: Chosen, worker: NewWorker) -> Verdict:
+async def _verdict(call: ToolCall, recording: Recording, recorded: State, chosen: Chosen, worker: NewWorker) -> Verdict:
     worker.require_hook(recorded, "before_call")
-    state, tools = worker.under(recorded, chosen)
+    state, tools = worker.under(recording, recorded, chosen)
+    session = recording.session
     assert recorded.configuration and state.configuration
     old, new, open_call = recorded.configuration, state.configuration, state.calls.open[call.id]
 

@@ -1,7 +1,9 @@
 """The worker that a backtest tries. Its options are checked as any worker's are, but it never starts."""
 
+import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dawam.activities.hooks.calling import HookCaller
@@ -9,6 +11,7 @@ from dawam.activities.llm import prices
 from dawam.activities.mcp.servers import ToolListing
 from dawam.client.client import Client
 from dawam.session.errors import UsageError
+from dawam.session.log.items import sent_settings
 from dawam.session.replay.deploys import Chosen, Deploy
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
@@ -22,6 +25,9 @@ from dawam.workers.kind import WorkerKind
 from dawam.workers.setup import Setup
 from dawam.workflows.payloads import OWN_QUEUE
 
+from .recordings import Recording
+
+_IN_REQUESTS = {"model", "system_prompt", "tools", "effort", "max_output_tokens", "context_window", "output_schema"}
 _LACKS_HOOKS = (
     "it has the hook {name}, and this backtest has no hooks. Give it the application's (--hooks MODULE:ATTRIBUTE), or "
     "do without on purpose with --hooks dawam:Hooks"
@@ -40,11 +46,16 @@ class _Variant:
 
 class NewWorker:
     def __init__(self, client: Client, imposed: SettingsPatch, options: dict[str, Any]) -> None:
-        self._imposed = imposed
+        self.imposed = imposed
         given = options.get("sandbox")
         self._sandbox = client._connection.config.sandbox if given is None else given
         # Nothing runs here, so this machine needs no sandbox, and need not have the workspace.
-        options = options | {"sandbox": False, "role": "all", "workspace": os.curdir}
+        workspace = options.get("workspace") or os.curdir
+        options = options | {
+            "sandbox": False,
+            "role": "all",
+            "workspace": workspace if Path(workspace).is_dir() else os.curdir,
+        }
         worker = Worker(client, **options)
         self.setup: Setup = worker._setup
         self.max_requests = worker._requests.limit
@@ -58,8 +69,12 @@ class NewWorker:
 
     @property
     def digest(self) -> str:
-        """It is the same for two runs that try the same change."""
-        return digest(repr((self.setup.registry.deploy, self.setup.defaults, sorted(self._imposed.items()))))
+        """It covers only what shapes a request, so a run may go on under other rules, limits or retries."""
+        defaults = self.setup.defaults.model_dump(mode="json", include=_IN_REQUESTS)
+        offered = [
+            one.model_dump(mode="json") for one in (*self.setup.registry.definitions, *(self.setup.agents or ()))
+        ]
+        return digest(json.dumps([defaults, self.imposed, offered], sort_keys=True))
 
     async def list_tools(self) -> tuple[str, ...]:
         """Ask the MCP servers for their tools, with no user's headers, and return any warnings. Call this first."""
@@ -72,19 +87,19 @@ class NewWorker:
             unlisted = set(servers.names) - {tool.route[0] for tool in listing.tools if tool.route}
         for setup in self._setups:
             deploy = Deploy(
-                resolver_of(setup), self._imposed, self._sandbox, listing.tools, unlisted, prices.context_window
+                resolver_of(setup), self.imposed, self._sandbox, listing.tools, unlisted, prices.context_window
             )
             self._variants.append(_Variant(setup.registry, deploy))
         kept = [f"the tools of the MCP server {name!r} are taken as they were recorded" for name in sorted(unlisted)]
         return *listing.warnings, *kept
 
-    def under(self, state: State, chosen: Chosen) -> tuple[State, Registry]:
+    def under(self, recording: Recording, state: State, chosen: Chosen) -> tuple[State, Registry]:
         """The state as it would be under this worker, and the worker's tools. Raises UsageError."""
         assert state.configuration
         # The worker of `chat` has two more default tools, which no flag names.
         has_them = any(tool.name in ("AskUser", AGENT_TOOL) for tool in state.configuration.tools)
         variant = self._variants[has_them and (state.task_queue or "").startswith(OWN_QUEUE)]
-        return variant.deploy.state_under(state, chosen), variant.tools
+        return variant.deploy.state_under(state, chosen, sent_settings(recording.items[0])), variant.tools
 
     def require_hook(self, state: State, name: str) -> None:
         """Without the hook, calls would seem to run unasked, or a tenant's data would go out under another's key."""

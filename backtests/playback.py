@@ -6,6 +6,7 @@ call, and only the work itself is left out.
 
 import asyncio
 import contextvars
+import logging
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -22,8 +23,10 @@ from dawam.activities.tools.images.attachments import Image
 from dawam.client import building
 from dawam.client.client import Client
 from dawam.session.calls.operations import Outcome, Result, Wait, Work
+from dawam.session.commands import ReviewedResult
 from dawam.session.context.messages import Reply, ToolDefinition
 from dawam.session.errors import UsageError
+from dawam.session.hooks.asking import ResultReview
 from dawam.session.inputs import inbox
 from dawam.session.inputs.state import Answer
 from dawam.session.log import items as log
@@ -34,7 +37,7 @@ from dawam.session.subagents.protocol import child_id
 from dawam.store.blobs.files import File, joined
 from dawam.store.log.archive import Export
 from dawam.store.log.segments import blobs_in
-from dawam.tools import Tool
+from dawam.tools import Agent, Tool
 from dawam.translators.base import plain_result
 from dawam.translators.registry import Registry
 from dawam.translators.tools.builtin import Toolbox
@@ -46,6 +49,8 @@ from .player import Player, Sending
 _RECORDED = "dawam/recorded"
 _asked_at = contextvars.ContextVar[int]("asked_at")
 """In the Ask activity: the seq of its position in the log, which an adapter is not told."""
+
+logger = logging.getLogger("dawam")
 
 
 @dataclass(frozen=True)
@@ -63,14 +68,10 @@ class Playback(Interceptor):
     def __init__(self, path: Path, run_tools: bool | Collection[str]) -> None:
         self._export = Export(path)
         self._script = Script(self._export.log(self._export.root))
-        self._definitions = {
-            tool.name: tool
-            for items in self._export.logs.values()
-            for item in items
-            if isinstance(item, log.Configured) and item.configuration
-            for tool in item.configuration.tools
-            if not tool.client
-        }
+        items = [item for items in self._export.logs.values() for item in items]
+        self._configurations = [one.configuration for one in items if one.kind == "settings" and one.configuration]
+        self._definitions = {tool.name: tool for one in self._configurations for tool in one.tools if not tool.client}
+        self._result_blobs = blobs_in([item for item in items if item.kind == "result"])
         if not isinstance(run_tools, bool) and (isinstance(run_tools, str) or set(run_tools) - set(self._definitions)):
             raise UsageError(f"run_tools is True, False, or a list of some of: {', '.join(self._definitions)}")
         self._running = set(self._definitions if run_tools is True else run_tools or ())
@@ -80,6 +81,7 @@ class Playback(Interceptor):
         self._stand_ins: set[str] = set()
         self._differences: list[Difference] = []
         self._is_stuck = asyncio.Event()
+        self._is_playing = False
         self._error: BaseException | None = None
 
     @property
@@ -92,7 +94,7 @@ class Playback(Interceptor):
         return replace(kind, interceptors=[self], registry_type=_Registry)
 
     def options(self, given: dict[str, Any], *, has_mcp_servers: bool) -> dict[str, Any]:
-        """If the test gives no tools, or no MCP servers, stand-ins take the place of the recorded ones."""
+        """If the test gives no tools, or no MCP servers, the recorded ones get stand-ins, and so do agents."""
         own, built_in = given.get("tools", ()), Toolbox([]).known
         lacking = [
             tool
@@ -105,13 +107,15 @@ class Playback(Interceptor):
         }
         if not (own or "expose" in given):
             options["expose"] = list(self._definitions)
+        if not (own or "agents" in given):
+            agents = {agent.name: agent for one in self._configurations for agent in one.agents or ()}
+            options["agents"] = [Agent(name, description=agent.description) for name, agent in agents.items()]
         return given | options
 
     @asynccontextmanager
     async def attached(self, client: Client) -> AsyncIterator[None]:
         self._client, self._players, self._tasks = client, {}, []
-        results = [item for items in self._export.logs.values() for item in items if isinstance(item, log.Resulted)]
-        for key in blobs_in(results):
+        for key in self._result_blobs:
             if (data := await self._export.get(key)) is not None:
                 await client._connection.store.put(key, data)
         try:
@@ -140,7 +144,7 @@ class Playback(Interceptor):
             raise UsageError("play needs the client that dawam.testing.serving gives for this model")
         if session in self._players:
             raise UsageError(f"the session {session!r} has been played. Give this one another id, with session=")
-        self._differences, self._is_stuck = [], asyncio.Event()
+        self._differences, self._is_stuck, self._is_playing = [], asyncio.Event(), True
 
         async def send(one: Send) -> None:
             sent.append(one.id)
@@ -178,6 +182,14 @@ class Playback(Interceptor):
         output = {_RECORDED: recorded.own_result.model_dump(mode="json")}
         return Outcome(output=output, runs_on=recorded.runs_on or None)
 
+    async def reviewed(self, review: ResultReview) -> ReviewedResult | None:
+        """A recorded result must not pass `after_call` twice. None if the hook is to be asked."""
+        recorded = await (await self._this_player()).recorded_call(review.call.call_id)
+        is_recorded = recorded.waits or recorded.call.name not in self._running
+        if is_recorded and recorded.was_reviewed and (result := recorded.own_result):
+            return ReviewedResult(result=result)
+        return None
+
     async def _this_player(self) -> Player:
         """The player for the session of the activity that calls this."""
         session = activity.info().workflow_id or ""
@@ -187,12 +199,13 @@ class Playback(Interceptor):
         if above not in self._players:
             return self._begin(session, self._export.root, self._script, None)
         parent = self._players[above]
-        recorded = child_id(parent.recorded, (await parent.recorded_call(call_id)).call.id)
-        return self._begin(session, recorded, Script(self._export.logs.get(recorded, ())), None)
+        call = await parent.recorded_call(call_id)
+        items = self._export.logs.get(recorded := child_id(parent.recorded, call.call.id))
+        return self._begin(session, recorded, Script(items) if items else Script.giving(call.result), None)
 
     def _begin(self, session: str, recorded: str, script: Script, send: Sending | None) -> Player:
         assert self._client
-        player = Player(self._client, session, recorded, script, send, self._found, lambda: self._is_stuck.set())
+        player = Player(self._client, session, recorded, script, send, self._found, partial(self._stuck, session))
 
         async def run() -> None:
             try:
@@ -204,6 +217,11 @@ class Playback(Interceptor):
         self._players[session] = player
         self._tasks.append(asyncio.create_task(run(), context=contextvars.Context()))
         return player
+
+    def _stuck(self, session: str) -> None:
+        if not (self._is_playing or self._is_stuck.is_set()):
+            logger.warning("a call of %r awaits a decision or a result that the recording lacks. Give it one", session)
+        self._is_stuck.set()
 
     def _found(self, difference: Difference) -> None:
         # A stand-in does not know which of its calls need approval.
@@ -231,13 +249,16 @@ class _Activities(ActivityInboundInterceptor):
         self._playback = playback
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:
-        if activity.info().activity_type == Activity.ASK:
-            _asked_at.set(input.args[0].seq)
-        elif activity.info().activity_type == Activity.OPERATE:
-            with heartbeating():
-                if outcome := await self._playback.outcome(input.args[0]):
-                    return outcome
-        return await super().execute_activity(input)
+        recorded: Outcome | ReviewedResult | None = None
+        match activity.info().activity_type:
+            case Activity.ASK:
+                _asked_at.set(input.args[0].seq)
+            case Activity.OPERATE:
+                with heartbeating():
+                    recorded = await self._playback.outcome(input.args[0])
+            case Activity.REVIEW_RESULT:
+                recorded = await self._playback.reviewed(input.args[0])
+        return recorded or await super().execute_activity(input)
 
 
 class _Registry(Registry):

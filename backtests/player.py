@@ -17,7 +17,7 @@ from dawam.session.context.messages import Reply, ToolCall
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
 from dawam.session.log.items import Item
-from dawam.session.replay.differences import Difference, Kind, recorded_status, reply_of
+from dawam.session.replay.differences import Difference, Kind, recorded_status, reply_as_text, reply_of
 from dawam.session.replay.script import RecordedCall, Say, Script, Send
 from dawam.session.state import State
 
@@ -25,6 +25,7 @@ Sending = Callable[[Send], Awaitable[None]]
 
 _WAITING = Reply(text="Waiting for the calls.")
 _SUMMARY = Reply(text="The conversation so far was played from a recording.")
+_NOT_ASKED = "not played, since the task ended before this turn"
 _ENDED = "the recording has no further reply to this input"
 
 
@@ -129,6 +130,11 @@ class Player:
 
         await self._until(lambda: is_over() or is_due())
         turn = None if is_over() else self._turn
+        if not (turn or isinstance(say.response, str)):
+            before = reply_as_text(reply_of(say.response))
+            self._on_difference(
+                Difference(session=self.recorded, turn=say.turn, kind="answer", before=before, after=_NOT_ASKED)
+            )
         for send in say.meanwhile:
             await (self._deliver(send) if turn else self._start(send))
         if turn:

@@ -32,17 +32,17 @@ class Recording:
     blobs: BlobReader
     export: str | None
     inherited: Chosen | None
-    """For a subagent that was reached through its parent: the settings that the parent's senders chose."""
+    """For a subagent: the settings that its parent's senders chose."""
 
 
 def source_of(given: str | os.PathLike[str]) -> Source:
-    """Text names an export only if there is such a file, since a session's id may be any text."""
+    """Text names an export only if there is such a file, or it ends in .dawam.zip. An id may be any text."""
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"sessions: each is an id or the path of an export, not {type(given).__name__}")
     is_file = isinstance(given, str) and os.path.isfile(given)  # noqa: PTH113
-    if isinstance(given, str) and not (is_file and (given.endswith(".zip") or zipfile.is_zipfile(given))):
-        return given
-    return Path(given)
+    name = os.fspath(given)
+    is_zip = name.endswith(".dawam.zip") or (is_file and (name.endswith(".zip") or zipfile.is_zipfile(name)))
+    return name if isinstance(given, str) and not is_zip else Path(name)
 
 
 async def labelled(connection: Connection, labels: Mapping[str, str]) -> list[str]:
@@ -82,17 +82,37 @@ async def recordings(connection: Connection, source: Source) -> AsyncIterator[Re
             continue
         if has_gap:
             yield f"{session}: its log is lost after item {state.seq}, so only the part before that is tried"
+        if not (parent or export):
+            inherited = await _inherited(connection, session, state)
         labels = (parent.labels if parent else {}) | state.settings.labels()
-        recording = Recording(
-            session, items, labels, export or connection.store, str(source) if export else None, inherited
-        )
-        yield recording
-        if any(isinstance(item, Spawned) for item in items):
-            waiting += [
-                (item.session, recording, chosen.union(before.calls.open[item.call_id].overrides))
-                for item, before, chosen in own_moments(items, inherited)
-                if isinstance(item, Spawned)
-            ]
+        file = str(source) if export else None
+        yield (recording := Recording(session, items, labels, export or connection.store, file, inherited))
+        waiting += [(child, recording, chosen) for child, chosen in _children(items, inherited).items()]
+
+
+def _children(items: Sequence[Item], inherited: Chosen | None) -> dict[str, Chosen]:
+    """The session's subagents, each with the settings that it has from a sender's choice."""
+    moments = own_moments(items, inherited) if any(isinstance(item, Spawned) for item in items) else ()
+    return {
+        item.session: chosen.union(before.calls.open[item.call_id].overrides)
+        for item, before, chosen in moments
+        if isinstance(item, Spawned)
+    }
+
+
+async def _inherited(connection: Connection, session: str, state: State) -> Chosen | None:
+    """For a subagent that is named by itself. If its parent is gone, all that it was opened with counts as chosen."""
+    parent = state.tree.parent
+    # Only a longer id can be a child's, so this cannot go round in a circle.
+    if not (parent and len(parent.session) < len(session)):
+        return None
+    try:
+        items, above, _ = await _read(connection, None, parent.session)
+    except OUTAGES:
+        raise
+    except DawamError:
+        return None
+    return _children(items, await _inherited(connection, parent.session, above)).get(session)
 
 
 async def request_in_export(path: Path, session: str | None, turn: int | None) -> PastRequest:

@@ -59,6 +59,8 @@ class Report:
     turns: int = 0
     changes: Counter[str] = field(default_factory=Counter)
     """In how many of those turns the model, the system prompt, the tools or the settings are not the recorded ones."""
+    replaced: Counter[str] = field(default_factory=Counter)
+    """For each setting: in how many turns it replaces a value that the session's sender chose."""
     requests: int = 0
     estimate: Spent = field(default_factory=Spent)
     """What those requests will use, if the provider caches nothing and its replies are as long as before."""
@@ -68,6 +70,8 @@ class Report:
     """In US dollars, as far as prices are known, with what that earlier run spent."""
     compared: int = 0
     """The turns that have been asked and compared."""
+    retrying: str | None = None
+    """The provider's latest error, until the next reply comes."""
     recorded: Totals = field(default_factory=Totals)
     baseline: Totals | None = None
     changed: Totals = field(default_factory=Totals)

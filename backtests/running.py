@@ -55,7 +55,7 @@ async def backtest(
         labels: Adds the sessions that have all these labels.
         requests: Also asks the model each recorded turn again, which costs money.
         baseline: Asks each turn once more with nothing changed, to show how much the model varies by itself.
-        budget: The US dollars to spend at most. To go on afterwards, call this again with a higher one.
+        budget: In US dollars. A request starts only if its estimate fits. To go on, call this again with more.
         settings: These replace each session's own. The worker's `defaults` replace only those that it did not choose.
         same: Judges whether two replies mean the same. It gets the recorded one first, and may be async.
         on_progress: Gets the report so far. Its first call with the stage `asking` comes before any request.
@@ -113,7 +113,7 @@ class _Run:
     async def with_requests(self, same: Judge | None) -> None:
         report, at_once = self.report, self._worker.max_requests or _AT_ONCE
         async with aclosing(providers_of(self._worker.setup, is_local=True)) as providers:
-            turns = Turns(self._worker, providers, report, same=same, at_once=at_once)
+            turns = Turns(self._worker, providers, report, same=same, at_once=at_once, on_wait=self._retrying)
 
             async def judge_and_estimate(recording: Recording) -> None:
                 await self.judge(recording)
@@ -121,7 +121,7 @@ class _Run:
 
             async def ask(recording: Recording) -> None:
                 async for difference in turns.ask(recording):
-                    self._failures = 0
+                    self._failures, report.retrying = 0, None
                     self._found(difference)
                     self._on_progress(report)
 
@@ -167,6 +167,10 @@ class _Run:
             self._failures += isinstance(error, ProviderDownError)
             if self._failures >= _MOST_FAILURES:
                 self.report.stopped = "provider"
+
+    def _retrying(self, error: str) -> None:
+        self.report.retrying = error
+        self._on_progress(self.report)
 
     def _note(self, problem: str) -> None:
         # The second pass cannot read the same sessions as the first.

@@ -74,12 +74,18 @@ class Budget:
             if self._dollars is not None:
                 await question.save_cost(before + reserved)
             yield
-            self._overrun = max(self._overrun or 0, question.spent - before - question.estimate * _MARGIN)
+            self.learn(question.estimate, question.spent - before)
+        except Exception:
+            await question.save_cost(question.spent)
+            raise
         finally:
             self._report.spent += question.spent - before
             self._reserved.remove(reserved)
             async with self._changed:
                 self._changed.notify_all()
+
+    def learn(self, estimate: float, cost: float) -> None:
+        self._overrun = max(self._overrun or 0, cost - estimate * _MARGIN)
 
     def _fits(self, question: Question) -> bool:
         if self._dollars is None:
@@ -93,11 +99,14 @@ class Budget:
 
 
 class Sender:
-    def __init__(self, worker: NewWorker, providers: Providers, budget: Budget, at_once: int) -> None:
+    def __init__(
+        self, worker: NewWorker, providers: Providers, budget: Budget, at_once: int, on_wait: Callable[[str], None]
+    ) -> None:
         self._hooks = worker.hooks
         self._credentials = worker.setup.credentials
         self._providers = providers
         self._budget = budget
+        self._on_wait = on_wait
         self._slots = asyncio.Semaphore(at_once)
         self._last_reply_at = 0.0
         self._paused_until = 0.0
@@ -119,13 +128,13 @@ class Sender:
                     self._last_reply_at = time.monotonic()
                     return reply
                 except ProviderError as error:
-                    await question.save_cost(question.spent)
                     now = time.monotonic()
                     failing_since = max(failing_since or now, self._last_reply_at)
                     delay = max(error.retry_after or 0, backoff(failures, now - failing_since))
                     if error.kind != "transient" or now - failing_since + delay > question.retry_for:
                         raise
                     self._paused_until = max(self._paused_until, now + (error.retry_after or 0))
+                    self._on_wait(str(error))
                 failures += 1
                 await asyncio.sleep(delay)
 

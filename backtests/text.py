@@ -76,6 +76,10 @@ def plan(report: "Report") -> str:
         + (f"Changed: {changes}." if changes else "Nothing is changed."),
         f"{_some(report.requests, 'request')} will use about {estimate.tokens:,} tokens, {cost}, if nothing is cached.",
     ]
+    for name, turns in report.replaced.items():
+        lines.append(
+            f"In {_some(turns, 'turn')}, that replaces a {name} which the sender chose, and a deploy would keep."
+        )
     if report.saved or report.spent:
         lines.append(f"An earlier run made {_some(report.saved, 'request')}, and spent {_dollars(report.spent)}.")
     return "\n".join([*lines, f"The budget is ${report.budget:g}."] if report.budget else lines)
@@ -86,7 +90,8 @@ def progress(report: "Report") -> str:
     if report.stage == "reading":
         return f"Read {_some(report.sessions, 'session')} · {found}"
     spent = f" · {_dollars(report.spent)}" if report.spent else ""
-    return f"Asked {report.compared:,} of {_some(report.turns, 'turn')} · {found}{spent}"
+    retrying = f" · retrying: {one_line(report.retrying, 100)}" if report.retrying else ""
+    return f"Asked {report.compared:,} of {_some(report.turns, 'turn')} · {found}{spent}{retrying}"
 
 
 def summary(report: "Report") -> Iterator[str]:
@@ -98,7 +103,11 @@ def summary(report: "Report") -> Iterator[str]:
     if report.spent:
         tried.append(f"{_dollars(report.spent)} spent")
     found = _some(report.counts.total(), "difference") if report.counts else "Nothing differs"
-    yield f"{found} in {', '.join(tried)}." + (f" {_some(len(report.problems), 'problem')}." * bool(report.problems))
+    yield (f"{found} in {', '.join(tried)}." if report.sessions else "No session could be read.") + (
+        f" {_some(len(report.problems), 'problem')}." * bool(report.problems)
+    )
+    if report.budget and report.spent > report.budget:
+        yield "Replies were longer than any before them, and passed the budget. --max-output-tokens limits them."
     if report.stopped == "budget":
         yield f"The budget of ${report.budget:g} has no room for more. To go on, run this again with a higher one."
     elif report.stopped:

@@ -61,11 +61,20 @@ class _Again:
     configuration: Configuration
     usage: Usage
     """An estimate."""
+    replaced: tuple[str, ...]
+    """The settings that the session's sender chose, and that the backtest changes all the same."""
 
 
 class Turns:
     def __init__(
-        self, worker: NewWorker, providers: Providers, report: Report, *, same: Judge | None, at_once: int
+        self,
+        worker: NewWorker,
+        providers: Providers,
+        report: Report,
+        *,
+        same: Judge | None,
+        at_once: int,
+        on_wait: Callable[[str], None],
     ) -> None:
         self._worker = worker
         self._backtest = worker.digest
@@ -73,7 +82,8 @@ class Turns:
         self._providers = providers
         self._report = report
         self._same = same
-        self._sender = Sender(worker, providers, Budget(report), at_once)
+        self._budget = Budget(report)
+        self._sender = Sender(worker, providers, self._budget, at_once, on_wait)
         self._first_requests: dict[tuple[str, ...], asyncio.Event] = {}
         """By the model, and the digests of the prompt and the tools: set once their first request has ended."""
         self._last_turns: dict[tuple[str | None, str], int] = {}
@@ -90,7 +100,12 @@ class Turns:
         }
         for requests in turns:
             report.changes.update(_changes(requests[0]))
-            unpaid += [one for one in requests if not ((found := saved.get(one.key)) and found.reply)]
+            report.replaced.update(requests[0].replaced)
+            for one in requests:
+                if (found := saved.get(one.key)) and found.reply:
+                    self._budget.learn(self._cost(one) or 0, found.reply.cost or 0)
+                else:
+                    unpaid.append(one)
         for one in unpaid:
             report.estimate = report.estimate.add(one.usage, self._cost(one), 0)
             self.models.add(one.model)
@@ -132,20 +147,26 @@ class Turns:
         for item, state, chosen in own_moments(recording.items, recording.inherited):
             if isinstance(item, Turn) and state.configuration:
                 self._worker.require_hook(state, "around_request")
-                new = self._worker.under(state, chosen)[0].configuration
+                new = self._worker.under(recording, state, chosen)[0].configuration
                 info = session_info(state, recording.session).model_copy(update={"backtest": True})
-                started = item, state.configuration, new, info
+                started = item, state.configuration, new, info, chosen.intersection(self._worker.imposed)
             elif isinstance(item, Responded) and started:
-                turn, old, new, info = started
+                turn, old, new, info, imposed = started
                 assert new
+                replaced = tuple(one for one in imposed if getattr(old.settings, one) != getattr(new.settings, one))
                 past, asked = PastTurn(recording.items, turn, item), turn.model or old.model
                 variants = [(new, asked if new.model == old.model else new.model, False)]
                 variants += [(old, asked, True)] if self._report.baseline else []
                 yield [
                     _Again(
                         saved_replies.key_of(info.id, self._backtest, digest(repr((turn.seq, turn.at, is_baseline)))),
-                        *(past, item, info, model, configuration),
+                        past,
+                        item,
+                        info,
+                        model,
+                        configuration,
                         _estimate(item, old, configuration),
+                        replaced,
                     )
                     for configuration, model, is_baseline in variants
                 ]

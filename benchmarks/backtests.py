@@ -1,12 +1,11 @@
 """The free backtest over many sessions: its time, and whether its memory grows with their number."""
 
 import asyncio
-import os
 import subprocess
 import time
 
 from lab import kill, table, verdict
-from scale import FLAT, start_worker
+from scale import FLAT, megabytes, start_worker
 
 import dawam
 
@@ -18,10 +17,13 @@ def measure(lab, *arguments):
     start = time.monotonic()
     flags = ["--tools", "standard:lookup", "--ask", "lookup"]
     process = lab.dawam("backtest", *arguments, *flags, stdout=subprocess.PIPE, text=True)
-    report = process.stdout.read()
-    _, status, used = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(status) == 1, lab.log.read_text()[-3000:]
-    return time.monotonic() - start, used.ru_maxrss / 1000, report.splitlines()[-1]
+    # The kernel's own figure for a child's peak is never below the size of the process that started it.
+    most = 0
+    while process.poll() is None:
+        most = max(most, megabytes(process))
+        time.sleep(0.05)
+    assert process.returncode == 1, lab.log.read_text()[-3000:]
+    return time.monotonic() - start, most, process.stdout.read().splitlines()[-1]
 
 
 async def backtests(lab, options):

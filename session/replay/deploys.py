@@ -31,12 +31,30 @@ def moments(items: Sequence[Item], inherited: Chosen | None = None) -> Iterator[
 
     A subagent opens with all of its parent's settings, so `inherited` says which of them were chosen.
     """
-    state, chosen = State(), inherited or Chosen()
+    state, chosen, ignored = State(), inherited or Chosen(), _rejected(items)
+    if inherited is not None:
+        ignored.add(1)
     for item in items:
         yield item, state, chosen
         state.apply(item)
-        if (patch := log.sent_settings(item)) and not (inherited is not None and item.seq == 1):
+        if (patch := log.sent_settings(item)) and item.seq not in ignored:
             chosen = chosen.difference(patch).union(name for name, value in patch.items() if value is not None)
+
+
+def _rejected(items: Sequence[Item]) -> set[int]:
+    """The seqs of the inputs and controls whose settings a worker has refused."""
+    seqs, rejected = dict[str | None, int](), set[int]()
+    for item in items:
+        match item:
+            case log.Arrived():
+                seqs[item.input.id] = item.seq
+            case log.Controlled():
+                seqs[item.id] = item.seq
+            case log.Rejected():
+                rejected.add(seqs.get(item.id, 0))
+            case log.Answered(state="rejected"):
+                rejected.update(seqs.get(name, 0) for name in item.inputs)
+    return rejected
 
 
 def own_moments(items: Sequence[Item], inherited: Chosen | None) -> Iterator[tuple[Item, State, Chosen]]:
@@ -62,18 +80,25 @@ class Deploy:
     """The MCP servers that did not list their tools, which therefore stay as they were."""
     context_window: Callable[[str], int | None]
 
-    def state_under(self, state: State, chosen: Chosen) -> State:
-        """A copy of the state with the new worker's configuration and rules. Raises UsageError."""
+    def state_under(self, state: State, chosen: Chosen, opening: SettingsPatch) -> State:
+        """A copy of the state with the new worker's configuration and rules. Raises UsageError.
+
+        `opening` has the settings that the session was opened with.
+        """
         bounds = {name: value for name, value in state.settings.bounds.items() if name in chosen}
-        new = self._configuration(state, chosen, bounds)
+        new = self._configuration(state, chosen, bounds, opening)
         settings = state.settings.changed(configuration=new, worker_rules=new.worker_rules, bounds=bounds)
         return state.model_copy(update={"settings": settings})
 
-    def _configuration(self, state: State, chosen: Chosen, bounds: SettingsPatch) -> Configuration:
+    def _configuration(
+        self, state: State, chosen: Chosen, bounds: SettingsPatch, opening: SettingsPatch
+    ) -> Configuration:
         old = state.configuration
         assert old
         had_skills = any(tool.name == "SkillUse" for tool in old.tools)
-        resolver = replace(self.resolver, needs_skills=self.resolver.needs_skills and not had_skills)
+        resolver = replace(
+            self.resolver, needs_skills=self.resolver.needs_skills and not had_skills, checks_names=False
+        )
         # A worker need not have these two, and no turn can do without them.
         lacking = {name for name in ("model", "context") if getattr(resolver.defaults, name) is None}
         request = Configuring(
@@ -82,24 +107,21 @@ class Deploy:
             bounds=bounds,
             agent=state.tree.parent.agent if state.tree.parent else None,
         )
-        found = self._workspace_info(old, request.agent)
+        found = self._workspace_info(old)
         if request.agent:
-            request, _ = resolver.as_agent(request, found)
+            as_recorded = (_recorded_agent(request.agent, old, opening),)  # One that the worker defines goes first.
+            request, _ = resolver.as_agent(request, found.model_copy(update={"agents": as_recorded}))
         choice = resolver.choose(request)
         model = choice.settings.model or ""
         window = old.context_window if model == old.model else self.context_window(model)
-        new = resolver.resolve(request, choice, found.model_copy(update={"agents": self._agent_files(old)}), window)
+        new = resolver.resolve(request, choice, found, window)
         return with_prompt_of(old, new.configuration)
 
-    def _workspace_info(self, old: Configuration, agent: str | None) -> WorkspaceInfo:
+    def _workspace_info(self, old: Configuration) -> WorkspaceInfo:
         sandbox = old.settings if self.sandbox is None else old.settings.model_copy(update={"sandbox": self.sandbox})
         unlisted = [tool for tool in old.tools if tool.route and tool.route[0] in self.unlisted_servers]
-        agents = self._agent_files(old)
-        if agent:
-            # If the worker does not define this subagent's agent, it stays as it was.
-            fields = old.session_settings.model_dump(include={"system_prompt", "tools", "output_schema"})
-            fields["system_prompt"] = None if old.default_prompt else fields["system_prompt"]
-            agents += (AgentDefinition(name=agent, description="", **fields),)
+        # The log does not say which agents came from files. If the new worker defines none, all are taken to have.
+        agents = tuple(AgentDefinition(**dict(one)) for one in old.agents or ())
         return WorkspaceInfo(
             host="",
             workspace=old.workspace,
@@ -108,12 +130,17 @@ class Deploy:
             sandbox_level=sandbox.sandbox or True,
             no_sandbox=old.no_sandbox if self.sandbox is None else None,
             rules=old.workspace_rules,
-            agents=agents,
+            agents=() if self.resolver.agents else agents,
         )
 
-    def _agent_files(self, old: Configuration) -> tuple[AgentDefinition, ...]:
-        """The log does not say which agents came from files. If the new worker defines none, all are taken to have."""
-        return () if self.resolver.agents else tuple(AgentDefinition(**dict(one)) for one in old.agents or ())
+
+def _recorded_agent(name: str, old: Configuration, opening: SettingsPatch) -> AgentDefinition:
+    """A subagent opens with its parent's settings, so its agent has defined those that then differ."""
+    names = {"model", "tools", "output_schema"} | (set() if old.default_prompt else {"system_prompt"})
+    settings = old.session_settings.model_dump(mode="json", include=names)
+    return AgentDefinition(
+        name=name, description="", **{key: one for key, one in settings.items() if one != opening.get(key)}
+    )
 
 
 def with_prompt_of(old: Configuration, new: Configuration) -> Configuration:

@@ -7,6 +7,7 @@ and is given only once the test's model has seen them too.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from dawam.session.calls.operations import Result
 from dawam.session.context.messages import ToolCall
@@ -16,6 +17,7 @@ from dawam.session.log.forks import current_branch
 from dawam.session.log.items import Item
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
+from dawam.session.subagents.protocol import TASK
 
 from .deploys import Chosen, chosen_settings, moments
 
@@ -48,6 +50,7 @@ class Say:
     response: log.Responded | str
     after: frozenset[str]
     """The ids of the calls whose results, and of the inputs, that the model saw for the first time."""
+    turn: int = 0
     meanwhile: list[Send] = field(default_factory=list)
     """The inputs that came later in this task. They are sent during this turn, so that the task cannot end first."""
 
@@ -62,6 +65,8 @@ class RecordedCall:
     waits: bool = False
     """Its result is given by a step, since it came from outside, or since the call ran until it was cancelled."""
     runs_on: bool = False
+    was_reviewed: bool = False
+    """The result is what the hook `after_call` made of it."""
     was_cut_short: bool = False
     """It was cancelled or lost, so its result says nothing of the tool."""
 
@@ -84,6 +89,8 @@ class Script:
         self.steps: list[Step] = []
         self.sends: list[Send] = []
         self.calls: dict[str, RecordedCall] = {}
+        self._joined: list[Send] = []
+        """The inputs that no turn has seen yet. Where they go depends on whether the task ends before one does."""
         self._unanswered: set[str] = set()
         self._unseen: set[str] = set()
         self._seen: set[str] = set()
@@ -96,13 +103,23 @@ class Script:
         for item, state, chosen in moments(items):
             if item.seq in branch:
                 self._read(item, state, chosen)
+        self._place_inputs()
+
+    @classmethod
+    def giving(cls, result: log.Resulted | None) -> Self:
+        """The script of a subagent whose log is missing, as it is from a fork's export: it only gives this result."""
+        script = cls([])
+        if result:
+            response = result.text if result.is_error else log.Responded(model="", text=result.text, tokens=0)
+            script.steps = [Send(TASK, []), Say(response, frozenset())]
+        return script
 
     def _read(self, item: Item, state: State, chosen: Chosen) -> None:
         match item:
             case log.Received(delivery="queue"):
                 pass  # A `dequeued` item follows when it joins.
             case log.Received() | log.Dequeued() | log.Crashed():
-                self._join(Send(item.id, [item]))
+                self._joined.append(Send(item.id, [item]))
             case log.Controlled(refusal=None):
                 self._control(item)
             case log.Turn(compaction=None):
@@ -111,11 +128,13 @@ class Script:
                 self.calls |= {call.id: RecordedCall(call, state.turns.count) for call in item.calls or ()}
                 only_waits = not (item.calls or item.stop) and (state.own_calls or state.turns.has_unseen_results)
                 if not only_waits:
-                    self._say(item)
-            case log.Answered() if self._unanswered.intersection(item.inputs):
-                if item.state in ("failed", "limit"):
+                    self._say(item, state.turns.count)
+            case log.Answered():
+                if any(send.id in item.inputs for send in self._joined):
+                    self._place_inputs()
+                if item.state in ("failed", "limit") and self._unanswered.intersection(item.inputs):
                     self._turn_begins = len(self.steps)
-                    self._say(item.text)
+                    self._say(item.text, state.turns.count)
                 self._unanswered -= set(item.inputs)
             case log.Note(cause="heartbeat"):
                 self._reminded_of.update(state.calls.open)
@@ -124,35 +143,39 @@ class Script:
             case log.Translated() | log.Waiting() | log.Backgrounded() | log.Resulted() if item.call_id in self.calls:
                 self._update_call(item, state)
 
-    def _join(self, send: Send) -> None:
-        if self._unanswered and not self._last_say:
-            self.sends[-1].items += send.items
-        else:
-            if self._unanswered and self._last_say:
+    def _place_inputs(self) -> None:
+        for send in self._joined:
+            if self._unanswered and not self._last_say:
+                self.sends[-1].items += send.items
+            elif self._unanswered and self._last_say:
                 self._last_say.meanwhile.append(send)
+                self.sends.append(send)
             else:
                 self.steps.append(send)
+                self.sends.append(send)
                 self._last_say = None
-            self.sends.append(send)
             self._unseen.add(send.id)
-        self._unanswered.add(send.id)
+            self._unanswered.add(send.id)
+        self._joined = []
 
     def _control(self, item: log.Controlled) -> None:
         match item.control:
             case inbox.Continue():
-                self._join(Send(item.id, []))
+                self._joined.append(Send(item.id, []))
             case inbox.Stop() | inbox.Interrupt():
                 self._interrupt()
             case inbox.Approve() | inbox.Deny() | inbox.CancelCall() if item.control.call_id in self.calls:
                 self.steps.append(item.control)
 
     def _interrupt(self) -> None:
+        self._place_inputs()
         if self._unanswered:
             self.steps.append(inbox.Interrupt())
             self._unanswered = set()
 
     def _begin_turn(self, state: State, chosen: Chosen) -> None:
         assert state.configuration
+        self._place_inputs()
         for send in self.sends[-len(self._unseen) :]:
             if send.id in self._unseen:
                 settings = _portable(chosen_settings(state.configuration, chosen))
@@ -161,8 +184,8 @@ class Script:
         self._seen, self._unseen = self._seen | self._unseen, set()
         self._turn_begins = len(self.steps)
 
-    def _say(self, response: log.Responded | str) -> None:
-        self._last_say = Say(response, frozenset(self._seen))
+    def _say(self, response: log.Responded | str, turn: int) -> None:
+        self._last_say = Say(response, frozenset(self._seen), turn)
         self.steps.insert(self._turn_begins, self._last_say)
         self._seen = set()
 
@@ -181,6 +204,7 @@ class Script:
                 self._unseen.add(item.call_id)
                 # If a reminder made the model cancel it, the call must not wait, since a test has no reminders.
                 was_cancelled = open_call and open_call.cancelling and not open_call.child
+                call.was_reviewed = "after_call" in state.hooks.names
                 call.was_cut_short = bool(was_cancelled) or item.cause in ("cancelled", "lost")
                 call.waits |= bool(was_cancelled) and item.call_id not in self._reminded_of
                 if call.waits and (result := call.own_result):

@@ -130,6 +130,8 @@ class Resolver:
     """Whether `SkillUse` is left out where there is no skill."""
     given_rules: RuleLists = field(default_factory=RuleLists)
     """The lists of permission rules that replace those which a session has kept from earlier workers."""
+    checks_names: bool = True
+    """Whether settings that name a missing tool are refused. A backtest reports that tool's calls instead."""
 
     def as_agent(self, request: Configuring, workspace_info: WorkspaceInfo) -> tuple[Configuring, list[str]]:
         """Apply the definition of a child's agent to the request, and return it with any warnings.
@@ -226,7 +228,8 @@ class Resolver:
         of_client, client_warnings = _client_tools(request, settings, known)
         exposed |= of_client
         known = list(dict.fromkeys([*known, *of_client]))
-        _check_new_names(request, exposed, known)
+        if self.checks_names:
+            _check_new_names(request, exposed, known)
 
         rules = [*self.rules, *_rules_in(restrictions.of(settings))]
         warnings = [*client_warnings, *idle_rules(rules, known)]

@@ -18,6 +18,7 @@ from .room import with_room
 T = TypeVar("T")
 _RETRIES = 10
 Change = Callable[[bytes | None], Awaitable[bytes]]
+BACKTESTS = "backtests"
 STORE_ID_KEY = "stamps/store"
 """Holds a random id, by which a worker can tell that it was given another store than a session's."""
 
@@ -177,7 +178,7 @@ def hook_folder(session: str) -> str:
 
 def backtest_folder(session: str) -> str:
     """The folder of the replies that unfinished backtests have had: see `store/log/saved_replies.py`."""
-    return f"backtests/{session_key(session)}"
+    return f"{BACKTESTS}/{session_key(session)}"
 
 
 def owner_of(key: str) -> str | None:

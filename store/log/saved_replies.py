@@ -10,9 +10,12 @@ A key is `backtests/SESSION/` and then two digests: one of what the backtest cha
 import time
 from collections.abc import Callable
 
+from pydantic import ValidationError
+
 from dawam.session.context.messages import Reply
+from dawam.session.errors import DawamError, StoreUnavailableError
 from dawam.session.record import Versioned
-from dawam.store.blobs.base import BlobStore, backtest_folder
+from dawam.store.blobs.base import BACKTESTS, BlobStore, backtest_folder
 
 KEPT_SECONDS = 7 * 86400
 _DIGEST_CHARACTERS = 16
@@ -38,8 +41,13 @@ async def keys(store: BlobStore, session: str, backtest: str) -> list[str]:
 
 
 async def read(store: BlobStore, key: str) -> SavedReply | None:
-    data = await store.get(key)
-    return SavedReply.model_validate_json(data) if data else None
+    """One that is damaged counts as missing. It is then asked again, or deleted."""
+    try:
+        return SavedReply.model_validate_json(await store.get(key) or b"")
+    except StoreUnavailableError:
+        raise
+    except (DawamError, ValidationError):
+        return None
 
 
 async def delete_old(store: BlobStore) -> None:
@@ -49,7 +57,7 @@ async def delete_old(store: BlobStore) -> None:
 async def delete_if(store: BlobStore, is_unwanted: Callable[[SavedReply], bool]) -> None:
     """One reply decides for all that the same backtest has of its session."""
     groups: dict[str, list[str]] = {}
-    for key in await store.keys("backtests"):
+    for key in await store.keys(BACKTESTS):
         groups.setdefault(key[:-_DIGEST_CHARACTERS], []).append(key)
     for group in groups.values():
         first = await read(store, group[0])

@@ -58,6 +58,23 @@ async def test_sessions_own_rules_stay_and_those_from_the_old_workers_defaults_g
 
 
 @pytest.mark.slow
+async def test_subagent_is_judged_alike_whether_it_or_its_parent_is_named(rig):
+    options, child = {"tools": TOOLS, "expose": ["Agent", "refund"]}, f"{rig.session}/call00001"
+    async with await rig.worker(**options, defaults=Settings(approvals={"refund": "deny"})):
+        await rig.client.ask(rig.session, calls(("Agent", {"task": refunding()})))
+    for sessions in ([rig.session], [child], [child, rig.session]):
+        assert await found(rig, sessions, **options) == [(1, "unasked", "refund")]
+
+
+@pytest.mark.slow
+async def test_removed_tool_that_overrides_named_hides_no_difference(rig):
+    async with await rig.worker(tools=TOOLS):
+        await rig.client.ask(rig.session, calls(("lookup", {"order": 1})), overrides=Settings(tools=["lookup"]))
+        await rig.client.ask(rig.session, refunding())
+    assert await found(rig, tools=RENAMED[1:]) == [(1, "invalid", "lookup"), (3, "invalid", "refund")]
+
+
+@pytest.mark.slow
 async def test_only_before_call_is_asked_and_a_session_with_that_hook_is_not_tried_without(rig):
     asked = []
 
@@ -161,7 +178,17 @@ async def test_command_reports_by_kind_names_what_it_cannot_read_and_exits_by_wh
     assert report.code == 1 and report.out.startswith("Calls of refund that would now be invalid: 7\n")
     assert f"$ dawam request {rig.session} --turn 1\n" in report.out and "… and 2 more" in report.out
 
-    flags = ["--tools", "support.shop:TOOLS", "--ask", "refund", "--json"]
+    flags = [
+        "--tools",
+        "support.shop:TOOLS",
+        "--ask",
+        "refund",
+        "--json",
+        "--workspace",
+        "/srv/gone",
+        "--task-queue",
+        "q",
+    ]
     partly = await rig.dawam("backtest", "nobody", "broken.zip", rig.session, *flags)
     lines = [json.loads(line) for line in partly.out.splitlines()]
     assert [(one["session"], one["before"], one["after"]) for one in lines] == [(rig.session, "runs", "held")] * 7

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import threading
 
 import PIL.Image
 import pytest
@@ -153,6 +154,57 @@ async def test_subagents_waits_files_failures_interrupts_and_forks_are_played(ri
     assert (played.answers[-1], played.differences, PAID) == (last, [], [])
     assert sorted(results(log)[-2:]) == ["Heard: lost", "Heard: paid 50"]
     assert model.requests[0].messages[0].images and model.inputs[0][2].data == b"1,2"
+
+
+@pytest.mark.parametrize("first", ["One", calls(("lookup", {"order": 1}))])
+async def test_input_that_came_during_an_answer_gets_its_own_replies(rig, first):
+    clerk, sent = rig.provider.script, threading.Event()
+
+    def answering_late(seen):
+        reply = clerk(seen)
+        assert reply.calls or sent.wait(30)
+        return reply
+
+    rig.provider.script = answering_late
+    async with await rig.worker(tools=TOOLS):
+        await rig.client.send(rig.session, first)
+        await until(lambda: len(rig.provider.requests) == (1 if first == "One" else 2))
+        second = await rig.client.send(rig.session, refunding())
+        await until(lambda: inputs(rig, 2))
+        sent.set()
+        await rig.client.wait(rig.session, second)
+    played, *_ = await play(await exported(rig), True, tools=TOOLS)
+    assert [one.text for one in played.answers] == [item.text for item in await rig.items("answer")]
+    assert (played.differences, PAID) == ([], [(7, 50)])
+
+
+async def inputs(rig, count):
+    return len(await rig.items("input")) == count
+
+
+async def test_reply_that_is_no_longer_reached_is_a_difference_and_after_call_is_not_applied_twice(rig):
+    class Marking(dawam.Hooks):
+        async def after_call(self, call, result, session):
+            return dawam.Result(text=f"<{result.text}>")
+
+    async with await rig.worker(tools=TOOLS, hooks=Marking()):
+        await rig.client.ask(rig.session, refunding())
+    path = await exported(rig)
+    for run_tools in (False, True):
+        played, log, _ = await play(path, run_tools, tools=TOOLS, hooks=Marking())
+        assert (played.differences, results(log)) == ([], ["<paid 50>"])
+    played, *_ = await play(path, tools=TOOLS, defaults=Settings(max_turns=1))
+    assert [(one.kind, one.before) for one in played.differences] == [("answer", "Heard: <paid 50>")]
+
+
+async def test_agents_get_stand_ins_and_a_subagent_that_a_forks_export_lacks_gives_its_result(rig):
+    async with await rig.worker(tools=TOOLS, agents=[dawam.Agent("payer", description="Pays")]):
+        answer = await rig.client.ask(rig.session, calls(("Agent", {"agent": "payer", "task": refunding()})))
+    await rig.client.fork(rig.session, (await rig.client.status(rig.session)).seq, new=f"{rig.session}-fork")
+    await rig.client.export(f"{rig.session}-fork", fork := rig.folder / "fork.zip")
+    for path in (await exported(rig), fork):
+        played, log, _ = await play(path)
+        assert (played.answers, played.differences, results(log)) == ([answer], [], ["Heard: paid 50"])
 
 
 async def running(rig):

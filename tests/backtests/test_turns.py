@@ -11,7 +11,7 @@ from dawam import Settings
 from support.hosts import bytes_under
 from support.provider import Fail, Say
 from support.rig import until
-from support.shop import PAID, RENAMED, TOOLS, clerk, refunding
+from support.shop import PAID, RENAMED, TOOLS, calls, clerk, refunding
 
 SHOUT = Settings(system_prompt="SHOUT")
 
@@ -70,7 +70,42 @@ async def test_sessions_own_prompt_outlasts_new_defaults_but_not_the_backtests_s
     async with await rig.worker(tools=TOOLS):
         await rig.client.ask(rig.session, "Hi", settings=Settings(system_prompt="Mine"))
     assert (await backtest(rig, [rig.session], defaults=SHOUT)).passed
-    assert (await backtest(rig, [rig.session], settings=SHOUT)).counts == {"answer": 1}
+    report = await backtest(rig, [rig.session], settings=SHOUT)
+    assert (report.counts, report.replaced) == ({"answer": 1}, {"system_prompt": 1})
+
+
+@pytest.mark.slow
+async def test_new_default_model_is_asked_after_a_rejected_choice_and_not_for_an_agent_file_with_its_own(rig):
+    (agents := rig.workspace / ".claude/agents").mkdir(parents=True)
+    for name, model in (("cheap", "model: other\n"), ("plain", "")):
+        (agents / f"{name}.md").write_text(f"---\nname: {name}\ndescription: Helps\n{model}---\nBe {name}.")
+    rig.setenv(DAWAM_AGENT_MODELS="chat:other")
+    async with await rig.worker(expose=["Agent"]):
+        await rig.client.ask(rig.session, "Hi")
+        with pytest.raises(dawam.UsageError):
+            await rig.client.ask(rig.session, "Hi", settings=Settings(model="nosuch:x"))
+        for name in ("cheap", "plain"):
+            await rig.client.ask(rig.session, calls(("Agent", {"agent": name, "task": name})))
+    options = {"tools": [], "expose": ["Agent"]}
+    assert (await backtest(rig, [rig.session], **options)).changes == {}
+    rig.provider.requests.clear()
+    await backtest(rig, [rig.session], defaults=Settings(model="chat:new"), **options)
+    assert [seen.user_texts for seen in rig.provider.requests if seen.model != "new"] == [["cheap"]]
+
+
+@pytest.mark.slow
+async def test_damaged_saved_reply_is_asked_again_and_holds_up_no_erasure(rig):
+    sessions = await record(rig, turns=2)
+
+    async def leave_damaged():
+        assert (await backtest(rig, sessions, budget=0.2)).stopped == "budget"
+        for path in saved(rig):
+            path.write_bytes(path.read_bytes()[:20])
+
+    await leave_damaged()
+    assert (await backtest(rig, sessions)).passed
+    await leave_damaged()
+    assert (await rig.client.erase(labels={"customer": "nobody"})).is_complete and saved(rig) == []
 
 
 @pytest.mark.slow
@@ -115,12 +150,12 @@ async def test_one_request_warms_the_cache_and_then_sessions_go_side_by_side_in_
 async def test_budget_is_kept_though_replies_grow_and_a_higher_one_goes_on_without_paying_again(rig):
     sessions = await record(rig, sessions=4, turns=3)
     rig.provider.script = lambda seen: Say("Long", usage=(100, 200))
-    report = await backtest(rig, sessions, budget=1)
+    report = await backtest(rig, sessions, budget=1.1)
     assert (report.stopped, len(rig.provider.requests), report.passed) == ("budget", 3, False)
     assert report.spent == pytest.approx(0.9)
-    assert (await backtest(rig, sessions, budget=1)).stopped == "budget" and len(rig.provider.requests) == 3
+    assert (await backtest(rig, sessions, budget=1.1)).stopped == "budget" and len(rig.provider.requests) == 3
 
-    report = await backtest(rig, sessions, budget=5)
+    report = await backtest(rig, sessions, budget=5, defaults=Settings(retry_for=600), policy={"lookup": "ask"})
     assert (report.saved, report.compared, len(rig.provider.requests), saved(rig)) == (3, 12, 12, [])
     with pytest.raises(dawam.UsageError, match="the price of chat:free is unknown"):
         await backtest(rig, sessions, budget=5, settings=Settings(model="chat:free"))

@@ -47,6 +47,7 @@ async def test_scene_is_asked_again_and_played(rig, archive):
         async with serving(model) as client:
             played = await model.play(client)
             assert calls_in(await client.log(played.session)) == calls_in(log)
+        assert [one for one in played.differences if one.kind == "answer"] == []
 
 
 @pytest.mark.parametrize("archive", archives("left-open"), ids=release_of)

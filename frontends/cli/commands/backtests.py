@@ -35,6 +35,10 @@ def backtest(
     baseline: Annotated[bool, Option("--baseline", help="Also ask each turn with nothing changed.")] = False,
     budget: Annotated[float | None, Option(metavar="DOLLARS", help="Stop before spending more.")] = None,
     json: Annotated[bool, Option("--json", help="Print each difference as a line of JSON.")] = False,
+    # These three are here so that the flags of `dawam worker` can be pasted.
+    workspace: Annotated[str | None, Option(hidden=True)] = None,
+    task_queue: Annotated[str | None, Option(hidden=True)] = None,
+    role: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
     """Find what a worker with these flags would have done differently in recorded sessions. No tool runs.
 
@@ -45,4 +49,4 @@ def backtest(
     from dawam.frontends.cli.sessions import backtests
 
     options = {"labels": read_labels(label or ()), "requests": requests, "baseline": baseline, "budget": budget}
-    finish(backtests.run(sessions or [], Flags(context.obj), options, json=json))
+    finish(backtests.run(sessions or [], Flags(context.obj), options | {"workspace": workspace}, json=json))

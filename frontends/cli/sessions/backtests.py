@@ -1,5 +1,6 @@
 """`dawam backtest`: its progress on stderr, and its report on stdout."""
 
+import asyncio
 import sys
 import time
 from collections.abc import Sequence
@@ -42,6 +43,10 @@ async def run(sessions: Sequence[str], flags: Flags, options: dict[str, Any], *,
     except DawamError as error:
         # Any other error exits with 1, which here means that something differs.
         raise UsageError(str(error)) from None
+    except asyncio.CancelledError:
+        if options["requests"]:
+            note("Interrupted. The replies so far are kept: to go on, run the same command again.")
+        raise
     finally:
         progress.end()
 

@@ -52,7 +52,7 @@ export function Call({ call, log, children }) {
       ${isOpen && children}
       ${isOpen && !children && html`<${Arguments} given=${call.arguments} />`}
       ${hasOutput && html`<${Output} call=${call} lines=${lines} isWhole=${isOpen} />`}
-      ${isOpen && html`<${RequestButton} class="quiet small" session=${log.session} turn=${call.turn} isNamed />`}
+      ${isOpen && html`<${RequestButton} class="quiet small origin" session=${log.session} turn=${call.turn} isNamed />`}
       <${Images} session=${log.session} seq=${result?.seq} images=${result?.images} />
       ${!call.hasFilesInAnswer && html`<${Files} session=${log.session} seq=${result?.seq} files=${result?.files} />`}
     </div>
