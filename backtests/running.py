@@ -5,15 +5,16 @@ over, and a history would keep customers' text where an erasure does not look. W
 that were paid for, and those are in the store.
 """
 
-import asyncio
 import math
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
+from itertools import takewhile
 from typing import Any
 
 from dawam.client import building
 from dawam.client.client import Client
+from dawam.client.each import for_each
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.replay.differences import Difference
 from dawam.session.settings.fields import Settings
@@ -136,24 +137,18 @@ class _Run:
 
     async def each(self, act: Callable[[Recording], Awaitable[None]], at_once: int = _AT_ONCE) -> None:
         """Act on every session, a few at a time. One that fails is named, and the rest go on."""
-        waiting, seen = iter(self._sources), set[tuple[str | None, str]]()
+        seen = set[tuple[str | None, str]]()
 
-        async def work() -> None:
-            while not self.report.stopped and (source := next(waiting, None)) is not None:
-                async for recording in recordings(self._connection, source):
-                    if isinstance(recording, str):
-                        self._note(recording)
-                    elif (name := (recording.export, recording.session)) not in seen:
-                        seen.add(name)
-                        await self._try(act, recording)
-                    self._on_progress(self.report)
+        async def read(source: Source) -> None:
+            async for recording in recordings(self._connection, source):
+                if isinstance(recording, str):
+                    self._note(recording)
+                elif (name := (recording.export, recording.session)) not in seen:
+                    seen.add(name)
+                    await self._try(act, recording)
+                self._on_progress(self.report)
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(at_once):
-                    group.create_task(work())
-        except BaseExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await for_each(takewhile(lambda _: not self.report.stopped, self._sources), read, at_once)
 
     async def _try(self, act: Callable[[Recording], Awaitable[None]], recording: Recording) -> None:
         try:

@@ -68,7 +68,7 @@ MEASURES = {
         Measure(trees.children, "Subagents", 1.4),
         Measure(fairness.fairness, "Sharing the provider", 3),
         Measure(hooks.hooks, "Hooks", 3),
-        Measure(backtests.backtests, "Backtests", 14),
+        Measure(backtests.backtests, "Backtests", 12),
         Measure(peers.storage, "Storage", 0.4),
         Measure(scale.start, "Start", 0.3),
         Measure(checkpoints.checkpoints, "Checkpoints", 0.5),

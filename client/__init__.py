@@ -10,5 +10,6 @@ reading/       Reading, following and finding sessions.
 schedules.py   Sessions' schedules. `cron.py` translates their cron expressions.
 copying.py     Forking, exporting and importing. `compat.py` covers sessions of the first release.
 removing.py    Removing a session tree.
+each.py        Working through many sessions, a few at a time.
 presence.py    Whether a live worker polls a task queue.
 """

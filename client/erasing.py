@@ -31,6 +31,7 @@ from dawam.workflows.visibility import SUMMARY
 
 from . import building, removing, schedules
 from .connection import Connection, ServerError
+from .each import for_each
 
 _AT_ONCE = 8
 _PROBE = "DawamIndexProbe"
@@ -230,22 +231,16 @@ class _Eraser:
 
     async def _each(self, sessions: Iterable[str], act: Callable[[str], Awaitable[bool]]) -> list[str]:
         """Act on a few sessions at a time, and return those that give True. One that fails holds up no other."""
-        waiting, chosen = iter(sessions), []
+        chosen = []
 
-        async def work() -> None:
-            for session in waiting:
-                try:
-                    if await act(session):
-                        chosen.append(session)
-                except (DawamError, PermissionError) as error:
-                    self._note(error, session)
+        async def try_one(session: str) -> None:
+            try:
+                if await act(session):
+                    chosen.append(session)
+            except (DawamError, PermissionError) as error:
+                self._note(error, session)
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(_AT_ONCE):
-                    group.create_task(work())
-        except BaseExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await for_each(sessions, try_one, _AT_ONCE)
         return chosen
 
     def _note(self, error: Exception, session: str | None = None) -> None:
