@@ -7,6 +7,7 @@ call, and only the work itself is left out.
 import asyncio
 import contextvars
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -28,6 +29,7 @@ from dawam.session.context.messages import Reply, ToolDefinition
 from dawam.session.errors import UsageError
 from dawam.session.hooks.asking import ResultReview
 from dawam.session.inputs import inbox
+from dawam.session.inputs.content import placeholder
 from dawam.session.inputs.state import Answer
 from dawam.session.log import items as log
 from dawam.session.replay.differences import Difference
@@ -225,17 +227,23 @@ class Playback(Interceptor):
 
     def _found(self, difference: Difference) -> None:
         # A stand-in does not know which of its calls need approval.
-        if not (difference.call and difference.call.name in self._stand_ins):
+        if not (difference.kind == "unasked" and difference.call and difference.call.name in self._stand_ins):
             self._differences.append(difference)
 
     def _message(self, send: Send) -> building.Message:
         text = "\n\n".join(item.reason if isinstance(item, log.Crashed) else item.text for item in send.items)
-        attached: list[Image | File] = []
+        attached: dict[str, list[Image | File]] = defaultdict(list)
         for item in send.items:
-            attached += [Image(self._blob(image.blob), image.name) for image in log.images_of(item)]
+            for image in log.images_of(item):
+                attached[placeholder("Image", image.name)].append(Image(self._blob(image.blob), image.name))
             for file in log.files_of(item):
-                attached.append(File(joined(map(self._blob, file.chunks)), file.name, file.media_type))
-        return [*filter(None, [text]), *attached] if attached else text
+                data = joined(map(self._blob, file.chunks))
+                attached[placeholder("File", file.name)].append(File(data, file.name, file.media_type))
+        if not attached:
+            return text
+        # Each goes back in the place of its placeholder, which sending it adds again.
+        parts = [attached[line].pop(0) if attached.get(line) else line for line in text.split("\n")]
+        return [*parts, *(one for others in attached.values() for one in others)]
 
     def _blob(self, key: str) -> bytes:
         if (data := self._export.blob(key)) is None:

@@ -237,10 +237,11 @@ class Player:
                 self._judged.add(item.call_id)
             case log.Resulted():
                 self._shown_at[item.call_id] = item.seq
-                result = self._calls[item.call_id].result
-                if result is None or self._calls[item.call_id].was_cut_short:
-                    return
-                if (result.text, result.is_error) != (item.text, item.is_error):
+                recorded_call = self._calls[item.call_id]
+                result, own = recorded_call.result, recorded_call.own_result
+                # A call that is no longer held has no note of an approver's, and that is reported already.
+                is_same = result and own and item.text in (result.text, own.text) and item.is_error == result.is_error
+                if result and not (is_same or recorded_call.was_cut_short):
                     self._differs(item.call_id, "result", result.text, item.text)
 
     def _differs(self, call_id: str, kind: Kind, before: str, after: str) -> None:

@@ -53,9 +53,13 @@ def text_of(content: str | Parts) -> str:
     def line(part: TextPart | ImagePart | FilePart) -> str:
         if isinstance(part, TextPart):
             return part.text
-        return f"[File: {part.name}]" if isinstance(part, FilePart) else f"[Image: {next(names)[0]}]"
+        return placeholder("File", part.name) if isinstance(part, FilePart) else placeholder("Image", next(names)[0])
 
     return "\n".join(map(line, content))
+
+
+def placeholder(kind: Literal["File", "Image"], name: str) -> str:
+    return f"[{kind}: {name}]"
 
 
 def images_in(content: str | Parts) -> list[tuple[str, str]]:

@@ -57,6 +57,8 @@ async def test_inputs_replies_and_approvals_are_played_and_tools_run_only_if_the
         assert results(log) == results(await rig.items())
     played, log, _ = await play(approvals)
     assert (played.differences, PAID) == ([], [(7, 100)]) and results(log)[0].endswith("paid 100")
+    played, *_ = await play(approvals, policy={"refund": "deny"})
+    assert [one.after for one in played.differences] == ["Not run: policy denies the use of refund."] * 2
     with pytest.raises(dawam.UsageError, match="a list of some of: lookup, refund"):
         ScriptedModel.from_export(approvals, run_tools=["refnud"])
 
@@ -153,6 +155,7 @@ async def test_subagents_waits_files_failures_interrupts_and_forks_are_played(ri
     assert [one.state for one in played.answers] == ["answered", "failed", "stopped", "answered"]
     assert (played.answers[-1], played.differences, PAID) == (last, [], [])
     assert sorted(results(log)[-2:]) == ["Heard: lost", "Heard: paid 50"]
+    assert log[1].text == (await rig.items("input"))[0].text == "Look\n[Image: a.png]\n[File: b.csv]"
     assert model.requests[0].messages[0].images and model.inputs[0][2].data == b"1,2"
 
 
