@@ -49,6 +49,22 @@ async def rig(server, tmp_path, monkeypatch, pytestconfig):
 
 
 @pytest.fixture
+async def quick_deletes(rig):
+    """Moves the rig to a server that deletes a closed run at once.
+
+    By default that waits for a queue's checkpoint, every 30 s, which each earlier deletion that still waits holds back.
+    """
+    quick = [f'history.{queue}ProcessorUpdateAckInterval="200ms"' for queue in ("transfer", "visibility")]
+    (rig.folder / "server").mkdir(mode=0o700)
+    (rig.folder / "server" / "dynamic-config").write_text("\n".join([*embedded.server._DYNAMIC_CONFIG, *quick]))
+    shared = rig.temporal
+    async with rig.own_server():
+        rig.temporal = rig.client._connection.temporal
+        yield
+        rig.temporal = shared
+
+
+@pytest.fixture
 def python_on_path(monkeypatch):
     """Lets a sandboxed command run this Python, also when it lies in a folder that the sandbox hides, such as /tmp."""
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

@@ -122,7 +122,7 @@ async def test_subagents_are_tried_under_their_agents_new_definition_and_a_fork_
 
 
 @pytest.mark.slow
-async def test_labels_find_open_sessions_and_those_that_temporal_has_forgotten(rig):
+async def test_labels_find_open_sessions_and_those_that_temporal_has_forgotten(rig, quick_deletes):
     labels, old = {"test": rig.session}, f"{rig.session}-old"
     async with await rig.worker(tools=TOOLS):
         for session in (rig.session, old):

@@ -86,18 +86,14 @@ async def test_filter_that_is_empty_or_wrong_is_refused(rig, labels):
 
 
 @pytest.mark.slow
-async def test_nothing_of_the_customer_is_left_anywhere_and_all_else_stays(rig, ann):
+async def test_nothing_of_the_customer_is_left_anywhere_and_all_else_stays(rig, ann, quick_deletes):
     class Undeliverable(dawam.Hooks):
         async def on_event(self, event, session):
             raise ConnectionError
 
-    # By default, Temporal takes up to a minute to delete a run.
-    quick = [f'history.{queue}ProcessorUpdateAckInterval="200ms"' for queue in ("transfer", "visibility")]
-    (rig.folder / "server").mkdir(mode=0o700)
-    (rig.folder / "server" / "dynamic-config").write_text("\n".join([*server._DYNAMIC_CONFIG, *quick]))
     (rig.workspace / "uploads").mkdir()
     (rig.workspace / "uploads" / "mine.txt").write_text("the user's")
-    async with rig.own_server(), await rig.worker(hooks=Undeliverable()):
+    async with await rig.worker(hooks=Undeliverable()):
         client, temporal = rig.client, rig.client._connection.temporal
         own, shared = Settings(labels=ann, workspace="dawam-sessions/own"), Settings(labels=ann | {"topic": "tax"})
         await client.ask("own", f"$ echo {SECRET} | tee note.txt /tmp/note.txt", settings=own)

@@ -74,7 +74,7 @@ async def test_log_is_rebuilt_from_the_histories(rig, is_warm, has_head):
     assert (rig.workspace / "f").read_text() == "x\n"
 
 
-async def test_without_the_histories_it_goes_on_after_a_gap(rig):
+async def test_without_the_histories_it_goes_on_after_a_gap(rig, quick_deletes):
     async with await rig.worker():
         await rig.client.ask(rig.session, "One")
         await rig.client.stop(rig.session)
@@ -182,7 +182,7 @@ async def test_session_goes_on_though_a_restore_brings_back_the_longer_log_that_
     assert [item.text for item in await rig.items("input")] == ["One", "Two"]
 
 
-async def test_worker_with_the_wrong_store_makes_no_gap_and_says_why_the_session_waits(rig):
+async def test_worker_with_the_wrong_store_makes_no_gap_and_says_why_the_session_waits(rig, quick_deletes):
     async def is_told():
         return "not the one that holds the session" in ((await rig.client.status(rig.session)).waiting_for or "")
 

@@ -41,7 +41,7 @@ function Entry({ entry, log, fork }) {
         <div class="reply ${entry.through > entry.seq ? "is-answer" : ""}">
           <${Markdown} text=${entry.text} />
           ${entry.isCutOff && html`<p class="small cut-off">This reply was cut off.</p>`}
-          <${RequestButton} class="quiet fork beside" session=${log.session} turn=${entry.turn} />
+          <${RequestButton} class="quiet origin" session=${log.session} turn=${entry.turn} />
           ${fork && !entry.isCutOff && html`
             <${IconButton} class="quiet fork" icon="fork" label="Fork from here" onClick=${() => fork(entry.through)} />
           `}
