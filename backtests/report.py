@@ -99,5 +99,5 @@ class Report:
         return safe("\n".join([*text.differences(self), *text.summary(self), *self.warnings, *self.problems]))
 
 
-def in_order(difference: Difference) -> tuple[str, int]:
-    return difference.session, difference.turn
+def in_order(difference: Difference) -> tuple[str, str, int]:
+    return difference.export or "", difference.session, difference.turn
