@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dawam.activities.hooks.base import Hooks
 from dawam.activities.hooks.calling import HookCaller
 from dawam.activities.llm import prices
 from dawam.activities.mcp.servers import ToolListing
@@ -59,6 +60,8 @@ class NewWorker:
         worker = Worker(client, **options)
         self.setup: Setup = worker._setup
         self.max_requests = worker._requests.limit
+        # Only the tools of the second are used, so the application's hooks are not made again for it.
+        options["hooks"] = Hooks()
         self._setups = [self.setup, _ChatWorker(client, **options)._setup]
         self._variants: list[_Variant] = []
         self.setup.check_at_start()

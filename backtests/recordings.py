@@ -125,5 +125,4 @@ async def _read(connection: Connection, export: Export | None, session: str) -> 
     if export is None:
         view = await connection.existing_view(session)
         return await connection.logs.read(view), view.state, view.gap
-    items = export.log(session)
-    return items, State.of(items), False
+    return export.log(session), export.states[session], False

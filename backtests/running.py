@@ -168,7 +168,7 @@ class _Run:
         self._on_progress(self.report)
 
     def _note(self, problem: str) -> None:
-        # The second pass cannot read the same sessions as the first.
+        # A session that could not be read for the estimate fails again when its turns are asked.
         if self.report.stage == "reading" or problem not in self.report.problems:
             self.report.problems.append(problem)
 

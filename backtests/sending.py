@@ -5,18 +5,18 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from dawam.activities.credentials import Credentials
 from dawam.activities.hooks.requests import HookedRequest
-from dawam.activities.llm import prices
 from dawam.activities.llm.attempt import backoff
 from dawam.activities.llm.base import ProviderError
 from dawam.activities.llm.providers import Providers
-from dawam.activities.llm.requests import counted_usage, describe, hiding_bugs
+from dawam.activities.llm.requests import counted_usage, describe, hiding_bugs, priced
 from dawam.session.context.builder import Context
-from dawam.session.context.messages import Reply, Request
+from dawam.session.context.messages import Reply, Request, ToolCall
 from dawam.session.hooks.protocol import SessionInfo
-from dawam.session.text import clean_json
+from dawam.session.text import clean
 
 from .deploy import NewWorker
 from .report import Report
@@ -139,11 +139,14 @@ class Sender:
                 await asyncio.sleep(delay)
 
     async def _attempt(self, question: Question) -> Reply:
+        context = Context(question.request.system, question.request.messages, question.request.tools)
+        price = partial(priced, context=context, model=question.model, own_prices=self._providers.prices)
+
         async def send(request: Request, _: bool, credentials: Credentials) -> Reply:
             adapter, _name = self._providers.resolve(question.model)
             try:
                 with hiding_bugs("the adapter", credentials, question.session.id):
-                    reply = self._priced(await adapter.complete(request, lambda _: None), question)
+                    reply = price(await adapter.complete(request, lambda _: None))
             except ProviderError as error:
                 error.args = (describe(error, credentials),)
                 question.spent += question.estimate * error.was_cut_off
@@ -153,17 +156,9 @@ class Sender:
 
         if self._hooks.has("around_request"):
             reply = await HookedRequest(self._hooks, question.request, send, self._credentials).run(question.session)
-            reply = reply if reply.cost is not None else self._priced(reply, question)
+            reply = reply if reply.cost is not None else price(reply)
         else:
             reply = await send(question.request, False, self._credentials)
-        return Reply.model_validate(clean_json(reply.model_dump(exclude={"replay"}) | {"calls": _calls(reply)}))
-
-    def _priced(self, reply: Reply, question: Question) -> Reply:
-        request = question.request
-        _, usage = counted_usage(Context(request.system, request.messages, request.tools), reply)
-        cost = prices.cost(question.model, usage, self._providers.prices)
-        return reply.model_copy(update={"usage": usage, "cost": cost})
-
-
-def _calls(reply: Reply) -> list[dict[str, str]]:
-    return [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
+        calls = tuple(ToolCall(name=clean(call.name), arguments=clean(call.arguments)) for call in reply.calls)
+        _, usage = counted_usage(context, reply)
+        return Reply(text=clean(reply.text), calls=calls, stop=reply.stop, usage=usage, cost=reply.cost)

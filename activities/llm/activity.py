@@ -33,13 +33,12 @@ from dawam.store.blobs.base import BlobStore
 from dawam.store.live.channel import Channel
 from dawam.workflows.payloads import Activity, AskRequest
 
-from . import prices
 from .attempt import MOST_LOST, PROVIDER_ERROR, Attempt, earlier_counts
 from .base import ProviderError
 from .events import is_watched
 from .live_request import LiveRequest
 from .providers import Providers
-from .requests import build_request, counted_usage, describe, hiding_bugs
+from .requests import build_request, counted_usage, describe, hiding_bugs, priced
 
 _LONGEST_TOOL_NAME = 256
 
@@ -176,7 +175,7 @@ class Model:
             if not self._hooks.has("around_request"):
                 return await send(request, True, self._credentials)
             reply, used = await hooked.run(asking.session), 1
-            return reply if reply.cost is not None else self._priced(reply, context, asking)
+            return reply if reply.cost is not None else priced(reply, context, asking.model, self._providers.prices)
         except (Refuse, HookError) as error:
             return self._hooks.failure(error, hooked.credentials)
         except ProviderError as error:
@@ -205,11 +204,7 @@ class Model:
         spans = self._spans if credentials is self._credentials else Spans(credentials)
         with hiding_bugs("the adapter", credentials, asking.session.id):
             reply = await spans.chat(asking.session.id, asking.attempt.turn, request.provider, request, complete)
-        return self._priced(reply, context, asking)
-
-    def _priced(self, reply: Reply, context: Context, asking: _Asking) -> Reply:
-        cost = prices.cost(asking.model, counted_usage(context, reply)[1], self._providers.prices)
-        return reply.model_copy(update={"cost": cost})
+        return priced(reply, context, asking.model, self._providers.prices)
 
 
 def _session_of(configuration: Configuration) -> SessionInfo:

@@ -1,10 +1,11 @@
 """What the Ask activity shares with the code that shows a past request, or asks one again in a backtest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.sanitizing import log_bug
+from dawam.session.budget.price import Price
 from dawam.session.context import sizes
 from dawam.session.context.builder import Context
 from dawam.session.context.messages import Reply, Request, Usage
@@ -13,6 +14,7 @@ from dawam.session.settings.fields import Settings
 from dawam.session.text import clean, shorten
 from dawam.store.blobs.base import BlobReader, session_key
 
+from . import prices
 from .images import load_images
 
 _LONGEST_ERROR = 4000
@@ -44,6 +46,10 @@ def counted_usage(context: Context, reply: Reply) -> tuple[Usage | None, Usage]:
     written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
     per_token = sizes.CHARACTERS_PER_TOKEN
     return None, Usage(input_tokens=context.characters // per_token, output_tokens=written // per_token)
+
+
+def priced(reply: Reply, context: Context, model: str, own_prices: Mapping[str, Price]) -> Reply:
+    return reply.model_copy(update={"cost": prices.cost(model, counted_usage(context, reply)[1], own_prices)})
 
 
 @contextmanager

@@ -129,5 +129,31 @@ class Branch:
                     yield item
 
 
+class Window:
+    """Collects the items that a request is built from: the current branch, less what its last compaction drops."""
+
+    def __init__(self) -> None:
+        self.branch = Branch()
+        self._keep_from = 0
+        self._newest_first: list[Item] = []
+
+    def add(self, items: Sequence[Item]) -> None:
+        """Add the next older part of the log."""
+        for item in self.branch.backwards(items):
+            if item.seq < self._keep_from:
+                return
+            self._newest_first.append(item)
+            if isinstance(item, log.Compacted) and not self._keep_from:
+                self._keep_from = item.keep_from
+
+    @property
+    def is_whole(self) -> bool:
+        return self.branch.through < self._keep_from
+
+    @property
+    def items(self) -> list[Item]:
+        return self._newest_first[::-1]
+
+
 def current_branch(items: Sequence[Item]) -> list[Item]:
     return list(Branch().backwards(items))[::-1]

@@ -8,7 +8,7 @@ from dawam.session.context.builder import Context, ContextBuilder
 from dawam.session.context.conversation import asked_model, configuration_of
 from dawam.session.context.messages import Usage
 from dawam.session.log import items as log
-from dawam.session.log.forks import Branch
+from dawam.session.log.forks import Window
 from dawam.session.log.items import Item
 from dawam.session.settings.configuration import Configuration
 from dawam.session.state import State
@@ -29,7 +29,9 @@ class PastTurn:
     @cached_property
     def window(self) -> list[Item]:
         """The items that the request was built from."""
-        return window_of(self.items[: self.turn.seq])
+        window = Window()
+        window.add(self.items[: self.turn.seq])
+        return window.items
 
     @property
     def configuration(self) -> Configuration:
@@ -74,15 +76,3 @@ def past_turns(items: Sequence[Item]) -> Iterator[PastTurn]:
             turn = None
     if turn:
         yield PastTurn(items, turn, None)
-
-
-def window_of(items: Sequence[Item]) -> list[Item]:
-    """The current branch, from the first item that its last compaction keeps."""
-    window, keep_from = [], 0
-    for item in Branch().backwards(items):
-        if item.seq < keep_from:
-            break
-        window.append(item)
-        if isinstance(item, log.Compacted) and not keep_from:
-            keep_from = item.keep_from
-    return window[::-1]

@@ -84,6 +84,7 @@ class Export:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.logs: dict[str, list[Item]] = {}
+        self.states: dict[str, State] = {}
         with self.opened() as archive:
             if sum(member.file_size for member in archive.infolist() if member.compress_type) > MAX_BYTES:
                 raise UsageError(f"{path} unpacks to more than the limit of {MAX_BYTES} bytes")
@@ -93,7 +94,7 @@ class Export:
                 if len(items) != entry.seq or any(item.seq != seq for seq, item in enumerate(items, 1)):
                     raise ValueError(f"{_log_name(number)} does not hold the items 1 to {entry.seq} in order")
                 try:
-                    State.of(items)
+                    self.states[entry.session] = State.of(items)
                 except (AssertionError, LookupError, StopIteration):
                     raise ValueError(f"the items of {_log_name(number)} do not fit together") from None
         self.root = self.manifest.session
@@ -219,7 +220,7 @@ def _read(path: Path, session: str | None) -> list[_Copy]:
     manifest = export.manifest
     with export.opened() as archive:
         for entry in (manifest, *(manifest.descendants or ())):
-            copies[entry.session] = _copy(entry, export.log(entry.session), copies, session or manifest.session)
+            copies[entry.session] = _copy(entry, export, copies, session or manifest.session)
         for copy in copies.values():
             copy.blobs = {key: key for key in set(blobs_in(copy.items)).difference(manifest.lost_images or ())}
             for key in copy.original.uploads or ():
@@ -231,9 +232,9 @@ def _read(path: Path, session: str | None) -> list[_Copy]:
     return list(copies.values())
 
 
-def _copy(entry: Entry, items: list[Item], earlier: dict[str, _Copy], root: str) -> _Copy:
+def _copy(entry: Entry, export: Export, earlier: dict[str, _Copy], root: str) -> _Copy:
     """Give one exported session its new id. `earlier` has the copies made so far, keyed by their originals' ids."""
-    logged_parent = State.of(items).tree.parent
+    logged_parent = export.states[entry.session].tree.parent
     if not earlier:
         session, parent = root, None
     elif logged_parent and _is_new_child(entry.session, logged_parent, earlier):
@@ -241,7 +242,7 @@ def _copy(entry: Entry, items: list[Item], earlier: dict[str, _Copy], root: str)
         session = child_id(parent, logged_parent.call_id)
     else:
         raise ValueError(f"{entry.session[:200]!r} is not the child of a session that is listed before it")
-    items = importing.renamed(items, session, parent, root)
+    items = importing.renamed(export.logs[entry.session], session, parent, root)
     draft = Draft(State.of(items), time.time())
     pending = importing.detach(draft, entry.pending, logged_parent.operation if logged_parent else None)
     return _Copy(session, entry, items, draft, pending)

@@ -26,8 +26,8 @@ from dawam.session.errors import DawamError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.pending import is_new
 from dawam.session.inputs.state import Answer
-from dawam.session.log.forks import Branch
-from dawam.session.log.items import Answered, Compacted, Item, Note
+from dawam.session.log.forks import Window
+from dawam.session.log.items import Answered, Item, Note
 from dawam.session.settings.fields import SettingsPatch
 from dawam.session.state import State
 from dawam.store.blobs.base import BlobStore
@@ -259,20 +259,11 @@ class Logs:
 
         Segments are read newest first, and only as far back as needed.
         """
-        branch, keep_from, window = Branch(), 0, []
-
-        def take(items: list[Item]) -> None:
-            nonlocal keep_from
-            for item in branch.backwards(items):
-                if item.seq >= keep_from:
-                    window.append(item)
-                if isinstance(item, Compacted) and not keep_from:
-                    keep_from = item.keep_from
-
-        take(unsealed)
+        window = Window()
+        window.add(unsealed)
         async for _, sealed, hidden in self.segments.chain(segment):
-            if branch.through < keep_from:
+            if window.is_whole:
                 break
-            if sealed.first <= branch.through:
-                take(await self.segments.items(sealed, hidden))
-        return window[::-1]
+            if sealed.first <= window.branch.through:
+                window.add(await self.segments.items(sealed, hidden))
+        return window.items
