@@ -10,6 +10,7 @@ from dawam.activities.hooks.base import Hooks
 from dawam.activities.hooks.calling import HookCaller
 from dawam.activities.llm import prices
 from dawam.activities.mcp.servers import ToolListing
+from dawam.client import building
 from dawam.client.client import Client
 from dawam.session.errors import UsageError
 from dawam.session.log.items import sent_settings
@@ -48,6 +49,10 @@ class _Variant:
 class NewWorker:
     def __init__(self, client: Client, imposed: SettingsPatch, options: dict[str, Any]) -> None:
         self.imposed = imposed
+        self.given = {
+            name: one for name, one in building.patch(options.get("defaults")).items() if name in _IN_REQUESTS
+        }
+        """The defaults that shape a request, and that were given as flags or arguments and not by the environment."""
         given = options.get("sandbox")
         self._sandbox = client._connection.config.sandbox if given is None else given
         # Nothing runs here, so this machine needs no sandbox, and need not have the workspace.
@@ -101,7 +106,10 @@ class NewWorker:
         assert state.configuration
         # The worker of `chat` has two more default tools, which no flag names.
         has_them = any(tool.name in ("AskUser", AGENT_TOOL) for tool in state.configuration.tools)
-        variant = self._variants[has_them and (state.task_queue or "").startswith(OWN_QUEUE)]
+        is_local = (state.task_queue or "").startswith(OWN_QUEUE)
+        variant = self._variants[has_them and is_local]
+        if is_local:
+            chosen = chosen.difference(self.given)  # The flags of `run` or `chat` were its worker's too.
         return variant.deploy.state_under(state, chosen, sent_settings(recording.items[0])), variant.tools
 
     def require_hook(self, state: State, name: str) -> None:

@@ -9,6 +9,7 @@ import asyncio
 import math
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from dawam.activities.llm.base import ProviderError
 from dawam.client import building
@@ -19,10 +20,12 @@ from dawam.session.log import items as log
 from dawam.session.log.items import Item
 from dawam.session.replay.differences import Difference, Kind, recorded_status, reply_as_text, reply_of
 from dawam.session.replay.script import RecordedCall, Say, Script, Send
+from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.state import State
 
 Sending = Callable[[Send], Awaitable[None]]
 
+_RULES = {"approvals", "allow"}
 _WAITING = Reply(text="Waiting for the calls.")
 _SUMMARY = Reply(text="The conversation so far was played from a recording.")
 _NOT_ASKED = "not played, since the task ended before this turn"
@@ -135,11 +138,25 @@ class Player:
             self._on_difference(
                 Difference(session=self.recorded, turn=say.turn, kind="answer", before=before, after=_NOT_ASKED)
             )
-        for send in say.meanwhile:
-            await (self._deliver(send) if turn else self._start(send))
         if turn:
-            self._replies[turn.seq] = self._reply_for(say)
-            await self._until(lambda: self._state.turns.current is not turn, replies=False)
+            await self._reply_in(turn, say)
+        else:
+            for send in say.meanwhile:
+                await self._start(send)
+
+    async def _reply_in(self, turn: log.Turn, say: Say) -> None:
+        """The task's next inputs are sent first. Their rules follow, since they came after this reply's calls."""
+        rules: SettingsPatch = {}
+        for send in say.meanwhile:
+            rules |= {name: value for name, value in send.settings.items() if name in _RULES}
+            await self._deliver(
+                replace(send, settings={name: send.settings[name] for name in send.settings.keys() - _RULES})
+            )
+        self._replies[turn.seq] = self._reply_for(say)
+        state = self._state
+        await self._until(lambda: state.turns.current is not turn and not state.is_reviewing_calls, replies=False)
+        if rules and self._send:
+            await self._client.configure(self._session, Settings.model_validate(rules))
 
     def _reply_for(self, say: Say) -> Reply | ProviderError:
         if isinstance(say.response, str):
@@ -241,7 +258,8 @@ class Player:
                 result, own = recorded_call.result, recorded_call.own_result
                 # A call that is no longer held has no note of an approver's, and that is reported already.
                 is_same = result and own and item.text in (result.text, own.text) and item.is_error == result.is_error
-                if result and not (is_same or recorded_call.was_cut_short):
+                is_refused_again = recorded_call.status and recorded_call.status.error and item.cause == "not-run"
+                if result and not (is_same or is_refused_again or recorded_call.depends_on_timing):
                     self._differs(item.call_id, "result", result.text, item.text)
 
     def _differs(self, call_id: str, kind: Kind, before: str, after: str) -> None:

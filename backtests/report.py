@@ -59,8 +59,8 @@ class Report:
     turns: int = 0
     changes: Counter[str] = field(default_factory=Counter)
     """In how many of those turns the model, the system prompt, the tools or the settings are not the recorded ones."""
-    replaced: Counter[str] = field(default_factory=Counter)
-    """For each setting: in how many turns it replaces a value that the session's sender chose."""
+    kept: Counter[str] = field(default_factory=Counter)
+    """For each setting: in how many turns the worker's default has no effect, since the sender chose a value."""
     requests: int = 0
     estimate: Spent = field(default_factory=Spent)
     """What those requests will use, if the provider caches nothing and its replies are as long as before."""

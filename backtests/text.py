@@ -76,9 +76,9 @@ def plan(report: "Report") -> str:
         + (f"Changed: {changes}." if changes else "Nothing is changed."),
         f"{_some(report.requests, 'request')} will use about {estimate.tokens:,} tokens, {cost}, if nothing is cached.",
     ]
-    for name, turns in report.replaced.items():
+    for name, turns in report.kept.items():
         lines.append(
-            f"In {_some(turns, 'turn')}, that replaces a {name} which the sender chose, and a deploy would keep."
+            f"{_some(turns, 'turn')} will keep the sender's own {name}, as in a deploy. --override replaces it."
         )
     if report.saved or report.spent:
         lines.append(f"An earlier run made {_some(report.saved, 'request')}, and spent {_dollars(report.spent)}.")

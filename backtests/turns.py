@@ -61,8 +61,8 @@ class _Again:
     configuration: Configuration
     usage: Usage
     """An estimate."""
-    replaced: tuple[str, ...]
-    """The settings that the session's sender chose, and that the backtest changes all the same."""
+    kept: tuple[str, ...]
+    """The settings for which the worker was given another default, and which the session's sender chose."""
 
 
 class Turns:
@@ -100,7 +100,7 @@ class Turns:
         }
         for requests in turns:
             report.changes.update(_changes(requests[0]))
-            report.replaced.update(requests[0].replaced)
+            report.kept.update(requests[0].kept)
             for one in requests:
                 if (found := saved.get(one.key)) and found.reply:
                     self._budget.learn(self._cost(one) or 0, found.reply.cost or 0)
@@ -149,11 +149,12 @@ class Turns:
                 self._worker.require_hook(state, "around_request")
                 new = self._worker.under(recording, state, chosen)[0].configuration
                 info = session_info(state, recording.session).model_copy(update={"backtest": True})
-                started = item, state.configuration, new, info, chosen.intersection(self._worker.imposed)
+                started = item, state.configuration, new, info, chosen.intersection(self._worker.given)
             elif isinstance(item, Responded) and started:
-                turn, old, new, info, imposed = started
+                turn, old, new, info, own = started
                 assert new
-                replaced = tuple(one for one in imposed if getattr(old.settings, one) != getattr(new.settings, one))
+                in_effect = new.settings.model_dump(mode="json", include=set(own))
+                kept = tuple(name for name, value in in_effect.items() if value != self._worker.given[name])
                 past, asked = PastTurn(recording.items, turn, item), turn.model or old.model
                 variants = [(new, asked if new.model == old.model else new.model, False)]
                 variants += [(old, asked, True)] if self._report.baseline else []
@@ -166,7 +167,7 @@ class Turns:
                         model,
                         configuration,
                         _estimate(item, old, configuration),
-                        replaced,
+                        kept,
                     )
                     for configuration, model, is_baseline in variants
                 ]

@@ -120,8 +120,9 @@ class Deploy:
     def _workspace_info(self, old: Configuration) -> WorkspaceInfo:
         sandbox = old.settings if self.sandbox is None else old.settings.model_copy(update={"sandbox": self.sandbox})
         unlisted = [tool for tool in old.tools if tool.route and tool.route[0] in self.unlisted_servers]
-        # The log does not say which agents came from files. If the new worker defines none, all are taken to have.
-        agents = tuple(AgentDefinition(**dict(one)) for one in old.agents or ())
+        files = [agent for agent in old.agents or () if agent.file]
+        if not (files or self.resolver.agents):
+            files = list(old.agents or ())  # An earlier release did not record which agents came from files.
         return WorkspaceInfo(
             host="",
             workspace=old.workspace,
@@ -130,7 +131,7 @@ class Deploy:
             sandbox_level=sandbox.sandbox or True,
             no_sandbox=old.no_sandbox if self.sandbox is None else None,
             rules=old.workspace_rules,
-            agents=() if self.resolver.agents else agents,
+            agents=tuple(AgentDefinition(**dict(agent)) for agent in files),
         )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from dawam.session.calls.operations import Result
+from dawam.session.calls.operations import CANCEL, Result
 from dawam.session.context.messages import ToolCall
 from dawam.session.inputs import inbox
 from dawam.session.log import items as log
@@ -67,8 +67,8 @@ class RecordedCall:
     runs_on: bool = False
     was_reviewed: bool = False
     """The result is what the hook `after_call` made of it."""
-    was_cut_short: bool = False
-    """It was cancelled or lost, so its result says nothing of the tool."""
+    depends_on_timing: bool = False
+    """It was cancelled or lost, or it cancels another call, so its result says nothing of the tool."""
 
     @property
     def own_result(self) -> Result | None:
@@ -202,10 +202,11 @@ class Script:
                 open_call = state.calls.open.get(item.call_id)
                 call.result, call.amendment = item, open_call.amendment if open_call else None
                 self._unseen.add(item.call_id)
-                # If a reminder made the model cancel it, the call must not wait, since a test has no reminders.
                 was_cancelled = open_call and open_call.cancelling and not open_call.child
                 call.was_reviewed = "after_call" in state.hooks.names
-                call.was_cut_short = bool(was_cancelled) or item.cause in ("cancelled", "lost")
+                cancels = open_call and any(one.operation.type == CANCEL for one in open_call.operations)
+                call.depends_on_timing = bool(was_cancelled or cancels) or item.cause in ("cancelled", "lost")
+                # If a reminder made the model cancel it, the call must not wait, since a test has no reminders.
                 call.waits |= bool(was_cancelled) and item.call_id not in self._reminded_of
                 if call.waits and (result := call.own_result):
                     text, error = (None, result.text) if result.is_error else (result.text, None)

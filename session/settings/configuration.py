@@ -24,6 +24,8 @@ class AgentSummary(Record):
 
     name: str
     description: str
+    file: str | None = None
+    """The file that defines the agent, which the model is not told. Earlier releases did not record it."""
 
 
 class AgentDefinition(AgentSummary):
@@ -34,10 +36,9 @@ class AgentDefinition(AgentSummary):
     """Names or globs. The child gets those of its parent's tools that match one of these and none of `without`."""
     without: tuple[str, ...] | None = None
     model: str | None = None
+    """That of an agent file is used only if the worker allows it."""
     max_turns: PositiveInt | None = None
     output_schema: dict[str, Any] | None = None
-    file: str | None = None
-    """The file that defines the agent. Its `model` is then used only if the worker allows that model."""
 
 
 class RuleLists(Record):

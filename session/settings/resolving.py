@@ -246,7 +246,7 @@ class Resolver:
         if self.agents is None or all(tool.name != AGENT_TOOL for tool in tools):
             return ()
         agents = self._agents(workspace_info).values()
-        return tuple(AgentSummary(name=agent.name, description=agent.description) for agent in agents)
+        return tuple(AgentSummary(name=agent.name, description=agent.description, file=agent.file) for agent in agents)
 
     def _exposed(self, workspace_info: WorkspaceInfo) -> dict[str, ToolDefinition]:
         exposed = {tool.name: tool for tool in self.tools}

@@ -122,6 +122,18 @@ async def test_subagents_are_tried_under_their_agents_new_definition_and_a_fork_
 
 
 @pytest.mark.slow
+async def test_agent_file_stays_beside_the_workers_own_agents(rig):
+    (folder := rig.workspace / ".claude/agents").mkdir(parents=True)
+    (folder / "reader.md").write_text("---\nname: reader\ndescription: Reads\n---\nRead.")
+    options = {"tools": TOOLS, "agents": [dawam.Agent("payer", description="Pays")]}
+    async with await rig.worker(**options):
+        for name in ("reader", "payer"):
+            await rig.client.ask(rig.session, calls(("Agent", {"agent": name, "task": "Hi"})))
+    assert await found(rig, **options) == []
+    assert await found(rig, tools=TOOLS, expose=["*", "Agent"]) == [(3, "invalid", "Agent")]
+
+
+@pytest.mark.slow
 async def test_labels_find_open_sessions_and_those_that_temporal_has_forgotten(rig, quick_deletes):
     labels, old = {"test": rig.session}, f"{rig.session}-old"
     async with await rig.worker(tools=TOOLS):

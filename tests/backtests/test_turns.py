@@ -69,9 +69,22 @@ async def test_turns_are_asked_from_their_recorded_prefix_beside_a_baseline_and_
 async def test_sessions_own_prompt_outlasts_new_defaults_but_not_the_backtests_settings(rig):
     async with await rig.worker(tools=TOOLS):
         await rig.client.ask(rig.session, "Hi", settings=Settings(system_prompt="Mine"))
-    assert (await backtest(rig, [rig.session], defaults=SHOUT)).passed
-    report = await backtest(rig, [rig.session], settings=SHOUT)
-    assert (report.counts, report.replaced) == ({"answer": 1}, {"system_prompt": 1})
+    report = await backtest(rig, [rig.session], defaults=SHOUT)
+    assert report.passed and report.kept == {"system_prompt": 1}
+    assert (await backtest(rig, [rig.session], settings=SHOUT)).counts == {"answer": 1}
+
+    command = ["backtest", rig.session, "--tools", "support.shop:TOOLS", "--requests", "--system-prompt", "SHOUT"]
+    pasted, overriding = await rig.dawam(*command), await rig.dawam(*command, "--override")
+    assert (pasted.code, overriding.code) == (0, 1)
+    assert "--override replaces it" in pasted.err and "--override" not in overriding.err
+
+
+@pytest.mark.slow
+async def test_flag_replaces_the_same_flag_of_run(rig):
+    async with rig.own_server():
+        assert (await rig.dawam("run", "--session", rig.session, "--system-prompt", "Mine", "Hi")).code == 0
+        for prompt, code in (("Mine", 0), ("SHOUT", 1)):
+            assert (await rig.dawam("backtest", rig.session, "--requests", "--system-prompt", prompt)).code == code
 
 
 @pytest.mark.slow

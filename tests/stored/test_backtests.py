@@ -13,7 +13,7 @@ from support.provider import Say
 pytestmark = pytest.mark.slow
 EXPORTS = sorted(Path(__file__).parent.glob("*/export.zip"))
 SCENES = ("approvals", "background", "calls", "compactions", "deliveries", "fallbacks", "forks", "heartbeat", "limits",
-          "overrides", "remedies", "stops", "subagents", "waits")  # fmt: skip
+          "overrides", "remedies", "rollovers", "stops", "subagents", "waits")  # fmt: skip
 ARCHIVES = [archive for scene in SCENES for archive in archives(scene)]
 TOOLS = ["*", "Agent", "AskUser", "Sleep"]
 
@@ -47,7 +47,7 @@ async def test_scene_is_asked_again_and_played(rig, archive):
         async with serving(model) as client:
             played = await model.play(client)
             assert calls_in(await client.log(played.session)) == calls_in(log)
-        assert [one for one in played.differences if one.kind == "answer"] == []
+        assert played.differences == []
 
 
 @pytest.mark.parametrize("archive", archives("left-open"), ids=release_of)

@@ -34,6 +34,9 @@ def backtest(
     requests: Annotated[bool, Option("--requests", help="Also ask each turn again, which costs money.")] = False,
     baseline: Annotated[bool, Option("--baseline", help="Also ask each turn with nothing changed.")] = False,
     budget: Annotated[float | None, Option(metavar="DOLLARS", help="Stop before spending more.")] = None,
+    override: Annotated[
+        bool, Option("--override", help="Use --model, --system-prompt and the like even where a session chose its own.")
+    ] = False,
     json: Annotated[bool, Option("--json", help="Print each difference as a line of JSON.")] = False,
     # These three are here so that the flags of `dawam worker` can be pasted.
     workspace: Annotated[str | None, Option(hidden=True)] = None,
@@ -49,4 +52,8 @@ def backtest(
     from dawam.frontends.cli.sessions import backtests
 
     options = {"labels": read_labels(label or ()), "requests": requests, "baseline": baseline, "budget": budget}
-    finish(backtests.run(sessions or [], Flags(context.obj), options | {"workspace": workspace}, json=json))
+    finish(
+        backtests.run(
+            sessions or [], Flags(context.obj), options | {"workspace": workspace}, override=override, json=json
+        )
+    )

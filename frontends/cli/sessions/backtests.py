@@ -20,14 +20,14 @@ from dawam.session.errors import DawamError, UsageError
 from dawam.session.replay.differences import Difference
 from dawam.session.settings.fields import Settings
 
-_IMPOSED = ("model", "system_prompt", "effort", "max_output_tokens", "context_window")
-"""Whoever gives one of these flags wants it tried, also in a session that chose its own value."""
+_IN_REQUESTS = ("model", "system_prompt", "effort", "max_output_tokens", "context_window")
 _NOTE_SECONDS = 5
 _STYLES = {"    -": "red", "    +": "green", "    ~": "dim", "    $": "dim"}
 
 
-async def run(sessions: Sequence[str], flags: Flags, options: dict[str, Any], *, json: bool) -> int:
-    imposed = Settings.model_validate({name: value for name, value in flags.settings().items() if name in _IMPOSED})
+async def run(sessions: Sequence[str], flags: Flags, options: dict[str, Any], *, override: bool, json: bool) -> int:
+    given = Settings.model_validate({name: value for name, value in flags.settings().items() if name in _IN_REQUESTS})
+    options = options | {"defaults": given, "settings": given if override else None}
     progress = _Progress(is_redrawn=sys.stderr.isatty() and not json)
 
     def found(difference: Difference) -> None:
@@ -37,9 +37,7 @@ async def run(sessions: Sequence[str], flags: Flags, options: dict[str, Any], *,
     try:
         client = Client(await connect_quietly(flags.config()))
         with warnings_shown():
-            report = await backtest(
-                client, sessions, **options, settings=imposed, on_progress=progress.show, on_difference=found
-            )
+            report = await backtest(client, sessions, **options, on_progress=progress.show, on_difference=found)
     except DawamError as error:
         # Any other error exits with 1, which here means that something differs.
         raise UsageError(str(error)) from None
