@@ -40,7 +40,9 @@ def folder(tmp_path):
 def processes_in(folder):
     """Servers, and their gates and relays."""
     found = psutil.process_iter(["cwd", "cmdline"])
-    return [p for p in found if (p.info["cwd"] or "").startswith(str(folder)) and "start-dev" in p.info["cmdline"]]
+    # A process that ends between the two reads has a folder and no command line.
+    inside = [p for p in found if (p.info["cwd"] or "").startswith(str(folder))]
+    return [p for p in inside if "start-dev" in (p.info["cmdline"] or ())]
 
 
 def servers_in(folder):
