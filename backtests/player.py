@@ -19,7 +19,7 @@ from dawam.session.inputs import inbox
 from dawam.session.log import items as log
 from dawam.session.log.items import Item
 from dawam.session.replay.differences import Difference, Kind, recorded_status, reply_as_text, reply_of
-from dawam.session.replay.script import RecordedCall, Say, Script, Send
+from dawam.session.replay.script import Interrupt, RecordedCall, Say, Script, Send
 from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.state import State
 
@@ -81,9 +81,8 @@ class Player:
                         await self._start(step)
                     case Say():
                         await self._say(step)
-                    case inbox.Interrupt():
-                        await self._client.interrupt(self._session)
-                        await self._until(lambda: not self._state.inputs.unanswered, replies=False)
+                    case Interrupt():
+                        await self._interrupt(step)
                     case _:
                         await self._decide(step)
             await self._until(lambda: not self._state.inputs.unanswered)
@@ -165,6 +164,12 @@ class Player:
         calls = tuple(call.model_copy(update={"arguments": self._live(call.arguments)}) for call in reply.calls)
         self._last_reply = Reply(text=reply.text, calls=calls, stop=reply.stop)
         return self._last_reply
+
+    async def _interrupt(self, interrupt: Interrupt) -> None:
+        finished = {self._live_ids.get(call_id) for call_id in interrupt.after}
+        await self._until(lambda: finished.isdisjoint(self._state.calls.open))
+        await self._client.interrupt(self._session)
+        await self._until(lambda: not self._state.inputs.unanswered, replies=False)
 
     async def _decide(self, control: inbox.CallControl) -> None:
         call_id, calls = self._live_ids.get(control.call_id, ""), self._state.calls

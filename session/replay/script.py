@@ -56,6 +56,14 @@ class Say:
 
 
 @dataclass
+class Interrupt:
+    """An interrupt, a stop or a fork that ended a task."""
+
+    after: frozenset[str]
+    """The ids of the calls that had their results by then, and so must not be cancelled."""
+
+
+@dataclass
 class RecordedCall:
     call: ToolCall
     turn: int
@@ -81,7 +89,7 @@ class RecordedCall:
         )
 
 
-Step = Send | Say | inbox.CallControl | inbox.Interrupt
+Step = Send | Say | inbox.CallControl | Interrupt
 
 
 class Script:
@@ -140,6 +148,8 @@ class Script:
                 self._reminded_of.update(state.calls.open)
             case log.Forked():
                 self._interrupt()
+                for call_id in self.calls.keys() & (item.open_calls or ()):
+                    self.calls[call_id].waits = True
             case log.Translated() | log.Waiting() | log.Backgrounded() | log.Resulted() if item.call_id in self.calls:
                 self._update_call(item, state)
 
@@ -169,8 +179,10 @@ class Script:
 
     def _interrupt(self) -> None:
         self._place_inputs()
+        for call in self.calls.values():
+            call.depends_on_timing |= call.result is None
         if self._unanswered:
-            self.steps.append(inbox.Interrupt())
+            self.steps.append(Interrupt(frozenset(self.calls.keys() & (self._seen | self._unseen))))
             self._unanswered = set()
 
     def _begin_turn(self, state: State, chosen: Chosen) -> None:
@@ -205,7 +217,7 @@ class Script:
                 was_cancelled = open_call and open_call.cancelling and not open_call.child
                 call.was_reviewed = "after_call" in state.hooks.names
                 cancels = open_call and any(one.operation.type == CANCEL for one in open_call.operations)
-                call.depends_on_timing = bool(was_cancelled or cancels) or item.cause in ("cancelled", "lost")
+                call.depends_on_timing |= bool(was_cancelled or cancels) or item.cause in ("cancelled", "lost")
                 # If a reminder made the model cancel it, the call must not wait, since a test has no reminders.
                 call.waits |= bool(was_cancelled) and item.call_id not in self._reminded_of
                 if call.waits and (result := call.own_result):

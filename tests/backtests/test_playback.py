@@ -210,6 +210,17 @@ async def test_agents_get_stand_ins_and_a_subagent_that_a_forks_export_lacks_giv
         assert (played.answers, played.differences, results(log)) == ([answer], [], ["Heard: paid 50"])
 
 
+async def test_an_interrupt_cancels_no_call_that_had_finished_before_it(rig):
+    rig.provider.script = [Say(calls=[bash("sleep 1; echo built")]), Say(stall=True)]
+    async with await rig.worker():
+        await rig.client.send(rig.session, "Build")
+        await until(lambda: len(rig.provider.requests) == 2)
+        await rig.client.interrupt(rig.session)
+        await until(lambda: rig.items("answer"))
+    played, log, _ = await play(await exported(rig), True)
+    assert (played.answers[0].state, played.differences) == ("stopped", []) and "built" in results(log)[0]
+
+
 async def running(rig):
     return (await rig.client.status(rig.session)).running_calls
 
