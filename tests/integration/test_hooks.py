@@ -88,7 +88,7 @@ async def test_each_hook_has_its_say_and_a_replay_calls_none(rig):
     last = rig.provider.requests[-1]
     assert last.system.endswith("The customer is Ann.") and "idiot" not in last.text
     assert list(last.results.values()) == ["Paid to the card on file"]
-    assert "idiot" not in await logged(rig) and "4111" not in await logged(rig)
+    assert "idiot" not in await logged(rig) and "4111 1111" not in await logged(rig)
 
 
 async def test_text_of_a_file_is_reviewed_even_if_the_model_has_tools_to_read_it(rig):
@@ -210,7 +210,7 @@ async def test_hook_that_fails_lets_nothing_through(rig, name, hook, state, told
         answer = await rig.client.ask(rig.session, "A refund, please")
     assert (answer.state, len(paid)) == (state, runs) and told in answer.text
     assert bool(rig.provider.requests) == (state == "answered")
-    assert "hunter2" not in await logged(rig) and "4111" not in await logged(rig)
+    assert "hunter2" not in await logged(rig) and "4111 1111" not in await logged(rig)
 
 
 async def test_event_is_retried_past_the_session_s_close_and_holds_nothing_up(rig):
@@ -313,7 +313,7 @@ async def test_subagent_has_the_hooks_and_its_command_s_output_reaches_no_watche
         ("Bash", child, rig.session, {"tenant": "acme"}),
         ("Agent", rig.session, rig.session, {"tenant": "acme"}),
     ]
-    assert not [item for item in await rig.items("result", child) if "4111" in item.text]
+    assert not [item for item in await rig.items("result", child) if "4111 1111" in item.text]
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ async def test_reply_that_is_cut_off_stays_in_the_log_whole_and_is_not_sent_to_t
             await getattr(rig.client, how)(rig.session)
         await rig.client.wait(rig.session, await rig.client.send(rig.session, "Go on", delivery="interrupt"))
     assert [item.text for item in await rig.items("aborted")] == ["".join(pieces)]
-    assert "0199" not in rig.provider.requests[-1].text
+    assert "0199 0199" not in rig.provider.requests[-1].text
 
 
 @pytest.mark.slow

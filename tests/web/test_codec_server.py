@@ -157,7 +157,7 @@ async def test_temporals_cli_and_ui_read_and_signal_an_encrypted_session(rig, se
 
         message = json.dumps({"id": "cli", "type": "external-input", "payload": "Damson?"})
         await temporal("signal", "--name", "input", "--input", message, "--codec-endpoint", endpoint)
-        await until(lambda: len(rig.provider.requests) == 2)
+        await rig.client.wait(rig.session, "cli")
         assert "Damson?" in rig.provider.requests[1].text
         assert await connection.store.keys(payload_folder(rig.session))
         hidden = await temporal("show", "--detailed")
@@ -175,7 +175,8 @@ async def test_temporals_cli_and_ui_read_and_signal_an_encrypted_session(rig, se
             await page.add_init_script(f"localStorage.endpoint = {json.dumps(json.dumps(endpoint))}")
             run = await rig.temporal.get_workflow_handle(rig.session).describe()
             await page.goto(f"{server.ui}/namespaces/default/workflows/{rig.session}/{run.run_id}/history")
-            await page.get_by_text("response, answer").last.click(timeout=60_000)
+            # The newest is on top, and the two titles are decoded in any order.
+            await page.get_by_text("response, answer").nth(1).click(timeout=60_000)
             marker = page.get_by_role("textbox").filter(has_text='"items"').filter(has_text="Marmalade")
             await marker.first.wait_for()
             assert set(statuses) == {200}
