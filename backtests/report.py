@@ -25,7 +25,7 @@ class Totals:
     @property
     def cost(self) -> float | None:
         """In US dollars. None if a model's price is unknown."""
-        return None if self.usage.unpriced_turns else self.usage.known_cost
+        return self.usage.cost
 
 
 @dataclass

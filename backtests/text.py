@@ -70,7 +70,7 @@ def plan(report: "Report") -> str:
     """What the requests will cost. It is said before the first one."""
     estimate = report.estimate
     changes = ", ".join(f"the {name} in {turns:,}" for name, turns in report.changes.items())
-    cost = "at an unknown price" if estimate.unpriced_turns else f"or {_dollars(estimate.known_cost)}"
+    cost = "at an unknown price" if estimate.cost is None else f"or {_dollars(estimate.cost)}"
     lines = [
         f"Asking {_some(report.turns, 'turn')} again. "
         + (f"Changed: {changes}." if changes else "Nothing is changed."),

@@ -71,7 +71,7 @@ class Status(Record):
                 output_tokens=spent.output_tokens,
                 cache_read_tokens=spent.cache_read_tokens,
                 cache_write_tokens=spent.cache_write_tokens,
-                cost=None if spent.unpriced_turns else spent.known_cost,
+                cost=spent.cost,
             ),
             lineage=state.lineage,
             retries=state.turns.retries,

@@ -34,6 +34,11 @@ class Spent(Record):
     known_cost: float = 0
     unpriced_turns: int = 0
 
+    @property
+    def cost(self) -> float | None:
+        """In US dollars. None if a model's price is unknown."""
+        return None if self.unpriced_turns else self.known_cost
+
     def add(self, usage: Usage | None, cost: float | None, estimate: int) -> "Spent":
         counted = usage or Usage()
         return Spent(

@@ -66,7 +66,7 @@ class AtifExport:
             total_prompt_tokens=spent.input_tokens,
             total_completion_tokens=spent.output_tokens,
             total_cached_tokens=spent.cache_read_tokens,
-            total_cost_usd=None if spent.unpriced_turns else spent.known_cost,
+            total_cost_usd=spent.cost,
             total_steps=len(builder.steps),
             extra={"estimated_tokens": spent.estimated_tokens} if spent.estimated_tokens else None,
         )
