@@ -89,13 +89,21 @@ export function useNow(ticks) {
   return Date.now() / 1000;
 }
 
+const keyOf = (name) => `dawam ${name} ${location.pathname}`;
+
 /** State that outlasts a reload of this tab. */
 export function useKept(name, initial) {
-  const key = `dawam ${name} ${location.pathname}`;
+  const key = keyOf(name);
   const [value, setValue] = useState(() => JSON.parse(sessionStorage.getItem(key)) ?? initial);
   function keep(next) {
     setValue(next);
     sessionStorage.setItem(key, JSON.stringify(next));
   }
   return [value, keep];
+}
+
+/** Wipes all that this tab keeps of what a person entered. Other tabs must each call it too. */
+export function forgetKept() {
+  const isOurs = (key) => key.startsWith("dawam ") && key.endsWith(` ${location.pathname}`);
+  for (const key of Object.keys(sessionStorage).filter(isOurs)) sessionStorage.removeItem(key);
 }
