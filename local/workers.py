@@ -7,11 +7,12 @@ from dataclasses import replace
 from temporalio.worker import Interceptor
 
 from dawam.activities.hooks.calling import LACKS_HOOKS
+from dawam.activities.tools.files.access import FileScope
 from dawam.client.client import Client
 from dawam.client.connection import Connection
 from dawam.session.errors import NoSandboxError, UsageError
 from dawam.session.settings.configuration import RuleLists
-from dawam.session.settings.restrictions import CallRules
+from dawam.session.settings.restrictions import CallRules, isolation
 from dawam.session.settings.rule_checks import misspelt_rules
 from dawam.session.state import State
 from dawam.session.status import calls_of
@@ -66,6 +67,12 @@ class SessionWorker(Worker):
         problem = self._setup.sandbox_problem
         if problem and self._setup.registry.runs_commands_unasked(rules):
             raise NoSandboxError(problem)
+
+    def file_scope(self, rules: CallRules) -> FileScope:
+        """The files that this worker would let a session with these rules reach."""
+        sandboxes = self._setup.sandboxes
+        sandbox = sandboxes.open(self._setup.workspace, "", sandboxes.confinement(isolation(rules)))
+        return FileScope(sandbox, confined=not self._setup.registry.has_shell(rules))
 
 
 class ControlOnlyWorker(Worker):

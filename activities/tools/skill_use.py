@@ -25,8 +25,7 @@ class SkillUseExecutor:
         search = skill_search_paths(context.workspace, scope)
         found = await asyncio.to_thread(find_skills, search)
         if skill := found.get(name):
-            folder = skill.path.parent.resolve() if scope.sandbox else skill.path.parent
-            return Outcome(output=clean(f"Paths in this skill are relative to {folder}\n\n{skill.file.body}"))
+            return Outcome(output=skill.text(scope))
         names = one_line(", ".join(sorted(found)), 4000) or "none"
         causes = [warning for warning in search.warnings if f"/{name}/" in warning or f"/{name} " in warning]
         return Outcome(

@@ -1,0 +1,50 @@
+"""Skills that a person calls by typing `/name ARGUMENTS`.
+
+The front end reads the skill and sends its text with the message. It reads only what the session's own worker would,
+since a command may have left a link among the skills.
+"""
+
+import re
+from pathlib import Path
+
+from dawam.activities.tools.files.access import FileScope
+from dawam.activities.workspace.search_paths import MAX_DESCRIPTION_CHARACTERS
+from dawam.activities.workspace.skills import FoundSkill, find_skills, skill_search_paths
+from dawam.session.settings import restrictions
+from dawam.session.text import one_line
+
+from .target import Target
+from .workers import SessionWorker
+
+_CALL = re.compile(r"/(\S+)(.*)", re.DOTALL)
+
+
+def user_skills(target: Target) -> dict[str, str]:
+    """The description of each skill that a person may call, by name. Empty if the workspace is not on this machine."""
+    skills, _ = _find(target)
+    return {
+        name: one_line(skills[name].file.description, MAX_DESCRIPTION_CHARACTERS)
+        for name in sorted(skills)
+        if " " not in name
+    }
+
+
+def with_skill(target: Target, typed: str) -> list[str]:
+    """The text parts to send: what was typed, and then the text of the skill that it calls, if any."""
+    if not (call := _CALL.match(typed)):
+        return [typed]
+    name, arguments = call[1], call[2].strip()
+    skills, scope = _find(target)
+    if name not in skills:
+        return [typed]
+    return [typed, f"[The user has called the skill {name}. Follow it]\n{skills[name].text(scope, arguments)}"]
+
+
+def _find(target: Target) -> tuple[dict[str, FoundSkill], FileScope]:
+    kept = target.view.state.settings
+    settings = kept.after_inputs(target.settings)
+    if target.hosting is None or settings.operations_queue:
+        return {}, FileScope()
+    worker = SessionWorker(target.connection, target.hosting, target.queue)
+    scope = worker.file_scope(restrictions.on_calls(settings, kept.worker_rules))
+    return find_skills(skill_search_paths(Path(target.hosting.workspace).resolve(), scope), for_user=True), scope
