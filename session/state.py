@@ -36,7 +36,7 @@ from .settings.fields import SettingsPatch
 from .settings.state import SessionSettings
 from .subagents.protocol import TASK, Bulletin
 from .subagents.state import TreeState
-from .text import one_line
+from .text import one_line, title_of
 from .turns.state import TaskState, TurnsState
 
 
@@ -67,6 +67,8 @@ class State(Versioned):
     hooks: HooksState = Field(default_factory=HooksState)
     files: FilesState = Field(default_factory=FilesState)
 
+    title: str | None = None
+    """From the first prompt of the current branch. Text that a hook refuses never joins the conversation."""
     task_queue: str | None = None
     host: str | None = None
     """The host that holds the workspace, and so runs new operations."""
@@ -195,6 +197,7 @@ class State(Versioned):
                 self.inputs.queue_received(item.id, item.text)
             case log.Received() | log.Dequeued():
                 self._join(item.id, self.inputs.waiting)
+                self.title = self.title or title_of(item.text)
                 self._grow(item.text, len(log.images_of(item)) + sizes.pages(log.files_of(item)))
                 self.files.receive(item.seq, item.id, log.files_of(item))
                 if isinstance(item, log.Received) and item.interim:
@@ -313,6 +316,7 @@ class State(Versioned):
     def _fork(self, item: log.Forked) -> None:
         point = item.point
         self.closed = None
+        self.title = point.title
         self.settings = self.settings.changed(configuration=point.configuration, requested=point.requested)
         self.turns.rewind(point)
         self.context = ContextState(tokens=point.tokens)

@@ -3,6 +3,7 @@
 from typing import Any, Literal, Self
 
 from .calls.state import OpenCall
+from .inputs.state import Answer
 from .log.items import AnswerState, StopReason
 from .record import Record
 from .state import Lineage, State
@@ -10,6 +11,7 @@ from .subagents.protocol import CallStatus, WaitsFor
 from .text import parse_arguments
 
 Phase = Literal["idle", "running", "stopping", "closed"]
+TaskFailure = Literal["failed", "limit"]
 
 
 class UsageStatus(Record):
@@ -50,6 +52,10 @@ class Status(Record):
     agents: int = 0
     """How many descendants the session has had."""
     labels: dict[str, str] = {}
+    title: str | None = None
+    """The start of the first prompt, in one line of at most 80 characters."""
+    failure: TaskFailure | None = None
+    """Whether the last task failed or reached a limit. None once another has begun."""
 
     @classmethod
     def of(cls, state: State, waiting_for: str | None = None) -> Self:
@@ -79,6 +85,8 @@ class Status(Record):
             parent=state.tree.parent.session if state.tree.parent else None,
             agents=state.tree.agents,
             labels=state.settings.labels(),
+            title=state.title,
+            failure=failure_of(state),
         )
 
 
@@ -159,6 +167,15 @@ def phase_of(state: State) -> Phase:
     if state.stopping == "now":
         return "stopping"
     return "idle" if state.idle else "running"
+
+
+def failure_of(state: State) -> TaskFailure | None:
+    # A task that ends badly leaves its work unfinished. A fork to before that task does not.
+    is_left_unfinished = state.turns.has_unseen_results and not state.busy
+    match state.inputs.last_answer:
+        case Answer(state="failed" | "limit" as failure) if is_left_unfinished:
+            return failure
+    return None
 
 
 class Ending(Record):

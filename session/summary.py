@@ -6,7 +6,7 @@ from typing import Self
 from .inputs.interim import is_at_rest
 from .record import Record
 from .state import State
-from .status import Phase, Status, UsageStatus, calls_of, phase_of
+from .status import Phase, Status, TaskFailure, UsageStatus, calls_of, failure_of, phase_of
 from .subagents.protocol import CallStatus
 
 # A page carries each summary whole, and Temporal limits the size of a memo.
@@ -15,7 +15,7 @@ _QUESTION_CHARACTERS = 300
 
 
 class Summary(Record):
-    """A session as it stood when its labels, state or held calls last changed, or its cost last doubled."""
+    """A session as it stood when its title, labels, state or held calls last changed, or its cost last doubled."""
 
     public = True
 
@@ -28,6 +28,10 @@ class Summary(Record):
     usage: UsageStatus
     updated: float
     """The time of that change."""
+    title: str | None = None
+    """The start of the first prompt, in one line of at most 80 characters."""
+    failure: TaskFailure | None = None
+    """Whether the last task failed or reached a limit. None once another has begun."""
 
     @classmethod
     def of(cls, session: str, state: State) -> Self:
@@ -46,13 +50,15 @@ class Summary(Record):
             held=held,
             usage=status.usage,
             updated=state.at,
+            title=status.title,
+            failure=status.failure,
         )
 
 
 def summary_key(state: State) -> object:
     """The part of a summary whose change is worth a write to Temporal's visibility."""
     held = [(call.call_id, call.waits_for) for call in _held(state)]
-    return state.settings.labels(), phase_of(state), held, _usage(state)
+    return state.title, state.settings.labels(), phase_of(state), failure_of(state), held, _usage(state)
 
 
 def _usage(state: State) -> object:

@@ -8,6 +8,7 @@ from typing import Any
 
 _INVALID = re.compile("[\x00\ud800-\udfff]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL_OR_REORDERING = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _DEEPEST = 64
 _MANNER = ("background", "until", "tty", "unsandboxed")
 """Arguments that say how a command runs, and not what it does."""
@@ -85,6 +86,11 @@ def shorten(text: str, limit: int) -> str:
 def one_line(text: str, limit: int = 80) -> str:
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
+
+
+def title_of(prompt: str) -> str | None:
+    """The start of a prompt in one short line, which cannot steer a terminal or reorder the text beside it."""
+    return one_line(_CONTROL_OR_REORDERING.sub(" ", prompt).strip()) or None
 
 
 def preview(arguments: str) -> str:

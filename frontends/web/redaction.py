@@ -76,7 +76,10 @@ _STATUS = {
     "retries",
     "parent",
     "agents",
+    "title",
+    "failure",
 }
+_SUMMARY = {"session", "state", "parent", "held", "usage", "updated", "title", "failure"}
 _GENERIC_FAILURE = "The agent could not answer. The session's log has the cause"
 _NOTES = {
     "call": "The provider could not read the model's tool call, so nothing ran",
@@ -186,8 +189,7 @@ def status(raw: Status, access: Access, link: str | None) -> dict[str, Any]:
 
 
 def summary(raw: Summary, access: Access) -> dict[str, Any]:
-    shown = raw.model_dump(mode="json", include={"session", "state", "parent", "held", "usage", "updated"})
-    return shown | {"labels": labels(raw.labels, access)}
+    return raw.model_dump(mode="json", include=_SUMMARY) | {"labels": labels(raw.labels, access)}
 
 
 def labels(raw: Mapping[str, str], access: Access) -> dict[str, str]:

@@ -38,6 +38,7 @@ def rewind(state: State, items: Sequence[Item]) -> Rewound:
         files=state.calls.files,
         unplaced=state.files.unplaced or None,
         unseen=_unseen_inputs(items) or None,
+        title=state.title,
     )
     open_calls = {call_id: call.tool for call_id, call in state.calls.open.items()}
     return Rewound(point=point, open_calls=open_calls, background=tuple(state.calls.background) or None)

@@ -550,6 +550,7 @@ class ForkPoint(Record):
     unplaced: tuple[LoggedFile, ...] | None = None
     unseen: tuple[int, ...] | None = None
     """If the point is a reply: the seqs of the inputs that joined while it was written. The fork leaves them out."""
+    title: str | None = None
 
 
 class Forked(_Item):

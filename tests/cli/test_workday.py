@@ -79,7 +79,8 @@ async def test_typed_text_waits_for_its_turn_and_commands_of_the_chat_do_what_th
         await screen.shows(completed)
     screen.press("Enter")
     await screen.shows("Heard: ")
-    assert rig.provider.requests[-1].new[-1].text.endswith("42 [redacted]\n[exit code 3]\n\nSee @notes/plan.md")
+    sent = rig.provider.requests[-1].new[-1].text
+    assert sent.startswith("See @notes/plan.md") and "42 [redacted]\n[exit code 3]" in sent
 
     for typed, shown in [("/effort huge", "an effort is one of"), ("/effort low", "now low"), ("/show 9", "no result")]:
         screen.enter(typed)

@@ -155,13 +155,13 @@ async def test_root_is_found_while_a_descendant_has_a_held_call_or_a_question_an
         if request.turn:
             return Say("Done")
         own = [bash("echo secret"), Call("AskUser", {"question": "Which secret?"})]
-        return Say(calls=[Call("Agent", {"task": "Help"})] if request.user_texts[0] == "Go" else own)
+        return Say(calls=[Call("Agent", {"task": "Help"})] if request.user_texts[0] == "Go secret" else own)
 
     rig.setenv(DAWAM_ENCRYPTION_KEYS="k1:" + b64encode(b"k" * 32).decode())
     rig.provider.script, rig.client = script, await rig.connect()
     root, ours = rig.session, {"tenant": rig.session}
     async with await rig.worker(expose=["Agent", "Bash", "AskUser"], policy={"Bash": "ask"}):
-        sent = await rig.client.send(root, "Go", settings=Settings(labels=ours))
+        sent = await rig.client.send(root, "Go secret", settings=Settings(labels=ours))
 
         async def both():
             return [one.held async for one in rig.client.find(labels=ours, held=True) if len(one.held) == 2]
@@ -170,14 +170,17 @@ async def test_root_is_found_while_a_descendant_has_a_held_call_or_a_question_an
         assert (approval.preview, question.detail) == ("echo secret", "Which secret?")
         await finds(rig, [root], labels=ours, held=True, descendants=True)
         await finds(rig, [root], labels=ours)
-        child, _ = await finds(rig, [f"{root}/call00001", root], labels=ours, descendants=True)
-        assert (child.parent, child.labels) == (root, ours)
+        child, top = await finds(rig, [f"{root}/call00001", root], labels=ours, descendants=True)
+        assert (child.parent, child.labels, child.title, top.title) == (root, ours, "Help", "Go secret")
         (row,) = [one async for one in rig.temporal.list_workflows(f"DawamLabels='tenant={root}' AND DawamHeld=true")]
         assert b"secret" not in row.raw_info.SerializeToString()
         await rig.client.deny(root, approval.call_id)
         await rig.client.complete(root, question.call_id, "None")
         await rig.client.wait(root, sent)
         await finds(rig, [], labels=ours, held=True)
+        await rig.client.stop(root)
+        await ended(rig)
+    assert not any(b"secret" in event.SerializeToString() for event in (await handle(rig).fetch_history()).events)
 
 
 @pytest.mark.slow

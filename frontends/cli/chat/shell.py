@@ -45,9 +45,9 @@ class ShellCommands:
             await asyncio.wait([self._running])
 
     def with_output(self, message: str) -> str:
-        """The message, preceded by the output that the model has not been sent yet."""
+        """The message, and then the output that the model has not been sent yet. A title comes from its start."""
         outputs, self._unsent = self._unsent, []
-        return "\n\n".join([*outputs, message])
+        return "\n\n".join([message, *outputs])
 
     async def _run(self, command: str) -> None:
         output, ending = bytearray(), "stopped"
