@@ -83,7 +83,7 @@ async def visit(rig, tab, hooks):
         return page
 
     async with AsyncExitStack() as stack:
-        expose = ["Bash", "Edit", "Write", "Agent", "AskUser", "Attach", "refund"]
+        expose = ["Bash", "Edit", "Write", "Agent", "AskUser", "Attach", "Sleep", "refund"]
         await stack.enter_async_context(await rig.worker(tools=[refund], expose=expose, hooks=hooks))
         url = await stack.enter_async_context(listening(app))
         yield visit
