@@ -559,16 +559,21 @@ class Client:
         labels: Mapping[str, str] | None = None,
         state: Phase | None = None,
         held: bool | None = None,
+        failed: bool | None = None,
+        text: str = "",
         descendants: bool = False,
     ) -> AsyncGenerator[Summary, None]:
         """Yield a summary of each session that has all these labels and matches the other filters, newest first.
 
-        `held=True` selects sessions that have a held call or an open question, their own or a subagent's. `descendants`
-        includes subagents' sessions. The results come from Temporal's index, which may lag.
+        `held=True` selects sessions that have a held call or an open question, their own or a subagent's, and
+        `failed=True` those whose last task failed or reached a limit. Each word of `text` must be in the id or the
+        title. `descendants` includes subagents' sessions. The results come from Temporal's index, which may lag.
         """
         page, seen = None, set()
         while True:
-            found = await self.find_page(labels=labels, state=state, held=held, descendants=descendants, page=page)
+            found = await self.find_page(
+                labels=labels, state=state, held=held, failed=failed, text=text, descendants=descendants, page=page
+            )
             for summary in found.summaries:
                 # A session that closes meanwhile moves to a later page.
                 if summary.session not in seen:
@@ -584,15 +589,21 @@ class Client:
         labels: Mapping[str, str] | None = None,
         state: Phase | None = None,
         held: bool | None = None,
+        failed: bool | None = None,
+        text: str = "",
         descendants: bool = False,
+        order: finding.Order = "newest",
         size: int = 50,
         page: str | None = None,
     ) -> finding.Page:
         """Return one page of the results of `find`.
 
         For the next page, call this again with the same filters, and pass the result's `next` as `page`.
+        The order `activity` puts the latest active first, and `cost` the costliest. Both sort only the newest 1,000
+        sessions, and the result's `is_partial` says if there are more.
         """
-        return await finding.find_page(self._connection, finding.Filter(labels, state, held, descendants), size, page)
+        wanted = finding.Filter(labels, state, held, descendants, failed, text)
+        return await finding.find_page(self._connection, wanted, order, size, page)
 
     @_explained
     async def labels(self, session: str) -> dict[str, str]:

@@ -26,6 +26,9 @@ HELD = SearchAttributeKey.for_bool("DawamHeld")
 PARENT = SearchAttributeKey.for_keyword("DawamParent")
 TYPES = {LABELS.name: "KeywordList", STATE.name: "Keyword", HELD.name: "Bool", PARENT.name: "Keyword"}
 """The type of each attribute, as the `temporal` command names it."""
+FAILED = "dawam:failed"
+"""It is in `DawamLabels` while the summary has a failure, since every deployment would have to register a new
+attribute. No label's term can equal it."""
 
 _PATCHES = SearchAttributeKey.for_keyword_list("TemporalChangeVersion")
 _TERM_BYTES = 120
@@ -46,9 +49,10 @@ def publish(state: State, *, with_attributes: bool) -> None:
     summary = Summary.of(workflow.info().workflow_id, state)
     workflow.upsert_memo({SUMMARY: summary})
     if with_attributes:
+        terms = [term(*label) for label in summary.labels.items()]
         workflow.upsert_search_attributes(
             [
-                LABELS.value_set([term(*label) for label in summary.labels.items()]),
+                LABELS.value_set([*terms, FAILED] if summary.failure else terms),
                 STATE.value_set(summary.state),
                 # A child's held calls are answered at its root.
                 HELD.value_set(bool(summary.held) and not state.tree.answers_to_parent),

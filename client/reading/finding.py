@@ -2,15 +2,18 @@
 
 A closed run can never change its row, so a session that was resumed also has old rows, with old labels. A closed run's
 row is therefore used only after Temporal confirms that no later run has replaced it.
+
+Visibility cannot sort, and cannot read a memo. So a search for text skips rows here, and an order is made here, of the
+first MAX_SORTED rows that the query gives.
 """
 
 import asyncio
 import base64
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import get_args
+from typing import Literal, get_args
 
 from temporalio.client import WorkflowExecution
 from temporalio.service import RPCError, RPCStatusCode
@@ -18,7 +21,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from dawam.activities import search_attributes
 from dawam.client import building, sending
 from dawam.client.connection import Connection
-from dawam.session.errors import BlobError, UnknownSessionError, UsageError, VersionError
+from dawam.session.errors import BlobError, DawamError, UnknownSessionError, UsageError, VersionError
 from dawam.session.inputs import inbox
 from dawam.session.record import Record
 from dawam.session.settings.fields import Settings
@@ -26,9 +29,16 @@ from dawam.session.status import Phase
 from dawam.session.summary import Summary
 from dawam.store.log.visibility import fetch_page
 from dawam.workflows.payloads import WORKFLOW
-from dawam.workflows.visibility import HELD, LABELS, PARENT, STATE, SUMMARY, term
+from dawam.workflows.visibility import FAILED, HELD, LABELS, PARENT, STATE, SUMMARY, term
+
+Order = Literal["newest", "activity", "cost"]
 
 MAX_PAGE = 200
+MAX_SORTED = 1000
+_SORT_KEYS: dict[Order, Callable[[Summary], tuple[float, ...]]] = {
+    "activity": lambda summary: (summary.updated,),
+    "cost": lambda summary: (summary.usage.cost or 0, summary.usage.input_tokens + summary.usage.output_tokens),
+}
 _READS_AT_ONCE = 8
 _OPEN, _ENDED = "ExecutionStatus = 'Running'", "ExecutionStatus != 'Running'"
 _HAS_OTHERS = " AND ".join(f"{key.name} IS NOT NULL" for key in (LABELS, HELD, PARENT))
@@ -46,6 +56,8 @@ class Page(Record):
     summaries: tuple[Summary, ...]
     next: str | None
     """The token of the next page, or None after the last. A short page need not be the last."""
+    is_partial: bool = False
+    """There were too many sessions to sort, so all but the newest 1,000 are left out of the pages."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +66,17 @@ class Filter:
     state: Phase | None
     held: bool | None
     descendants: bool
+    failed: bool | None = None
+    text: str = ""
 
     def __post_init__(self) -> None:
         building.checked(Settings, labels=dict(self.labels) if isinstance(self.labels, Mapping) else self.labels)
         # The text "false", as a query string gives it, would count as true.
-        if self.held not in (None, True, False):
-            raise UsageError("held: it must be True, False or None")
+        for name, value in (("held", self.held), ("failed", self.failed)):
+            if value not in (None, True, False):
+                raise UsageError(f"{name}: it must be True, False or None")
+        if not isinstance(self.text, str):
+            raise UsageError("text: it must be a string")
         if self.state not in (None, *get_args(Phase)):
             raise UsageError(f"state: it must be one of {', '.join(get_args(Phase))}")
 
@@ -73,6 +90,8 @@ class Filter:
             parts.append(f"{STATE.name} = '{self.state}' AND {_OPEN}")
         if self.held is not None:
             parts.append(f"{HELD.name} = true AND {_OPEN}" if self.held else f"({HELD.name} = false OR {_ENDED})")
+        if self.failed:
+            parts.append(f"{LABELS.name} = '{FAILED}'")
         if not (self.descendants or self.held):
             parts.append(f"{PARENT.name} IS NULL")
         return " AND ".join(parts)
@@ -82,22 +101,72 @@ class Filter:
         has_labels = (self.labels or {}).items() <= summary.labels.items()
         has_state = self.state in (None, summary.state)
         lacks_held_call = self.held and not summary.held
-        return has_labels and has_state and not lacks_held_call
+        has_failure = self.failed in (None, bool(summary.failure))
+        names = f"{summary.session} {summary.title or ''}".casefold()
+        has_words = all(word in names for word in self.text.casefold().split())
+        return has_labels and has_state and has_failure and has_words and not lacks_held_call
 
 
-async def find_page(connection: Connection, wanted: Filter, size: int, page: str | None) -> Page:
+@dataclass(frozen=True)
+class _Match:
+    row: WorkflowExecution
+    summary: Summary
+
+
+async def find_page(connection: Connection, wanted: Filter, order: Order, size: int, page: str | None) -> Page:
     if not (isinstance(size, int) and 1 <= size <= MAX_PAGE):
         raise UsageError(f"size: a page has 1 to {MAX_PAGE} summaries")
+    if order not in get_args(Order):
+        raise UsageError(f"order: it must be one of {', '.join(get_args(Order))}")
     token = _decode_token(page) if page else None
     # An attribute of the wrong type fails no query, which would then silently find nothing.
     if token is None and (problem := await search_attributes.problem(connection.temporal)):
         raise UsageError(problem)
-    rows, token = await _list(connection, wanted.query, size, token)
+    if order == "newest":
+        rows, token = await _list(connection, wanted.query, size, token)
+        matches, is_partial = await _matches(connection, wanted, rows), False
+    else:
+        # The token of a sorted page is just a position, so each page is sorted anew.
+        if token and not token.isdigit():
+            raise UsageError(_WRONG_TOKEN)
+        start = int(token or 0)
+        rows, is_partial = await _rows_to_sort(connection, wanted.query)
+        matches = await _matches(connection, wanted, rows)
+        matches.sort(key=lambda match: _SORT_KEYS[order](match.summary), reverse=True)
+        token = b"%d" % (start + size) if start + size < len(matches) else None
+        matches = matches[start : start + size]
+    current = {row.run_id for row in await _current_rows(connection, [match.row for match in matches])}
     found: dict[str, Summary] = {}
-    for row in await _current_rows(connection, rows):
-        if (summary := await _summary(row)) and wanted.matches(summary):
-            found.setdefault(row.id, summary)
-    return Page(summaries=tuple(found.values()), next=_encode_token(token) if token else None)
+    for match in matches:
+        if match.row.run_id in current:
+            found.setdefault(match.row.id, match.summary)
+    return Page(summaries=tuple(found.values()), next=_encode_token(token) if token else None, is_partial=is_partial)
+
+
+async def _rows_to_sort(connection: Connection, query: str) -> tuple[list[WorkflowExecution], bool]:
+    """The newest rows, and whether there are more."""
+    rows, token = await _list(connection, query, MAX_SORTED, None)
+    # A full page has a token even if it is the last.
+    while token and len(rows) <= MAX_SORTED:
+        more, token = await _list(connection, query, MAX_SORTED + 1 - len(rows), token)
+        rows += more
+    return rows[:MAX_SORTED], len(rows) > MAX_SORTED
+
+
+async def _matches(connection: Connection, wanted: Filter, rows: list[WorkflowExecution]) -> list[_Match]:
+    """Some of the rows may have been replaced. Finding that out takes requests, so it is left for those of the page."""
+    matches = []
+    for row in rows:
+        try:
+            summary = await _summary(row)
+        except DawamError:
+            # An old row's memo may need a blob that has been removed, or a key that has been retired.
+            if await _current_rows(connection, [row]):
+                raise
+            continue
+        if summary and wanted.matches(summary):
+            matches.append(_Match(row, summary))
+    return matches
 
 
 def _encode_token(token: bytes) -> str:

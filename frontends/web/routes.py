@@ -13,7 +13,7 @@ from ag_ui.core import RunAgentInput
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
-from dawam.client.reading.finding import MAX_PAGE, Page
+from dawam.client.reading.finding import MAX_PAGE, Order, Page
 from dawam.client.reading.requests import ShownRequest
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
@@ -111,13 +111,16 @@ class ListQuery(Record):
     label: tuple[str, ...] = Field((), description="KEY=VALUE. A session must have all that are given")
     state: Phase | None = None
     held: bool | None = Field(None, description="Whether the tree has a held call or an unanswered question")
+    failed: bool | None = Field(None, description="Whether the last task failed or reached a limit")
+    text: str = Field("", description="Words that must each be in the id or the title")
     descendants: bool = Field(False, description="List subagents too")
+    order: Order = "newest"
     size: int = Field(50, ge=1, le=MAX_PAGE)
     page: str | None = Field(None, description="The `next` of the page before")
 
 
 async def find(request: ApiRequest) -> Response:
-    """A page of summaries, newest first. A short page need not be the last."""
+    """A page of summaries. A short page need not be the last."""
     query, caller, access = request.query(ListQuery), request.caller, request.caller.access
     if not access.listing:
         raise RefusalError(403, "this caller may not list sessions")
@@ -130,10 +133,10 @@ async def find(request: ApiRequest) -> Response:
         access.require("labels")
     asks_for_two_values = any(labels[key] != value for key, value in asked)
     if asks_for_two_values:
-        return JSONResponse({"summaries": [], "next": None})
+        return JSONResponse({"summaries": [], "next": None, "is_partial": False})
     page = await caller.client.find_page(labels=labels, **query.model_dump(exclude={"label"}))
     summaries = [redaction.summary(one, access) for one in page.summaries if await caller.may_list(one)]
-    return JSONResponse({"summaries": summaries, "next": page.next})
+    return JSONResponse({"summaries": summaries, "next": page.next, "is_partial": page.is_partial})
 
 
 class StatusQuery(Record):

@@ -4,6 +4,7 @@ import asyncio
 
 from dawam.client.client import Client
 from dawam.client.connection import Connection
+from dawam.client.reading import finding
 from dawam.session.errors import DawamError
 from dawam.session.log.items import Item
 from dawam.session.status import Status
@@ -22,7 +23,28 @@ async def sessions_with_parents(
         if not labels:
             return await connection.logs.sessions()
         parents = {one.session: one.parent async for one in Client(connection).find(labels=labels, descendants=True)}
-    return {session: parent if parent in parents else None for session, parent in parents.items()}, []
+    return _within(parents), []
+
+
+async def first_matches(
+    connection: Connection, wanted: finding.Filter, order: finding.Order, limit: int
+) -> tuple[dict[str, str | None], bool]:
+    """The first sessions that match, each with its parent as above, and whether there were too many to sort.
+
+    It stops reading once it has more than `limit`.
+    """
+    parents: dict[str, str | None] = {}
+    token = None
+    with connection.explaining():
+        while True:
+            page = await finding.find_page(connection, wanted, order, finding.MAX_PAGE, token)
+            parents |= {one.session: one.parent for one in page.summaries}
+            if not (token := page.next) or sum(parent not in parents for parent in parents.values()) > limit:
+                return _within(parents), page.is_partial
+
+
+def _within(parents: dict[str, str | None]) -> dict[str, str | None]:
+    return {session: parent if parent in parents else None for session, parent in parents.items()}
 
 
 async def status_and_time(connection: Connection, session: str) -> tuple[Status, float]:

@@ -101,7 +101,10 @@ async def test_removed_session_is_not_found_while_temporal_has_yet_to_delete_it(
     assert (await rig.client.find_page(labels=labels)).summaries == ()
 
 
-@pytest.mark.parametrize("wrong", [{"labels": "tenant=acme"}, {"labels": ""}, {"held": "false"}, {"size": "5"}])
+@pytest.mark.parametrize(
+    "wrong",
+    [{"labels": "tenant=acme"}, {"labels": ""}, {"held": "false"}, {"size": "5"}, {"failed": "no"}, {"order": "size"}],
+)
 async def test_filter_of_the_wrong_type_is_refused_by_name(rig, wrong):
     with pytest.raises(UsageError, match=f"^{next(iter(wrong))}: "):
         await rig.client.find_page(**wrong)

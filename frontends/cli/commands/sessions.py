@@ -1,7 +1,7 @@
 """The commands that read, copy and remove sessions."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Context, Option, Typer
 
@@ -48,17 +48,21 @@ def status(session: o.SessionId, json: o.Json = False) -> None:
 @app.command()
 def ls(
     tree: Annotated[bool, Option("--tree", help="Show subagents and forks under their parents.")] = False,
-    limit: Annotated[int, Option(metavar="N", min=1, help="Show the latest N.")] = 100,
+    limit: Annotated[int, Option(metavar="N", min=1, help="Show the first N.")] = 100,
     label: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="Show only sessions with this label. May be repeated.")
     ] = None,
+    failed: Annotated[bool, Option("--failed", help="Show only those whose last task failed or hit a limit.")] = False,
+    order: Annotated[
+        Literal["newest", "activity", "cost"], Option(help="Put the newest, the latest active or the costliest first.")
+    ] = "newest",
     json: o.Json = False,
 ) -> None:
     """List sessions, open and closed."""
     from dawam.frontends.cli.arguments.flags import read_labels
     from dawam.frontends.cli.sessions import reading
 
-    finish(reading.ls(tree=tree, limit=limit, json=json, labels=read_labels(label or ())))
+    finish(reading.ls(tree=tree, limit=limit, json=json, labels=read_labels(label or ()), failed=failed, order=order))
 
 
 @app.command(cls=o.TakesSettings)

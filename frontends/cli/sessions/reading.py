@@ -3,12 +3,16 @@
 import asyncio
 import json as json_module
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
+from rich.cells import cell_len, set_cell_size
+
 from dawam.client.client import Client
+from dawam.client.reading.finding import MAX_SORTED, Filter, Order
 from dawam.frontends.cli.quiet import connect_quietly
 from dawam.frontends.cli.render import formatting
 from dawam.frontends.cli.render.atif import AtifExport
@@ -21,12 +25,16 @@ from dawam.local.approval_card import UNSANDBOXED, always_rules
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.log.forks import current_branch
 from dawam.session.log.items import Item
-from dawam.session.status import Status
+from dawam.session.status import Status, TaskFailure
 from dawam.session.subagents.protocol import CallStatus, WaitsFor
 from dawam.store.live import Live
 
 _READS_AT_ONCE = 8
-_COLUMNS = ("SESSION", "STATE", "UPDATED", "TURNS", "COST", "MODEL", "FORKED FROM")
+_COLUMNS = ("SESSION", "STATE", "UPDATED", "TURNS", "COST", "MODEL", "FORKED FROM", "TITLE")
+_LEAST_NEEDED_FIRST = ("MODEL", "TURNS", "FORKED FROM", "COST", "UPDATED")
+_TITLE_ROOM = 30
+"""A terminal loses columns until the titles have this much room."""
+_FAILURES: dict[TaskFailure, str] = {"failed": "failed", "limit": "hit a limit"}
 _LABELS: dict[WaitsFor | None, str] = {
     None: "running",
     "approval": "needs approval",
@@ -86,7 +94,9 @@ async def status(session: str, *, json: bool) -> None:
         out(found.to_json().decode())
         return
     rows = [
+        ("title", found.title),
         ("state", found.state),
+        ("last task", found.failure and _FAILURES[found.failure]),
         ("waiting for", found.waiting_for),
         ("model", found.model),
         ("workspace", found.workspace),
@@ -131,10 +141,16 @@ def _call(call: CallStatus, session: str) -> str:
     return "\n".join(lines)
 
 
-async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> int:
+async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str], failed: bool, order: Order) -> int:
     connection = await connect_quietly()
     gate = asyncio.Semaphore(_READS_AT_ONCE)
-    parents, errors = await listing.sessions_with_parents(connection, labels)
+    errors: list[DawamError] = []
+    is_search, is_partial = failed or order != "newest", False
+    if is_search:
+        wanted = Filter(labels, state=None, held=None, descendants=tree, failed=failed or None)
+        parents, is_partial = await listing.first_matches(connection, wanted, order, limit)
+    else:
+        parents, errors = await listing.sessions_with_parents(connection, labels)
     roots = [session for session, parent in parents.items() if not parent]
     below = _descendants(roots[:limit], parents)
     statuses: dict[str, Status | None] = dict.fromkeys([*roots[:limit], *(below if tree else ())])
@@ -155,13 +171,17 @@ async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str]) -> i
             out(json_module.dumps(row, ensure_ascii=False))
     elif readable:
         named = _tree(readable) if tree else ((session, session) for session in readable)
-        out(formatting.table([_COLUMNS, *(_row(name, readable[session], updated[session]) for name, session in named)]))
+        rows = [_COLUMNS, *(_row(name, readable[session], updated[session]) for name, session in named)]
+        out(_fitted(rows, shutil.get_terminal_size().columns, order) if sys.stdout.isatty() else formatting.table(rows))
     elif not errors:
-        note("No session has these labels." if labels else 'No sessions yet. Start one with: dawam run "PROMPT"')
+        note("No session matches." if labels or is_search else 'No sessions yet. Start one with: dawam run "PROMPT"')
     if below and not (tree or json):
         note("Subagents' sessions are not shown. Add --tree to see them.")
     if len(roots) > limit:
-        note(f"{len(roots) - limit} older sessions are not shown. Raise --limit to see them.")
+        rest = "More" if is_search else f"{len(roots) - limit} older"
+        note(f"{rest} sessions are not shown. Raise --limit to see them.")
+    if is_partial:
+        note(f"Only the newest {MAX_SORTED:,} sessions were sorted. Narrow them down with --label.")
     for error in errors:
         note(f"dawam: {error}")
     return ExitCode.FAILED if errors else ExitCode.OK
@@ -205,7 +225,29 @@ def _tree(statuses: dict[str, Status]) -> Iterator[tuple[str, str]]:
 def _row(name: str, found: Status, updated: float) -> tuple[str, ...]:
     age = f"{formatting.duration(time.time() - updated, 0)} ago" if updated else ""
     cost = "unknown" if found.usage.cost is None else formatting.cost(found.usage.cost)
-    return name, _state(found), age, str(found.usage.turns), cost, found.model or "", _lineage(found) or ""
+    turns = str(found.usage.turns)
+    return name, _state(found), age, turns, cost, found.model or "", _lineage(found) or "", found.title or ""
+
+
+def _fitted(rows: list[tuple[str, ...]], width: int, order: Order) -> str:
+    """The table for a terminal. It loses columns and then the ends of titles, but never a part of an id."""
+    columns = {column[0]: column for column in zip(*rows, strict=True) if any(column[1:])}
+    titles = columns.pop("TITLE", ("",) * len(rows))
+
+    def room() -> int:
+        return width - sum(max(map(cell_len, column)) + 2 for column in columns.values())
+
+    sorted_by = {"cost": "COST", "activity": "UPDATED"}.get(order)
+    for name in _LEAST_NEEDED_FIRST:
+        if name != sorted_by and room() < min(max(map(cell_len, titles)), _TITLE_ROOM):
+            columns.pop(name, None)
+    return formatting.table(list(zip(*columns.values(), (_cut(title, room()) for title in titles), strict=True)))
+
+
+def _cut(text: str, room: int) -> str:
+    if cell_len(text) <= room:
+        return text
+    return set_cell_size(text, room - 1) + "…" if room > 1 else ""
 
 
 def _state(found: Status) -> str:
@@ -213,7 +255,9 @@ def _state(found: Status) -> str:
         return _LABELS["approval"]
     if any(call.waits_for == "question" for call in found.running_calls):
         return _LABELS["question"]
-    return "no worker" if found.waiting_for else found.state
+    if found.waiting_for:
+        return "no worker"
+    return _FAILURES[found.failure] if found.failure else found.state
 
 
 def _lineage(found: Status) -> str | None:
