@@ -6,6 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +14,9 @@ from typing import Any, cast
 from acp import PROTOCOL_VERSION, Agent, Client, RequestError, run_agent, schema, stdio_streams
 from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 
+from dawam.client.connection import Connection
+from dawam.local.actions import listing
+from dawam.local.hosting import used_in
 from dawam.local.target import Choices, Target
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 
@@ -22,11 +26,14 @@ from .conversation import Conversation
 _INVALID_PARAMS = -32602
 _INTERNAL_ERROR = -32603
 _NOT_FOUND = -32002
+_LISTED_AT_ONCE = 25
 
 
-async def serve(choices: Choices, find: Callable[[Choices], Awaitable[Target]]) -> None:
+async def serve(
+    choices: Choices, find: Callable[[Choices], Awaitable[Target]], connect: Callable[[], Awaitable[Connection]]
+) -> None:
     """Serve ACP on stdin and stdout until the editor closes them."""
-    agent = _Agent(choices, find)
+    agent = _Agent(choices, find, connect)
     reader, writer = await stdio_streams(DEFAULT_STDIO_BUFFER_LIMIT_BYTES)
     # Send prints to stderr, since a user's tool module is imported here. The writer has its own copy of stdout.
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -40,7 +47,13 @@ async def serve(choices: Choices, find: Callable[[Choices], Awaitable[Target]]) 
 class _Agent:
     _editor: Client
 
-    def __init__(self, choices: Choices, find: Callable[[Choices], Awaitable[Target]]) -> None:
+    def __init__(
+        self,
+        choices: Choices,
+        find: Callable[[Choices], Awaitable[Target]],
+        connect: Callable[[], Awaitable[Connection]],
+    ) -> None:
+        self._connect = connect
         self._choices = choices
         self._find = find
         self.conversations: dict[str, Conversation] = {}
@@ -56,37 +69,66 @@ class _Agent:
                 load_session=True,
                 prompt_capabilities=schema.PromptCapabilities(image=True, embedded_context=True),
                 mcp_capabilities=schema.McpCapabilities(http=True),
+                session_capabilities=schema.SessionCapabilities(list=schema.SessionListCapabilities()),
             ),
         )
 
     async def new_session(
         self, cwd: str, mcp_servers: Sequence[object] | None = None, **_: Any
     ) -> schema.NewSessionResponse:
-        return schema.NewSessionResponse(session_id=await self._open(None, cwd, mcp_servers))
+        session = await self._open(None, cwd, mcp_servers)
+        return schema.NewSessionResponse(session_id=session, modes=self.conversations[session].modes)
 
     async def load_session(
         self, cwd: str, session_id: str, mcp_servers: Sequence[object] | None = None, **_: Any
     ) -> schema.LoadSessionResponse:
         await self._open(session_id, cwd, mcp_servers)
-        return schema.LoadSessionResponse()
+        return schema.LoadSessionResponse(modes=self.conversations[session_id].modes)
+
+    async def list_sessions(
+        self, cwd: str | None = None, cursor: str | None = None, **_: Any
+    ) -> schema.ListSessionsResponse:
+        """The sessions that were run in a folder, or else all, the latest first. A cursor is a place in that list."""
+        with _as_request_errors():
+            if cursor and not (cursor.isdecimal() and len(cursor) < 20):
+                raise UsageError("cursor: this is not one that session/list gave")
+            connection = await self._connect()
+            if cwd is None:
+                parents, _errors = await listing.sessions_with_parents(connection, {})
+                sessions = [session for session, parent in parents.items() if not parent]
+            else:
+                sessions = list(dict.fromkeys(used_in(connection.config, _folder(cwd).resolve())))
+            start = int(cursor or 0)
+            end = start + _LISTED_AT_ONCE
+            found = await asyncio.gather(*(_info(connection, session, cwd) for session in sessions[start:end]))
+            return schema.ListSessionsResponse(
+                sessions=[one for one in found if one], next_cursor=str(end) if sessions[end:] else None
+            )
 
     async def prompt(self, session_id: str, prompt: Sequence[object], **_: Any) -> schema.PromptResponse:
         with _as_request_errors():
-            if session_id not in self.conversations:
-                raise RequestError(_NOT_FOUND, f"the session {session_id!r} is not open. Load it first")
-            reason = await self.conversations[session_id].prompt([await piece_of(block) for block in prompt])
+            reason = await self._conversation(session_id).prompt([await piece_of(block) for block in prompt])
             return schema.PromptResponse(stop_reason=reason)
 
     async def cancel(self, session_id: str, **_: Any) -> None:
         if session_id in self.conversations:
             await self.conversations[session_id].cancel()
 
+    async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> schema.SetSessionModeResponse:
+        with _as_request_errors():
+            await self._conversation(session_id).set_mode(mode_id)
+            return schema.SetSessionModeResponse()
+
+    def _conversation(self, session: str) -> Conversation:
+        if session not in self.conversations:
+            raise RequestError(_NOT_FOUND, f"the session {session!r} is not open. Load it first")
+        return self.conversations[session]
+
     async def _open(self, session: str | None, cwd: str, servers: Sequence[object] | None) -> str:
         with _as_request_errors():
-            if not Path(cwd).is_absolute() or "\0" in cwd:
-                raise UsageError(f"cwd must be an absolute path, not {cwd!r}")
+            folder = _folder(cwd)
             entries = dict(_server(one, cwd) for one in servers or ())
-            target = await self._find(replace(self._choices, session=session, workspace=Path(cwd), mcp_servers=entries))
+            target = await self._find(replace(self._choices, session=session, workspace=folder, mcp_servers=entries))
             is_known = target.view.exists or session in self.conversations
             if session is not None and not is_known:
                 raise UnknownSessionError(session)
@@ -101,6 +143,24 @@ class _Agent:
                 raise
             self.conversations[target.session] = conversation
             return target.session
+
+
+def _folder(cwd: str) -> Path:
+    if not Path(cwd).is_absolute() or "\0" in cwd:
+        raise UsageError(f"cwd must be an absolute path, not {cwd!r}")
+    return Path(cwd)
+
+
+async def _info(connection: Connection, session: str, cwd: str | None) -> schema.SessionInfo | None:
+    """None for a session that an editor could not load, such as one that never began or is damaged."""
+    try:
+        status, updated = await listing.status_and_time(connection, session)
+    except DawamError:
+        return None
+    if not (folder := cwd or status.workspace):
+        return None
+    updated_at = datetime.fromtimestamp(updated, UTC).isoformat() if updated else None
+    return schema.SessionInfo(session_id=session, cwd=folder, title=status.title, updated_at=updated_at)
 
 
 @contextmanager
