@@ -60,6 +60,7 @@ class Agent:
 class _Options(TypedDict, total=False):
     name: str | None
     retry_safe: bool
+    read_only: bool
     needs_approval: bool | Callable[..., object]
     version: int
     timeout: float | timedelta | None
@@ -75,6 +76,7 @@ def tool(
     *,
     name: str | None = None,
     retry_safe: bool = False,
+    read_only: bool = False,
     needs_approval: bool | Callable[..., object] = False,
     version: int = 1,
     timeout: float | timedelta | None = None,
@@ -87,6 +89,7 @@ def tool(
     Args:
         name: The tool's name. By default it is the function's.
         retry_safe: Lets the function run again for the same call if its worker dies. Otherwise it runs at most once.
+        read_only: Says that the function changes nothing, so that it may run during a plan.
         needs_approval: True holds every call for approval. A function decides for each call. It takes any of the
             tool's parameters by name, and must be quick and do no I/O.
         version: Increase it when the arguments change their meaning. A call made under another version is not run.
@@ -103,7 +106,12 @@ def tool(
             given = inspect.signature(function, eval_str=True).parameters.values()
             parameters = Parameters(tool_name, inner.__module__, [one for one in given if one.name not in bound])
             translator = FunctionTranslator(
-                tool_name, inspect.getdoc(inner) or "", parameters.arguments, retry_safe=retry_safe, version=version
+                tool_name,
+                inspect.getdoc(inner) or "",
+                parameters.arguments,
+                retry_safe=retry_safe,
+                version=version,
+                read_only=read_only,
             )
             _check_schema(translator.definition.parameters)
             holds = parameters.predicate(needs_approval) if callable(needs_approval) else None

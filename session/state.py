@@ -20,6 +20,7 @@ from .budget.spent import Spent
 from .budget.state import BudgetState
 from .calls.files_read import FilesRead
 from .calls.operations import Operation, Outcome
+from .calls.instructions import instructions_text
 from .calls.state import CallsState, OpenCall, OpenOperation
 from .compat.migrations import STATE_MIGRATIONS
 from .context import sizes
@@ -197,7 +198,7 @@ class State(Versioned):
                 self.inputs.queue_received(item.id, item.text)
             case log.Received() | log.Dequeued():
                 self._join(item.id, self.inputs.waiting)
-                self.title = self.title or title_of(item.text)
+                self.title = self.title or title_of(log.as_typed(item))
                 self._grow(item.text, len(log.images_of(item)) + sizes.pages(log.files_of(item)))
                 self.files.receive(item.seq, item.id, log.files_of(item))
                 if isinstance(item, log.Received) and item.interim:
@@ -230,6 +231,7 @@ class State(Versioned):
             case log.Compacted():
                 self._end_summary(item)
                 self.context.compacted(item)
+                self.calls.compacted(item)
             case log.Trial():
                 self._end_summary(item.compaction)
             case log.Aborted():
@@ -319,7 +321,7 @@ class State(Versioned):
         self.title = point.title
         self.settings = self.settings.changed(configuration=point.configuration, requested=point.requested)
         self.turns.rewind(point)
-        self.context = ContextState(tokens=point.tokens)
+        self.context = ContextState(tokens=point.tokens, plan_note=point.plan_note)
         self.calls.rewind(item)
         self.hooks.input = None
         self.files.unplaced = point.unplaced or ()
@@ -435,12 +437,12 @@ class State(Versioned):
 
     def _note(self, item: log.Note) -> None:
         self._grow(item.text)
-        self.context.date = item.date or self.context.date
+        self.context.noted(item)
         self.calls.made = item.calls_made or self.calls.made
         # Another workspace may have other instructions and rules, so the settings are resolved again.
         self.has_old_deploy |= item.cause == "workspace"
         # These only inform the model. Every other note asks it for a response.
-        if item.cause not in ("gap", "date", "reset", "workspace"):
+        if item.cause not in ("gap", "date", "reset", "workspace", "plan", "plan-lifted"):
             self.turns.has_unseen_results = True
             self.turns.checking = None
             self.turns.is_cut_off |= item.cause == "cut-off"
@@ -551,7 +553,7 @@ class State(Versioned):
 
     def _end_call(self, item: log.Resulted) -> None:
         self.turns.has_unseen_results = True
-        self._grow(item.text, len(item.images or ()))
+        self._grow(item.text + instructions_text(item.instructions), len(item.images or ()))
         call = self.calls.end(item, self.turns.count, is_cut=len(item.text) > self._message_limit)
         if call is None:
             return

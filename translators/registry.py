@@ -99,6 +99,9 @@ class Registry:
         with no_io():
             return self._judge(restrictions).verdict(self._use(tool, work, workspace))
 
+    def why_denied(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> str:
+        return f"Not run: {self._judge(restrictions).why_denied(self._use(tool, work, workspace))}"
+
     def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> tuple[str, ...]:
         with no_io():
             return self._judge(restrictions).suggestions(self._use(tool, work, workspace))
@@ -138,7 +141,7 @@ class Registry:
         if isinstance(work := self.work_of(call, shown), str):
             return work
         if (policy := self.policy(call.name, work, workspace, restrictions)) == "deny":
-            return f"Not run: {self._judge(restrictions).why_denied(self._use(call.name, work, workspace))}"
+            return self.why_denied(call.name, work, workspace, restrictions)
         return Plan(work, policy == "ask")
 
     def work_of(self, call: ToolCall, shown: Sequence[ToolDefinition]) -> list[Work] | str:
@@ -170,6 +173,8 @@ class Registry:
             return f"Invalid arguments for {call.name}: {error}" if is_as_shown else changed_by_deploy
         except (Exception, SystemExit) as error:
             return f"Not run: the tool {call.name} failed with {self._describe(call.name, error)}"
+        if current.read_only:
+            work = [part.model_copy(update={"read_only": True}) for part in work]
         return work or f"Not run: the tool {call.name} planned no work."
 
     def _can_translate(self, tool: ToolDefinition) -> bool:

@@ -231,6 +231,8 @@ class OperationRequest(Record):
     """The loosest sandbox in which it may start."""
     strict: Literal[True] | None = None
     """No call of the session may leave its sandbox."""
+    read_only: Literal[True] | None = None
+    """The session is in a plan. A host that is too old to enforce that cannot decode this field, and starts nothing."""
     may_leave: Literal[True] | None = None
     """A person or a rule has allowed this operation to run outside the sandbox."""
     make_workspace: bool | None = None

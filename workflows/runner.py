@@ -182,7 +182,7 @@ class Runner:
         if command.in_background:
             details["in_background"] = True
         elif not command.cancel:
-            details["uploads"] = state.files.listing
+            details |= {"uploads": state.files.listing, "instructions": permissions.wanted_instructions}
         assignment = request.assignment.model_copy(update=details)
 
         has_moved = command.open_operation.moves or command.open_operation.host != state.host
@@ -212,6 +212,7 @@ class Runner:
             host=host,
             sandbox=permissions.isolation,
             strict=permissions.has_strict_sandbox or None,
+            read_only=permissions.is_read_only or None,
             may_leave=permissions.may_leave_sandbox or None,
             make_workspace=self._step_loop.state.settings.now.make_workspace,
         )

@@ -48,8 +48,13 @@ def define_tools(server: str, listed: Sequence[Any]) -> tuple[list[ToolDefinitio
         if dropped:
             warnings.append(f"{subject} goes without {one_line(', '.join(dropped))}: providers refuse such names")
         description = shorten(str(tool.get("description") or tool.get("title") or name), MAX_DESCRIPTION_CHARACTERS)
+        hints = tool.get("annotations")
         definitions[name] = ToolDefinition(
-            name=alias(server, name), description=description, parameters=parameters, route=(server, name)
+            name=alias(server, name),
+            description=description,
+            parameters=parameters,
+            route=(server, name),
+            read_only=True if isinstance(hints, dict) and hints.get("readOnlyHint") is True else None,
         )
     return sorted(definitions.values(), key=lambda definition: definition.name), warnings
 

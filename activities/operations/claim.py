@@ -42,7 +42,7 @@ LOST = (
 )
 NEVER_STARTED = "Cancelled before it started."
 NOT_STOPPED = "Cancelled, but it did not stop and may still take effect."
-COMMAND_FILES = ("report", "latest", "seen", "early", "tty", "keys", "sandboxed")
+COMMAND_FILES = ("report", "latest", "seen", "early", "tty", "keys", "sandboxed", "read-only")
 """The suffixes of the files that a command may have beside its claim. Cleanup deletes them with it."""
 
 

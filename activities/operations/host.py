@@ -247,7 +247,9 @@ class Host:
     async def _assignment(self, request: OperationRequest) -> Assignment:
         """The request's assignment, with its session and the stricter of the requested sandbox and this host's own."""
         assignment = request.assignment
-        confinement = self._sandboxes.confinement(request.sandbox, strict=bool(request.strict))
+        confinement = self._sandboxes.confinement(
+            request.sandbox, strict=bool(request.strict), read_only=bool(request.read_only)
+        )
         if request.may_leave and not confinement.is_strict:
             # A call that did not ask to leave the sandbox does so only if the sandbox is still unavailable.
             problem = await asyncio.to_thread(self._sandboxes.problem, Path(assignment.workspace))

@@ -10,6 +10,7 @@ outside the sandbox. `Sandbox.view` gets there in layers:
 4. What commands need from the hidden places is shown again, read-only: toolchains, skills and `--sandbox-read`.
 5. Dawam's own state and known credentials are hidden again, since layers 3 and 4 may have exposed them.
 6. Files in the workspace that the worker itself runs or obeys are made read-only.
+7. During a plan, so is all that layer 3 made writable.
 
 For a command, `Sandbox.mounts` then makes git's hooks and configuration read-only: see `guard.py`.
 
@@ -21,12 +22,15 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import filterfalse
 from pathlib import Path
 
 from dawam.activities.programs import path_outside
 from dawam.activities.workspace.own_folders import worker_folder_of
+from dawam.session.context.prompt import PRESENT_THE_PLAN
 from dawam.session.errors import UsageError
 from dawam.session.settings.configuration import Isolation
 from dawam.store.blobs.disk import read_if_present, write_if_unchanged
@@ -46,6 +50,8 @@ RESOLVER = Path("/etc/resolv.conf")
 _SPARE_HOME = Path("/run/dawam/home")
 """The path of the session's home if the user has no home folder."""
 _SKILL_PARENTS = (".agents", ".claude")
+PERSONAL_INSTRUCTIONS = (".agents/AGENTS.md", ".codex/AGENTS.md", ".claude/CLAUDE.md")
+"""Where in their home people keep instructions for all their workspaces, in order of precedence."""
 _DROPPED_VARIABLES = {
     "SSH_AUTH_SOCK",
     "DBUS_SESSION_BUS_ADDRESS",
@@ -97,10 +103,13 @@ class Sandbox:
     isolation: Isolation
     is_strict: bool = False
     """Whether no command may leave the sandbox, even with approval."""
+    is_read_only: bool = False
 
     @property
     def way_out(self) -> str:
         """What the model is told to do when the sandbox stops it."""
+        if self.is_read_only:
+            return f"While you plan, only /tmp and ~ are writable, and no command may leave. {PRESENT_THE_PLAN}"
         if self.is_strict:
             return "No command can leave the sandbox here, so tell the user what you need"
         return "If you need to go outside, use Bash with `unsandboxed: true`, and the user will be asked"
@@ -153,8 +162,10 @@ class Sandbox:
         exempt = {*self.workspace.parents, *host.readable.values()}
         for path in sorted(secret - exempt):
             view.hide(path)
-        for path in self._files_the_worker_trusts():
+        for path in (*self._files_the_worker_trusts(), *filterfalse(os.path.islink, self._personal_instructions)):
             view.protect(path)
+        if self.is_read_only:
+            view.protect_all()
         return view
 
     def environment(self, given: Mapping[str, str]) -> dict[str, str]:
@@ -174,7 +185,7 @@ class Sandbox:
         if earlier:
             guard.settings = dict(earlier.settings)
         guard.made_by_session = read_made_by_session(self.folder)
-        guard.record_rule_files(self.workspace)
+        guard.record_rule_files(self.workspace, self._personal_instructions)
         guard.record_existing()
         return guard
 
@@ -206,6 +217,8 @@ class Sandbox:
         No check runs after a file tool, so this also refuses a write that would make a new repository or hook.
         """
         if str(real_path).lower().endswith(tuple(f"/{name}" for name in RULE_FILES)):
+            return True
+        if real_path in self._personal_instructions:
             return True
         guard = self._empty_guard()
         above = [folder for folder in real_path.parents if any(map(folder.is_relative_to, guard.writable))]
@@ -289,6 +302,17 @@ class Sandbox:
             real_path = Path(os.path.realpath(path))
             if self.workspace in real_path.parents:
                 yield real_path
+
+    @cached_property
+    def _personal_instructions(self) -> list[Path]:
+        """These files and the links to them may lie in the workspace, as dotfiles do. Some do not exist."""
+        paths, unread = [], [self.host.home / name for name in PERSONAL_INSTRUCTIONS]
+        for named in unread:  # The loop appends to this list.
+            if (path := Path(os.path.realpath(named.parent), named.name)) not in paths:
+                paths.append(path)
+                with suppress(OSError):  # It is no link.
+                    unread.append(path.parent / path.readlink())
+        return paths
 
     def _empty_guard(self) -> Guard:
         access = {path: mount.access for path, mount in self.view.mounts.items() if not mount.is_own}

@@ -84,6 +84,7 @@ class Sandboxes:
             outputs=output_folder(self._claims / session_key(session)),
             isolation=confinement.isolation,
             is_strict=confinement.is_strict,
+            is_read_only=confinement.is_read_only,
         )
 
     def folder(self, root: str) -> Path:
@@ -92,12 +93,12 @@ class Sandboxes:
     def of(self, context: ToolContext) -> Sandbox | None:
         return self.open(context.workspace, context.session, context.confinement, context.root)
 
-    def confinement(self, needed: Isolation | None, *, strict: bool = False) -> Confinement:
+    def confinement(self, needed: Isolation | None, *, strict: bool = False, read_only: bool = False) -> Confinement:
         """The stricter of the worker's sandbox and the one that a session needs."""
         if self.setting is False and needed is None:
             return Confinement(isolation="none")
         isolation = "offline" if needed == "offline" else self.isolation
-        return Confinement(isolation=isolation, is_strict=strict or self.setting is True)
+        return Confinement(isolation=isolation, is_strict=strict or self.setting is True, is_read_only=read_only)
 
     def launch(self, sandbox: Sandbox) -> Launch:
         """Scan the workspace, and work out all that a supervisor needs to run one command in the sandbox."""
@@ -106,8 +107,9 @@ class Sandboxes:
         with self._lock:
             earlier = self._guards.get(str(sandbox.workspace))
         guard = sandbox.make_guard(earlier)
-        with self._lock:
-            self._guards[str(sandbox.workspace)] = guard
+        if not sandbox.is_read_only:  # Its scan is empty, and would displace the one that later commands need.
+            with self._lock:
+                self._guards[str(sandbox.workspace)] = guard
         network: Literal["host", "session", "command"]
         if sandbox.isolation == "online":
             network = "host"

@@ -76,6 +76,12 @@ class View:
         if self.shows(real_path) and self.at(real_path).access == "write" and real_path.exists():
             self.mounts[real_path] = Mount("read", real_path)
 
+    def protect_all(self) -> None:
+        """Make every file of the host read-only. The session's own stay as they are."""
+        for point, mount in self.mounts.items():
+            if mount.access == "write" and not mount.is_own:
+                self.mounts[point] = mount._replace(access="read")
+
     def pin_parents(self) -> None:
         """Make a mount point of each writable folder above a mount, since a mount point cannot be renamed.
 

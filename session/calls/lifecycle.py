@@ -118,8 +118,10 @@ class Calls:
             )
             rules = state.settings.rules_on_calls(open_call.overrides)
             policy = self._tools.policy(call.name, work, state.configuration.workspace, rules)
-            if decision.refusal or policy == "deny":
-                self._refuse(call, f"Not run: {decision.refusal or f'policy denies the use of {call.name}.'}")
+            if decision.refusal:
+                self._refuse(call, f"Not run: {decision.refusal}")
+            elif policy == "deny":
+                self._refuse(call, self._tools.why_denied(call.name, work, state.configuration.workspace, rules))
             elif decision.hold:
                 self._plan(call_id, work, held=True, why_held=decision.hold)
             else:
@@ -311,7 +313,7 @@ class Calls:
         for call_id, call in list(self._state.calls.open.items()):
             # Settings that a worker may yet reject keep a call from starting, but must not deny it for good.
             if call.held and self._policy(call, accepted_only=True) == "deny":
-                self._withdraw(call_id, f"Not run: policy denies the use of {call.tool}.")
+                self._withdraw(call_id, self._why_denied(call))
             elif call.held and self._is_now_allowed(call) and not self.lacks_hooks:
                 self.approve(inbox.Approve(call_id=call_id), None)
             elif call.ended and self._state.may_see(call) and not call.has_unreviewed_result:
@@ -424,6 +426,11 @@ class Calls:
         work = [one.operation for one in call.operations]
         return self._tools.policy(call.tool, work, call.operations[0].workspace, rules | (supposing or {}))
 
+    def _why_denied(self, call: OpenCall) -> str:
+        rules = self._state.settings.rules_on_calls(call.overrides, accepted_only=True)
+        work = [one.operation for one in call.operations]
+        return self._tools.why_denied(call.tool, work, call.operations[0].workspace, rules)
+
     def _always(self, call: OpenCall, work: Sequence[Work], workspace: str) -> tuple[str, ...] | None:
         """The rules to offer for approving this call with `always`."""
         # A new rule would have no effect under a child's bounds, or under overrides with an `allow` of their own.
@@ -488,6 +495,8 @@ class Calls:
         """
         call = self._state.calls.open[call_id]
         text = clean(result.text) if result.text.strip() else "(no output)"
+        if file and file.instructions:
+            file = self._state.calls.files.without_known_instructions(file, call.operations[0].workspace)
         self._draft.add(
             log.Resulted(
                 call_id=call_id,

@@ -12,6 +12,7 @@ from dawam.session.record import Record
 from dawam.session.settings.configuration import Isolation
 
 from .files_read import FilesRead, FileUse
+from .instructions import WantedInstructions
 
 FinalState = Literal["completed", "failed", "cancelled", "lost"]
 OperationState = Literal["pending", "running"] | FinalState
@@ -24,6 +25,9 @@ AGENT = "dawam/agent"
 OWN_TYPES = (CANCEL, WAIT, AGENT)
 """The types of operation that the coordinator carries out itself."""
 BASH = "bash"
+READ = "dawam/read"
+EDIT = "dawam/edit"
+WRITE = "dawam/write"
 FUNCTION = "function/"
 """The prefix of the type of a function tool's operation."""
 
@@ -58,6 +62,8 @@ class Work(Record):
     """The call whose running command it reads or types into."""
     unsandboxed: Literal[True] | None = None
     """It asks to run outside the sandbox."""
+    read_only: Literal[True] | None = None
+    """Its tool is declared to change nothing, so it may run during a plan."""
 
 
 class Operation(Work):
@@ -138,6 +144,8 @@ class Confinement(Record):
     isolation: Isolation | Literal["none"]
     is_strict: bool = False
     """No call of the session may leave the sandbox."""
+    is_read_only: bool = False
+    """The session is in a plan, so the operation may write only to the session's own /tmp and home."""
 
 
 class Assignment(Record):
@@ -159,6 +167,8 @@ class Assignment(Record):
     """For a subagent: the session at the top of its tree, whose sandbox it shares."""
     files: FilesRead | None = None
     """For a change to a file: what the model had read when it made the call."""
+    instructions: WantedInstructions | None = None
+    """For a file tool: the instruction files of subfolders to send with its result."""
     headers_for: SessionInfo | None = None
     """For an MCP call of a session that has the hook `mcp_headers`: what that hook is told."""
     hides_output: Literal[True] | None = None

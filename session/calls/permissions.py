@@ -16,6 +16,8 @@ from dawam.session.settings.configuration import Isolation
 from dawam.session.settings.fields import Policy, SettingsPatch
 from dawam.session.state import State
 
+from .instructions import WantedInstructions, possible_files
+from .operations import EDIT, READ, WRITE, Work
 from .state import OpenCall
 from .tools import Tools
 
@@ -25,6 +27,7 @@ class Permissions:
         """`unread` has the settings of pending inputs, which count as far as they tighten."""
         self._tools = tools
         self._call = state.calls.open.get(command.call_id)
+        self._files = state.calls.files
         self._operation = command.open_operation.operation
         self._workspace = command.open_operation.workspace
         self._rules = state.settings.rules_on_calls(self._call.overrides if self._call else {}, unread)
@@ -55,6 +58,24 @@ class Permissions:
         return self._tools.judged_path(self._call.tool, self._operation, self._rules)
 
     @property
+    def wanted_instructions(self) -> WantedInstructions | None:
+        """For a file tool: the instruction files above its path that the model lacks, and that `Read` may read."""
+        call, given, workspace = self._call, self._operation.input, self._workspace
+        if not (call and self._operation.type in (READ, EDIT, WRITE) and isinstance(given, dict)):
+            return None
+        passing = ("allow", "ask") if call.approved else ("allow",)
+        paths = [
+            path
+            for path in possible_files(str(given.get("path")), workspace)
+            if not self._files.has_instructions(workspace, path)
+            and self._tools.policy("Read", [_reading(path)], workspace, self._rules) in passing
+        ]
+        if not paths:
+            return None
+        is_judged = self._tools.judged_path("Read", _reading(paths[0]), self._rules) is not None
+        return WantedInstructions(paths=tuple(paths), follows_no_links=is_judged or None)
+
+    @property
     def has_shell(self) -> bool:
         return self._tools.has_shell(self._rules)
 
@@ -67,5 +88,13 @@ class Permissions:
     def has_strict_sandbox(self) -> bool:
         return self._rules.get("sandbox") is True
 
+    @property
+    def is_read_only(self) -> bool:
+        return bool(self._rules.get("plan"))
+
     def _policy(self, call: OpenCall) -> Policy:
         return self._tools.policy(call.tool, [self._operation], self._workspace, self._rules)
+
+
+def _reading(path: str) -> Work:
+    return Work(type=READ, input={"path": path})

@@ -57,6 +57,9 @@ class Tools(Protocol):
     def policy(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> Policy:
         """The stricter of the worker's and the session's policy for a call with this work."""
 
+    def why_denied(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> str:
+        """The result to give the model for a call whose policy is `deny`."""
+
     def always(self, tool: str, work: Sequence[Work], workspace: str, restrictions: CallRules) -> tuple[str, ...]:
         """The rules that would let this call run if they were in the session's `allow`, if there are any."""
 

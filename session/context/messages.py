@@ -25,6 +25,8 @@ class ToolDefinition(Record):
     """The version that a function tool declares, if that is not 1. Never sent to the model."""
     client: Literal[True] | None = None
     """The tool comes from the setting `client_tools`. Never sent to the model."""
+    read_only: Literal[True] | None = None
+    """The tool's author says that it changes nothing, so a plan lets it run. Never sent to the model."""
 
 
 class Image(Record):

@@ -46,6 +46,18 @@ _NO_SANDBOX = (
     "before a file tool leaves the workspace or touches a dotfile."
 )
 
+# A plan is told of in notes, since a change of the system prompt would break the provider's cache.
+PRESENT_THE_PLAN = "Do not work round that: present your plan as your answer, and the user will decide when you may act"
+PLAN_BEGUN = (
+    "The user wants a plan before any change, so the workspace is read-only from now until you are told otherwise. "
+    "Read, search and run what changes nothing. Edits, commits, commands outside the sandbox and tools that may change "
+    "something are refused. A sandbox's own /tmp and home stay writable. Then present your plan as your answer."
+)
+PLAN_LIFTED = (
+    "The user has ended the planning, and the workspace is writable again. A command that you started during the "
+    "planning stays read-only, so start it again if it must write."
+)
+
 
 def system_prompt(
     settings: Settings,

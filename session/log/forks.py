@@ -21,7 +21,7 @@ _OPEN_AT_FORK = (
     "Outcome unknown: the session was forked while this call was open. It was not run again, but it may have taken "
     "effect."
 )
-_OUTLAST_FORKS = {"fairness_key", "expire_after"}
+_OUTLAST_FORKS = {"fairness_key", "expire_after", "plan"}
 """The settings that a fork does not take back to their values at its point."""
 
 
@@ -37,6 +37,7 @@ def rewind(state: State, items: Sequence[Item]) -> Rewound:
         tokens=state.context.tokens + state.context.unsent_tokens,
         files=state.calls.files,
         unplaced=state.files.unplaced or None,
+        plan_note=state.context.plan_note,
         unseen=_unseen_inputs(items) or None,
         title=state.title,
     )
@@ -60,7 +61,7 @@ def _unseen_inputs(items: Sequence[Item]) -> tuple[int, ...]:
 
 
 def with_lasting_settings(state: State, settings: SettingsPatch) -> SettingsPatch:
-    """Add the present sandbox, fairness key and expiry to a fork's settings. Its point may lie before they were set."""
+    """Add the present sandbox, plan, fairness key and expiry to a fork's settings. Its point may lie before them."""
     settings = state.settings.upcoming.model_dump(mode="json", include=_OUTLAST_FORKS, exclude_none=True) | settings
     holding = state.settings.restrictions({})
     sandbox = {name: holding.get(name) for name in ("sandbox", "sandbox_network")}

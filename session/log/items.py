@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue
 
 from dawam.session.budget.spent import Estimate
 from dawam.session.calls.files_read import FilesRead, FileUse
+from dawam.session.calls.instructions import InstructionFile
 from dawam.session.calls.operations import Operation, OperationState, Outcome, ResultCause, Wait, Work
 from dawam.session.compat.migrations import upgrade_item
 from dawam.session.context.messages import Image, ToolCall, Usage
@@ -140,6 +141,8 @@ class Received(_Item):
     interim: Literal[True] | None = None
     images: tuple[Image, ...] | None = None
     files: tuple[StoredFile, ...] | None = None
+    typed: str | None = None
+    """If the message calls a skill: `text` without the skill's own text, for people to read."""
 
 
 class Dequeued(_Item):
@@ -193,8 +196,10 @@ class Rejected(_Item):
 
 NoteCause = Literal[
     "heartbeat", "correction", "gap", "cut-off", "empty", "call", "repeat", "interrupt", "date", "reset", "workspace",
-    "uploads",
+    "uploads", "plan", "plan-lifted",
 ]  # fmt: skip
+PlanNote = Literal["kept", "dropped"]
+"""Whether the context still has the note which says that a plan has begun, or may have lost it, as to a compaction."""
 
 
 class Note(_Item):
@@ -508,6 +513,11 @@ class Resulted(_Item):
     """What kind of error it is."""
     file: FileUse | None = None
 
+    @property
+    def instructions(self) -> tuple[InstructionFile, ...]:
+        """The instruction files of subfolders that the model gets after this result."""
+        return (self.file and self.file.instructions) or ()
+
 
 class Backgrounded(_Item):
     """A call's command keeps running after the call's result."""
@@ -548,6 +558,7 @@ class ForkPoint(Record):
     tokens: int
     files: FilesRead | None = None
     unplaced: tuple[LoggedFile, ...] | None = None
+    plan_note: PlanNote | None = None
     unseen: tuple[int, ...] | None = None
     """If the point is a reply: the seqs of the inputs that joined while it was written. The fork leaves them out."""
     title: str | None = None
@@ -623,6 +634,11 @@ Item = Annotated[
     Field(discriminator="kind"),
     BeforeValidator(_as_stored),
 ]
+
+
+def as_typed(item: Received | Dequeued) -> str:
+    """A message as people are shown it."""
+    return (isinstance(item, Received) and item.typed) or item.text
 
 
 def images_of(item: Item) -> tuple[Image, ...]:

@@ -23,7 +23,7 @@ from .deploys import Chosen, chosen_settings, moments
 
 _PORTABLE = frozenset({
     "system_prompt", "tools", "client_tools", "approvals", "allow", "context", "labels", "output_schema", "max_turns",
-    "max_agents", "max_depth",
+    "max_agents", "max_depth", "plan",
 })  # fmt: skip
 """The settings that hold in a test. The others name a model, a machine or a budget."""
 

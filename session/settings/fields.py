@@ -187,6 +187,10 @@ class Settings(Record):
     sandboxed_only: bool | None = Field(
         None, description="With `true`, the patterns in `allow` apply only where a sandbox is available"
     )
+    plan: Annotated[bool | None, Flag(commands="run chat fork")] = Field(
+        None,
+        description="Makes the workspace read-only until it is lifted, so that the model [plans](sandbox.md#plans)",
+    )
     workspace: Annotated[str | None, Flag("DIR", "run chat fork")] = Field(
         None,
         description="Where commands run: the worker's folder or one under it. For `run` and `chat`, here by default",

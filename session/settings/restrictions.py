@@ -37,6 +37,7 @@ class Restrictions(TypedDict, total=False):
     approvals: dict[str, Policy] | None
     allow: list[str] | None
     sandboxed_only: bool | None
+    plan: bool | None
     tools: list[str] | None
     sandbox: SandboxLevel | None
     sandbox_network: bool | None
@@ -113,6 +114,7 @@ _MEET: dict[str, Callable[[Any, Any], Any]] = {
     "approvals": _meet_approvals,
     "allow": lambda old, new: new and [rule for rule in new if rule in (old or ())],
     "sandboxed_only": max,
+    "plan": max,
     "tools": lambda old, new: [name for name in new if name in old],
     "sandbox": lambda old, new: max(old, new, key=(False, "default", True).index),
     "sandbox_network": min,
@@ -124,7 +126,7 @@ _MEET: dict[str, Callable[[Any, Any], Any]] = {
     "max_depth": min,
 }
 NAMES = frozenset(_MEET)
-RIGHTS = frozenset({"approvals", "allow", "sandboxed_only", "tools", "sandbox", "sandbox_network"})
+RIGHTS = frozenset({"approvals", "allow", "sandboxed_only", "plan", "tools", "sandbox", "sandbox_network"})
 """The restrictions on what the model may do. The others limit how much of it."""
 
 
@@ -176,6 +178,11 @@ def tightening(old: Mapping[str, Any], new: SettingsPatch) -> SettingsPatch:
         # The new list adds tools too, so it is meant for another task. The tools in both lists may suit neither.
         del tighter["tools"]
     return {name: value for name, value in tighter.items() if value != old.get(name)}
+
+
+def has_sandbox(rules: CallRules) -> bool:
+    """Whether the session's commands really run in a sandbox."""
+    return bool(rules.get("sandbox")) and not rules.get("no_sandbox")
 
 
 def isolation(restrictions: Mapping[str, Any]) -> Isolation | None:

@@ -12,7 +12,7 @@ from dawam.session.calls.lifecycle import Calls
 from dawam.session.commands import Failure
 from dawam.session.context import sizes
 from dawam.session.context.compaction import SHARES
-from dawam.session.context.prompt import date_at
+from dawam.session.context.prompt import PLAN_BEGUN, PLAN_LIFTED, date_at
 from dawam.session.log import items as log
 from dawam.session.log.draft import Draft
 from dawam.session.log.items import Remedy
@@ -58,6 +58,7 @@ class Turns:
             compaction = "usage" if self._is_nearly_full() else None
         if not (compaction or recovery.tries):
             self._tell_date()
+            self._tell_plan()
         waits = {call_id: call.awaits for call_id, call in state.calls.open.items() if call.awaits != call.told}
         turn = log.Turn(
             number=state.turns.count + 1, compaction=compaction, model=state.turns.fallback, remedies=recovery.remedies
@@ -70,6 +71,14 @@ class Turns:
         configuration = state.configuration
         if configuration and configuration.host_description and today != (state.context.date or configuration.date):
             self._draft.add(log.Note(cause="date", text=f"Today is {today}.", date=today))
+
+    def _tell_plan(self) -> None:
+        state = self._state
+        is_planning = state.settings.restrictions(state.overrides).get("plan")
+        if is_planning and state.context.plan_note != "kept":
+            self._draft.add(log.Note(cause="plan", text=PLAN_BEGUN))
+        elif not is_planning and state.context.plan_note:
+            self._draft.add(log.Note(cause="plan-lifted", text=PLAN_LIFTED))
 
     def end(self, result: log.Responded | log.Compacted | Failure) -> None:
         match result:

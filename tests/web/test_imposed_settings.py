@@ -19,6 +19,7 @@ IMPOSED = Settings(
     system_prompt="Serve Acme.",
     max_tokens=10**6,
     allow=(),
+    plan=True,
     fairness_key="acme",
     expire_after=timedelta(days=90),
 )

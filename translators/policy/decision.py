@@ -23,6 +23,8 @@ A call that would run outside the sandbox must pass those rules, and also these:
 9. If the call did not ask to leave, an `allow` with a pattern for its own tool also lets it run, since whoever wrote
    the pattern knows that there is no sandbox. The setting `sandboxed_only` turns this off for the session's patterns.
    It says that their author had no right to let anything run outside the sandbox.
+
+During a plan, a call must also pass `plan.py`.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -30,6 +32,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+from dawam.session.context.prompt import PRESENT_THE_PLAN
 from dawam.session.settings import restrictions
 from dawam.session.settings.configuration import RuleLists
 from dawam.session.settings.fields import Policy
@@ -45,6 +48,7 @@ from dawam.session.settings.restrictions import (
 )
 from dawam.session.settings.rule_checks import impossible_rules
 
+from . import plan
 from .call import TOOLS_WITH_A_PATH, VIEW_IMAGE_TOOL, PlannedCall
 from .patterns import Subject
 
@@ -157,6 +161,8 @@ class Judge:
         return [self.worker, *others, Source.of(self.session)]
 
     def verdict(self, call: PlannedCall) -> Policy:
+        if self._objection_of_plan(call):
+            return "deny"
         return strictest(self._verdict_on_tool(call), self._verdict_on_leaving(call))
 
     def on_every_call(self, call: PlannedCall) -> Policy:
@@ -173,6 +179,8 @@ class Judge:
 
     def why_denied(self, call: PlannedCall) -> str:
         """What the model is told about a call whose verdict is `deny`."""
+        if objection := self._objection_of_plan(call):
+            return f"the workspace is read-only while you plan. {objection}. {PRESENT_THE_PLAN}."
         if self._verdict_on_tool(call) != "deny":
             return "this call may not leave the sandbox. Do it inside if you can, or else tell the user what you need."
         pattern = next(filter(None, (source.denying_pattern(call) for source in self._sources)), None)
@@ -215,6 +223,11 @@ class Judge:
         """Whether the session's setting `tools` leaves out the call's tool."""
         tools = self.session.get("tools")
         return tools is not None and call.tool not in tools
+
+    def _objection_of_plan(self, call: PlannedCall) -> str | None:
+        if not self.session.get("plan"):
+            return None
+        return plan.objection(call, has_sandbox=restrictions.has_sandbox(self.session))
 
     def _verdict_on_tool(self, call: PlannedCall) -> Policy:
         if self._is_left_out(call):

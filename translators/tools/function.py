@@ -12,11 +12,18 @@ from dawam.translators.base import ModelTranslator, extra_of
 
 class FunctionTranslator(ModelTranslator[BaseModel]):
     def __init__(
-        self, name: str, description: str, arguments: type[BaseModel], *, retry_safe: bool, version: int
+        self,
+        name: str,
+        description: str,
+        arguments: type[BaseModel],
+        *,
+        retry_safe: bool,
+        version: int,
+        read_only: bool = False,
     ) -> None:
         self.name = name
         self.arguments = arguments
-        described = {"description": description or self.definition.description}
+        described = {"description": description or self.definition.description, "read_only": read_only or None}
         self.definition = self.definition.model_copy(update=described | {"version": None if version == 1 else version})
         is_strict = extra_of(arguments) == "forbid"
         self.work = Work(

@@ -137,6 +137,8 @@ class BashExecutor:
             claim.path("keys").unlink(missing_ok=True)  # An earlier worker may have shut down just after making it.
             os.mkfifo(claim.path("keys"), 0o600)
             claim.path("tty").write_text(sandbox.isolation if sandbox else "none")
+            if sandbox and sandbox.is_read_only:
+                claim.path("read-only").touch()
         if sandbox:
             claim.path("sandboxed").write_text(f"{sandbox.way_out}\n{sandbox.workspace}", "utf-8")
         return Request(
@@ -203,6 +205,8 @@ class BashInputExecutor:
             raise ToolError("Not typed: the command has no terminal. Start it with `tty`.")
         # A shell that runs outside the sandbox would be a way out of it.
         sandbox = self._sandboxes.of(context)
+        if sandbox and sandbox.is_read_only and not (folder / f"{command}.read-only").exists():
+            raise ToolError("Not typed: the command began before the planning, and could change files. Start another.")
         if sandbox and started_in.decode() not in (sandbox.isolation, "offline"):
             advice = "Start it again" if sandbox.is_strict else "Set `unsandboxed`, and the user will be asked"
             raise ToolError(f"Not typed: the command began outside the sandbox that now holds. {advice}.")
