@@ -18,6 +18,8 @@ A front end stays attached in one of three ways:
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
+from functools import reduce
+from operator import or_
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from temporalio.client import WorkflowExecutionStatus
@@ -31,8 +33,8 @@ from dawam.session.inputs.content import Parts
 from dawam.session.inputs.state import Answer
 from dawam.session.log.calls import LoggedCalls
 from dawam.session.log.forks import current_branch
-from dawam.session.log.items import Item, Received, Rejected
-from dawam.session.settings.fields import SettingsPatch
+from dawam.session.log.items import Answered, Item, Received, Rejected
+from dawam.session.settings.fields import Settings, SettingsPatch
 from dawam.session.state import State
 from dawam.store.live import Live
 from dawam.store.locks import locked
@@ -78,8 +80,10 @@ class AttachedSession:
         self._connection = target.connection
         self._follower = Follower(target.connection.logs, target.session, target.view)
         self._settings = target.settings
-        """The chosen settings, until a prompt that carries them has joined the conversation."""
-        self._prompts_with_settings: set[str] = set()
+        """The chosen settings, until a prompt or a change that carries them has taken effect."""
+        self._inputs_with_settings: set[str] = set()
+        self._changes: dict[str, SettingsPatch] = {}
+        """The changes of settings that were built here and have no answer yet, by input id."""
         self._is_serving = asyncio.Event()
 
     # Reading
@@ -87,6 +91,26 @@ class AttachedSession:
     @property
     def state(self) -> State:
         return self._follower.state
+
+    @property
+    def next_settings(self) -> Settings:
+        """The settings that a prompt would have if it were sent now."""
+        return self.state.settings.after_inputs(self._settings, *self._changes.values())
+
+    @property
+    def is_planning(self) -> bool:
+        """Whether that prompt would find the workspace read-only."""
+        return bool(self.next_settings.plan or self.state.settings.bounds.get("plan"))
+
+    @property
+    def _carried(self) -> SettingsPatch:
+        """What travels with a prompt. It includes later changes, or the prompt would undo them."""
+        return reduce(or_, self._changes.values(), self._settings) if self._settings else {}
+
+    @property
+    def is_served_here(self) -> bool:
+        """Whether this very process is the session's worker."""
+        return self._is_serving.is_set()
 
     @property
     def link(self) -> str | None:
@@ -114,20 +138,21 @@ class AttachedSession:
     # Inputs. Building one and sending it are two steps, so that a front end knows its id at once.
 
     def prompt(self, content: str | Parts, delivery: inbox.Delivery | None = None) -> inbox.ExternalInput:
-        message = building.external(content, delivery=delivery, settings=self._settings)
+        message = building.external(content, delivery=delivery, settings=self._carried)
         if self._settings:
-            self._prompts_with_settings.add(message.id)
+            self._inputs_with_settings.add(message.id)
         return message
 
     def control(self, control: inbox.Control) -> inbox.ControlInput:
         """Build a control. Only `continue` starts work, so only it carries the chosen settings."""
-        return building.control(control, settings=self._settings if isinstance(control, inbox.Continue) else None)
+        return building.control(control, settings=self._carried if isinstance(control, inbox.Continue) else None)
 
     def change_of_settings(self, patch: SettingsPatch) -> inbox.ControlInput:
-        """Build a settings change. It also updates the settings that later prompts carry, or they would undo it."""
-        if self._settings:
-            self._settings = self._settings | patch
-        return self.control(inbox.ChangeSettings(settings=self._settings or patch))
+        """Build a settings change, which brings the chosen settings along."""
+        message = self.control(inbox.ChangeSettings(settings=self._carried | patch))
+        self._changes[message.id] = patch
+        self._inputs_with_settings.add(message.id)
+        return message
 
     def settings_for_unfinished_work(self) -> inbox.ControlInput | None:
         """If the session is busy, a control that applies the chosen settings to the work in progress too."""
@@ -276,12 +301,20 @@ class AttachedSession:
         with self._connection.explaining():
             async with aclosing(with_live(self._connection, self._follower, forever=forever)) as updates:
                 async for update in updates:
-                    if not isinstance(update, Live) and self._has_taken_settings(update):
-                        self._settings = {}
+                    if not isinstance(update, Live):
+                        self._forget_settings_in(update)
                     yield update
 
-    def _has_taken_settings(self, items: Sequence[Item]) -> bool:
-        return any(isinstance(item, Received) and item.id in self._prompts_with_settings for item in items)
+    def _forget_settings_in(self, items: Sequence[Item]) -> None:
+        """Stop carrying what the session has taken or refused. Sent again, it could undo a later "always"."""
+        for item in items:
+            match item:
+                case Received() if item.id in self._inputs_with_settings:
+                    self._settings = {}
+                case Answered(state="answered") if self._inputs_with_settings.intersection(item.inputs):
+                    self._settings = {}
+        answer = self.state.inputs.answer
+        self._changes = {key: one for key, one in self._changes.items() if answer(key).state in ("unknown", "pending")}
 
 
 async def first_to_end(*jobs: Coroutine[Any, Any, T]) -> T:

@@ -43,6 +43,8 @@ class Hosting(Versioned):
     """The MCP servers that an editor gave. They may hold secrets, but only the user can read this record."""
     replaced_rules: RuleLists | None = None
     """Rule lists from the latest command's flags. They replace those that the session kept from a queue's workers."""
+    kept_rules: tuple[str, ...] | None = None
+    """Every rule that the session was given because a workspace kept it. It loses those that are no longer kept."""
 
     @classmethod
     def load(cls, config: Config, session: str) -> Self | None:

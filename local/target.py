@@ -18,13 +18,15 @@ from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.settings import restrictions
 from dawam.session.settings.configuration import RuleLists
-from dawam.session.settings.fields import Policy, SettingsPatch
+from dawam.session.settings.fields import MOST_ALLOWED, Policy, SettingsPatch
+from dawam.session.settings.rule_checks import impossible_rules
 from dawam.session.state import State
 from dawam.session.subagents.protocol import check_session_id
 from dawam.store.log.reader import SessionView
 
 from .checkpoints.checkpointer import Checkpointer
 from .hosting import Hosting, local_file, record_origin, used_in
+from .kept_rules import KeptRules, for_session
 from .models import check_model, default_model
 from .serving import is_own_queue, is_served, serving_controls
 from .workers import SessionWorker
@@ -101,6 +103,8 @@ class Target:
     choices: Choices
     checkpointer: Checkpointer | None = None
     """None if no checkpoints are wanted."""
+    kept_rules: KeptRules | None = None
+    """None if the session is not one that gets the rules kept for a workspace."""
 
     @property
     def client(self) -> Client:
@@ -110,6 +114,27 @@ class Target:
     def model(self) -> str | None:
         """The model that will get the next input."""
         return self.view.state.settings.after_inputs(self.settings).model or self.connection.config.model
+
+    def host_rules(self, state: State) -> RuleLists:
+        """The rules of the workers that have served the session, and of the one that this machine gives it."""
+        earlier = state.settings.worker_rules or RuleLists()
+        own = self.connection.config.model_dump(include={"ask", "deny", "allow"}) if self.hosting else {}
+        # An earlier worker's `allow` lifts nothing but its `ask`.
+        allow = dict.fromkeys([*((earlier.ask and earlier.allow) or ()), *own.get("allow", ())])
+        return earlier.with_restrictions_of(RuleLists(**own)).model_copy(update={"allow": tuple(allow)})
+
+    def check_rules(self, rules: Sequence[str]) -> None:
+        """Refuse a rule that can match no call, as far as this machine can tell. The worker checks it again."""
+        if problem := impossible_rules(rules):
+            raise UsageError(problem)
+        if self.hosting and self._knows_every_tool(self.hosting):
+            SessionWorker(self.connection, self.hosting, self.queue).check_rules(rules)
+
+    def _knows_every_tool(self, hosting: Hosting) -> bool:
+        """The tools of MCP servers are known only once a worker has asked those."""
+        return not (
+            _is_remote(self.settings, self.view.state) or self.connection.config.mcp_config or hosting.mcp_servers
+        )
 
     async def is_served(self) -> bool:
         return await is_served(self.connection, self.session, self.queue)
@@ -133,7 +158,7 @@ class Target:
             raise ServedElsewhereError(unmet)
         elif self.hosting and (record := Hosting.load(connection.config, self.session)):
             # Update the record for the background worker that takes over from the current one.
-            chosen = self.hosting.model_dump(include={"attended", "checkpoints", "mcp_servers"})
+            chosen = self.hosting.model_dump(include={"attended", "checkpoints", "mcp_servers", "kept_rules"})
             record.model_copy(update=chosen).save(connection.config)
         self._note_use()
         await self._move()
@@ -157,14 +182,12 @@ class Target:
         worker.require_hooks(self.view.state)
         kept = self.view.state.settings
         settings = kept.after_inputs(self.settings)
-        is_remote = settings.operations_queue
-        # The tools of MCP servers are known only later, when the worker checks the rules again.
-        if not (is_remote or self.connection.config.mcp_config or hosting.mcp_servers):
+        if self._knows_every_tool(hosting):
             worker.check_rules([rule for rules in self.choices.rules.values() for rule in rules])
             # On the session's own queue, the user chose its tools, and may drop one as a deploy would.
             if not is_own_queue(self.session, self.queue):
                 worker.require_tools(self.view.state)
-        if not (is_remote or can_ask):
+        if not (settings.operations_queue or can_ask):
             worker.require_sandbox(restrictions.on_calls(settings, kept.worker_rules))
 
     async def _unmet_worker_settings(self) -> list[str]:
@@ -227,6 +250,13 @@ async def find_target(
     # silently drop their sandbox and their rules.
     may_serve = not choices.task_queue and (is_own_queue(session, queue) or not await is_polled(connection, queue))
     checkpoints = _wants_checkpoints(choices, earlier)
+    workspace = _local_workspace(settings, view.state, earlier)
+    kept_rules = (
+        _kept_rules_of(connection.config, session, queue, view.state, settings, workspace) if may_serve else None
+    )
+    given_earlier = (earlier and earlier.kept_rules) or ()
+    kept = _kept_to_give(choices, kept_rules)
+    settings |= _with_kept_rules(choices, view.state, kept, given_earlier)
     hosting = None
     if may_serve:
         # The modules of newly chosen tools or hooks are looked for in the current folder.
@@ -235,18 +265,19 @@ async def find_target(
         is_attended = choices.attended or (earlier and earlier.attended)
         hosting = Hosting(
             session=session,
-            workspace=_local_workspace(settings, view.state, earlier),
+            workspace=workspace,
             folder=tools_folder,
             settings=worker_settings,
             attended=True if is_attended else None,
             checkpoints=checkpoints,
             mcp_servers=_mcp_servers(choices, earlier),
             replaced_rules=choices.replaced_rules,
+            kept_rules=tuple(dict.fromkeys([*given_earlier, *kept])) or None,
         )
         check_name(hosting.workspace, "the workspace")
         check_name(hosting.folder, "the current folder")
     checkpointer = Checkpointer(connection, session, hosting, notify) if checkpoints else None
-    return Target(connection, session, view, queue, hosting, settings, choices, checkpointer)
+    return Target(connection, session, view, queue, hosting, settings, choices, checkpointer, kept_rules)
 
 
 async def latest_session(connection: Connection, workspace: Path) -> str:
@@ -257,6 +288,31 @@ async def latest_session(connection: Connection, workspace: Path) -> str:
         if (await sending.locate(connection, session)).exists:
             return session
     raise UsageError(f"no session has been run in {workspace} yet")
+
+
+def _kept_rules_of(
+    config: Config, session: str, queue: str, state: State, settings: SettingsPatch, workspace: str
+) -> KeptRules | None:
+    """The rules kept for a session's workspace, if it is the user's own session, and works on this machine.
+
+    One of `serve` or of a worker is on a shared queue, and may be a tenant's. A subagent can gain no right.
+    """
+    is_users_own = is_own_queue(session, queue) and not (state.settings.bounds or _is_remote(settings, state))
+    return KeptRules.of(config, workspace) if is_users_own else None
+
+
+def _kept_to_give(choices: Choices, kept_rules: KeptRules | None) -> list[str]:
+    """An empty `--allow` asks for no exceptions at all."""
+    wants_none = "allow" in choices.rules and not choices.rules["allow"]
+    return [] if wants_none or not kept_rules else [for_session(rule) for rule in kept_rules.read()]
+
+
+def _with_kept_rules(choices: Choices, state: State, kept: Sequence[str], earlier: Sequence[str]) -> SettingsPatch:
+    """The session's `allow` with the kept rules in place of those that it was given earlier, if that changes it."""
+    present = choices.rules.get("allow", state.settings.after_inputs().allow or ())
+    staying = [rule for rule in present if rule in kept or rule not in earlier or "allow" in choices.rules]
+    allow = list(dict.fromkeys([*staying, *kept]))[:MOST_ALLOWED]
+    return {} if allow == list(present) else {"allow": allow}
 
 
 async def _scheduled_queue(connection: Connection, choices: Choices) -> str | None:

@@ -10,6 +10,7 @@ from dawam.local.attached import HALT_NOTICE, AttachedSession
 from dawam.local.background import BackgroundWorkerError
 from dawam.local.done import are_settled, has_finished_speaking
 from dawam.local.file_list import how_to_save
+from dawam.local.skills import content_with_skill, user_skills
 from dawam.local.target import Target
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
@@ -21,14 +22,20 @@ from dawam.store.live import Live
 from .content import Piece, embedded, parts_of
 from .permissions import Permissions
 from .refusals import point_before
-from .updates import Update, Updates, agent_text, notice, usage
+from .updates import Update, Updates, agent_text, commands, notice, usage
 
 _CANCEL_SECONDS = 10
+_COMMANDS_DELAY = 0.1
+"""Editors drop an update that comes before they have handled the response which gives them the session's id."""
 _STOP_REASONS: dict[str, schema.StopReason] = {
     "limit": "max_turn_requests",
     "stopped": "cancelled",
 }
 """ACP's stop reason, by the state of the answer."""
+_MODES = [
+    schema.SessionMode(id="act", name="Act", description="The model may change the workspace"),
+    schema.SessionMode(id="plan", name="Plan", description="The workspace is read-only"),
+]
 
 
 class Conversation:
@@ -51,7 +58,9 @@ class Conversation:
         """The id of the interrupt that was sent for each cancel."""
         self._failure: DawamError | None = None
         self._following: asyncio.Task[None] | None = None
+        self._offering: asyncio.Task[None] | None = None
         self._stack = ExitStack()
+        self._shown_mode = self.modes.current_mode_id
 
     async def open(self) -> None:
         """Send the editor the conversation so far, and follow the session if it is at work."""
@@ -60,22 +69,42 @@ class Conversation:
         await attached.target.prepare(needs_key=True)
         for item in await attached.earlier_items():
             await self._show(item)
+        if self._shown.title:
+            await self._send_updates([schema.SessionInfoUpdate(title=self._shown.title)])
         if change := attached.settings_for_unfinished_work():
             await self._send(change)
         if not self._shown.idle:
             self._start_following()
+        self._offering = asyncio.create_task(self._offer_skills())
+
+    async def _offer_skills(self) -> None:
+        await asyncio.sleep(_COMMANDS_DELAY)
+        await self._send_updates(commands(user_skills(self._attached.target)))
 
     async def aclose(self) -> None:
         await self._fail(DawamError("the session was loaded again. Its work goes on"))
         self._permissions.close()
-        if self._following:
-            self._following.cancel()
-            await asyncio.gather(self._following, return_exceptions=True)
+        for task in filter(None, (self._offering, self._following)):
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
         self._stack.close()
         with suppress(DawamError):
             await self._attached.forget_if_unused()
 
     # What the editor asks for
+
+    @property
+    def modes(self) -> schema.SessionModeState:
+        current = "plan" if self._attached.is_planning else "act"
+        return schema.SessionModeState(current_mode_id=current, available_modes=_MODES)
+
+    async def set_mode(self, mode: str) -> None:
+        if all(one.id != mode for one in _MODES):
+            raise UsageError(f"there is no mode {mode[:80]!r}. There are: {', '.join(one.id for one in _MODES)}")
+        async with self._sending:
+            self._shown_mode = mode
+            await self._send(self._attached.change_of_settings({"plan": mode == "plan"}))
+        self._start_following()
 
     async def prompt(self, content: Sequence[Piece]) -> schema.StopReason:
         """Send a prompt, and return when it is answered or the model asks a question, which the next prompt answers."""
@@ -136,9 +165,9 @@ class Conversation:
 
     def _inputs(self, parts: str | Parts) -> list[inbox.Input]:
         """The inputs for a prompt. An answer to a question holds only text, so attachments need a message too."""
-        message = self._attached.prompt(parts)
         if not self._questions:
-            return [message]
+            return [self._attached.prompt(content_with_skill(self._attached.target, parts))]
+        message = self._attached.prompt(parts)
         result = self._attached.control(inbox.Complete(call_id=self._questions[0], text=message.text))
         return [message, result] if inbox.has_attachments(message) else [result]
 
@@ -188,6 +217,11 @@ class Conversation:
         has_new_usage = state.context.tokens != shown.context.tokens or state.budget.spent != shown.budget.spent
         if has_new_usage:
             await self._send_updates(usage(state))
+        if (mode := self.modes.current_mode_id) != self._shown_mode:
+            self._shown_mode = mode
+            await self._send_updates([schema.CurrentModeUpdate(current_mode_id=mode)])
+        if state.title != shown.title:
+            await self._send_updates([schema.SessionInfoUpdate(title=state.title)])
         calls = calls_of(state)
         questions = {call.call_id: call.detail for call in calls if call.waits_for == "question"}
         first = next(iter(questions), None)

@@ -87,10 +87,14 @@ class Permissions:
         fields = card(
             call, self._updates.describe(call.call_id, call.tool, written, unsandboxed=bool(call.unsandboxed))
         )
+        kept_rules = self._attached.target.kept_rules
         options = [schema.PermissionOption(option_id="allow", name="Allow", kind="allow_once")]
         if call.always:
             name = f"Always allow {always_rules(call)}"
             options.append(schema.PermissionOption(option_id="always", name=name, kind="allow_always"))
+            if kept_rules:
+                name = f"{name} in this workspace"
+                options.append(schema.PermissionOption(option_id="keep", name=name, kind="allow_always"))
         options.append(schema.PermissionOption(option_id="deny", name="Deny", kind="reject_once"))
         if call.session:
             await self._editor.session_update(self._attached.session, schema.ToolCallStart(**fields, status="pending"))
@@ -103,13 +107,15 @@ class Permissions:
             await self._editor.session_update(self._attached.session, notice(f"Your answer changed nothing: {why}"))
             return None
         choice = reply.outcome.option_id
-        is_allowed = choice in ("allow", "always")
+        is_allowed = choice in ("allow", "always", "keep")
+        if choice == "keep" and kept_rules and call.always:
+            kept_rules.add(call.always)
         if call.session:
             # A descendant's result is in another log, so this row shows only the decision.
             row = schema.ToolCallProgress(tool_call_id=call.call_id, status="completed" if is_allowed else "failed")
             await self._editor.session_update(self._attached.session, row)
         if is_allowed:
-            return inbox.Approve(call_id=call.call_id, always=True if choice == "always" else None)
+            return inbox.Approve(call_id=call.call_id, always=choice != "allow" or None)
         return inbox.Deny(call_id=call.call_id)
 
     def _is_open(self, call: CallStatus) -> bool:

@@ -25,6 +25,9 @@ Update = (
     | schema.ToolCallStart
     | schema.ToolCallProgress
     | schema.UsageUpdate
+    | schema.CurrentModeUpdate
+    | schema.AvailableCommandsUpdate
+    | schema.SessionInfoUpdate
 )
 _Kind = Literal["read", "edit", "execute", "think", "other"]
 
@@ -67,7 +70,11 @@ class Updates:
             case log.Configured(configuration=configuration):
                 self._workspace = configuration.workspace if configuration else self._workspace
                 yield from map(notice, item.warnings or ())
-            case log.Received(text=text) | log.Controlled(control=inbox.Complete(text=str(text)), refusal=None):
+            case (
+                log.Received(typed=str(text))
+                | log.Received(text=text)
+                | log.Controlled(control=inbox.Complete(text=str(text)), refusal=None)
+            ):
                 self._separator = ""
                 if item.id not in self.own:
                     yield schema.UserMessageChunk(content=_text(text), message_id=item.id)
@@ -96,6 +103,7 @@ class Updates:
                 yield _output_update(bulletin.call_id, bulletin.doing)
             case log.Resulted():
                 yield self._of_result(item)
+                yield from (notice(file.warning) for file in item.instructions if file.warning)
             case log.Exited():
                 yield _output_update(item.call_id, item.text)
             case log.Recovery() | log.Answered(state="limit"):
@@ -207,6 +215,14 @@ def usage(state: State) -> Iterator[Update]:
         dollars = Status.of(state).usage.cost
         cost = None if dollars is None else schema.Cost(amount=dollars, currency="USD")
         yield schema.UsageUpdate(used=state.context.tokens, size=state.configuration.context_window, cost=cost)
+
+
+def commands(skills: Mapping[str, str]) -> Iterator[Update]:
+    """`skills` has the description of each skill that a person may call, by name."""
+    if skills:
+        arguments = schema.AvailableCommandInput(schema.UnstructuredCommandInput(hint="arguments, if any"))
+        available = [schema.AvailableCommand(name=name, description=skills[name], input=arguments) for name in skills]
+        yield schema.AvailableCommandsUpdate(available_commands=available)
 
 
 def card(call: CallStatus, fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import PIL.Image
 import pytest
 from acp import schema
 
+from dawam import Settings
 from dawam.frontends.acp.updates import Updates
 from dawam.local.approval_card import UNSANDBOXED
 from dawam.store.live import Live
@@ -39,7 +40,7 @@ class Editor:
         if not self.choices:
             await asyncio.Event().wait()
         kind = self.choices.pop(0)
-        (chosen,) = [one.option_id for one in options if one.kind == kind]
+        chosen = next(one.option_id for one in options if kind in (one.kind, one.option_id))
         return schema.RequestPermissionResponse(outcome=schema.AllowedOutcome(option_id=chosen))
 
     def of(self, kind):
@@ -90,6 +91,29 @@ async def test_edit_is_shown_as_a_diff_and_each_permission_is_heeded(rig):
     assert editor.statuses("call00002") == ["pending", "failed"]
     assert {path.name: path.read_text() for path in rig.workspace.iterdir()} == {"a.py": "a = 2\n", "y": ""}
     assert editor.of("usage_update")[-1].used > 0
+
+
+@pytest.mark.slow
+async def test_editor_plans_in_a_mode_and_keeps_a_rule_for_the_workspace(rig):
+    async with opened(editor := Editor("keep"), "--ask", "Bash", "--plan") as agent:
+        begun = await agent.new_session(cwd=str(rig.workspace), mcp_servers=[])
+        rig.session = begun.session_id
+        assert begun.modes.current_mode_id == "plan"
+        assert [one.id for one in begun.modes.available_modes] == ["act", "plan"]
+        with pytest.raises(acp.RequestError, match="there is no mode 'yolo'"):
+            await agent.set_session_mode(session_id=rig.session, mode_id="yolo")
+        await agent.set_session_mode(session_id=rig.session, mode_id="act")
+        await prompt(rig, agent, "bash touch a")
+        (rig.workspace / "a").unlink()
+
+        await new(rig, agent)
+        await agent.set_session_mode(session_id=rig.session, mode_id="plan")
+        await prompt(rig, agent, "bash touch a")
+        assert not (rig.workspace / "a").exists()
+        await rig.client.configure(rig.session, Settings(plan=False))
+        await until(lambda: [one.current_mode_id for one in editor.of("current_mode_update")] == ["act"])
+        await prompt(rig, agent, "bash touch a")
+    assert ((rig.workspace / "a").exists(), len(editor.asked)) == (True, 1)
 
 
 @pytest.mark.slow
@@ -330,3 +354,36 @@ async def test_files_go_in_and_out_and_hooks_give_their_reasons(rig):
     )
     assert "Held because: It is over \\u202e100 euros" in editor.asked[0].content[0].content.text
     assert "Not run: Not on a Sunday" in str(editor.updates) and editor.statuses("call00003")[-1] == "failed"
+
+
+@pytest.mark.slow
+async def test_editor_is_told_the_title_and_lists_the_sessions_of_its_folder(rig):
+    async with opened(editor := Editor()) as agent:
+        await new(rig, agent)
+        await prompt(rig, agent, "say One")
+        await prompt(rig, agent, "say Two")
+        assert [one.title for one in editor.of("session_info_update")] == ["say One"]
+        await agent.new_session(cwd=str(rig.workspace), mcp_servers=[])
+        (listed,) = (await agent.list_sessions(cwd=str(rig.workspace))).sessions
+        assert (listed.session_id, listed.title, listed.cwd) == (rig.session, "say One", str(rig.workspace))
+        assert listed in (await agent.list_sessions()).sessions
+        assert (await agent.list_sessions(cwd=str(rig.folder))).sessions == []
+        with pytest.raises(acp.RequestError, match="cursor"):
+            await agent.list_sessions(cursor="x")
+        await agent.load_session(cwd=str(rig.workspace), session_id=rig.session, mcp_servers=[])
+        assert len(editor.of("session_info_update")) == 2
+
+
+@pytest.mark.slow
+async def test_skills_are_commands_and_a_loaded_thread_shows_what_was_typed(rig):
+    (skill := rig.workspace / ".claude/skills/fix/SKILL.md").parent.mkdir(parents=True)
+    skill.write_text("---\ndescription: Mends\n---\nMend issue $ARGUMENTS")
+    rig.provider.script = [Say("Done")]
+    async with opened(editor := Editor()) as agent:
+        await new(rig, agent)
+        (offer,) = await until(lambda: editor.of("available_commands_update"))
+        assert [(one.name, one.description) for one in offer.available_commands] == [("fix", "Mends")]
+        assert await prompt(rig, agent, "/fix 12", "Soon") == "end_turn"
+        assert rig.provider.requests[0].text.endswith("Mend issue 12\nSoon")
+        await agent.load_session(cwd=str(rig.workspace), session_id=rig.session, mcp_servers=[])
+        assert await until(lambda: editor.said("user")) == "/fix 12\nSoon"

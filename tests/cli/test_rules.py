@@ -42,7 +42,7 @@ async def test_prompt_takes_a_yes_always_and_a_reason(rig, terminal, front):
         screen.enter("y")
     await screen.shows("Run call00005?")
     screen.enter("Use another name")
-    shown = await screen.shows("Run call00006? Type y, a (always), n")
+    shown = await screen.shows("Run call00006? Type y, a (always), w (always in this workspace), n")
     assert "echo 1\n  Always would allow Bash(echo ...)" in shown
     screen.enter("a")
     assert "command: touch f > g\\u202e" in await screen.shows("Run call00008? Type y, n")

@@ -23,6 +23,7 @@ def approve(
         Option(metavar="JSON", help="A JSON object. Its values replace the call's arguments of the same names."),
     ] = None,
     always: Annotated[bool, Option("--always", help="Also allow calls like it for the rest of the session.")] = False,
+    keep: Annotated[bool, Option("--keep", help="As --always, and for later sessions in this workspace too.")] = False,
     reason: Annotated[
         str | None, Option(metavar="TEXT", help="Why. It is logged, and with --arguments the model is told too.")
     ] = None,
@@ -32,7 +33,7 @@ def approve(
     """Let a held call run."""
     from dawam.frontends.cli.sessions import calls
 
-    finish(calls.approve(session, call, arguments, always=always, reason=reason, by=by, input_id=input_id))
+    finish(calls.approve(session, call, arguments, always=always, keep=keep, reason=reason, by=by, input_id=input_id))
 
 
 @app.command()

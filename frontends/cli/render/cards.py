@@ -13,6 +13,7 @@ from rich.cells import cell_len
 from dawam.frontends.cli.text import Line, command
 from dawam.local import approval_card
 from dawam.local.attached import AttachedSession
+from dawam.local.kept_rules import NOT_KEPT, KeptRules
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.admission import already_decided, earlier_decision
@@ -23,7 +24,7 @@ from dawam.session.text import parse_arguments
 
 from .results import diff_style
 
-DECISIONS = ("y", "yes", "n", "no", "a", "always")
+DECISIONS = ("y", "yes", "n", "no", "a", "always", "w")
 READING_SECONDS = 1.0
 """How long a card is shown before it takes an answer. Keys that come sooner were meant for something else."""
 _ROWS_BELOW_A_CARD = 8
@@ -40,22 +41,34 @@ class Card:
     always: tuple[str, ...] | None
     """The rules that the reply "always" would add."""
     unsandboxed: bool = False
+    kept_rules: KeptRules | None = None
+    """Where the reply "w" would keep the rules of "always"."""
 
     @property
     def prompt(self) -> str:
         """What the user is asked about a held call."""
         where = " outside the sandbox" if self.unsandboxed else ""
         always = "a (always), " if self.always else ""
+        if self.always and self.kept_rules:
+            always += "w (always in this workspace), "
         return f"Run {self.call_id}{where}? Type y, {always}n or a reason to deny it"
 
     def decision(self, reply: str) -> inbox.Approve | inbox.Deny:
-        """Interpret a reply to `prompt`. Any text that is not in DECISIONS is the reason for a denial."""
+        """Interpret a reply to `prompt`. Any text that is not in DECISIONS is the reason for a denial.
+
+        The reply "w" keeps the rules at once. If that fails, this raises UsageError, and the call stays held.
+        """
         match reply.lower():
             case "y" | "yes":
                 return inbox.Approve(call_id=self.call_id)
             case "a" | "always" if self.always:
                 return inbox.Approve(call_id=self.call_id, always=True)
-            case "a" | "always":
+            case "w" if self.always and self.kept_rules:
+                self.kept_rules.add(self.always)
+                return inbox.Approve(call_id=self.call_id, always=True)
+            case "w" if self.always:
+                raise UsageError(f"{NOT_KEPT}. Type a to allow it for this session")
+            case "a" | "always" | "w":
                 raise UsageError(f"no session rule can always allow {self.call_id}. Type y to run it once")
             case "n" | "no":
                 return inbox.Deny(call_id=self.call_id)
@@ -94,7 +107,8 @@ class Cards:
         wanted, new = self._wanted(), {}
         for key, call in wanted.items():
             if key not in self._known or self._known[key][0].diff != call.diff:
-                new[key] = call, Card(*key, await self._lines(call), call.always, bool(call.unsandboxed))
+                lines, kept_rules = await self._lines(call), self._attached.target.kept_rules
+                new[key] = call, Card(*key, lines, call.always, bool(call.unsandboxed), kept_rules)
         kept = {key: known for key, known in self._known.items() if key in wanted}
         answered = {key: (call, card) for key, (call, card) in kept.items() if card in self.answered}
         self._known = kept | new | answered

@@ -7,7 +7,8 @@ from dawam.frontends.cli.arguments.message import message_text
 from dawam.frontends.cli.quiet import connect_quietly
 from dawam.frontends.cli.starting import note_no_worker
 from dawam.frontends.cli.text import note
-from dawam.local.actions.calls import CallAnswer, answer_call, require_a_person
+from dawam.local.actions.calls import CallAnswer, answer_call, require_a_person, rules_to_keep
+from dawam.local.approval_card import always_rules
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.text import parse_arguments
@@ -19,17 +20,18 @@ async def approve(
     arguments: str | None,
     *,
     always: bool,
+    keep: bool,
     reason: str | None,
     by: str | None,
     input_id: str | None,
 ) -> None:
-    if always and arguments is not None:
-        raise UsageError("--always cannot go with --arguments")
+    if (always or keep) and arguments is not None:
+        raise UsageError(f"{'--keep' if keep else '--always'} cannot go with --arguments")
     changes = None if arguments is None else _changes(arguments)
     approval = building.checked(
-        inbox.Approve, call_id=call_id, arguments=changes, reason=reason, by=by, always=always or None
+        inbox.Approve, call_id=call_id, arguments=changes, reason=reason, by=by, always=always or keep or None
     )
-    await _answer(session, approval, input_id, f"{call_id} is approved.")
+    await _answer(session, approval, input_id, f"{call_id} is approved.", keep=keep)
 
 
 async def deny(session: str, call_id: str, *, reason: str | None, by: str | None, input_id: str | None) -> None:
@@ -53,13 +55,19 @@ def _changes(arguments: str) -> dict[str, Any]:
         raise UsageError(f"""--arguments must be a JSON object, as in '{{"amount": 120}}': {error}""") from None
 
 
-async def _answer(session: str, control: CallAnswer, input_id: str | None, success: str) -> None:
+async def _answer(session: str, control: CallAnswer, input_id: str | None, success: str, *, keep: bool = False) -> None:
     # An unset shell variable must not quietly make a retry unsafe.
     if input_id == "":
         raise UsageError("--input-id is empty")
     if not isinstance(control, inbox.Complete):
         require_a_person("approve or deny a call")
-    if queue := await answer_call(await connect_quietly(), session, control, input_id, note):
+    connection = await connect_quietly()
+    to_keep = await rules_to_keep(connection, session, control.call_id) if keep else None
+    if queue := await answer_call(connection, session, control, input_id, note):
         note_no_worker(session, queue)
     else:
         note(success)
+    if to_keep:
+        kept_rules, call = to_keep
+        kept_rules.add(call.always or ())
+        note(f"Kept for {kept_rules.workspace}: {always_rules(call)}")
