@@ -21,6 +21,8 @@ from .followers import SharedFollowers
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 logger = logging.getLogger("dawam")
+_DOTS = {".\u200b": ".", "..\u200b": ".."}
+"""Clients resolve `.` and `..` in a path. So these ids are sent with a zero-width space, which no session's id has."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,10 @@ class ApiRequest:
 
     def path_parameter(self, name: str) -> str:
         try:
-            return unquote(self.http.path_params[name], errors="strict")
+            value = unquote(self.http.path_params[name], errors="strict")
         except UnicodeDecodeError:
             raise UsageError(f"{name}: it is not percent-encoded UTF-8") from None
+        return _DOTS.get(value, value)
 
     def query(self, kind: type[ModelT]) -> ModelT:
         given = self.http.query_params

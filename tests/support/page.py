@@ -22,6 +22,7 @@ def button(within, name):
 async def say(page, text):
     await page.get_by_label("Message").fill(text)
     await button(page, "Send").click()
+    await expect(page.locator(".is-sending")).to_have_count(0)
     await expect(page.get_by_label("Message")).to_have_value("")
 
 

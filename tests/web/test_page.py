@@ -31,7 +31,7 @@ async def test_a_session_is_started_by_keyboard_streams_markdown_and_outlasts_a_
         await page.keyboard.press(key)
     await expect(page.get_by_label("Message")).to_be_focused()
     await page.keyboard.type("stall **Half** a reply\n")
-    await expect(page.locator("[aria-busy] strong")).to_have_text("Half")
+    await expect(page.locator(".reply[aria-busy] strong")).to_have_text("Half")
 
     await page.get_by_label("Message").fill("say Unsent")
     await page.reload()
@@ -110,7 +110,7 @@ async def test_the_inbox_approves_changes_denies_and_answers_on_a_phone(rig, vis
     await page.get_by_role("link", name="Inbox").click()
     changed, denied, asked = (page.locator(".group", has_text=f"{rig.session}/{name}") for name in prompts)
     await expect(changed.locator("dd")).to_have_text([str(order), "500", "a⟨U+202E⟩b"])
-    await expect(denied).to_contain_text(long)
+    await expect(denied.locator("dl")).to_contain_text(long)
     assert (
         await page.evaluate("[...document.querySelectorAll('html, .scroller')].map(one => one.scrollWidth)")
         == [360] * 2
@@ -265,7 +265,8 @@ async def test_a_failure_is_shown_and_continued_and_a_session_forks_both_ways(ri
     await page.go_back()
     await expect(page.locator(".input")).to_have_text(["say One", "say Two"])
     await button(page, "Fork from here").first.click()
-    await button(page, "Rewind this session instead").click()
+    await page.get_by_label("Rewind this session").check()
+    await button(page, "Rewind").click()
     await expect(page.locator(".input")).to_have_text(["say One"])
 
 
@@ -337,7 +338,7 @@ async def test_the_demo_plays_with_no_key_and_loads_nothing_from_elsewhere(rig, 
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("table")).to_contain_text("Refunded $4.95 on order 1042")
     await expect(page.get_by_label("Subagent")).to_contain_text("Only order 1042")
-    await expect(page.get_by_role("link", name=re.compile("^weekly-orders"))).to_contain_text("$0.0")
+    await expect(page.get_by_role("link", name="weekly-orders")).to_contain_text("$0.0")
     await expect(page.get_by_label("Temporal UI")).to_have_attribute(
         "href", re.compile("/workflows/free-shipping-bug$")
     )

@@ -29,9 +29,9 @@ async def test_a_message_sent_during_a_reply_waits_below_it_and_a_fork_at_the_re
     rig.provider.script = lambda seen: obey(seen) if seen.turn else long
     page = await visit(**PHONE)
     await say(page, "Go")
-    await expect(page.locator("[aria-busy]")).to_be_visible()
+    await expect(page.locator(".reply[aria-busy]")).to_be_visible()
     await say(page, "say Meanwhile")
-    await expect(waiting := page.locator("[aria-busy] + .input")).to_contain_text("Waiting for its turn")
+    await expect(waiting := page.locator(".reply[aria-busy] + .input")).to_contain_text("Waiting for its turn")
     await expect(waiting).to_be_in_viewport()
     long.delay = 0
     rows = page.locator(".input, .reply")

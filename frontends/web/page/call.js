@@ -4,7 +4,7 @@ import { useEffect, useMemo, useState } from "preact/hooks";
 import { at, request } from "./api.js";
 import { Diff, withEndBlanks } from "./diff.js";
 import { Files } from "./files.js";
-import { asText, duration, gist, nameOf, visible } from "./format.js";
+import { asText, count, duration, gist, nameOf, visible } from "./format.js";
 import { useNow } from "./hooks.js";
 import { RequestButton } from "./sent.js";
 import { Icon, html } from "./ui.js";
@@ -21,6 +21,7 @@ const STATES = {
   waiting: ["clock", "Waiting"],
   done: ["check"],
   failed: ["cross", "Failed"],
+  lost: ["alert", "Outcome unknown"],
   denied: ["cross", "Denied"],
   cancelled: ["stop", "Cancelled"],
 };
@@ -51,7 +52,7 @@ export function Call({ call, log, children }) {
       ${decision && html`<p class="decision">${visible(decisionInWords(call))}</p>`}
       ${isOpen && children}
       ${isOpen && !children && html`<${Arguments} given=${call.arguments} />`}
-      ${hasOutput && html`<${Output} call=${call} lines=${lines} isWhole=${isOpen} />`}
+      ${hasOutput && html`<${Output} call=${call} lines=${lines} isWhole=${isOpen} isLive=${Boolean(latest)} />`}
       ${isOpen && html`<${RequestButton} class="quiet small origin" session=${log.session} turn=${call.turn} isNamed />`}
       <${Images} session=${log.session} seq=${result?.seq} images=${result?.images} />
       ${!call.hasFilesInAnswer && html`<${Files} session=${log.session} seq=${result?.seq} files=${result?.files} />`}
@@ -71,19 +72,25 @@ function decisionInWords({ decision: { action, by, reason }, arguments: now, ori
   return words.filter(Boolean).join(" ") + (reason ? `: ${reason}` : "");
 }
 
-function Output({ call, lines, isWhole }) {
+/** With `isLive`, the command still runs, and `lines` are only the last few that it has printed. */
+function Output({ call, lines, isWhole, isLive }) {
   // A diff is not terminal output: an escape or a carriage return in it is part of the file.
   const rows = ["Edit", "Write"].includes(call.tool) && call.state === "done" ? call.result.text.split("\n") : [];
   const hunk = rows.findIndex((row) => row.startsWith("@@"));
   if (hunk >= 0) return html`<${Diff} lines=${rows.slice(hunk)} most=${isWhole ? Infinity : GLIMPSED_DIFF_LINES} />`;
-  if (isWhole) return html`<pre class="output" tabindex="0">${lines.join("\n")}</pre>`;
+  if (isWhole) {
+    return html`
+      ${isLive && html`<p class="partial">While it runs, only its latest lines are shown.</p>`}
+      <pre class="output" tabindex="0">${lines.join("\n")}</pre>
+    `;
+  }
   const isPlain = call.state === "done" && ["Read", "SkillUse", "Agent"].includes(call.tool);
   if (isPlain || ["denied", "cancelled"].includes(call.state)) return null;
-  const glimpse = lines.filter(Boolean).slice(-GLIMPSED_LINES);
-  return (
-    glimpse.length > 0 &&
-    html`<pre class="output glimpse">${glimpse.map((line) => html`<div>${line.slice(0, 300)}</div>`)}</pre>`
-  );
+  const printed = lines.filter(Boolean),
+    left = printed.length - GLIMPSED_LINES;
+  const glimpse = printed.slice(-GLIMPSED_LINES).map((line) => line.slice(0, 300));
+  if (left > 0) glimpse.unshift(`… ${isLive ? "earlier lines" : count(left, "earlier line")}`);
+  return html`<pre class="output glimpse">${glimpse.map((line) => html`<div>${line}</div>`)}</pre>`;
 }
 
 /** Shows every argument, with nothing cut. */

@@ -11,24 +11,17 @@ import { Icon, IconButton, Notice, Problem, html } from "./ui.js";
 
 const NESTED_ENTRIES = 12;
 
-/** Draws the entries from the index `from`. `fork`, if given, is called with the last seq to keep. */
+/** Draws the entries from the index `from`. `fork`, if given, opens the dialog of fork.js with these properties. */
 export function Conversation({ log, from, fork, cards }) {
+  const row = (entry) => html`<${Entry} key=${entry.key} ...${{ entry, log, fork }} />`;
   // Live text comes many times a second, and changes none of these.
-  const entries = useMemo(
-    () => log.entries.slice(from).map((entry) => html`<${Entry} key=${entry.key} ...${{ entry, log, fork }} />`),
-    [log.seq, log.live, from, fork],
-  );
-  const unseen = [...log.outbox].filter(([id]) => !log.unanswered.has(id));
+  const rows = useMemo(() => log.entries.slice(from).map(row), [log.seq, log.live, from, fork]);
   const isWriting = log.turn && log.draft && !log.turn.compacts;
   return html`
-    ${entries}
-    ${isWriting && html`<div class="reply" aria-busy="true"><${Markdown} text=${log.draft} /></div>`}
+    ${isWriting ? [...rows, row({ kind: "reply", key: log.turn.replyKey, text: log.draft, isWriting: true })] : rows}
     ${log.turn && !isWriting && html`<${Thinking} turn=${log.turn} live=${log.live} />`}
     ${cards}
     ${[...log.waiting.values()].map((entry) => html`<${Input} key=${entry.key} ...${{ entry, log }} waits />`)}
-    ${unseen.map(([id, { text }]) => html`
-      <div key=${id} class="input is-waiting"><p dir="auto">${text}</p><span class="small">Sent</span></div>
-    `)}
   `;
 }
 
@@ -38,14 +31,26 @@ function Entry({ entry, log, fork }) {
       return html`<${Input} entry=${entry} log=${log} />`;
     case "reply":
       return html`
-        <div class="reply ${entry.through > entry.seq ? "is-answer" : ""}">
+        <div class="reply ${entry.through > entry.seq ? "is-answer" : ""}" aria-busy=${entry.isWriting}>
           <${Markdown} text=${entry.text} />
           ${entry.isCutOff && html`<p class="small cut-off">This reply was cut off.</p>`}
           <${RequestButton} class="quiet origin" session=${log.session} turn=${entry.turn} />
-          ${fork && !entry.isCutOff && html`
-            <${IconButton} class="quiet fork" icon="fork" label="Fork from here" onClick=${() => fork(entry.through)} />
+          ${fork && entry.through && html`
+            <${IconButton} class="quiet fork" icon="fork" label="Fork from here"
+              onClick=${() => fork({ seq: entry.through })} />
           `}
         </div>
+      `;
+    case "fork":
+      return html`
+        <${Notice} tone="plain">
+          ${entry.text}
+          ${fork && entry.setAside > 0 && html`
+            <button class="quiet" onClick=${() => fork({ seq: entry.seq - 1, bringsBack: true })}>
+              Bring back ${count(entry.setAside, "step")}…
+            </button>
+          `}
+        <//>
       `;
     case "call":
       return html`<${Call} call=${entry} log=${log} children=${entry.child && html`<${Subagent} call=${entry} />`} />`;

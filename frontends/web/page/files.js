@@ -3,6 +3,7 @@
 import { at, request, token } from "./api.js";
 import { size, visible } from "./format.js";
 import { useAction } from "./hooks.js";
+import { keptFile } from "./kept.js";
 import { Icon, Problem, html } from "./ui.js";
 
 const MOST_OF_A_KIND = 20;
@@ -13,22 +14,35 @@ const SAVING_MS = 60_000;
 export const isImage = (file) => /^image\/(png|jpeg|webp|gif|bmp|tiff)$/.test(file.type);
 
 /** Throws if one message cannot have all of these. */
-export async function check(all, mostBytes) {
+export function check(all, mostBytes) {
   const images = all.filter(isImage);
   if (Math.max(images.length, all.length - images.length) > MOST_OF_A_KIND)
     throw Error(`A message may have ${MOST_OF_A_KIND} images and ${MOST_OF_A_KIND} other files at most.`);
   if (images.reduce((sum, file) => sum + file.size, 0) > MOST_IMAGE_BYTES)
     throw Error("A message's images may have 11 MB in all.");
-  for (const file of all) {
-    if (file.size > mostBytes) throw Error(`${file.name} is over the limit of ${size(mostBytes)} for a file.`);
-    // A folder that is dropped looks like a file until it is read.
-    await file.slice(0, 1).arrayBuffer().catch(() => {
-      throw Error(`${file.name} cannot be read. If it is a folder, put it in an archive. If it has changed, attach it again.`);
-    });
-  }
+  const large = all.find((file) => file.size > mostBytes);
+  if (large) throw Error(`${large.name} is over the limit of ${size(mostBytes)} for a file.`);
 }
 
-export const imagePart = (file) =>
+/** A folder that is dropped looks like a file until it is read. */
+export const checkReadable = (file) =>
+  file.slice(0, 1).arrayBuffer().catch(() => {
+    throw Error(`${file.name} cannot be read. If it is a folder, put it in an archive. If it has changed, attach it again.`);
+  });
+
+/** A message's parts for its kept files. `query` gives what to add to the address of the next upload. */
+export async function partsOf(kept, session, query, onUpload) {
+  const files = await Promise.all(kept.map(keptFile)),
+    parts = [];
+  await Promise.all(files.map(checkReadable));
+  for (const file of files) {
+    parts.push(await (isImage(file) ? imagePart(file) : filePart(file, session, query())));
+    if (!isImage(file)) onUpload?.();
+  }
+  return parts;
+}
+
+const imagePart = (file) =>
   new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve({ type: "image", name: file.name.slice(-200), data: reader.result.split(",")[1] });
@@ -38,8 +52,8 @@ export const imagePart = (file) =>
 
 const uploads = new WeakMap();
 
-/** Uploads a file, unless an earlier try to send its message has done so. `query` is for the route. */
-export async function filePart(file, session, query) {
+/** Uploads a file, unless an earlier try to send its message has done so. */
+async function filePart(file, session, query) {
   if (uploads.get(file)?.session !== session) {
     const path = `${at(session, "files")}?${new URLSearchParams({ name: file.name, ...query })}`;
     uploads.set(file, { session, part: await (await request(path, { body: file, signal: null })).json() });

@@ -2,10 +2,14 @@
 
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { server } from "./api.js";
+import { changes, keep, kept } from "./kept.js";
 import { follow, pause } from "./stream.js";
+
+export { forgetKept } from "./kept.js";
 
 const LEAST_GAP_MS = 300;
 const HIDDEN_MS = 30_000;
+const WAS_UNREACHABLE = "The server gave no answer to that. It is back now, so try again.";
 
 export function useEvent(target, name, handle) {
   const latest = useRef();
@@ -26,7 +30,8 @@ export function usePoll(load, ms, version) {
   const poll = useRef({}).current;
   poll.load = load;
   useEffect(() => {
-    let isOver = false;
+    let isOver = false,
+      hadFailed = false;
     (async () => {
       while (!isOver) {
         const woken = new Promise((resolve) => (poll.wake = resolve));
@@ -35,6 +40,8 @@ export function usePoll(load, ms, version) {
           (error) => ({ error }),
         );
         setState((earlier) => ({ ...earlier, ...found }));
+        if (!found.error) server.dispatchEvent(new CustomEvent("reached", { detail: { hadFailed } }));
+        hadFailed = Boolean(found.error);
         const gap = typeof ms === "function" ? ms(found.value) : ms;
         const wait = document.hidden ? HIDDEN_MS : found.error ? Math.min(gap, 2000) : gap;
         await Promise.all([pause(LEAST_GAP_MS), Promise.race([woken, pause(wait)])]);
@@ -76,7 +83,12 @@ export function useAction() {
       setStatus({ state: "failed", error });
     }
   }
-  return { ...status, run };
+  // A failure of the server's that no poll has met is no outage, and its message still holds.
+  useEvent(server, "reached", ({ detail: { hadFailed } }) => {
+    const code = status.error?.status;
+    if (code === 0 || (code >= 500 && hadFailed)) setStatus({ state: "failed", error: Error(WAS_UNREACHABLE) });
+  });
+  return { ...status, run, clearError: () => status.error && setStatus({}) };
 }
 
 /** The time in seconds. While `ticks`, the component is drawn again twice a second. */
@@ -89,21 +101,10 @@ export function useNow(ticks) {
   return Date.now() / 1000;
 }
 
-const keyOf = (name) => `dawam ${name} ${location.pathname}`;
-
-/** State that outlasts a reload of this tab. */
+/** State that outlasts a reload of this tab. Setting it to null brings back `initial`. */
 export function useKept(name, initial) {
-  const key = keyOf(name);
-  const [value, setValue] = useState(() => JSON.parse(sessionStorage.getItem(key)) ?? initial);
-  function keep(next) {
-    setValue(next);
-    sessionStorage.setItem(key, JSON.stringify(next));
-  }
-  return [value, keep];
-}
-
-/** Wipes all that this tab keeps of what a person entered. Other tabs must each call it too. */
-export function forgetKept() {
-  const isOurs = (key) => key.startsWith("dawam ") && key.endsWith(` ${location.pathname}`);
-  for (const key of Object.keys(sessionStorage).filter(isOurs)) sessionStorage.removeItem(key);
+  const [, redraw] = useState();
+  const fallback = useRef(initial).current;
+  useEvent(changes, name, () => redraw({}));
+  return [kept(name) ?? fallback, (value) => keep(name, value)];
 }

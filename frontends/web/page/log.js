@@ -1,13 +1,14 @@
 // A session's events, folded into what the page draws. Nothing here touches the network or the document.
 //
-// `entries` are the rows of the conversation: inputs, replies, calls, files, notices and recoveries. `turns` and each
-// call's `spans` are the bars of the timeline. Both belong to a `task`, which lasts until no input is left unanswered.
+// `entries` are the rows of the conversation: inputs, replies, calls, files, notices, recoveries and forks. `turns` and
+// each call's `spans` are the bars of the timeline. Both belong to a `task`, which lasts until no input is unanswered.
 // An input that the model cannot see yet is in `waiting`, and becomes an entry where the model sees it.
 
 import { parse } from "./api.js";
 
 const KEPT_LOGS = 5;
 const ENDINGS = { failed: "error", limit: "warning", stopped: "plain" };
+const NOT_STEPS = ["notice", "fork"];
 const NOTES = {
   "cut-off": "The reply reached the output limit, so the model is asked to go on.",
   empty: "The reply was empty, so the model is asked again.",
@@ -28,10 +29,6 @@ export function logOf(session) {
 
 export class Log {
   listeners = new Set();
-  /** The messages that this page has sent and that have not joined the conversation, by id. */
-  outbox = new Map();
-  /** The last of those messages that the session rejected, so that its writer can correct it. */
-  returned = null;
   /** Grows with each item, here or in a subagent's log. */
   revision = 0;
   problem = null;
@@ -44,6 +41,8 @@ export class Log {
 
   clear() {
     this.items = [];
+    /** What became of each message, by id: "arrived", then "taken" or "rejected". */
+    this.fates = new Map();
     this.seq = 0;
     this.#begin();
   }
@@ -57,14 +56,6 @@ export class Log {
     this.changed();
   }
 
-  /** Records a sent message. The stream may already have reported it, before the request returned. */
-  expect(id, message) {
-    const fate = this.items.findLast((item) => item.id === id && ["input", "rejected"].includes(item.kind));
-    if (!fate) this.outbox.set(id, message);
-    if (fate?.kind === "rejected") this.returned = message;
-    this.changed();
-  }
-
   connected() {
     this.live = {};
     this.report(null);
@@ -72,6 +63,8 @@ export class Log {
 
   report(problem) {
     this.problem = problem;
+    // Without a connection, nothing would say that a wait or an error has ended.
+    if (problem) this.live = { output: this.live.output };
     this.changed();
   }
 
@@ -91,9 +84,26 @@ export class Log {
     this.items.push(item);
     this.seq = item.seq;
     for (let log = this; log; log = log.parent) log.revision++;
-    if (item.kind !== "fork") return this.#apply(item);
+    if (item.kind === "fork") return this.#rewind(item);
+    this.#noteFate(item);
+    this.#apply(item);
+  }
+
+  #noteFate({ kind, id, input, inputs }) {
+    if (kind === "arrived") this.fates.set(input.id, "arrived");
+    if (kind === "rejected") this.fates.set(id, "rejected");
+    if (kind === "input") this.fates.set(id, "taken");
+    if (kind === "answer") for (const one of inputs) this.fates.set(one, "taken");
+  }
+
+  /** Folds the fork's branch from its start. The item gets what only the branch before it can tell. */
+  #rewind(fork) {
+    const branch = currentBranch(this.items),
+      seqs = new Set(branch.map((item) => item.seq));
+    fork.setAside = this.entries.filter((entry) => !seqs.has(entry.seq) && !NOT_STEPS.includes(entry.kind)).length;
+    fork.bringsBack = !currentBranch(this.items.slice(0, -1)).some((item) => item.seq === fork.point.seq);
     this.#begin();
-    for (const kept of currentBranch(this.items)) this.#apply(kept);
+    for (const item of branch) this.#apply(item);
   }
 
   #apply(item) {
@@ -103,12 +113,10 @@ export class Log {
       case "arrived":
         return item.input.type === "external-input" && this.#input(item, item.input, false);
       case "input":
-        return this.#input(item, item, item.delivery !== "queue");
+        return this.#input(item, { ...item, text: item.typed ?? item.text }, item.delivery !== "queue");
       case "dequeued":
         return this.#input(item, { ...this.unanswered.get(item.id), ...item }, true);
       case "rejected":
-        this.returned = this.outbox.get(item.id) ?? this.returned;
-        this.outbox.delete(item.id);
         this.unanswered.delete(item.id);
         this.waiting.delete(item.id);
         return this.#notice(item, "error", `A message was refused: ${item.reason}`);
@@ -122,12 +130,13 @@ export class Log {
           task: this.task,
           seq: item.seq,
           number: item.number,
+          replyKey: `reply ${item.seq}`,
           compacts: Boolean(item.compaction),
         };
         return this.turns.push(this.turn);
       case "response":
+        if (item.text) this.#reply(item, { through: item.seq, turn });
         this.#endTurn(item);
-        if (item.text) this.#add(item, { kind: "reply", text: item.text, through: item.seq, turn });
         for (const { id, name, arguments: written } of item.calls ?? []) {
           const entry = { kind: "call", key: id, id, tool: name, arguments: readArguments(written) };
           this.calls.set(id, this.#add(item, { ...entry, state: "running", spans: [], turn }));
@@ -141,7 +150,7 @@ export class Log {
           `Earlier turns were ${item.failure ? "left out" : "summarized"} to save room.`,
         );
       case "aborted":
-        if (item.text && !this.turn?.compacts) this.#add(item, { kind: "reply", text: item.text, isCutOff: true });
+        if (item.text && !this.turn?.compacts) this.#reply(item, { isCutOff: true });
         return this.#endTurn(item);
       case "trial":
         return this.#endTurn(item);
@@ -160,16 +169,7 @@ export class Log {
       case "answer":
         return this.#answer(item);
       case "fork":
-        this.#endTurn(item);
-        this.canContinue = true;
-        this.task = null;
-        for (const input of this.waiting.values()) if (!input.hasJoined) this.waiting.delete(input.id);
-        for (const id of this.unanswered.keys()) this.#settle(id);
-        return this.#notice(
-          item,
-          "plain",
-          item.parent ? `Forked from ${item.parent}` : "The conversation went back to here.",
-        );
+        return this.#fork(item);
       default:
         return call && this.#applyToCall(call, item);
     }
@@ -181,6 +181,7 @@ export class Log {
         if (item.arguments) Object.assign(call, { original: call.arguments, arguments: readArguments(item.arguments) });
         return pass(call, item.held ? "held" : "running", item.at);
       case "operation":
+        call.isCancelled ||= item.state === "cancelled";
         return item.state === "running" && pass(call, "running", item.at);
       case "waiting":
         return pass(call, { agent: "agent", question: "question" }[item.wait.on] ?? "waiting", item.at);
@@ -198,6 +199,7 @@ export class Log {
         if (call.spans.length) call.spans.at(-1).end = item.at;
         call.state = item.is_error ? "failed" : "done";
         if (item.cause === "cancelled" || (item.is_error && call.isCancelled)) call.state = "cancelled";
+        if (item.cause === "lost") call.state = "lost";
         if (call.decision?.action === "deny") call.state = "denied";
     }
   }
@@ -208,6 +210,11 @@ export class Log {
     return this.entries[length];
   }
 
+  /** A reply has the key that it had while it streamed, so its elements stay, and with them a selection. */
+  #reply(item, fields) {
+    this.#add(item, { kind: "reply", key: this.turn?.replyKey ?? item.seq, text: item.text, ...fields });
+  }
+
   #notice(item, tone, text) {
     this.#add(item, { kind: "notice", tone, text });
   }
@@ -216,7 +223,6 @@ export class Log {
   #input(item, { id, text, images, files, holder = item.seq }, hasJoined) {
     const { seq, at } = item,
       input = { kind: "input", key: `input ${seq}`, seq, at, id, text, images, files, holder, hasJoined };
-    if (item.kind !== "arrived") this.outbox.delete(id);
     if (hasJoined) this.task ??= { key: item.seq, title: text };
     this.unanswered.set(id, input);
     this.waiting.delete(id);
@@ -233,7 +239,6 @@ export class Log {
   #settle(id) {
     if (this.waiting.has(id)) this.#place(this.waiting.get(id));
     this.unanswered.delete(id);
-    this.outbox.delete(id);
   }
 
   #endTurn(item) {
@@ -252,6 +257,15 @@ export class Log {
   #control({ control, refusal }) {
     const call = this.calls.get(control.call_id);
     if (call && !refusal && ["approve", "deny"].includes(control.action)) call.decision = control;
+  }
+
+  #fork(item) {
+    this.#endTurn(item);
+    this.canContinue = item.point.unfinished;
+    this.task = null;
+    for (const input of this.waiting.values()) if (!input.hasJoined) this.waiting.delete(input.id);
+    for (const id of this.unanswered.keys()) this.#settle(id);
+    this.#add(item, { kind: "fork", text: forkInWords(item), setAside: item.setAside });
   }
 
   /** A call's files move down to the answer, since the call may be far above it. */
@@ -281,6 +295,12 @@ function pass(call, state, at) {
   if (span) span.end = at;
   call.state = state;
   call.spans.push({ start: at, kind: state });
+}
+
+function forkInWords({ parent, point, bringsBack }) {
+  if (parent) return `Forked from ${parent}`;
+  if (point.seq === 1) return "The conversation was cleared";
+  return bringsBack ? "The conversation was brought back" : "The conversation was rewound to here";
 }
 
 /** A fork abandons the items between its point and itself, and the inputs that its reply had not seen. */

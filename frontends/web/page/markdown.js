@@ -43,7 +43,28 @@ export function Markdown({ text, spellsOut }) {
     }
     const texts = document.createTreeWalker(clean, NodeFilter.SHOW_TEXT);
     while (spellsOut && texts.nextNode()) texts.currentNode.data = visible(texts.currentNode.data);
-    box.current.replaceChildren(clean);
+    update(box.current, clean);
   }, [text]);
   return html`<div class="markdown" dir="auto" ref=${box} />`;
+}
+
+/** Gives `shown` the children of `wanted`. What is the same stays in place, since a selection goes with its nodes. */
+function update(shown, wanted) {
+  const nodes = [...wanted.childNodes];
+  nodes.forEach((node, index) => {
+    const old = shown.childNodes[index];
+    if (!old) shown.append(node);
+    else if (old.isEqualNode(node)) return;
+    else if (old instanceof Text && node instanceof Text) updateText(old, node.data);
+    else if (old.cloneNode().isEqualNode(node.cloneNode())) update(old, node);
+    else old.replaceWith(node);
+  });
+  while (shown.childNodes.length > nodes.length) shown.lastChild.remove();
+}
+
+function updateText(node, text) {
+  const old = node.data;
+  let same = 0;
+  while (same < old.length && old[same] === text[same]) same++;
+  node.replaceData(same, old.length - same, text.slice(same));
 }

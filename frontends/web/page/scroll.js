@@ -1,4 +1,4 @@
-// Keeps a scrolling box at its end as it grows, until the person scrolls up or opens something in it.
+// Keeps a scrolling box at its end as it grows, until the person scrolls up, or opens or selects something in it.
 
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 
@@ -7,7 +7,7 @@ const NEAR_END_PX = 40;
 /** `box` has the box's own properties. It must have one child, which holds all the rest. */
 export function useEnd() {
   const ref = useRef(),
-    place = useRef({ sticks: true, top: 0, fromEnd: null }).current;
+    place = useRef({ sticks: true, top: 0, afterDrawing: null }).current;
   const [, redraw] = useState();
   const distance = () => ref.current.scrollHeight - ref.current.scrollTop - ref.current.clientHeight;
   function stick(sticks) {
@@ -16,6 +16,7 @@ export function useEnd() {
   }
   function settle() {
     if (distance() < 1 && ref.current.clientHeight) stick(true);
+    else if (showsSelection(ref.current)) stick(false);
     if (place.sticks) ref.current.scrollTop = ref.current.scrollHeight;
     place.top = ref.current.scrollTop;
   }
@@ -26,28 +27,46 @@ export function useEnd() {
     return () => observer.disconnect();
   }, []);
   useLayoutEffect(() => {
-    if (place.fromEnd !== null) ref.current.scrollTop = ref.current.scrollHeight - place.fromEnd;
-    place.fromEnd = null;
+    if (!place.afterDrawing) return;
+    place.afterDrawing(ref.current);
+    place.afterDrawing = null;
+    settle();
   });
+  /** Draws the box again, which may add earlier rows, and then moves in it. */
+  function leaveEnd(afterDrawing) {
+    Object.assign(place, { sticks: false, afterDrawing });
+    redraw({});
+  }
   function onScroll() {
     if (ref.current.scrollTop < place.top) stick(distance() < 2);
-    else if (distance() < NEAR_END_PX) stick(true);
+    else if (ref.current.scrollTop > place.top && distance() < NEAR_END_PX) stick(true);
     place.top = ref.current.scrollTop;
   }
   return {
     isAtEnd: place.sticks,
-    box: { ref, onScroll, onClick: (event) => event.target.closest("[aria-expanded]") && stick(false) },
-    toEnd: () => (stick(true), settle()),
-    focus(selector) {
-      stick(false);
-      requestAnimationFrame(() => {
-        ref.current.querySelector(selector)?.focus();
-        settle();
-      });
+    box: {
+      ref,
+      onScroll,
+      onClick: (event) => event.target.closest("[aria-expanded]") && stick(false),
+      // As rows leave the top, the browser would scroll up to keep the others in place, just as a person might.
+      style: { overflowAnchor: place.sticks ? "none" : "auto" },
     },
+    toEnd() {
+      if (showsSelection(ref.current)) getSelection().removeAllRanges();
+      stick(true);
+      settle();
+    },
+    toStart: () => leaveEnd((box) => (box.scrollTop = 0)),
+    focus: (selector) => leaveEnd((box) => box.querySelector(selector)?.focus()),
     keepPlace() {
-      Object.assign(place, { sticks: false, fromEnd: ref.current.scrollHeight - ref.current.scrollTop });
-      redraw({});
+      const fromEnd = ref.current.scrollHeight - ref.current.scrollTop;
+      leaveEnd((box) => (box.scrollTop = box.scrollHeight - fromEnd));
     },
   };
+}
+
+function showsSelection(box) {
+  const selection = getSelection();
+  if (selection.isCollapsed || !box.contains(selection.anchorNode)) return false;
+  return selection.getRangeAt(0).getBoundingClientRect().bottom > box.getBoundingClientRect().top;
 }

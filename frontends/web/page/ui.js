@@ -41,6 +41,7 @@ const ICONS = {
   spinner: "M12 4a8 8 0 1 1-8 8",
   stop: "M7 7h10v10H7z",
   timeline: "M4 6h9M9 12h11M6 18h9",
+  top: "M5 4h14M12 20V9M7 14l5-5 5 5",
 };
 
 export const Icon = ({ name }) => html`
@@ -73,10 +74,11 @@ export const Labels = ({ labels }) =>
   labels.length > 0 && html`<span class="labels">${labels.map((label) => html`<span>${label}</span>`)}</span>`;
 
 const STATES = { held: "Needs you", running: "Working", stopping: "Stopping", idle: "Idle", closed: "Closed" };
+const FAILURES = { failed: "Failed", limit: "Hit a limit" };
 
-export function State({ state, isHeld }) {
-  const shown = isHeld ? "held" : state;
-  return html`<span class="state is-${shown}">${STATES[shown]}</span>`;
+export function State({ state, isHeld, failure }) {
+  const shown = isHeld ? "held" : (failure ?? state);
+  return html`<span class="state is-${shown}">${STATES[shown] ?? FAILURES[shown]}</span>`;
 }
 
 /** A view's top bar. On a phone it leads back to the list. */

@@ -1,0 +1,132 @@
+"""The conversation shows what is true, and stays usable as it grows."""
+
+import re
+
+import pytest
+from playwright.async_api import expect
+
+import dawam
+from support.obedient import WAIT
+from support.page import IN_BROWSER, PHONE, button, call, say, send
+from support.provider import Call, Say, bash
+from support.rig import until
+
+pytestmark = IN_BROWSER
+
+
+@pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
+async def test_a_long_task_is_followed_and_summed_whole_and_its_start_is_one_press_away(rig, visit, screen):
+    def script(seen):
+        slept = sum(len(message.calls) for message in seen.messages)
+        calls = [Call("Sleep", {"seconds": 0})] * (5 if slept >= 70 else 35)
+        return Say(calls=calls) if slept < 100 else Say("All done")
+
+    rig.provider.script = script
+    page = await visit(**screen)
+    await say(page, "Go")
+    await until(lambda: rig.items("answer"), 60)
+    await expect(page.get_by_text("All done").last).to_be_in_viewport()
+    await expect(button(page, "Latest")).to_have_count(0)
+
+    if screen:
+        await button(page, "Timeline").click()
+    timeline = page.get_by_role("complementary", name="Timeline")
+    await expect(timeline).to_contain_text(re.compile(r"\d+ earlier calls"))
+    sums = await timeline.locator(".facts, div.lane").all_text_contents()
+    await button(page, "Start").click()
+    await expect(page.locator(".input")).to_be_in_viewport()
+    await expect(page.locator(".call")).to_have_count(100)
+    if screen:
+        await button(page, "Timeline").click()
+    await expect(timeline.get_by_role("button")).to_have_count(100)
+    await expect(timeline.locator(".facts, div.lane")).to_have_text(sums)
+
+
+async def test_a_rewind_says_what_it_does_keeps_restrictions_and_is_taken_back(rig, visit):
+    page = await visit()
+    await say(page, "say One")
+    await expect(page.locator(".reply.is-answer")).to_have_count(1)
+    await rig.client.ask(rig.session, "say Two", settings=dawam.Settings(approvals={"Bash": "ask"}))
+    await button(page, "Fork from here").first.click()
+    await page.get_by_label("Rewind this session").check()
+    await expect(page.get_by_role("dialog")).to_contain_text("the agent forgets all that came after")
+    await button(page, "Rewind").click()
+    rows = page.locator(".input, .reply, .notice")
+    await expect(rows).to_have_text(["say One", "One", re.compile("rewound to here")])
+    await expect(button(page, "Continue")).to_have_count(0)
+
+    await say(page, "bash true")
+    await expect(page.locator(".call.is-held")).to_be_visible()
+    await page.reload()
+    await button(page, "Bring back 2 steps…").click()
+    await button(page, "Bring back").click()
+    await expect(rows).to_have_text(["say One", "One", "say Two", "Two", re.compile("brought back")])
+    await say(page, "say Three")
+    await expect(rows.last).to_have_text("Three")
+    said = [text for text in rig.provider.requests[-1].user_texts if text.startswith(("say", "bash"))]
+    assert said == ["say One", "say Two", "say Three"]
+
+
+async def test_continue_is_offered_after_a_fork_in_the_middle_of_a_task_and_not_after_a_clear(rig, visit):
+    rig.provider.script = lambda seen: Say("Done") if seen.turn else Say("First", [bash("true")])
+    await send(rig, "Go")
+    page = await visit()
+    await expect(page.locator(".reply.is-answer")).to_be_visible()
+    await button(page, "Fork from here").first.click()
+    await button(page, "Create fork").click()
+    await expect(page.get_by_text("Forked from")).to_be_visible()
+    await expect(page.locator(".call .took")).to_have_text("Outcome unknown")
+    await button(page, "Continue").click()
+    await expect(page.locator(".reply")).to_have_text(["First", "Done"])
+
+    await page.go_back()
+    await rig.client.fork(rig.session, 1, settings=dawam.Settings(labels={"test": rig.session}))
+    await expect(page.locator(".notice")).to_contain_text("The conversation was cleared")
+    await expect(button(page, "Continue")).to_have_count(0)
+
+
+async def test_interrupted_calls_read_cancelled(rig, visit):
+    calls = [Call("Sleep", {"seconds": 600}), Call("refund", {"order": 1, "amount": 5}), bash(WAIT)]
+    rig.provider.script = lambda seen: Say("Waiting") if seen.turn else Say(calls=calls)
+    page = await visit()
+    await say(page, "Go")
+    await expect(page.locator(".call:is(.is-waiting, .is-held, .is-running)")).to_have_count(3)
+    await button(page, "Interrupt").click()
+    await expect(page.locator(".call .took")).to_have_text(["Cancelled"] * 3)
+
+
+async def test_output_that_is_cut_says_so(rig, visit):
+    await send(rig, call("Bash", command=f"seq 20; {WAIT}"))
+    page = await visit()
+    await expect(page.locator(".glimpse div")).to_have_text(["… earlier lines", "18", "19", "20"])
+    await page.locator(".head").click()
+    await expect(note := page.get_by_text("only its latest lines")).to_be_visible()
+    (rig.workspace / "go").touch()
+    await expect(page.locator(".output")).to_contain_text("1 2 3 4 5")
+    await expect(note).to_have_count(0)
+    await page.locator(".head").click()
+    await expect(page.locator(".glimpse div").first).to_have_text(re.compile(r"… \d+ earlier lines"))
+
+
+async def test_a_selection_stays_as_a_reply_streams_and_ends(rig, visit):
+    reply = Say(pieces=["Alpha beta ", *["**and** more "] * 600, "\n\nA line." * 60], delay=0.2)
+    rig.provider.script = [reply]
+    page = await visit()
+    await say(page, "Go")
+    await page.locator(".reply[aria-busy] p").dblclick(position={"x": 10, "y": 10})
+    reply.delay = 0
+    await expect(page.locator(".reply.is-answer")).to_be_visible()
+    assert await page.evaluate("getSelection().toString()") == "Alpha"
+    await expect(page.locator(".reply p").first).to_be_in_viewport()
+    await expect(page.locator(".reply strong")).to_have_count(600)
+    await button(page, "Latest").click()
+    await expect(page.locator(".reply p").last).to_be_in_viewport()
+
+
+async def test_a_session_named_with_dots_is_opened_and_shows_its_title(rig, visit):
+    for name in (".", ".."):
+        await send(rig, "say Stored", name)
+        page = await visit(f"sessions/{name}")
+        await say(page, "say Opened")
+        await expect(page.locator(".reply").last).to_contain_text("Opened")
+        await expect(page.locator("main h1 bdi")).to_have_text(["say Stored", name])
