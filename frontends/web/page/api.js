@@ -20,7 +20,10 @@ export const token = {
   forget: () => localStorage.removeItem(TOKEN),
 };
 
-export const at = (session, ...rest) => ["sessions", ...[session, ...rest].map(encodeURIComponent)].join("/");
+/** A browser resolves `.` and `..` in a path, even if encoded. So they get a zero-width space, which no id can have. */
+const segment = (part) => encodeURIComponent(part === "." || part === ".." ? `${part}\u200b` : part);
+
+export const at = (session, ...rest) => ["sessions", ...[session, ...rest].map(segment)].join("/");
 
 export const randomId = (bytes = 12) =>
   Array.from(crypto.getRandomValues(new Uint8Array(bytes)), (byte) => byte.toString(16).padStart(2, "0")).join("");
@@ -31,16 +34,17 @@ export const parse = (text) =>
     context && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value,
   );
 
-export async function request(path, { body, signal = AbortSignal.timeout(body ? 120_000 : 30_000) } = {}) {
+/** `bearer` is a token to try in place of the stored one. */
+export async function request(path, { body, bearer, signal = AbortSignal.timeout(body ? 120_000 : 30_000) } = {}) {
   const isFile = body instanceof Blob,
     headers = isFile ? {} : { "Content-Type": "application/json" };
-  if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
+  if (bearer ?? token.get()) headers.Authorization = `Bearer ${bearer ?? token.get()}`;
   const options = body ? { method: "POST", body: isFile ? body : JSON.stringify(body) } : {};
   const response = await fetch(path, { headers, signal, ...options }).catch(() => {
     throw new Refusal(0, "The server cannot be reached.");
   });
   if (response.ok) return response;
-  if (response.status === 401) server.dispatchEvent(new Event("refused"));
+  if (response.status === 401 && !bearer) server.dispatchEvent(new Event("refused"));
   const said = await response.json().catch(() => ({}));
   throw new Refusal(response.status, said.error ?? `The server answered with the status ${response.status}.`);
 }
@@ -67,14 +71,15 @@ export function explainName(error) {
   throw error.status === 404 ? Error("That name is taken, or is not one that you may use. Choose another.") : error;
 }
 
-/** The first pages of summaries, and whether there are more. */
-export async function list(query, pages) {
-  const found = new Map();
+/** The first pages of summaries, whether there are more, and whether there were too many to sort. */
+export async function list(filters, pages, size) {
+  const found = new Map(),
+    query = new URLSearchParams(filters);
   let page;
   do {
-    const { summaries, next } = await get(`sessions?${new URLSearchParams({ ...query, ...(page && { page }) })}`);
-    for (const summary of summaries) found.set(summary.session, summary);
-    page = next;
-  } while (page && --pages > 0);
-  return { summaries: [...found.values()], hasMore: Boolean(page) };
+    if (page) query.set("page", page.next);
+    page = await get(`sessions?size=${size}&${query}`);
+    for (const summary of page.summaries) found.set(summary.session, summary);
+  } while (page.next && --pages > 0);
+  return { summaries: [...found.values()], hasMore: Boolean(page.next), isPartial: page.is_partial };
 }

@@ -3,30 +3,17 @@
 
 import { render } from "preact";
 import { useEffect, useState } from "preact/hooks";
-import { get, list, server, token } from "./api.js";
+import { get, list, server } from "./api.js";
 import { Start } from "./composer.js";
 import { Outcomes } from "./decisions.js";
 import { useEvent, usePoll } from "./hooks.js";
 import { Inbox } from "./inbox.js";
 import { Session } from "./session.js";
-import { Sidebar } from "./sidebar.js";
-import { Access, Empty, Problem, html } from "./ui.js";
+import { LIST_MS, Sidebar } from "./sidebar.js";
+import { SignIn, leaveIfSignedOut, takeLinksToken } from "./signin.js";
+import { Access, Problem, html } from "./ui.js";
 
-const LIST_MS = 3000;
-const INBOX_PAGES = 10;
-
-/** `dawam serve` prints its token in a link. It is moved out of the address, which people copy and browsers keep. */
-function takeToken() {
-  const given = new URLSearchParams(location.hash.slice(1));
-  if (!given.has("token")) return false;
-  token.set(given.get("token"));
-  history.replaceState(
-    null,
-    "",
-    given.has("session") ? `#/sessions/${encodeURIComponent(given.get("session"))}` : "#/",
-  );
-  return true;
-}
+const INBOX_PAGES = 3;
 
 function readAddress() {
   const [, view, session] = location.hash.match(/^#\/(inbox$|new$|sessions(?=\/.))\/?(.*)/) ?? [];
@@ -40,9 +27,10 @@ function readAddress() {
 function App() {
   const [address, setAddress] = useState(readAddress);
   const [attempt, setAttempt] = useState(0);
-  const enter = () => setAttempt(attempt + 1);
+  const enter = () => setAttempt((before) => before + 1);
+  useEffect(() => void leaveIfSignedOut(), [attempt]);
   useEvent(window, "hashchange", () => {
-    if (takeToken()) enter();
+    takeLinksToken().then((hadToken) => hadToken && enter());
     setAddress(readAddress());
   });
   // Another tab has opened a new link, or has signed out.
@@ -55,54 +43,34 @@ function Gate({ address, enter }) {
   const { value: access, error } = usePoll(() => get("access"), 60_000, refusals);
   useEvent(server, "refused", () => !error && setRefusals(refusals + 1));
   if (error?.status === 401) return html`<${SignIn} enter=${enter} />`;
-  if (access) return html`<${Access.Provider} value=${access}><${Shell} ...${{ address, access, enter }} /><//>`;
+  if (access) return html`<${Access.Provider} value=${access}><${Shell} ...${{ address, access }} /><//>`;
   return error && html`<main class="gate"><${Problem} error=${error}>Trying again…<//></main>`;
 }
 
-function SignIn({ enter }) {
-  function submit(event) {
-    event.preventDefault();
-    token.set(new FormData(event.target).get("token").trim().split("#token=").at(-1).split("&")[0]);
-    enter();
-  }
-  return html`
-    <main class="gate">
-      <${Empty} icon="key" title="Sign in to Dawam">
-        <p>Open the link that <code>dawam serve</code> printed, or paste its token.</p>
-        <form onSubmit=${submit}>
-          <input name="token" type="password" autocomplete="off" aria-label="Token" placeholder="Token"
-            pattern="\\s*[!-~]+\\s*" required autofocus />
-          <button class="primary">Sign in</button>
-        </form>
-        <${Problem} error=${token.get() && Error("That token is not accepted. The server may have a new one.")} />
-        <p class="small">If this page is part of another site, sign in there first.</p>
-      <//>
-    </main>
-  `;
-}
-
-function Shell({ address: { view, session }, access, enter }) {
-  const [pages, setPages] = useState(1);
-  const find = (query, most) => (access.listing ? list(query, most) : Promise.resolve({ summaries: [] }));
-  const sessions = usePoll(() => find({}, pages), LIST_MS, pages);
-  const held = usePoll(() => find({ held: true }, INBOX_PAGES), LIST_MS);
+function Shell({ address: { view, session }, access }) {
+  const findHeld = async () => (access.listing ? list({ held: true }, INBOX_PAGES, 200) : { summaries: [] });
+  const held = usePoll(findHeld, LIST_MS);
   // A root's summary has the calls of its whole tree, and they are answered through the root.
   const roots = held.value?.summaries.filter((summary) => !summary.parent);
   const waiting = roots?.reduce((sum, summary) => sum + summary.held.length, 0);
 
+  const [titled, setTitled] = useState({});
+  const name = (titled.session === session && titled.title) || session;
   useEffect(() => {
-    document.title = `${waiting ? `(${waiting}) ` : ""}${session ? `${session} · ` : ""}Dawam`;
-  }, [waiting, session]);
+    document.title = `${waiting ? `(${waiting}) ` : ""}${name ? `${name} · ` : ""}Dawam`;
+    return () => (document.title = "Dawam");
+  }, [waiting, name]);
   const focusView = () => document.querySelector("main h1")?.focus();
-  useEffect(() => void (view && view !== "new" && focusView()), [view, session]);
+  const isTyping = () => document.activeElement.matches(".composer textarea");
+  useEffect(() => void (view && view !== "new" && !isTyping() && focusView()), [view, session]);
 
   const shown = view ?? (access.listing ? "inbox" : "new");
   return html`
     <div class="shell ${view ? "has-view" : ""}">
       <button class="skip" onClick=${focusView}>Skip the list of sessions</button>
-      <${Sidebar} ...${{ sessions, waiting, session, access, enter }} view=${shown} more=${() => setPages(pages + 1)} />
+      <${Sidebar} ...${{ waiting, session, access }} view=${shown} />
       <main>
-        ${shown === "sessions" && html`<${Session} key=${session} session=${session} />`}
+        ${shown === "sessions" && html`<${Session} key=${session} session=${session} setTitled=${setTitled} />`}
         ${shown === "inbox" && html`<${Inbox} roots=${roots} error=${held.error} hasMore=${held.value?.hasMore} />`}
         ${shown === "new" && html`<${Start} />`}
         <${Outcomes} isInInbox=${shown === "inbox"} />
@@ -111,5 +79,5 @@ function Shell({ address: { view, session }, access, enter }) {
   `;
 }
 
-takeToken();
+await takeLinksToken();
 render(html`<${App} />`, document.body);

@@ -6,7 +6,8 @@
 import { useLayoutEffect, useState } from "preact/hooks";
 import { Refusal, at, get, post, randomId, server } from "./api.js";
 import { linkTo, visible } from "./format.js";
-import { useEvent } from "./hooks.js";
+import { useEvent, useKept } from "./hooks.js";
+import { keep } from "./kept.js";
 import { Log } from "./log.js";
 import { pause, read } from "./stream.js";
 import { IconButton, html } from "./ui.js";
@@ -49,8 +50,10 @@ class Decision {
     const answer = await this.#deliver({ id: randomId(), type: "control", payload }).catch((error) => ({
       text: error.message,
     }));
-    if (answer.state === "answered") this.set({ state: "taken" });
-    else {
+    if (answer.state === "answered") {
+      this.set({ state: "taken" });
+      if (!this.hasCard) keep(draftName(this), null);
+    } else {
       await this.readOutcome(this.hasCard ? 1 : READS);
       this.set({ state: "refused", error: new Refusal(400, answer.text) });
     }
@@ -116,6 +119,15 @@ function useChanges() {
   useEvent(changes, "change", () => redraw({}));
 }
 
+/** A session that was removed and started again uses the same ids, so the call's time is part of the name. */
+const draftName = ({ session, call }) => `card ${session} ${call.call_id} ${call.started} ${call.waits_for}`;
+
+/** What the person has entered in a card, and a function that changes some of it. It is kept until it is taken. */
+export function useDraft(request, empty) {
+  const [draft, setDraft] = useKept(draftName(request), empty);
+  return [draft, (change) => setDraft({ ...draft, ...change })];
+}
+
 /**
  * The decision that belongs to a card. `seq` comes from the status that lists the call, and `hasBegun` says that the
  * person has opened a form or typed. `isInInbox` matters because only a conversation shows decisions by itself.
@@ -133,6 +145,7 @@ export function useDecision({ session, call, seq, isInInbox }, hasBegun) {
     decision.set({ hasCard: true });
     return () => {
       decision.set({ hasCard: false });
+      if (decision.state === "taken") keep(draftName(decision), null);
       const hasEnded = decision.address === location.hash;
       if (decision.isPending || decision.state === "taken") return;
       if (hasEnded && (decision.isInInbox || decision.hasBegun || decision.state)) decision.readOutcome(READS);

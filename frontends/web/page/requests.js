@@ -3,12 +3,13 @@
 import { useEffect, useLayoutEffect, useState } from "preact/hooks";
 import { Arguments } from "./call.js";
 import { submitOnEnter } from "./composer.js";
-import { inWords, useDecision } from "./decisions.js";
+import { inWords, useDecision, useDraft } from "./decisions.js";
 import { Diff } from "./diff.js";
 import { Fields, changesIn } from "./fields.js";
+import { useCardFocus } from "./focus.js";
 import { ago, linkTo, moment, visible } from "./format.js";
 import { DecidingButton, SETTLING_MS } from "./guard.js";
-import { useKept, usePoll } from "./hooks.js";
+import { usePoll } from "./hooks.js";
 import { Log } from "./log.js";
 import { Markdown } from "./markdown.js";
 import { read } from "./stream.js";
@@ -27,10 +28,15 @@ export const requestsOf = (status) =>
     (one, other) => one.started - other.started,
   );
 
-export const Requests = ({ session, status, isInInbox }) =>
-  requestsOf(status).map((call) => {
+/** `lead` takes a call and the one before it, and gives what its card shows first. */
+export const Requests = ({ session, status, isInInbox, lead }) =>
+  requestsOf(status).map((call, index, all) => {
     const Card = call.waits_for === "question" ? Question : Approval;
-    return html`<${Card} key=${call.call_id} ...${{ session, call, isInInbox }} seq=${status.seq} />`;
+    return html`
+      <${Card} key=${call.call_id} ...${{ session, call, isInInbox }} seq=${status.seq}>
+        ${lead?.(call, all[index - 1])}
+      <//>
+    `;
   });
 
 const Heading = ({ icon, call, children }) => html`
@@ -50,23 +56,30 @@ const Progress = ({ decision }) =>
   decision.isPending && decision.state !== "sending" && html`<p class="small" role="status">${inWords(decision)}</p>`;
 
 function Question(request) {
-  const { session, call } = request;
-  const [text, setText] = useKept(`answer ${session} ${call.call_id}`, "");
+  const { call, children } = request;
+  const [{ text }, edit] = useDraft(request, { text: "" });
   const decision = useDecision(request, text !== ""),
+    focus = useCardFocus(isLocked(decision)),
     may = useMay();
   function submit(event) {
     event.preventDefault();
-    decision.send({ action: "result", call_id: call.call_id, text });
+    if (text.trim()) decision.send({ action: "result", call_id: call.call_id, text });
+    else decision.set({ error: Error("Write an answer first.") });
+  }
+  function onInput(event) {
+    edit({ text: event.target.value });
+    if (!decision.state) decision.set({ error: null });
   }
   return html`
-    <form class="request is-question" aria-label="Question" onSubmit=${submit}>
+    <form class="request is-question" aria-label="Question" onSubmit=${submit} ...${focus}>
+      ${children}
       <${Heading} icon="question" call=${call}>A question for you<//>
       <${Markdown} text=${call.detail ?? ""} spellsOut />
       <${Problem} error=${!decision.outcome && decision.error} />
       ${may() && html`
         <fieldset class="choices" disabled=${isLocked(decision)}>
-          <textarea rows="1" required aria-label="Your answer" placeholder="Your answer" value=${text}
-            onInput=${(event) => setText(event.target.value)} onKeyDown=${submitOnEnter} />
+          <textarea rows="1" dir="auto" aria-label="Your answer" placeholder="Your answer" value=${text}
+            onInput=${onInput} onKeyDown=${submitOnEnter} />
           <button class="primary">Answer</button>
         </fieldset>
       `}
@@ -76,10 +89,11 @@ function Question(request) {
 }
 
 function Approval(request) {
-  const { session, call } = request;
-  const [mode, setMode] = useState("read");
+  const { session, call, children } = request;
+  const [{ mode, reason, edits }, edit] = useDraft(request, { mode: "read", reason: "", edits: [] });
   const [whole, setWhole] = useState(null);
   const decision = useDecision(request, mode !== "read"),
+    focus = useCardFocus(isLocked(decision)),
     may = useMay(),
     given = call.arguments ?? whole;
 
@@ -103,19 +117,18 @@ function Approval(request) {
 
   function submit(event) {
     event.preventDefault();
-    const control = { action: mode === "deny" ? "deny" : "approve", call_id: call.call_id },
-      reason = new FormData(event.target).get("reason");
-    if (reason) control.reason = reason;
+    const control = { action: mode === "deny" ? "deny" : "approve", call_id: call.call_id };
+    if (mode !== "read" && reason.trim()) control.reason = reason;
     if (event.submitter?.name === "always") control.always = true;
     try {
-      decision.send({ ...control, ...(mode === "change" && changesIn(event.target, given)) });
+      decision.send({ ...control, ...(mode === "change" && changesIn(given, edits)) });
     } catch (error) {
       decision.set({ error });
     }
   }
   /** The focus goes to the form's first field, or back to the button that opened the form. */
   function turnTo(next, { currentTarget: { form } }) {
-    setMode(next);
+    edit({ mode: next });
     if (!decision.outcome) decision.set({ state: null, error: null });
     requestAnimationFrame(() => form.querySelector(next === "read" ? `[name=${mode}]` : "textarea, input")?.focus());
   }
@@ -132,19 +145,23 @@ function Approval(request) {
   `;
 
   return html`
-    <form class="request" aria-label="Approval of ${call.tool}" onSubmit=${submit}>
+    <form class="request" aria-label="Approval of ${call.tool}" onSubmit=${submit} ...${focus}>
+      ${children}
       <${Heading} icon="held" call=${call}>Approve <code>${visible(call.tool)}</code>?<//>
       ${call.detail && html`<${Notice}>Held because: ${visible(call.detail)}<//>`}
       ${showsArguments && !given && html`
         <${FromLog} session=${call.session ?? session} call=${call} found=${setWhole} />
       `}
-      ${mode === "change" && html`<${Fields} given=${given} disabled=${isLocked(decision)} />`}
+      ${mode === "change" && given && html`
+        <${Fields} given=${given} edits=${edits} setEdits=${(next) => edit({ edits: next })}
+          disabled=${isLocked(decision)} />
+      `}
       ${mode !== "change" && showsArguments && given && html`<${Arguments} given=${given} />`}
       ${mode !== "change" && call.diff && html`<${Change} diff=${call.diff} isTooSoon=${isTooSoon} />`}
       ${call.unsandboxed && html`<${Notice} tone="error">${UNSANDBOXED}<//>`}
       ${mode !== "read" && html`
-        <input name="reason" aria-label="Reason" placeholder="Tell the agent why (optional)" autocomplete="off"
-          disabled=${isLocked(decision)} />
+        <input aria-label="Reason" placeholder="Tell the agent why (optional)" autocomplete="off" value=${reason}
+          disabled=${isLocked(decision)} onInput=${(event) => edit({ reason: event.target.value })} />
       `}
       <${Problem} error=${!decision.outcome && decision.error} />
       <fieldset class="choices" disabled=${isLocked(decision)}>
