@@ -4,19 +4,17 @@ The front end reads the skill and sends its text with the message. It reads only
 since a command may have left a link among the skills.
 """
 
-import re
 from pathlib import Path
 
 from dawam.activities.tools.files.access import FileScope
 from dawam.activities.workspace.search_paths import MAX_DESCRIPTION_CHARACTERS
 from dawam.activities.workspace.skills import FoundSkill, find_skills, skill_search_paths
+from dawam.session.inputs.content import SKILL_CALL, Parts, TextPart
 from dawam.session.settings import restrictions
 from dawam.session.text import one_line
 
 from .target import Target
 from .workers import SessionWorker
-
-_CALL = re.compile(r"/(\S+)(.*)", re.DOTALL)
 
 
 def user_skills(target: Target) -> dict[str, str]:
@@ -25,19 +23,27 @@ def user_skills(target: Target) -> dict[str, str]:
     return {
         name: one_line(skills[name].file.description, MAX_DESCRIPTION_CHARACTERS)
         for name in sorted(skills)
-        if " " not in name
+        if " " not in name and "/" not in name
     }
 
 
 def with_skill(target: Target, typed: str) -> list[str]:
     """The text parts to send: what was typed, and then the text of the skill that it calls, if any."""
-    if not (call := _CALL.match(typed)):
+    if not (call := SKILL_CALL.fullmatch(typed)):
         return [typed]
     name, arguments = call[1], call[2].strip()
     skills, scope = _find(target)
     if name not in skills:
         return [typed]
     return [typed, f"[The user has called the skill {name}. Follow it]\n{skills[name].text(scope, arguments)}"]
+
+
+def content_with_skill(target: Target, content: str | Parts) -> str | Parts:
+    """The same for a whole message. Its other parts follow the skill."""
+    match (TextPart(text=content),) if isinstance(content, str) else content:
+        case [TextPart(text=typed), *rest] if len(texts := with_skill(target, typed)) > 1:
+            return (*(TextPart(text=text) for text in texts), *rest)
+    return content
 
 
 def _find(target: Target) -> tuple[dict[str, FoundSkill], FileScope]:

@@ -18,6 +18,7 @@ from itertools import takewhile
 from typing import Any, Literal, Self
 
 from .calls.files_read import ALL_LINES, FileUse
+from .calls.instructions import instructions_text
 from .calls.operations import Outcome, Result, ResultCause
 from .calls.state import OpenOperation
 from .files import LoggedFile, Placed
@@ -236,10 +237,30 @@ class ReviewedResult(Record):
     cause: ResultCause | None = None
     file: FileUse | None = None
 
+    @property
+    def for_hook(self) -> Result:
+        """All that the model would get: the result, and then the instructions of subfolders that come with it."""
+        return self.result.model_copy(update={"text": self.result.text + self._instructions})
+
     def replaced_by(self, other: Result) -> Self:
-        """A change to a file stays on record, for undo. Lines that were read no longer count as seen."""
-        file = self.file if not self.file or self.file.changed else self.file.model_copy(update={"unseen": ALL_LINES})
+        """A change to a file stays on record, for undo. Lines that were read no longer count as seen.
+
+        Instructions that the hook has left as they were go on apart from the text. Any others are now a part of it.
+        """
+        if not (file := self.file):
+            return self.model_copy(update={"result": other})
+        if self._instructions and self._instructions in other.text:
+            other = other.model_copy(update={"text": other.text.replace(self._instructions, "")})
+        else:
+            file = file.model_copy(update={"instructions": None})
+        if not file.changed:
+            file = file.model_copy(update={"unseen": ALL_LINES})
         return self.model_copy(update={"result": other, "file": file})
+
+    @property
+    def _instructions(self) -> str:
+        text = instructions_text(self.file.instructions if self.file else None)
+        return text and f"\n\n{text}"
 
 
 def withheld(why: str) -> Result:

@@ -19,8 +19,8 @@ from pydantic import ConfigDict, Field
 from .budget.spent import Spent
 from .budget.state import BudgetState
 from .calls.files_read import FilesRead
-from .calls.operations import Operation, Outcome
 from .calls.instructions import instructions_text
+from .calls.operations import Operation, Outcome
 from .calls.state import CallsState, OpenCall, OpenOperation
 from .compat.migrations import STATE_MIGRATIONS
 from .context import sizes

@@ -95,11 +95,11 @@ class Reviewer:
             reviewed = ReviewedResult(result=result, cause=cause_of(outcomes), file=file_of(outcomes))
             try:
                 other = await self._hooks.call(
-                    "after_call", review.call, result, session=review.session, returns=Result
+                    "after_call", review.call, reviewed.for_hook, session=review.session, returns=Result
                 )
             except (Refuse, HookError) as error:
                 other = withheld(self._hooks.reason(error))
-        return reviewed if other is None or other == result else reviewed.replaced_by(other)
+        return reviewed if other is None or other == reviewed.for_hook else reviewed.replaced_by(other)
 
     async def _load(self, outcome: Outcome | str) -> Outcome:
         if isinstance(outcome, Outcome):

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 from typing_extensions import TypeVar
 
 from dawam.session.calls.files_read import FilesRead
+from dawam.session.calls.instructions import WantedInstructions
 from dawam.session.calls.operations import Assignment, Confinement, Operation, Outcome
 from dawam.session.hooks.protocol import SessionInfo
 from dawam.translators.base import ToolError as ToolError
@@ -68,6 +69,8 @@ class ToolContext(Generic[ContextT]):
     """Whether the built-in tools use the sandbox for this call."""
     files: FilesRead | None = field(default=None, kw_only=True, compare=False)
     """For the built-in tools that change a file: what the model had read when it made the call."""
+    instructions: WantedInstructions | None = field(default=None, kw_only=True, compare=False)
+    """For the built-in file tools: the instruction files of subfolders to send with the result."""
     headers_for: SessionInfo | None = field(default=None, kw_only=True, compare=False)
     """For a call to an MCP server: what the hook `mcp_headers` is told, if the session has that hook."""
 

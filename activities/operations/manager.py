@@ -237,6 +237,7 @@ class LocalManager:
             uploads=Uploads(assignment.upload_paths),
             confined=bool(assignment.confined),
             files=assignment.files,
+            instructions=assignment.instructions,
             headers_for=assignment.headers_for,
             **sandbox,
         )

@@ -72,7 +72,7 @@ class Guard:
     recorded: dict[Path, tuple[Kind, _Version | None]] = field(default_factory=dict)
     """Git's files to guard, each with its version from before the command, or None if it did not exist."""
     rule_files: dict[Path, str | None] = field(default_factory=dict)
-    """Claude Code's settings files, each with its real path from before the command, or None if it did not exist."""
+    """Claude Code's settings and the user's instructions, each with its real path from before the command, if any."""
 
     def _git_files(self) -> Iterator[tuple[Path, Kind]]:
         """Where git would look for hooks, configuration and pointers. Some of these paths do not exist."""
@@ -101,8 +101,9 @@ class Guard:
             if not needs_no_mount:
                 self._record(path, kind, path.parent)
 
-    def record_rule_files(self, workspace: Path) -> None:
-        self.rule_files = {workspace / name: _real_if_present(workspace / name) for name in RULE_FILES}
+    def record_rule_files(self, workspace: Path, personal_instructions: list[Path]) -> None:
+        paths = [*(workspace / name for name in RULE_FILES), *filter(self._is_writable, personal_instructions)]
+        self.rule_files = {path: _real_if_present(path) for path in paths}
 
     def _runs_nothing(self, path: Path, kind: Kind) -> bool:
         if path.is_symlink():
@@ -236,7 +237,8 @@ class Guard:
             return []
         # If `.claude` is a link to a place where the command cannot write, then the link is what is new.
         file = _real(path.parent) / path.name
-        return [_disable(file if self._is_writable(file) else path.parent, runner="Claude Code")]
+        runner = "Claude Code" if path.suffix == ".json" else "agents"
+        return [_disable(file if self._is_writable(file) else path.parent, runner=runner)]
 
 
 def _only_tightens(rule_file: Path) -> bool:

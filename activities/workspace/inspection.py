@@ -24,7 +24,10 @@ from .skills import discover_skills
 def inspect_workspace(
     inspection: InspectWorkspace, host: str, workspace: Path, sandboxes: Sandboxes, *, looks_above: bool
 ) -> WorkspaceInfo:
-    """With `looks_above`, the repository around the workspace is read too. Raises UsageError."""
+    """With `looks_above`, the repository around the workspace and the user's own instructions are read too.
+
+    Raises UsageError.
+    """
     confined, personal = bool(inspection.confined), sandboxes.paths.personal_skills
     sandbox = sandboxes.open(workspace, "", sandboxes.confinement(inspection.sandbox))
     # A session with no shell needs no bubblewrap.
@@ -34,7 +37,9 @@ def inspect_workspace(
         repository = None
     top = repository or worker_folder_of(workspace)
 
-    instructions, warnings = read_instructions(workspace, sandbox, confined=confined, top=top)
+    instructions, warnings = read_instructions(
+        workspace, sandbox, confined=confined, top=top, personal=personal and looks_above
+    )
     skills, skill_warnings = discover_skills(workspace, sandbox, confined=confined, personal=personal)
     rules, rule_warnings = read_rules(workspace, top, FileScope(sandbox, confined, personal))
     found: dict[str, Any] = {}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dawam.session.calls.files_read import FileUse
-from dawam.session.calls.operations import AGENT, BASH, CANCEL, WAIT, Operation
+from dawam.session.calls.operations import AGENT, BASH, CANCEL, EDIT, WAIT, WRITE, Operation
 from dawam.session.errors import DawamError
 from dawam.session.log.calls import LoggedCall, LoggedCalls, OperationStart
 from dawam.session.log.forks import own_items
@@ -23,7 +23,6 @@ from dawam.store.log.reader import Logs
 from dawam.store.log.segments import Head
 from dawam.translators.tools.bash import BASH_INPUT, BASH_OUTPUT
 from dawam.translators.tools.builtin import READING_TOOLS, TOOL_OF_TYPE
-from dawam.translators.tools.files import EDIT, WRITE
 
 _READING_TYPES = [kind for kind, tool in TOOL_OF_TYPE.items() if tool in READING_TOOLS]
 _WRITE_NOTHING = (*_READING_TYPES, BASH_OUTPUT, WAIT, AGENT, CANCEL)

@@ -13,6 +13,9 @@ import posixpath
 from typing import Literal, Self
 
 from dawam.session.record import Record
+from dawam.session.text import digest as text_digest
+
+from .instructions import InstructionFile
 
 Lines = tuple[tuple[int, int], ...]
 """Ranges of line numbers, in order. Each has its first and its last line."""
@@ -43,6 +46,8 @@ class FileUse(Record):
     """The lines that the call did not show whole. For an `Edit`, that is all of them."""
     verbatim: Literal[True] | None = None
     """The content is exactly the text of a `Write`, so the model knows its line ends too."""
+    instructions: tuple[InstructionFile, ...] | None = None
+    """Those of the folders above the file that the model did not have: see `instructions.py`."""
 
 
 class KnownFile(Record):
@@ -67,6 +72,25 @@ class FilesRead(Record):
     """By path, the least recently used first."""
     lacks_read: Literal[True] | None = None
     """The model has no `Read` tool. This is set only in a request to the host."""
+    instructions: dict[str, int] | None = None
+    """The seq of the result that brought a subfolder's instructions, by a digest of the folder's path."""
+
+    def has_instructions(self, workspace: str, path: str) -> bool:
+        """Whether the model has this instruction file, or the other one of its folder."""
+        return _folder_key(workspace, path) in (self.instructions or ())
+
+    def without_known_instructions(self, use: FileUse, workspace: str) -> FileUse:
+        new = tuple(one for one in use.instructions or () if not self.has_instructions(workspace, one.path))
+        return use.model_copy(update={"instructions": new or None})
+
+    def after_instructions(self, use: FileUse, workspace: str, seq: int) -> Self:
+        new = {_folder_key(workspace, one.path): seq for one in use.instructions or ()}
+        known = [*(self.instructions or {}).items(), *new.items()][-_MOST_FILES:]
+        return self.model_copy(update={"instructions": dict(known) or None})
+
+    def forgetting_instructions(self, before: int) -> Self:
+        kept = {key: seq for key, seq in (self.instructions or {}).items() if seq >= before}
+        return self.model_copy(update={"instructions": kept or None})
 
     def opened(self, at: float) -> Self:
         return self if self.since else self.model_copy(update={"since": at})
@@ -101,7 +125,11 @@ class FilesRead(Record):
             for path, one in self.files.items()
             if one.first_turn <= turn and (path in latest or name in (posixpath.basename(path), one.link))
         }
-        return self.model_copy(update={"files": files})
+        return self.model_copy(update={"files": files, "instructions": None})
+
+
+def _folder_key(workspace: str, path: str) -> str:
+    return text_digest(posixpath.join(workspace, posixpath.dirname(path)))
 
 
 def _after_change(earlier: KnownFile | None, use: FileUse, turn: int) -> KnownFile:

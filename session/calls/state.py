@@ -323,7 +323,13 @@ class CallsState(StatePart):
             self.last_result_at = 0
         if item.file:
             self.files = self.files.after(item.file, made_in=call.turn, shown_in=turn + 1, is_cut=is_cut)
+        if item.file and item.file.instructions and call.operations:
+            self.files = self.files.after_instructions(item.file, call.operations[0].workspace, item.seq)
         return call
+
+    def compacted(self, item: log.Compacted) -> None:
+        """A compaction with a limit may also cut the instructions that it keeps."""
+        self.files = self.files.forgetting_instructions(before=item.seq if item.limit else item.keep_from)
 
     def rewind(self, item: log.Forked) -> None:
         self.files = item.point.files or FilesRead(since=self.files.since)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice
 
+from dawam.session.calls.instructions import instructions_text
 from dawam.session.files import Placed, documents_among
 from dawam.session.log import items as log
 from dawam.session.log.items import Item
@@ -152,13 +153,8 @@ class _Reader:
                 reply = AssistantMessage(item.text or "", calls, replay, rebased=self._had_other_remedies)
                 self._entries.append(Entry(item.seq, reply, turn=self._turn))
                 self._results = dict.fromkeys(call.id for call in calls)
-            case "result" if item.call_id in self._results:
-                message = ToolMessage(item.call_id, item.text, item.images or (), bool(item.is_error))
-                self._results[item.call_id] = Entry(item.seq, message, skill=_skill(item))
             case "result":
-                heading = f"[{'Error from' if item.is_error else 'Result of'} {item.tool} call {item.call_id}]"
-                late = UserMessage(f"{heading}\n{item.text}", item.images or ())
-                self._later.append(Entry(item.seq, late, skill=_skill(item)))
+                self._add_result(item)
             case "exit":
                 heading = f"[The background command {item.call_id} has ended]"
                 self._later.append(Entry(item.seq, UserMessage(f"{heading}\n{item.text}")))
@@ -171,7 +167,7 @@ class _Reader:
                 self._add_uploads(item.uploads)
             case "crash":
                 self._later.append(Entry(item.seq, UserMessage(f"[The host reports a crash]\n{item.reason}")))
-            case "note" if item.cause in ("date", "workspace"):
+            case "note" if item.cause in ("date", "workspace", "plan", "plan-lifted"):
                 self._later.insert(0, Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))
             case "note":
                 self._later.append(Entry(item.seq, UserMessage(f"[From the harness]\n{item.text}")))
@@ -188,6 +184,18 @@ class _Reader:
                 if self._prefix != _prefix(item.configuration):
                     self.conversation.rebased_at = item.seq
                 self._prefix = _prefix(item.configuration)
+
+    def _add_result(self, item: log.Resulted) -> None:
+        if item.call_id in self._results:
+            message = ToolMessage(item.call_id, item.text, item.images or (), bool(item.is_error))
+            self._results[item.call_id] = Entry(item.seq, message, skill=_skill(item))
+        else:
+            heading = f"[{'Error from' if item.is_error else 'Result of'} {item.tool} call {item.call_id}]"
+            late = UserMessage(f"{heading}\n{item.text}", item.images or ())
+            self._later.append(Entry(item.seq, late, skill=_skill(item)))
+        # In the result itself, the model could not tell the instructions from the content of the file.
+        if text := instructions_text(item.instructions):
+            self._later.append(Entry(item.seq, UserMessage(f"[From the harness]\n{text}")))
 
     def _add_uploads(self, placed: Placed) -> None:
         """A file's text is the sender's and not the harness's, so it goes in the input that brought the file."""

@@ -1,6 +1,7 @@
 """The content of a message: text, or parts that are text, images and files."""
 
 import base64
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
@@ -11,6 +12,8 @@ from dawam.session.record import Record
 
 MAX_IMAGES = 20
 """The most images in one request, and so in one input or result."""
+SKILL_CALL = re.compile(r"/([^\s/]+)(\s.*|)", re.DOTALL)
+"""A text that may call a skill, with the skill's name and its arguments."""
 
 
 class TextPart(Record):
@@ -56,6 +59,14 @@ def text_of(content: str | Parts) -> str:
         return placeholder("File", part.name) if isinstance(part, FilePart) else placeholder("Image", next(names)[0])
 
     return "\n".join(map(line, content))
+
+
+def typed_of(content: str | Parts) -> str | None:
+    """For a message that calls a skill, whose text is the second part: the text of the other parts."""
+    match content:
+        case [TextPart() as typed, TextPart(), *rest] if SKILL_CALL.fullmatch(typed.text):
+            return text_of((typed, *rest))
+    return None
 
 
 def placeholder(kind: Literal["File", "Image"], name: str) -> str:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from dawam.session.budget import spending
 from dawam.session.inputs import inbox, queue
+from dawam.session.inputs.content import typed_of
 from dawam.session.state import State
 
 from . import items as log
@@ -49,7 +50,13 @@ class Draft:
             interim = text.interim or None
             self.add(
                 log.Received(
-                    id=text.id, text=text.text, delivery=delivery, interim=interim, images=text.images, files=text.files
+                    id=text.id,
+                    text=text.text,
+                    delivery=delivery,
+                    interim=interim,
+                    images=text.images,
+                    files=text.files,
+                    typed=typed_of(text.payload),
                 )
             )
 

@@ -61,7 +61,7 @@ def remedied(window: Sequence[Item], *, with_trial: bool = True) -> Sequence[Ite
             case log.Exited() if is_refused:
                 item = item.model_copy(update={"text": _REFUSED_RESULT})
             case log.Resulted() if is_refused:
-                item = item.model_copy(update={"text": _REFUSED_RESULT, "images": None})
+                item = item.model_copy(update={"text": _REFUSED_RESULT, "images": None, "file": None})
             case log.Resulted(images=images) | log.Received(images=images) if images and item.seq <= images_through:
                 item = item.model_copy(update={"text": _with_refusal(item.text, images), "images": None})
         if isinstance(item, log.Received) and item.seq <= (remedies.documents or 0):

@@ -40,17 +40,14 @@ And front ends show any tool's arguments and result, but may give yours a specia
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from dawam.session.calls.operations import BASH
+from dawam.session.calls.operations import BASH, EDIT, READ, WRITE
 from dawam.translators.base import Translator
 
 from .bash import BASH_INPUT, BASH_OUTPUT, BashInputTranslator, BashOutputTranslator, BashTranslator
 from .files import (
     ATTACH,
-    EDIT,
-    READ,
     SKILL_USE,
     VIEW_IMAGE,
-    WRITE,
     AttachTranslator,
     EditTranslator,
     ReadTranslator,

@@ -6,12 +6,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from dawam.session.calls.operations import Work
+from dawam.session.calls.operations import EDIT, READ, WRITE, Work
 from dawam.translators.base import InvalidCallError, ModelTranslator
 
-READ = "dawam/read"
-EDIT = "dawam/edit"
-WRITE = "dawam/write"
 ATTACH = "dawam/attach"
 VIEW_IMAGE = "view-image"
 SKILL_USE = "skill-use"

@@ -77,7 +77,8 @@ def locate(path: Path, workspace: Path, scope: FileScope, *, to_write: bool = Fa
         raise UnusableFileError("the sandbox makes it read-only", sandbox.way_out)
     if to_write and not is_own and sandbox.guards(source):
         raise UnusableFileError(
-            "the sandbox makes hooks, git's own files and Claude Code's settings read-only", sandbox.way_out
+            "the sandbox makes hooks, git's own files, Claude Code's settings and personal instructions read-only",
+            sandbox.way_out,
         )
     return source
 

@@ -8,10 +8,11 @@ from typing import Generic, TypeVar
 from dawam.activities.credentials import Credentials
 from dawam.activities.operations.base import ToolContext
 from dawam.activities.sandbox.factory import Sandboxes
+from dawam.activities.workspace.instructions import subfolder_instructions
 from dawam.session.calls.files_read import ALL_LINES, NO_FILE, FilesRead, FileUse
-from dawam.session.calls.operations import Operation, Outcome
+from dawam.session.calls.operations import EDIT, READ, WRITE, Operation, Outcome
 from dawam.session.text import clean
-from dawam.translators.tools.files import EDIT, READ, WRITE, Edit, Read, Write
+from dawam.translators.tools.files import Edit, Read, Write
 
 from .access import FileScope, MissingFileError, UnusableFileError, as_text, locate, named_path, whole_file
 from .display import digest_of, page, short_diff, shown_lines
@@ -56,11 +57,19 @@ class _FileExecutor(ABC, Generic[CallT]):
         call = self.arguments.model_validate(operation.input)
         scope = FileScope(self._sandboxes.of(context), context.confined)
         try:
-            return await asyncio.to_thread(
+            outcome = await asyncio.to_thread(
                 self._run_in_thread, call, named_path(call.path, context.workspace), context, scope
             )
         except UnusableFileError as error:
             return self._failure(call, str(error))
+        if not (context.instructions and outcome.file and outcome.state == "completed"):
+            return outcome
+        found = subfolder_instructions(context.instructions, outcome.file, context.workspace, scope)
+        files = tuple(
+            one.model_copy(update={"text": self._credentials.redact(one.text)})
+            for one in await asyncio.to_thread(list, found)
+        )
+        return outcome.model_copy(update={"file": outcome.file.model_copy(update={"instructions": files or None})})
 
     @abstractmethod
     def _run_in_thread(self, call: CallT, path: Path, context: ToolContext, scope: FileScope) -> Outcome: ...

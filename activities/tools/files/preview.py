@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from dawam.activities.credentials import Credentials
-from dawam.session.calls.operations import Assignment
+from dawam.session.calls.operations import EDIT, WRITE, Assignment
 from dawam.session.subagents.protocol import Diff
 from dawam.session.text import clean
-from dawam.translators.tools.files import EDIT, WRITE, Edit, Write
+from dawam.translators.tools.files import Edit, Write
 
 from .access import FileScope, OutsideWorkspaceError, UnusableFileError, locate, named_path
 from .display import shown_lines, whole_diff

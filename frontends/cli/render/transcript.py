@@ -47,7 +47,7 @@ def _body(item: Item) -> str:
         case log.Accepted():
             return _join(f"[{item.id}]", item.after_answers and "waits until earlier inputs are answered")
         case log.Received():
-            return f"[{_join(item.id, item.delivery, _image_count(item))}] {item.text}"
+            return f"[{_join(item.id, item.delivery, _image_count(item))}] {log.as_typed(item)}"
         case log.Dequeued():
             return f"[{item.id}]"
         case log.Controlled():
@@ -107,6 +107,7 @@ def _body(item: Item) -> str:
         case log.Resulted():
             images = [f"image {image.name}" for image in item.images or ()]
             files = [f"file {file.name}" for file in item.files or ()]
+            files += [f"instructions {file.path}" for file in item.instructions if file.text]
             return _join(f"{item.call_id} {item.tool}", item.is_error and "error", *images, *files) + f"\n{item.text}"
         case log.Previewed():
             return f"{item.call_id} would make this change\n{item.diff.text}"
