@@ -1,7 +1,9 @@
 """Finding and checking the model for a session that this machine is to serve."""
 
 import os
+from contextlib import aclosing
 
+from dawam.activities.llm.base import ProviderError
 from dawam.activities.llm.providers import PROVIDERS, Providers
 from dawam.session.errors import UsageError
 
@@ -10,7 +12,7 @@ _DEFAULTS = {one.key_variable: f"{name}:{one.default_model}" for name, one in PR
 
 def default_model() -> tuple[str, str]:
     """The model of the one provider whose key is set, and that key's variable."""
-    found = [variable for variable in _DEFAULTS if os.environ.get(variable, "").strip()]
+    found = _keys_that_are_set()
     if len(found) == 1:
         return _DEFAULTS[found[0]], found[0]
     rows = "".join(f"\n  {variable:<20}{_DEFAULTS[variable]}" for variable in found or _DEFAULTS)
@@ -21,6 +23,25 @@ def default_model() -> tuple[str, str]:
         "--model PROVIDER:NAME or DAWAM_MODEL picks another: also ollama:NAME, or chat:NAME with DAWAM_CHAT_BASE_URL\n"
         "To look around without a key, run: dawam demo"
     )
+
+
+async def model_choices(current: str) -> tuple[list[str], str | None]:
+    """The models to offer, and what went wrong if the current model's provider did not list its own.
+
+    No other provider is asked, since the user may not mean this session to reach it.
+    """
+    known = [current, *(_DEFAULTS[variable] for variable in _keys_that_are_set())]
+    listed, problem = [], None
+    try:
+        async with aclosing(Providers(is_local=True)) as providers:
+            listed = await providers.models(current.partition(":")[0])
+    except (ProviderError, UsageError) as error:
+        problem = str(error)
+    return list(dict.fromkeys([*known, *listed])), problem
+
+
+def _keys_that_are_set() -> list[str]:
+    return [variable for variable in _DEFAULTS if os.environ.get(variable, "").strip()]
 
 
 def check_model(model: str, *, needs_key: bool = False) -> None:

@@ -69,6 +69,11 @@ class HttpAdapter:
     endpoint: Endpoint
     pool: Pool
 
+    @property
+    def headers(self) -> dict[str, str]:
+        key = self.endpoint.key
+        return {**self.wire.headers, **({"authorization": f"Bearer {key}"} if key else {})}
+
     async def complete(self, request: Request, on_text: Callable[[str], None]) -> Reply:
         if request.api_key and request.api_key != self.endpoint.key:
             endpoint = replace(self.endpoint, key=request.api_key, key_variable="the key that around_request gives")
@@ -107,17 +112,13 @@ class HttpAdapter:
         )
 
     async def _exchange(self, request: Request, reader: Reader, on_text: Callable[[str], None]) -> Reply:
-        url, key = self.endpoint.url(self.wire.path), self.endpoint.key
-        headers = dict(self.wire.headers)
-        if key:
-            headers["authorization"] = f"Bearer {key}"
-        headers |= request.headers
+        url, headers = self.endpoint.url(self.wire.path), {**self.headers, **request.headers}
         content = to_json(self.wire.body(request), inf_nan_mode="null")
         timeout = self.pool.stall_timeout * _KEEP_ALIVE_FACTOR
         # httpx itself sets no limit on a SOCKS handshake, or on a body that trickles in.
         async with (
             asyncio.timeout(timeout) as deadline,
-            self.pool.post(url, self.endpoint.proxy, headers, content) as response,
+            self.pool.request("POST", url, self.endpoint.proxy, headers, content) as response,
         ):
             body = Body(response)
             if not await body.is_event_stream():

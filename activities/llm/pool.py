@@ -30,13 +30,13 @@ class Pool:
         self._tls: dict[str, ssl.SSLContext] = {}
 
     @asynccontextmanager
-    async def post(
-        self, url: httpx.URL, proxy: Proxy | None, headers: Mapping[str, str], content: bytes
+    async def request(
+        self, method: str, url: httpx.URL, proxy: Proxy | None, headers: Mapping[str, str], content: bytes | None = None
     ) -> AsyncIterator[httpx.Response]:
         idle = self._idle[url, proxy]
         client = idle.pop() if idle else self._new_client(url.scheme, proxy)
         try:
-            async with client.stream("POST", url, headers=headers, content=content) as response:
+            async with client.stream(method, url, headers=headers, content=content) as response:
                 yield response
         except Exception as error:
             if type(error).__module__.startswith("socksio"):  # httpx does not wrap this library's errors.

@@ -17,6 +17,7 @@ from .base import Adapter
 from .chat.adapter import ChatAdapter
 from .chat.requests import Chat
 from .http import Endpoint, HttpAdapter
+from .model_list import list_models
 from .pool import Pool
 from .proxies import proxy_for
 from .responses import Responses
@@ -132,7 +133,7 @@ class Providers:
         self._pool = Pool(stall_timeout)
         # An address is checked, and its proxy looked up, only on first use.
         self._endpoint = lru_cache(_endpoint)
-        self._refused_fields = defaultdict[tuple[str | None, str], set[str]](set)
+        self._refused_fields = defaultdict[tuple[httpx.URL, str], set[str]](set)
 
     def resolve(self, model: str) -> tuple[Adapter, str]:
         """Return the adapter for `PROVIDER:NAME`, and NAME. This checks the setup, but sends nothing."""
@@ -142,15 +143,22 @@ class Providers:
             raise UsageError(f"the model {model!r} must be PROVIDER:NAME, where PROVIDER is one of: {known}")
         if prefix in self._extra:
             return self._extra[prefix], name
+        adapter = self._http_adapter(prefix)
+        if isinstance(adapter.wire, Chat):
+            return ChatAdapter(adapter.wire, adapter, self._refused_fields[adapter.endpoint.base, model]), name
+        return adapter, name
+
+    async def models(self, prefix: str) -> list[str]:
+        """Ask a built-in provider for its models, as `PROVIDER:NAME`."""
+        names = await list_models(self._http_adapter(prefix)) if prefix in PROVIDERS else []
+        return [f"{prefix}:{name}" for name in names]
+
+    def _http_adapter(self, prefix: str) -> HttpAdapter:
         provider = PROVIDERS[prefix]
         address = os.environ.get(provider.base_variable, "").strip() or provider.base
         key = os.environ.get(provider.key_variable, "").strip()
-        adapter = HttpAdapter(
-            provider.wire, self._endpoint(prefix, address, key, self._where, self._needs_keys), self._pool
-        )
-        if isinstance(provider.wire, Chat):
-            return ChatAdapter(provider.wire, adapter, self._refused_fields[address, model]), name
-        return adapter, name
+        endpoint = self._endpoint(prefix, address, key, self._where, self._needs_keys)
+        return HttpAdapter(provider.wire, endpoint, self._pool)
 
     async def aclose(self) -> None:
         """Close the connections. An application closes its own adapters."""

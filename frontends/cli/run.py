@@ -7,18 +7,22 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dawam.client import building
+from dawam.local.approval_card import visible
 from dawam.local.attached import AttachedSession, FirstInput
 from dawam.local.file_list import how_to_save
 from dawam.local.hosting import local_file
-from dawam.local.target import Choices, Target
+from dawam.local.skills import content_with_skill
+from dawam.local.target import Choices, Target, latest_session
 from dawam.local.uploads import uploaded
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import Parts
 from dawam.session.inputs.state import PENDING, Answer
 from dawam.session.log.items import Answered, Item
+from dawam.session.status import calls_of
 from dawam.store.live import Live
 
 from .quiet import worker_log
@@ -48,9 +52,11 @@ async def run(
         message = building.control(inbox.Continue(), input_id)
     else:
         raise UsageError("give a prompt, or resume a session with --session ID or --continue")
-    target = await target_of(chosen, latest)
+    target = await target_of(chosen, latest_session if latest else None)
     if prompt is None and not target.view.exists:
         raise UnknownSessionError(target.session)
+    if prompt is not None:
+        message = building.external(content_with_skill(target, prompt), message.id)
     attached = AttachedSession(target)
     progress = Progress(attached, json=json)
     answer = await attached.answer(message.id)
@@ -89,7 +95,7 @@ class _Run:
         task = asyncio.current_task()
         assert task
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
-        loop.add_signal_handler(signal.SIGTERM, task.cancel)
+        loop.add_signal_handler(signal.SIGTERM, self._terminate, task)
         await self._attached.send_first(self._message)
         log_file = local_file(target.connection.config, target.session, "log")
         async with AsyncExitStack() as stack:
@@ -134,10 +140,29 @@ class _Run:
 
     def _interrupt(self) -> None:
         if self._interrupted.is_set():
-            self._progress.close()
-            note(f"To resume: {resume_command(self._attached.session)}")
+            self._say_what_goes_on()
             os._exit(ExitCode.INTERRUPTED)
         self._interrupted.set()
+
+    def _terminate(self, task: asyncio.Task[Any]) -> None:
+        """SIGTERM cancels no work. Say so before the worker shuts down, since a SIGKILL often follows soon."""
+        self._say_what_goes_on()
+        task.cancel()
+
+    def _say_what_goes_on(self) -> None:
+        attached = self._attached
+        self._progress.close()
+        # A command runs under a supervisor of its own. All other work needs a worker.
+        calls = calls_of(attached.state)
+        commands = [call for call in calls if call.waits_for == "agent" or (call.tool == "Bash" and not call.waits_for)]
+        if not attached.is_served_here:
+            note("The task is not cancelled. It goes on for as long as another worker serves the session.")
+        else:
+            note("The task is paused." + (" These go on running:" if commands else " No command of it is running."))
+            for call in commands:
+                what = "any command that the subagent has started" if call.waits_for else visible(call.preview)
+                note(f"  {call.call_id} {what}")
+        note(f"To resume: {resume_command(attached.session)}\nTo end it: {command('stop', attached.session)}")
 
 
 async def _detach(attached: AttachedSession, message: FirstInput) -> Answer:

@@ -1,21 +1,24 @@
 """What `run`, `chat` and `acp` share: finding the session that their flags name, and preparing to serve it."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dawam.client.connection import wait_for_room_in_home
+from dawam.client.connection import Connection, wait_for_room_in_home
 from dawam.config import Config, flag
 from dawam.local.actions.calls import require_a_person
 from dawam.local.models import check_model, default_model
 from dawam.local.serving import is_own_queue
-from dawam.local.target import Choices, ServedElsewhereError, Target, find_target, latest_session
+from dawam.local.target import Choices, ServedElsewhereError, Target, find_target
 from dawam.session.errors import UsageError
 
 from .arguments.flags import Flags
 from .quiet import connect_quietly, silence_logs
 from .text import command, note, resume_command
+
+PickSession = Callable[[Connection, Path], Awaitable[str]]
+"""Names the session to resume, given the workspace."""
 
 
 def choices(
@@ -43,11 +46,11 @@ def choices(
     )
 
 
-async def target_of(chosen: Choices, latest: bool) -> Target:
-    """Connect, and find the session and who is to serve it. `latest` is `--continue`."""
+async def target_of(chosen: Choices, pick: PickSession | None = None) -> Target:
+    """Connect, and find the session and who is to serve it."""
     config = Config.load()
     # Without a model and its key, a new local session cannot work. Say so before a server is started for it.
-    is_new_and_local = not (chosen.task_queue or chosen.session or latest)
+    is_new_and_local = not (chosen.task_queue or chosen.session or pick)
     if is_new_and_local:
         if not (chosen.settings.get("model") or config.model):
             chosen = _with_default_model(chosen)
@@ -55,10 +58,10 @@ async def target_of(chosen: Choices, latest: bool) -> Target:
     silence_logs()
     await wait_for_room_in_home(config)
     connection = await connect_quietly(config)
-    if latest:
-        chosen = replace(chosen, session=await latest_session(connection, chosen.workspace or Path()))
+    if pick:
+        chosen = replace(chosen, session=await pick(connection, chosen.workspace or Path()))
     target = await find_target(connection, chosen, note)
-    can_change_permissions = chosen.attended or chosen.rules or chosen.worker_settings
+    can_change_permissions = chosen.attended or chosen.rules or chosen.worker_settings or "plan" in chosen.settings
     if target.view.exists and can_change_permissions:
         require_a_person("approve a session's calls, or change its rules or its sandbox")
     if target.hosting and not target.model and not await target.is_served():
@@ -88,6 +91,8 @@ async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = Tr
     kept = target.hosting.settings if target.hosting else {}
     if kept.get("sandbox") is False and "sandbox" not in target.choices.worker_settings:
         note("This session has kept --no-sandbox, so its commands run with your rights. --sandbox ends that.")
+    if target.view.state.settings.after_inputs().plan and "plan" not in target.choices.settings:
+        note("This session is still planning, so the workspace is read-only. --no-plan ends that.")
     if replaces_queue_workers:
         note(
             f"No worker polls the queue {target.queue}. Serving this session with your own tools, and the rules it has."

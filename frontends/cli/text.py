@@ -30,6 +30,11 @@ class Line:
     """A style of rich's, or `markdown`."""
     clipped: bool = False
     """Whether a terminal shows only as much of it as fits in one row."""
+    label: str = ""
+    """Goes before the text, as a column of its own. The text wraps beside it, or below it on a narrow terminal."""
+
+    def __str__(self) -> str:
+        return self.label + self.text
 
 
 def out(text: str) -> None:

@@ -21,6 +21,7 @@ from dawam.session.log.items import (
     Rejected,
     Responded,
     Resulted,
+    as_typed,
     input_id,
 )
 from dawam.session.text import one_line
@@ -30,7 +31,7 @@ from .timeline import Checkpoint, UndoRecord
 
 def prompts(branch: Sequence[Item]) -> list[tuple[int, str]]:
     """The fork point before each task on a branch, with the task's first prompt."""
-    return [(point, item.text) for point, item in _tasks(branch)]
+    return [(point, as_typed(item)) for point, item in _tasks(branch)]
 
 
 def _tasks(branch: Sequence[Item]) -> Iterator[tuple[int, Received | Dequeued]]:
@@ -63,7 +64,7 @@ def _tasks(branch: Sequence[Item]) -> Iterator[tuple[int, Received | Dequeued]]:
 
 def last_point(branch: Sequence[Item]) -> int:
     if not (found := prompts(branch)):
-        raise UsageError("no input is left to take back")
+        raise UsageError("no task is left in the conversation")
     return found[-1][0]
 
 
@@ -78,7 +79,7 @@ def checkpoints_after(point: int, branch: Sequence[Item], kept: Sequence[Checkpo
     for _, item in _tasks(branch):
         if item.seq > point and item.id not in covered:
             raise UsageError(
-                f"there is no checkpoint from before the input {one_line(item.text, 60)!r}. To take back only the "
+                f"there is no checkpoint from before the input {one_line(as_typed(item), 60)!r}. To take back only the "
                 f"conversation, fork at {point}"
             )
     if not checkpoints:

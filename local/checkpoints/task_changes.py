@@ -16,6 +16,7 @@ from .git import Git
 from .restore import Histories, Plan, make_plan
 from .snapshot import Snapshot, identity_of, is_folder
 from .store import in_thread
+from .timeline import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -62,16 +63,23 @@ class TaskChanges:
 
 
 async def changes_after(
-    point: int, session: str, items: Sequence[Item], state: State, checkpointer: Checkpointer, logs: Logs, *, late: bool
+    point: int,
+    start: Checkpoint,
+    session: str,
+    items: Sequence[Item],
+    state: State,
+    checkpointer: Checkpointer,
+    logs: Logs,
+    *,
+    late: bool,
 ) -> TaskChanges:
-    """What changed after the item `point`. The caller holds the store's lock.
+    """What changed after the item `point`, whose next checkpoint is `start`. The caller holds the store's lock.
 
     With `late`, changes made after the answer, while a background command ran, count as the task's too.
     """
     store = checkpointer.store
     kept = store.timeline.checkpoints
     branch = current_branch(items)
-    start = fork_points.checkpoints_after(point, branch, kept)[0]
     # Checkpoints of abandoned branches count too, since a background command of the task may have run through them.
     checkpoints = [one for one in kept[kept.index(start) :] if one.workspace == start.workspace]
     workspace = Path(start.workspace)
@@ -95,7 +103,7 @@ async def changes_after(
         return now, periods, histories, ignored
 
     now, periods, histories, ignored = await in_thread(compare)
-    began = next(item.at for item in branch if item.seq > point)
+    began = next((item.at for item in done if item.seq > point), state.at)
     theirs = []
     # Reading other sessions' logs is expensive, and can only settle uncertain changes.
     if attribution.to_ask_about(histories, histories):

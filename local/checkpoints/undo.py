@@ -26,7 +26,7 @@ from dawam.local.serving import serving_controls
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.log.forks import current_branch
-from dawam.session.log.items import Item, Received
+from dawam.session.log.items import Item, Received, Resulted
 from dawam.session.state import State
 
 from . import attribution, fork_points, git_state
@@ -36,7 +36,7 @@ from .restore import Plan, histories_between, make_plan, restore
 from .snapshot import Snapshot, is_folder
 from .store import in_thread
 from .task_changes import TaskChanges, changes_after
-from .timeline import UndoRecord
+from .timeline import Checkpoint, UndoRecord
 
 
 @dataclass(frozen=True)
@@ -98,18 +98,33 @@ class MovedError(UsageError):
     """The files that were to be restored belong to another branch or commit. Nothing was touched."""
 
 
-async def diff(connection: Connection, session: str) -> bytes:
-    """A patch of what the last task has changed. A file that others changed in between appears more than once."""
+@dataclass(frozen=True)
+class Diff:
+    patch: bytes
+    """A file that others changed in between appears more than once."""
+    is_partial: bool
+    """Earlier tasks were wanted too, but have no checkpoint, or ran in another workspace."""
+
+
+async def diff(connection: Connection, session: str, *, everything: bool = False) -> Diff:
+    """What the last task has changed, or else all tasks that were not undone, even those from before a fork."""
     past = await _LogAndCheckpoints.of(connection, session)
     async with past.locked():
-        task = await past.changes_after(fork_points.last_point(past.branch))
+        is_partial = False
+        if everything:
+            checkpoints = past.store.timeline.checkpoints
+            start = next(one for one in checkpoints if one.workspace == checkpoints[-1].workspace)
+            is_partial = any(isinstance(item, Resulted) and item.seq <= start.seq for item in past.items)
+            task = await past.changes_after(start.seq, start)
+        else:
+            task = await past.changes_after(fork_points.last_point(past.branch))
         patches = []
         for layer in zip_longest(*task.histories.values()):
             changes = {path: change for path, change in zip(task.histories, layer, strict=True) if change}
             old = {path: one.old for path, one in changes.items()}
             new = {path: one.new for path, one in changes.items()}
             patches.append(await in_thread(task.git.diff, old, new))
-        return b"".join(patches)
+        return Diff(b"".join(patches), is_partial)
 
 
 async def undo(
@@ -212,7 +227,7 @@ async def redo(connection: Connection, session: str, *, force: bool = False) -> 
         store.update(undos=tuple(one for one in store.timeline.undos if one != last))
     shared = {item.seq for item in past.branch}
     back = [one for one in current_branch(past.items[: last.seq]) if one.seq not in shared]
-    prompt = next((one.text for one in back if isinstance(one, Received)), None)
+    prompt = next((one.typed or one.text for one in back if isinstance(one, Received)), None)
     return replace(restored, prompt=prompt, files_only=files_only, copies=copies, moves=[move.text for move in moves])
 
 
@@ -285,10 +300,18 @@ class _LogAndCheckpoints:
             if not have_ended(view.state):
                 await wait_for_step(connection, session, view, have_ended)
 
-    async def changes_after(self, point: int, *, late: bool = False) -> TaskChanges:
+    async def changes_after(self, point: int, start: Checkpoint | None = None, *, late: bool = False) -> TaskChanges:
+        start = start or fork_points.checkpoints_after(point, self.branch, self.store.timeline.checkpoints)[0]
         with self._connection.explaining():
             return await changes_after(
-                point, self._session, self.items, self.state, self._checkpointer, self._connection.logs, late=late
+                point,
+                start,
+                self._session,
+                self.items,
+                self.state,
+                self._checkpointer,
+                self._connection.logs,
+                late=late,
             )
 
     def take_back(self, task: TaskChanges, plan: Plan, force: bool) -> Restored:

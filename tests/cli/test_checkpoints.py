@@ -49,7 +49,7 @@ async def test_undo_takes_back_files_and_conversation_and_redo_brings_them_back(
     assert (await inline("undo", rig.session)).code == 0
     assert (await prompts(rig), notes.read_text()) == ([], "one\n")
     assert sorted(path.name for path in rig.workspace.iterdir()) == ["mine", "notes"]
-    assert "no input is left" in (await inline("undo", rig.session)).err
+    assert "no task is left" in (await inline("undo", rig.session)).err
 
     assert [(await inline("redo", rig.session)).code for _ in range(3)] == [0, 0, 2]
     assert (await prompts(rig), notes.read_text()) == ([first, second], "three, and mine\n")

@@ -69,7 +69,7 @@ async def test_two_terminals_share_approvals_interrupts_and_commands(rig, termin
         ("/model chat:other", "The model is now chat:other"),
         ("/compact", "Compaction summarized"),
         ("/fork", f"/fork {at}  before: bash touch made"),
-        (f"/fork {at}", f"Forked at {at}"),
+        (f"/fork {at}", "back to before: bash touch made"),
         ("/detach", "[exit 0]"),
     ]:
         one.enter(typed)

@@ -32,6 +32,8 @@ class Provider:
         self.script = script
         self.context_window = None
         self.key = f"sk-made-up-{uuid4().hex}"
+        self.models = None
+        """The entries of its list of models. With None, it has no such list."""
         self.requests = []
         self.refused = []
         self.overflows = 0
@@ -139,6 +141,16 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.connections.discard(self.connection)
         if self.seen:
             self.seen.closed.set()
+
+    def do_GET(self):
+        provider = self.server.provider
+        if self.headers["authorization"] != f"Bearer {provider.key}":
+            self.send_error(401)
+        elif self.path != "/v1/models" or provider.models is None:
+            self.send_error(404)
+        else:
+            body = json.dumps({"data": provider.models}).encode()
+            self.wfile.write(_head(200, "application/json") + _chunk(body) + _END)
 
     def do_POST(self):
         length = int(self.headers["content-length"])

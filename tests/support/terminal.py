@@ -31,6 +31,10 @@ class Terminal:
         self.type(line)
         self.press("Enter")
 
+    def paste(self, text):
+        self._tmux("set-buffer", "-b", self._name, "--", text)
+        self._tmux("paste-buffer", "-p", "-d", "-b", self._name, "-t", self._name)
+
     def press(self, key):
         self._tmux("send-keys", "-t", self._name, key)
 

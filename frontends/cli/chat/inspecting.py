@@ -1,40 +1,81 @@
-"""What `/status` and `/show` print in `chat`."""
+"""What `/status`, `/model` and `/show` print in `chat`."""
 
 import json
-from collections.abc import Sequence
 
 from dawam.frontends.cli.render.formatting import short_arguments, usage_line
 from dawam.frontends.cli.render.results import whole_result
 from dawam.frontends.cli.text import Line
+from dawam.local.attached import AttachedSession
+from dawam.local.models import model_choices
 from dawam.session.context.messages import ToolCall
 from dawam.session.errors import UsageError
 from dawam.session.log import items as log
 from dawam.session.log.calls import LoggedCalls
 from dawam.session.settings.configuration import Configuration, RuleLists
-from dawam.session.state import State
+from dawam.session.text import one_line
+
+_SHOWN_MODELS = 20
 
 
-def status_lines(session: str, state: State, link: str | None, model: str | None) -> list[Line]:
-    facts = {"Session": session, "Model": model}
-    if configuration := state.configuration:
-        settings = configuration.settings
+async def status_lines(attached: AttachedSession) -> list[Line]:
+    state, settings, target = attached.state, attached.next_settings, attached.target
+    model = settings.model or target.model
+    facts = {
+        "Session": attached.session,
+        "Title": state.title,
+        "Model": model,
+        "Effort": settings.effort or "the model's default",
+        "Workspace": target.hosting and target.hosting.workspace,
+    }
+    if configuration := await _latest_configuration(attached):
+        if configuration.model == model:
+            facts["Model"] = f"{model}, with a window of {configuration.context_window:,} tokens"
         facts |= {
-            "Model": f"{configuration.model}, with a window of {configuration.context_window:,} tokens",
-            "Effort": settings.effort or "the model's default",
             "Workspace": configuration.workspace,
             "Sandbox": _sandbox(configuration),
             "Tools": ", ".join(tool.name for tool in configuration.tools),
-            "Approvals": json.dumps(settings.approvals, ensure_ascii=False) if settings.approvals else None,
-            "Allowed": ", ".join(settings.allow or ()),
             "Worker rules": _rules(configuration.worker_rules),
             "Workspace rules": _rules(configuration.workspace_rules),
-            "Used": usage_line(state),
         }
-    return [Line(f"{name:<17}{value}", "dim") for name, value in (facts | {"Temporal UI": link}).items() if value]
+    facts |= {
+        "Plan": "on, so the workspace is read-only" if settings.plan else None,
+        "Approvals": json.dumps(settings.approvals, ensure_ascii=False) if settings.approvals else None,
+        "Allowed": ", ".join(settings.allow or ()),
+        "Used": usage_line(state),
+        "Temporal UI": attached.link,
+    }
+    return [Line(value, "dim", label=f"{name:<17}") for name, value in facts.items() if value]
 
 
-def call_lines(items: Sequence[log.Item], call_id: str | None) -> list[Line]:
+async def _latest_configuration(attached: AttachedSession) -> Configuration | None:
+    """After `/clear`, or an undo of the first task, the state has none until the next prompt."""
+    if attached.state.configuration or not attached.state.seq:
+        return attached.state.configuration
+    items = reversed(await attached.target.client.log(attached.session, abandoned=True))
+    return next((item.configuration for item in items if isinstance(item, log.Configured) and item.configuration), None)
+
+
+async def model_lines(attached: AttachedSession, word: str = "") -> list[Line]:
+    """The models that have this word in their name."""
+    target = attached.target
+    current = attached.next_settings.model or target.model or ""
+    if not target.hosting:
+        return [Line(f"The model is {current}. Only its worker knows the others. Write /model PROVIDER:NAME", "dim")]
+    choices, problem = await model_choices(current)
+    models = [one for one in choices if word.lower() in one.lower()]
+    lines = [Line(f"{'*' if one == current else ' '} {one_line(one, 200)}") for one in models[:_SHOWN_MODELS]]
+    if len(models) > _SHOWN_MODELS:
+        lines.append(Line(f"  and {len(models) - _SHOWN_MODELS} more. To search them: /model WORD", "dim"))
+    if not models:
+        lines.append(Line(f"No model's name has {word!r} in it", "dim"))
+    if problem:
+        lines.append(Line(f"! {problem}", "yellow"))
+    return [*lines, Line("To change it: /model PROVIDER:NAME", "dim")]
+
+
+async def call_lines(attached: AttachedSession, call_id: str | None) -> list[Line]:
     """A call's whole result. With no id, show the call that returned last."""
+    items = await attached.target.client.log(attached.session) if attached.state.seq else []
     ends = [item for item in items if isinstance(item, log.Resulted | log.Exited)]
     if not call_id:
         if not ends:

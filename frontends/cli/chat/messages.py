@@ -1,7 +1,9 @@
 """Users' messages in `chat`. Each is shown as waiting until a turn sends it to the model, and is then printed."""
 
+from dawam.frontends.cli.render.feed import message_lines
 from dawam.frontends.cli.text import Line
 from dawam.session.inputs import inbox
+from dawam.session.inputs.content import typed_of
 from dawam.session.log import items as log
 from dawam.session.text import one_line
 
@@ -30,11 +32,11 @@ class WaitingMessages:
         """Apply an item, and return the lines of the messages that stop waiting because of it."""
         match item:
             case log.Arrived(input=inbox.ExternalInput() as message):
-                self._waiting.setdefault(message.id, message.text)
+                self._waiting.setdefault(message.id, typed_of(message.payload) or message.text)
             case log.Received(delivery="queue"):  # Only older logs have this.
                 self._waiting.setdefault(item.id, item.text)
             case log.Received() | log.Dequeued():
-                self._waiting.setdefault(item.id, item.text)
+                self._waiting.setdefault(item.id, log.as_typed(item))
                 self._joined.add(item.id)
             case log.Turn(compaction=None):
                 return self._release(self._joined)
@@ -50,4 +52,4 @@ class WaitingMessages:
     def _release(self, ids: set[str]) -> list[Line]:
         texts = [self._waiting.pop(input_id) for input_id in list(self._waiting) if input_id in ids]
         self._joined = self._joined - ids
-        return [line for text in texts for line in (Line(""), Line(f"> {text}", "bold"))]
+        return [line for text in texts for line in (Line(""), *message_lines(text))]

@@ -5,8 +5,8 @@ from functools import partial
 
 from dawam.client import building
 from dawam.client.connection import ServerError
-from dawam.frontends.cli.render.changes import diff_lines
-from dawam.frontends.cli.sessions.checkpoints import UNCHANGED, Read, Show, choose, restore_and_report
+from dawam.frontends.cli.render.changes import diff_lines, diff_remarks
+from dawam.frontends.cli.sessions.checkpoints import Read, Show, choose, restore_and_report
 from dawam.frontends.cli.text import Line, command
 from dawam.local.actions import control
 from dawam.local.attached import AttachedSession
@@ -18,7 +18,7 @@ from dawam.session.inputs import inbox
 from dawam.session.text import one_line
 
 COMMANDS = {
-    "/diff": ("", "show what the last task changed in the files"),
+    "/diff": ("[--all]", "show what the last task changed in the files, or the whole session"),
     "/undo": ("[--force]", "undo the last task, in both the files and the conversation"),
     "/redo": ("[--force]", "reverse the last undo"),
     "/fork": ("[SEQ [NEW|--files]]", "go back: in place, as a new session, or with the files"),
@@ -34,8 +34,8 @@ def action(attached: AttachedSession, words: Sequence[str], show: Show, read: Re
     undoing = partial(undo.undo, connection, session, force=force, choose=partial(choose, show, read))
     work: Callable[[], Awaitable[list[Line]]]
     match words:
-        case ["/diff"]:
-            work = partial(_diff, target)
+        case ["/diff"] | ["/diff", "--all"]:
+            work = partial(_diff, target, words[1:])
         case ["/undo"] | ["/undo", "--force"]:
             work = partial(restore_and_report, undoing, "Took back", "/redo")
         case ["/redo"] | ["/redo", "--force"]:
@@ -64,11 +64,12 @@ def action(attached: AttachedSession, words: Sequence[str], show: Show, read: Re
     return act
 
 
-async def _diff(target: Target) -> list[Line]:
-    lines = diff_lines(await undo.diff(target.connection, target.session)) or [Line(UNCHANGED, "dim")]
+async def _diff(target: Target, flags: Sequence[str]) -> list[Line]:
+    found = await undo.diff(target.connection, target.session, everything=bool(flags))
+    lines = diff_lines(found.patch)
     if len(lines) > _DIFF_LINES:
-        return [*lines[:_DIFF_LINES], Line(f"… the rest is in: {command('diff', target.session)}", "dim")]
-    return lines
+        lines[_DIFF_LINES:] = [Line(f"… the rest is in: {command('diff', target.session, *flags)}", "dim")]
+    return [*lines, *diff_remarks(found, everything=bool(flags))]
 
 
 async def _points(target: Target) -> list[Line]:
@@ -82,4 +83,9 @@ async def _points(target: Target) -> list[Line]:
 
 async def _fork_to_new_session(target: Target, seq: int, new: str) -> list[Line]:
     await control.fork(target.connection, target.session, seq, new=new, keep_settings=True)
-    return [Line(f"· Forked at {seq}. To open it: {command('chat', '--session', new)}", "dim")]
+    return [
+        Line(
+            f"· The new session has the conversation up to there. To open it: {command('chat', '--session', new)}",
+            "dim",
+        )
+    ]

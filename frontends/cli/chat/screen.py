@@ -1,47 +1,35 @@
 """The terminal of `dawam chat`: scrolling lines, a live region below them, and a prompt that always works."""
 
+import sys
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Self
 
 from prompt_toolkit import ANSI, PromptSession
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter, WordCompleter
-from prompt_toolkit.document import Document
+from prompt_toolkit.filters import Condition, has_completions
+from prompt_toolkit.input.vt100 import Vt100Input
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
 from prompt_toolkit.patch_stdout import patch_stdout
-from prompt_toolkit.shortcuts import CompleteStyle
 from rich.console import Console
 
 from dawam.frontends.cli.render.cards import READING_SECONDS, Card
 from dawam.frontends.cli.render.display import draw_live_region, renderable
 from dawam.frontends.cli.text import Line
 
+from .completion import ChatCompleter
+from .pastes import Pastes
+
 _ESCAPE_SECONDS = 0.1
 """How long Esc waits to see whether it begins another key."""
 
 
-@dataclass
-class ChatCompleter(Completer):
-    """Tab completes a slash command, or a path after an @."""
+class _RawInput(Vt100Input):
+    """Stays raw while a line is printed. A terminal in cooked mode turns Enter into Ctrl-J, which would not send."""
 
-    commands: list[str]
-    folder: Path
-
-    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterable[Completion]:
-        word = document.get_word_before_cursor(WORD=True)
-        if word.startswith("@"):
-            paths = PathCompleter(get_paths=lambda: [str(self.folder)], expanduser=True)
-            typed_name = word.rpartition("/")[2].lstrip("@")
-            for one in paths.get_completions(Document(word[1:]), complete_event):
-                is_hidden = one.display_text.startswith(".") and not typed_name
-                if one.display_text.isprintable() and not is_hidden:
-                    slash = "/" if one.display_text.endswith("/") else ""
-                    yield Completion(one.text + slash, display=one.display)
-        elif document.text.startswith("/"):
-            yield from WordCompleter(self.commands, sentence=True).get_completions(document, complete_event)
+    def cooked_mode(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class Screen:
@@ -58,12 +46,13 @@ class Screen:
         cards: Callable[[], list[Card]],
         interrupt: Callable[[], None],
         show_last: Callable[[], None],
-        completer: Completer,
+        completer: ChatCompleter,
     ) -> None:
         self.answering: Card | None = None
         """The card that the current line answers."""
         self.is_urgent = False
         """Whether the last line was sent with Ctrl-S, which interrupts the model's request."""
+        self.pastes = Pastes()
         self._first: Card | None = None
         self._first_since = 0.0
         self._behind: list[Card] = []
@@ -72,28 +61,31 @@ class Screen:
         self._interrupt = interrupt
         self._console = Console(force_terminal=True)
         self._stack = ExitStack()
-        keys = KeyBindings()
-        keys.add("escape")(lambda _: interrupt())
-        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-        keys.add("c-s")(self._send_now)
-        keys.add("c-o")(lambda _: show_last())
+        self._input = _RawInput(sys.stdin)
         self._prompt: PromptSession[str] = PromptSession(
             self._message,
-            key_bindings=keys,
+            key_bindings=self._keys(show_last),
             completer=completer,
-            complete_while_typing=False,
-            complete_style=CompleteStyle.READLINE_LIKE,
+            # The library keeps room for its menu whenever this is true.
+            complete_while_typing=Condition(lambda: completer.applies_to(self._prompt.default_buffer.document)),
             erase_when_done=True,
             refresh_interval=0.5,
+            input=self._input,
         )
         self._prompt.app.ttimeoutlen = self._prompt.app.timeoutlen = _ESCAPE_SECONDS
 
     def __enter__(self) -> Self:
+        self._stack.enter_context(self._input.raw_mode())
         self._stack.enter_context(patch_stdout(raw=True))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    @property
+    def typed(self) -> str:
+        """The line that is being typed."""
+        return self._prompt.default_buffer.text
 
     async def read(self) -> str | None:
         """The next line typed, or None to leave. Ctrl-C clears a line, and on an empty one interrupts the work."""
@@ -105,7 +97,7 @@ class Screen:
         except EOFError:
             return None
         except KeyboardInterrupt:
-            if not self._prompt.default_buffer.text:
+            if not self.typed:
                 self._interrupt()
                 self.print(Line("To leave, press Ctrl-D.", "dim"))
             return ""
@@ -117,6 +109,29 @@ class Screen:
 
     def refresh(self) -> None:
         self._prompt.app.invalidate()
+
+    def _keys(self, show_last: Callable[[], None]) -> KeyBindings:
+        keys = KeyBindings()
+
+        def marker_before_cursor() -> str:
+            return self.pastes.marker_at_end(self._prompt.default_buffer.document.text_before_cursor)
+
+        @keys.add("c-j")
+        @keys.add("escape", "enter")
+        def begin_line(event: KeyPressEvent) -> None:
+            event.current_buffer.insert_text("\n")
+
+        @keys.add("backspace", filter=Condition(lambda: bool(marker_before_cursor())))
+        def delete_paste(event: KeyPressEvent) -> None:
+            event.current_buffer.delete_before_cursor(len(marker_before_cursor()))
+
+        keys.add(Keys.BracketedPaste)(lambda event: event.current_buffer.insert_text(self.pastes.fold(event.data)))
+        keys.add("escape", filter=has_completions)(lambda event: event.current_buffer.cancel_completion())
+        keys.add("escape", filter=~has_completions)(lambda _: self._interrupt())
+        keys.add("c-s")(self._send_now)
+        keys.add("c-o")(lambda _: show_last())
+        keys.add("tab")(_complete)
+        return keys
 
     def _send_now(self, event: KeyPressEvent) -> None:
         self.is_urgent = True
@@ -139,7 +154,7 @@ class Screen:
         """The live region and the prompt. prompt_toolkit calls this at each redraw."""
         streamed, lines = self._live_region()
         first = self._next_to_answer()
-        if not self._prompt.default_buffer.text:
+        if not self.typed:
             self.answering = first
         card = self.answering
         if card and card.is_question:
@@ -152,3 +167,14 @@ class Screen:
             self._console.line()
             self._console.print(draw_live_region(self._console, streamed, lines))
         return ANSI(captured.get() + ("answer> " if card and card.is_question else "> "))
+
+
+def _complete(event: KeyPressEvent) -> None:
+    """Take the only match, or else go to the next. Once it is taken, a folder's own paths can be completed."""
+    buffer = event.current_buffer
+    if not buffer.complete_state:
+        buffer.start_completion(select_first=True)
+    elif len(matches := buffer.complete_state.completions) == 1:
+        buffer.apply_completion(matches[0])
+    else:
+        buffer.complete_next()

@@ -44,10 +44,10 @@ class ShellCommands:
         if self.stop() and self._running:
             await asyncio.wait([self._running])
 
-    def with_output(self, message: str) -> str:
-        """The message, and then the output that the model has not been sent yet. A title comes from its start."""
+    def take_output(self) -> list[str]:
+        """The output that the model has not been sent yet, as a text for each command."""
         outputs, self._unsent = self._unsent, []
-        return "\n\n".join([message, *outputs])
+        return outputs
 
     async def _run(self, command: str) -> None:
         output, ending = bytearray(), "stopped"
@@ -60,7 +60,7 @@ class ShellCommands:
             cut = "[Only the end is kept]\n" if len(output) > _KEPT_BYTES else ""
             text = f"{cut}{clean(output[-_KEPT_BYTES:].decode(errors='replace')).rstrip()}\n[{ending}]".lstrip("\n")
             self._show(Line("\n".join(f"    {row}" for row in text.split("\n"))))
-            self._unsent.append(self._credentials.redact(f"I ran this myself: {command}\n{text}"))
+            self._unsent.append(self._credentials.redact(f"[I ran this myself: {command}]\n{text}"))
 
     async def _collect(self, command: str, output: bytearray) -> int:
         process = await asyncio.create_subprocess_exec(

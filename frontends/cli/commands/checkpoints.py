@@ -1,6 +1,8 @@
 """The commands that use a session's checkpoints."""
 
-from typer import Typer
+from typing import Annotated
+
+from typer import Option, Typer
 
 from dawam.frontends.cli.arguments import options as o
 
@@ -10,11 +12,14 @@ app = Typer()
 
 
 @app.command()
-def diff(session: o.SessionId) -> None:
+def diff(
+    session: o.SessionId,
+    everything: Annotated[bool, Option("--all", help="Show what the whole session changed.")] = False,
+) -> None:
     """Show what the last task changed in the workspace. Needs checkpoints."""
     from dawam.frontends.cli.sessions import checkpoints
 
-    finish(checkpoints.diff(session))
+    finish(checkpoints.diff(session, everything=everything))
 
 
 @app.command()

@@ -52,22 +52,28 @@ def chat(
     files: Files = None,
     session: o.Session = None,
     latest: o.Latest = False,
+    resume: Annotated[bool, Option("--resume", help="Pick one of this workspace's sessions from a list.")] = False,
     task_queue: o.TaskQueue = None,
     checkpoints: o.Checkpoints = None,
 ) -> None:
     """Talk with a session while it works. The work goes on when you leave."""
     from dawam.frontends.cli.chat.loop import chat
+    from dawam.frontends.cli.chat.picker import pick_session
     from dawam.frontends.cli.starting import choices
+    from dawam.local.target import latest_session
+    from dawam.session.errors import UsageError
 
+    if resume and (latest or session is not None):
+        raise UsageError("--resume picks a session, so it cannot go with --session or --continue")
     chosen = choices(context.obj, session, task_queue, latest=latest, checkpoints=checkpoints)
-    finish(chat(chosen, latest, prompt, files or ()))
+    pick = latest_session if latest else None
+    finish(chat(chosen, pick_session if resume else pick, prompt, files or ()))
 
 
 @app.command(cls=o.TakesSettings)
 def acp(context: Context, task_queue: o.TaskQueue = None, checkpoints: o.Checkpoints = None) -> None:
     """Serve an editor that speaks ACP, on stdin and stdout. The work goes on when the editor closes."""
     from dataclasses import replace
-    from functools import partial
     from importlib.util import find_spec
 
     from dawam.frontends.cli.starting import choices, target_of
@@ -79,8 +85,9 @@ def acp(context: Context, task_queue: o.TaskQueue = None, checkpoints: o.Checkpo
     if chosen.workspace:
         raise UsageError("--workspace cannot apply, since the editor names each session's folder")
     from dawam.frontends.acp.agent import serve
+    from dawam.frontends.cli.quiet import connect_quietly
 
-    finish(serve(replace(chosen, attended=True), partial(target_of, latest=False)))
+    finish(serve(replace(chosen, attended=True), target_of, connect_quietly))
 
 
 @app.command()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dawam.frontends.cli.text import Line, safe
-from dawam.local.checkpoints.undo import Question, Restored
+from dawam.local.checkpoints.undo import Diff, Question, Restored
 from dawam.session.text import one_line
 
 ANSWERS = "Type y for all, n for none, the numbers of those to keep, or c to cancel."
@@ -16,6 +16,17 @@ def diff_lines(patch: bytes) -> list[Line]:
     for text in patch.decode(errors="backslashreplace").replace("\r\n", "\n").split("\n")[:-1]:
         is_heading = text.startswith("diff --git ") or (is_heading and not text.startswith("@@"))
         lines.append(Line(text, "bold" if is_heading else _STYLES.get(text[:1], "")))
+    return lines
+
+
+def diff_remarks(diff: Diff, *, everything: bool) -> list[Line]:
+    lines = []
+    if diff.is_partial:
+        lines.append(
+            Line("The earliest tasks are left out, since they have no checkpoint in this workspace.", "yellow")
+        )
+    if not diff.patch:
+        lines.append(Line(f"{'The session' if everything else 'The last task'} changed no file's content.", "dim"))
     return lines
 
 

@@ -1,6 +1,7 @@
 """Drawing on a terminal with rich. Everything passes through `safe` first, and nothing is read as rich's markup."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
@@ -13,6 +14,7 @@ from dawam.frontends.cli.text import Line, safe
 
 _STREAMED_CHARACTERS = 4000
 _STREAMED_LINES = 12
+_INDENT = "    "
 
 
 class _Heading(Heading):
@@ -23,6 +25,20 @@ class _Heading(Heading):
 
 class _Markdown(Markdown):
     elements = Markdown.elements | {"heading_open": _Heading}
+
+
+@dataclass
+class _Labelled:
+    line: Line
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        label, style = Text(safe(self.line.label), self.line.style), self.line.style
+        if label.cell_len > options.max_width / 2 - len(_INDENT):
+            yield label
+            label = Text(_INDENT)
+        for row in Text(safe(self.line.text), style).wrap(console, max(options.max_width - label.cell_len, 1)):
+            yield Text.assemble(label, row)
+            label = Text(" " * label.cell_len)
 
 
 def markdown(text: str) -> Markdown:
@@ -40,6 +56,8 @@ def markdown(text: str) -> Markdown:
 def renderable(line: Line) -> RenderableType:
     if line.style == "markdown":
         return markdown(line.text)
+    if line.label:
+        return _Labelled(line)
     return Group(_row(line)) if line.clipped else Text(safe(line.text), line.style)
 
 

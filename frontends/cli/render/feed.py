@@ -20,6 +20,8 @@ from .results import output_lines, result_lines
 
 _SHOWN_CALLS = 12
 _SHOWN_OUTPUTS = 2
+_MESSAGE_LINES = 10
+_MESSAGE_CHARACTERS = 2000
 _NOTE_TEXTS = {
     "cut-off": "The reply reached the output limit. Asking the model to go on",
     "empty": "The reply was empty. Asking the model again",
@@ -40,12 +42,22 @@ class Feed:
         self._last_bulletins: dict[str, set[Line]] = {}
         """The lines of each subagent's last bulletin, so that they are not repeated."""
         self._model = state.configuration.model if state.configuration else None
+        self._prompts: dict[int, str] = {}
+        """The start of each message that was shown and that no fork has left out since, by seq."""
+        self._left_out: list[range] = []
+        """The seqs that each fork has left out."""
+        self._seq = state.seq
 
     def lines_for(self, item: Item, own_input: str | None = None) -> list[Line]:
         """The lines for an item, if any. The text and outcome of `own_input` are left out: the caller reports those."""
+        lines, self._seq = self._lines_for(item, own_input), item.seq
+        return lines
+
+    def _lines_for(self, item: Item, own_input: str | None) -> list[Line]:
         match item:
-            case log.Received() if item.id != own_input:
-                return [Line(f"> {item.text}", "bold")]
+            case log.Received():
+                self._prompts[item.seq] = one_line(log.as_typed(item), 60)
+                return [] if item.id == own_input else message_lines(log.as_typed(item))
             case log.Crashed():
                 return [Line(f"! A crash was reported: {item.reason}", "red")]
             case log.Rejected() if item.id is None or item.id != own_input:
@@ -80,7 +92,7 @@ class Feed:
                 _, started = self._calls.pop(item.call_id, ("", item.at))
                 mark, style = ("✗", "red") if item.is_error else ("✓", "green")
                 head = Line(f"{mark} {item.call_id} after {duration(item.at - started)}", style)
-                return self._result(head, item.tool, item)
+                return self._result(head, item.tool, item) + _instruction_lines(item)
             case log.Exited():
                 return self._result(Line(f"· {item.call_id} has ended", "dim"), "Bash", item)
             case log.Compacted():
@@ -90,14 +102,12 @@ class Feed:
                 return [Line(f"! {item.text}", "yellow")]
             case log.Note(cause="uploads"):
                 return [Line(f"· {one_line(item.text, 1000)}", "dim")]
-            case log.Note() if item.cause not in ("heartbeat", "interrupt", "date"):
+            case log.Note() if item.cause not in ("heartbeat", "interrupt", "date", "plan", "plan-lifted"):
                 return [Line(f"! {_NOTE_TEXTS.get(item.cause) or one_line(item.text, 300)}", "yellow")]
             case log.Answered() if own_input not in item.inputs:
                 return self._answered(item)
-            case log.Forked(parent=None) if item.point.seq == 1:
-                return [Line("\n· The conversation begins anew. `dawam log --all` has the earlier one", "dim")]
             case log.Forked():
-                return [Line(f"· Forked {f'from {item.parent} ' if item.parent else ''}at {item.point.seq}", "dim")]
+                return [Line(f"· {change}", "dim")] if (change := self._forked(item)) else []
             case log.Controlled(refusal=str(refusal)):
                 return [] if item.id == own_input else [Line(f"! {refusal}", "red")]
             case log.Controlled(control=inbox.Approve() as approval):
@@ -108,6 +118,23 @@ class Feed:
             case log.Controlled(control=inbox.Complete(call_id=path, text=str(text))) if "/" in path:
                 return [Line(f"· {path} answered: {one_line(text, 200)}", "dim", clipped=True)]
         return []
+
+    def _forked(self, item: log.Forked) -> str | None:
+        """What a fork did to the conversation. The log does not say whether an undo or a redo made it."""
+        point = item.point.seq
+        is_redo = any(point in seqs for seqs in self._left_out)
+        self._left_out.append(range(point + 1, item.seq))
+        dropped = [self._prompts.pop(seq) for seq in list(self._prompts) if seq > point]
+        if item.parent:
+            return f"This session goes on from a copy of {item.parent}"
+        if point == 1:
+            return "The conversation begins anew. `dawam log --all` has the earlier one"
+        if dropped:
+            return f"The conversation is back to before: {dropped[0]}"
+        if is_redo:
+            return "The conversation has again what was taken back"
+        # A chat that opens later is not shown what was left out, and so needs no word of it.
+        return "The conversation is back at an earlier step" if self._seq > point else None
 
     def _answered(self, item: log.Answered) -> list[Line]:
         lines = [Line(how_to_save(self._session, file), "green") for file in item.files or ()]
@@ -128,6 +155,18 @@ class Feed:
     def _result(self, head: Line, tool: str, item: log.Resulted | log.Exited) -> list[Line]:
         where = self._where(item.call_id) if self._where else None
         return result_lines(head, tool, item.text, bool(item.is_error), where)
+
+
+def message_lines(text: str) -> list[Line]:
+    """A user's message. Only the start of a long one shows, or it would push all else off the screen."""
+    start = "\n".join(text.split("\n", _MESSAGE_LINES)[:_MESSAGE_LINES])[:_MESSAGE_CHARACTERS]
+    rest = [Line(f"  … {len(text) - len(start):,} more characters", "dim")] if text[len(start) :].strip() else []
+    return [Line(f"> {start}", "bold"), *rest]
+
+
+def _instruction_lines(item: log.Resulted) -> list[Line]:
+    given = [Line(f"· The model was given {file.path}", "dim") for file in item.instructions if file.text]
+    return given + [Line(f"! {file.warning}", "yellow") for file in item.instructions if file.warning]
 
 
 def _bulletin_lines(bulletin: Bulletin) -> list[Line]:

@@ -137,7 +137,7 @@ class Progress:
         if self._display:
             self._display.print(line)
         else:
-            note(line.text)
+            note(str(line))
 
     def _present_cards(self) -> None:
         cards = self._cards.open

@@ -1,7 +1,5 @@
 """A call's result as the terminal shows it while a session works: the end of the output, or the start of a diff."""
 
-from collections.abc import Callable
-
 from dawam.frontends.cli.text import Line
 from dawam.session.text import one_line
 
@@ -15,10 +13,10 @@ def result_lines(head: Line, tool: str, text: str, is_error: bool, where: str | 
     rows = _rows(text)
     if tool in ("Edit", "Write") and not is_error:
         summary, diff = rows[0], rows[1:]
-        body = [*_indented(diff[:_DIFF_LINES], diff_style), *_left_out(len(diff) - _DIFF_LINES, where)]
+        body = [*map(_diff_line, diff[:_DIFF_LINES]), *_left_out(len(diff) - _DIFF_LINES, where)]
     else:
         summary, output = _split_summary(tool, rows, is_error)
-        body = [*_left_out(len(output) - _LAST_LINES, where), *_indented(output[-_LAST_LINES:], _dim)]
+        body = [*_left_out(len(output) - _LAST_LINES, where), *_indented(output[-_LAST_LINES:])]
     title = f"{head.text}: {one_line(summary, 300)}" if summary else head.text
     return [Line(title, head.style), *body]
 
@@ -49,7 +47,7 @@ def whole_result(tool: str, text: str) -> list[Line]:
 
 def output_lines(text: str) -> list[Line]:
     """The latest lines of a running command."""
-    return _indented(text.rstrip().split("\n"), _dim)
+    return _indented(text.rstrip().split("\n"))
 
 
 def diff_style(row: str) -> str:
@@ -60,10 +58,13 @@ def _rows(text: str) -> list[str]:
     return text.replace("\r\n", "\n").rstrip().split("\n")
 
 
-def _dim(row: str) -> str:
-    return "dim"
+def _diff_line(row: str) -> Line:
+    """A changed row wraps and is not clipped, since the change may be at its end."""
+    if row.startswith(("+", "-")):
+        return Line(row[1:], diff_style(row), label=f"    {row[0]}")
+    return Line(f"    {row}", diff_style(row), clipped=True)
 
 
-def _indented(rows: list[str], style: Callable[[str], str]) -> list[Line]:
+def _indented(rows: list[str]) -> list[Line]:
     """Every row is indented, so that none can be mistaken for a line that Dawam wrote."""
-    return [Line(f"    {row[:300]}", style(row), clipped=True) for row in rows]
+    return [Line(f"    {row[:300]}", "dim", clipped=True) for row in rows]

@@ -11,12 +11,10 @@ from rich.text import Text
 
 from dawam.frontends.cli.arguments.flags import Flags
 from dawam.frontends.cli.quiet import connect_quietly
-from dawam.frontends.cli.render.changes import ANSWERS, diff_lines, names, question_lines, restored_lines
+from dawam.frontends.cli.render.changes import ANSWERS, diff_lines, diff_remarks, names, question_lines, restored_lines
 from dawam.frontends.cli.text import Line, command, note, safe
 from dawam.local.checkpoints import undo as local
 from dawam.session.errors import UsageError
-
-UNCHANGED = "The last task changed no file's content."
 
 Show = Callable[..., None]
 """Prints lines."""
@@ -24,10 +22,12 @@ Read = Callable[[], Awaitable[str | None]]
 """Returns the next line that the user types, or None if they cancel."""
 
 
-async def diff(session: str) -> None:
-    if not (patch := await local.diff(await connect_quietly(), session)):
-        note(UNCHANGED)
-    elif sys.stdout.isatty():
+async def diff(session: str, *, everything: bool) -> None:
+    found = await local.diff(await connect_quietly(), session, everything=everything)
+    patch = found.patch
+    for line in diff_remarks(found, everything=everything):
+        note(line.text)
+    if patch and sys.stdout.isatty():
         Console().print(Text("\n").join(Text(safe(one.text), one.style) for one in diff_lines(patch)), soft_wrap=True)
     else:
         # A line keeps its carriage return, without which the patch would not apply.
