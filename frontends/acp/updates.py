@@ -113,7 +113,7 @@ class Updates:
             case log.Forked() if self._is_own_fork:
                 yield notice("This prompt is dropped. The model will not see it again.")
             case log.Forked():
-                yield notice(f"The session went back to item {item.point.seq}. The model has forgotten what followed.")
+                yield notice("The conversation was taken back to an earlier point. The model has forgotten the rest.")
 
     def _of_call(self, item: log.Translated) -> Update:
         fields = self.describe(item.call_id, item.tool, self._calls[item.call_id].arguments)

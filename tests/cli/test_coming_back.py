@@ -79,7 +79,7 @@ async def test_chat_says_what_the_user_did_and_knows_the_session_after_a_clear(r
 
     assert "chat:large" not in await do("/model sma", "chat:small")
     await do("/model chat:small", "The model is now chat:small")
-    await do("/clear", "begins anew")
+    await do("/clear", "is empty again")
     status = await do("/status", "Used ")
     assert re.search(r"(?s)Model +chat:small.*Workspace .*Sandbox .*Tools +.*Bash", status)
     await screen.shows("chat:small · ")

@@ -87,7 +87,7 @@ async def test_typed_text_waits_for_its_turn_and_commands_of_the_chat_do_what_th
         await screen.shows(shown)
     await until(lambda: effort_is_low(rig))
     screen.enter("/clear")
-    await screen.shows("begins anew")
+    await screen.shows("is empty again")
     screen.enter("say Fresh")
     await until(lambda: screen.screen().count("Fresh") == 2)
     assert rig.provider.requests[-1].user_texts == ["say Fresh"]

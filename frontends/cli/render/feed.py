@@ -128,7 +128,7 @@ class Feed:
         if item.parent:
             return f"This session goes on from a copy of {item.parent}"
         if point == 1:
-            return "The conversation begins anew. `dawam log --all` has the earlier one"
+            return "The conversation is empty again. `dawam log --all` has the earlier one"
         if dropped:
             return f"The conversation is back to before: {dropped[0]}"
         if is_redo:

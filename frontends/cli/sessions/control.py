@@ -66,7 +66,8 @@ async def fork(session: str, at: int, new: str | None, task_queue: str | None, f
     else:
         settings = building.checked(Settings, **patch)
         await Client(connection).fork(session, at, new=new, settings=settings, task_queue=task_queue)
-    note(f"Forked at {at}. Files in the workspace are not rewound. To go on: {resume_command(new or session)}")
+    done = f"{new} has the conversation up to item {at}" if new else f"The conversation is back at item {at}"
+    note(f"{done}. Files in the workspace are not rewound. To go on: {resume_command(new or session)}")
 
 
 async def export(session: str, file: Path | None) -> None:
