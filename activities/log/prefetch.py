@@ -11,7 +11,7 @@ from temporalio import activity
 from dawam.activities.tools.images import attachments
 from dawam.session.errors import BlobError, StoreUnavailableError, UsageError
 from dawam.session.inputs import inbox
-from dawam.session.inputs.content import files_in
+from dawam.session.inputs.content import files_in, only_text
 from dawam.session.inputs.pending import Prefetch, Prefetched
 from dawam.store.blobs.base import get_blob
 from dawam.store.blobs.codec import payload_folder
@@ -51,7 +51,7 @@ class Prefetcher:
             files = await keep_files(self._store, this_session(), [] if is_duplicate else files_in(incoming.payload))
         except UsageError as error:
             return prefetched(error=str(error))
-        without_images = incoming.model_copy(update={"payload": incoming.text})
+        without_images = incoming.model_copy(update={"payload": only_text(incoming.payload)})
         return prefetched(fetched=without_images.to_json().decode(), images=images or None, files=files or None)
 
     async def _fetch(self, blob: str) -> str:

@@ -69,6 +69,13 @@ def typed_of(content: str | Parts) -> str | None:
     return None
 
 
+def only_text(content: str | Parts) -> str | Parts:
+    """The content with names in place of its images and files. A skill's text stays a part of its own."""
+    if isinstance(content, str) or typed_of(content) is None:
+        return text_of(content)
+    return (*content[:2], TextPart(text=text_of(content[2:])))
+
+
 def placeholder(kind: Literal["File", "Image"], name: str) -> str:
     return f"[{kind}: {name}]"
 

@@ -39,7 +39,7 @@ async def test_run_calls_a_skill_under_all_instructions_and_only_appends_to_its_
     write(rig.workspace / "api/b.py", "b = 1")
     skill(rig.workspace, "fix", "disable-model-invocation: true", "Mend issue $ARGUMENTS")
     rig.provider.script = [read("api/a.py", "api/b.py"), read("api/a.py"), Say("Done")]
-    run = await rig.dawam("run", "--session", rig.session, "/fix 12")
+    run = await rig.dawam("run", "--session", rig.session, "--file", write(rig.folder / "b.log", ""), "/fix 12")
     assert run.code == 0 and run.err.count("api/AGENTS.md") == 1 and "Use tabs" not in run.err
 
     first, second, last = rig.provider.requests
@@ -50,7 +50,7 @@ async def test_run_calls_a_skill_under_all_instructions_and_only_appends_to_its_
         assert one.system == following.system and one.messages == following.messages[: len(one.messages)]
     log = (await rig.dawam("log", rig.session)).out
     assert "/fix 12" in log and "Mend issue" not in log
-    assert (await rig.client.status(rig.session)).title == "/fix 12"
+    assert (await rig.client.status(rig.session)).title == "/fix 12 [File: b.log]"
 
 
 @pytest.mark.slow
