@@ -251,9 +251,8 @@ async def find_target(
     may_serve = not choices.task_queue and (is_own_queue(session, queue) or not await is_polled(connection, queue))
     checkpoints = _wants_checkpoints(choices, earlier)
     workspace = _local_workspace(settings, view.state, earlier)
-    kept_rules = (
-        _kept_rules_of(connection.config, session, queue, view.state, settings, workspace) if may_serve else None
-    )
+    gets_kept_rules = may_serve and _is_users_own(session, queue, view.state, settings)
+    kept_rules = KeptRules.of(connection.config, workspace) if gets_kept_rules else None
     given_earlier = (earlier and earlier.kept_rules) or ()
     kept = _kept_to_give(choices, kept_rules)
     settings |= _with_kept_rules(choices, view.state, kept, given_earlier)
@@ -290,15 +289,12 @@ async def latest_session(connection: Connection, workspace: Path) -> str:
     raise UsageError(f"no session has been run in {workspace} yet")
 
 
-def _kept_rules_of(
-    config: Config, session: str, queue: str, state: State, settings: SettingsPatch, workspace: str
-) -> KeptRules | None:
-    """The rules kept for a session's workspace, if it is the user's own session, and works on this machine.
+def _is_users_own(session: str, queue: str, state: State, settings: SettingsPatch) -> bool:
+    """Whether the session is the user's own, and works on this machine.
 
     One of `serve` or of a worker is on a shared queue, and may be a tenant's. A subagent can gain no right.
     """
-    is_users_own = is_own_queue(session, queue) and not (state.settings.bounds or _is_remote(settings, state))
-    return KeptRules.of(config, workspace) if is_users_own else None
+    return is_own_queue(session, queue) and not (state.settings.bounds or _is_remote(settings, state))
 
 
 def _kept_to_give(choices: Choices, kept_rules: KeptRules | None) -> list[str]:

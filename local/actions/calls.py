@@ -13,15 +13,12 @@ from dawam.client import building, sending
 from dawam.client.answers.predicting import Prediction, predict, use_of_id
 from dawam.client.client import Client
 from dawam.client.connection import Connection
-from dawam.local.kept_rules import NOT_KEPT, KeptRules
 from dawam.local.serving import is_served
-from dawam.local.target import Choices, find_target
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.state import Answer
 from dawam.session.state import State
 from dawam.session.status import Status
-from dawam.session.subagents.protocol import CallStatus
 from dawam.workflows.payloads import DEFAULT_TASK_QUEUE
 
 _VERDICT_SECONDS = 5
@@ -71,16 +68,6 @@ async def answer_call(
         if again.answer.state == "rejected":
             raise UsageError(again.answer.text)
     return queue
-
-
-async def rules_to_keep(connection: Connection, session: str, call_id: str) -> tuple[KeptRules, CallStatus] | None:
-    """Where to keep the rules of a call's "always", and that call. None if it is not held. Raises UsageError."""
-    await sending.require_session(connection, session)
-    target = await find_target(connection, Choices(session))
-    if not target.kept_rules:
-        raise UsageError(f"{NOT_KEPT}. The call is still held: use --always")
-    call = next((one for one in Status.of(target.view.state).pending_approvals if one.call_id == call_id), None)
-    return (target.kept_rules, call) if call else None
 
 
 def _check(prediction: Prediction, state: State, control: CallAnswer, notify: Callable[[str], None]) -> None:

@@ -72,7 +72,8 @@ async def test_approve_keeps_a_rule_and_a_session_has_it_only_while_its_workspac
 
     # A kept rule for a tool that this session lacks does not stop it.
     kept.add(["mcp__wiki__search"])
-    assert "exit code 0" in (await rig.dawam("run", "-s", second, "--ask", "Bash", "bash touch a")).out
+    unasked = await rig.dawam("run", "-s", second, "--ask", "Bash", "bash touch a")
+    assert ("exit code 0" in unasked.out, "make exceptions to --ask" in unasked.err) == (True, True)
     assert "policy denies" in (await rig.dawam("run", "-s", second, "--deny", "Bash(touch *)", "bash touch a")).out
 
     (other := rig.folder / "other").mkdir()
@@ -93,7 +94,7 @@ async def test_chat_shows_changes_and_keeps_rules(rig, terminal):
     await screen.shows("/help")
     for typed, shown in [
         ("/permissions deny Bsah", "there is no tool 'Bsah'"),
-        ("/permissions ask Bash(a && b)", "Give each command a rule of its own"),
+        ("/permissions ask Bash(a && b)", "cannot hold"),
         ("/permissions remove Attach", "neither the session's rule nor a kept one"),
         ("/permissions allow", "write /permissions"),
         ("/permissions ask Bash", "Asked about in this session: Bash"),
@@ -103,6 +104,7 @@ async def test_chat_shows_changes_and_keeps_rules(rig, terminal):
         ("bash touch b", "Run call00002?"),
         ("w", "✓ call00002"),
         ("/permissions keep Bash(touch c)", "Allowed in this workspace: Bash(touch c)"),
+        ("/permissions ask Bash(touch c)", "that rule is kept for this workspace"),
         ("bash touch a b c; touch c", "Run call00003?"),
         ("/permissions allow Bash(touch a b c)", "✓ call00003"),
         ("/permissions", "To change them"),

@@ -5,14 +5,12 @@ This file refuses what the sandbox cannot hold: a call that would leave it, a fu
 declared read-only, and in a session that has no sandbox, every command but a few that are known only to read.
 """
 
-import posixpath
-from pathlib import PurePosixPath
-
 from dawam.session.calls.operations import BASH, EDIT, OWN_TYPES, WRITE, Work
 from dawam.translators.tools.bash import BASH_INPUT, BASH_OUTPUT
 from dawam.translators.tools.builtin import READING_TOOLS, TOOL_OF_TYPE
 
 from .call import PlannedCall
+from .path_patterns import absolute
 
 _READING = (
     *("cat", "cd", "echo", "grep", "head", "ls", "pwd", "tail", "wc"),
@@ -52,5 +50,4 @@ def _is_elsewhere(call: PlannedCall) -> bool:
     """Whether the call's path, as it is written, lies outside the workspace."""
     if (path := call.text) is None:
         return False
-    whole = PurePosixPath(posixpath.normpath(posixpath.join(call.workspace, path)))
-    return path.startswith("~/") or not whole.is_relative_to(call.workspace)
+    return path.startswith("~/") or not absolute(path, call.workspace).startswith(f"{call.workspace}/")

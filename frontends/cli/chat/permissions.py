@@ -18,7 +18,7 @@ COMMANDS = {
     "/plan": ("[on|off]", "make the workspace read-only, so that the model plans first, or lift that"),
     "/permissions": ("[allow|ask|deny|keep|remove RULE]", "show or change the rules. keep allows for this workspace"),
 }
-_HOW_TO_CHANGE = "To change them: /permissions allow|ask|deny|keep|remove RULE, as in /permissions ask Bash(git push*)"
+_HOW_TO_CHANGE = "To change them: /permissions allow|ask|deny|keep|remove RULE"
 
 Change = tuple[SettingsPatch, list[Line]]
 """What to send to the session, and what to tell the user."""
@@ -84,14 +84,16 @@ def _allow(attached: AttachedSession, rules: Sequence[str], *, keep: bool) -> Ch
 
 def _restrict(attached: AttachedSession, rules: Sequence[str], policy: Policy) -> Change:
     attached.target.check_rules(rules)
-    patch = _without(attached, rules)  # An `allow` with the same text would undo an `ask`.
+    # An `allow` with the same text would undo an `ask`, and a kept one would come back with the next resume.
+    if policy == "ask" and (kept := [rule for rule in _kept(attached) if rule in rules]):
+        raise UsageError(f"that rule is kept for this workspace. First type /permissions remove {kept[0]}")
+    patch = _without(attached, rules)
     patch["approvals"] = (attached.next_settings.approvals or {}) | dict.fromkeys(rules, policy)
     return patch, [_row("· Asked about in this session:" if policy == "ask" else "· Denied in this session:", rules)]
 
 
 def _remove(attached: AttachedSession, rules: Sequence[str]) -> Change:
-    kept_rules = attached.target.kept_rules
-    kept = kept_rules.read() if kept_rules else ()
+    kept_rules, kept = attached.target.kept_rules, _kept(attached)
     if others := [rule for rule in rules if rule not in kept and not _without(attached, [rule])]:
         raise UsageError(
             f"{others[0]!r} is neither the session's rule nor a kept one. A rule of the host or of a workspace's file "
@@ -100,6 +102,10 @@ def _remove(attached: AttachedSession, rules: Sequence[str]) -> Change:
     if kept_rules and set(kept) & set(rules):
         kept_rules.remove(rules)
     return _without(attached, rules), [_row("· Removed:", rules)]
+
+
+def _kept(attached: AttachedSession) -> tuple[str, ...]:
+    return attached.target.kept_rules.read() if attached.target.kept_rules else ()
 
 
 def _without(attached: AttachedSession, rules: Sequence[str]) -> SettingsPatch:
@@ -115,7 +121,8 @@ def _without(attached: AttachedSession, rules: Sequence[str]) -> SettingsPatch:
 
 async def _show_rules(attached: AttachedSession, show: Show) -> None:
     target, state, settings = attached.target, attached.state, attached.next_settings
-    kept = target.kept_rules.read() if target.kept_rules else ()
+    kept = _kept(attached)
+    is_given = {rule: not {rule, for_session(rule)}.isdisjoint(settings.allow or ()) for rule in kept}
     always = _added_by_always(await target.client.log(target.session, abandoned=True) if state.seq else [])
     allow = [rule for rule in settings.allow or () if rule not in (*kept, *map(for_session, kept))]
     approvals = settings.approvals or {}
@@ -128,7 +135,8 @@ async def _show_rules(attached: AttachedSession, show: Show) -> None:
             allow=tuple(rule for rule in allow if rule not in always),
         ),
         '"Always", in this session': RuleLists(allow=tuple(rule for rule in allow if rule in always)),
-        "Kept for this workspace": RuleLists(allow=kept),
+        "Kept for this workspace": RuleLists(allow=tuple(rule for rule in kept if is_given[rule])),
+        "Kept, but not given to this session": RuleLists(allow=tuple(rule for rule in kept if not is_given[rule])),
     }
     lines = []
     for source, lists in sources.items():

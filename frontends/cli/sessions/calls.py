@@ -3,14 +3,19 @@
 from typing import Any
 
 from dawam.client import building
+from dawam.client.connection import Connection
 from dawam.frontends.cli.arguments.message import message_text
 from dawam.frontends.cli.quiet import connect_quietly
 from dawam.frontends.cli.starting import note_no_worker
 from dawam.frontends.cli.text import note
-from dawam.local.actions.calls import CallAnswer, answer_call, require_a_person, rules_to_keep
+from dawam.local.actions.calls import CallAnswer, answer_call, require_a_person
 from dawam.local.approval_card import always_rules
+from dawam.local.kept_rules import NOT_KEPT, KeptRules
+from dawam.local.target import Choices, find_target
 from dawam.session.errors import UsageError
 from dawam.session.inputs import inbox
+from dawam.session.status import Status
+from dawam.session.subagents.protocol import CallStatus
 from dawam.session.text import parse_arguments
 
 
@@ -55,6 +60,15 @@ def _changes(arguments: str) -> dict[str, Any]:
         raise UsageError(f"""--arguments must be a JSON object, as in '{{"amount": 120}}': {error}""") from None
 
 
+async def _to_keep(connection: Connection, session: str, call_id: str) -> tuple[KeptRules, CallStatus] | None:
+    """Where to keep the rules of a call's "always", and that call. None if it is not held. Raises UsageError."""
+    target = await find_target(connection, Choices(session))
+    if not target.kept_rules:
+        raise UsageError(f"{NOT_KEPT}. The call is still held: use --always")
+    call = next((one for one in Status.of(target.view.state).pending_approvals if one.call_id == call_id), None)
+    return (target.kept_rules, call) if call else None
+
+
 async def _answer(session: str, control: CallAnswer, input_id: str | None, success: str, *, keep: bool = False) -> None:
     # An unset shell variable must not quietly make a retry unsafe.
     if input_id == "":
@@ -62,7 +76,7 @@ async def _answer(session: str, control: CallAnswer, input_id: str | None, succe
     if not isinstance(control, inbox.Complete):
         require_a_person("approve or deny a call")
     connection = await connect_quietly()
-    to_keep = await rules_to_keep(connection, session, control.call_id) if keep else None
+    to_keep = await _to_keep(connection, session, control.call_id) if keep else None
     if queue := await answer_call(connection, session, control, input_id, note):
         note_no_worker(session, queue)
     else:
