@@ -4,7 +4,9 @@ import asyncio
 
 from dawam.client.client import Client
 from dawam.client.connection import Connection
-from dawam.client.reading import finding
+from dawam.client.reading.finding import MAX_PAGE
+from dawam.client.reading.finding import MAX_SORTED as MAX_SORTED
+from dawam.client.reading.finding import Order as Order
 from dawam.session.errors import DawamError
 from dawam.session.log.items import Item
 from dawam.session.status import Status
@@ -27,7 +29,7 @@ async def sessions_with_parents(
 
 
 async def first_matches(
-    connection: Connection, wanted: finding.Filter, order: finding.Order, limit: int
+    connection: Connection, labels: dict[str, str], order: Order, limit: int, *, failed: bool, descendants: bool
 ) -> tuple[dict[str, str | None], bool]:
     """The first sessions that match, each with its parent as above, and whether there were too many to sort.
 
@@ -35,12 +37,13 @@ async def first_matches(
     """
     parents: dict[str, str | None] = {}
     token = None
-    with connection.explaining():
-        while True:
-            page = await finding.find_page(connection, wanted, order, finding.MAX_PAGE, token)
-            parents |= {one.session: one.parent for one in page.summaries}
-            if not (token := page.next) or sum(parent not in parents for parent in parents.values()) > limit:
-                return _within(parents), page.is_partial
+    while True:
+        page = await Client(connection).find_page(
+            labels=labels, failed=failed or None, descendants=descendants, order=order, size=MAX_PAGE, page=token
+        )
+        parents |= {one.session: one.parent for one in page.summaries}
+        if not (token := page.next) or sum(parent not in parents for parent in parents.values()) > limit:
+            return _within(parents), page.is_partial
 
 
 def _within(parents: dict[str, str | None]) -> dict[str, str | None]:

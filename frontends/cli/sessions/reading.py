@@ -12,7 +12,6 @@ from pathlib import Path
 from rich.cells import cell_len, set_cell_size
 
 from dawam.client.client import Client
-from dawam.client.reading.finding import MAX_SORTED, Filter, Order
 from dawam.frontends.cli.quiet import connect_quietly
 from dawam.frontends.cli.render import formatting
 from dawam.frontends.cli.render.atif import AtifExport
@@ -21,6 +20,7 @@ from dawam.frontends.cli.render.timeline import chart
 from dawam.frontends.cli.render.transcript import entry
 from dawam.frontends.cli.text import ExitCode, command, note, out
 from dawam.local.actions import listing
+from dawam.local.actions.listing import MAX_SORTED, Order
 from dawam.local.approval_card import UNSANDBOXED, always_rules
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.log.forks import current_branch
@@ -147,8 +147,9 @@ async def ls(*, tree: bool, limit: int, json: bool, labels: dict[str, str], fail
     errors: list[DawamError] = []
     is_search, is_partial = failed or order != "newest", False
     if is_search:
-        wanted = Filter(labels, state=None, held=None, descendants=tree, failed=failed or None)
-        parents, is_partial = await listing.first_matches(connection, wanted, order, limit)
+        parents, is_partial = await listing.first_matches(
+            connection, labels, order, limit, failed=failed, descendants=tree
+        )
     else:
         parents, errors = await listing.sessions_with_parents(connection, labels)
     roots = [session for session, parent in parents.items() if not parent]
