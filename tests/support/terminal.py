@@ -12,9 +12,9 @@ class Terminal:
     def __init__(self, socket, folder, columns, **env):
         self._socket, self._name = socket, uuid.uuid4().hex[:8]
         variables = [f"{name}={value}" for name, value in {"PS1": "$ ", "LC_ALL": "C.UTF-8", **env}.items()]
-        self._tmux(
-            "new-session", "-d", "-s", self._name, "-x", columns, "-y", 50, "-c", folder, "env", *variables, "sh"
-        )
+        # Importing readline exports a size, which would override the terminal's own.
+        shell = ["env", "-u", "COLUMNS", "-u", "LINES", *variables, "sh"]
+        self._tmux("new-session", "-d", "-s", self._name, "-x", columns, "-y", 50, "-c", folder, *shell)
 
     def _tmux(self, *arguments):
         command = ["tmux", "-u", "-f", "/dev/null", "-S", self._socket, *map(str, arguments)]
