@@ -78,7 +78,7 @@ async def visit(browser, client, link, session):
     at_rest = await typing()
     streams = dawam.Settings(model="chat:scripted", context_window=1_000_000)
     await client.send(session, f"bench:{session}:0:look_up:120", overrides=streams)
-    await tab.locator("[aria-busy]").wait_for()
+    await tab.locator(".reply[aria-busy]").wait_for()
     streaming = await typing()
     await client.interrupt(session)
     await tab.close()

@@ -42,6 +42,28 @@ async def test_a_long_task_is_followed_and_summed_whole_and_its_start_is_one_pre
     await expect(timeline.locator(".facts, div.lane")).to_have_text(sums)
 
 
+async def test_a_call_that_has_not_ended_is_named_when_it_is_no_longer_drawn(rig, visit):
+    long, short = Call("Sleep", {"seconds": 600}), Call("Sleep", {"seconds": 0})
+    rig.provider.script = [Say(calls=[long, *[short] * 31]), Say(calls=[short] * 31), Say("Waiting")]
+    await send(rig, "Go")
+    page = await visit()
+    await button(page, "An earlier call has not ended: Sleep seconds: 600").click()
+    await expect(page.locator(".head:focus")).to_contain_text("600")
+
+
+async def test_a_wait_is_not_told_of_while_the_server_cannot_say_if_it_has_ended(rig, visit):
+    client = await dawam.Client.connect(task_queue=f"{rig.queue}-unserved")
+    await client.send(rig.session, "Go", settings=dawam.Settings(labels={"test": rig.session}))
+    page = await visit()
+    await expect(wait := page.get_by_text("Waiting for a worker")).to_be_visible()
+    await page.context.set_offline(True)
+    await expect(page.get_by_text("Reconnecting")).to_be_visible()
+    await expect(wait).to_have_count(0)
+    await page.context.set_offline(False)
+    await expect(wait).to_be_visible()
+    await expect(page.get_by_role("alert")).to_have_count(0)
+
+
 async def test_a_rewind_says_what_it_does_keeps_restrictions_and_is_taken_back(rig, visit):
     page = await visit()
     await say(page, "say One")
@@ -67,19 +89,18 @@ async def test_a_rewind_says_what_it_does_keeps_restrictions_and_is_taken_back(r
     assert said == ["say One", "say Two", "say Three"]
 
 
-async def test_continue_is_offered_after_a_fork_in_the_middle_of_a_task_and_not_after_a_clear(rig, visit):
+async def test_continue_is_offered_after_a_rewind_into_a_task_and_not_after_a_clear(rig, visit):
     rig.provider.script = lambda seen: Say("Done") if seen.turn else Say("First", [bash("true")])
     await send(rig, "Go")
     page = await visit()
     await expect(page.locator(".reply.is-answer")).to_be_visible()
     await button(page, "Fork from here").first.click()
-    await button(page, "Create fork").click()
-    await expect(page.get_by_text("Forked from")).to_be_visible()
+    await page.get_by_label("Rewind this session").check()
+    await button(page, "Rewind").click()
     await expect(page.locator(".call .took")).to_have_text("Outcome unknown")
     await button(page, "Continue").click()
     await expect(page.locator(".reply")).to_have_text(["First", "Done"])
 
-    await page.go_back()
     await rig.client.fork(rig.session, 1, settings=dawam.Settings(labels={"test": rig.session}))
     await expect(page.locator(".notice")).to_contain_text("The conversation was cleared")
     await expect(button(page, "Continue")).to_have_count(0)

@@ -24,7 +24,7 @@ export function Start() {
   const view = useRef(),
     uploadedTo = useRef(); // The session that an upload from this form has started, whose name is therefore not taken.
   async function start(message) {
-    // The name takes no words from the message, since a hook may refuse those, and a name is listed and never encrypted.
+    // The name takes no words from the message, since a hook may refuse those, and a name is never encrypted.
     const session = kept("name")?.trim() || `chat-${message.id.slice(0, 8)}`;
     const isNew = () => uploadedTo.current !== session;
     await deliver(session, message, isNew, () => (uploadedTo.current = session)).catch(explainName);

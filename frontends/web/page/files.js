@@ -27,7 +27,8 @@ export function check(all, mostBytes) {
 /** A folder that is dropped looks like a file until it is read. */
 export const checkReadable = (file) =>
   file.slice(0, 1).arrayBuffer().catch(() => {
-    throw Error(`${file.name} cannot be read. If it is a folder, put it in an archive. If it has changed, attach it again.`);
+    const advice = "If it is a folder, put it in an archive. If it has changed, attach it again.";
+    throw Error(`${file.name} cannot be read. ${advice}`);
   });
 
 /** A message's parts for its kept files. `query` gives what to add to the address of the next upload. */

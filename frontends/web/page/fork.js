@@ -52,7 +52,9 @@ export function Fork({ session, seq, isAtEnd, bringsBack, onRewound, close }) {
     if (action.state !== "busy") action.run(way === "fork" ? asNew : inPlace);
   }
   const choice = (one) => html`
-    <label><input type="radio" name="way" checked=${way === one} onChange=${() => setWay(one)} />${WAYS[one].choice}</label>
+    <label>
+      <input type="radio" name="way" checked=${way === one} onChange=${() => setWay(one)} />${WAYS[one].choice}
+    </label>
   `;
   return html`
     <dialog ref=${dialog} onClose=${close} aria-labelledby="fork-title">

@@ -261,7 +261,7 @@ export class Log {
 
   #fork(item) {
     this.#endTurn(item);
-    this.canContinue = item.point.unfinished;
+    this.canContinue = item.point.unfinished || Object.keys(item.open_calls ?? {}).length > 0;
     this.task = null;
     for (const input of this.waiting.values()) if (!input.hasJoined) this.waiting.delete(input.id);
     for (const id of this.unanswered.keys()) this.#settle(id);

@@ -6,7 +6,7 @@ import { Composer, Outbox } from "./composer.js";
 import { Conversation, Earlier } from "./conversation.js";
 import { settle, useOutbox } from "./drafts.js";
 import { Fork } from "./fork.js";
-import { cost, count, linkTo } from "./format.js";
+import { cost, count, gist, linkTo, nameOf } from "./format.js";
 import { useAction, useLog, usePoll } from "./hooks.js";
 import { logOf } from "./log.js";
 import { Requests, requestsOf } from "./requests.js";
@@ -45,7 +45,7 @@ export function Session({ session, setTitled }) {
   const problem = log.problem ?? (error?.status === 404 ? null : error);
   const isOwn = !status?.parent,
     isBusy = status?.state === "running";
-  const waitingFor = log.seq ? log.live.waiting_for : status?.waiting_for;
+  const waitingFor = log.seq ? log.live.waiting_for : !error && status?.waiting_for;
   const send = (name) => action.run(() => control(session, { action: name }));
   const fork = may("fork") && isOwn && setForking;
   const offersContinue = log.canContinue && !isBusy && isOwn && may("continue");
@@ -100,6 +100,7 @@ export function Session({ session, setTitled }) {
                 <${Conversation} log=${log} from=${view.from} fork=${fork}
                   cards=${status && isOwn && html`<${Requests} session=${session} status=${status} />`} />
               <//>
+              <${StillRunning} calls=${log.entries.slice(0, view.from).filter(isRunning)} log=${log} reveal=${reveal} />
               <${Outbox} session=${session} fates=${log.fates} />
               ${offersContinue && html`<button class="earlier" onClick=${() => send("continue")}>Continue</button>`}
             `}
@@ -129,6 +130,16 @@ export function Session({ session, setTitled }) {
     `}
   `;
 }
+
+const isRunning = (entry) => entry.kind === "call" && (!entry.result || entry.isInBackground);
+
+/** Without these, a session would be at work with nothing on the page to show why. */
+const StillRunning = ({ calls, log, reveal }) =>
+  calls.map((call) => html`
+    <button class="quiet still-running" onClick=${() => reveal(`${log.session} ${call.id}`, call)}>
+      <${Icon} name="clock" /><span>An earlier call has not ended: ${nameOf(call)} ${gist(call)}</span>
+    </button>
+  `);
 
 const Title = ({ session, title }) => html`
   <span class="session-title">

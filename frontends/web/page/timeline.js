@@ -82,7 +82,8 @@ function Chart({ task, lanes, reveal }) {
     `);
   }
   const lane = ({ name, about, spans, call, root, depth }) => html`
-    <${call ? "button" : "div"} class="lane" style=${{ "--depth": depth }} onClick=${call && (() => reveal(call, root))}>
+    <${call ? "button" : "div"} class="lane" style=${{ "--depth": depth }}
+      onClick=${call && (() => reveal(call, root))}>
       <span class="name"><strong>${name}</strong> ${about}</span>
       <span class="took">${duration(spans.reduce((sum, span) => sum + end(span) - span.start, 0))}</span>
       <span class="track">${bars(spans)}</span>
