@@ -1,6 +1,6 @@
 // Every held call and question, of all sessions, with what was said before each.
 
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 import { at, get } from "./api.js";
 import { asText, count, labelsOf, linkTo, visible } from "./format.js";
 import { useKept, usePoll } from "./hooks.js";
@@ -13,8 +13,9 @@ import { Bar, Empty, Icon, Labels, Problem, html } from "./ui.js";
 /** Each session that is drawn has its status and its log read. */
 const SESSIONS_AT_ONCE = 20;
 
-/** The session that the person went to look at. The inbox comes back to it. */
+/** The session that the person went to look at. The inbox holds it in view as cards load, until they move on. */
 let visited = null;
+const moveOn = () => (visited = null);
 
 export function Inbox({ roots, error, hasMore }) {
   const [most, setMost] = useKept("inbox length", SESSIONS_AT_ONCE);
@@ -24,7 +25,7 @@ export function Inbox({ roots, error, hasMore }) {
     ordered.length > 0 && `${count(ordered.length, "session")} ${ordered.length > 1 ? "wait" : "waits"} for a person`;
   return html`
     <${Bar} title="Inbox" about=${about} />
-    <div class="scroller">
+    <div class="scroller" onPointerDown=${moveOn} onWheel=${moveOn} onKeyDown=${moveOn}>
       <div class="column">
         <${Problem} error=${error}>Trying again…<//>
         ${roots?.length === 0 && html`
@@ -56,11 +57,8 @@ function Group({ summary }) {
   const gap = (found) => (found?.isLogMissing || found?.status.pending_approvals.some(awaitsDiff) ? 1000 : 60_000);
   const { value: { status, isLogMissing } = {}, error } = usePoll(load, gap, updated);
 
-  const box = useRef();
   useLayoutEffect(() => {
-    if (!status || visited !== session) return;
-    box.current.scrollIntoView();
-    visited = null;
+    if (visited) document.querySelector(".group.is-visited")?.scrollIntoView();
   }, [Boolean(status)]);
 
   /** Calls that follow the same words show them once. */
@@ -71,7 +69,7 @@ function Group({ summary }) {
     return !isRepeat && html`<${Said} said=${said} />`;
   }
   return html`
-    <section class="group" ref=${box}>
+    <section class="group ${visited === session ? "is-visited" : ""}">
       <header>
         <h2>
           <a href=${linkTo(session)} onClick=${() => (visited = session)}>
