@@ -9,7 +9,7 @@ import { html } from "./ui.js";
 const unedited = (value) => visible(asText(value));
 
 const fieldsOf = (given, edits) =>
-  Object.entries(given).map(([name, value]) => edits.find((one) => one.name === name) ?? { name, text: unedited(value) });
+  Object.keys(given).map((name) => edits.find((one) => one.name === name) ?? { name, text: unedited(given[name]) });
 
 export function Fields({ given, edits, setEdits, disabled }) {
   const set = (field) => setEdits([...edits.filter((one) => one.name !== field.name), field]);
@@ -47,7 +47,7 @@ function spellTyped(box) {
   return spelt;
 }
 
-/** The `approve` control's fields for these edits. Removing an argument needs `replace`, with all the remaining ones. */
+/** The `approve` control's fields for the edits. Removing an argument needs `replace`, with all the remaining ones. */
 export function changesIn(given, edits) {
   const fields = fieldsOf(given, edits),
     kept = fields.filter((field) => !field.isRemoved),
