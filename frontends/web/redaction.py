@@ -26,7 +26,7 @@ FIELDS = {
     "settings": "configuration.model configuration.context_window",
     "arrived": " ".join(f"input.{name}" for name in ("id", "type", "delivery", *_ATTACHED)),
     "accepted": "id after_answers",
-    "input": f"id text delivery interim {' '.join(_ATTACHED)}",
+    "input": f"id text typed delivery interim {' '.join(_ATTACHED)}",
     "dequeued": "id text",
     "control": "id refusal cause under_way control.action control.call_id control.arguments control.replace "
     "control.reason control.at",
@@ -53,7 +53,7 @@ FIELDS = {
     "background": "call_id",
     "exit": "call_id text is_error",
     "answer": "inputs state text cause files",
-    "fork": "point.seq point.unseen parent open_calls",
+    "fork": "point.seq point.unseen point.unfinished parent open_calls",
     "closed": "reason",
 }
 DETAILS = {
