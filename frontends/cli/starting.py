@@ -93,6 +93,9 @@ async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = Tr
         note("This session has kept --no-sandbox, so its commands run with your rights. --sandbox ends that.")
     if target.view.state.settings.after_inputs().plan and "plan" not in target.choices.settings:
         note("This session is still planning, so the workspace is read-only. --no-plan ends that.")
+    given = target.hosting.kept_rules if target.hosting else None
+    if target.choices.rules.get("ask") and set(given or ()) & set(target.settings.get("allow") or ()):
+        note("Rules that you have kept for this workspace make exceptions to --ask. --allow '' leaves them out.")
     if replaces_queue_workers:
         note(
             f"No worker polls the queue {target.queue}. Serving this session with your own tools, and the rules it has."

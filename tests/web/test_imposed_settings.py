@@ -19,7 +19,6 @@ IMPOSED = Settings(
     system_prompt="Serve Acme.",
     max_tokens=10**6,
     allow=(),
-    plan=True,
     fairness_key="acme",
     expire_after=timedelta(days=90),
 )
@@ -170,3 +169,16 @@ async def test_going_back_changes_neither_the_fairness_key_nor_the_expiry(rig, c
             assert (settings.fairness_key, settings.expire_after) == (None, timedelta(hours=1))
         with pytest.raises(UsageError, match="expire_after: it belongs to the whole session"):
             await rig.client.ask(rig.session, "say Hi", overrides=Settings(expire_after=None))
+
+
+@pytest.mark.slow
+async def test_an_imposed_plan_cannot_be_lifted(rig, caller):
+    http = caller(**ACME | {"settings": Settings(workspace="acme", plan=True)}, grants=GRANTS)
+    async with await rig.worker():
+        await http.ask(rig.session, "say Hi")
+        for signal in ways_to_give({"plan": False}):
+            assert (await http.post(at(rig.session, "inputs"), json={"id": "a"} | signal)).status_code == 403
+        await http.settled(rig.session, await http.control(rig.session, "fork", at=1))
+        await http.ask(rig.session, "bash echo 1 > made")
+    assert "present your plan" in (await rig.items("result"))[-1].text
+    assert not (rig.workspace / "acme/made").exists()
