@@ -46,7 +46,7 @@ async def test_one_stream_lasts_from_before_the_session_through_a_fork_and_a_res
         items = await rig.items()
         await until(lambda: len(stream.ids) >= len(items))
     assert stream.ids == [item.seq for item in items] == [one["seq"] for one in stream.events if "seq" in one]
-    assert stream.of("fork")[0]["point"] == {"seq": 2}
+    assert stream.of("fork")[0]["point"] == {"seq": 2, "unfinished": True}
     for last in range(0, len(items) + 1, 3):
         assert [one["seq"] for one in await anyone.log(rig.session, after=last)] == stream.ids[last:]
     beyond = await anyone.get(at(rig.session, "events"), headers={"Last-Event-ID": "999"})
