@@ -99,11 +99,11 @@ async def from_signal(signal: Mapping[str, JsonValue]) -> inbox.Input:
     if not isinstance(message, inbox.ExternalInput) or isinstance(message.payload, str):
         return message
     images = iter(images_of(message))
-    content: list[str | Image | FilePart] = []
+    content: list[Image | TextPart | FilePart] = []
     for part in message.payload:
         match part:
             case TextPart():
-                content.append(part.text)
+                content.append(part)
             case ImagePart():
                 content.append(next(images))
             case FilePart():

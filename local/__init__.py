@@ -24,6 +24,7 @@ For front ends:
 - `attached.py` sends inputs and follows the log. `done.py` says when to stop waiting for an input.
 - `approval_card.py` says what to show of a call that awaits approval.
 - `uploads.py` sends this machine's files with a message, and `file_list.py` names the files in a log.
+- `named_files.py` reads the files that a person names in a message.
 - `skills.py` lists the skills that a person can call as `/name`, and adds one's text to a message.
 - `actions/` has the commands that do not attach, and `checkpoints/` has `diff`, `undo` and `redo`.
 

@@ -4,17 +4,20 @@ The front end reads the skill and sends its text with the message. It reads only
 since a command may have left a link among the skills.
 """
 
+import re
 from pathlib import Path
 
 from dawam.activities.tools.files.access import FileScope
 from dawam.activities.workspace.search_paths import MAX_DESCRIPTION_CHARACTERS
 from dawam.activities.workspace.skills import FoundSkill, find_skills, skill_search_paths
-from dawam.session.inputs.content import SKILL_CALL, Parts, TextPart
+from dawam.session.inputs.content import Parts, TextPart
 from dawam.session.settings import restrictions
 from dawam.session.text import one_line
 
 from .target import Target
 from .workers import SessionWorker
+
+_CALL = re.compile(r"/([^\s/]+)(\s.*|)", re.DOTALL)
 
 
 def user_skills(target: Target) -> dict[str, str]:
@@ -27,22 +30,23 @@ def user_skills(target: Target) -> dict[str, str]:
     }
 
 
-def with_skill(target: Target, typed: str) -> list[str]:
-    """The text parts to send: what was typed, and then the text of the skill that it calls, if any."""
-    if not (call := SKILL_CALL.fullmatch(typed)):
-        return [typed]
+def called_skill(target: Target, typed: str) -> list[TextPart]:
+    """The text of the skill that a message calls, as a part to attach to it. Empty if it calls none."""
+    if not (call := _CALL.fullmatch(typed)):
+        return []
     name, arguments = call[1], call[2].strip()
     skills, scope = _find(target)
     if name not in skills:
-        return [typed]
-    return [typed, f"[The user has called the skill {name}. Follow it]\n{skills[name].text(scope, arguments)}"]
+        return []
+    text = f"[The user has called the skill {name}. Follow it]\n{skills[name].text(scope, arguments)}"
+    return [TextPart(text=text, attached=True)]
 
 
 def content_with_skill(target: Target, content: str | Parts) -> str | Parts:
-    """The same for a whole message. Its other parts follow the skill."""
+    """A message with the skill that it calls, if any. Its other parts follow the skill."""
     match (TextPart(text=content),) if isinstance(content, str) else content:
-        case [TextPart(text=typed), *rest] if len(texts := with_skill(target, typed)) > 1:
-            return (*(TextPart(text=text) for text in texts), *rest)
+        case [TextPart(attached=None) as typed, *rest] if skill := called_skill(target, typed.text):
+            return (typed, *skill, *rest)
     return content
 
 

@@ -20,7 +20,7 @@ from dawam.local.hosting import used_in
 from dawam.local.target import Choices, Target
 from dawam.session.errors import DawamError, UnknownSessionError, UsageError
 
-from .content import piece_of
+from .content import pieces_of
 from .conversation import Conversation
 
 _INVALID_PARAMS = -32602
@@ -107,7 +107,8 @@ class _Agent:
 
     async def prompt(self, session_id: str, prompt: Sequence[object], **_: Any) -> schema.PromptResponse:
         with _as_request_errors():
-            reason = await self._conversation(session_id).prompt([await piece_of(block) for block in prompt])
+            conversation = self._conversation(session_id)
+            reason = await conversation.prompt([piece for block in prompt for piece in await pieces_of(block)])
             return schema.PromptResponse(stop_reason=reason)
 
     async def cancel(self, session_id: str, **_: Any) -> None:

@@ -8,28 +8,31 @@ from urllib.parse import quote, unquote
 from acp import schema
 
 from dawam.client.client import Client, File, Image, as_parts
+from dawam.local.named_files import attached_file
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.files import FileRef
-from dawam.session.inputs.content import FilePart, Parts, decoded
+from dawam.session.inputs.content import FilePart, Parts, TextPart, decoded
+from dawam.session.text import clean
 
-Piece = str | Image | File
+Piece = str | TextPart | Image | File
 _EMBEDDED_BYTES = 2**20
 """An editor keeps a thread in memory, and is sent all of it again each time that it loads the thread."""
 
 
-async def piece_of(block: object) -> Piece:
+async def pieces_of(block: object) -> list[Piece]:
     match block:
         case schema.TextContentBlock():
-            return block.text
+            return [block.text]
         case schema.ImageContentBlock():
             name = _name_in(block.uri)
-            return Image(decoded(block.data, name or "an image"), name)
+            return [Image(decoded(block.data, name or "an image"), name)]
         case schema.ResourceContentBlock():
-            return f"[{block.name}]({block.uri})"
+            return [f"[{block.name}]({block.uri})"]
         case schema.EmbeddedResourceContentBlock(resource=schema.TextResourceContents() as file):
-            return f"[The content of {file.uri}]\n{file.text}\n[End of {file.uri}]"
+            # The name stands for the content in the session's title.
+            return [f"@{_name_in(file.uri) or file.uri}", attached_file(clean(file.uri), clean(file.text))]
         case schema.EmbeddedResourceContentBlock(resource=schema.BlobResourceContents() as file):
-            return await _image_or_file(file)
+            return [await _image_or_file(file)]
     raise UsageError("a prompt may hold text, images and files, but no audio")
 
 
@@ -50,7 +53,7 @@ def _name_in(uri: str | None) -> str | None:
 
 async def parts_of(client: Client, session: str, pieces: Sequence[Piece]) -> Parts:
     """Files are uploaded, so that they do not count toward the limit of an input."""
-    ready: list[str | Image | FilePart] = []
+    ready: list[str | TextPart | Image | FilePart] = []
     for one in pieces:
         if isinstance(one, File):
             ready.append(await client.upload(session, one.data, name=one.name, media_type=one.media_type))

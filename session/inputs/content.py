@@ -1,7 +1,7 @@
 """The content of a message: text, or parts that are text, images and files."""
 
 import base64
-import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
@@ -12,13 +12,16 @@ from dawam.session.record import Record
 
 MAX_IMAGES = 20
 """The most images in one request, and so in one input or result."""
-SKILL_CALL = re.compile(r"/([^\s/]+)(\s.*|)", re.DOTALL)
-"""A text that may call a skill, with the skill's name and its arguments."""
 
 
 class TextPart(Record):
     type: Literal["text"] = "text"
     text: str
+    attached: Literal[True] | None = Field(
+        None,
+        exclude_if=lambda value: value is None,
+        description="The user did not type it, as with a file's content. Titles and transcripts leave it out",
+    )
 
 
 class ImagePart(Record):
@@ -49,31 +52,36 @@ Parts = tuple[Annotated[TextPart | ImagePart | FilePart, Field(discriminator="ty
 
 def text_of(content: str | Parts) -> str:
     """The content as text, with the name of each image and file in its place. The model gets the images after it."""
-    if isinstance(content, str):
-        return content
+    return content if isinstance(content, str) else "\n".join(part.text for part in _as_text_parts(content))
+
+
+def _as_text_parts(content: Parts) -> Iterator[TextPart]:
     names = iter(images_in(content))
-
-    def line(part: TextPart | ImagePart | FilePart) -> str:
-        if isinstance(part, TextPart):
-            return part.text
-        return placeholder("File", part.name) if isinstance(part, FilePart) else placeholder("Image", next(names)[0])
-
-    return "\n".join(map(line, content))
+    for part in content:
+        if isinstance(part, FilePart):
+            yield TextPart(text=placeholder("File", part.name))
+        elif isinstance(part, ImagePart):
+            yield TextPart(text=placeholder("Image", next(names)[0]))
+        else:
+            yield part
 
 
 def typed_of(content: str | Parts) -> str | None:
-    """For a message that calls a skill, whose text is the second part: the text of the other parts."""
-    match content:
-        case [TextPart() as typed, TextPart(), *rest] if SKILL_CALL.fullmatch(typed.text):
-            return text_of((typed, *rest))
-    return None
+    """The content as text, without its attached texts. None if it has none."""
+    if isinstance(content, str) or not any(map(_is_attached, content)):
+        return None
+    return text_of(tuple(part for part in content if not _is_attached(part)))
 
 
 def only_text(content: str | Parts) -> str | Parts:
-    """The content with names in place of its images and files. A skill's text stays a part of its own."""
-    if isinstance(content, str) or typed_of(content) is None:
+    """The content with names in place of its images and files. An attached text stays a part of its own."""
+    if isinstance(content, str) or not any(map(_is_attached, content)):
         return text_of(content)
-    return (*content[:2], TextPart(text=text_of(content[2:])))
+    return tuple(_as_text_parts(content))
+
+
+def _is_attached(part: object) -> bool:
+    return isinstance(part, TextPart) and bool(part.attached)
 
 
 def placeholder(kind: Literal["File", "Image"], name: str) -> str:

@@ -142,7 +142,7 @@ class Received(_Item):
     images: tuple[Image, ...] | None = None
     files: tuple[StoredFile, ...] | None = None
     typed: str | None = None
-    """If the message calls a skill: `text` without the skill's own text, for people to read."""
+    """If the message has attached texts, such as a skill or a file's content: `text` without them, for people."""
 
 
 class Dequeued(_Item):

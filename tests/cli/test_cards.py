@@ -99,7 +99,12 @@ async def test_the_prompt_waits_for_a_diff_but_not_for_ever(rig, monkeypatch):
         (diff,) = await until(lambda: rig.items("diff"))
     items = await rig.items()
     monkeypatch.setattr(approval_card, "DIFF_SECONDS", 0.01)
-    attached, timed_out = SimpleNamespace(session=rig.session, state=State.of(items[: diff.seq - 1])), asyncio.Event()
+    attached, timed_out = (
+        SimpleNamespace(
+            session=rig.session, target=SimpleNamespace(kept_rules=None), state=State.of(items[: diff.seq - 1])
+        ),
+        asyncio.Event(),
+    )
     cards = Cards(attached, timed_out.set)
     await cards.refresh()
     assert cards.open == []

@@ -12,6 +12,7 @@ from dawam.activities.credentials import Credentials
 from dawam.frontends.cli.chat.attachments import Attachments
 from dawam.frontends.cli.chat.completion import ChatCompleter, fuzzy
 from dawam.frontends.cli.chat.pastes import Pastes
+from dawam.local.named_files import NamedFiles
 from support.provider import Say
 from support.rig import until
 
@@ -28,7 +29,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def attachments(folder):
-    return Attachments(folder, [], Credentials((), ()))
+    return Attachments(NamedFiles(folder, Credentials((), ())), [])
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def attachments(folder):
     ],
 )
 def test_completion_finds_a_path_by_any_of_its_letters(folder, typed, offered):
-    completer = ChatCompleter({"/status": "", "/help": ""}, folder)
+    completer = ChatCompleter({"/status": "", "/help": ""}, NamedFiles(folder, Credentials((), ())))
     assert [one.text for one in completer.get_completions(Document(typed), CompleteEvent())] == offered
 
 
@@ -62,9 +63,8 @@ def test_search_of_a_name_that_nearly_matches_in_countless_ways_ends():
     "message", ["@src/shop/orders.py", "See (@src/shop/orders.py).", "@src/shop/orders.py, @src/shop/orders.py!"]
 )
 def test_named_text_file_is_attached_once_as_read_would_show_it(attachments, message):
-    assert attachments.take(message) == [
-        "[The content of src/shop/orders.py]\n     1\tText of orders.py\n[End of src/shop/orders.py]"
-    ]
+    (part,) = attachments.take(message)
+    assert part.text == "[The content of src/shop/orders.py]\n     1\tText of orders.py\n[End of src/shop/orders.py]"
 
 
 @pytest.mark.parametrize("message", ["@dataclass", "ann@.env", "@src", "@", "@\0", "@" + "x" * 5000, "@~nobody-here/x"])
@@ -75,7 +75,7 @@ def test_word_that_names_no_file_is_only_text(attachments, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_named_file_reads_the_same_however_it_was_saved(attachments, folder, encoding):
     (folder / "a b.txt").write_bytes("Zoë\r\nAnn\r\n".encode(encoding))
-    assert attachments.take('@"a b.txt"') == ["[The content of a b.txt]\n     1\tZoë\n     2\tAnn\n[End of a b.txt]"]
+    assert "a b.txt]\n     1\tZoë\n     2\tAnn\n[End" in attachments.take('@"a b.txt"')[0].text
 
 
 def test_picture_is_an_image_and_what_cannot_be_shown_whole_is_uploaded(attachments, folder):
@@ -84,7 +84,7 @@ def test_picture_is_an_image_and_what_cannot_be_shown_whole_is_uploaded(attachme
     (folder.parent / "log").write_bytes(b"x\n" * 3000)
     *others, own_log = attachments.take("@a.png @a.pdf @a.db @../log @log")
     assert others == [Image(b"P", "a.png"), folder / "a.pdf", folder / "a.db", folder / "../log"]
-    assert "Go on with offset 2001" in own_log
+    assert "Go on with offset 2001" in own_log.text
 
 
 def test_link_out_of_the_workspace_is_refused_and_nothing_attached_is_lost(attachments, folder):
@@ -94,7 +94,7 @@ def test_link_out_of_the_workspace_is_refused_and_nothing_attached_is_lost(attac
         with pytest.raises(UsageError, match="is a link out of the workspace"):
             attach()
     assert attachments.take("@../secret", outside=False) == [folder / ".env"]
-    assert "hunter2" in attachments.take("@../secret")[0]
+    assert "hunter2" in attachments.take("@../secret")[0].text
 
 
 def test_long_paste_is_folded_and_comes_back_whole():
@@ -125,7 +125,8 @@ async def test_message_is_written_with_files_a_paste_new_lines_and_a_skill(rig, 
     screen.enter("with @shot.png.")
     await screen.shows("Reply 0")
     (message,) = await rig.items("input")
-    assert message.text.startswith("Compare @src/refunds.py\nwith @shot.png.\n")
+    assert message.typed == "Compare @src/refunds.py\nwith @shot.png.\n[Image: shot.png]"
+    assert (await rig.client.status(rig.session)).title == " ".join(message.typed.split())
     assert "LIMIT = 100" in rig.provider.requests[0].text
     assert [image.name for image in message.images] == ["shot.png"]
     assert not (rig.workspace / "uploads").exists()

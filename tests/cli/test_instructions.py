@@ -7,7 +7,7 @@ import pytest
 
 import dawam
 from dawam.activities.workspace.skills import with_arguments
-from dawam.local.skills import user_skills, with_skill
+from dawam.local.skills import called_skill, user_skills
 from dawam.local.target import Choices, find_target
 from support.provider import Call, Say
 from support.sandbox import needs_sandbox
@@ -48,8 +48,7 @@ async def test_run_calls_a_skill_under_all_instructions_and_only_appends_to_its_
     assert [one.text.count("Use tabs") for one in (first, second, last)] == [0, 1, 1]
     for one, following in pairwise(rig.provider.requests):
         assert one.system == following.system and one.messages == following.messages[: len(one.messages)]
-    log = (await rig.dawam("log", rig.session)).out
-    assert "/fix 12" in log and "Mend issue" not in log
+    assert "Mend issue 12" in (await rig.dawam("log", rig.session)).out
     assert (await rig.client.status(rig.session)).title == "/fix 12 [File: b.log]"
 
 
@@ -77,9 +76,9 @@ async def test_person_may_call_what_is_not_withheld_from_people(rig):
     skill(Path.home(), "deploy", "disable-model-invocation: true")
     here = await target(rig)
     assert user_skills(here) == {"both": "Does it", "deploy": ""}
-    assert with_skill(here, "/deploy\nnow")[1].endswith("Body")
+    assert called_skill(here, "/deploy\nnow")[0].text.endswith("Body")
     for typed in ("/background", "/unknown", "/both/file is slow", "Try /both", "/bother"):
-        assert with_skill(here, typed) == [typed]
+        assert called_skill(here, typed) == []
     assert user_skills(await target(rig, task_queue="elsewhere")) == {}
 
 
@@ -92,7 +91,7 @@ async def test_person_calls_no_skill_that_the_session_could_not_read(rig, limit)
     (rig.workspace / ".agents/skills").mkdir(parents=True)
     (rig.workspace / ".agents/skills/diary").symlink_to(hidden.parent)
     assert "diary" in user_skills(await target(rig, worker_settings={"sandbox": False}))
-    assert with_skill(await target(rig, **limit), "/diary") == ["/diary"]
+    assert called_skill(await target(rig, **limit), "/diary") == []
 
 
 @pytest.mark.parametrize(

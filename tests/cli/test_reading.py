@@ -68,4 +68,4 @@ def test_markdown_keeps_lines_and_decodes_nothing_into_an_escape():
 def test_a_result_is_shown_as_the_model_got_it():
     row = "+10%\r\x1b[1;31m1 failed\x1b[0m\x1b[K"
     shown = {tool: result_lines(Line("head"), tool, f"first\n{row}\nlast", False, None) for tool in ("Bash", "Edit")}
-    assert (shown["Bash"][-1].text, shown["Edit"][1].text) == (f"    {row}", f"    {row}")
+    assert (shown["Bash"][-1].text, str(shown["Edit"][1])) == (f"    {row}", f"    {row}")

@@ -46,7 +46,7 @@ async def test_bug_is_fixed_beside_a_server_that_esc_leaves_running_and_the_fix_
     screen.press("Escape")
     await screen.shows("· Stopped")
     screen.enter("Go on")
-    await screen.shows("Heard: ")
+    await until(lambda: "Go on" in rig.provider.requests[-1].user_texts and "idle" in screen.screen())
     assert "interrupted" in " ".join(message.text for message in rig.provider.requests[-1].new)
     assert await rig.items("exit") == []
 

@@ -151,3 +151,15 @@ async def test_a_session_named_with_dots_is_opened_and_shows_its_title(rig, visi
         await say(page, "say Opened")
         await expect(page.locator(".reply").last).to_contain_text("Opened")
         await expect(page.locator("main h1 bdi")).to_have_text(["say Stored", name])
+
+
+async def test_attached_text_is_folded_under_what_was_typed(rig, visit):
+    parts = [{"type": "text", "text": "say Seen"}, {"type": "text", "text": "LIMIT = 100", "attached": True}]
+    rig.provider.script = [Say("Seen")]
+    signal = {"id": "one", "type": "external-input", "payload": parts, "settings": {"labels": {"test": rig.session}}}
+    await rig.client.deliver(rig.session, signal)
+    page = await visit()
+    await expect(page.locator(".input > p")).to_have_text("say Seen")
+    await expect(page.get_by_text("LIMIT = 100")).to_be_hidden()
+    await page.get_by_text("With attached text").click()
+    await expect(page.get_by_text("LIMIT = 100")).to_be_visible()

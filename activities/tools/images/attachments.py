@@ -32,9 +32,9 @@ class Image:
     """Ignored: the format is read from the bytes."""
 
 
-async def as_parts(content: Sequence[str | Image | FilePart]) -> Parts:
+async def as_parts(content: Sequence[str | Image | TextPart | FilePart]) -> Parts:
     """A message's parts, with each image checked and scaled. Upload its files first. Raises UsageError."""
-    if wrong := [one for one in content if not isinstance(one, str | Image | FilePart)]:
+    if wrong := [one for one in content if not isinstance(one, str | Image | TextPart | FilePart)]:
         kind = type(wrong[0]).__name__
         raise UsageError(f"a message is text, or a list of text, dawam.File and dawam.Image, not {kind}")
     names = iter(_names([one for one in content if isinstance(one, Image)]))
@@ -42,7 +42,7 @@ async def as_parts(content: Sequence[str | Image | FilePart]) -> Parts:
     for one in content:
         if isinstance(one, str):
             parts.append(TextPart(text=clean(one)))
-        elif isinstance(one, FilePart):
+        elif isinstance(one, TextPart | FilePart):
             parts.append(one)
         else:
             prepared = await _prepare(one.data, name := next(names))

@@ -1,10 +1,5 @@
-"""The files that go with a message in `chat`: those that it names as `@PATH`, and those that `/attach` has added.
+"""The files that go with a message in `chat`: those that it names as `@PATH`, and those that `/attach` has added."""
 
-The model gets a named text file as `Read` would show it, and a named picture as an image. Any other file is uploaded. A
-copy in `uploads/` would not do for a source file, since the model might edit the copy.
-"""
-
-import mimetypes
 import os
 import re
 import shlex
@@ -12,29 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from dawam.activities.credentials import Credentials
-from dawam.activities.tools.files import display
-from dawam.activities.tools.files.access import (
-    MAX_TEXT_FILE_BYTES,
-    FileScope,
-    UnusableFileError,
-    as_text,
-    named_path,
-    open_file,
-    whole_file,
-)
-from dawam.client.client import Image
 from dawam.frontends.cli.text import Line
-from dawam.local.uploads import check_files
-from dawam.session.errors import UsageError
+from dawam.local.named_files import Attachment, NamedFiles
 from dawam.session.text import one_line
-
-Attachment = str | Image | Path
-"""A path is a file to upload."""
 
 _MENTION = re.compile(r'(?<![^\s(])@(?:"(?P<quoted>[^"\n]+)"|(?P<bare>\S+))')
 _PUNCTUATION = ".,;:!?)'\"`"
-_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 def mention_of(path: str) -> str:
@@ -45,10 +23,9 @@ def mention_of(path: str) -> str:
 
 
 class Attachments:
-    def __init__(self, folder: Path, files: Sequence[Path], credentials: Credentials) -> None:
-        self._folder = folder.resolve()
-        self._added = list(files)
-        self._credentials = credentials
+    def __init__(self, files: NamedFiles, added: Sequence[Path]) -> None:
+        self._files = files
+        self._added = list(added)
 
     def add(self, typed: str) -> None:
         """Take one path as it was typed, or else several as a shell quotes them, which a drop on a terminal gives."""
@@ -56,7 +33,7 @@ class Attachments:
         if not os.path.lexists(paths[0]):
             with suppress(ValueError):
                 paths = [self._path(word) for word in shlex.split(typed)]
-        self._check([*self._added, *paths])
+        self._files.check([*self._added, *paths])
         self._added += paths
 
     def drop(self) -> None:
@@ -67,9 +44,10 @@ class Attachments:
 
         If a file cannot be sent, this raises UsageError and keeps the added ones.
         """
-        named = {name: path for name, path in self._named_in(message).items() if outside or self._is_inside(path)}
-        self._check([*named.values(), *self._added])
-        attachments = [*(self._read(name, path) for name, path in named.items()), *self._added]
+        files = self._files
+        named = {name: path for name, path in self._named_in(message).items() if outside or files.is_in_workspace(path)}
+        files.check([*named.values(), *self._added])
+        attachments = [*map(files.attachment, named), *self._added]
         self.drop()
         return attachments
 
@@ -84,41 +62,11 @@ class Attachments:
         for mention in _MENTION.finditer(message):
             written = mention["quoted"] or mention["bare"]
             for name in (written, written.rstrip(_PUNCTUATION)):
-                if os.path.isfile(path := named_path(name, self._folder)):  # noqa: PTH113
+                if os.path.isfile(path := self._files.path(name)):  # noqa: PTH113
                     named[name] = path
                     break
         return named
 
-    def _check(self, paths: Sequence[Path]) -> None:
-        """A repository, or a command of the model's, can make any name in the workspace a link to a secret."""
-        check_files(paths)
-        for path in paths:
-            if Path(os.path.normpath(path)).is_relative_to(self._folder) and not self._is_inside(path):
-                raise UsageError(f"{path} is a link out of the workspace. To send {path.resolve()}, name that")
-
-    def _is_inside(self, path: Path) -> bool:
-        return path.resolve().is_relative_to(self._folder)
-
-    def _read(self, name: str, path: Path) -> Attachment:
-        media_type, _ = mimetypes.guess_type(path.name)
-        if media_type == "application/pdf" or path.stat().st_size > MAX_TEXT_FILE_BYTES:
-            return path
-        is_in_workspace = self._is_inside(path)
-        try:
-            with open_file(path, self._folder, FileScope(confined=is_in_workspace)) as file:
-                data = whole_file(file)
-        except UnusableFileError as error:
-            raise UsageError(f"cannot use {path}: {error.cause}") from None
-        if media_type in _PICTURES:
-            return Image(data, name)
-        if (text := as_text(data)) is None:
-            return path
-        shown, unseen = display.page(display.shown_lines(text.encode(), self._credentials))
-        # The model can read the rest of a long file only if it is in the workspace.
-        if unseen and not is_in_workspace:
-            return path
-        return f"[The content of {name}]\n{shown}\n[End of {name}]"
-
     def _path(self, word: str) -> Path:
-        """Tab completes a path after an @, and may quote it."""
-        return named_path(word.removeprefix("@"), self._folder)
+        """Tab completes a path after an @."""
+        return self._files.path(word.removeprefix("@"))

@@ -12,8 +12,8 @@ from cachetools.func import ttl_cache
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
-from dawam.activities.tools.files.access import named_path
 from dawam.frontends.cli.text import safe
+from dawam.local.named_files import NamedFiles
 
 from .attachments import mention_of
 
@@ -43,7 +43,7 @@ def fuzzy(query: str, paths: Iterable[str]) -> list[str]:
 class ChatCompleter(Completer):
     commands: Mapping[str, str]
     """What each command does."""
-    folder: Path
+    files: NamedFiles
 
     def applies_to(self, document: Document) -> bool:
         return bool(_BEGUN_COMMAND.fullmatch(document.text) or _BEGUN_MENTION.search(document.text_before_cursor))
@@ -61,9 +61,9 @@ class ChatCompleter(Completer):
         """If a folder has been typed, such as `src/` or `~/`, search there. Otherwise search the whole workspace."""
         before, slash, query = typed.rpartition("/")
         prefix = before + slash
-        if not os.path.isdir(named_path(prefix, self.folder)):  # noqa: PTH112
+        if not os.path.isdir(self.files.path(prefix)):  # noqa: PTH112
             prefix, query = "", typed
-        paths = _paths_under(named_path(prefix, self.folder))
+        paths = _paths_under(self.files.path(prefix))
         shown = paths if query.startswith(".") else (path for path in paths if "/." not in f"/{path}")
         return [prefix + path for path in fuzzy(query, shown)]
 

@@ -17,7 +17,8 @@ from dawam.frontends.cli.starting import PickSession, prepare, target_of
 from dawam.frontends.cli.text import Line, command, note
 from dawam.local.attached import HALT_NOTICE, AttachedSession, first_to_end
 from dawam.local.background import BackgroundWorkerError
-from dawam.local.skills import user_skills, with_skill
+from dawam.local.named_files import NamedFiles
+from dawam.local.skills import called_skill, user_skills
 from dawam.local.target import Choices
 from dawam.local.uploads import check_files
 from dawam.session.context.messages import Effort
@@ -72,10 +73,11 @@ class _Chat:
         folder, config = Path(target.hosting.workspace if target.hosting else ""), target.connection.config
         credentials = Credentials(config.pass_env, config.encryption_keys)
         self._skills = {f"/{name}": does for name, does in user_skills(target).items() if f"/{name}" not in COMMANDS}
-        completer = ChatCompleter({name: does for name, (_, does) in COMMANDS.items()} | self._skills, folder)
+        named_files = NamedFiles(folder, credentials)
+        completer = ChatCompleter({name: does for name, (_, does) in COMMANDS.items()} | self._skills, named_files)
         self._screen = Screen(self._live_region, lambda: self._cards.open, self._interrupt, self._show_call, completer)
         self._shell = ShellCommands(folder, credentials, self._screen.print)
-        self._attachments = Attachments(folder, files, credentials)
+        self._attachments = Attachments(named_files, files)
         self._messages = WaitingMessages()
         self._outbox = Outbox(attached, self._messages, self._screen.print)
         self._decisions = Decisions(attached, self._cards, self._outbox)
@@ -254,7 +256,7 @@ class _Chat:
 
     def _say(self, typed: str, *, attaches_outside: bool = True) -> None:
         text = self._screen.pastes.unfold(typed)
-        skill = with_skill(self._target, text)[1:] if typed.startswith("/") else []
+        skill = called_skill(self._target, text) if typed.startswith("/") else []
         attachments = [*skill, *self._attachments.take(typed, outside=attaches_outside), *self._shell.take_output()]
         self._outbox.say(text, attachments, "interrupt" if self._screen.is_urgent else None)
 

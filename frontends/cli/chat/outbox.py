@@ -11,13 +11,13 @@ from dawam.client.client import Image, as_parts
 from dawam.client.connection import ServerError
 from dawam.frontends.cli.text import Line
 from dawam.local.attached import AttachedSession
+from dawam.local.named_files import Attachment
 from dawam.local.serving import POLL_SECONDS
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.inputs.content import placeholder
 from dawam.session.log.items import Answered, Item, Received, Rejected
 
-from .attachments import Attachment
 from .messages import WaitingMessages
 
 Action = Callable[[], Awaitable[object]]

@@ -10,6 +10,7 @@ from pathlib import Path
 from dawam.activities.credentials import Credentials
 from dawam.frontends.cli.text import Line
 from dawam.session.errors import UsageError
+from dawam.session.inputs.content import TextPart
 from dawam.session.text import clean
 
 _KEPT_BYTES = 16_000
@@ -44,10 +45,10 @@ class ShellCommands:
         if self.stop() and self._running:
             await asyncio.wait([self._running])
 
-    def take_output(self) -> list[str]:
+    def take_output(self) -> list[TextPart]:
         """The output that the model has not been sent yet, as a text for each command."""
         outputs, self._unsent = self._unsent, []
-        return outputs
+        return [TextPart(text=text, attached=True) for text in outputs]
 
     async def _run(self, command: str) -> None:
         output, ending = bytearray(), "stopped"

@@ -47,7 +47,7 @@ def _body(item: Item) -> str:
         case log.Accepted():
             return _join(f"[{item.id}]", item.after_answers and "waits until earlier inputs are answered")
         case log.Received():
-            return f"[{_join(item.id, item.delivery, _image_count(item))}] {log.as_typed(item)}"
+            return f"[{_join(item.id, item.delivery, _image_count(item))}] {item.text}"
         case log.Dequeued():
             return f"[{item.id}]"
         case log.Controlled():

@@ -76,7 +76,8 @@ const Input = ({ entry, log, waits }) => html`
   <div class="input ${waits ? "is-waiting" : ""}">
     <${Images} session=${log.session} seq=${entry.holder} images=${entry.images} />
     <${Files} session=${log.session} seq=${entry.holder} files=${entry.files} />
-    <p dir="auto" title=${moment(entry.at)}>${entry.text}</p>
+    <p dir="auto" title=${moment(entry.at)}>${entry.typed || entry.text}</p>
+    ${entry.typed && html`<details><summary class="small">With attached text</summary><p>${entry.text}</p></details>`}
     ${waits && html`<span class="small">Waiting for its turn</span>`}
     ${!waits && !entry.hasJoined && html`<span class="small">The agent did not see this</span>`}
   </div>

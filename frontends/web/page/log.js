@@ -113,7 +113,7 @@ export class Log {
       case "arrived":
         return item.input.type === "external-input" && this.#input(item, item.input, false);
       case "input":
-        return this.#input(item, { ...item, text: item.typed ?? item.text }, item.delivery !== "queue");
+        return this.#input(item, item, item.delivery !== "queue");
       case "dequeued":
         return this.#input(item, { ...this.unanswered.get(item.id), ...item }, true);
       case "rejected":
@@ -220,10 +220,10 @@ export class Log {
   }
 
   /** An input that joins the conversation during a turn is not part of that turn's request, so it waits too. */
-  #input(item, { id, text, images, files, holder = item.seq }, hasJoined) {
+  #input(item, { id, text, typed, images, files, holder = item.seq }, hasJoined) {
     const { seq, at } = item,
-      input = { kind: "input", key: `input ${seq}`, seq, at, id, text, images, files, holder, hasJoined };
-    if (hasJoined) this.task ??= { key: item.seq, title: text };
+      input = { kind: "input", key: `input ${seq}`, seq, at, id, text, typed, images, files, holder, hasJoined };
+    if (hasJoined) this.task ??= { key: item.seq, title: typed || text };
     this.unanswered.set(id, input);
     this.waiting.delete(id);
     const isBehind = this.turn || [...this.waiting.values()].some((other) => other.hasJoined);
