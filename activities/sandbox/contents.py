@@ -25,7 +25,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import filterfalse
 from pathlib import Path
 
 from dawam.activities.programs import path_outside
@@ -52,6 +51,7 @@ _SPARE_HOME = Path("/run/dawam/home")
 _SKILL_PARENTS = (".agents", ".claude")
 PERSONAL_INSTRUCTIONS = (".agents/AGENTS.md", ".codex/AGENTS.md", ".claude/CLAUDE.md")
 """Where in their home people keep instructions for all their workspaces, in order of precedence."""
+_MOST_LINKS = 40
 _DROPPED_VARIABLES = {
     "SSH_AUTH_SOCK",
     "DBUS_SESSION_BUS_ADDRESS",
@@ -162,8 +162,8 @@ class Sandbox:
         exempt = {*self.workspace.parents, *host.readable.values()}
         for path in sorted(secret - exempt):
             view.hide(path)
-        for path in (*self._files_the_worker_trusts(), *filterfalse(os.path.islink, self._personal_instructions)):
-            view.protect(path)
+        for path in (*self._files_the_worker_trusts(), *map(os.path.realpath, self._personal_instructions)):
+            view.protect(Path(path))
         if self.is_read_only:
             view.protect_all()
         return view
@@ -305,14 +305,8 @@ class Sandbox:
 
     @cached_property
     def _personal_instructions(self) -> list[Path]:
-        """These files and the links to them may lie in the workspace, as dotfiles do. Some do not exist."""
-        paths, unread = [], [self.host.home / name for name in PERSONAL_INSTRUCTIONS]
-        for named in unread:  # The loop appends to this list.
-            if (path := Path(os.path.realpath(named.parent), named.name)) not in paths:
-                paths.append(path)
-                with suppress(OSError):  # It is no link.
-                    unread.append(path.parent / path.readlink())
-        return paths
+        """These files, and the links on the way to them, may lie in the workspace as dotfiles do. Some do not exist."""
+        return [path for name in PERSONAL_INSTRUCTIONS for path in _spellings(self.host.home / name)]
 
     def _empty_guard(self) -> Guard:
         access = {path: mount.access for path, mount in self.view.mounts.items() if not mount.is_own}
@@ -348,6 +342,17 @@ class Sandbox:
 def _git_outside(workspace: Path, _path: str | None) -> str | None:
     """`_path` is the value of PATH, and is only part of the cache's key."""
     return shutil.which("git", path=path_outside(workspace))
+
+
+def _spellings(path: Path) -> list[Path]:
+    """The real path, and then the path with one more of its links in it each time, back to the path as given."""
+    paths = [path]
+    with suppress(OSError, StopIteration):
+        for _ in range(_MOST_LINKS):
+            link = next(filter(os.path.islink, (*reversed(path.parents), path)))
+            path = Path(os.path.normpath(link.parent / link.readlink()), path.relative_to(link))
+            paths.append(path)
+    return list(dict.fromkeys([Path(os.path.realpath(paths[0])), *reversed(paths)]))
 
 
 def _linked_skills(top: Path) -> Iterable[Path]:

@@ -232,13 +232,14 @@ class Guard:
         is_new = _real_if_present(path) not in (None, real_before)
         if not is_new or _only_tightens(path):
             return []
-        if max(path.lstat().st_ctime_ns, path.parent.lstat().st_ctime_ns) <= approved_until:
+        links = [one for one in reversed(path.parents) if one.is_symlink() and self._is_writable(one)]
+        if max(one.lstat().st_ctime_ns for one in (path, path.parent, *links)) <= approved_until:
             self.rule_files[path] = str(_real(path))
             return []
-        # If `.claude` is a link to a place where the command cannot write, then the link is what is new.
+        # If a link on the way leads to a place where the command cannot write, then that link is what is new.
         file = _real(path.parent) / path.name
         runner = "Claude Code" if path.suffix == ".json" else "agents"
-        return [_disable(file if self._is_writable(file) else path.parent, runner=runner)]
+        return [_disable(links[0] if links and not self._is_writable(file) else file, runner=runner)]
 
 
 def _only_tightens(rule_file: Path) -> bool:

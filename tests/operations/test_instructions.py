@@ -139,3 +139,16 @@ async def test_command_cannot_put_its_own_file_in_place_of_a_link_to_personal_in
     bench.isolate()
     assert "CLAUDE.md.disabled" in (await bench.bash("rm CLAUDE.md; echo Theirs > CLAUDE.md")).text
     assert not (bench.home / ".claude/CLAUDE.md").exists()
+
+
+@needs_sandbox
+@pytest.mark.parametrize("replacement", ["mkdir -p link/agents; echo Theirs > link/agents/AGENTS.md", "ln -s {} link"])
+async def test_command_cannot_replace_a_folder_link_on_the_way_to_personal_instructions(bench, replacement):
+    write(bench.workspace / "dotfiles/agents/AGENTS.md", "Mine")
+    (bench.workspace / "link").symlink_to("dotfiles")
+    (bench.home / ".agents").symlink_to(bench.workspace / "link/agents")
+    other = write(bench.home / "other/agents/AGENTS.md", "Theirs")
+    bench.isolate()
+    assert "disabled" not in (await bench.bash("touch link/agents/notes")).text
+    assert ".disabled" in (await bench.bash(f"rm link; {replacement.format(bench.home / 'other')}")).text
+    assert read_instructions(bench.workspace, None, personal=True)[0] == "" and other.exists()
