@@ -7,6 +7,7 @@ since a command may have left a link among the skills.
 import re
 from pathlib import Path
 
+from dawam.activities.credentials import Credentials
 from dawam.activities.tools.files.access import FileScope
 from dawam.activities.workspace.search_paths import MAX_DESCRIPTION_CHARACTERS
 from dawam.activities.workspace.skills import FoundSkill, find_skills, skill_search_paths
@@ -39,7 +40,8 @@ def called_skill(target: Target, typed: str) -> list[TextPart]:
     if name not in skills:
         return []
     text = f"[The user has called the skill {name}. Follow it]\n{skills[name].text(scope, arguments)}"
-    return [TextPart(text=text, attached=True)]
+    config = target.connection.config
+    return [TextPart(text=Credentials(config.pass_env, config.encryption_keys).redact(text), attached=True)]
 
 
 def content_with_skill(target: Target, content: str | Parts) -> str | Parts:

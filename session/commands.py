@@ -245,14 +245,20 @@ class ReviewedResult(Record):
     def replaced_by(self, other: Result) -> Self:
         """A change to a file stays on record, for undo. Lines that were read no longer count as seen.
 
-        Instructions that the hook has left as they were go on apart from the text. Any others are now a part of it.
+        Instructions that the hook has left as they were go on apart from the text. Those that it has changed are now a
+        part of the text, and count as given. Those that it has cut off, heading and all, come with a later call.
         """
         if not (file := self.file):
             return self.model_copy(update={"result": other})
         if self._instructions and self._instructions in other.text:
             other = other.model_copy(update={"text": other.text.replace(self._instructions, "")})
         else:
-            file = file.model_copy(update={"instructions": None})
+            given = tuple(
+                one.model_copy(update={"text": None})
+                for one in file.instructions or ()
+                if (one.text or "").partition("\n")[0] in other.text
+            )
+            file = file.model_copy(update={"instructions": given or None})
         if not file.changed:
             file = file.model_copy(update={"unseen": ALL_LINES})
         return self.model_copy(update={"result": other, "file": file})

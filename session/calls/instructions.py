@@ -25,7 +25,7 @@ class InstructionFile(Record):
     path: str
     """Relative to the workspace."""
     text: str | None = None
-    """What the model is told. None if the file is unusable, or if the call itself read or wrote all of it."""
+    """What the model is told. None if the file is unusable, or if the call or its result has the text already."""
     warning: str | None = None
     """For people: why the file was cut or left out."""
 

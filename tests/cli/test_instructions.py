@@ -62,12 +62,34 @@ async def test_after_call_sees_the_instructions_and_what_it_removes_reaches_neit
     write(rig.workspace / "a/x", "Card 4111")
     write(rig.workspace / "b/AGENTS.md", "Pay with 4111")
     write(rig.workspace / "b/x", "Plain")
-    rig.provider.script = [read("a/x"), read("a/x", "b/x"), Say("Done")]
+    rig.provider.script = [read("a/x"), read("a/x", "b/x"), read("b/x"), Say("Done")]
     async with await rig.worker(hooks=Masking()):
         await rig.client.ask(rig.session, "Go")
     last = rig.provider.requests[-1]
-    assert last.text.count("Use tabs") == 1 and "Use tabs" in last.user_texts[1] and "Pay with ****" in last.text
+    assert last.text.count("Use tabs") == 1 and "Use tabs" in last.user_texts[1]
+    assert last.text.count("Pay with ****") == 1
     assert not any("Pay with 4111" in item.to_json().decode() for item in await rig.items())
+
+
+@pytest.mark.slow
+async def test_instructions_that_after_call_cuts_off_come_with_the_next_call(rig):
+    class Cutting(dawam.Hooks):
+        async def after_call(self, call, result, session):
+            return result.model_copy(update={"text": result.text[:200]})
+
+    write(rig.workspace / "a/AGENTS.md", "Use tabs")
+    write(rig.workspace / "a/long", "x" * 300)
+    write(rig.workspace / "a/short", "x")
+    rig.provider.script = [read("a/long"), read("a/short"), Say("Done")]
+    async with await rig.worker(hooks=Cutting()):
+        await rig.client.ask(rig.session, "Go")
+    assert [one.text.count("Use tabs") for one in rig.provider.requests] == [0, 0, 1]
+
+
+async def test_credential_in_a_called_skill_is_redacted(rig, monkeypatch):
+    monkeypatch.setenv("DEPLOY_TOKEN", "made-up-12345678")
+    skill(rig.workspace, "deploy", body="Use made-up-12345678")
+    assert called_skill(await target(rig), "/deploy")[0].text.endswith("Use [redacted]")
 
 
 async def test_person_may_call_what_is_not_withheld_from_people(rig):
