@@ -13,7 +13,7 @@ from dawam.frontends.cli.chat.attachments import Attachments
 from dawam.frontends.cli.chat.completion import ChatCompleter, fuzzy
 from dawam.frontends.cli.chat.pastes import Pastes
 from dawam.local.named_files import NamedFiles
-from support.provider import Say
+from support.provider import Call, Say
 from support.rig import until
 
 
@@ -53,6 +53,19 @@ def attachments(folder):
 def test_completion_finds_a_path_by_any_of_its_letters(folder, typed, offered):
     completer = ChatCompleter({"/status": "", "/help": ""}, NamedFiles(folder, Credentials((), ())))
     assert [one.text for one in completer.get_completions(Document(typed), CompleteEvent())] == offered
+
+
+@pytest.mark.parametrize("name", ["Screenshot at 9.41\u202fAM.txt", "no\xa0break.txt", "漢\u3000字.txt"])
+def test_name_with_another_kind_of_space_is_completed_and_attached(folder, attachments, name):
+    (folder / name).write_text("Found")
+    (folder / "\x1b]0;title\x07.txt").touch()
+    completer = ChatCompleter({}, NamedFiles(folder, Credentials((), ())))
+    (offered,) = completer.get_completions(Document("@.txt"), CompleteEvent())
+    assert "Found" in attachments.take(offered.text)[0].text
+
+
+def test_shortest_of_equal_matches_comes_first():
+    assert fuzzy("v2user", ["a/v20/user.py", "b/v2/user.py"]) == ["b/v2/user.py", "a/v20/user.py"]
 
 
 def test_search_of_a_name_that_nearly_matches_in_countless_ways_ends():
@@ -147,3 +160,28 @@ async def test_message_is_written_with_files_a_paste_new_lines_and_a_skill(rig, 
     screen.enter("iew the limit")
     assert "Look for faults" not in await screen.shows("Reply 2")
     assert "Look for faults in the limit" in rig.provider.requests[2].new[-1].text
+
+
+@pytest.mark.slow
+async def test_output_and_files_outlast_a_message_that_is_not_sent_and_an_answer_promises_no_file(rig, terminal):
+    for name in ("broken.png", "data.bin"):
+        (rig.workspace / name).write_text("No picture")
+    rig.provider.script = [Say(calls=[Call("AskUser", {"question": "Which?"})])]
+    screen = terminal(100)
+    screen.dawam("chat", "--session", rig.session)
+    await screen.shows("/help")
+    screen.enter("!echo built-$((6 * 7))")
+    await screen.shows("[exit code 0]")
+    screen.enter("/attach data.bin")
+    screen.enter("See @broken.png")
+    await screen.shows("Not sent: See @broken.png")
+    screen.enter("See this")
+    await screen.shows("answer>")
+    (message,) = await rig.items("input")
+    assert "built-42" in message.text and [file.name for file in message.files] == ["data.bin"]
+
+    screen.type("In @broken.png there")
+    assert "goes with" not in await screen.shows("png there")
+    screen.press("C-a")
+    screen.type("/say ")
+    await screen.shows("+ broken.png goes with")

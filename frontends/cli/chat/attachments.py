@@ -17,7 +17,7 @@ _PUNCTUATION = ".,;:!?)'\"`"
 
 def mention_of(path: str) -> str:
     """How to write a path in a message. A folder's quote stays open, so that the rest of a path can follow."""
-    if " " not in path:
+    if not any(map(str.isspace, path)):
         return f"@{path}"
     return f'@"{path}' if path.endswith("/") else f'@"{path}"'
 
@@ -25,7 +25,7 @@ def mention_of(path: str) -> str:
 class Attachments:
     def __init__(self, files: NamedFiles, added: Sequence[Path]) -> None:
         self._files = files
-        self._added = list(added)
+        self.added = list(added)
 
     def add(self, typed: str) -> None:
         """Take one path as it was typed, or else several as a shell quotes them, which a drop on a terminal gives."""
@@ -33,11 +33,14 @@ class Attachments:
         if not os.path.lexists(paths[0]):
             with suppress(ValueError):
                 paths = [self._path(word) for word in shlex.split(typed)]
-        self._files.check([*self._added, *paths])
-        self._added += paths
+        self._files.check([*self.added, *paths])
+        self.added += paths
 
     def drop(self) -> None:
-        self._added = []
+        self.added = []
+
+    def put_back(self, added: Sequence[Path]) -> None:
+        self.added[:0] = added
 
     def take(self, message: str, *, outside: bool = True) -> list[Attachment]:
         """What goes with this message. Without `outside`, a name of a file outside the workspace is only text.
@@ -46,14 +49,14 @@ class Attachments:
         """
         files = self._files
         named = {name: path for name, path in self._named_in(message).items() if outside or files.is_in_workspace(path)}
-        files.check([*named.values(), *self._added])
-        attachments = [*map(files.attachment, named), *self._added]
+        files.check([*named.values(), *self.added])
+        attachments = [*map(files.attachment, named), *self.added]
         self.drop()
         return attachments
 
     def rows(self, message: str) -> list[Line]:
         """What would go with the message that is being typed."""
-        names = [*self._named_in(message), *(path.name for path in self._added)]
+        names = [*self._named_in(message), *(path.name for path in self.added)]
         return [Line(f"+ {one_line(name)} goes with your next message", "dim") for name in names]
 
     def _named_in(self, message: str) -> dict[str, Path]:

@@ -19,6 +19,8 @@ from .attachments import mention_of
 
 _BEGUN_MENTION = re.compile(r'(?<![^\s(])@(?:"(?P<quoted>[^"\n]*)|(?P<bare>[^\s"]*))\Z')
 _BEGUN_COMMAND = re.compile(r"/[^\s/]*")
+_UNWRITABLE = re.compile('["\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]')
+"""A quote would end a mention. The others would steer the terminal, reorder a row, or are not text."""
 _SEARCHED_PATHS = 20_000
 _OFFERED = 50
 _GENERATED_FOLDERS = ("node_modules", "__pycache__", "venv")
@@ -30,11 +32,11 @@ def fuzzy(query: str, paths: Iterable[str]) -> list[str]:
     # Each step skips to the next wanted character and never goes back, so that no name makes this slow.
     in_order = re.compile("".join(f"[^{re.escape(one)}]*+{re.escape(one)}" for one in query))
 
-    def rank(path: str) -> tuple[bool, bool, bool, bool, int, str]:
+    def rank(path: str) -> tuple[bool, bool, bool, bool, int, int, str]:
         whole = path.lower().rstrip("/")
         name = whole.rpartition("/")[2]
         closeness = (not name.startswith(query), query not in name, query not in whole, not in_order.match(name))
-        return *closeness, whole.count("/"), whole
+        return *closeness, whole.count("/"), len(whole), whole
 
     return sorted((path for path in paths if in_order.match(path.lower())), key=rank)
 
@@ -80,7 +82,7 @@ def _walk(top: Path) -> Iterator[str]:
         folder = unread.popleft()
         _, folders, files = next(os.walk(top / folder), ("", list[str](), list[str]()))
         paths = [*(f"{folder}{name}/" for name in folders), *(folder + name for name in files)]
-        yield from (path for path in paths if path.isprintable() and '"' not in path)
+        yield from (path for path in paths if not _UNWRITABLE.search(path))
         for name in folders:
             if not (name.startswith(".") or name in _GENERATED_FOLDERS or (top / folder / name).is_symlink()):
                 unread.append(f"{folder}{name}/")

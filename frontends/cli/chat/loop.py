@@ -158,7 +158,7 @@ class _Chat:
     def _live_region(self) -> tuple[str, list[Line]]:
         """The reply that is being streamed, and the lines below it."""
         state, live = self._attached.state, self._live
-        lines = self._messages.rows() + self._attachments.rows(self._screen.typed)
+        lines = self._messages.rows() + self._attachments.rows(self._message_being_typed)
         if self._shell.command:
             lines.append(Line(f"! {one_line(self._shell.command, 60)} runs. Esc ends it", "magenta"))
         if self._target.hosting and live.unserved_queue == self._target.queue:
@@ -175,6 +175,14 @@ class _Chat:
         return streamed_text(state, live), lines
 
     # What the user types
+
+    @property
+    def _message_being_typed(self) -> str:
+        """Empty if the line is a command, an answer or the reason for a denial, none of which attaches a file."""
+        line = self._screen.typed.strip()
+        name = next(iter(line.split()), "")
+        is_other = self._screen.answering or name in COMMANDS or name.startswith("!")
+        return "" if is_other and name != "/say" else line
 
     def _handle_line(self, text: str) -> None:
         if text and self._answer_undo(text):
@@ -256,9 +264,16 @@ class _Chat:
 
     def _say(self, typed: str, *, attaches_outside: bool = True) -> None:
         text = self._screen.pastes.unfold(typed)
+        message = self._attached.prompt(text, "interrupt" if self._screen.is_urgent else None)
         skill = called_skill(self._target, text) if typed.startswith("/") else []
-        attachments = [*skill, *self._attachments.take(typed, outside=attaches_outside), *self._shell.take_output()]
-        self._outbox.say(text, attachments, "interrupt" if self._screen.is_urgent else None)
+        added = self._attachments.added
+        files, outputs = self._attachments.take(typed, outside=attaches_outside), self._shell.take_output()
+
+        def put_back() -> None:
+            self._attachments.put_back(added)
+            self._shell.put_back(outputs)
+
+        self._outbox.say(message, [*skill, *files, *outputs], put_back)
 
     def _change(self, patch: SettingsPatch) -> None:
         self._outbox.put(partial(self._outbox.send, self._attached.change_of_settings(patch)))

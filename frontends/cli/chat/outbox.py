@@ -43,14 +43,23 @@ class Outbox:
     def control(self, control: inbox.Control) -> None:
         self.put(partial(self.send, self._attached.control(control)))
 
-    def say(self, text: str, attachments: Sequence[Attachment], delivery: inbox.Delivery | None) -> None:
+    def say(
+        self, message: inbox.ExternalInput, attachments: Sequence[Attachment], if_unsent: Callable[[], None]
+    ) -> None:
         """Send a message. What the user typed comes first, since titles and lists show a message's start."""
-        message = self._attached.prompt(text, delivery)
+
+        async def send() -> None:
+            try:
+                await self.send(message, attachments)
+            except UsageError:
+                if_unsent()
+                raise
+
         files = [placeholder("File", one.name) for one in attachments if isinstance(one, Path)]
         images = [placeholder("Image", one.name or "") for one in attachments if isinstance(one, Image)]
-        self._unlogged[message.id] = text
-        self._messages.typed(message.id, "\n".join([text, *images, *files]))
-        self.put(partial(self.send, message, attachments))
+        self._unlogged[message.id] = message.text
+        self._messages.typed(message.id, "\n".join([message.text, *images, *files]))
+        self.put(send)
 
     async def send(self, message: inbox.Input, attachments: Sequence[Attachment] = ()) -> None:
         try:

@@ -24,7 +24,7 @@ class ShellCommands:
         self._credentials = credentials
         self._show = show
         self._running: asyncio.Task[None] | None = None
-        self._unsent: list[str] = []
+        self._unsent: list[TextPart] = []
         self.command: str | None = None
         """The command that is running."""
 
@@ -48,7 +48,10 @@ class ShellCommands:
     def take_output(self) -> list[TextPart]:
         """The output that the model has not been sent yet, as a text for each command."""
         outputs, self._unsent = self._unsent, []
-        return [TextPart(text=text, attached=True) for text in outputs]
+        return outputs
+
+    def put_back(self, outputs: list[TextPart]) -> None:
+        self._unsent[:0] = outputs
 
     async def _run(self, command: str) -> None:
         output, ending = bytearray(), "stopped"
@@ -61,7 +64,8 @@ class ShellCommands:
             cut = "[Only the end is kept]\n" if len(output) > _KEPT_BYTES else ""
             text = f"{cut}{clean(output[-_KEPT_BYTES:].decode(errors='replace')).rstrip()}\n[{ending}]".lstrip("\n")
             self._show(Line("\n".join(f"    {row}" for row in text.split("\n"))))
-            self._unsent.append(self._credentials.redact(f"[I ran this myself: {command}]\n{text}"))
+            told = self._credentials.redact(clean(f"[I ran this myself: {command}]\n{text}"))
+            self._unsent.append(TextPart(text=told, attached=True))
 
     async def _collect(self, command: str, output: bytearray) -> int:
         process = await asyncio.create_subprocess_exec(
