@@ -592,6 +592,7 @@ class Client:
         failed: bool | None = None,
         text: str = "",
         descendants: bool = False,
+        where: Callable[[Summary], Awaitable[bool]] | None = None,
         order: finding.Order = "newest",
         size: int = 50,
         page: str | None = None,
@@ -600,9 +601,10 @@ class Client:
 
         For the next page, call this again with the same filters, and pass the result's `next` as `page`.
         The order `activity` puts the latest active first, and `cost` the costliest. Both sort only the newest 1,000
-        sessions, and the result's `is_partial` says if there are more.
+        sessions, and the result's `is_partial` says if there are more. `where` leaves out the summaries for which it
+        gives False. Use it for those that a reader may not see, since `next` would otherwise tell of them.
         """
-        wanted = finding.Filter(labels, state, held, descendants, failed, text)
+        wanted = finding.Filter(labels, state, held, descendants, failed, text, where)
         return await finding.find_page(self._connection, wanted, order, size, page)
 
     @_explained

@@ -10,7 +10,7 @@ first MAX_SORTED rows that the query gives.
 import asyncio
 import base64
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -68,6 +68,8 @@ class Filter:
     descendants: bool
     failed: bool | None = None
     text: str = ""
+    where: Callable[[Summary], Awaitable[bool]] | None = None
+    """A last test, which may take requests. It comes before a page is cut, or the pages would tell what failed it."""
 
     def __post_init__(self) -> None:
         building.checked(Settings, labels=dict(self.labels) if isinstance(self.labels, Mapping) else self.labels)
@@ -124,7 +126,7 @@ async def find_page(connection: Connection, wanted: Filter, order: Order, size: 
         raise UsageError(problem)
     if order == "newest":
         rows, token = await _list(connection, wanted.query, size, token)
-        matches, is_partial = await _matches(connection, wanted, rows), False
+        matches, is_partial = await _passing(wanted, await _matches(connection, wanted, rows), len(rows)), False
     else:
         # The token of a sorted page is just a position, so each page is sorted anew.
         if token and not token.isdigit():
@@ -133,6 +135,7 @@ async def find_page(connection: Connection, wanted: Filter, order: Order, size: 
         rows, is_partial = await _rows_to_sort(connection, wanted.query)
         matches = await _matches(connection, wanted, rows)
         matches.sort(key=lambda match: _SORT_KEYS[order](match.summary), reverse=True)
+        matches = await _passing(wanted, matches, start + size + 1)
         token = b"%d" % (start + size) if start + size < len(matches) else None
         matches = matches[start : start + size]
     current = {row.run_id for row in await _current_rows(connection, [match.row for match in matches])}
@@ -167,6 +170,16 @@ async def _matches(connection: Connection, wanted: Filter, rows: list[WorkflowEx
         if summary and wanted.matches(summary):
             matches.append(_Match(row, summary))
     return matches
+
+
+async def _passing(wanted: Filter, matches: list[_Match], most: int) -> list[_Match]:
+    if not wanted.where:
+        return matches
+    passed: list[_Match] = []
+    for match in matches:
+        if len(passed) < most and await wanted.where(match.summary):
+            passed.append(match)
+    return passed
 
 
 def _encode_token(token: bytes) -> str:

@@ -134,8 +134,8 @@ async def find(request: ApiRequest) -> Response:
     asks_for_two_values = any(labels[key] != value for key, value in asked)
     if asks_for_two_values:
         return JSONResponse({"summaries": [], "next": None, "is_partial": False})
-    page = await caller.client.find_page(labels=labels, **query.model_dump(exclude={"label"}))
-    summaries = [redaction.summary(one, access) for one in page.summaries if await caller.may_list(one)]
+    page = await caller.client.find_page(labels=labels, where=caller.may_list, **query.model_dump(exclude={"label"}))
+    summaries = [redaction.summary(one, access) for one in page.summaries]
     return JSONResponse({"summaries": summaries, "next": page.next, "is_partial": page.is_partial})
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dawam import UsageError
+from dawam import Settings, UsageError
 from dawam.client.reading import finding
 from support.durable import ended
 from support.rig import until
@@ -76,3 +76,25 @@ async def test_tenant_searches_only_its_own_sessions_and_sees_that_one_failed_bu
     assert shown == [("say Where is <b>my</b> parcel?", None), ("break on the invoice", "failed")]
     assert "expired" not in reply.text
     assert "order: " in (await http.get("/sessions", params={"order": "size"})).json()["error"]
+
+
+async def test_pages_tell_nothing_of_the_sessions_that_a_function_hides(rig, find, caller):
+    http = caller(sessions=lambda session: session == f"{rig.session}-revived")
+
+    async def first(**query):
+        page = (await http.get("/sessions", params={"order": "cost", "size": 1, **query})).json()
+        return [one["session"] for one in page["summaries"]], page["next"]
+
+    assert await first(text=f"{rig.session} the") == ([], None)
+    assert await first(text=rig.session) == ([f"{rig.session}-revived"], None)
+
+
+async def test_no_label_passes_for_a_failure(rig, find):
+    labels = {"test": rig.session, "dawam:failed": "dawam:failed"}
+    await rig.client.ask(f"{rig.session}-labelled", "say Fine", settings=Settings(labels=labels))
+
+    async def is_listed():
+        return "labelled" in (await find())[0]
+
+    await until(is_listed)
+    assert (await find(failed=True))[0] == ["broken"]
