@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
@@ -21,7 +21,7 @@ from .followers import SharedFollowers
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 logger = logging.getLogger("dawam")
-_DOTS = {".\u200b": ".", "..\u200b": ".."}
+_DOTS = {".": ".\u200b", "..": "..\u200b"}
 """Clients resolve `.` and `..` in a path. So these ids are sent with a zero-width space, which no session's id has."""
 
 
@@ -40,7 +40,11 @@ class ApiRequest:
             value = unquote(self.http.path_params[name], errors="strict")
         except UnicodeDecodeError:
             raise UsageError(f"{name}: it is not percent-encoded UTF-8") from None
-        return _DOTS.get(value, value)
+        return value[:-1] if name == "session" and value in _DOTS.values() else value
+
+    def session_path(self, session: str) -> str:
+        """The path of a session's routes. It has no host, since behind a proxy ours is not the client's."""
+        return f"{quote(self.http.scope.get('root_path', ''))}/sessions/{quote(_DOTS.get(session, session), safe='')}"
 
     def query(self, kind: type[ModelT]) -> ModelT:
         given = self.http.query_params

@@ -9,6 +9,7 @@ import pytest
 from playwright.async_api import expect
 
 from support.page import NEEDS_BROWSER, button, call, say
+from support.provider import Say
 from support.web import at, folder_of, mounted
 
 ODD_NAME = 'a"\r\nX-Odd: é%41.html'
@@ -130,3 +131,23 @@ async def test_the_page_sends_picked_and_dropped_files_and_saves_what_comes_back
     await page.evaluate("localStorage.setItem(`dawam token ${location.pathname}`, 'any')")
     assert await saved(page, link) == ("sales.csv", b"a,b")
     assert await page.evaluate("window.ran") is None
+
+
+@pytest.mark.slow
+async def test_chat_clients_get_what_was_typed_and_links_that_work_in_a_session_named_with_dots(rig, anyone):
+    name, path, rig.provider.script = ".", ".%E2%80%8B", [Say("Seen")]
+    parts = [
+        {"type": "text", "text": "Look"},
+        {"type": "text", "text": "LIMIT = 100", "attached": True},
+        {"type": "file", "name": "a.txt", "data": "SGk="},
+    ]
+    async with await rig.worker():
+        await anyone.post(f"/sessions/{path}/inputs", json={"id": "one", "type": "external-input", "payload": parts})
+        await rig.client.wait(name, "one")
+        file, text = (await anyone.get(f"/vercel-ai/{path}/messages")).json()[0]["parts"]
+        run = {"threadId": name, "runId": "r", "messages": [], "tools": [], "context": [], "forwardedProps": {}}
+        events = (await anyone.post("/ag-ui", json=run)).text
+    assert text["text"] == "Look"
+    assert (await anyone.get(anyone.base_url.join(file["url"]))).text == "Hi"
+    assert file["url"] in events
+    assert "LIMIT" not in events

@@ -75,4 +75,5 @@ def with_files(item: log.Received | log.Resulted, session_path: str) -> str | li
         )
         for index, one in enumerate(log.files_of(item))
     ]
-    return [ag.TextPart(text=item.text), *files] if files else item.text
+    text = log.as_typed(item) if isinstance(item, log.Received) else item.text
+    return [ag.TextPart(text=text), *files] if files else text

@@ -8,7 +8,6 @@ from ag_ui.encoder import EventEncoder
 from starlette.responses import Response
 
 from dawam.frontends.web.access import RefusalError
-from dawam.frontends.web.chats.attachments import session_path
 from dawam.frontends.web.chats.decisions import LateDecisions
 from dawam.frontends.web.chats.run import LogReader, Run, whole_log
 from dawam.frontends.web.events import event_stream
@@ -107,7 +106,7 @@ class _SessionEvents:
     """The events of one session of the run's tree, including those of its subagents."""
 
     def __init__(self, reader: LogReader, client: ClientMessages, path: str | None = None) -> None:
-        self.messages = SessionMessages(client, session_path(reader.request, reader.session), path)
+        self.messages = SessionMessages(client, reader.request.session_path(reader.session), path)
         self.reader = reader
         self._children: dict[str, _SessionEvents] = {}
 

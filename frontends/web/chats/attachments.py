@@ -1,4 +1,4 @@
-"""Turns the parts of a user's message into the content of an input, and gives the addresses of a log's files.
+"""Turns the parts of a user's message into the content of an input.
 
 A client sends a message again with later runs, so a part that failed one run could fail all later ones. That is why an
 attachment that cannot be used becomes a note that says so. The model reads the note, and the client gets a warning.
@@ -8,7 +8,6 @@ import mimetypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
 
 from dawam.client.client import Image, as_parts
 from dawam.frontends.web.request import ApiRequest, checked
@@ -87,8 +86,3 @@ async def _usable(
     signal: dict[str, Any] = {"id": "check", "type": "external-input", "payload": [file.model_dump()]}
     await request.caller.client.check(signal, session=session)
     return file
-
-
-def session_path(request: ApiRequest, session: str) -> str:
-    """The path of a session's routes. It has no host, since behind a proxy ours is not the one that the client uses."""
-    return f"{quote(request.http.scope.get('root_path', ''))}/sessions/{quote(session, safe='')}"

@@ -8,7 +8,6 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 
 from dawam.frontends.web.access import RefusalError
-from dawam.frontends.web.chats.attachments import session_path
 from dawam.frontends.web.chats.decisions import LateDecisions, card, card_fields
 from dawam.frontends.web.chats.ending import calls_for
 from dawam.frontends.web.chats.run import Run, whole_log
@@ -78,7 +77,7 @@ async def _open_visible(request: ApiRequest) -> tuple[Run, Transcript]:
 
 async def _open(request: ApiRequest, session: str) -> tuple[Run, Transcript]:
     items = await whole_log(request, session)
-    return Run(request, session, items), Transcript(session_path(request, session), current_branch(items))
+    return Run(request, session, items), Transcript(request.session_path(session), current_branch(items))
 
 
 def _response(run: Run, batches: Batches) -> Response:
@@ -116,7 +115,7 @@ async def _after(run: Run, transcript: Transcript, items: Sequence[log.Item]) ->
     """The transcript with the run's new items. A fork may go back to any branch, so the log is then read again."""
     if any(isinstance(item, log.Forked) for item in items):
         so_far = [item for item in await whole_log(run.request, run.session) if item.seq <= run.state.seq]
-        return Transcript(session_path(run.request, run.session), current_branch(so_far))
+        return Transcript(run.request.session_path(run.session), current_branch(so_far))
     for item in items:
         transcript.apply(item)
     return transcript

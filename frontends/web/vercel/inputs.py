@@ -19,6 +19,7 @@ from dawam.frontends.web.chats.run import Run, as_input
 from dawam.frontends.web.request import ApiRequest, checked
 from dawam.session.errors import UnknownSessionError, UsageError
 from dawam.session.inputs import inbox
+from dawam.session.log.items import as_typed
 from dawam.session.status import calls_of
 from dawam.session.text import digest
 
@@ -126,7 +127,7 @@ async def plan_of(chat: ChatRequest, run: Run, transcript: Transcript) -> Plan:
     payload, warnings = await attachments.content(run.request, run.session, parts)
     message = as_input(version_id(last.id, len(versions), files), payload, chat.tools)
     assert isinstance(message, inbox.ExternalInput)
-    if exchange and (as_retry, message.text) == (exchange.message.id, exchange.message.text):
+    if exchange and (as_retry, message.text) == (exchange.message.id, as_typed(exchange.message)):
         return plan
     plan = Plan(last.id, message.id, [message], warnings=warnings)
     if exchange:

@@ -120,7 +120,7 @@ class Transcript:
         files = [*self._files(item, "images"), *self._files(item, "files")]
         # An input's text has a line for each attachment, which the client shows by itself.
         marks = {f"[{kind}: {part['filename']}]" for part in files for kind in ("Image", "File")}
-        text = "\n".join(line for line in item.text.split("\n") if line not in marks)
+        text = "\n".join(line for line in log.as_typed(item).split("\n") if line not in marks)
         return [*files, {"type": "text", "text": text}] if text else files
 
     def live(self, live: Live) -> None:
