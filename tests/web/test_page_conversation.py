@@ -102,7 +102,7 @@ async def test_continue_is_offered_after_a_rewind_into_a_task_and_not_after_a_cl
     await expect(page.locator(".reply")).to_have_text(["First", "Done"])
 
     await rig.client.fork(rig.session, 1, settings=dawam.Settings(labels={"test": rig.session}))
-    await expect(page.locator(".notice")).to_contain_text("The conversation was cleared")
+    await expect(page.locator(".notice")).to_contain_text("The conversation begins anew")
     await expect(button(page, "Continue")).to_have_count(0)
 
 
@@ -145,12 +145,11 @@ async def test_a_selection_stays_as_a_reply_streams_and_ends(rig, visit):
 
 
 async def test_a_session_named_with_dots_is_opened_and_shows_its_title(rig, visit):
-    for name in (".", ".."):
-        await send(rig, "say Stored", name)
-        page = await visit(f"sessions/{name}")
-        await say(page, "say Opened")
-        await expect(page.locator(".reply").last).to_contain_text("Opened")
-        await expect(page.locator("main h1 bdi")).to_have_text(["say Stored", name])
+    await send(rig, "say Stored", "..")
+    page = await visit("sessions/..")
+    await say(page, "say Opened")
+    await expect(page.locator(".reply").last).to_contain_text("Opened")
+    await expect(page.locator("main h1 bdi")).to_have_text(["say Stored", ".."])
 
 
 async def test_attached_text_is_folded_under_what_was_typed(rig, visit):

@@ -4,6 +4,7 @@ import asyncio
 import io
 import re
 
+import pytest
 from PIL import Image
 from playwright.async_api import expect
 
@@ -69,17 +70,31 @@ async def test_a_message_that_fails_goes_back_before_what_was_typed_since(visit)
     await expect(page.get_by_role("alert")).to_contain_text("It is back now, so try again")
 
 
-async def test_a_message_that_arrived_though_its_reply_was_lost_leaves_the_box(visit):
+@pytest.mark.parametrize("typed_on", ["", "say Tw"])
+async def test_a_message_that_arrived_though_its_reply_was_lost_leaves_the_box(visit, typed_on):
     page, routes = await visit(), asyncio.Queue()
     await page.route(INPUTS, lambda route: routes.put_nowait(route))
-    await page.get_by_label("Message").press_sequentially("say Once\n")
+    await page.get_by_label("Message").press_sequentially(f"say Once\n{typed_on}")
     request = (route := await routes.get()).request
     await route.abort()
     await expect(page.get_by_role("alert")).to_be_visible()
     await page.request.fetch(request)
     await expect(page.locator(".input, .reply")).to_have_text(["say Once", "Once"])
-    await expect(page.get_by_label("Message")).to_have_value("")
+    await expect(page.get_by_label("Message")).to_have_value(typed_on)
     await expect(page.get_by_role("alert")).to_have_count(0)
+
+
+async def test_a_first_message_whose_reply_was_lost_starts_one_session_though_the_person_typed_on(rig, visit):
+    page, routes = await visit("new"), asyncio.Queue()
+    await page.route(INPUTS, lambda route: routes.put_nowait(route), times=1)
+    await page.get_by_label("Message").press_sequentially("say One\nsay Tw")
+    await (route := await routes.get()).fetch()
+    await route.abort()
+    await expect(page.get_by_label("Message")).to_have_value("say One\nsay Tw")
+    await page.keyboard.type("o\n")
+    await expect(page.locator(".reply").last).to_contain_text("Two")
+    (session,) = re.findall("sessions/(.*)/inputs", route.request.url)
+    assert [one.text for one in await rig.items("input", session)] == ["say One", "say Two"]
 
 
 async def test_attachments_outlast_a_reload_and_are_kept_no_longer_than_needed(visit):
@@ -99,7 +114,7 @@ async def test_attachments_outlast_a_reload_and_are_kept_no_longer_than_needed(v
     await until(has_none)
     await page.locator("[type=file]").set_input_files(picture())
     await page.get_by_label("Message").fill("Private")
-    await page.evaluate("import('./page/hooks.js').then((hooks) => hooks.forgetKept())")
+    await page.evaluate("import('./page/kept.js').then((kept) => kept.forgetKept())")
     await expect(page.get_by_label("Message")).to_have_value("")
     assert (await page.evaluate("sessionStorage.length"), await stored_files(page)) == (0, 0)
 

@@ -37,6 +37,15 @@ async def test_a_card_says_who_asked_what_and_what_the_agent_said_on_a_phone(rig
     assert await shown.evaluate_all(is_whole)
 
 
+async def test_a_card_tells_what_was_typed_from_what_was_attached(rig, visit):
+    rig.provider.script = [Say(calls=[REFUND])]
+    parts = [{"type": "text", "text": "A skill", "attached": True}, {"type": "text", "text": "Go"}]
+    signal = {"id": "one", "type": "external-input", "payload": parts, "settings": {"labels": {"test": rig.session}}}
+    await rig.client.deliver(rig.session, signal)
+    page = await visit("inbox")
+    await expect(page.locator(".said > *")).to_have_text(["User", "Go", "With attached text", "A skill Go"])
+
+
 async def test_a_subagents_card_has_its_task(rig, visit):
     await send(rig, prompt := call("Agent", task=(task := call("refund", order=1, amount=5))))
     page = await visit("inbox")
@@ -93,6 +102,7 @@ async def test_a_refused_change_gives_the_focus_back_to_its_field(rig, visit):
     page = await visit("inbox")
     await button(page, "Change…").click()
     await page.get_by_label("amount").fill("[]")
+    await expect(button(page, "Approve with changes")).to_be_enabled()  # Until then, Enter does nothing.
     await page.get_by_label("Reason").press("Enter")
     await expect(page.get_by_role("alert")).to_contain_text("amount: ")
     await expect(page.get_by_label("Reason")).to_be_focused()

@@ -82,7 +82,7 @@ export function Composer({ session, start, onSend, interrupt }) {
     if (unsent) sending.run(() => deliverAll(session, start ?? ((message) => deliver(session, message))));
   }, [unsent]);
   // A message that failed is in the box. Once it has left the box, the error is about nothing.
-  useEffect(() => void (isBlank(draft) && sending.clearError()));
+  useEffect(() => void ((isBlank(draft) || !draft.returned) && sending.clearError()));
   useLayoutEffect(() => {
     if (justStarted === session) box.current.focus();
     justStarted = null;

@@ -3,7 +3,8 @@
 // 1. The box holds the draft. Sending moves it to the outbox at once, so the person can type on.
 // 2. The outbox's messages are delivered in order, and each stays there until the log has it.
 // 3. One that cannot be delivered, or that the session rejects, goes back into the box, before what is there.
-// 4. A message keeps its id until it is edited, so sending it again after a lost reply delivers it once.
+// 4. Such a message may have arrived, and only the reply been lost. So the draft remembers it as `returned`. While the
+//    draft still begins with it, it is sent by itself under its old id, and so is delivered once.
 //
 // A session that has yet to be started has the name "".
 
@@ -24,11 +25,21 @@ export const useOutbox = (session) => useKept(`outbox ${session}`, [])[0];
 
 export const isBlank = ({ text, files }) => !text.trim() && !files.length;
 
-export const edit = (session, change) => setDraft(session, { ...draftOf(session), ...change, id: randomId() });
+export const edit = (session, change) => setDraft(session, { ...draftOf(session), ...change });
 
 export function send(session) {
-  setOutbox(session, [...outboxOf(session), draftOf(session)]);
+  const messages = split(draftOf(session)).filter((message) => message && !isBlank(message));
+  setOutbox(session, [...outboxOf(session), ...messages.map((message) => ({ id: randomId(), ...message }))]);
   setDraft(session, null);
+}
+
+/** The returned message, if the draft still begins with it unchanged, and the rest of the draft. */
+function split({ text, files, returned }) {
+  const has = (some) => (file) => some.some(({ key }) => key === file.key);
+  const beginsWithIt = returned && (!returned.text || `${text}\n`.startsWith(`${returned.text}\n`));
+  if (!beginsWithIt || !returned.files.every(has(files))) return [null, { text, files }];
+  const rest = returned.text ? text.slice(returned.text.length + 1) : text;
+  return [returned, { text: rest, files: files.filter((file) => !has(returned.files)(file)) }];
 }
 
 /** Calls `deliver` with each message that is not yet sent. It goes on if the person leaves the session's view. */
@@ -41,7 +52,7 @@ export function deliverAll(session, deliver) {
         setOutbox(session, outboxOf(session).map((one) => (one === next ? { ...one, isSent: true } : one)));
       }
     } catch (error) {
-      giveBack(session, unsent());
+      giveBack(session, unsent(), unsent()[0]);
       throw error;
     }
   }
@@ -62,20 +73,23 @@ export function moveTo(session) {
 /** Acts on what the log says of the messages. */
 export function settle({ session, fates }) {
   const rejected = outboxOf(session).filter(({ id, isSent }) => isSent && fates.get(id) === "rejected");
-  if (rejected.length) giveBack(session, rejected, randomId());
-  // A draft that the log has was delivered, and only the server's reply was lost.
-  if (["arrived", "taken"].includes(fates.get(draftOf(session).id))) send(session);
+  if (rejected.length) giveBack(session, rejected);
+  const [returned, rest] = split(draftOf(session));
+  if (returned && fates.has(returned.id)) {
+    setOutbox(session, [...outboxOf(session), { ...returned, isSent: true }]);
+    setDraft(session, rest);
+  }
   const taken = outboxOf(session).filter(({ id }) => fates.get(id) === "taken");
   if (taken.length) remove(session, taken);
   taken.flatMap((message) => message.files).forEach(forgetFile);
 }
 
-function giveBack(session, messages, newId) {
+function giveBack(session, messages, returned) {
   const all = [...messages, draftOf(session)].filter((message) => !isBlank(message));
   if (!all.length) return;
   remove(session, messages);
   setDraft(session, {
-    id: newId ?? (all.length === 1 ? all[0].id : randomId()),
+    returned,
     text: all.map((message) => message.text).filter(Boolean).join("\n"),
     files: all.flatMap((message) => message.files),
   });

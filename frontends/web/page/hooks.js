@@ -5,8 +5,6 @@ import { server } from "./api.js";
 import { changes, keep, kept } from "./kept.js";
 import { follow, pause } from "./stream.js";
 
-export { forgetKept } from "./kept.js";
-
 const LEAST_GAP_MS = 300;
 const HIDDEN_MS = 30_000;
 const WAS_UNREACHABLE = "The server gave no answer to that. It is back now, so try again.";

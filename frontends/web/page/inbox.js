@@ -97,7 +97,10 @@ function saidBefore(log, { call_id: path, session: subagent }) {
   const said = [...messages.slice(Math.max(start, 0), end), ...messages.slice(end).slice(-1)];
   const task = subagent && call?.arguments.task;
   return [
-    ...said.map(({ kind, text }) => ({ who: kind === "input" ? "User" : "Agent", text })),
+    ...said.flatMap(({ kind, text, typed }) => [
+      { who: kind === "input" ? "User" : "Agent", text: typed || text },
+      ...(typed ? [{ who: "With attached text", text }] : []),
+    ]),
     ...(task ? [{ who: "Subagent's task", text: asText(task) }] : []),
   ];
 }

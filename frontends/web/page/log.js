@@ -299,7 +299,7 @@ function pass(call, state, at) {
 
 function forkInWords({ parent, point, bringsBack }) {
   if (parent) return `Forked from ${parent}`;
-  if (point.seq === 1) return "The conversation was cleared";
+  if (point.seq === 1) return "The conversation begins anew";
   return bringsBack ? "The conversation was brought back" : "The conversation was rewound to here";
 }
 
