@@ -35,12 +35,14 @@ from dawam.session.log import items as log
 from dawam.session.replay.differences import Difference
 from dawam.session.replay.script import Script, Send
 from dawam.session.settings.fields import Settings
+from dawam.session.settings.restrictions import CallRules
 from dawam.session.subagents.protocol import child_id
 from dawam.store.blobs.files import File, joined
 from dawam.store.log.archive import Export
 from dawam.store.log.segments import blobs_in
 from dawam.tools import Agent, Tool
 from dawam.translators.base import plain_result
+from dawam.translators.policy.decision import Judge
 from dawam.translators.registry import Registry
 from dawam.translators.tools.builtin import Toolbox
 from dawam.workers.kind import WorkerKind
@@ -277,6 +279,11 @@ class _Registry(Registry):
         if isinstance(output, dict) and _RECORDED in output:
             return Result.model_validate(output[_RECORDED])
         return super().format(tool, outcomes)
+
+    def _judge(self, restrictions: CallRules) -> Judge:
+        """Without a sandbox, a plan would refuse most of the recorded commands. A test must pass on any machine."""
+        has_to_pretend = restrictions.get("plan") and not restrictions.get("sandbox")
+        return super()._judge(restrictions | {"sandbox": "default"} if has_to_pretend else restrictions)
 
 
 @dataclass(frozen=True)

@@ -283,7 +283,7 @@ def _changes(again: _Again) -> list[str]:
     differs = {
         f"model ({new.model})": old.model != new.model,
         "system prompt": old.system != new.system,
-        "tools": old.tools != new.tools,
+        "tools": old.comparable_tools != new.comparable_tools,
         "settings": old.settings.model_dump(include=_SETTINGS) != new.settings.model_dump(include=_SETTINGS),
     }
     return [name for name, does in differs.items() if does]

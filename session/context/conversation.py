@@ -225,7 +225,7 @@ def _skill(result: log.Resulted) -> str | None:
 
 def _prefix(configuration: Configuration) -> object:
     """What precedes the messages of a request. The window counts too, since it decides where long messages are cut."""
-    return configuration.system, configuration.tools, configuration.context_window
+    return configuration.system, configuration.comparable_tools, configuration.context_window
 
 
 def _sendable(call: ToolCall) -> ToolCall:

@@ -153,5 +153,10 @@ class Configuration(Record):
         return self.model_copy(update={"system": "\n\n".join(filter(None, (own, text))), "instructions": text})
 
     @property
+    def comparable_tools(self) -> list[ToolDefinition]:
+        """The tools without `read_only`, which changes no request, and which earlier releases did not record."""
+        return [tool.model_copy(update={"read_only": None}) if tool.read_only else tool for tool in self.tools]
+
+    @property
     def session_settings(self) -> Settings:
         return self.base or self.settings

@@ -176,6 +176,13 @@ async def test_mcp_tools_are_listed_anew_and_stay_as_recorded_if_their_server_is
         report = await dawam.backtest(await rig.connect(), [rig.session])
         assert ([one.kind for one in report.differences], bool(report.warnings)) == (kinds, warns)
 
+    # The model is never told that a tool is read-only, and the last release did not record it.
+    changed.write_text(server.read_text().replace("@server.tool()", "@server.tool(annotations={'readOnlyHint': True})"))
+    configure(sys.executable, str(changed))
+    rig.provider.script = lambda seen: Say("Done")
+    report = await dawam.backtest(await rig.connect(), [rig.session], requests=True)
+    assert (report.compared, report.warnings, dict(report.changes)) == (2, [], {})
+
 
 @pytest.mark.slow
 async def test_command_reports_by_kind_names_what_it_cannot_read_and_exits_by_what_it_found(rig):

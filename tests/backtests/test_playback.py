@@ -13,6 +13,7 @@ from dawam.testing import ScriptedModel, serving
 from support.durable import held
 from support.provider import Call, Fail, Say, bash
 from support.rig import until
+from support.sandbox import needs_sandbox
 from support.shop import PAID, RENAMED, TOOLS, calls, lookup, refund, refunding
 
 pytestmark = pytest.mark.slow
@@ -231,3 +232,18 @@ async def test_command_that_left_the_sandbox_is_never_run_again(rig):
         await rig.client.ask(rig.session, "Push")
     played, *_ = await play(await exported(rig), True, sandbox=False)
     assert played.answers[0].text == "Pushed" and (rig.folder / "pushed").read_text() == "x\n"
+
+
+@needs_sandbox
+async def test_plan_is_played_alike_with_and_without_a_sandbox(rig):
+    rig.provider.script = [
+        Say(calls=[bash("seq 2")]),
+        Say(calls=[Call("Write", {"path": "a", "content": ""})]),
+        Say("A"),
+    ]
+    async with await rig.worker():
+        await rig.client.ask(rig.session, "Plan it", settings=Settings(plan=True))
+    path, recorded = await exported(rig), results(await rig.items())
+    for sandbox in True, False:
+        played, log, _ = await play(path, sandbox=sandbox)
+        assert (played.differences, results(log)) == ([], recorded)

@@ -9,7 +9,7 @@ from dawam.session.commands import Operate
 from dawam.session.context.prompt import PLAN_BEGUN, PLAN_LIFTED
 from dawam.session.replay.script import Script
 from dawam.translators.tools.builtin import Toolbox
-from support.simulation import WORKSPACE_INFO, Simulation, call
+from support.simulation import BUILT_IN, WORKSPACE_INFO, Simulation, call
 from support.tree import Tree, agent
 
 
@@ -143,6 +143,31 @@ def test_model_is_told_once_of_each_change_and_the_start_of_the_request_stays():
         assert (told(session), latest.messages[-1].text) == (expected, "Go on")
         assert (latest.system, latest.tools) == (first.system, first.tools)
     assert fate(session, write("a.py")) == "runs"
+
+
+def test_tool_that_a_deploy_declares_read_only_leaves_the_earlier_requests_as_they_were():
+    @tool(name="look_up")
+    def undeclared() -> str:
+        return "found"
+
+    session = Simulation(undeclared.translator)
+    session.send("Do the task")
+    session.model_says("Done")
+    session.deploy(*BUILT_IN, look_up.translator)
+    session.send("Go on")
+    assert len(session.items("settings")) == 2
+    assert not session.last_request.replies[0].rebased
+
+
+def test_plan_and_its_lifting_outlast_a_rollover():
+    session = at_work(plan=True)
+    session.roll_over()
+    assert fate(session, write("a.py")) == "refused"
+    session.model_says("Done")
+    plan(session, False)
+    session.roll_over()
+    session.send("Go on")
+    assert (told(session), fate(session, write("a.py"))) == (["begun", "lifted"], "runs")
 
 
 def test_model_is_told_again_after_a_compaction():
