@@ -29,7 +29,8 @@ class NamedFiles:
         self._credentials = credentials
 
     def path(self, name: str) -> Path:
-        return access.named_path(name, self._workspace)
+        # A paste can hold a NUL, at which the search for `~user` would raise.
+        return access.named_path(name.replace("\0", "\ufffd"), self._workspace)
 
     def is_in_workspace(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self._workspace)

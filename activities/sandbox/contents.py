@@ -162,8 +162,9 @@ class Sandbox:
         exempt = {*self.workspace.parents, *host.readable.values()}
         for path in sorted(secret - exempt):
             view.hide(path)
-        for path in (*self._files_the_worker_trusts(), *map(os.path.realpath, self._personal_instructions)):
-            view.protect(Path(path))
+        personal = (Path(os.path.realpath(path)) for path in self._personal_instructions)
+        for path in (*self._files_the_worker_trusts(), *personal):
+            view.protect(path)
         if self.is_read_only:
             view.protect_all()
         return view

@@ -26,7 +26,7 @@ from dawam.local.serving import serving_controls
 from dawam.session.errors import DawamError, UsageError
 from dawam.session.inputs import inbox
 from dawam.session.log.forks import current_branch
-from dawam.session.log.items import Item, Received, Resulted
+from dawam.session.log.items import Item, Received, Resulted, as_typed
 from dawam.session.state import State
 
 from . import attribution, fork_points, git_state
@@ -227,7 +227,7 @@ async def redo(connection: Connection, session: str, *, force: bool = False) -> 
         store.update(undos=tuple(one for one in store.timeline.undos if one != last))
     shared = {item.seq for item in past.branch}
     back = [one for one in current_branch(past.items[: last.seq]) if one.seq not in shared]
-    prompt = next((one.typed or one.text for one in back if isinstance(one, Received)), None)
+    prompt = next((as_typed(one) for one in back if isinstance(one, Received)), None)
     return replace(restored, prompt=prompt, files_only=files_only, copies=copies, moves=[move.text for move in moves])
 
 

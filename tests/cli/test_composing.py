@@ -1,5 +1,6 @@
 """Writing a message in `chat`: naming files, completing them, pasting, and calling a skill."""
 
+import os
 import re
 
 import pytest
@@ -46,6 +47,7 @@ def attachments(folder):
         ("@config", []),
         ("ann@ref", []),
         ("@[^]", []),
+        ("@~\0/", []),
         ("/st", ["/status"]),
         ("Go /st", []),
     ],
@@ -64,6 +66,17 @@ def test_name_with_another_kind_of_space_is_completed_and_attached(folder, attac
     assert "Found" in attachments.take(offered.text)[0].text
 
 
+def test_folder_that_cannot_be_examined_does_not_end_the_search(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    for _ in range(20):  # Its path grows too long for the system.
+        os.mkdir("d" * 250)  # noqa: PTH102
+        os.chdir("d" * 250)
+    completer = ChatCompleter({}, NamedFiles(folder, Credentials((), ())))
+    assert [one.text for one in completer.get_completions(Document("@orders"), CompleteEvent())] == [
+        "@src/shop/orders.py"
+    ]
+
+
 def test_shortest_of_equal_matches_comes_first():
     assert fuzzy("v2user", ["a/v20/user.py", "b/v2/user.py"]) == ["b/v2/user.py", "a/v20/user.py"]
 
@@ -80,7 +93,9 @@ def test_named_text_file_is_attached_once_as_read_would_show_it(attachments, mes
     assert part.text == "[The content of src/shop/orders.py]\n     1\tText of orders.py\n[End of src/shop/orders.py]"
 
 
-@pytest.mark.parametrize("message", ["@dataclass", "ann@.env", "@src", "@", "@\0", "@" + "x" * 5000, "@~nobody-here/x"])
+@pytest.mark.parametrize(
+    "message", ["@dataclass", "ann@.env", "@src", "@", "@\0", "@~\0", "@" + "x" * 5000, "@~nobody-here/x"]
+)
 def test_word_that_names_no_file_is_only_text(attachments, message):
     assert attachments.take(message) == attachments.rows(message) == []
 
@@ -160,6 +175,10 @@ async def test_message_is_written_with_files_a_paste_new_lines_and_a_skill(rig, 
     screen.enter("iew the limit")
     assert "Look for faults" not in await screen.shows("Reply 2")
     assert "Look for faults in the limit" in rig.provider.requests[2].new[-1].text
+
+    screen.type("Quickly @rfds\t and @s\t\r")
+    await screen.shows("Reply 3")
+    assert rig.provider.requests[3].new[-1].text.startswith("Quickly @src/refunds.py and @src/")
 
 
 @pytest.mark.slow

@@ -84,5 +84,6 @@ def _walk(top: Path) -> Iterator[str]:
         paths = [*(f"{folder}{name}/" for name in folders), *(folder + name for name in files)]
         yield from (path for path in paths if not _UNWRITABLE.search(path))
         for name in folders:
-            if not (name.startswith(".") or name in _GENERATED_FOLDERS or (top / folder / name).is_symlink()):
+            is_link = os.path.islink(top / folder / name)  # noqa: PTH114 Path's own method can raise.
+            if not (name.startswith(".") or name in _GENERATED_FOLDERS or is_link):
                 unread.append(f"{folder}{name}/")

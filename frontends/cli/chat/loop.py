@@ -182,7 +182,7 @@ class _Chat:
         line = self._screen.typed.strip()
         name = next(iter(line.split()), "")
         is_other = self._screen.answering or name in COMMANDS or name.startswith("!")
-        return "" if is_other and name != "/say" else line
+        return "" if is_other and name not in ("/say", *self._skills) else line
 
     def _handle_line(self, text: str) -> None:
         if text and self._answer_undo(text):
@@ -233,7 +233,7 @@ class _Chat:
             case [name, *_] if name in rewind.COMMANDS:
                 self._outbox.put(rewind.action(self._attached, words, self._screen.print, self._read_answer))
             case [name, *_] if name in permissions.COMMANDS:
-                self._outbox.put(permissions.action(self._attached, unfold(text).split(), self._screen.print))
+                self._outbox.put(permissions.action(self._attached, unfold(text), self._screen.print))
             case ["/help"]:
                 self._screen.print(*help_lines(self._skills))
             case [name, *_] if name in COMMANDS:

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Self
 
 from prompt_toolkit import ANSI, PromptSession
+from prompt_toolkit.buffer import CompletionState
+from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.filters import Condition, has_completions
 from prompt_toolkit.input.vt100 import Vt100Input
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -172,9 +174,13 @@ class Screen:
 def _complete(event: KeyPressEvent) -> None:
     """Take the only match, or else go to the next. Once it is taken, a folder's own paths can be completed."""
     buffer = event.current_buffer
-    if not buffer.complete_state:
-        buffer.start_completion(select_first=True)
-    elif len(matches := buffer.complete_state.completions) == 1:
+    if (menu := buffer.complete_state) and menu.current_completion and len(menu.completions) > 1:
+        buffer.complete_next()
+        return
+    # The library searches in the background, and would lose a Tab that comes before it has the matches.
+    matches = list(buffer.completer.get_completions(buffer.document, CompleteEvent()))
+    if len(matches) == 1:
         buffer.apply_completion(matches[0])
-    else:
+    elif matches:
+        buffer.complete_state = CompletionState(buffer.document, matches)
         buffer.complete_next()

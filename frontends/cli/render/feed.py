@@ -165,8 +165,10 @@ def message_lines(text: str) -> list[Line]:
 
 
 def _instruction_lines(item: log.Resulted) -> list[Line]:
-    given = [Line(f"· The model was given {file.path}", "dim") for file in item.instructions if file.text]
-    return given + [Line(f"! {file.warning}", "yellow") for file in item.instructions if file.warning]
+    """A folder's name may hold a line break, with which it could pass for a line of Dawam's."""
+    files = item.instructions
+    given = [Line(f"· The model was given {one_line(file.path, 300)}", "dim") for file in files if file.text]
+    return given + [Line(f"! {one_line(file.warning, 1000)}", "yellow") for file in files if file.warning]
 
 
 def _bulletin_lines(bulletin: Bulletin) -> list[Line]:
