@@ -104,8 +104,12 @@ class AttachedSession:
 
     @property
     def _carried(self) -> SettingsPatch:
-        """What travels with a prompt. It includes later changes, or the prompt would undo them."""
-        return reduce(or_, self._changes.values(), self._settings) if self._settings else {}
+        """What travels with a prompt: the chosen settings as changed since, or the prompt would undo the changes.
+
+        It names no others, since a change that takes effect while the prompt waits tightens each one that it names.
+        """
+        latest = reduce(or_, self._changes.values(), self._settings)
+        return {name: latest[name] for name in self._settings}
 
     @property
     def is_served_here(self) -> bool:

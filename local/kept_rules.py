@@ -12,11 +12,11 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
+from dawam.activities.sandbox.process_setup import is_model_command
 from dawam.config import Config
 from dawam.session.errors import UsageError
 from dawam.session.record import Versioned, explain
 from dawam.session.settings.fields import MOST_ALLOWED
-from dawam.session.settings.restrictions import BASH, ON_PATHS, UNSANDBOXED, is_glob, parse_rule
 from dawam.session.settings.rule_checks import impossible_rules
 from dawam.store.blobs.disk import read_if_present, write_atomically
 from dawam.store.locks import locked
@@ -56,6 +56,8 @@ class KeptRules:
         return rules
 
     def add(self, rules: Iterable[str]) -> None:
+        if is_model_command():
+            raise UsageError("only a person may keep a rule, and a model has started this command. Ask the user to")
         self._change(lambda kept: tuple(dict.fromkeys([*kept, *rules])))
 
     def remove(self, rules: Iterable[str]) -> None:
@@ -69,14 +71,3 @@ class KeptRules:
                 write_atomically(self.path, WorkspaceRules(workspace=self.workspace, allow=rules).to_json())
         except OSError as error:
             raise UsageError(f"cannot write the kept rules to {self.path}: {error.strerror}") from None
-
-
-def for_session(rule: str) -> str:
-    """A kept rule as a session gets it.
-
-    A later session may lack the tool, as of an MCP server. A worker would refuse the name, but only warns of a glob.
-    """
-    tool, _ = parse_rule(rule)
-    if tool in (BASH, UNSANDBOXED, *ON_PATHS) or is_glob(tool):
-        return rule
-    return f"{rule[:-1]}[{rule[-1]}]"

@@ -26,7 +26,7 @@ from dawam.store.log.reader import SessionView
 
 from .checkpoints.checkpointer import Checkpointer
 from .hosting import Hosting, local_file, record_origin, used_in
-from .kept_rules import KeptRules, for_session
+from .kept_rules import KeptRules
 from .models import check_model, default_model
 from .serving import is_own_queue, is_served, serving_controls
 from .workers import SessionWorker
@@ -297,10 +297,10 @@ def _is_users_own(session: str, queue: str, state: State, settings: SettingsPatc
     return is_own_queue(session, queue) and not (state.settings.bounds or _is_remote(settings, state))
 
 
-def _kept_to_give(choices: Choices, kept_rules: KeptRules | None) -> list[str]:
+def _kept_to_give(choices: Choices, kept_rules: KeptRules | None) -> tuple[str, ...]:
     """An empty `--allow` asks for no exceptions at all."""
     wants_none = "allow" in choices.rules and not choices.rules["allow"]
-    return [] if wants_none or not kept_rules else [for_session(rule) for rule in kept_rules.read()]
+    return () if wants_none or not kept_rules else kept_rules.read()
 
 
 def _with_kept_rules(choices: Choices, state: State, kept: Sequence[str], earlier: Sequence[str]) -> SettingsPatch:

@@ -94,7 +94,8 @@ async def prepare(target: Target, *, needs_key: bool = False, can_ask: bool = Tr
     if target.view.state.settings.after_inputs().plan and "plan" not in target.choices.settings:
         note("This session is still planning, so the workspace is read-only. --no-plan ends that.")
     given = target.hosting.kept_rules if target.hosting else None
-    if target.choices.rules.get("ask") and set(given or ()) & set(target.settings.get("allow") or ()):
+    allow = target.view.state.settings.after_inputs(target.settings).allow
+    if target.choices.rules.get("ask") and set(given or ()) & set(allow or ()):
         note("Rules that you have kept for this workspace make exceptions to --ask. --allow '' leaves them out.")
     if replaces_queue_workers:
         note(

@@ -27,7 +27,7 @@ from dawam.session.subagents.protocol import AGENT_TOOL
 from . import restrictions
 from .configuration import AgentDefinition, AgentSummary, Configuration, RuleLists, WorkspaceInfo
 from .fields import Settings, SettingsPatch
-from .rule_checks import idle_rules, misspelt_rules
+from .rule_checks import idle_rules, impossible_rules, misspelt_rules
 
 
 class Configuring(Versioned):
@@ -306,7 +306,10 @@ def _check_new_names(request: Configuring, exposed: Collection[str], known: Coll
     old_rules = _rules_in(restrictions.of(request.current)) if request.current else []
     for patch in ({} if request.inherits else request.patch, request.overrides or {}):
         new_rules = [rule for rule in _rules_in(patch) if rule not in old_rules]
-        if problem := _missing_tools(patch.get("tools"), exposed) or misspelt_rules(new_rules, known):
+        # An `allow` of a missing tool leaves nothing unguarded. A workspace may keep one for a server that is not on.
+        guards = [rule for rule in new_rules if rule in (patch.get("approvals") or ())]
+        problem = _missing_tools(patch.get("tools"), exposed) or impossible_rules(new_rules)
+        if problem := problem or misspelt_rules(guards, known):
             raise UsageError(problem)
 
 

@@ -39,6 +39,13 @@ async def test_damaged_file_is_named_and_left_as_it_is(rig, damage):
     assert kept.path.read_text() == damage
 
 
+async def test_models_command_cannot_keep_a_rule(rig):
+    rig.setenv(DAWAM_MODEL_COMMAND=1)
+    with pytest.raises(UsageError, match="only a person"):
+        kept_for(rig.workspace).add(["Unsandboxed"])
+    assert kept_for(rig.workspace).read() == ()
+
+
 async def test_kept_rules_join_the_flags_of_the_users_own_sessions_in_that_workspace_only(rig):
     kept_for(rig.workspace).add(["Bash(make)"])
     (below := rig.workspace / "below").mkdir()
@@ -74,6 +81,9 @@ async def test_approve_keeps_a_rule_and_a_session_has_it_only_while_its_workspac
     kept.add(["mcp__wiki__search"])
     unasked = await rig.dawam("run", "-s", second, "--ask", "Bash", "bash touch a")
     assert ("exit code 0" in unasked.out, "make exceptions to --ask" in unasked.err) == (True, True)
+    assert (await rig.items("settings", second))[0].configuration.settings.allow[-1] == "mcp__wiki__search"
+    resumed = await rig.dawam("run", "-s", second, "--ask", "Bash(touch *)", "bash touch a")
+    assert "make exceptions to --ask" in resumed.err
     assert "policy denies" in (await rig.dawam("run", "-s", second, "--deny", "Bash(touch *)", "bash touch a")).out
 
     (other := rig.folder / "other").mkdir()
@@ -83,6 +93,10 @@ async def test_approve_keeps_a_rule_and_a_session_has_it_only_while_its_workspac
     assert await allow_given(rig, task_queue=rig.queue) == []
     kept.remove(["mcp__wiki__search"])
     assert await allow_given(rig) == ["Bash(touch a)"]
+
+    at, rig.session = len(await rig.items()), f"{second}-fork"
+    await rig.dawam("fork", second, "--at", at, "--as", rig.session, "--task-queue", rig.queue)
+    assert await allow_given(rig) == []
 
 
 @pytest.mark.slow
@@ -99,6 +113,8 @@ async def test_chat_shows_changes_and_keeps_rules(rig, terminal):
         ("/permissions allow", "write /permissions"),
         ("/permissions ask Bash", "Asked about in this session: Bash"),
         ("/permissions deny 'Bash(git push*)'", "Denied in this session: Bash(git push*)"),
+        ("/permissions deny Bash(echo 'a  b')", "Denied in this session: Bash(echo 'a  b')"),
+        ("/permissions remove Bash(echo 'a  b')", "Removed: Bash(echo 'a  b')"),
         ("bash touch a", "Run call00001? Type y, a (always), w (always in this workspace), n"),
         ("a", "✓ call00001"),
         ("bash touch b", "Run call00002?"),

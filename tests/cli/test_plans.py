@@ -3,8 +3,11 @@
 import pytest
 
 from dawam import Settings
-from support.obedient import obedient
+from dawam.local.attached import AttachedSession
+from dawam.local.target import Choices, find_target
+from support.obedient import WAIT, obedient
 from support.provider import Call, Say, bash
+from support.rig import until
 from support.sandbox import needs_sandbox
 
 pytestmark = [pytest.mark.slow, needs_sandbox]
@@ -73,3 +76,30 @@ async def test_chat_turns_a_plan_on_and_off(rig, terminal):
     await screen.shows("Heard: [exit code 0]")
     assert "plan: read-only" not in screen.screen()
     assert [path.name for path in rig.workspace.iterdir()] == ["b"]
+
+
+async def test_chat_names_a_subagent_whose_command_began_before_the_plan(rig, terminal):
+    (agents := rig.workspace / ".claude/agents").mkdir(parents=True)
+    (agents / "builder.md").write_text("---\nname: builder\ndescription: Builds\n---\nBuild.\n")
+    delegating = Say(calls=[Call("Agent", {"agent": "builder", "task": f"bash {WAIT}"})])
+    rig.provider.script = lambda seen: delegating if seen.new[-1].text == "Go" else obedient(seen)
+    screen = terminal()
+    screen.dawam("chat", "--session", rig.session)
+    await screen.shows("/help")
+    screen.enter("Go")
+    await screen.shows("↳ call00001")
+    await until((rig.workspace / "started").exists)
+    screen.enter("/plan")
+    await screen.shows("perhaps still writing: call00001")
+
+
+async def test_plan_that_is_lifted_before_any_worker_has_seen_it_does_not_come_back_with_the_prompt(rig):
+    rig.provider.script = obedient
+    choices = Choices(rig.session, task_queue=rig.queue, settings={"max_turns": 9})
+    attached = AttachedSession(await find_target(rig.client._connection, choices))
+    for is_on in True, False:
+        await attached.send(attached.change_of_settings({"plan": is_on}))
+    await attached.send(prompt := attached.prompt("bash touch a"))
+    async with await rig.worker():
+        await rig.client.wait(rig.session, prompt.id)
+    assert (rig.workspace / "a").exists()

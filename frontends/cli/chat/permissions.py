@@ -7,7 +7,7 @@ from dawam.frontends.cli.sessions.checkpoints import Show
 from dawam.frontends.cli.text import Line
 from dawam.local.approval_card import visible
 from dawam.local.attached import AttachedSession
-from dawam.local.kept_rules import NOT_KEPT, for_session
+from dawam.local.kept_rules import NOT_KEPT
 from dawam.session.errors import UsageError
 from dawam.session.log import items as log
 from dawam.session.settings.configuration import RuleLists
@@ -24,9 +24,10 @@ Change = tuple[SettingsPatch, list[Line]]
 """What to send to the session, and what to tell the user."""
 
 
-def action(attached: AttachedSession, words: Sequence[str], show: Show) -> Callable[[], Awaitable[None]]:
+def action(attached: AttachedSession, line: str, show: Show) -> Callable[[], Awaitable[None]]:
     """Parse one of COMMANDS, and return a function that finishes it and prints with `show`. That may be retried."""
-    rules = split_rules(_unquoted(" ".join(words[2:])))
+    words = line.strip().split(maxsplit=2)  # Spaces within a rule's quotes belong to it.
+    rules = split_rules(_unquoted("".join(words[2:])))
     match words:
         case ["/permissions"]:
             return partial(_show_rules, attached, show)
@@ -62,8 +63,11 @@ def _plan(attached: AttachedSession, *, is_on: bool) -> Change:
     if not is_on:
         return {"plan": False}, [Line("· Planning is off: the model may change the workspace", "dim")]
     lines = [Line("· Planning: the workspace is read-only until you type /plan again", "dim")]
-    if (running := attached.state.calls.running_commands) and not attached.is_planning:
-        lines.append(Line(f"! Begun earlier, and still able to write: {', '.join(running)}. See /cancel", "yellow"))
+    calls = attached.state.calls
+    # Which commands a subagent runs is not known here.
+    running = [*calls.running_commands, *(call_id for call_id, call in calls.open.items() if call.child)]
+    if running and not attached.is_planning:
+        lines.append(Line(f"! Begun earlier, and perhaps still writing: {', '.join(running)}. See /cancel", "yellow"))
     return {"plan": True}, lines
 
 
@@ -110,7 +114,7 @@ def _kept(attached: AttachedSession) -> tuple[str, ...]:
 
 def _without(attached: AttachedSession, rules: Sequence[str]) -> SettingsPatch:
     """The change that takes these rules out of the session's settings. It is empty if those have none of them."""
-    settings, gone = attached.next_settings, {*rules, *map(for_session, rules)}
+    settings, gone = attached.next_settings, set(rules)
     patch: SettingsPatch = {}
     if settings.allow and gone & set(settings.allow):
         patch["allow"] = [rule for rule in settings.allow if rule not in gone]
@@ -121,10 +125,9 @@ def _without(attached: AttachedSession, rules: Sequence[str]) -> SettingsPatch:
 
 async def _show_rules(attached: AttachedSession, show: Show) -> None:
     target, state, settings = attached.target, attached.state, attached.next_settings
-    kept = _kept(attached)
-    is_given = {rule: not {rule, for_session(rule)}.isdisjoint(settings.allow or ()) for rule in kept}
+    kept, given = _kept(attached), settings.allow or ()
     always = _added_by_always(await target.client.log(target.session, abandoned=True) if state.seq else [])
-    allow = [rule for rule in settings.allow or () if rule not in (*kept, *map(for_session, kept))]
+    allow = [rule for rule in given if rule not in kept]
     approvals = settings.approvals or {}
     sources = {
         "The host": target.host_rules(state),
@@ -135,8 +138,8 @@ async def _show_rules(attached: AttachedSession, show: Show) -> None:
             allow=tuple(rule for rule in allow if rule not in always),
         ),
         '"Always", in this session': RuleLists(allow=tuple(rule for rule in allow if rule in always)),
-        "Kept for this workspace": RuleLists(allow=tuple(rule for rule in kept if is_given[rule])),
-        "Kept, but not given to this session": RuleLists(allow=tuple(rule for rule in kept if not is_given[rule])),
+        "Kept for this workspace": RuleLists(allow=tuple(rule for rule in kept if rule in given)),
+        "Kept, but not given to this session": RuleLists(allow=tuple(rule for rule in kept if rule not in given)),
     }
     lines = []
     for source, lists in sources.items():
