@@ -133,6 +133,16 @@ def test_long_paste_is_folded_and_comes_back_whole():
     assert pastes.unfold(line) == "line\n" * 50 + f" and {'[Paste 1: 50 lines]' * 50} and [Paste 9: 1 lines]"
 
 
+def test_marker_that_an_edit_has_cut_is_noticed():
+    pastes = Pastes()
+    marker = pastes.fold("line\n" * 50)
+    assert pastes.are_whole(f"See {marker}{marker}, and [a list]")
+    for at in range(1, len(marker)):
+        assert not pastes.are_whole(f"{marker[:at]}x{marker[at:]}")
+    for at in range(len(marker)):
+        assert not pastes.are_whole(marker[:at] + marker[at + 1 :])
+
+
 @pytest.mark.slow
 async def test_message_is_written_with_files_a_paste_new_lines_and_a_skill(rig, terminal):
     (rig.workspace / "src").mkdir()
@@ -165,6 +175,10 @@ async def test_message_is_written_with_files_a_paste_new_lines_and_a_skill(rig, 
     screen.press("BSpace")
     screen.paste(hidden)
     await screen.shows("> [Paste 2: 63 lines]")
+    screen.press("C-w")
+    screen.press("Enter")
+    await screen.shows("marker is cut")
+    screen.press("C-_")
     screen.press("Enter")
     assert "more characters" in await screen.shows("Reply 1")
     assert rig.provider.requests[1].new[-1].text == hidden

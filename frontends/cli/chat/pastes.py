@@ -29,6 +29,11 @@ class Pastes:
     def unfold(self, line: str) -> str:
         return _MARKER.sub(lambda marker: self._texts.get(marker[0], marker[0]), line)
 
+    def are_whole(self, line: str) -> bool:
+        """False if an edit has left a piece of a marker, which would be sent in place of its paste."""
+        rest = _MARKER.sub(lambda marker: "" if marker[0] in self._texts else marker[0], line)
+        return not any(half in rest for marker in self._texts for half in marker.split(":"))
+
     def marker_at_end(self, text: str) -> str:
         """The marker that the text ends with, or an empty string."""
         return next((marker for marker in self._texts if text.endswith(marker)), "")

@@ -14,6 +14,7 @@ from prompt_toolkit.input.vt100 import Vt100Input
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.patch_stdout import patch_stdout
+from prompt_toolkit.validation import Validator
 from rich.console import Console
 
 from dawam.frontends.cli.render.cards import READING_SECONDS, Card
@@ -25,6 +26,7 @@ from .pastes import Pastes
 
 _ESCAPE_SECONDS = 0.1
 """How long Esc waits to see whether it begins another key."""
+_CUT_MARKER = "A paste's marker is cut. Delete the rest, or undo with Ctrl-_"
 
 
 class _RawInput(Vt100Input):
@@ -70,6 +72,8 @@ class Screen:
             completer=completer,
             # The library keeps room for its menu whenever this is true.
             complete_while_typing=Condition(lambda: completer.applies_to(self._prompt.default_buffer.document)),
+            validator=Validator.from_callable(self.pastes.are_whole, _CUT_MARKER, move_cursor_to_end=True),
+            validate_while_typing=False,
             erase_when_done=True,
             refresh_interval=0.5,
             input=self._input,
@@ -136,7 +140,7 @@ class Screen:
         return keys
 
     def _send_now(self, event: KeyPressEvent) -> None:
-        self.is_urgent = True
+        self.is_urgent = event.current_buffer.validate()
         event.current_buffer.validate_and_handle()
 
     def _next_to_answer(self) -> Card | None:
