@@ -92,9 +92,8 @@ async def test_fork_shares_its_parents_segments_and_outlives_its_removal(rig):
             await rig.client.remove(rig.session)
         await rig.client.stop(rig.session)
 
-        before = stored(rig)
         await rig.client.fork(rig.session, point, new=child)
-        assert not any(b'"Look"' in data for key, data in stored(rig).items() if key not in before)
+        assert sum(b'"text":"Look"' in data for data in stored(rig).values()) == 1
         await rig.client.remove(rig.session)
         assert not any(b"Only the parent's" in data for data in stored(rig).values())
         assert child in (sessions := await rig.client.sessions())

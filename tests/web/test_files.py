@@ -122,7 +122,7 @@ async def test_the_page_sends_picked_and_dropped_files_and_saves_what_comes_back
     await button(page, "Send").click()
     await expect(page.locator(".input .files a")).to_have_text(["_b_é.svg 28 B", "sales.csv 3 B"])
     await expect(page.locator(".reply.is-answer")).to_have_count(1)
-    assert await saved(page, page.get_by_role("link", name="é.svg")) == ("_b_é.svg", drawing)
+    assert await saved(page, page.get_by_role("main").get_by_role("link", name="é.svg")) == ("_b_é.svg", drawing)
 
     await say(page, call("Attach", path="uploads/sales.csv"))
     await expect(link := page.locator(".reply.is-answer + .files a")).to_have_text("sales.csv 3 B")

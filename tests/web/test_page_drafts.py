@@ -106,7 +106,7 @@ async def test_attachments_outlast_a_reload_and_are_kept_no_longer_than_needed(v
     await page.reload()
     await say(page, "Look")
     await expect(page.get_by_alt_text("dot.png")).to_have_js_property("naturalWidth", 30)
-    await expect(page.get_by_role("link", name="notes.txt")).to_contain_text("10 B")
+    await expect(page.get_by_role("main").get_by_role("link", name="notes.txt")).to_contain_text("10 B")
 
     async def has_none():
         return await stored_files(page) == 0
