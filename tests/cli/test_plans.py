@@ -68,13 +68,13 @@ async def test_chat_turns_a_plan_on_and_off(rig, terminal):
     screen.enter("/plan")
     screen.enter("bash touch a")
     await screen.shows("Heard: touch: cannot touch")
-    assert "plan: read-only" in screen.screen()
+    await screen.shows("plan: read-only")
     screen.enter("/plan now")
     await screen.shows("write /plan [on|off]")
     screen.enter("/plan")
     screen.enter("bash touch b")
     await screen.shows("Heard: [exit code 0]")
-    assert "plan: read-only" not in screen.screen()
+    assert "plan: read-only" not in await screen.shows("Ctrl-D leaves · /help")
     assert [path.name for path in rig.workspace.iterdir()] == ["b"]
 
 

@@ -320,7 +320,7 @@ async def test_it_asks_for_serves_token_and_goes_on_after_the_server_is_killed(r
         await expect(page.locator(".call.is-done")).to_contain_text("built-42")
         await expect(page.locator(".dock").get_by_role("alert")).to_contain_text("It is back now")
         await page.keyboard.press("Enter")
-        await expect(page.locator(".reply").last).to_have_text("Kept")
+        await expect(page.locator(".reply.is-answer").last).to_have_text("Kept")
     await expect(page.locator(".input")).to_have_text([f"bash {WAIT}", "say Kept"])
     await expect(page.locator(".reply")).to_have_count(len([one for one in await rig.items("response") if one.text]))
     await expect(page.get_by_role("alert")).to_have_count(0)
