@@ -100,6 +100,8 @@ class StepLoop:
         """The last message of each kind that this run has sent to its parent or a child."""
         self.bulletins: list[str] = []
         """The JSON of the children's bulletins that no step has taken yet."""
+        self.unreadable_children: set[str] = set()
+        """The operations whose children this run has stopped because it could not read their logs."""
         self.undelivered: list[tuple[OutgoingSignal, str]] = []
         """Outgoing signals that found no workflow, each with the cause, until a step has taken them."""
         self._published: object = None
@@ -145,7 +147,9 @@ class StepLoop:
             parsed = coordinator.open(task_queue, self.opening or Opening(settings={}), parsed, seen)
         while self.bulletins:
             with suppress(ValidationError):
-                coordinator.take_bulletin(Bulletin.model_validate_json(self.bulletins.pop(0)))
+                bulletin = Bulletin.model_validate_json(self.bulletins.pop(0))
+                if not self._hides_error(bulletin):
+                    coordinator.take_bulletin(bulletin)
         while self.undelivered:
             coordinator.undelivered(*self.undelivered.pop(0))
         taken = coordinator.step(events, parsed, seen, prefetched.answers or {}, self._pending_stops(seen, now))
@@ -155,6 +159,11 @@ class StepLoop:
             return step, True
         opens = bool(self.opening) and not state.closed
         return step, opens or bool(events) or self._workflow_v1.records(state, self._step_inputs, seen, now)
+
+    def _hides_error(self, bulletin: Bulletin) -> bool:
+        """An unreadable child's report that it was stopped can overtake the error that is to end its call."""
+        outcome = bulletin.outcome
+        return bulletin.operation in self.unreadable_children and outcome is not None and outcome.state != "completed"
 
     def _pending_stops(self, seen: Container[str], now: float) -> dict[int, float]:
         unread = enumerate(pending.parsed for pending in self.pending_inputs.unread)

@@ -175,6 +175,7 @@ class Tree:
         except ActivityError:
             # The call is about to end with this error, and a child that is known to be ours must not outlive it.
             if is_ours:
+                self._step_loop.unreadable_children.add(operation)
                 await self._send(child, TreeSignal(session=child, message=STOP))
             raise
         return found

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from dawam.session.commands import Failure, MonitorChild
 from dawam.session.context.messages import Usage
 from dawam.session.inputs.interim import interim_answer
 from dawam.session.settings.configuration import AgentDefinition
@@ -117,6 +118,17 @@ def test_failure_of_one_child_leaves_its_siblings_alone_and_no_call_of_its_own_o
     tree[ONE].model_fails("the key is wrong")
     assert (tree.open, tree.root.status.pending_approvals, tree[TWO].asking) == (["root", TWO], (), True)
     assert "The agent gave no answer (failed): the key is wrong" in results(tree.root)[ONE]
+
+
+def test_call_of_an_unreadable_child_ends_with_the_cause_though_the_childs_stop_is_reported_first():
+    tree = Tree()
+    tree.root.model_calls(agent())
+    ((key, monitor),) = tree.settle()._of(MonitorChild).items()
+    tree.root.step_loop.unreadable_children.add(monitor.operation)
+    tree[ONE].control("stop")
+    assert (tree.open, results(tree.root)) == (["root"], {})
+    tree.root._end(key, Failure(message="the log is damaged"))
+    assert "the log is damaged" in results(tree.root)[ONE]
 
 
 def test_approval_for_one_child_reruns_no_sibling():
